@@ -1,0 +1,64 @@
+"""trajkit: the data layer of reinforcement learning.
+
+Importing it loads numpy and nothing else heavy; the rest loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trajkit.data import EnvSpec, StepType, TimeStep, TimeStepBatch, TrajectoryBatch
+
+if TYPE_CHECKING:
+    from trajkit.evaluation import evaluate
+    from trajkit.io import load, save
+    from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CsvOutput",
+    "EnvSpec",
+    "StepType",
+    "TimeStep",
+    "TimeStepBatch",
+    "TrajectoryBatch",
+    "evaluate",
+    "load",
+    "log_multitask_performance",
+    "log_performance",
+    "save",
+]
+
+_HOMES = {
+    "CsvOutput": "performance",
+    "evaluate": "evaluation",
+    "load": "io",
+    "log_multitask_performance": "performance",
+    "log_performance": "performance",
+    "save": "io",
+}
+_SUBMODULES = (
+    "envs",
+    "evaluation",
+    "io",
+    "performance",
+    "policies",
+    "replay",
+    "returns",
+    "sampler",
+    "spaces",
+    "testing",
+    "torch",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"trajkit.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return importlib.import_module(f"trajkit.{name}")
+    raise AttributeError(f"module 'trajkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

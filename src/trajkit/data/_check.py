@@ -1,0 +1,103 @@
+"""The deep pass over a batch's values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._spec import bounds_of, flat_dim, kind_of
+
+if TYPE_CHECKING:
+    from trajkit.data._trajectory_batch import TrajectoryBatch
+
+_BLOCK = 1 << 22  # values looked at in one go, so that a mapped file is never all in memory
+
+
+class Finding(NamedTuple):
+    """One kind of bad value in one column of one trajectory."""
+
+    field: str
+    problem: str
+    trajectory: int
+    step: int
+    count: int  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        more = f" and {self.count - 1} later steps" if self.count > 1 else ""
+        where = f"trajectory {self.trajectory}, step {self.step}"
+        return f"{self.field} is {self.problem} at {where}{more}"
+
+
+def find_problems(batch: TrajectoryBatch) -> list[Finding]:
+    """All findings, in order of trajectory and step. A final observation is at step `length`."""
+    spec = batch.env_spec
+    findings = []
+    for field, space, per_step in (
+        ("observations", spec.observation_space, True),
+        ("last_observations", spec.observation_space, False),
+        ("actions", spec.action_space, True),
+        ("env_infos", None, True),
+        ("agent_infos", None, True),
+        ("last_agent_infos", None, False),
+    ):
+        for path, column in columns.leaves(getattr(batch, field)):
+            name = columns.path_name(field, path)
+            for problem, rows in _bad_rows(column, _bounds(space, path, column)):
+                if per_step:
+                    owners = np.searchsorted(batch._stops, rows, "right")
+                    steps = rows - batch._starts[owners]
+                else:
+                    owners, steps = rows, batch.lengths[rows]
+                findings += [
+                    Finding(name, problem, int(owner), int(steps[first]), int(count))
+                    for owner, first, count in zip(
+                        *np.unique(owners, return_index=True, return_counts=True)
+                    )
+                ]
+    return sorted(findings, key=lambda finding: (finding.trajectory, finding.step))
+
+
+def _bounds(space: Any, path: tuple[Any, ...], column: np.ndarray) -> tuple[Any, Any] | None:
+    """Bounds that broadcast against `column`, which may be in the flat form."""
+    if space is None:
+        return None
+    for key in path:
+        space = space.spaces[key]
+    if kind_of(space) not in ("dict", "tuple") and column.shape[1:] == (space.shape or ()):
+        return bounds_of(space)
+    return _flat_bounds(space)
+
+
+def _flat_bounds(space: Any) -> tuple[Any, Any] | None:
+    kind = kind_of(space)
+    if kind in ("dict", "tuple"):
+        children = space.spaces.values() if kind == "dict" else space.spaces
+        bounds: list[Any] = [_flat_bounds(child) for child in children]
+        return tuple(map(np.concatenate, zip(*bounds))) if all(bounds) else None  # type: ignore[return-value]
+    if kind == "box":
+        return space.low.ravel(), space.high.ravel()
+    return (
+        None if kind == "other" else (np.zeros(flat_dim(space) or 0), np.ones(flat_dim(space) or 0))
+    )
+
+
+def _bad_rows(
+    column: np.ndarray, bounds: tuple[Any, Any] | None
+) -> Iterator[tuple[str, np.ndarray]]:
+    if column.dtype.kind not in "biuf" or not column.size:
+        return
+    tests: dict[str, Any] = {}
+    if column.dtype.kind == "f":
+        tests["NaN"] = np.isnan
+    if bounds is not None:
+        low, high = bounds
+        tests["infinite"] = np.isinf
+        tests["out of bounds"] = lambda block: ((block < low) | (block > high)) & ~np.isinf(block)
+    stride = max(1, _BLOCK * len(column) // column.size)
+    for problem, test in tests.items():
+        blocks = (column[start : start + stride] for start in range(0, len(column), stride))
+        bad = np.concatenate([test(block).reshape(len(block), -1).any(1) for block in blocks])
+        yield problem, np.flatnonzero(bad)

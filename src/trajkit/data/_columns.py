@@ -1,0 +1,209 @@
+"""Nested columns: arrays that share a leading axis, alone or in dicts and tuples."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+Columns = Any
+"""An array, or a dict or tuple of Columns."""
+
+MAX_DEPTH = 32
+
+
+class FrozenDict(dict):
+    """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(
+            "A batch's dicts are read-only. Make a new batch, as in "
+            "batch.replace(env_infos={**batch.env_infos, key: column})"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
+
+
+EMPTY = FrozenDict()
+
+
+def map_leaves(function: Callable[..., Any], columns: Columns, *others: Columns) -> Columns:
+    """Apply `function` to each leaf, with the matching leaves of `others`. Gives plain dicts."""
+    if isinstance(columns, dict):
+        return {
+            key: map_leaves(function, value, *[other[key] for other in others])
+            for key, value in columns.items()
+        }
+    if isinstance(columns, tuple):
+        return tuple([map_leaves(function, *group) for group in zip(columns, *others)])
+    return function(columns, *others)
+
+
+def leaves(columns: Columns, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each leaf with its path of keys and positions."""
+    if isinstance(columns, dict | tuple):
+        for key, value in columns.items() if isinstance(columns, dict) else enumerate(columns):
+            yield from leaves(value, (*path, key))
+    else:
+        yield path, columns
+
+
+def path_name(field: str, path: Sequence[Any]) -> str:
+    """As a user would index it: `env_infos['task']['goal']`."""
+    return field + "".join(f"[{key!r}]" for key in path)
+
+
+def n_rows(columns: Columns) -> int:
+    """The length of the leading axis."""
+    if type(columns) is np.ndarray:
+        return len(columns)
+    for _, leaf in leaves(columns):
+        return len(leaf)
+    raise ValueError("Expected at least one array, but got an empty dict or tuple")
+
+
+def take(columns: Columns, rows: Any) -> Columns:
+    """Copies of the rows in an index array; views for a slice; one row for an int."""
+    if type(rows) is np.ndarray and rows.dtype.kind != "b":
+        if type(columns) is np.ndarray:
+            return columns.take(rows, 0)
+        return map_leaves(lambda leaf: leaf.take(rows, 0), columns)
+    return map_leaves(lambda leaf: leaf[rows], columns)
+
+
+def zeros(columns: Columns, count: int) -> Columns:
+    """`count` blank rows of the same shapes and dtypes: 0, False, "" or None."""
+    if not isinstance(columns, np.ndarray):
+        return map_leaves(lambda leaf: zeros(leaf, count), columns)
+    make = np.empty if columns.dtype.kind == "O" else np.zeros
+    return make((count, *columns.shape[1:]), columns.dtype)
+
+
+def put(columns: Columns, rows: Any, values: Columns) -> Columns:
+    """Write `values` into `rows`. Use the result: a leaf too narrow for them is a wider copy."""
+    if not isinstance(columns, np.ndarray):
+        return map_leaves(lambda leaf, new: put(leaf, rows, new), columns, values)
+    if columns.dtype != values.dtype:
+        columns = columns.astype(np.result_type(columns, values), copy=False)
+    columns[rows] = values
+    return columns
+
+
+def as_array(value: Any) -> np.ndarray:
+    """An array from an array, a tensor on any device, or a list. May share its memory."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        # numpy has no bfloat16.
+        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
+    return np.asarray(value)
+
+
+def snapshot(columns: Columns) -> Columns:
+    """A copy, as arrays, that shares no memory with `columns`."""
+    if type(columns) is not np.ndarray:
+        if isinstance(columns, dict | tuple):
+            return map_leaves(snapshot, columns)
+        columns = as_array(columns)
+    return copy.deepcopy(columns) if columns.dtype.hasobject else columns.copy()
+
+
+def copy_arrays(value: Any) -> Any:
+    """Copy the arrays in a field, and leave whatever else is there for the validator."""
+    return map_leaves(
+        lambda leaf: snapshot(leaf) if hasattr(leaf, "__array__") else leaf,
+        value,
+    )
+
+
+def freeze(columns: Columns) -> Columns:
+    """Mark the arrays read-only, and return them in read-only dicts."""
+    if isinstance(columns, np.ndarray):
+        columns.setflags(False)  # type: ignore[call-arg]  # the keyword form is twice as slow
+        return columns
+    if isinstance(columns, dict):
+        if not columns:
+            return EMPTY
+        return FrozenDict({key: freeze(value) for key, value in columns.items()})
+    if isinstance(columns, tuple):
+        return tuple([freeze(value) for value in columns])
+    return columns
+
+
+def slices(columns: Columns, bounds: Sequence[slice]) -> list[Columns]:
+    """A view of frozen `columns` for each slice. Goes leaf by leaf, which is quick for many."""
+    if isinstance(columns, np.ndarray):
+        return list(map(columns.__getitem__, bounds))
+    if not columns:
+        return [columns] * len(bounds)
+    if isinstance(columns, dict):
+        parts = [FrozenDict() for _ in bounds]
+        fill = dict.__setitem__
+        for key, value in columns.items():
+            for part, view in zip(parts, slices(value, bounds)):
+                fill(part, key, view)
+        return parts
+    return list(zip(*[slices(value, bounds) for value in columns]))
+
+
+def concatenate(parts: Sequence[Columns], name: str = "columns") -> Columns:
+    """Join parts of one structure along the leading axis. dtypes promote."""
+    first = parts[0]
+    try:
+        if isinstance(first, np.ndarray):
+            return np.concatenate(parts)
+        if len(set(map(len, parts))) > 1:
+            raise ValueError("their entries differ")
+        keys = first if isinstance(first, dict) else range(len(first))
+        joined = {key: concatenate([part[key] for part in parts], name) for key in keys}
+    except (ValueError, KeyError, IndexError, TypeError) as error:
+        layouts = list(dict.fromkeys(describe(part) for part in parts))
+        raise ValueError(
+            f"{name} must have one structure and shape throughout, but got "
+            + " and ".join(layouts[:3])
+        ) from error
+    return joined if isinstance(first, dict) else tuple(joined.values())
+
+
+def describe(columns: Columns) -> str:
+    """The structure and the shape of one row, for messages."""
+    return str(map_leaves(lambda leaf: list(np.shape(leaf)[1:]), columns))
+
+
+def equal(first: Any, second: Any) -> bool:
+    """Whether structure, shapes and values agree. NaN equals NaN; dtypes may differ."""
+    if isinstance(first, dict):
+        return (
+            isinstance(second, dict)
+            and first.keys() == second.keys()
+            and all(equal(value, second[key]) for key, value in first.items())
+        )
+    if isinstance(first, tuple | list):
+        return (
+            isinstance(second, tuple | list)
+            and len(first) == len(second)
+            and all(map(equal, first, second))
+        )
+    if isinstance(second, dict | tuple | list):
+        return False
+    if not isinstance(first, np.ndarray) and not isinstance(second, np.ndarray):
+        return first is second or bool(first == second) or (first != first and second != second)
+    first, second = np.asarray(first), np.asarray(second)
+    if first.shape != second.shape:
+        return False
+    if first.dtype.kind == "O" or second.dtype.kind == "O":
+        return all(map(equal, first.flat, second.flat))
+    can_be_nan = first.dtype.kind in "fc" and second.dtype.kind in "fc"
+    return bool(np.array_equal(first, second, equal_nan=can_be_nan))
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`range(start, start + length)` for each pair, end to end."""
+    lengths = lengths.astype(np.int64, copy=False)
+    stops = np.cumsum(lengths)
+    return np.arange(stops[-1]) + np.repeat(starts - (stops - lengths), lengths)

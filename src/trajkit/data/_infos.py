@@ -1,0 +1,262 @@
+"""Turning infos into columns, and joining such columns, without losing anything.
+
+A key that some rows lack is blank there, and has a bool mask under `_key`.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.data._spec import kind_of
+
+_FLOATS = frozenset({float, np.float16, np.float32, np.float64})
+_BOOLS = frozenset({bool, np.bool_})
+_INTS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
+_NUMBERS = _FLOATS | _BOOLS | _INTS
+_IMMUTABLE = _NUMBERS | {str, np.str_, bytes, type(None)}
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def snapshot_info(info: Any, depth: int = 0) -> Any:
+    """A copy of one step's info, or of a value in it, that later changes cannot reach."""
+    if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())):
+        return info.copy()
+    if type(info) in _IMMUTABLE:
+        return info
+    if isinstance(info, Mapping):
+        if depth >= columns.MAX_DEPTH:
+            raise ValueError(f"An info must be nested at most {columns.MAX_DEPTH} deep")
+        return {key: snapshot_info(value, depth + 1) for key, value in info.items()}
+    if isinstance(info, np.ndarray) or (hasattr(info, "detach") and hasattr(info, "numpy")):
+        return columns.snapshot(info)
+    try:
+        return copy.deepcopy(info)
+    except Exception:
+        # A handle, such as a simulator or a file: there is no value to keep but the reference.
+        return info
+
+
+def snapshot_columns(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A copy, as arrays, of infos that already have one row a lane."""
+    copied = {}
+    for key, value in infos.items():
+        if type(value) is np.ndarray:
+            copied[key] = columns.snapshot(value)
+        elif isinstance(value, Mapping):
+            copied[key] = snapshot_columns(value)
+        elif isinstance(value, list):
+            copied[key] = stack_values([snapshot_info(row) for row in value])
+        else:
+            copied[key] = columns.snapshot(value)
+    return copied
+
+
+def stack_infos(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """Columns from one dict a row."""
+    if not any(rows):
+        return {}
+    if len(set(map(len, rows))) == 1:
+        try:
+            values = {key: [row[key] for row in rows] for key in rows[0]}
+        except KeyError:
+            pass
+        else:
+            return {key: stack_values(column) for key, column in values.items()}
+
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(tuple(row), []).append(index)
+    joined = concatenate_infos(
+        [stack_infos([rows[index] for index in group]) for group in groups.values()],
+        [len(group) for group in groups.values()],
+    )
+    return columns.take(joined, np.argsort(np.concatenate(list(groups.values()))))
+
+
+def stack_values(values: Sequence[Any]) -> Columns:
+    """One column from one value a row. What no plain array holds exactly becomes objects."""
+    types = set(map(type, values))
+    if types <= _NUMBERS:
+        column = np.array(values)
+        if column.dtype.kind != "f" or types.isdisjoint(_INTS):
+            return column
+        if all(abs(int(value)) <= _EXACT_IN_FLOAT64 for value in values if type(value) in _INTS):
+            return column
+    elif types <= {str, np.str_}:
+        # numpy drops a string's trailing NULs.
+        if not any(value.endswith("\0") for value in set(values)):
+            return np.array(values)
+    elif all(issubclass(kind, Mapping) for kind in types):
+        return stack_infos(values)
+    elif all(
+        issubclass(kind, np.ndarray | np.generic | list | tuple | int | float) for kind in types
+    ):
+        try:
+            return _join_arrays([_exact_array(value)[None] for value in values])
+        except ValueError:
+            pass
+    return _objects(values)
+
+
+def stack_samples(space: Any, samples: Sequence[Any]) -> Columns:
+    """Columns from one sample of `space` a row, in the dtypes that they have."""
+    kind = kind_of(space)
+    if kind == "dict" and isinstance(samples[0], Mapping):
+        if any(sample.keys() != space.spaces.keys() for sample in samples):
+            keys = {tuple(sample) for sample in samples}
+            raise ValueError(f"expected the keys {tuple(space.spaces)}, but got {keys}")
+        return {
+            key: stack_samples(child, [sample[key] for sample in samples])
+            for key, child in space.spaces.items()
+        }
+    if kind == "tuple" and all(len(sample) == len(space.spaces) for sample in samples):
+        return tuple(map(stack_samples, space.spaces, zip(*samples)))
+    if kind == "other" and getattr(space, "shape", None) is None:
+        is_text = all(isinstance(sample, str) for sample in samples)
+        return stack_values(samples) if is_text else _objects(copy.deepcopy(samples))
+    return np.array(samples)
+
+
+def concatenate_infos(parts: Sequence[Mapping[Any, Any]], sizes: Sequence[int]) -> dict[Any, Any]:
+    """Join info columns whose keys, shapes and dtypes may differ. Part i has `sizes[i]` rows."""
+    if not any(parts):
+        return {}
+    keys = list(dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parts)) for key in layout))
+    masks = {mask_key(key) for key in keys}.intersection(keys)
+    masks = {name for name in masks if all(_is_mask(part[name]) for part in parts if name in part)}
+    joined = {}
+    for key in keys:
+        if key in masks:
+            continue
+        pieces = [part.get(key) for part in parts]
+        joined[key] = _join(pieces, sizes)
+        name = mask_key(key)
+        if name in masks:
+            joined[name] = np.concatenate(
+                [
+                    part[name] if name in part else np.full(size, key in part)
+                    for part, size in zip(parts, sizes)
+                ]
+            )
+        elif any(piece is None for piece in pieces):
+            if name in keys:
+                raise ValueError(
+                    f"The info {key!r} is absent on some rows, so {name!r} is needed for its "
+                    "mask, but another info has that name. Rename one of them."
+                )
+            joined[name] = np.repeat([piece is not None for piece in pieces], sizes)
+    for name in masks.difference(joined):  # the mask of a mask
+        joined[name] = _join([part.get(name) for part in parts], sizes)
+    return joined
+
+
+def tidy_infos(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Give columns from a vector env the form that `stack_infos` gives the same rows.
+
+    A vector env masks every key, and keeps strings and numpy bools in object arrays.
+    """
+    tidy = {}
+    masks = {mask_key(key) for key in infos if _is_mask(infos.get(mask_key(key)))}
+    for key, column in infos.items():
+        if key in masks:
+            continue
+        mask = infos[mask_key(key)] if mask_key(key) in masks else None
+        if mask is not None and not mask.any():
+            continue
+        present = None if mask is None or mask.all() else np.flatnonzero(mask)
+        if isinstance(column, dict):
+            column = tidy_infos(column)
+        elif isinstance(column, np.ndarray) and (present is not None or column.dtype == object):
+            values = column if present is None else column[present]
+            if values.dtype == object and values.ndim == 1:
+                values = stack_values(list(values))
+            if present is not None:
+                values = columns.put(columns.zeros(values, len(column)), present, values)
+            column = values
+        tidy[key] = column
+        if present is not None:
+            tidy[mask_key(key)] = mask
+    return tidy
+
+
+def mask_key(key: Any) -> str:
+    """Where the mask of `key` is kept."""
+    return f"_{key}"
+
+
+def _is_mask(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype == bool and column.ndim == 1
+
+
+def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
+    """One key's column. A piece is None where its part lacks the key."""
+    types = set(map(type, pieces))
+    has_gaps = type(None) in types
+    types.discard(type(None))
+    if all(issubclass(kind, dict) for kind in types):
+        return concatenate_infos([piece or {} for piece in pieces], sizes)
+    present = [piece for piece in pieces if piece is not None] if has_gaps else pieces
+    try:
+        if all(issubclass(kind, np.ndarray) for kind in types):
+            values = _join_arrays(present)
+        elif types == {tuple}:
+            values = columns.concatenate(present)
+        else:
+            raise ValueError("dicts beside arrays")
+    except ValueError:
+        values = _objects(
+            [
+                _row(piece, index)
+                for piece, size in zip(pieces, sizes)
+                if piece is not None
+                for index in range(size)
+            ]
+        )
+    if not has_gaps:
+        return values
+    mask = np.repeat([piece is not None for piece in pieces], sizes)
+    return columns.put(columns.zeros(values, len(mask)), mask, values)
+
+
+def _join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Concatenate, or raise ValueError where shapes differ or promotion would change a value."""
+    dtypes = {array.dtype for array in arrays}
+    kinds = {dtype.kind for dtype in dtypes}
+    if len(dtypes) > 1 and not (kinds <= set("biufc") or kinds in ({"U"}, {"S"})):
+        raise ValueError("no common dtype")
+    joined = np.concatenate(arrays)
+    if joined.dtype.kind in "fc" and not kinds.isdisjoint("iu"):
+        for array in arrays:
+            if array.dtype.kind in "iu" and np.any(np.abs(array) > _EXACT_IN_FLOAT64):
+                raise ValueError("an integer too large for a float")
+    return joined
+
+
+def _exact_array(value: Any) -> np.ndarray:
+    """`value` as an array, or ValueError where numpy would turn its numbers into text."""
+    array = np.asarray(value)
+    if isinstance(value, list | tuple) and array.dtype.kind not in "biufc":
+        is_text = array.dtype.kind == "U" and array.tolist() == list(value)
+        if not is_text:
+            raise ValueError("mixed values")
+    return array
+
+
+def _row(column: Columns, index: int) -> Any:
+    """The value that one row was made from."""
+    if not isinstance(column, dict):
+        return columns.take(column, index)
+    masks = {mask_key(key) for key in column if _is_mask(column.get(mask_key(key)))}
+    return {
+        key: _row(value, index)
+        for key, value in column.items()
+        if key not in masks and (mask_key(key) not in masks or column[mask_key(key)][index])
+    }
+
+
+def _objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))

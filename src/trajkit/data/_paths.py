@@ -1,0 +1,88 @@
+"""Reading garage-style path dicts."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _validation as validation
+from trajkit.data._infos import snapshot_columns, snapshot_info, stack_infos
+from trajkit.data._spec import EnvSpec
+
+if TYPE_CHECKING:
+    from trajkit.data._trajectory_batch import TrajectoryBatch
+
+
+def read_paths(
+    cls: type[TrajectoryBatch], env_spec: EnvSpec, paths: Sequence[Mapping[str, Any]]
+) -> list[TrajectoryBatch]:
+    """A one-trajectory batch for each path."""
+    validation.check_spec(env_spec)
+    if not len(paths):
+        raise ValueError("Give at least one path to from_trajectory_list")
+    batches, guessed = [], []
+    for index, path in enumerate(paths):
+        try:
+            batch, has_final = _read_path(cls, env_spec, path)
+        except ValueError as error:
+            raise ValueError(f"In paths[{index}]: {error}") from None
+        batches.append(batch)
+        if not has_final and not batch.terminals[-1]:
+            guessed.append(index)
+    if guessed:
+        warnings.warn(
+            f"{len(guessed)} paths, such as paths[{guessed[0]}], do not end in TERMINAL and lack "
+            "their final observation, so the one before it stands in. Give T + 1 observations, "
+            "or next_observations, if you bootstrap from it.",
+            stacklevel=3,
+        )
+    return batches
+
+
+def _read_path(
+    cls: type[TrajectoryBatch], env_spec: EnvSpec, path: Mapping[str, Any]
+) -> tuple[TrajectoryBatch, bool]:
+    """The batch, and whether the path had its true final observation."""
+    if missing := [key for key in ("observations", "actions", "rewards") if key not in path]:
+        raise ValueError(f"expected {', '.join(missing)}, but got only {list(path)}")
+    if "step_types" not in path and "dones" not in path:
+        raise ValueError(f"expected step_types or dones, but got only {list(path)}")
+    steps = len(path["rewards"])
+    if not steps:
+        raise ValueError("a trajectory needs at least one step, but rewards is empty")
+
+    def read(key: str, rows: int) -> columns.Columns:
+        return validation.check_samples(key, path[key], env_spec, "observation_space", rows)
+
+    has_final = columns.n_rows(path["observations"]) == steps + 1
+    observations = final = read("observations", steps + has_final)
+    if not has_final and "next_observations" in path:
+        final, has_final = read("next_observations", steps), True
+    if "step_types" in path:
+        endings = {"step_types": path["step_types"]}
+    else:
+        endings = {"terminals": np.asarray(path["dones"]).astype(bool)}
+    batch = cls(
+        env_spec,
+        columns.take(observations, slice(steps)),
+        columns.take(final, slice(-1, None)),
+        path["actions"],
+        path["rewards"],
+        _read_infos(path.get("env_infos")),
+        _read_infos(path.get("agent_infos")),
+        lengths=np.array([steps]),
+        copy=True,
+        **endings,
+    )
+    return batch, has_final
+
+
+def _read_infos(infos: Any) -> Any:
+    """Columns, from a dict of columns or lists, or from a list of dicts."""
+    if isinstance(infos, list):
+        return stack_infos([snapshot_info(info) for info in infos])
+    return snapshot_columns(infos) if isinstance(infos, Mapping) else infos

@@ -1,0 +1,82 @@
+"""What the three immutable data classes share."""
+
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+from trajkit.data import _columns as columns
+from trajkit.data._spec import EnvSpec
+
+R = TypeVar("R", bound="Record")
+
+
+class Record:
+    """An `env_spec` and named fields that cannot be set, with read-only arrays."""
+
+    _FIELDS: ClassVar[tuple[str, ...]]
+    env_spec: EnvSpec
+
+    @classmethod
+    def _trusted(cls: type[R], env_spec: EnvSpec, **fields: Any) -> R:
+        """Build from all of `_FIELDS`, known to be valid and never to be written again."""
+        self = object.__new__(cls)
+        freeze = columns.freeze
+        attributes = self.__dict__
+        attributes["env_spec"] = env_spec
+        for name, value in fields.items():
+            attributes[name] = freeze(value)
+        return self
+
+    @classmethod
+    def _from_views(cls: type[R], env_spec: EnvSpec, views: dict[str, list[Any]]) -> list[R]:
+        """One record for each position in the lists of frozen `views`."""
+        records = [object.__new__(cls) for _ in views["rewards"]]
+        attributes = [record.__dict__ for record in records]
+        for name, values in {"env_spec": [env_spec] * len(records), **views}.items():
+            for attribute, value in zip(attributes, values):
+                attribute[name] = value
+        return records
+
+    def _adopt(self, env_spec: EnvSpec, fields: dict[str, Any]) -> None:
+        """Take the caller's checked objects themselves, and mark their arrays read-only."""
+        for value in fields.values():
+            columns.freeze(value)
+        self.__dict__.update(fields, env_spec=env_spec)
+
+    def _fields(self) -> dict[str, Any]:
+        return {name: self.__dict__[name] for name in self._FIELDS}
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: cannot set {name!r}")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{type(self).__name__} is immutable: cannot delete {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.env_spec, self._fields())
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Record) or other._FIELDS != self._FIELDS:
+            return NotImplemented
+        return self.env_spec == other.env_spec and columns.equal(
+            self._compared(), other._compared()
+        )
+
+    def _compared(self) -> dict[str, Any]:
+        """The fields that `==` looks at."""
+        return self._fields()
+
+
+def _restore(cls: type[R], env_spec: EnvSpec, fields: dict[str, Any]) -> R:
+    """Unpickle. Stored pickles name this function, so it keeps its name and place."""
+    return cls._trusted(env_spec, **fields)
+
+
+def check_batches(cls: type, batches: tuple[Any, ...]) -> None:
+    """Check the arguments of `concatenate`."""
+    if not batches:
+        raise ValueError(f"Give at least one {cls.__name__} to concatenate")
+    for kind in set(map(type, batches)):
+        if not issubclass(kind, cls):
+            hint = ": write concatenate(*batches)" if kind in (list, tuple) else ""
+            raise TypeError(
+                f"Expected each to be a {cls.__name__}, but got a {kind.__name__}{hint}"
+            )

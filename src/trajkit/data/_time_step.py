@@ -1,0 +1,221 @@
+"""TimeStep and TimeStepBatch: transitions, in no particular order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _validation as validation
+from trajkit.data._columns import Columns
+from trajkit.data._infos import concatenate_infos
+from trajkit.data._record import Record, check_batches
+from trajkit.data._spec import EnvSpec, common_spec
+from trajkit.data._step_type import TERMINAL, StepType
+
+if TYPE_CHECKING:
+    from trajkit.data._trajectory_batch import TrajectoryBatch
+
+
+class TimeStep(Record):
+    """One transition. Immutable, and validated as a batch's rows are."""
+
+    _FIELDS = (
+        "observation",
+        "action",
+        "reward",
+        "next_observation",
+        "env_info",
+        "agent_info",
+        "step_type",
+    )
+    observation: Any
+    action: Any
+    reward: Any
+    next_observation: Any
+    env_info: dict[Any, Any]
+    agent_info: dict[Any, Any]
+    step_type: StepType
+
+    def __init__(
+        self,
+        env_spec: EnvSpec,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        env_info: dict[Any, Any],
+        agent_info: dict[Any, Any],
+        step_type: StepType,
+    ) -> None:
+        validation.check_spec(env_spec)
+        for field, value, side in (
+            ("observation", observation, "observation_space"),
+            ("next_observation", next_observation, "observation_space"),
+            ("action", action, "action_space"),
+        ):
+            validation.check_samples(field, value, env_spec, side, None)
+        if not isinstance(reward, int | float | np.number | np.ndarray):
+            raise ValueError(f"reward must be type float or an array [K], but got {reward!r}")
+        validation.check_rewards(np.asarray(reward)[None], 1, "reward")
+        for field, info in (("env_info", env_info), ("agent_info", agent_info)):
+            if not isinstance(info, dict):
+                raise ValueError(f"{field} must be type dict, but got {type(info).__name__}")
+        is_integer = isinstance(step_type, int | np.integer) and not isinstance(step_type, bool)
+        if not is_integer or step_type not in list(StepType):
+            raise ValueError(f"step_type must be dtype StepType, but got {step_type!r}")
+        values = (observation, action, reward, next_observation, env_info, agent_info)
+        self._adopt(env_spec, dict(zip(self._FIELDS, (*values, StepType(step_type)))))
+
+    @property
+    def first(self) -> bool:
+        """Whether the step type is FIRST."""
+        return self.step_type is StepType.FIRST
+
+    @property
+    def mid(self) -> bool:
+        """Whether the step type is MID."""
+        return self.step_type is StepType.MID
+
+    @property
+    def terminal(self) -> bool:
+        """Whether the step type is TERMINAL."""
+        return self.step_type is StepType.TERMINAL
+
+    @property
+    def timeout(self) -> bool:
+        """Whether the step type is TIMEOUT."""
+        return self.step_type is StepType.TIMEOUT
+
+    @property
+    def last(self) -> bool:
+        """Whether the episode ends here, either way."""
+        return self.terminal or self.timeout
+
+    def __repr__(self) -> str:
+        return f"TimeStep({self.step_type.name}, action={self.action}, reward={self.reward})"
+
+
+class TimeStepBatch(Record):
+    """S transitions, in no particular order. Every column is `[S, ...]`.
+
+    Immutable and validated, and adopts its arguments, as TrajectoryBatch does.
+    """
+
+    _FIELDS = (
+        "observations",
+        "actions",
+        "rewards",
+        "next_observations",
+        "env_infos",
+        "agent_infos",
+        "step_types",
+    )
+    observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    next_observations: Columns
+    env_infos: dict[Any, Any]
+    agent_infos: dict[Any, Any]
+    step_types: np.ndarray
+
+    def __init__(
+        self,
+        env_spec: EnvSpec,
+        observations: Columns,
+        actions: Columns,
+        rewards: np.ndarray,
+        next_observations: Columns,
+        env_infos: dict[Any, Any],
+        agent_infos: dict[Any, Any],
+        step_types: np.ndarray,
+    ) -> None:
+        validation.check_spec(env_spec)
+        rows = _usual_length(rewards, step_types, observations, actions, next_observations)
+        fields: dict[str, Any] = {"rewards": validation.check_rewards(rewards, rows)}
+        for field, value, side in (
+            ("observations", observations, "observation_space"),
+            ("next_observations", next_observations, "observation_space"),
+            ("actions", actions, "action_space"),
+        ):
+            fields[field] = validation.check_samples(field, value, env_spec, side, rows)
+        validation.check_same_form(
+            "next_observations", fields["next_observations"], "observations", fields["observations"]
+        )
+        fields["env_infos"] = validation.check_infos("env_infos", env_infos, rows)
+        fields["agent_infos"] = validation.check_infos("agent_infos", agent_infos, rows)
+        fields["step_types"] = validation.check_step_types(step_types, rows)
+        self._adopt(env_spec, fields)
+
+    @cached_property
+    def terminals(self) -> np.ndarray:
+        """bool `[S]`: the TERMINAL rows."""
+        return columns.freeze(self.step_types == TERMINAL)
+
+    @classmethod
+    def concatenate(cls, *batches: TimeStepBatch) -> TimeStepBatch:
+        """Join batches with equal spaces. Info keys that some lack get masks."""
+        check_batches(TimeStepBatch, batches)
+        env_spec = common_spec([batch.env_spec for batch in batches])
+        sizes = [len(batch) for batch in batches]
+        fields = {}
+        for name in cls._FIELDS:
+            parts = [batch.__dict__[name] for batch in batches]
+            if name.endswith("_infos"):
+                fields[name] = concatenate_infos(parts, sizes)
+            else:
+                fields[name] = columns.concatenate(parts, name)
+        return cls._trusted(env_spec, **fields)
+
+    def split(self) -> list[TimeStepBatch]:
+        """A one-row batch for each step. They are views of this one."""
+        bounds = [slice(row, row + 1) for row in range(len(self))]
+        views = {
+            name: columns.slices(columns.freeze(value), bounds)
+            for name, value in self._fields().items()
+        }
+        return self._from_views(self.env_spec, views)
+
+    def to_time_step_list(self) -> list[dict[str, Any]]:
+        """A dict of one-row columns for each step, keyed as the constructor's arguments are."""
+        return [step._fields() for step in self.split()]
+
+    @classmethod
+    def from_time_step_list(
+        cls, env_spec: EnvSpec, ts_samples: Sequence[Mapping[str, Any]]
+    ) -> TimeStepBatch:
+        """The inverse of `to_time_step_list`. A dict may hold more than one row."""
+        if not len(ts_samples):
+            raise ValueError("Give at least one dict to from_time_step_list")
+        batches = []
+        for index, sample in enumerate(ts_samples):
+            given = {"env_infos": {}, "agent_infos": {}, **sample}
+            if missing := [name for name in cls._FIELDS if name not in given]:
+                raise ValueError(f"ts_samples[{index}] lacks {', '.join(missing)}")
+            batches.append(cls(env_spec, *[columns.copy_arrays(given[key]) for key in cls._FIELDS]))
+        return cls.concatenate(*batches)
+
+    @classmethod
+    def from_trajectory_batch(cls, batch: TrajectoryBatch) -> TimeStepBatch:
+        """The steps of `batch`, in its order."""
+        return cls._trusted(batch.env_spec, **{name: getattr(batch, name) for name in cls._FIELDS})
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"TimeStepBatch({len(self)} steps, {np.count_nonzero(self.terminals)} terminal)"
+
+
+def _usual_length(*fields: Any) -> int:
+    """The row count that most fields have, so that an error names the odd one."""
+    lengths = []
+    for field in fields:
+        try:
+            lengths.append(columns.n_rows(field))
+        except (TypeError, ValueError):
+            continue
+    return max(filter(None, lengths), key=lengths.count, default=1)

@@ -1,0 +1,346 @@
+"""TrajectoryBatch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _history, _paths
+from trajkit.data import _validation as validation
+from trajkit.data._check import Finding, find_problems
+from trajkit.data._columns import Columns
+from trajkit.data._infos import concatenate_infos
+from trajkit.data._padded import PaddedBatch
+from trajkit.data._record import Record, check_batches
+from trajkit.data._spec import EnvSpec, check_count, common_spec
+from trajkit.data._step_type import TERMINAL, TIMEOUT
+from trajkit.data._time_step import TimeStepBatch
+
+STEP_FIELDS = ("observations", "actions", "rewards", "env_infos", "agent_infos", "step_types")
+TRAJECTORY_FIELDS = (
+    "last_observations",
+    "lengths",
+    "episode_infos",
+    "last_agent_infos",
+    "history",
+    "provenance",
+)
+
+
+class TrajectoryBatch(Record):
+    """N trajectories with S steps in all, as flat columns. Immutable and validated.
+
+    Dict and Tuple spaces give dicts and tuples of columns. The constructor adopts its arguments
+    without copying and marks their arrays read-only. A bad field raises ValueError.
+
+    Args:
+        env_spec: The spaces that observations and actions belong to.
+        observations: `[S, ...]`, what each action was chosen on.
+        last_observations: `[N, ...]`, what followed each trajectory's last action.
+        actions: `[S, ...]`.
+        rewards: `[S]`, or `[S, K]` for vector rewards.
+        env_infos: A dict of `[S, ...]` columns from the env's steps.
+        agent_infos: A dict of `[S, ...]` columns from the policy.
+        step_types: `[S]` StepTypes.
+        lengths: `[N]` integers that sum to S. Required.
+        terminals: bool `[S]`, in place of `step_types`. Each trajectory then starts with FIRST,
+            and one that reaches the spec's limit without a True ends with TIMEOUT.
+        episode_infos: A dict of `[N, ...]` columns from the env's resets.
+        last_agent_infos: A dict of `[N, ...]` columns from the policy's `final_info`.
+        history: What came before each trajectory, zeros at an episode's start: `action` and
+            `reward`, `[N, ...]`, and for stacked frames `observations`, `[N, frames - 1, ...]`.
+        provenance: `[N]` integers `episode_id`, `start_step`, `lane` and `policy_version`.
+        copy: Copy the arrays, and leave the caller's as they are.
+    """
+
+    _FIELDS = STEP_FIELDS + TRAJECTORY_FIELDS
+    observations: Columns
+    last_observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    env_infos: dict[Any, Any]
+    agent_infos: dict[Any, Any]
+    step_types: np.ndarray
+    lengths: np.ndarray
+    episode_infos: dict[Any, Any]
+    last_agent_infos: dict[Any, Any]
+    history: dict[str, Any] | None
+    provenance: dict[str, np.ndarray] | None
+
+    def __init__(
+        self,
+        env_spec: EnvSpec,
+        observations: Columns,
+        last_observations: Columns,
+        actions: Columns,
+        rewards: np.ndarray,
+        env_infos: dict[Any, Any],
+        agent_infos: dict[Any, Any],
+        step_types: np.ndarray | None = None,
+        lengths: np.ndarray | None = None,
+        *,
+        terminals: np.ndarray | None = None,
+        episode_infos: dict[Any, Any] | None = None,
+        last_agent_infos: dict[Any, Any] | None = None,
+        history: dict[str, Any] | None = None,
+        provenance: dict[str, np.ndarray] | None = None,
+        copy: bool = False,
+    ) -> None:
+        validation.check_spec(env_spec)
+        lengths = validation.check_lengths(lengths)
+        count, steps = len(lengths), int(lengths.sum())
+        fields: dict[str, Any] = {"lengths": lengths}
+        for name, value, side, rows in (
+            ("observations", observations, "observation_space", steps),
+            ("last_observations", last_observations, "observation_space", count),
+            ("actions", actions, "action_space", steps),
+        ):
+            fields[name] = validation.check_samples(name, value, env_spec, side, rows)
+        validation.check_same_form(
+            "last_observations", fields["last_observations"], "observations", fields["observations"]
+        )
+        fields["rewards"] = validation.check_rewards(rewards, steps)
+        for name, infos, rows in (
+            ("env_infos", env_infos, steps),
+            ("agent_infos", agent_infos, steps),
+            ("episode_infos", episode_infos, count),
+            ("last_agent_infos", last_agent_infos, count),
+        ):
+            fields[name] = validation.check_infos(name, infos, rows)
+        fields["history"] = validation.check_history(history, count, fields)
+        fields["provenance"] = validation.check_provenance(provenance, count)
+        fields["step_types"], terminals = validation.check_endings(
+            step_types, terminals, lengths, env_spec.max_episode_length
+        )
+        if terminals is not None:
+            fields["terminals"] = terminals
+        self._adopt(env_spec, dict(columns.freeze(columns.copy_arrays(fields))) if copy else fields)
+
+    @property
+    def n_steps(self) -> int:
+        """S, the number of steps. `len(batch)` is N, the number of trajectories."""
+        return len(self.rewards)
+
+    @cached_property
+    def terminals(self) -> np.ndarray:
+        """bool `[S]`: the TERMINAL rows."""
+        return columns.freeze(self.step_types == TERMINAL)
+
+    @cached_property
+    def timeouts(self) -> np.ndarray:
+        """bool `[S]`: the TIMEOUT rows."""
+        return columns.freeze(self.step_types == TIMEOUT)
+
+    @cached_property
+    def next_observations(self) -> Columns:
+        """`[S, ...]`: what followed each action."""
+
+        def shift(flat: np.ndarray, last: np.ndarray) -> np.ndarray:
+            shifted = np.empty(flat.shape, np.result_type(flat, last))
+            shifted[:-1] = flat[1:]
+            shifted[self._stops - 1] = last
+            return shifted
+
+        return columns.freeze(columns.map_leaves(shift, self.observations, self.last_observations))
+
+    @cached_property
+    def prev_actions(self) -> Columns:
+        """`[S, ...]`: the action before each step; zeros at an episode's start.
+
+        Raises ValueError if a trajectory starts in mid-episode and there is no `history`.
+        """
+        return columns.freeze(_history.previous(self, "action"))
+
+    @cached_property
+    def prev_rewards(self) -> np.ndarray:
+        """The reward before each step, as `prev_actions` is the action."""
+        return columns.freeze(_history.previous(self, "reward"))
+
+    @cached_property
+    def _stops(self) -> np.ndarray:
+        """`[N]`: one past each trajectory's last row."""
+        return columns.freeze(np.cumsum(self.lengths, dtype=np.int64))
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """`[N]`: each trajectory's first row."""
+        return columns.freeze(np.concatenate([[0], self._stops[:-1]]))
+
+    @classmethod
+    def concatenate(cls, *batches: TrajectoryBatch) -> TrajectoryBatch:
+        """Join batches with equal spaces. Info keys that some lack get masks.
+
+        The result has `provenance` only if all have it, and those parts of `history` that are
+        known for every trajectory.
+        """
+        check_batches(TrajectoryBatch, batches)
+        attributes = [batch.__dict__ for batch in batches]
+        parts = {
+            name: list(map(operator.itemgetter(name), attributes))
+            for name in ("env_spec", *cls._FIELDS)
+        }
+        env_spec = common_spec(parts.pop("env_spec"))
+        steps, counts = list(map(len, parts["rewards"])), list(map(len, parts["lengths"]))
+        fields: dict[str, Any] = {}
+        for name, values in parts.items():
+            if name.endswith("_infos"):
+                fields[name] = concatenate_infos(values, steps if name in STEP_FIELDS else counts)
+            elif name == "history":
+                fields[name] = _history.concatenate(batches)
+            elif name == "provenance" and not all(values):
+                fields[name] = None
+            else:
+                fields[name] = columns.concatenate(values, name)
+        return cls._trusted(env_spec, **fields)
+
+    def split(self) -> list[TrajectoryBatch]:
+        """A batch for each trajectory. They are views, which keep this batch's memory alive."""
+        steps = list(map(slice, self._starts.tolist(), self._stops.tolist()))
+        trajectories = list(map(slice, range(len(self)), range(1, len(self) + 1)))
+        views = {
+            name: columns.slices(
+                columns.freeze(value), steps if name in STEP_FIELDS else trajectories
+            )
+            for name, value in self._fields().items()
+        }
+        return self._from_views(self.env_spec, views)
+
+    def to_trajectory_list(self) -> list[dict[str, Any]]:
+        """A dict of `[T, ...]` columns for each trajectory.
+
+        The keys are observations, next_observations, actions, rewards, step_types, env_infos and
+        agent_infos. The dicts are the caller's to change; the arrays are read-only views.
+        """
+        flat = {name: getattr(self, name) for name in TimeStepBatch._FIELDS}
+        return [columns.take(flat, rows) for rows in map(slice, self._starts, self._stops)]
+
+    @classmethod
+    def from_trajectory_list(
+        cls, env_spec: EnvSpec, paths: Sequence[Mapping[str, Any]]
+    ) -> TrajectoryBatch:
+        """A batch from one dict for each trajectory. The data is copied.
+
+        Each has `actions`, `rewards`, `step_types` or `dones`, and optionally `env_infos` and
+        `agent_infos`. It has T + 1 `observations`, or T and `next_observations`. With T alone,
+        the last one stands in for the final observation, and a warning says so where a learner
+        would bootstrap from it.
+        """
+        return cls.concatenate(*_paths.read_paths(cls, env_spec, paths))
+
+    def replace(self, **fields: Any) -> TrajectoryBatch:
+        """A batch with some constructor arguments changed, validated and adopted likewise.
+
+        New `rewards`, `actions` or `observations` outdate their part of `history`, which is
+        dropped unless `history` is given too.
+        """
+        if unknown := fields.keys() - {"env_spec", "terminals", "copy", *self._FIELDS}:
+            raise TypeError(f"TrajectoryBatch has no field {', '.join(sorted(unknown))}")
+        kept = self._fields()
+        if "terminals" in fields:
+            kept["step_types"] = None
+        if self.history is not None:
+            valid = {
+                key: value
+                for key, value in self.history.items()
+                if _history.SOURCES[key] not in fields
+            }
+            kept["history"] = columns.freeze(valid) or None
+        return type(self)(**{"env_spec": self.env_spec, **kept, **fields})
+
+    def chunk(self, length: int) -> TrajectoryBatch:
+        """Cut the trajectories into pieces of at most `length` steps. The flat columns stay.
+
+        At a new cut, `last_agent_infos` takes the next row of the `agent_infos` of that name.
+        """
+        fields = _history.chunk(self, check_count("length", length))
+        return self._trusted(self.env_spec, **{**self._fields(), **fields})
+
+    def to_padded(self, **extra: Columns) -> PaddedBatch:
+        """The columns as `[N, T, ...]`, zeros after each trajectory's end, with `valids`.
+
+        `extra` are flat `[S, ...]` columns of your own, to be laid out alike.
+        """
+        return PaddedBatch.by_trajectory(self, extra)
+
+    def to_time_major(self, **extra: Columns) -> PaddedBatch:
+        """The columns as `[T, lanes, ...]`, each lane's trajectories end to end, with `valids`.
+
+        Lanes are those in `provenance`, in ascending order; without it, each trajectory is one.
+        `extra` are flat `[S, ...]` columns of your own, to be laid out alike.
+        """
+        return PaddedBatch.by_time(self, extra)
+
+    def minibatches(
+        self, size: int, rng: np.random.Generator | int | None
+    ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]:
+        """Yield `(rows, steps)` over one shuffle of all steps. The last may be smaller.
+
+        `rows` index the flat columns, and so your own, such as advantages. `rng` is a numpy
+        generator or a seed.
+        """
+        size = check_count("size", size)
+        shuffler = rng if hasattr(rng, "permutation") else np.random.default_rng(rng)
+        order = shuffler.permutation(self.n_steps)  # type: ignore[union-attr]
+        flat = TimeStepBatch.from_trajectory_batch(self)._fields()
+        return (
+            (rows, TimeStepBatch._trusted(self.env_spec, **columns.take(flat, rows)))
+            for rows in np.split(order, range(size, self.n_steps, size))
+        )
+
+    def check(self) -> list[Finding]:
+        """The deep pass: NaN, infinite and out-of-bounds values. Empty if there are none.
+
+        A finding has `field`, `problem`, `trajectory`, `step` (the first such step) and `count`
+        (of such steps in that trajectory), and prints as a sentence.
+        """
+        return find_problems(self)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[TrajectoryBatch]:
+        return iter(self.split())
+
+    def __getitem__(self, index: Any) -> TrajectoryBatch:
+        """The trajectories chosen by an int, a slice, a bool mask or an index array."""
+        if isinstance(index, bool | tuple | str) or index is None:
+            raise TypeError(f"Index a batch by int, slice, mask or index array, not {index!r}")
+        chosen: Any
+        rows: Any
+        if isinstance(index, int | np.integer):
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"No trajectory {index} in a batch of {len(self)}")
+            first = int(index) % len(self)
+            chosen, rows = slice(first, first + 1), slice(self._starts[first], self._stops[first])
+        else:
+            chosen = np.arange(len(self))[index].reshape(-1)
+            if not len(chosen):
+                raise ValueError("A batch needs at least one trajectory, but the index chose none")
+            rows = columns.ranges(self._starts[chosen], self.lengths[chosen])
+        fields = {
+            name: None
+            if value is None
+            else columns.take(value, rows if name in STEP_FIELDS else chosen)
+            for name, value in self._fields().items()
+        }
+        return self._trusted(self.env_spec, **fields)
+
+    def _compared(self) -> dict[str, Any]:
+        return {
+            **self._fields(),
+            "provenance": None,
+            "history": _history.without_blanks(self.history),
+        }
+
+    def __repr__(self) -> str:
+        endings = np.bincount(self.step_types[self._stops - 1], minlength=4)
+        return (
+            f"TrajectoryBatch({len(self)} trajectories, {self.n_steps} steps; "
+            f"{endings[TERMINAL]} terminal, {endings[TIMEOUT]} timeout, "
+            f"{endings[:TERMINAL].sum()} unfinished)"
+        )

@@ -1,0 +1,179 @@
+"""akro's spaces, completed: dtypes kept, `start`, the two Multi spaces, hashing, and columns.
+
+Pickled specs name these classes, so they keep their names and their place.
+"""
+
+import contextlib
+import io
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._infos import stack_samples
+from trajkit.data._spec import flat_dim, kind_of, spaces_equal
+
+# gym, on import, prints that it is unmaintained. Users of trajkit do not use it.
+with contextlib.redirect_stderr(io.StringIO()):
+    import akro
+    import gym.spaces
+
+
+class _Space:
+    """Everything that follows from `flatten_n` and `unflatten_n`."""
+
+    flatten_n: Any
+    unflatten_n: Any
+
+    @property
+    def flat_dim(self) -> int:
+        size = flat_dim(self)
+        if size is None:
+            raise TypeError(f"{self} has a part with no flat form")
+        return size
+
+    def flatten(self, x: Any) -> np.ndarray:
+        return self.flatten_n([x])[0]
+
+    def unflatten(self, x: Any) -> Any:
+        return columns.take(self.unflatten_n(np.asarray(x)[None]), 0)
+
+    def __eq__(self, other: object) -> bool:
+        return spaces_equal(self, other)
+
+    def __hash__(self) -> int:
+        return hash((kind_of(self), flat_dim(self)))
+
+
+class _WithoutAkroTwin(_Space):
+    """akro.Space's remaining abstract methods."""
+
+    def concat(self, other: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} spaces cannot be concatenated")
+
+    def to_tf_placeholder(self, name: str, batch_dims: int) -> Any:
+        return akro.Box(0, 1, (self.flat_dim,)).to_tf_placeholder(name, batch_dims)
+
+    def to_theano_tensor(self, name: str, batch_dims: int) -> Any:
+        return akro.Box(0, 1, (self.flat_dim,)).to_theano_tensor(name, batch_dims)
+
+
+class Box(_Space, akro.Box):
+    def __init__(self, low: np.ndarray, high: np.ndarray, shape: Any, dtype: Any) -> None:
+        # gym's constructor passes integer bounds through floats, which rounds the largest.
+        super().__init__(0, 1, shape, dtype)
+        self.low, self.high = low.astype(dtype), high.astype(dtype)
+        self.bounded_below, self.bounded_above = -np.inf < self.low, self.high < np.inf
+        self.low_repr, self.high_repr = _short(self.low), _short(self.high)
+
+    def flatten_n(self, xs: Any) -> np.ndarray:
+        return np.asarray(xs).reshape(len(xs), self.flat_dim)
+
+    def unflatten_n(self, xs: Any) -> np.ndarray:
+        return np.asarray(xs).reshape(len(xs), *self.shape)
+
+
+class Discrete(_Space, akro.Discrete):
+    def flatten_n(self, xs: Any) -> np.ndarray:
+        return _one_hot(self, xs, np.array([self.n]), self.start)
+
+    def unflatten_n(self, xs: Any) -> np.ndarray:
+        return (np.argmax(xs, 1) + self.start).astype(self.dtype)
+
+    def weighted_sample(self, weights: Any) -> int:
+        return self.start + super().weighted_sample(weights)
+
+
+class MultiDiscrete(_WithoutAkroTwin, gym.spaces.MultiDiscrete, akro.Space):
+    def __init__(self, nvec: Any, dtype: Any, start: Any = None) -> None:
+        super().__init__(nvec, dtype)
+        self.start = np.zeros_like(self.nvec) if start is None else np.array(start, dtype)
+
+    def sample(self, mask: Any = None) -> np.ndarray:
+        return super().sample(mask) + self.start
+
+    def contains(self, x: Any) -> bool:
+        return np.shape(x) == self.shape and super().contains(np.asarray(x) - self.start)
+
+    def flatten_n(self, xs: Any) -> np.ndarray:
+        return _one_hot(self, xs, self.nvec.ravel(), self.start.ravel())
+
+    def unflatten_n(self, xs: Any) -> np.ndarray:
+        parts = np.split(np.asarray(xs), np.cumsum(self.nvec, dtype=np.int64)[:-1], 1)
+        values = np.stack([part.argmax(1) for part in parts], 1).reshape(len(xs), *self.shape)
+        return (values + self.start).astype(self.dtype)
+
+
+class MultiBinary(_WithoutAkroTwin, gym.spaces.MultiBinary, akro.Space):
+    flatten_n = Box.flatten_n
+    unflatten_n = Box.unflatten_n
+
+
+class Dict(_Space, akro.Dict):
+    def __init__(self, spaces: Mapping[Any, Any]) -> None:
+        # akro's constructor would convert the children, and gym's refuses foreign ones.
+        self.spaces = OrderedDict(spaces)
+        gym.spaces.Space.__init__(self, None, None)
+
+    def flatten_n(self, xs: Any) -> np.ndarray:
+        """From a dict of columns, or a list of samples."""
+        xs = xs if isinstance(xs, Mapping) else stack_samples(self, xs)
+        return _flatten_parts(self, self.spaces.values(), [xs[key] for key in self.spaces])
+
+    def unflatten_n(self, xs: Any) -> dict[Any, Any]:
+        """A dict of columns, each in its space's dtype."""
+        return dict(zip(self.spaces, _unflatten_parts(list(self.spaces.values()), xs)))
+
+
+class Tuple(_Space, akro.Tuple):
+    def __init__(self, spaces: Iterable[Any]) -> None:
+        self.spaces = tuple(spaces)
+        gym.spaces.Space.__init__(self, None, None)
+
+    def flatten_n(self, xs: Any) -> np.ndarray:
+        """From a tuple of columns, or a list of samples."""
+        return _flatten_parts(
+            self, self.spaces, xs if isinstance(xs, tuple) else stack_samples(self, xs)
+        )
+
+    def unflatten_n(self, xs: Any) -> tuple[Any, ...]:
+        """A tuple of columns, each in its space's dtype."""
+        return tuple(_unflatten_parts(self.spaces, xs))
+
+
+def _flatten_parts(whole: Any, spaces: Iterable[Any], parts: Iterable[Any]) -> np.ndarray:
+    if flat_dim(whole) is None:
+        raise TypeError(f"{whole} has a part with no flat form")
+    return np.concatenate([space.flatten_n(part) for space, part in zip(spaces, parts)], 1)
+
+
+def _unflatten_parts(spaces: Any, flat: Any) -> list[Any]:
+    edges = np.cumsum([space.flat_dim for space in spaces])[:-1]
+    parts = [
+        space.unflatten_n(part) for space, part in zip(spaces, np.split(np.asarray(flat), edges, 1))
+    ]
+    return [
+        part.astype(space.dtype, copy=False) if isinstance(part, np.ndarray) else part
+        for space, part in zip(spaces, parts)
+    ]
+
+
+def _one_hot(space: Any, xs: Any, counts: np.ndarray, start: Any) -> np.ndarray:
+    counts = counts.astype(np.int64)
+    xs = np.asarray(xs)
+    if xs.size != len(xs) * math.prod(space.shape):
+        raise ValueError(f"Expected samples of {space}, but got an array of shape {xs.shape}")
+    values = xs.reshape(len(xs), len(counts)).astype(np.int64) - start
+    outside = (values < 0) | (values >= counts)
+    if outside.any():
+        raise ValueError(f"{xs[outside.any(1)][0]} is not in {space}")
+    flat = np.zeros((len(xs), counts.sum()), np.float32)
+    np.put_along_axis(flat, values + (np.cumsum(counts) - counts), 1, 1)
+    return flat
+
+
+def _short(bound: np.ndarray) -> str:
+    return str(bound.min() if bound.size and bound.min() == bound.max() else bound)

@@ -1,0 +1,1 @@
+"""Small envs for tests and examples, and env wrappers."""

@@ -1,0 +1,25 @@
+"""Simple policies, and wrappers that compose with any policy.
+
+A policy has `get_action(observation) -> (action, info)` or
+`get_actions(observations) -> (actions, infos)`, or is a function from a batch of observations to
+actions. It needs no base class. It may also have:
+
+- `reset(do_resets=None)`: episodes start in these lanes (bool `[lanes]`). It is called bare
+  where there is one lane, and for all lanes before a policy's first action.
+- `get_param_values()` and `set_param_values(values)`.
+- `observe(actions, rewards)`: after each tick, `[lanes, ...]`.
+- `set_total_steps(n)`: before each sampler call, for schedules.
+- `final_info(observations, mask)`: a dict of `[lanes, ...]` values, asked for when the
+  trajectories in `mask` end or are cut. They go into `last_agent_infos`. It must not advance state.
+- `get_state()` and `set_state(state)`: `[lanes, ...]`, carried over when the policy is replaced
+  in mid-episode.
+- `seed(seed)`: called with a new seed on each copy that a worker receives.
+- `frame_stack`: the number of observations that it looks at. Batches then carry the earlier ones
+  in `history`.
+
+Row i is always lane i, idle or not. A policy with only `get_action` is copied for each lane.
+"""
+
+from trajkit.policies._simple import FixedPolicy, RandomPolicy, ScriptedPolicy
+
+__all__ = ["FixedPolicy", "RandomPolicy", "ScriptedPolicy"]

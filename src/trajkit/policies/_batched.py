@@ -1,0 +1,273 @@
+"""Every kind of policy behind the full, batched protocol.
+
+The stepping loop and the policy wrappers call `batched(policy)` and need no other case.
+"""
+
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _infos as infos
+from trajkit.data._columns import Columns
+
+
+def is_policy(value: Any) -> bool:
+    """Whether `value` can choose actions."""
+    if isinstance(value, type):
+        return False
+    return hasattr(value, "get_actions") or hasattr(value, "get_action") or callable(value)
+
+
+def batched(policy: Any) -> "BatchedPolicy":
+    """`policy`, which is not copied, with `get_actions` and every optional method."""
+    if not is_policy(policy):
+        raise TypeError(
+            "A policy must be an instance with get_action or get_actions, or a function from "
+            f"observations to actions, but got {policy!r}"
+        )
+    if hasattr(policy, "get_action") and not hasattr(policy, "get_actions"):
+        return _PerLane(policy)
+    return BatchedPolicy(policy)
+
+
+def copy_policy(policy: Any) -> Any:
+    """A deep copy, or an error that names the policy."""
+    try:
+        return copy.deepcopy(policy)
+    except Exception as error:
+        raise TypeError(
+            f"Cannot copy the policy ({type(policy).__name__}), and each worker needs its own: "
+            f"{error}"
+        ) from error
+
+
+def child_seeds(seed: int, count: int) -> list[int]:
+    """`count` unrelated seeds from one. A larger count extends the list."""
+    return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
+
+
+class BatchedPolicy:
+    """A policy with `get_actions`, or a plain function. Methods that it lacks do nothing.
+
+    Actions and infos come back as arrays that share no memory with the policy.
+    """
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+        self._is_function = not hasattr(policy, "get_actions")
+
+    def has(self, method: str) -> bool:
+        """Whether calling `method` would do anything."""
+        return hasattr(self.policy, method)
+
+    @property
+    def frame_stack(self) -> int:
+        return int(getattr(self.policy, "frame_stack", 1))
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
+        if self._is_function:
+            return _snapshot_actions(self.policy(observations)), {}
+        actions, info = _pair(self.policy.get_actions(observations), "get_actions")
+        return _snapshot_actions(actions), infos.snapshot_columns(info) if info else {}
+
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        if not self.has("reset"):
+            return
+        if do_resets is None or (len(do_resets) == 1 and do_resets[0]):
+            self.policy.reset()
+        elif len(do_resets) > 1:
+            self.policy.reset(do_resets)
+
+    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        self._call("observe", actions, rewards)
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+        return infos.snapshot_columns(self._call("final_info", observations, mask) or {})
+
+    def get_state(self) -> Columns | None:
+        """None if the policy has no state."""
+        return self._call("get_state")
+
+    def set_state(self, state: Columns | None) -> None:
+        if state is not None:
+            self._call("set_state", state)
+
+    def seed(self, seed: int) -> None:
+        # A policy may keep a plain number under this name.
+        if callable(getattr(self.policy, "seed", None)):
+            self.policy.seed(seed)
+
+    def set_total_steps(self, steps: int) -> None:
+        self._call("set_total_steps", steps)
+
+    def get_param_values(self) -> Any:
+        """None if the policy has no parameters."""
+        return self._call("get_param_values")
+
+    def set_param_values(self, values: Any) -> None:
+        if not self.has("set_param_values"):
+            raise TypeError(
+                f"Got parameters (a {type(values).__name__}), but the policy "
+                f"({type(self.policy).__name__}) has no set_param_values. Send the policy itself."
+            )
+        self.policy.set_param_values(values)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        function = getattr(self.policy, method, None)
+        return None if function is None else function(*args)
+
+
+class PolicyGroup(BatchedPolicy):
+    """Several policies side by side, each in charge of `width` neighbouring lanes."""
+
+    def __init__(self, members: Sequence[BatchedPolicy], width: int) -> None:
+        self.policy = members[0].policy
+        self.members = list(members)
+        self._width = width
+
+    def _shares(self) -> Iterator[tuple[BatchedPolicy, slice]]:
+        for member, start in zip(self.members, itertools.count(0, self._width)):
+            yield member, slice(start, start + self._width)
+
+    def has(self, method: str) -> bool:
+        return any(member.has(method) for member in self.members)
+
+    @property
+    def frame_stack(self) -> int:
+        return max(member.frame_stack for member in self.members)
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        actions, info = zip(
+            *[
+                member.get_actions(
+                    columns.take(observations, lanes), None if live is None else live[lanes]
+                )
+                for member, lanes in self._shares()
+            ]
+        )
+        sizes = [self._width] * len(info)
+        return columns.concatenate(actions, "actions"), infos.concatenate_infos(info, sizes)
+
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        for member, lanes in self._shares():
+            if do_resets is None:
+                member.reset(np.ones(self._width, bool))
+            elif do_resets[lanes].any():
+                member.reset(do_resets[lanes])
+
+    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        for member, lanes in self._shares():
+            member.observe(columns.take(actions, lanes), rewards[lanes])
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+        parts = [
+            member.final_info(columns.take(observations, lanes), mask[lanes])
+            if mask[lanes].any()
+            else None
+            for member, lanes in self._shares()
+        ]
+        # Rows outside the mask are never read; a stand-in keeps them from adding masks.
+        stand_in = next((part for part in parts if part is not None), {})
+        filled = [stand_in if part is None else part for part in parts]
+        return infos.concatenate_infos(filled, [self._width] * len(filled))
+
+    def get_state(self) -> Columns | None:
+        states = [member.get_state() for member in self.members]
+        if any(state is None for state in states):
+            return None
+        return columns.concatenate(
+            [columns.snapshot(state) for state in states], "get_state(), as [lanes, ...] arrays,"
+        )
+
+    def set_state(self, state: Columns | None) -> None:
+        if state is not None:
+            for member, lanes in self._shares():
+                member.set_state(columns.take(state, lanes))
+
+    def seed(self, seed: int) -> None:
+        for member, own in zip(self.members, child_seeds(seed, len(self.members))):
+            member.seed(own)
+
+    def set_total_steps(self, steps: int) -> None:
+        for member in self.members:
+            member.set_total_steps(steps)
+
+    def set_param_values(self, values: Any) -> None:
+        for member in self.members:
+            member.set_param_values(values)
+
+
+class _PerLane(PolicyGroup):
+    """A policy with only `get_action`: itself in lane 0, and a copy in each further lane."""
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__([BatchedPolicy(policy)], 1)
+        self._seed = 0
+
+    def _fit(self, n_lanes: int) -> None:
+        known = len(self.members)
+        del self.members[n_lanes:]
+        if n_lanes > known:
+            for seed in child_seeds(self._seed, n_lanes)[known:]:
+                self.members.append(BatchedPolicy(copy_policy(self.policy)))
+                self.members[-1].seed(seed)
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        n_lanes = columns.n_rows(observations)
+        self._fit(n_lanes)
+        rows: list[Any] = [None] * n_lanes
+        asked = range(n_lanes) if live is None else np.flatnonzero(live).tolist()
+        if not asked:  # every lane is in its reset tick, and any valid actions will do
+            return self._spare
+        for lane in asked:
+            result = self.members[lane].policy.get_action(columns.take(observations, lane))
+            action, info = _pair(result, "get_action")
+            rows[lane] = columns.snapshot(action), infos.snapshot_info(info) if info else {}
+        actions, info_rows = zip(*[row or rows[asked[0]] for row in rows])
+        stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
+        self._spare: tuple[Columns, dict[Any, Any]] = stacked, infos.stack_infos(info_rows)
+        return self._spare
+
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        if do_resets is not None:
+            self._fit(len(do_resets))
+        super().reset(do_resets)
+
+    def set_state(self, state: Columns | None) -> None:
+        if state is not None:
+            self._fit(columns.n_rows(state))
+        super().set_state(state)
+
+    def seed(self, seed: int) -> None:
+        self._seed = seed
+        super().seed(seed)
+
+
+def _pair(result: Any, method: str) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(
+            f"{method} must return a pair of action and info dict, but returned a "
+            f"{type(result).__name__}"
+        )
+    if result[1] is not None and not hasattr(result[1], "items"):
+        raise TypeError(
+            f"{method} must return a dict as its info, not a {type(result[1]).__name__}"
+        )
+    return result[0], result[1]
+
+
+def _snapshot_actions(actions: Any) -> Columns:
+    if isinstance(actions, list) and actions and isinstance(actions[0], dict | tuple):
+        return columns.map_leaves(lambda *values: np.array(values), *actions)
+    return columns.snapshot(actions)

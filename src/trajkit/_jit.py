@@ -1,0 +1,37 @@
+"""Compiling loops with numba, on first use."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorate a function of arrays and numbers, which numba compiles at its first call.
+
+    The machine code is cached beside the source or, failing that, in the user's cache directory.
+    Where neither can be written, each process compiles for itself. Indices are not checked,
+    division by zero follows numpy, arguments go by position, and one kernel cannot call another.
+    """
+    compiled = None
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            try:
+                compiled = _compile(function, cache=True)
+            except RuntimeError:  # numba found no directory to write in
+                compiled = _compile(function, cache=False)
+        try:
+            return compiled(*args)
+        except OSError:  # it found one, and then the disk was full or a file was another user's
+            compiled = _compile(function, cache=False)
+            return compiled(*args)
+
+    return call
+
+
+def _compile(function: Callable[..., Any], *, cache: bool) -> Any:
+    import numba
+
+    return numba.njit(function, cache=cache, nogil=True, error_model="numpy")

@@ -20,6 +20,24 @@ actions. It needs no base class. It may also have:
 Row i is always lane i, idle or not. A policy with only `get_action` is copied for each lane.
 """
 
+from trajkit.policies._exploration import (
+    EpsilonGreedy,
+    GaussianNoise,
+    LinearSchedule,
+    OrnsteinUhlenbeckNoise,
+)
+from trajkit.policies._frames import FrameStack
+from trajkit.policies._normalize import NormalizeObservations
 from trajkit.policies._simple import FixedPolicy, RandomPolicy, ScriptedPolicy
 
-__all__ = ["FixedPolicy", "RandomPolicy", "ScriptedPolicy"]
+__all__ = [
+    "EpsilonGreedy",
+    "FixedPolicy",
+    "FrameStack",
+    "GaussianNoise",
+    "LinearSchedule",
+    "NormalizeObservations",
+    "OrnsteinUhlenbeckNoise",
+    "RandomPolicy",
+    "ScriptedPolicy",
+]

@@ -1,0 +1,245 @@
+"""Wrappers that explore, and their schedules."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.data._spec import kind_of
+from trajkit.policies._batched import child_seeds
+from trajkit.policies._simple import RandomPolicy
+from trajkit.policies._wrapper import Wrapper, check_lanes, space_of
+
+Level = float | np.ndarray | Callable[[int], Any]
+"""A constant, or a function of the total number of env steps."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LinearSchedule:
+    """Goes from `start` to `end` over `steps` env steps, and stays there.
+
+    Any function of the total number of env steps is a schedule too.
+    """
+
+    start: float
+    end: float
+    steps: float
+
+    def __post_init__(self) -> None:
+        if not self.steps > 0:
+            raise ValueError(f"steps must be positive, but got {self.steps!r}")
+
+    def __call__(self, total_steps: int) -> float:
+        share = min(max(total_steps / self.steps, 0.0), 1.0)
+        return (1 - share) * self.start + share * self.end
+
+
+class _Exploration(Wrapper):
+    """Changes the wrapped policy's actions, by an amount that follows a schedule."""
+
+    def __init__(self, policy: Any, env_spec: Any, schedule: Level, seed: int | None) -> None:
+        super().__init__(policy)
+        self._space = space_of(env_spec, "action_space")
+        self._schedule = schedule
+        self._seed_own(seed)
+        self._follow(0)
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        """The changed actions, and the wrapped policy's infos with `proposed_action`."""
+        proposed, infos = self._inner.get_actions(observations, live)
+        added = {"proposed_action": proposed}
+        if "mean" not in infos:
+            added["mode"] = proposed  # what deterministic evaluation executes
+        return self._explore(proposed, observations), {**added, **infos}
+
+    def set_total_steps(self, steps: int) -> None:
+        """Move the schedules to this many env steps. Samplers call it."""
+        self._follow(steps)
+        super().set_total_steps(steps)
+
+    def seed(self, seed: int) -> None:
+        """Give each layer its own random stream. Samplers call it."""
+        super().seed(seed)
+        self._seed_own(child_seeds(seed, 2)[1])
+
+    def _seed_own(self, seed: int | None) -> None:
+        self._rng = np.random.default_rng(seed)
+
+    def _follow(self, steps: int) -> None:
+        schedule = self._schedule
+        self._level = self._checked(schedule(steps) if callable(schedule) else schedule)
+
+    def _checked(self, level: Any) -> Any:
+        raise NotImplementedError
+
+    def _explore(self, proposed: Columns, observations: Columns) -> Columns:
+        raise NotImplementedError
+
+
+class EpsilonGreedy(_Exploration):
+    """With probability epsilon, in each lane, a uniformly random action.
+
+    `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
+
+    Args:
+        policy: Any policy.
+        env_spec: An EnvSpec, an env, or an action space of any kind.
+        epsilon: A probability, or a function of the total env steps such as `LinearSchedule`.
+        mask_key: For Discrete actions, the entry of a Dict observation that is nonzero for the
+            legal ones. Random actions are then legal.
+        seed: For use outside a sampler, which seeds each of its copies.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        env_spec: Any,
+        epsilon: float | Callable[[int], float] = 0.1,
+        *,
+        mask_key: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(policy, env_spec, epsilon, seed)
+        if mask_key is not None and kind_of(self._space) != "discrete":
+            raise ValueError(f"mask_key needs a Discrete action space, but got {self._space}")
+        self._mask_key = mask_key
+
+    @property
+    def epsilon(self) -> float:
+        """The probability now. A sampler moves its copies along the schedule, not the original."""
+        return self._level
+
+    def _seed_own(self, seed: int | None) -> None:
+        super()._seed_own(seed)
+        self._random = RandomPolicy(self._space, int(self._rng.integers(2**63)))
+
+    def _checked(self, level: Any) -> float:
+        if np.ndim(level) or not 0 <= level <= 1:
+            raise ValueError(f"epsilon must be a number from 0 to 1, but got {level!r}")
+        return float(level)
+
+    def _explore(self, proposed: Columns, observations: Columns) -> Columns:
+        chosen = np.flatnonzero(self._rng.random(columns.n_rows(proposed)) < self._level)
+        actions = columns.snapshot(proposed)
+        if not len(chosen):
+            return actions
+        if self._mask_key is None:
+            random = self._random.get_actions(chosen)[0]
+        else:
+            legal = np.asarray(observations[self._mask_key])[chosen] != 0
+            scores = np.where(legal, self._rng.random(legal.shape), -1)
+            random = scores.argmax(1) + int(getattr(self._space, "start", 0))
+        columns.map_leaves(
+            lambda given, drawn: _check_shape(given, drawn.shape[1:]), actions, random
+        )
+        return columns.put(actions, chosen, random)
+
+
+class _AdditiveNoise(_Exploration):
+    @property
+    def sigma(self) -> float | np.ndarray:
+        """The scale now. A sampler moves its copies along the schedule, not the original."""
+        return self._level
+
+    def _checked(self, level: Any) -> float | np.ndarray:
+        space = self._space
+        if kind_of(space) != "box" or np.dtype(space.dtype).kind != "f":
+            raise ValueError(
+                f"{type(self).__name__} needs a Box of floats, but the action space is {space}. "
+                "EpsilonGreedy works with any."
+            )
+        sigma = np.array(level, np.float64)
+        if sigma.shape not in ((), space.shape) or not np.all((sigma >= 0) & (sigma < np.inf)):
+            raise ValueError(
+                f"sigma must be a number or an array of shape {space.shape}, finite and not "
+                f"negative, but got {level!r}"
+            )
+        return sigma if sigma.ndim else float(sigma)
+
+    def _explore(self, proposed: Columns, observations: Columns) -> np.ndarray:
+        space = self._space
+        _check_shape(proposed, space.shape)
+        noisy = proposed + self._noise(self._level * self._rng.standard_normal(proposed.shape))
+        return np.minimum(np.maximum(noisy, space.low), space.high).astype(space.dtype)
+
+    def _noise(self, draws: np.ndarray) -> np.ndarray:
+        return draws
+
+
+class GaussianNoise(_AdditiveNoise):
+    """Adds independent normal noise to Box actions, and clips them to the bounds.
+
+    `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
+
+    Args:
+        policy: Any policy.
+        env_spec: An EnvSpec, an env, or an action space.
+        sigma: The standard deviation, in the actions' units: a number, an array with an action's
+            shape, or a function of the total env steps such as `LinearSchedule`.
+        seed: For use outside a sampler, which seeds each of its copies.
+    """
+
+    def __init__(
+        self, policy: Any, env_spec: Any, sigma: Level = 0.1, *, seed: int | None = None
+    ) -> None:
+        super().__init__(policy, env_spec, sigma, seed)
+
+
+class OrnsteinUhlenbeckNoise(_AdditiveNoise):
+    """Adds noise that is correlated in time to Box actions, and clips them to the bounds.
+
+    Each lane's noise x is 0 when its episode starts, and before each action
+    `x += -theta * x * dt + sigma * sqrt(dt) * normal()`.
+    `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
+
+    Args:
+        policy: Any policy.
+        env_spec: An EnvSpec, an env, or an action space.
+        sigma: In the actions' units: a number, an array with an action's shape, or a function of
+            the total env steps such as `LinearSchedule`.
+        theta: How fast the noise returns to 0. `theta * dt` must be from 0 to 1.
+        dt: The time that one step takes.
+        seed: For use outside a sampler, which seeds each of its copies.
+    """
+
+    _STATE = "ornstein_uhlenbeck"
+
+    def __init__(
+        self,
+        policy: Any,
+        env_spec: Any,
+        sigma: Level = 0.2,
+        *,
+        theta: float = 0.15,
+        dt: float = 1.0,
+        seed: int | None = None,
+    ) -> None:
+        if not (dt > 0 and 0 <= theta * dt <= 1):
+            raise ValueError(
+                f"dt must be positive and theta * dt from 0 to 1, but got theta={theta}, dt={dt}"
+            )
+        super().__init__(policy, env_spec, sigma, seed)
+        self._kept = 1 - theta * dt
+        self._root_dt = math.sqrt(dt)
+
+    def _noise(self, draws: np.ndarray) -> np.ndarray:
+        noise = self._root_dt * draws
+        if self._state is not None:
+            check_lanes(self._state, len(draws))
+            noise += self._kept * self._state
+        self._state = noise
+        return noise
+
+
+def _check_shape(actions: Any, shape: tuple[int, ...]) -> None:
+    if not isinstance(actions, np.ndarray) or actions.shape[1:] != shape:
+        raise ValueError(
+            f"The wrapped policy must give actions of the action space's shape, {list(shape)}, "
+            f"but gave {columns.describe(actions)}"
+        )

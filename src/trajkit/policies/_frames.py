@@ -1,0 +1,104 @@
+"""FrameStack."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import TrajectoryBatch, _history
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.data._spec import check_count
+from trajkit.policies._wrapper import Wrapper, check_lanes
+
+
+class FrameStack(Wrapper):
+    """Shows the policy the last `n_frames` observations, while batches carry single ones.
+
+    The policy gets `[lanes, n_frames, ...]`, oldest first, with zeros before an episode's start:
+    the same stacks as a replay buffer with `frame_stack=n_frames`. As there, 1 adds no axis.
+    Each array of a Dict or Tuple observation is stacked.
+    """
+
+    _STATE = "stacked_frames"
+
+    def __init__(self, policy: Any, n_frames: int) -> None:
+        super().__init__(policy)
+        self._n_frames = check_count("n_frames", n_frames)
+
+    @property
+    def frame_stack(self) -> int:
+        """How many observations an action depends on."""
+        return self._n_frames + self._inner.frame_stack - 1
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        """The wrapped policy's actions and infos for the stacks that end in `observations`."""
+        stacks = self._ending_in(observations)
+        if self._n_frames > 1:
+            # A copy, since the policy may keep its input or change it.
+            self._state = columns.map_leaves(lambda stack: stack[:, 1:].copy(), stacks)
+        return self._inner.get_actions(stacks, live)
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+        """The wrapped policy's values at an ending or a cut. No state advances."""
+        if not self._inner.has("final_info"):
+            return {}
+        return self._inner.final_info(self._ending_in(observations), mask)
+
+    def set_state(self, state: Columns | None) -> None:
+        """Go on from what `get_state` gave, or from the state of the bare policy."""
+        super().set_state(state)
+        if self._state is not None and _history.n_frames(self._state) != self._n_frames - 1:
+            depth, self._state = _history.n_frames(self._state) + 1, None
+            raise ValueError(
+                f"Cannot go on with stacks of {self._n_frames} frames from stacks of {depth}. "
+                "Make a new sampler."
+            )
+
+    def stack(self, batch: TrajectoryBatch, *, last: bool = False) -> Columns:
+        """`[S, n_frames, ...]`: what the policy saw at each step of `batch`.
+
+        With `last`, `[N, n_frames, ...]`: the stacks that end in `batch.last_observations`.
+        """
+        newest = batch.last_observations if last else batch.observations
+        depth = self._n_frames - 1
+        if not depth:
+            return newest
+        earlier = (batch.history or {}).get("observations")
+        if earlier is not None and _history.n_frames(earlier) >= depth:
+            earlier = columns.take(earlier, np.s_[:, -depth:])
+        elif (mid_episode := _history.starts_mid_episode(batch)).any():
+            raise ValueError(
+                f"Trajectory {mid_episode.argmax()} starts in mid-episode, and "
+                f"history['observations'] lacks the {depth} frames before it. Sample with this "
+                "FrameStack as the policy."
+            )
+        else:
+            earlier = self._blank(batch.last_observations)
+        owners = np.arange(len(batch))
+        if not last:
+            owners = owners.repeat(batch.lengths.astype(np.int64))
+        rows = batch._stops if last else np.arange(batch.n_steps)
+        before = _history.frames_before(
+            batch.observations, earlier, owners, batch._starts[owners], rows
+        )
+        return columns.map_leaves(_append, before, newest)
+
+    def _ending_in(self, observations: Columns) -> Columns:
+        if self._n_frames == 1:
+            return observations
+        observations = columns.map_leaves(columns.as_array, observations)
+        earlier = self._blank(observations) if self._state is None else self._state
+        check_lanes(earlier, columns.n_rows(observations))
+        return columns.map_leaves(_append, earlier, observations)
+
+    def _blank(self, observations: Columns) -> Columns:
+        return columns.map_leaves(
+            lambda leaf: np.zeros((len(leaf), self._n_frames - 1, *leaf.shape[1:]), leaf.dtype),
+            observations,
+        )
+
+
+def _append(earlier: np.ndarray, newest: np.ndarray) -> np.ndarray:
+    return np.concatenate([earlier, newest[:, None]], 1)

@@ -1,0 +1,174 @@
+"""NormalizeObservations."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from trajkit._moments import Moments
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.data._spec import kind_of, map_space
+from trajkit.policies._wrapper import Wrapper, space_of
+
+
+class NormalizeObservations(Wrapper):
+    """Shows the policy `(observation - mean) / std`, while batches carry raw observations.
+
+    Acting never changes the statistics. Call `update(batch)` on the original: they travel to the
+    workers in `get_param_values()`, so all use the same ones and no step is counted twice.
+
+    Args:
+        policy: Any policy.
+        env_spec: An EnvSpec, an env, or an observation space.
+        clip: Normalised values are kept within plus and minus this. None for no limit.
+        keys: The entries of a Dict or Tuple observation whose Boxes to normalise. By default,
+            every Box of floats, so that images, masks and indices pass as they are.
+        epsilon: Added to the variance, for values that never vary.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        env_spec: Any,
+        *,
+        clip: float | None = 10.0,
+        keys: Collection[Any] | None = None,
+        epsilon: float = 1e-8,
+    ) -> None:
+        super().__init__(policy)
+        if not (epsilon > 0 and (clip is None or clip > 0)):
+            raise ValueError(f"clip and epsilon must be positive, but got {clip} and {epsilon}")
+        self._clip, self._epsilon = clip, epsilon
+        space = space_of(env_spec, "observation_space")
+        # The observation's structure, holding each array's position in it.
+        spaces = list(columns.leaves(map_space(lambda leaf: leaf, space)))
+        positions = iter(range(len(spaces)))
+        self._layout = map_space(lambda leaf: next(positions), space)
+        self._names = [columns.path_name("observations", path) for path, _ in spaces]
+        keys = [keys] if isinstance(keys, str) else keys
+        chosen = {
+            position: (path, leaf)
+            for position, (path, leaf) in enumerate(spaces)
+            if _is_chosen(path, leaf, keys)
+        }
+        found = {path[0] for path, _ in chosen.values() if path}
+        if not chosen or not found.issuperset(keys or ()):
+            wanted = "a Box of floats" if keys is None else f"a Box under each of {list(keys)}"
+            raise ValueError(f"Expected {wanted} to normalise, but the space is {space}")
+        self._adopt({key: Moments.empty(leaf.shape) for key, (_, leaf) in chosen.items()})
+
+    @property
+    def count(self) -> int:
+        """How many observations the statistics are of."""
+        return next(iter(self._moments.values())).n
+
+    @property
+    def mean(self) -> Columns:
+        """Shaped like an observation, with None for what is not normalised. At first 0."""
+        return self._nested({key: moments.mean.copy() for key, moments in self._moments.items()})
+
+    @property
+    def std(self) -> Columns:
+        """The population standard deviation, as `mean` is the mean. At first 1."""
+        return self._nested({key: moments.variance**0.5 for key, moments in self._moments.items()})
+
+    def update(self, batch: Any) -> None:
+        """Add a batch's `observations`, or `[S, ...]` observations, to the statistics.
+
+        Raises ValueError, and changes nothing, if one is not finite.
+        """
+        arrays = self._arrays(getattr(batch, "observations", batch))
+        updated = {}
+        for key, moments in self._moments.items():
+            rows = self._checked(key, arrays[key])
+            with np.errstate(invalid="ignore", over="ignore"):
+                updated[key] = moments.including(rows.reshape(-1, *moments.mean.shape))
+            if not np.isfinite(updated[key].variance).all():
+                raise ValueError(
+                    f"{self._names[key]} must be finite to be normalised. batch.check() says where "
+                    "it is not."
+                )
+        self._adopt(updated)
+
+    def normalize(self, observations: Columns) -> Columns:
+        """What the policy is shown, for the learner. Any leading axes; integers become float32."""
+        return columns.map_leaves(self._normalize_array, self._layout, observations)
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        """The wrapped policy's actions and infos for the normalised observations."""
+        return self._inner.get_actions(self.normalize(observations), live)
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+        """The wrapped policy's values at an ending or a cut. No state advances."""
+        if not self._inner.has("final_info"):
+            return {}
+        return self._inner.final_info(self.normalize(observations), mask)
+
+    def get_param_values(self) -> dict[str, Any]:
+        """The statistics, under `normalizer`, and the wrapped policy's values, under `policy`."""
+        statistics = {
+            self._names[key]: {"count": n, "mean": mean.copy(), "variance": variance.copy()}
+            for key, (n, mean, variance) in self._moments.items()
+        }
+        return {"normalizer": statistics, "policy": super().get_param_values()}
+
+    def set_param_values(self, values: Any) -> None:
+        """Take what `get_param_values` gave. Per-lane state stays."""
+        if not isinstance(values, dict) or values.keys() != {"normalizer", "policy"}:
+            raise ValueError(
+                "Expected a dict of 'normalizer' and 'policy'. Call get_param_values() on the "
+                "outermost wrapper, not on the policy inside, so that the statistics travel too."
+            )
+        given = {name: np.shape(entry["mean"]) for name, entry in values["normalizer"].items()}
+        own = {self._names[key]: moments.mean.shape for key, moments in self._moments.items()}
+        if given != own:
+            raise ValueError(f"Expected statistics of the shapes {own}, but got {given}")
+        moments = {}
+        for key in self._moments:
+            entry = values["normalizer"][self._names[key]]
+            mean, variance = (np.array(entry[name], np.float64) for name in ("mean", "variance"))
+            moments[key] = Moments(int(entry["count"]), mean, variance)
+        super().set_param_values(values["policy"])
+        self._adopt(moments)
+
+    def _adopt(self, moments: dict[int, Moments]) -> None:
+        self._moments = moments
+        self._scales = {key: np.sqrt(own.variance + self._epsilon) for key, own in moments.items()}
+
+    def _arrays(self, observations: Columns) -> list[Any]:
+        """The leaves of `observations`, in the space's order."""
+        ordered = columns.map_leaves(lambda _, leaf: leaf, self._layout, observations)
+        return [leaf for _, leaf in columns.leaves(ordered)]
+
+    def _nested(self, values: dict[int, np.ndarray]) -> Columns:
+        return columns.map_leaves(values.get, self._layout)
+
+    def _checked(self, key: int, values: Any) -> np.ndarray:
+        values = columns.as_array(values)
+        shape = self._scales[key].shape
+        if values.shape[max(0, values.ndim - len(shape)) :] != shape:
+            raise ValueError(
+                f"{self._names[key]} must end in the space's shape, {shape}, but has shape "
+                f"{values.shape}"
+            )
+        return values
+
+    def _normalize_array(self, key: int, values: Any) -> Any:
+        if key not in self._moments:
+            return values
+        values = self._checked(key, values)
+        scaled = (values - self._moments[key].mean) / self._scales[key]
+        if self._clip is not None:
+            scaled = np.minimum(np.maximum(scaled, -self._clip), self._clip)
+        return scaled.astype(values.dtype if values.dtype.kind == "f" else np.float32, copy=False)
+
+
+def _is_chosen(path: tuple[Any, ...], space: Any, keys: Collection[Any] | None) -> bool:
+    if kind_of(space) != "box":
+        return False
+    if keys is None:
+        return not path or np.dtype(space.dtype).kind == "f"
+    return bool(path) and path[0] in keys

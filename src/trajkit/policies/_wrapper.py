@@ -1,0 +1,124 @@
+"""What the policy wrappers share."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.policies._batched import batched, child_seeds
+
+
+class SingleActionMixin:
+    """`get_action` for a policy that has `get_actions`."""
+
+    get_actions: Any
+
+    def get_action(self, observation: Any) -> tuple[Any, dict[Any, Any]]:
+        """One action and its info, as a policy with one lane."""
+        row = columns.map_leaves(lambda leaf: columns.as_array(leaf)[None], observation)
+        return columns.take(self.get_actions(row), 0)
+
+
+class Wrapper(SingleActionMixin):
+    """Forwards every hook to the wrapped policy, which is not copied.
+
+    A subclass with per-lane state names it in `_STATE` and keeps it in `_state`: `[lanes, ...]`
+    columns that are zeros at an episode's start, or None until their shape is known. Without
+    state or parameters of its own, a wrapper has exactly those of the policy in it.
+    """
+
+    _STATE: str | None = None
+    _takes_live = True
+
+    def __init__(self, policy: Any) -> None:
+        self._inner = batched(policy)
+        self._state: Columns | None = None
+
+    @property
+    def policy(self) -> Any:
+        """The wrapped policy."""
+        return self._inner.policy
+
+    @property
+    def frame_stack(self) -> int:
+        """How many observations an action depends on."""
+        return self._inner.frame_stack
+
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        """Start episodes in these lanes (bool `[lanes]`), or in all."""
+        do_resets = None if do_resets is None else np.asarray(do_resets, bool)
+        self._state = cleared(self._state, do_resets)
+        self._inner.reset(do_resets)
+
+    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        """Pass on the executed actions and their rewards."""
+        self._inner.observe(actions, rewards)
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+        """The wrapped policy's values at an ending or a cut. No state advances."""
+        return self._inner.final_info(observations, mask)
+
+    def set_total_steps(self, steps: int) -> None:
+        """Move the schedules to this many env steps. Samplers call it."""
+        self._inner.set_total_steps(steps)
+
+    def seed(self, seed: int) -> None:
+        """Give each layer its own random stream. Samplers call it."""
+        self._inner.seed(child_seeds(seed, 1)[0])
+
+    def get_param_values(self) -> Any:
+        """What to send as `agent_update`. None if there are no parameters."""
+        return self._inner.get_param_values()
+
+    def set_param_values(self, values: Any) -> None:
+        """Take what `get_param_values` gave. Per-lane state stays."""
+        if values is not None:
+            self._inner.set_param_values(values)
+
+    def get_state(self) -> Columns | None:
+        """A copy of every layer's `[lanes, ...]` state, or None if there is none."""
+        inner = self._inner.get_state()
+        if self._state is None:
+            return inner
+        own = {self._STATE: columns.snapshot(self._state)}
+        return own if inner is None else {**own, "policy": inner}
+
+    def set_state(self, state: Columns | None) -> None:
+        """Go on from what `get_state` gave, or from the state of the bare policy."""
+        if self._STATE is not None and isinstance(state, dict) and self._STATE in state:
+            self._state = columns.snapshot(state[self._STATE])
+            state = state.get("policy")
+        self._inner.set_state(state)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.policy!r})"
+
+
+def cleared(state: Columns | None, do_resets: np.ndarray | None) -> Columns | None:
+    """`state` with zeros in the lanes that reset; None if all do, as their number may change."""
+    if state is None or do_resets is None or do_resets.all():
+        return None
+    check_lanes(state, len(do_resets))
+    for _, leaf in columns.leaves(state):
+        leaf[do_resets] = 0
+    return state
+
+
+def check_lanes(state: Columns, n_lanes: int) -> None:
+    """Refuse to apply one lane's memory to another."""
+    if columns.n_rows(state) != n_lanes:
+        raise ValueError(
+            f"The policy is in mid-episode in {columns.n_rows(state)} lanes, but got {n_lanes} "
+            "rows. Call reset() before changing the number of lanes."
+        )
+
+
+def space_of(env_spec: Any, name: str) -> Any:
+    """One env's `action_space` or `observation_space`, from a spec, an env or the space itself."""
+    space = getattr(env_spec, f"single_{name}", None)
+    if space is None:
+        space = getattr(env_spec, name, env_spec)
+    if not hasattr(space, "sample"):
+        raise TypeError(f"Expected an EnvSpec, an env or its {name}, but got {env_spec!r}")
+    return space

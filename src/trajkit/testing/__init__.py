@@ -13,12 +13,14 @@ from trajkit.testing._builders import (
 )
 from trajkit.testing._cases import AWKWARD_CASES, make_awkward_batch
 from trajkit.testing._compare import assert_batches_equal
+from trajkit.testing._samplers import make_sampler
 
 __all__ = [
     "AWKWARD_CASES",
     "assert_batches_equal",
     "make_awkward_batch",
     "make_env_spec",
+    "make_sampler",
     "make_single_step_data",
     "make_timestep_data",
     "make_traj_data",

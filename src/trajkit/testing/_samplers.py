@@ -1,0 +1,40 @@
+"""A sampler in one call."""
+
+from typing import Any
+
+
+def make_sampler(
+    policy: Any,
+    env: Any,
+    sampler_class: Any = None,
+    *,
+    seed: int | None = 0,
+    n_workers: int = 1,
+    max_episode_length: int | None = None,
+    worker_class: Any = None,
+    worker_args: dict[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """A seeded sampler with one worker. Close it, or use the fixture of this name.
+
+    Args:
+        policy: A policy, or a list with one for each worker.
+        env: An env in any form that a sampler takes.
+        sampler_class: LocalSampler by default.
+        seed: As for WorkerFactory.
+        n_workers: As for WorkerFactory.
+        max_episode_length: As for WorkerFactory.
+        worker_class: DefaultWorker by default.
+        worker_args: As for WorkerFactory.
+        **options: For the sampler, such as `timeout`.
+    """
+    from trajkit.sampler import DefaultWorker, LocalSampler, WorkerFactory
+
+    factory = WorkerFactory(
+        seed=seed,
+        max_episode_length=max_episode_length,
+        n_workers=n_workers,
+        worker_class=worker_class or DefaultWorker,
+        worker_args=worker_args,
+    )
+    return (sampler_class or LocalSampler).from_worker_factory(factory, policy, env, **options)

@@ -41,6 +41,7 @@ def find_problems(batch: TrajectoryBatch) -> list[Finding]:
         ("actions", spec.action_space, True),
         ("env_infos", None, True),
         ("agent_infos", None, True),
+        ("episode_infos", None, False),
         ("last_agent_infos", None, False),
     ):
         for path, column in columns.leaves(getattr(batch, field)):
@@ -49,6 +50,8 @@ def find_problems(batch: TrajectoryBatch) -> list[Finding]:
                 if per_step:
                     owners = np.searchsorted(batch._stops, rows, "right")
                     steps = rows - batch._starts[owners]
+                elif field == "episode_infos":
+                    owners, steps = rows, np.zeros_like(rows)
                 else:
                     owners, steps = rows, batch.lengths[rows]
                 findings += [

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns
-from trajkit.data._infos import concatenate_infos
+from trajkit.data._infos import concatenate_infos, mask_key
 from trajkit.data._step_type import MID
 
 if TYPE_CHECKING:
@@ -21,9 +21,15 @@ SOURCES = {"action": "actions", "reward": "rewards", "observations": "observatio
 
 def starts_mid_episode(batch: TrajectoryBatch) -> np.ndarray:
     """bool `[N]`: the trajectories that are known not to start at a reset."""
-    mid_episode = batch.step_types[batch._starts] == MID
+    first_types = batch.step_types[batch._starts]
+    mid_episode = first_types == MID
     if batch.provenance is not None:
         mid_episode |= batch.provenance["start_step"] > 0
+    elif batch.history and len(lone := np.flatnonzero(first_types > MID)):
+        # A lone ending may be a whole episode, but not if something came before it.
+        for _, before in columns.leaves(columns.take(batch.history, lone)):
+            blank = columns.zeros(before, 1)
+            mid_episode[lone] |= (before != blank).reshape(len(lone), -1).any(1)
     return mid_episode
 
 
@@ -41,7 +47,7 @@ def without_blanks(history: dict[str, Any] | None) -> dict[str, Any]:
     return {
         key: part
         for key, part in (history or {}).items()
-        if any(leaf.astype(bool).any() for _, leaf in columns.leaves(part))
+        if any(np.count_nonzero(leaf) for _, leaf in columns.leaves(part))
     }
 
 
@@ -126,10 +132,8 @@ def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Any]:
         "episode_infos": columns.take(batch.episode_infos, owners),
     }
     if batch.last_agent_infos and len(cuts):
-        shared = {
-            key: batch.agent_infos[key]
-            for key in batch.last_agent_infos.keys() & batch.agent_infos.keys()
-        }
+        wanted = {*batch.last_agent_infos, *map(mask_key, batch.last_agent_infos)}
+        shared = {key: column for key, column in batch.agent_infos.items() if key in wanted}
         joined = concatenate_infos(
             [batch.last_agent_infos, columns.take(shared, cuts)], [len(batch), len(cuts)]
         )

@@ -200,11 +200,13 @@ def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
     if all(issubclass(kind, dict) for kind in types):
         return concatenate_infos([piece or {} for piece in pieces], sizes)
     present = [piece for piece in pieces if piece is not None] if has_gaps else pieces
+    values: Columns
     try:
         if all(issubclass(kind, np.ndarray) for kind in types):
             values = _join_arrays(present)
-        elif types == {tuple}:
-            values = columns.concatenate(present)
+        elif types == {tuple} and len(set(map(len, present))) == 1:
+            own_sizes = [size for piece, size in zip(pieces, sizes) if piece is not None]
+            values = tuple(_join(items, own_sizes) for items in zip(*present))
         else:
             raise ValueError("dicts beside arrays")
     except ValueError:
@@ -231,15 +233,26 @@ def _join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
     joined = np.concatenate(arrays)
     if joined.dtype.kind in "fc" and not kinds.isdisjoint("iu"):
         for array in arrays:
-            if array.dtype.kind in "iu" and np.any(np.abs(array) > _EXACT_IN_FLOAT64):
+            if array.dtype.kind in "iu" and _is_huge(array):
                 raise ValueError("an integer too large for a float")
     return joined
 
 
+def _is_huge(array: np.ndarray) -> bool:
+    """Whether it holds a number so large that floats skip integers there."""
+    return bool(np.count_nonzero(np.abs(array, dtype=np.float64) >= _EXACT_IN_FLOAT64))
+
+
 def _exact_array(value: Any) -> np.ndarray:
-    """`value` as an array, or ValueError where numpy would turn its numbers into text."""
+    """`value` as an array, or ValueError where numpy would round its numbers or make them text."""
     array = np.asarray(value)
-    if isinstance(value, list | tuple) and array.dtype.kind not in "biufc":
+    if not isinstance(value, list | tuple):
+        return array
+    if array.dtype == np.float64 and _is_huge(array):
+        given = np.array(value, object).flat
+        if any(isinstance(item, int | np.integer) and int(item) != float(item) for item in given):
+            raise ValueError("an integer too large for a float")
+    elif array.dtype.kind not in "biufc":
         is_text = array.dtype.kind == "U" and array.tolist() == list(value)
         if not is_text:
             raise ValueError("mixed values")

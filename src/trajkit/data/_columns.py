@@ -157,7 +157,7 @@ def concatenate(parts: Sequence[Columns], name: str = "columns") -> Columns:
     try:
         if isinstance(first, np.ndarray):
             return np.concatenate(parts)
-        if len(set(map(len, parts))) > 1:
+        if len(set(map(len, parts))) > 1 or np.ndarray in map(type, parts):
             raise ValueError("their entries differ")
         keys = first if isinstance(first, dict) else range(len(first))
         joined = {key: concatenate([part[key] for part in parts], name) for key in keys}

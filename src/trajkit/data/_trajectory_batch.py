@@ -194,6 +194,8 @@ class TrajectoryBatch(Record):
                 fields[name] = _history.concatenate(batches)
             elif name == "provenance" and not all(values):
                 fields[name] = None
+            elif name == "lengths":  # numpy would join uint64 and int64 as floats
+                fields[name] = np.concatenate(values, dtype=np.int64)
             else:
                 fields[name] = columns.concatenate(values, name)
         return cls._trusted(env_spec, **fields)
@@ -240,7 +242,7 @@ class TrajectoryBatch(Record):
         """
         if unknown := fields.keys() - {"env_spec", "terminals", "copy", *self._FIELDS}:
             raise TypeError(f"TrajectoryBatch has no field {', '.join(sorted(unknown))}")
-        kept = self._fields()
+        kept = dict(columns.freeze(self._fields()))
         if "terminals" in fields:
             kept["step_types"] = None
         if self.history is not None:
@@ -308,7 +310,7 @@ class TrajectoryBatch(Record):
 
     def __getitem__(self, index: Any) -> TrajectoryBatch:
         """The trajectories chosen by an int, a slice, a bool mask or an index array."""
-        if isinstance(index, bool | tuple | str) or index is None:
+        if isinstance(index, bool | np.bool_ | tuple | str) or index is None:
             raise TypeError(f"Index a batch by int, slice, mask or index array, not {index!r}")
         chosen: Any
         rows: Any

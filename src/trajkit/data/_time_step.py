@@ -64,6 +64,7 @@ class TimeStep(Record):
         for field, info in (("env_info", env_info), ("agent_info", agent_info)):
             if not isinstance(info, dict):
                 raise ValueError(f"{field} must be type dict, but got {type(info).__name__}")
+            validation.check_nesting(field, info)
         is_integer = isinstance(step_type, int | np.integer) and not isinstance(step_type, bool)
         if not is_integer or step_type not in list(StepType):
             raise ValueError(f"step_type must be dtype StepType, but got {step_type!r}")

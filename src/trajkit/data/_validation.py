@@ -283,10 +283,20 @@ def check_same_form(field: str, value: Columns, model_name: str, model: Columns)
         {path: leaf.shape[1:] for path, leaf in columns.leaves(tree)} for tree in (value, model)
     )
     if shapes != expected:
+        is_observations = model_name == "observations"
+        lead = f"{field} must conform to observation_space in one form: " if is_observations else ""
         raise ValueError(
-            f"{field} should have the same dimensionality as {model_name}, "
+            f"{lead}{field} should have the same dimensionality as {model_name}, "
             f"{columns.describe(model)}, but got {columns.describe(value)}"
         )
+
+
+def check_nesting(field: str, value: Any, path: tuple[Any, ...] = ()) -> None:
+    """Refuse dicts and tuples that are nested too deep, or that hold themselves."""
+    _check_depth(field, path)
+    if isinstance(value, dict | tuple):
+        for child in value.values() if isinstance(value, dict) else value:
+            check_nesting(field, child, (*path, None))
 
 
 def _check_depth(field: str, path: tuple[Any, ...]) -> None:

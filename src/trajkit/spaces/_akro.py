@@ -166,8 +166,11 @@ def _one_hot(space: Any, xs: Any, counts: np.ndarray, start: Any) -> np.ndarray:
     xs = np.asarray(xs)
     if xs.size != len(xs) * math.prod(space.shape):
         raise ValueError(f"Expected samples of {space}, but got an array of shape {xs.shape}")
-    values = xs.reshape(len(xs), len(counts)).astype(np.int64) - start
+    given = xs.reshape(len(xs), len(counts))
+    values = given.astype(np.int64) - start
     outside = (values < 0) | (values >= counts)
+    if given.dtype.kind == "f":
+        outside |= given != values + start
     if outside.any():
         raise ValueError(f"{xs[outside.any(1)][0]} is not in {space}")
     flat = np.zeros((len(xs), counts.sum()), np.float32)

@@ -1,0 +1,10 @@
+"""Trajectories on disk: single files, datasets larger than memory, and Minari.
+
+The format is versioned and numpy alone can read it. Loading never unpickles or runs anything.
+"""
+
+from trajkit.io._container import FormatError
+from trajkit.io._dataset import Dataset
+from trajkit.io._files import load, save
+
+__all__ = ["Dataset", "FormatError", "load", "save"]

@@ -1,0 +1,168 @@
+"""One array in a file: its bytes, then a checksum for each page of them.
+
+Checksums by page let any range of rows be verified without reading the rest. They are sums, which
+numpy computes while a chunk is still in the processor's cache; a CRC would cost more than the read.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trajkit.io import _values as values
+
+PAGE = 4096
+WORD = np.dtype("<u8")
+_CHUNK = 256 * PAGE
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def extent(nbytes: int) -> int:
+    """The room that an array of `nbytes` takes in a file."""
+    return round_up(nbytes, WORD.itemsize) + round_up(nbytes, PAGE) // PAGE * WORD.itemsize
+
+
+def write_array(file: BinaryIO, array: np.ndarray) -> None:
+    """Write `array` in C order at the file's position. A strided one is never copied whole."""
+    if not array.size:
+        return
+    rows = np.asarray(array.reshape(-1) if array.flags.c_contiguous else array)
+    row_bytes = rows.nbytes // len(rows)
+    step = max(_CHUNK, round_up(row_bytes, PAGE))
+    position = file.tell()
+    sums = []
+    for start in range(0, rows.nbytes, step):
+        first, skip = divmod(start, row_bytes)
+        block = np.ascontiguousarray(rows[first : -(-(start + step) // row_bytes)])
+        chunk = block.reshape(-1).view(np.uint8)[skip : skip + step]
+        if padding := -len(chunk) % WORD.itemsize:
+            chunk = np.concatenate([chunk, np.zeros(padding, np.uint8)])
+        sums.append(_page_sums(chunk))
+        file.write(chunk.data)
+    file.write(_checksums(sums, position).data)
+
+
+def _page_sums(chunk: np.ndarray) -> np.ndarray:
+    words = chunk.view(WORD)
+    whole = len(chunk) // PAGE * PAGE // WORD.itemsize
+    if not whole:
+        return words.sum(keepdims=True)
+    sums = np.einsum("ij->i", words[:whole].reshape(-1, PAGE // WORD.itemsize))
+    return sums if whole == len(words) else np.append(sums, words[whole:].sum())
+
+
+def _checksums(sums: list[np.ndarray], position: int) -> np.ndarray:
+    """With each page's position added, data that was zeroed or moved with its sums fails too."""
+    joined = np.concatenate(sums)
+    joined += np.arange(position, position + len(joined) * PAGE, PAGE, np.uint64)
+    return joined.astype(WORD, copy=False)
+
+
+def read_into(file: BinaryIO, position: int, buffer: Any) -> None:
+    """Fill `buffer` from `position`. Raises EOFError if the file has shrunk."""
+    file.seek(position)
+    view = memoryview(buffer).cast("B")
+    while len(view):
+        count = file.readinto(view)  # type: ignore[attr-defined]
+        if not count:
+            raise EOFError
+        view = view[count:]
+
+
+class StoredArray:
+    """An array that has been located in a file but not read. `name` is for messages."""
+
+    def __init__(self, name: str, dtype: np.dtype, shape: tuple[int, ...], position: int) -> None:
+        self.name, self.dtype, self.shape, self.position = name, dtype, shape, position
+        self.nbytes = math.prod(shape) * dtype.itemsize
+
+    def read(self, file: BinaryIO, rows: range | None = None) -> np.ndarray:
+        """All of it, or a run of rows, verified."""
+        shape, start, stop = self.shape, 0, self.nbytes
+        if rows is not None:
+            if not 0 <= rows.start <= rows.stop <= shape[0]:
+                raise ValueError(f"{self.name} has {shape[0]} rows, not {rows.stop}")
+            row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
+            start, stop = rows.start * row_bytes, rows.stop * row_bytes
+            shape = (len(rows), *shape[1:])
+        if start == stop:
+            return np.empty(shape, self.dtype)
+        first = start // PAGE * PAGE
+        pages = self._read_pages(file, first, stop)
+        array = pages[start - first : stop - first].view(self.dtype).reshape(shape)
+        # A few rows should not keep whole pages alive.
+        return array.copy() if len(pages) > 2 * array.nbytes else array
+
+    def map(self, mapping: Any) -> np.ndarray:
+        """A read-only view of a mapping of the whole file. Nothing is read or verified."""
+        # Unlike np.ndarray(buffer=), this holds the buffer, so it cannot be closed under the view.
+        flat = np.frombuffer(mapping, self.dtype, math.prod(self.shape), self.position)
+        return flat.reshape(self.shape)
+
+    def verify(self, file: BinaryIO) -> None:
+        """Check every page, in bounded memory."""
+        for start in range(0, self.nbytes, _CHUNK):
+            self._read_pages(file, start, min(start + _CHUNK, self.nbytes))
+
+    def _read_pages(self, file: BinaryIO, start: int, stop: int) -> np.ndarray:
+        """The bytes from `start`, where a page begins, to the end of the page that `stop` is in."""
+        padded = round_up(self.nbytes, WORD.itemsize)
+        pages = np.empty(min(round_up(stop, PAGE), padded) - start, np.uint8)
+        sums = []
+        for offset in range(0, len(pages), _CHUNK):
+            chunk = pages[offset : offset + _CHUNK]
+            read_into(file, self.position + start + offset, chunk)
+            sums.append(_page_sums(chunk))
+        found = _checksums(sums, self.position + start)
+        expected = np.empty_like(found)
+        read_into(file, self.position + padded + start // PAGE * WORD.itemsize, expected)
+        if found.tobytes() != expected.tobytes():
+            byte = self.position + start + PAGE * int((found != expected).argmax())
+            raise ValueError(f"{self.name} fails its checksum in the page at byte {byte}")
+        return pages
+
+
+def pack_objects(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An object array as `bounds` and `text`: item i is the JSON from bound i to bound i + 1."""
+    texts = [values.to_json(values.encode(item)) for item in array.flat]
+    bounds = np.cumsum([0, *map(len, texts)]).astype("<i8")
+    return bounds, np.frombuffer(b"".join(texts), np.uint8)
+
+
+class StoredObjects:
+    """What `pack_objects` gave, in a file, with the methods of a StoredArray."""
+
+    dtype = np.dtype(object)
+
+    def __init__(
+        self, name: str, shape: tuple[int, ...], bounds: StoredArray, text: StoredArray
+    ) -> None:
+        layouts = (bounds.dtype.str, bounds.shape, text.dtype.str, len(text.shape))
+        if layouts != ("<i8", (math.prod(shape) + 1,), "|u1", 1):
+            raise ValueError(f"{name} does not hold the objects that its shape declares")
+        self.name, self.shape, self._bounds, self._text = name, shape, bounds, text
+        self.nbytes = bounds.nbytes + text.nbytes
+
+    def read(self, file: BinaryIO, rows: range | None = None) -> np.ndarray:
+        shape, items = self.shape, None
+        if rows is not None:
+            width = math.prod(shape[1:])
+            shape, items = (len(rows), *shape[1:]), range(rows.start * width, rows.stop * width + 1)
+        bounds = self._bounds.read(file, items).tolist()
+        text = self._text.read(file, range(bounds[0], bounds[-1])).tobytes()
+        return np.fromiter(self._parse(text, bounds), object, len(bounds) - 1).reshape(shape)
+
+    def verify(self, file: BinaryIO) -> None:
+        self._bounds.verify(file)
+        self._text.verify(file)
+
+    def _parse(self, text: bytes, bounds: list[int]) -> Iterator[Any]:
+        for start, stop in pairwise(bounds):
+            if start >= stop:
+                raise ValueError(f"the objects of {self.name} overlap")
+            yield values.decode(values.from_json(text[start - bounds[0] : stop - bounds[0]]))

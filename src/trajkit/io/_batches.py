@@ -1,0 +1,115 @@
+"""A batch as a record, and reading it back whole or in part."""
+
+import mmap
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _validation as validation
+from trajkit.data._spec import EnvSpec, check_limit
+from trajkit.data._time_step import TimeStepBatch
+from trajkit.data._trajectory_batch import STEP_FIELDS, TRAJECTORY_FIELDS, TrajectoryBatch
+from trajkit.io import _values as values
+from trajkit.io._arrays import StoredArray, StoredObjects
+from trajkit.io._records import NewRecord, Record, read_tree
+from trajkit.io._spaces import build_spec, describe_spaces
+
+_NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance")  # small, and validated
+
+
+def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = True) -> NewRecord:
+    summary: dict[str, Any] = {"kind": "time_steps", "steps": len(batch.rewards)}
+    if isinstance(batch, TrajectoryBatch):
+        summary.update(kind="batch", trajectories=len(batch))
+    summary["max_episode_length"] = check_limit(batch.env_spec.max_episode_length)
+    spaces = {"spaces": describe_spaces(batch.env_spec)} if with_spaces else {}
+    return NewRecord(summary, {**spaces, **batch._fields()})
+
+
+def read_spec(file: BinaryIO, record: Record) -> EnvSpec:
+    spaces = read_tree(file, record.content["spaces"])
+    return build_spec(spaces, record.summary["max_episode_length"])
+
+
+def read_counts(record: Record) -> tuple[int, int]:
+    """The numbers of trajectories and of steps that a batch's header declares."""
+    if record.summary["kind"] != "batch":
+        raise ValueError(f"expected a batch, but found {record.summary['kind']!r}")
+    count, steps = (values.parse_size(record.summary[key]) for key in ("trajectories", "steps"))
+    if not 1 <= count <= steps <= record.data_bytes:
+        raise ValueError(f"a batch cannot hold the {count} trajectories and {steps} steps declared")
+    return count, steps
+
+
+def read_time_steps(file: BinaryIO, record: Record, mapped: bool) -> TimeStepBatch:
+    fields = {name: record.content[name] for name in TimeStepBatch._FIELDS}
+    for tree in fields.values():
+        _check_rows(tree, record.summary["steps"])
+    return TimeStepBatch(read_spec(file, record), **_read_fields(file, fields, mapped))
+
+
+def _check_rows(tree: Any, rows: int) -> None:
+    """Anything but an array would be read whole, whichever rows were asked for."""
+    for _, leaf in columns.leaves(tree):
+        if not isinstance(leaf, StoredArray | StoredObjects):
+            raise ValueError(f"expected a column, but found a {type(leaf).__name__}")
+        if leaf.shape[:1] != (rows,):
+            raise ValueError(f"{leaf.name} has shape {leaf.shape}, not {rows} rows")
+
+
+def _read_fields(file: BinaryIO, fields: dict[str, Any], mapped: bool) -> dict[str, Any]:
+    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else None
+    return {
+        name: columns.freeze(
+            read_tree(file, tree, None, None if name in _NEVER_MAPPED else mapping)
+        )
+        for name, tree in fields.items()
+    }
+
+
+class StoredBatch:
+    """A batch in a file. Its lengths are in memory; the methods read and validate the rest."""
+
+    def __init__(self, file: BinaryIO, record: Record, env_spec: EnvSpec) -> None:
+        self.count, self.steps = read_counts(record)
+        self._env_spec = env_spec
+        self.fields = {name: record.content[name] for name in STEP_FIELDS + TRAJECTORY_FIELDS}
+        for name, tree in self.fields.items():
+            if tree is not None:
+                _check_rows(tree, self.steps if name in STEP_FIELDS else self.count)
+        lengths = validation.check_lengths(self.fields["lengths"].read(file))
+        self._bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+        # Checking the greatest too, since a sum can wrap around.
+        if int(lengths.max()) > self.steps or self._bounds[-1] != self.steps:
+            raise ValueError(f"lengths do not add up to the {self.steps} steps")
+
+    def read(self, file: BinaryIO, mapped: bool = False) -> TrajectoryBatch:
+        return TrajectoryBatch(self._env_spec, **_read_fields(file, self.fields, mapped))
+
+    def read_trajectories(self, file: BinaryIO, chosen: range) -> TrajectoryBatch:
+        rows = range(self._bounds[chosen.start], self._bounds[chosen.stop])
+        fields = {
+            name: read_tree(file, tree, rows if name in STEP_FIELDS else chosen)
+            for name, tree in self.fields.items()
+        }
+        return TrajectoryBatch(self._env_spec, **columns.freeze(fields))
+
+    def read_steps(self, file: BinaryIO, rows: range) -> TimeStepBatch:
+        """A run of steps, which may begin and end anywhere in a trajectory."""
+        fields = {
+            name: read_tree(file, self.fields[name], rows)
+            for name in STEP_FIELDS
+            if name != "observations"
+        }
+        ahead = range(rows.start, min(rows.stop + 1, self.steps))
+        seen = read_tree(file, self.fields["observations"], ahead)
+        stops = self._bounds[1:]
+        ended = range(*np.searchsorted(stops, [rows.start, rows.stop], "right"))
+        following = columns.put(
+            columns.take(seen, np.minimum(np.arange(1, len(rows) + 1), len(ahead) - 1)),
+            stops[ended.start : ended.stop] - 1 - rows.start,
+            read_tree(file, self.fields["last_observations"], ended),
+        )
+        observations = columns.take(seen, slice(len(rows)))
+        return TimeStepBatch(self._env_spec, observations, next_observations=following, **fields)

@@ -1,0 +1,234 @@
+"""A file: a preamble, then records. Opening one safely, and writing one atomically."""
+
+import contextlib
+import errno
+import os
+import stat
+import struct
+import time
+import zlib
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from trajkit.io._records import NewRecord, Record
+
+Path = str | os.PathLike[str]
+
+MAGIC = b"\x89TRAJKIT"
+VERSION = 1
+PREAMBLE_BYTES = 32
+KINDS = {
+    "batch": "TrajectoryBatch",
+    "time_steps": "TimeStepBatch",
+    "dataset": "dataset",
+    "replay": "replay buffer",
+}
+
+_FIELDS = struct.Struct("<8sIQ8s")  # magic, version, end, identity; a CRC follows
+_NO_IDENTITY = bytes(8)
+_OTHER_FORMATS = {
+    b"\x93NUMPY": "a .npy file",
+    b"PK\x03\x04": "a zip archive, such as a .npz or a torch checkpoint",
+    b"\x89HDF": "an HDF5 file (from_minari reads Minari datasets)",
+    b"\x1f\x8b": "a gzip file (decompress it first)",
+    **{bytes([0x80, protocol]): "a pickle, which is never loaded" for protocol in range(2, 6)},
+}
+# What Python, numpy and the spaces raise when they are handed content of the wrong form.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, AssertionError)
+
+
+class FormatError(ValueError):
+    """A file cannot be read. The message says that it `is truncated`, `is damaged`,
+    `is not a trajkit file` or `has a newer format`."""
+
+
+class Preamble(NamedTuple):
+    """`end` is one past the last finished record. `identity` tells one dataset from another."""
+
+    end: int
+    identity: bytes
+
+    def pack(self) -> bytes:
+        fields = _FIELDS.pack(MAGIC, VERSION, *self)
+        return fields + zlib.crc32(fields).to_bytes(4, "little")
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """Turn whatever bad content makes the body raise into a FormatError."""
+    try:
+        yield
+    except FormatError:
+        raise
+    except EOFError:
+        raise FormatError(f"{path} is truncated: it shrank while it was being read") from None
+    except _MALFORMED as error:
+        detail = str(error) if isinstance(error, ValueError) else f"malformed content, {error!r}"
+        raise FormatError(f"{path} is damaged: {detail:.500}") from error
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[tuple[BinaryIO, Preamble]]:
+    """Open a trajkit file, with `parsing` around the body."""
+    # Opening a pipe would wait for a writer.
+    mode = os.stat(path).st_mode
+    if not stat.S_ISREG(mode):
+        raise FormatError(f"{path} is not a trajkit file: it is {_special_kind(mode)}")
+    with open(path, "rb", buffering=0) as file, parsing(path):
+        yield file, read_preamble(file, path)
+
+
+def _special_kind(mode: int) -> str:
+    return "a directory" if stat.S_ISDIR(mode) else "a device or a pipe"
+
+
+def read_preamble(file: BinaryIO, path: Path) -> Preamble:
+    for attempt in range(3):
+        # An append rewrites the preamble, and a read at that instant can see half of each.
+        if attempt:
+            time.sleep(0.002)
+        file.seek(0)
+        data = file.read(PREAMBLE_BYTES)
+        # With the right magic put in, a file that is damaged there is still known as ours.
+        crc = zlib.crc32(MAGIC + data[len(MAGIC) : _FIELDS.size]).to_bytes(4, "little")
+        intact = data[_FIELDS.size :] == crc
+        if intact:
+            break
+    if not intact and not data.startswith(MAGIC[: len(data)]):
+        known = [name for start, name in _OTHER_FORMATS.items() if data.startswith(start)]
+        found = f"it looks like {known[0]}" if known else f"it begins with {data[:8]!r}"
+        raise FormatError(f"{path} is not a trajkit file: {found}")
+    if len(data) < PREAMBLE_BYTES:
+        raise FormatError(f"{path} is truncated: it has only {len(data)} bytes")
+    magic, version, end, identity = _FIELDS.unpack_from(data)
+    if not intact or magic != MAGIC or not version:
+        raise FormatError(f"{path} is damaged: its preamble fails its checksum")
+    if version > VERSION:
+        raise FormatError(
+            f"{path} has a newer format, {version}, and this trajkit reads up to {VERSION}. "
+            "Upgrade trajkit."
+        )
+    size = os.fstat(file.fileno()).st_size
+    if size < end:
+        raise FormatError(f"{path} is truncated: it has {size} of its {end} bytes")
+    return Preamble(end, identity)
+
+
+def first_record(file: BinaryIO, preamble: Preamble) -> Record:
+    """The record whose `kind` says what the file is."""
+    record = Record(file, PREAMBLE_BYTES, preamble.end)
+    kind = record.summary["kind"]
+    if kind not in KINDS:
+        raise ValueError(f"{kind!r:.40} is not a kind of file in format {VERSION}")
+    if kind != "dataset" and record.stop != preamble.end:
+        raise ValueError("it declares more than its one record")
+    return record
+
+
+def temporary_beside(target: Path) -> str:
+    """A fresh hidden name in the same directory, and so on the same file system."""
+    directory, name = os.path.split(target)
+    return os.path.join(directory, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+
+
+def replace_file(path: Path, record: NewRecord) -> None:
+    """Put a file of one record at `path`, all or nothing."""
+    target = os.path.realpath(path)  # write through a link, as open() does
+    old = os.stat(target) if os.path.exists(target) else None
+    if old is not None and not stat.S_ISREG(old.st_mode):
+        # Renaming would put a plain file in the place of a device or a pipe.
+        raise ValueError(f"Cannot save to {path}: it is {_special_kind(old.st_mode)}")
+    if old is not None and not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+    # A good file is never traded for one that a power cut could still take.
+    with _written(path, target, record, _NO_IDENTITY, sync=old is not None) as temporary:
+        if old is not None:
+            os.chmod(temporary, stat.S_IMODE(old.st_mode))
+        os.replace(temporary, target)
+
+
+def create_file(path: Path, record: NewRecord) -> None:
+    """Put a file with a new identity at `path`, unless another process gets there first."""
+    target = os.path.realpath(path)
+    with _written(path, target, record, os.urandom(8), sync=True) as temporary:
+        try:
+            os.link(temporary, target)
+        except OSError:
+            if not os.path.exists(target):  # a file system without hard links
+                os.replace(temporary, target)
+    with contextlib.suppress(OSError):  # not every system can sync a directory
+        directory = os.open(os.path.dirname(target), os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
+
+
+@contextlib.contextmanager
+def _written(
+    path: Path, target: str, record: NewRecord, identity: bytes, *, sync: bool
+) -> Iterator[str]:
+    """The name of a finished temporary file beside `target`. It is removed afterwards."""
+    temporary = temporary_beside(target)
+    preamble = Preamble(PREAMBLE_BYTES + record.size, identity)
+    try:
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        with open(temporary, "xb") as file:
+            _reserve(file, preamble.end)
+            file.write(preamble.pack())
+            record.write(file)
+            if sync:
+                _sync(file)
+        yield temporary
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(temporary)
+
+
+def _reserve(file: BinaryIO, size: int) -> None:
+    """Claim the room at once: writing is quicker, and a full disk shows before it starts."""
+    if hasattr(os, "posix_fallocate"):
+        try:
+            os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+
+
+@contextlib.contextmanager
+def appending(path: Path) -> Iterator[BinaryIO]:
+    """Open a file for `append_record`, and keep other writers waiting until it is closed."""
+    with open(path, "r+b") as file:
+        if os.name != "posix":
+            yield file
+            return
+        import fcntl
+
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file
+        finally:
+            # Closing is not enough if another thread has forked meanwhile.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)
+
+
+def append_record(file: BinaryIO, preamble: Preamble, record: NewRecord) -> Preamble:
+    """Add a record. It counts only once it is on the disk and the preamble has moved past it."""
+    file.truncate(preamble.end)  # what an unfinished append left
+    file.seek(preamble.end)
+    record.write(file)
+    _sync(file)
+    moved = preamble._replace(end=preamble.end + record.size)
+    file.seek(0)
+    file.write(moved.pack())
+    _sync(file)
+    return moved
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,257 @@
+"""Dataset: batches appended to one file, and read back in pieces."""
+
+from __future__ import annotations
+
+import bisect
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _validation as validation
+from trajkit.data._spec import EnvSpec, check_count, common_spec
+from trajkit.data._time_step import TimeStepBatch
+from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.io import _container as container
+from trajkit.io import _shuffle
+from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
+from trajkit.io._container import Path, Preamble
+from trajkit.io._records import NewRecord, Record, stored_arrays
+
+_REMEMBERED = 256  # parsed headers; the rest are read again when they are needed
+_SHUFFLE_BYTES = 256 << 20
+
+
+class Dataset:
+    """Trajectories in one file that can be larger than memory.
+
+    `len(dataset)` counts trajectories. `dataset[index]`, with an int, a slice, a bool mask or an
+    index array, reads only those and gives a TrajectoryBatch. All that is read is verified.
+
+    No file stays open between calls, so there is nothing to close, and a dataset can be pickled
+    or sent to DataLoader workers. It sees what the file held when it was opened or last appended.
+
+    Args:
+        path: The file.
+        mode: "r" to read. "a" to append as well; the file is created if there is none.
+    """
+
+    def __init__(self, path: Path, mode: str = "r") -> None:
+        if mode not in ("r", "a"):
+            raise ValueError(f'mode must be "r" or "a", but got {mode!r}')
+        self._path, self._mode = os.path.abspath(path), mode
+        if mode == "a" and not os.path.exists(path):
+            container.create_file(path, NewRecord({"kind": "dataset"}, {}))
+        self._env_spec: EnvSpec | None = None
+        self._stored: dict[int, StoredBatch] = {}
+        with container.reading(self._path) as (file, preamble):
+            record = container.first_record(file, preamble)
+            kind = record.summary["kind"]
+            self._identity = preamble.identity
+            # Append i begins at this byte, trajectory and step. The last entry is the end.
+            self._starts = [(record.stop, 0, 0)]
+            if kind == "dataset":
+                self._catch_up(file, preamble)
+        if kind != "dataset":
+            raise ValueError(f"{path} holds a {kind!s:.40}, not a dataset. Read it with load().")
+
+    @property
+    def path(self) -> str:
+        """The file's absolute path."""
+        return self._path
+
+    @property
+    def env_spec(self) -> EnvSpec | None:
+        """The spaces, with the widest episode limit of any append. None while it is empty."""
+        return self._env_spec
+
+    @property
+    def n_steps(self) -> int:
+        """The number of steps."""
+        return self._starts[-1][2]
+
+    def append(self, batch: TrajectoryBatch) -> None:
+        """Add a batch, all or nothing. Once this returns, the batch is on the disk.
+
+        Its spaces must be those of the first; its infos may differ. Several processes may append.
+        """
+        if self._mode != "a":
+            raise ValueError(f'{self._path} is open for reading. Use Dataset(path, "a") to append.')
+        if not isinstance(batch, TrajectoryBatch):
+            raise TypeError(f"Expected a TrajectoryBatch, but got a {type(batch).__name__}")
+        with container.appending(self._path) as file:
+            with container.parsing(self._path):
+                preamble = container.read_preamble(file, self._path)
+                self._catch_up(file, preamble)
+                first = self._batch(file, preamble, 0) if len(self) else None
+            if first is not None:
+                self._check_fits(batch, first)
+            record = batch_record(batch, with_spaces=first is None)
+            self._catch_up(file, container.append_record(file, preamble, record))
+
+    def batches(self) -> Iterator[TrajectoryBatch]:
+        """Yield each batch as it was appended."""
+        for index in range(len(self._starts) - 1):
+            with container.reading(self._path) as (file, preamble):
+                batch = self._batch(file, preamble, index).read(file)
+            yield batch
+
+    def minibatches(
+        self,
+        size: int,
+        rng: np.random.Generator | int | None,
+        *,
+        max_bytes: int = _SHUFFLE_BYTES,
+        shard: tuple[int, int] = (0, 1),
+    ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]:
+        """Yield `(rows, steps)` over one shuffle of all steps. The last may be smaller.
+
+        Short runs of steps from all over the file are read into a pool and shuffled there. If the
+        dataset fits in the pool, every order is equally likely.
+
+        Args:
+            size: Steps in a minibatch. `rows`, `[size]`, are their positions in the dataset.
+            rng: A numpy generator or a seed.
+            max_bytes: About the most memory to use. The pool is half of it.
+            shard: `(i, n)` gives the i-th of n parts that share no step, whatever their `rng`.
+        """
+        size, max_bytes = check_count("size", size), check_count("max_bytes", max_bytes)
+        part, parts = shard
+        if check_count("shard[0]", part, 0) >= check_count("shard[1]", parts):
+            raise ValueError(f"shard must be (i, n) with i less than n, but got {shard}")
+        pool_bytes = max_bytes // 2
+        bounds = np.array([step for _, _, step in self._starts])
+        runs = _shuffle.cut_runs(bounds, self._step_bytes(), pool_bytes)[part::parts]
+        return _shuffle.shuffled(
+            runs, self._read_steps, size, pool_bytes, np.random.default_rng(rng)
+        )
+
+    def torch_minibatches(
+        self, size: int, *, max_bytes: int = _SHUFFLE_BYTES, shard: tuple[int, int] = (0, 1)
+    ) -> Any:
+        """`minibatches` as a torch IterableDataset, for `DataLoader(..., batch_size=None)`.
+
+        Workers share the steps out, and each uses up to `max_bytes`. Each epoch has a new order,
+        which follows from torch's seed.
+        """
+        from trajkit.io._torch import Minibatches
+
+        self.minibatches(size, 0, max_bytes=max_bytes, shard=shard)  # fail here, not in a worker
+        return Minibatches(self, size, max_bytes, shard)
+
+    @staticmethod
+    def collate(batches: Sequence[TrajectoryBatch]) -> TrajectoryBatch:
+        """A DataLoader's `collate_fn`: joins the trajectories that it drew into one batch."""
+        return TrajectoryBatch.concatenate(*batches)
+
+    def __len__(self) -> int:
+        return self._starts[-1][1]
+
+    def __iter__(self) -> Iterator[TrajectoryBatch]:
+        return (trajectory for batch in self.batches() for trajectory in batch)
+
+    def __getitem__(self, index: Any) -> TrajectoryBatch:
+        runs: list[tuple[int, range]] = []
+        for trajectory in self._choose(index):
+            append = bisect.bisect_right(self._starts, trajectory, key=lambda start: start[1]) - 1
+            local = first = trajectory - self._starts[append][1]
+            if runs and runs[-1][0] == append and runs[-1][1].stop == local:
+                first = runs.pop()[1].start
+            runs.append((append, range(first, local + 1)))
+        with container.reading(self._path) as (file, preamble):
+            parts = [
+                self._batch(file, preamble, append).read_trajectories(file, chosen)
+                for append, chosen in runs
+            ]
+        return parts[0] if len(parts) == 1 else TrajectoryBatch.concatenate(*parts)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_stored": {}, "_starts": list(self._starts)}
+
+    def __repr__(self) -> str:
+        return f"Dataset({self._path!r}, {len(self)} trajectories, {self.n_steps} steps)"
+
+    def _choose(self, index: Any) -> Sequence[int]:
+        count = len(self)
+        if isinstance(index, slice):
+            chosen = np.arange(*index.indices(count))
+        else:
+            chosen = np.asarray(index)
+            if chosen.dtype == bool and chosen.shape == (count,):
+                chosen = np.flatnonzero(chosen)
+            elif isinstance(index, tuple) or (chosen.size and chosen.dtype.kind not in "iu"):
+                raise TypeError(
+                    f"Index a dataset by int, slice, mask of {count} or index array, "
+                    f"not {index!r:.60}"
+                )
+        if not chosen.size:
+            raise ValueError("A batch needs at least one trajectory, but the index chose none")
+        indices = chosen.reshape(-1).tolist()
+        for extreme in (min(indices), max(indices)):
+            if not -count <= extreme < count:
+                raise IndexError(f"No trajectory {extreme} in a dataset of {count}")
+        return [trajectory % count for trajectory in indices]
+
+    def _catch_up(self, file: BinaryIO, preamble: Preamble) -> None:
+        """Index the appends that this object has not seen."""
+        self._check_same_file(preamble)
+        position, trajectories, steps = self._starts[-1]
+        while position < preamble.end:
+            record = Record(file, position, preamble.end)
+            more_trajectories, more_steps = read_counts(record)
+            if self._env_spec is None:
+                self._env_spec = read_spec(file, record)
+            self._env_spec = common_spec([self._env_spec, self._spec_of(record)])
+            position = record.stop
+            trajectories, steps = trajectories + more_trajectories, steps + more_steps
+            self._starts.append((position, trajectories, steps))
+
+    def _check_same_file(self, preamble: Preamble) -> None:
+        if preamble.identity != self._identity or preamble.end < self._starts[-1][0]:
+            raise FileNotFoundError(f"{self._path} was replaced after it was opened. Reopen it.")
+
+    def _spec_of(self, record: Record) -> EnvSpec:
+        spec, limit = self._env_spec, record.summary["max_episode_length"]
+        assert spec is not None
+        if limit == spec.max_episode_length:
+            return spec
+        return EnvSpec(spec.observation_space, spec.action_space, limit)
+
+    def _batch(self, file: BinaryIO, preamble: Preamble, append: int) -> StoredBatch:
+        self._check_same_file(preamble)
+        stored = self._stored.get(append)
+        if stored is None:
+            record = Record(file, self._starts[append][0], preamble.end)
+            stored = StoredBatch(file, record, self._spec_of(record))
+            if len(self._stored) >= _REMEMBERED:
+                self._stored.clear()
+            self._stored[append] = stored
+        return stored
+
+    def _check_fits(self, batch: TrajectoryBatch, first: StoredBatch) -> None:
+        """Refuse now what could not be joined when it is read."""
+        assert self._env_spec is not None
+        common_spec([self._env_spec, batch.env_spec])
+        for name in ("observations", "actions", "rewards"):
+            model = columns.map_leaves(
+                lambda stored: np.empty((0, *stored.shape[1:])), first.fields[name]
+            )
+            validation.check_same_form(name, getattr(batch, name), f"the dataset's {name}", model)
+
+    def _step_bytes(self) -> np.ndarray:
+        """`[appends]`: about the memory that one step takes, with its next observation."""
+        if not len(self):
+            return np.zeros(0)
+        with container.reading(self._path) as (file, preamble):
+            first = self._batch(file, preamble, 0)
+        observation = sum(stored.nbytes for stored in stored_arrays(first.fields["observations"]))
+        sizes, _, steps = np.diff(self._starts, axis=0).T
+        return sizes / steps + observation / first.steps
+
+    def _read_steps(self, append: int, rows: range) -> TimeStepBatch:
+        start = self._starts[append][2]
+        with container.reading(self._path) as (file, preamble):
+            stored = self._batch(file, preamble, append)
+            return stored.read_steps(file, range(rows.start - start, rows.stop - start))

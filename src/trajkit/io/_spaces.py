@@ -1,0 +1,145 @@
+"""A spec's spaces as nested dicts of arrays and plain data, and back."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from trajkit.data._columns import MAX_DEPTH
+from trajkit.data._spec import EnvSpec, check_count, kind_of
+from trajkit.io import _values as values
+from trajkit.spaces import to_akro, to_gymnasium
+
+# These two bound what Gymnasium allocates for a Sequence or a Graph, which copies its parts.
+MAX_BINARY_VALUES = 1 << 24
+_COPYING_LEVELS = 8
+
+_SIDES = ("observation_space", "action_space")
+_LIBRARIES = {"akro": to_akro, "gymnasium": to_gymnasium}
+
+
+def describe_spaces(env_spec: EnvSpec) -> dict[str, Any]:
+    """Raises ValueError for a space that only its own code could rebuild."""
+    described = {}
+    for side in _SIDES:
+        try:
+            described[side] = _describe(getattr(env_spec, side), 0)
+        except values.NotStorable as error:
+            raise ValueError(
+                f"Cannot store the {side}: it has {error}. Box, Discrete, MultiDiscrete, "
+                "MultiBinary, Dict, Tuple and Gymnasium's Text, Sequence, OneOf and Graph can be "
+                "stored; describe the data with those, through batch.replace(env_spec=...)."
+            ) from None
+        library = "gymnasium" if _is_gymnasium(getattr(env_spec, side)) else "akro"
+        described[side]["library"] = library
+    return described
+
+
+def build_spec(described: dict[str, Any], max_episode_length: int | None) -> EnvSpec:
+    """The inverse of `describe_spaces`."""
+    observation_space, action_space = (
+        _LIBRARIES[described[side]["library"]](_outline(described[side], 0)) for side in _SIDES
+    )
+    return EnvSpec(observation_space, action_space, max_episode_length)
+
+
+def _is_gymnasium(space: Any) -> bool:
+    return any(kind.__module__.startswith("gymnasium.") for kind in type(space).__mro__)
+
+
+def _describe(space: Any, depth: int) -> dict[str, Any]:
+    if depth > MAX_DEPTH:
+        raise values.NotStorable(f"spaces nested more than {MAX_DEPTH} deep")
+    kind = kind_of(space)
+    if kind == "dict":
+        parts = {key: _describe(part, depth + 1) for key, part in space.spaces.items()}
+        return {"type": "Dict", "spaces": parts}
+    if kind == "tuple":
+        return {"type": "Tuple", "spaces": _describe_all(space.spaces, depth + 1)}
+    if kind == "box":
+        low, high = (
+            np.broadcast_to(np.asarray(bound, space.dtype), space.shape)
+            for bound in (space.low, space.high)
+        )
+        return {"type": "Box", "low": low, "high": high}
+    if kind == "discrete":
+        dtype = np.dtype(getattr(space, "dtype", np.int64)).str
+        start = int(getattr(space, "start", 0))
+        return {"type": "Discrete", "n": int(space.n), "start": start, "dtype": dtype}
+    if kind == "multi_discrete":
+        nvec = np.asarray(space.nvec, space.dtype)
+        starts = np.asarray(getattr(space, "start", np.zeros_like(nvec)), space.dtype)
+        return {"type": "MultiDiscrete", "nvec": nvec, "start": starts}
+    if kind == "multi_binary":
+        if math.prod(space.shape) > MAX_BINARY_VALUES:
+            raise values.NotStorable(f"a MultiBinary of more than {MAX_BINARY_VALUES} values")
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+
+    name = type(space).__name__ if type(space).__module__.startswith("gymnasium.") else None
+    if name == "Text":
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": name, **lengths, "characters": "".join(space.character_list)}
+    if name == "OneOf":
+        return {"type": name, "spaces": _describe_all(space.spaces, depth + 1)}
+    if name == "Sequence":
+        described = _describe_all([space.feature_space], depth + _COPYING_LEVELS)
+        return {"type": name, "spaces": described, "stack": bool(space.stack)}
+    if name == "Graph":
+        present = [part for part in (space.node_space, space.edge_space) if part is not None]
+        return {"type": name, "spaces": _describe_all(present, depth + _COPYING_LEVELS)}
+    raise values.NotStorable(f"a {type(space).__module__}.{type(space).__qualname__}")
+
+
+def _describe_all(spaces: Any, depth: int) -> tuple[dict[str, Any], ...]:
+    return tuple(_describe(space, depth) for space in spaces)
+
+
+def _outline(node: dict[str, Any], depth: int) -> Any:
+    """An object with a space's attributes, which `to_akro` and `to_gymnasium` make real."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"its spaces are nested deeper than the limit of {MAX_DEPTH}")
+    name = node["type"]
+    if name == "Dict":
+        parts = {key: _outline(part, depth + 1) for key, part in node["spaces"].items()}
+        return SimpleNamespace(spaces=parts)
+    if name == "Tuple":
+        return SimpleNamespace(spaces=[_outline(part, depth + 1) for part in node["spaces"]])
+    if name == "Box":
+        low, high = _alike(node["low"], node["high"], "biuf")
+        return SimpleNamespace(low=low, high=high, shape=low.shape, dtype=low.dtype)
+    if name == "Discrete":
+        dtype = values.parse_dtype(node["dtype"])
+        if dtype.kind not in "iu":
+            raise ValueError(f"a Discrete space cannot have dtype {dtype}")
+        return SimpleNamespace(n=check_count("n", node["n"]), start=node["start"], dtype=dtype)
+    if name == "MultiDiscrete":
+        nvec, start = _alike(node["nvec"], node["start"], "iu")
+        return SimpleNamespace(nvec=nvec, start=start, dtype=nvec.dtype)
+    if name == "MultiBinary":
+        shape = values.parse_shape(node["n"] if isinstance(node["n"], list) else [node["n"]])
+        if not shape or math.prod(shape) > MAX_BINARY_VALUES:
+            raise ValueError(f"a MultiBinary must have 1 to {MAX_BINARY_VALUES} values")
+        return SimpleNamespace(n=node["n"], shape=shape)
+
+    from gymnasium import spaces
+
+    if name == "Text":
+        return spaces.Text(
+            node["max_length"], min_length=node["min_length"], charset=node["characters"]
+        )
+    if name not in ("OneOf", "Sequence", "Graph"):
+        raise ValueError(f"{name!r:.40} is not a space of the format")
+    depth += 1 if name == "OneOf" else _COPYING_LEVELS
+    first, *others = (to_gymnasium(_outline(part, depth)) for part in node["spaces"])
+    if name == "OneOf":
+        return spaces.OneOf([first, *others])
+    if name == "Sequence":
+        return spaces.Sequence(first, stack=bool(node["stack"]))
+    return spaces.Graph(first, others[0] if others else None)
+
+
+def _alike(first: np.ndarray, second: np.ndarray, kinds: str) -> tuple[np.ndarray, np.ndarray]:
+    if (first.shape, first.dtype) != (second.shape, second.dtype) or first.dtype.kind not in kinds:
+        raise ValueError("a space's bounds are not numbers of one shape and dtype")
+    return first, second

@@ -1,0 +1,154 @@
+"""The estimators. The package's docstring has the rules that they share."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import TrajectoryBatch
+from trajkit.data._spec import check_count
+from trajkit.returns import _inputs as inputs
+from trajkit.returns import _scans as scans
+
+
+def discount_cumsum(x: Any, discount: Any, lengths: Any = None) -> Any:
+    """`y[t] = x[t] + discount * y[t + 1]`, along the first axis.
+
+    Args:
+        x: `[S, ...]`.
+        discount: From 0 to 1: a number, or an array with the shape of a row.
+        lengths: `[N]` integers that sum to S, such as `batch.lengths`. Each piece of `x` is then
+            summed on its own.
+    """
+    array = inputs.as_floats("x", x)
+    if not array.ndim:
+        raise ValueError(f"x must have shape [S, ...], but got the number {x!r}")
+    edges = np.array([0, len(array)]) if lengths is None else inputs.edges_of(lengths, len(array))
+    discounts = inputs.check_fraction("discount", discount, array.shape[1:])
+    terms = inputs.as_columns(array)
+    sums = np.empty(terms.shape, terms.dtype)
+    tails = inputs.as_columns(np.zeros((len(edges) - 1, len(discounts))))
+    scans.sum_backward(edges, terms, tails, discounts, sums)
+    return inputs.like_inputs(sums.reshape(array.shape), x)
+
+
+def discounted_returns(
+    batch: TrajectoryBatch,
+    discount: Any,
+    last_values: Any = None,
+    *,
+    rewards: Any = None,
+    episodic: bool = True,
+) -> Any:
+    """`[S]`: the discounted sum of the rewards from each step on.
+
+    `G[t] = r[t] + discount * G[t + 1]`. After a TIMEOUT or a cut, G is `last_values` (`[N]`).
+    Without them it is 0, and only the rewards that were seen count.
+    """
+    runs = inputs.Runs(batch, rewards, last_values, discount, episodic)
+    like = runs.common[1] if last_values is None else inputs.as_floats("last_values", last_values)
+    returns = runs.output(like.dtype)
+    scans.sum_backward(*runs.common, returns)
+    return runs.result(returns, last_values)
+
+
+def gae(
+    batch: TrajectoryBatch,
+    values: Any,
+    last_values: Any,
+    discount: Any,
+    gae_lambda: float,
+    *,
+    rewards: Any = None,
+    episodic: bool = True,
+) -> tuple[Any, Any]:
+    """`(advantages, returns)`, each `[S]`, by generalized advantage estimation.
+
+    From Schulman et al., "High-Dimensional Continuous Control Using Generalized Advantage
+    Estimation":
+
+        error[t] = r[t] + discount * V[t + 1] - V[t]
+        advantages[t] = error[t] + discount * gae_lambda * advantages[t + 1]
+        returns[t] = advantages[t] + V[t]
+
+    `values` is `[S]` and `last_values` is `[N]`.
+    """
+    runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
+    column = runs.per_step("values", values)
+    (decay,) = inputs.check_fraction("gae_lambda", gae_lambda)
+    advantages, returns = runs.output(column.dtype), runs.output(column.dtype)
+    scans.gae(*runs.common, column, decay, advantages, returns)
+    return runs.result(advantages, values), runs.result(returns, values)
+
+
+def n_step_returns(
+    batch: TrajectoryBatch,
+    values: Any,
+    last_values: Any,
+    discount: Any,
+    n_step: int,
+    *,
+    rewards: Any = None,
+    episodic: bool = True,
+) -> Any:
+    """`[S]`: the next `n_step` rewards, and then the value.
+
+        G[t] = r[t] + ... + discount**(n - 1) * r[t + n - 1] + discount**n * V[t + n]
+
+    n is `n_step`, or the steps left in the trajectory if those are fewer. `values` is `[S]` and
+    `last_values` is `[N]`.
+    """
+    runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
+    column = runs.per_step("values", values)
+    returns = runs.output(column.dtype)
+    scans.n_step(*runs.common, column, min(check_count("n_step", n_step), len(column)), returns)
+    return runs.result(returns, values)
+
+
+def vtrace(
+    batch: TrajectoryBatch,
+    values: Any,
+    last_values: Any,
+    discount: Any,
+    log_ratios: Any,
+    *,
+    trace_lambda: float = 1.0,
+    max_rho: float = 1.0,
+    max_c: float = 1.0,
+    max_advantage_rho: float = 1.0,
+    rewards: Any = None,
+    episodic: bool = True,
+) -> tuple[Any, Any]:
+    """`(advantages, returns)`, each `[S]`, corrected for steps that another policy took.
+
+    From Espeholt et al., "IMPALA: Scalable Distributed Deep-RL with Importance Weighted
+    Actor-Learner Architectures". With `ratio = exp(log_ratios)`:
+
+        error[t] = r[t] + discount * V[t + 1] - V[t]
+        later[t] = discount * trace_lambda * (returns[t + 1] - V[t + 1])
+        returns[t] = V[t] + min(ratio[t], max_rho) * error[t] + min(ratio[t], max_c) * later[t]
+        advantages[t] = min(ratio[t], max_advantage_rho) * (error[t] + later[t])
+
+    `log_ratios` is `[S]`: each action's log-probability under the learner's policy, minus that
+    under the policy that took it. Where they are all 0, this is `gae`.
+    """
+    runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
+    column = runs.per_step("values", values)
+    (decay,) = inputs.check_fraction("trace_lambda", trace_lambda)
+    limits = np.array([max_rho, max_c, max_advantage_rho], np.float64)
+    if not (limits > 0).all():
+        raise ValueError(f"max_rho, max_c and max_advantage_rho must be positive, but got {limits}")
+    weights = np.exp(
+        np.minimum(runs.per_step("log_ratios", log_ratios, runs.shape[:1]), np.log(limits))
+    )
+    advantages, returns = runs.output(column.dtype), runs.output(column.dtype)
+    scans.vtrace(*runs.common, column, weights, decay, advantages, returns)
+    return runs.result(advantages, values), runs.result(returns, values)
+
+
+def _required(last_values: Any) -> Any:
+    if last_values is None:
+        raise ValueError(
+            "last_values must be [N], the values of batch.last_observations, but got None. "
+            "TorchPolicy records them as batch.last_agent_infos['value']."
+        )
+    return last_values

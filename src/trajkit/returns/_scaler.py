@@ -1,0 +1,107 @@
+"""RewardScaler."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit._moments import Moments
+from trajkit.data import TrajectoryBatch
+from trajkit.data import _columns as columns
+from trajkit.data._step_type import TERMINAL
+from trajkit.returns import _inputs as inputs
+from trajkit.returns import _scans as scans
+
+
+class RewardScaler:
+    """Divides rewards by the running spread of returns, so that value targets are of order 1.
+
+    The spread is the standard deviation, over all steps so far, of each episode's running sum
+    `G[t] = discount * G[t - 1] + r[t]`. Nothing is subtracted, so no reward changes sign. Batches
+    keep their raw rewards: pass the scaled ones to an estimator as `rewards=`. It pickles.
+
+    Args:
+        discount: From 0 to 1. For vector rewards, which are scaled one by one, it may be `[K]`.
+        clip: Scaled rewards are kept within plus and minus this. None for no limit.
+        epsilon: Added to the variance, for returns that never vary.
+    """
+
+    def __init__(self, discount: Any, *, clip: float | None = 10.0, epsilon: float = 1e-8) -> None:
+        inputs.check_fraction("discount", discount, np.shape(discount)[:1])
+        if not (epsilon > 0 and (clip is None or clip > 0)):
+            raise ValueError(f"clip and epsilon must be positive, but got {clip} and {epsilon}")
+        self._discount, self._clip, self._epsilon = columns.snapshot(discount), clip, epsilon
+        self._moments = Moments.empty(())
+        # For each lane in mid-episode: (episode id, next step), the next observation, and G.
+        self._open: dict[int, tuple[tuple[int, int], Any, np.ndarray]] = {}
+
+    @property
+    def count(self) -> int:
+        """How many steps the statistics are of."""
+        return self._moments.n
+
+    @property
+    def std(self) -> np.ndarray:
+        """The spread, shaped like one reward. At first 1."""
+        return np.sqrt(self._moments.variance)
+
+    def update(self, batch: TrajectoryBatch, *, rewards: Any = None) -> None:
+        """Add a batch to the statistics. `rewards` stands in for `batch.rewards`.
+
+        The sum goes on from the previous fragment of the same episode, which `batch.provenance`
+        identifies. Any other trajectory starts from 0. Raises ValueError, and changes nothing, if
+        a reward is not finite.
+        """
+        runs = inputs.Runs(batch, rewards, None, self._discount, episodic=True)
+        edges, terms, _, discounts = runs.common
+        shape = runs.shape[1:]
+        self._check_shape(runs.shape)
+        sums = runs.output(np.float64)
+        scans.sum_forward(edges, terms, discounts, sums)
+        still_open = self._continue_episodes(batch, edges, discounts, sums)
+        moments = self._moments if self.count else Moments.empty(shape)
+        with np.errstate(invalid="ignore", over="ignore"):
+            moments = moments.including(sums.reshape(runs.shape))
+        if not np.isfinite(moments.variance).all():
+            raise ValueError("rewards must be finite, and so must the squares of their sums")
+        self._moments, self._open = moments, still_open
+
+    def scale(self, rewards: Any) -> Any:
+        """`rewards / std`, clipped, as an array or a tensor like `rewards`. Any leading axes."""
+        array = inputs.as_floats("rewards", rewards)
+        own = self._moments.mean.shape
+        if own and array.shape[-1:] != own:
+            raise ValueError(f"rewards must have shape [..., {own[0]}], but got {array.shape}")
+        scaled = array / np.sqrt(self._moments.variance + self._epsilon)
+        if self._clip is not None:
+            scaled = np.clip(scaled, -self._clip, self._clip)
+        return inputs.like_inputs(np.asarray(scaled, array.dtype), rewards)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        own = self._moments.mean.shape
+        if self.count and shape[1:] != own:
+            raise ValueError(f"rewards must have shape {(shape[0], *own)}, as before, not {shape}")
+
+    def _continue_episodes(
+        self, batch: TrajectoryBatch, edges: np.ndarray, discounts: np.ndarray, sums: np.ndarray
+    ) -> dict[int, Any]:
+        """Add to `sums` what earlier fragments left, and return what these leave."""
+        still_open = dict(self._open)
+        if batch.provenance is None:
+            return still_open
+        lanes, ids, steps = (
+            batch.provenance[key].tolist() for key in ("lane", "episode_id", "start_step")
+        )
+        is_open = (batch.step_types[edges[1:] - 1] < TERMINAL).tolist()
+        for index, (start, stop) in enumerate(zip(edges.tolist(), edges[1:].tolist())):
+            position, observation, total = still_open.pop(lanes[index], (None, None, None))
+            if position == (ids[index], steps[index]) and columns.equal(
+                observation, columns.take(batch.observations, start)
+            ):
+                sums[start:stop] += total * discounts ** np.arange(1, stop - start + 1)[:, None]
+            if is_open[index]:
+                still_open[lanes[index]] = (
+                    (ids[index], steps[index] + stop - start),
+                    columns.snapshot(columns.take(batch.last_observations, index)),
+                    sums[stop - 1].copy(),
+                )
+        return still_open

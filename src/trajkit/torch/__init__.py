@@ -1,0 +1,10 @@
+"""Tensors from batches, and policies from torch modules. Needs the `torch` extra."""
+
+from trajkit._extras import require
+
+require("torch", "torch")
+
+from trajkit.torch._convert import to_torch  # noqa: E402
+from trajkit.torch._policy import TorchPolicy  # noqa: E402
+
+__all__ = ["TorchPolicy", "to_torch"]

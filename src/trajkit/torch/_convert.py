@@ -1,0 +1,107 @@
+"""From arrays to tensors."""
+
+import dataclasses
+import functools
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from trajkit.data import TimeStepBatch, TrajectoryBatch
+from trajkit.data import _columns as columns
+from trajkit.data._padded import PaddedBatch
+
+_NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+# torch has few operations on the wider unsigned integers, and no long double.
+_SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
+_PLAIN = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
+
+
+def to_torch(batch: Any, device: Any = None, dtype: torch.dtype | None = None) -> Any:
+    """The same columns as tensors. They are copies: writing to them never reaches `batch`.
+
+    Text and object columns, which no tensor can hold, stay numpy arrays.
+
+    Args:
+        batch: One of these.
+
+            - A TrajectoryBatch, a TimeStepBatch, or what `to_padded` or `to_time_major` gave. The
+              result has the same columns as attributes, each converted when it is first read.
+            - A replay sample. The result is of its class; `indices` stay as they are.
+            - An array, or dicts and tuples of arrays.
+        device: Where the tensors go. By default, the CPU.
+        dtype: For the floating-point columns, such as `torch.float32`. By default each keeps its
+            own. Integers and bools always do, except that uint16 to uint64 become signed.
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"dtype must be a floating-point torch dtype or None, but got {dtype!r}")
+    convert = functools.partial(
+        tensors, device=None if device is None else torch.device(device), dtype=dtype
+    )
+    if isinstance(batch, TrajectoryBatch | TimeStepBatch | PaddedBatch):
+        return TensorBatch(batch, convert)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        names = [field.name for field in dataclasses.fields(batch) if field.name != "indices"]
+        return dataclasses.replace(batch, **{name: convert(getattr(batch, name)) for name in names})
+    if not isinstance(batch, dict | tuple) and not hasattr(batch, "__array__"):
+        raise TypeError(
+            "Expected a batch, a padded batch, a replay sample, an array, or a dict or tuple of "
+            f"arrays, but got a {type(batch).__name__}"
+        )
+    return convert(batch)
+
+
+def tensors(value: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    """Copies, as tensors, of the numeric arrays in nested columns. Floats become `dtype`."""
+    if isinstance(value, np.ndarray):
+        return _tensor(value, device, dtype)
+    if isinstance(value, dict | tuple):
+        return columns.map_leaves(lambda leaf: tensors(leaf, device, dtype), value)
+    if isinstance(value, torch.Tensor):
+        return value.to(device, dtype if value.is_floating_point() else None, copy=True)
+    return _tensor(np.asarray(value), device, dtype) if hasattr(value, "__array__") else value
+
+
+def _tensor(array: np.ndarray, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    target = array.dtype
+    if target not in _PLAIN:
+        code = target.str[1:]
+        if target.kind not in "biufc" or (code == "u8" and (array >= 2**63).any()):
+            return columns.snapshot(array)
+        target = np.dtype(_SUBSTITUTES.get(code, code))
+    if target.kind == "f" and dtype is not None:
+        if dtype not in _NUMPY_FLOATS:
+            return torch.from_numpy(array.astype(target, "C")).to(device, dtype)
+        target = _NUMPY_FLOATS[dtype]
+    tensor = torch.from_numpy(array.astype(target, "C"))
+    return tensor if device is None else tensor.to(device)
+
+
+class TensorBatch:
+    """A batch's columns as tensors, each converted when it is first read."""
+
+    def __init__(self, source: Any, convert: Any) -> None:
+        self.__dict__.update(_source=source, _convert=convert)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._source, name)
+        if callable(value):
+            raise AttributeError(f"Tensors have no {name}(): call it on the batch, before to_torch")
+        self.__dict__[name] = self._convert(value)
+        return self.__dict__[name]
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"Cannot set {name!r}: keep the tensor in a variable of your own")
+
+    def __len__(self) -> int:
+        return len(getattr(self._source, "valids", self._source))
+
+    def __dir__(self) -> list[str]:
+        kind = type(self._source)
+        names = [name for name in dir(self._source) if not name.startswith("_")]
+        return [name for name in names if not callable(getattr(kind, name, None))]
+
+    def __repr__(self) -> str:
+        return f"to_torch({self._source!r})"

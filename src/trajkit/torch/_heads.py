@@ -1,0 +1,173 @@
+"""Action distributions.
+
+Each has two halves: `act` samples, in numpy, which is several times quicker than torch on a tick's
+few rows; an instance gives the learner differentiable log-probabilities and entropies.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from trajkit.data._spec import kind_of
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class Choices:
+    """How logits map to the actions of a Discrete or MultiDiscrete space."""
+
+    def __init__(self, space: Any) -> None:
+        is_multi = kind_of(space) == "multi_discrete"
+        counts = np.ravel(space.nvec if is_multi else space.n).astype(np.int64)
+        self.shape: tuple[int, ...] = tuple(space.shape)
+        self.dtype = np.dtype(space.dtype)
+        self.n_logits = int(counts.sum())
+        start = np.asarray(getattr(space, "start", 0), np.int64)
+        self.start = start if start.any() else None
+        self._slots = None
+        if is_multi:
+            # [parts, most choices] positions in the logits; those past a part's end read -inf.
+            offsets = np.arange(counts.max())
+            firsts = (np.cumsum(counts) - counts)[:, None]
+            self._slots = np.where(offsets < counts[:, None], firsts + offsets, self.n_logits)
+
+    def by_part(self, logits: torch.Tensor) -> torch.Tensor:
+        """`[..., *shape, choices]` from `[..., n_logits]`."""
+        if not logits.ndim or logits.shape[-1] != self.n_logits:
+            raise ValueError(
+                f"logits must have shape [..., {self.n_logits}] for this action space, but got "
+                f"{list(logits.shape)}"
+            )
+        if self._slots is None:
+            return logits
+        padded = torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
+        return padded[..., torch.from_numpy(self._slots.reshape(*self.shape, -1))]
+
+    def actions(self, indices: np.ndarray) -> np.ndarray:
+        """Actions from positions along the last axis of `by_part`."""
+        if self.start is not None:
+            indices = indices + self.start
+        return indices.astype(self.dtype, copy=False)
+
+
+class Categorical:
+    """Over Discrete or MultiDiscrete actions. A logit of -inf rules its action out.
+
+    Results and gradients stay finite: where every action is ruled out, as on padding, all count as
+    equally likely.
+    """
+
+    def __init__(self, logits: torch.Tensor, choices: Choices) -> None:
+        parts = choices.by_part(logits.clamp(min=torch.finfo(logits.dtype).min))
+        self._log_probs = parts.log_softmax(-1)
+        self._choices = choices
+
+    @staticmethod
+    def act(
+        logits: np.ndarray, log_probs: np.ndarray, choices: Choices, rng: np.random.Generator | None
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Actions, the likeliest if there is no `rng`, and their infos."""
+        mode = log_probs.argmax(-1)
+        # The Gumbel-max trick, which can never pick a logit of -inf.
+        chosen = mode if rng is None else (log_probs + rng.gumbel(size=log_probs.shape)).argmax(-1)
+        firsts = np.arange(0, log_probs.size, log_probs.shape[-1])
+        log_prob = log_probs.take(firsts + chosen.ravel())
+        if choices.shape:
+            log_prob = log_prob.reshape(len(logits), -1).sum(1)
+        infos = {"logits": logits, "log_prob": log_prob, "mode": choices.actions(mode)}
+        return choices.actions(chosen), infos
+
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
+        """`[...]` from `[..., *action shape]`."""
+        _check_actions(actions, self._log_probs.shape[:-1])
+        indices = actions.long()
+        if self._choices.start is not None:
+            indices = indices - indices.new_tensor(self._choices.start)
+            # Padding is 0, which such a space may lack.
+            nearest = indices.clamp(0, self._log_probs.shape[-1] - 1)
+            indices = torch.where(actions == 0, nearest, indices)
+        return self._total(self._log_probs.gather(-1, indices.unsqueeze(-1)).squeeze(-1))
+
+    def entropy(self) -> torch.Tensor:
+        """`[...]`."""
+        return -self._expected(self._log_probs)
+
+    def kl(self, other: "Categorical") -> torch.Tensor:
+        """`[...]`: KL(self || other)."""
+        return self._expected(self._log_probs - other._log_probs)
+
+    def _expected(self, values: torch.Tensor) -> torch.Tensor:
+        probs = self._log_probs.exp()
+        return self._total((probs * values.masked_fill(probs == 0, 0)).sum(-1))
+
+    def _total(self, values: torch.Tensor) -> torch.Tensor:
+        return _sum_last(values, len(self._choices.shape))
+
+
+class Gaussian:
+    """Independent normal values over Box actions. They are not clipped or squashed."""
+
+    def __init__(self, mean: torch.Tensor, log_std: torch.Tensor, shape: tuple[int, ...]) -> None:
+        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
+        self._mean, self._log_std = mean, log_std.expand_as(mean)
+        self._n_axes = len(shape)
+
+    @staticmethod
+    def act(
+        mean: np.ndarray, log_std: np.ndarray, space: Any, rng: np.random.Generator | None
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """Actions, the mean if there is no `rng`, and their infos."""
+        _check_gaussian(mean.shape, log_std.shape, space.shape)
+        if rng is None:
+            noise = np.zeros_like(mean)
+        else:
+            noise = rng.standard_normal(mean.shape).astype(mean.dtype)
+        in_full = np.empty_like(mean)
+        in_full[...] = log_std
+        actions = (mean + np.exp(in_full) * noise).astype(space.dtype, copy=False)
+        terms = (-0.5 * noise * noise - in_full).reshape(len(mean), -1)
+        log_prob = terms.sum(1) - terms.shape[1] * _LOG_ROOT_TWO_PI
+        return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
+
+    def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
+        """`[...]` from `[..., *action shape]`."""
+        _check_actions(actions, self._mean.shape)
+        noise = (actions - self._mean) * torch.exp(-self._log_std)
+        return _sum_last(-0.5 * noise.square() - self._log_std - _LOG_ROOT_TWO_PI, self._n_axes)
+
+    def entropy(self) -> torch.Tensor:
+        """`[...]`."""
+        return _sum_last(self._log_std + (0.5 + _LOG_ROOT_TWO_PI), self._n_axes)
+
+    def kl(self, other: "Gaussian") -> torch.Tensor:
+        """`[...]`: KL(self || other)."""
+        log_ratio = self._log_std - other._log_std
+        distance = (self._mean - other._mean) * torch.exp(-other._log_std)
+        terms = 0.5 * (torch.expm1(2 * log_ratio) + distance.square()) - log_ratio
+        return _sum_last(terms, self._n_axes)
+
+
+def _sum_last(values: torch.Tensor, n_axes: int) -> torch.Tensor:
+    return values.sum(tuple(range(-n_axes, 0))) if n_axes else values
+
+
+def _check_actions(actions: torch.Tensor, shape: torch.Size) -> None:
+    if actions.shape != shape:
+        raise ValueError(f"actions must have shape {list(shape)}, but got {list(actions.shape)}")
+
+
+def _check_gaussian(
+    mean: tuple[int, ...], log_std: tuple[int, ...], shape: tuple[int, ...]
+) -> None:
+    if len(mean) <= len(shape) or mean[len(mean) - len(shape) :] != shape:
+        raise ValueError(
+            f"mean must be rows of the action space's shape, {list(shape)}, but has shape "
+            f"{list(mean)}"
+        )
+    if log_std not in (mean, shape, (1, *shape), (), (1,)):
+        raise ValueError(
+            f"log_std must be one number, or have the shape of an action, {list(shape)}, or of "
+            f"mean, {list(mean)}, but got {list(log_std)}"
+        )

@@ -1,0 +1,361 @@
+"""TorchPolicy."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.data._spec import kind_of, map_space
+from trajkit.policies._wrapper import SingleActionMixin, space_of
+from trajkit.torch._convert import tensors
+from trajkit.torch._heads import Categorical, Choices, Gaussian
+from trajkit.torch._memory import Memory
+
+_HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
+
+
+class TorchPolicy(SingleActionMixin):
+    """Makes an `nn.Module` a policy.
+
+    The module is called with `[lanes, ...]` observations as tensors, in dicts and tuples if the
+    space has them. Floats are in the module's dtype; integers keep theirs. It returns a dict of
+    `[lanes, ...]` tensors, which chooses the action by one of:
+
+    - `logits`: categorical, for Discrete or MultiDiscrete (the parts end to end). -inf rules an
+      action out.
+    - `mean` and `log_std`: Gaussian, for a Box. `log_std` may lack the lanes' axis.
+    - `action`: taken as it is, for any space.
+
+    A bare tensor is the logits where the space is discrete, and otherwise the action.
+
+    `agent_infos` gets `log_prob`, a categorical's `mode`, and every output but `action`. If there
+    is a `value` or any output of your own, `last_agent_infos` gets the outputs for the last
+    observations. A `value` of shape `[lanes, 1]` is recorded as `[lanes]`.
+
+    Args:
+        module: Not copied. Samplers make their own copies.
+        env_spec: An EnvSpec, an env, or an action space.
+        deterministic: Take the likeliest action. Also an attribute that can be set.
+        device: Move the module there. The policy follows the module wherever it is.
+        initial_state: Makes the policy recurrent: one lane's state at an episode's start, as a
+            tensor or a dict or tuple of them. The module is called with `state=`, `[lanes, ...]`,
+            and returns the next under `state`. `agent_infos["state"]` is the one before each step.
+        prev_action: Call the module with `prev_action=`, as in `batch.prev_actions`.
+        prev_reward: Call the module with `prev_reward=`, as in `batch.prev_rewards`.
+        reward_shape: `(K,)` if `prev_reward` is a vector.
+        eval_mode: Act with dropout off and batch norm frozen, whatever mode the module is in.
+        seed: For use outside a sampler, which seeds each of its copies.
+    """
+
+    _takes_live = True
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        env_spec: Any,
+        *,
+        deterministic: bool = False,
+        device: Any = None,
+        initial_state: Any = None,
+        prev_action: bool = False,
+        prev_reward: bool = False,
+        reward_shape: tuple[int, ...] = (),
+        eval_mode: bool = True,
+        seed: int | None = None,
+    ) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"module must be an instance of torch.nn.Module, but got {module!r}")
+        self._module = module if device is None else module.to(device)
+        self.deterministic = deterministic
+        self._space = space = space_of(env_spec, "action_space")
+        self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
+        self._is_continuous = kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
+        self._layers = list(module.modules()) if eval_mode else []
+        self._anchor = _first_tensor(module)
+        self._device = torch.device(device or "cpu")  # for a module with no tensors
+        self._bootstraps = True
+
+        initial = {} if initial_state is None else {"state": initial_state}
+        if prev_action:
+            initial["prev_action"] = map_space(lambda leaf: np.zeros(leaf.shape, leaf.dtype), space)
+        if prev_reward:
+            initial["prev_reward"] = np.zeros(reward_shape)
+        self._memory = Memory(initial) if initial else None
+        self.seed(seed)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The module."""
+        return self._module
+
+    @property
+    def device(self) -> torch.device:
+        """Where the module is."""
+        return self._device if self._anchor is None else getattr(*self._anchor).device
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[str, Any]]:
+        """An action for each lane, and the infos, as arrays.
+
+        Raises ValueError if a lane's distribution is not valid, unless it is idle: False in `live`.
+        """
+        outputs, memory = self._run(observations)
+        self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
+        infos = {name: _arrays(value) for name, value in outputs.items()}
+        n_lanes = columns.n_rows(observations)
+        rng = None if self.deterministic else self._rng
+        if "action" in infos:
+            actions = infos.pop("action")
+            if rng is None:
+                actions = infos.get("mode", infos.get("mean", actions))
+        else:
+            if "logits" in infos:
+                choices = self._require_choices()
+                log_probs = _arrays(choices.by_part(outputs["logits"]).log_softmax(-1))
+                actions, added = Categorical.act(infos["logits"], log_probs, choices, rng)
+            else:
+                self._require_gaussian(infos)
+                actions, added = Gaussian.act(infos["mean"], infos["log_std"], self._space, rng)
+                _check_finite(actions, live, "mean and log_std must be finite")
+            if actions.shape != (n_lanes, *self._space.shape):
+                raise ValueError(
+                    f"The module must give one distribution for each of {n_lanes} lanes, but its "
+                    f"outputs have the shapes {_shapes(outputs)}"
+                )
+            _check_finite(
+                added["log_prob"], live, "logits must be finite or -inf, and not all -inf"
+            )
+            infos.update(added)
+        if self._memory is not None:
+            self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
+            if "state" in memory:
+                infos["state"] = memory["state"]
+        return actions, infos
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[str, Any]:
+        """The module's outputs at an ending or a cut, such as `value`. No state advances."""
+        if not self._bootstraps:
+            return {}
+        outputs, memory = self._run(observations)
+        if "state" in memory:
+            outputs["state"] = memory["state"]
+        infos = {name: _arrays(value) for name, value in outputs.items() if name != "action"}
+        if "mean" in infos and "log_std" in infos:
+            infos["log_std"] = np.broadcast_to(infos["log_std"], infos["mean"].shape)
+        return infos
+
+    def distribution(self, outputs: Any) -> Categorical | Gaussian:
+        """The action distribution, for a loss, from the module's outputs or recorded agent infos.
+
+        It has `log_prob(actions)`, `entropy()` and `kl(other)`. They take any leading axes, give
+        one differentiable number for each action, and stay finite where logits are -inf.
+        """
+        outputs = self._named(outputs)
+        if "logits" in outputs:
+            return Categorical(outputs["logits"], self._require_choices())
+        self._require_gaussian(outputs)
+        return Gaussian(outputs["mean"], outputs["log_std"], self._space.shape)
+
+    def unroll(
+        self,
+        observations: Any,
+        state: Any = None,
+        prev_actions: Any = None,
+        prev_rewards: Any = None,
+    ) -> dict[str, Any]:
+        """Run the module along sequences, with gradients. Gives its outputs as `[N, T, ...]`.
+
+        Args:
+            observations: `[N, T, ...]` tensors, as from `to_torch(batch.to_padded())`.
+            state: `[N, T, ...]`, the padded `agent_infos["state"]`. Only step 0's is used, and the
+                module computes the rest. In the result, too, `state` is the one before each step.
+            prev_actions: `[N, T, ...]`, if the policy takes them.
+            prev_rewards: `[N, T]`, if the policy takes them.
+        """
+        given = {"state": state, "prev_action": prev_actions, "prev_reward": prev_rewards}
+        inputs = {name: given[name] for name in (self._memory.initial if self._memory else ())}
+        n_sequences, n_steps = leading = next(columns.leaves(observations))[1].shape[:2]
+        for name, value in inputs.items():
+            expected = columns.map_leaves(
+                lambda row: [*leading, *row.shape],
+                self._memory.initial[name],  # type: ignore[union-attr]
+            )
+            if value is None or _shapes(value) != expected:
+                raise ValueError(
+                    f"This policy takes {name}, so unroll needs it for {n_sequences} sequences of "
+                    f"{n_steps} steps, as {expected}, but got {_shapes(value)}"
+                )
+        steps: list[dict[str, Any]] = []
+        state = columns.take(inputs.pop("state", ()), np.s_[:, 0])
+        for step in range(n_steps):
+            now, keywords = columns.take((observations, inputs), np.s_[:, step])
+            if self._is_recurrent:
+                keywords["state"] = state
+            outputs = self._named(self._module(now, **keywords), stepping=True)
+            if self._is_recurrent:
+                state, outputs["state"] = outputs["state"], state
+            if "mean" in outputs and "log_std" in outputs:
+                outputs["log_std"] = outputs["log_std"].expand_as(outputs["mean"])
+            steps.append(outputs)
+        return columns.map_leaves(lambda *values: torch.stack(values, 1), *steps)
+
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        """Start episodes in these lanes (bool `[lanes]`), or in all."""
+        if self._memory is not None:
+            self._memory.reset(None if do_resets is None else np.asarray(do_resets, bool))
+
+    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        """Note the executed actions and their rewards, as the next step's previous ones."""
+        if self._memory is not None and self._memory.initial.keys() != {"state"}:
+            self._memory.keep(len(rewards), prev_action=actions, prev_reward=rewards)
+
+    def get_state(self) -> dict[str, Columns] | None:
+        """A copy of the `[lanes, ...]` state, previous action and reward, or None."""
+        current = self._memory and self._memory.current
+        return columns.snapshot(current) if current else None
+
+    def set_state(self, state: Any) -> None:
+        """Go on from what `get_state` gave. What it lacks starts from its initial value."""
+        if self._memory is not None and isinstance(state, dict) and state:
+            self._memory.reset(None)
+            self._memory.keep(columns.n_rows(state), **state)
+
+    def get_param_values(self) -> dict[str, Any]:
+        """A copy of the module's `state_dict`, parameters and buffers, as arrays."""
+        return {
+            name: copy.deepcopy(value) if _is_extra_state(name) else columns.snapshot(value)
+            for name, value in self._module.state_dict().items()
+        }
+
+    def set_param_values(self, values: Mapping[str, Any]) -> None:
+        """Take what `get_param_values` gave, or a `state_dict`. Per-lane state stays."""
+        own = self._module.state_dict()
+        if not isinstance(values, Mapping):
+            raise TypeError(
+                f"Expected a dict from get_param_values or state_dict, not {type(values).__name__}"
+            )
+        # load_state_dict would find these too, but only after it had loaded the rest.
+        if odd := own.keys() ^ values.keys():
+            raise ValueError(f"The parameters and the module's differ in {sorted(odd, key=str)}")
+        for name, tensor in own.items():
+            if _is_extra_state(name):
+                own[name] = copy.deepcopy(values[name])
+                continue
+            own[name] = tensors(values[name], None, None)
+            if not torch.nn.parameter.is_lazy(tensor) and own[name].shape != tensor.shape:
+                raise ValueError(
+                    f"{name} must have shape {list(tensor.shape)}, but got {list(own[name].shape)}"
+                )
+        self._module.load_state_dict(own)
+
+    def seed(self, seed: int | None) -> None:
+        """Restart the generator that actions are sampled from. Samplers call it."""
+        self._rng = np.random.default_rng(seed)
+
+    def __repr__(self) -> str:
+        return f"TorchPolicy({type(self._module).__name__}, {self._space})"
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return self._memory is not None and "state" in self._memory.initial
+
+    def _run(self, observations: Columns) -> tuple[dict[str, Any], dict[str, Columns]]:
+        """The module's outputs, with no gradients, and the memory that it was given."""
+        if self._anchor is None:
+            device, dtype = self._device, torch.get_default_dtype()
+        else:
+            anchor = getattr(*self._anchor)
+            device, dtype = None if anchor.is_cpu else anchor.device, anchor.dtype
+        memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
+        keywords = tensors(memory, device, dtype) if memory else memory
+        # module.eval() and module.train() would take longer than a small network does.
+        training = [flags for flags in map(vars, self._layers) if flags.get("training")]
+        for flags in training:
+            flags["training"] = False
+        try:
+            with torch.set_grad_enabled(False):
+                outputs = self._module(tensors(observations, device, dtype), **keywords)
+        finally:
+            for flags in training:
+                flags["training"] = True
+        return self._named(outputs, stepping=True), memory
+
+    def _named(self, outputs: Any, stepping: bool = False) -> dict[str, Any]:
+        if isinstance(outputs, torch.Tensor):
+            outputs = {"action" if self._choices is None else "logits": outputs}
+        elif isinstance(outputs, dict | Mapping):
+            outputs = dict(outputs)
+        else:
+            raise TypeError(
+                "The module must return a tensor or a dict, such as {'logits': ..., 'value': ...}, "
+                f"but returned a {type(outputs).__name__}"
+            )
+        if stepping:
+            if ("state" in outputs) != self._is_recurrent:
+                raise ValueError(
+                    "A recurrent policy needs both initial_state= and a module that returns its "
+                    f"next 'state', but has only one. The module returned {list(outputs)}."
+                )
+            value = outputs.get("value")
+            if isinstance(value, torch.Tensor) and value.ndim == 2 and value.shape[1] == 1:
+                outputs["value"] = value.squeeze(1)
+        return outputs
+
+    def _require_choices(self) -> Choices:
+        if self._choices is None:
+            raise ValueError(
+                f"logits need a Discrete or MultiDiscrete action space, but it is {self._space}"
+            )
+        return self._choices
+
+    def _require_gaussian(self, outputs: dict[str, Any]) -> None:
+        if "mean" not in outputs or "log_std" not in outputs:
+            raise ValueError(
+                "Expected 'logits', or 'mean' and 'log_std' (or, to act with no distribution, "
+                f"'action'), but the module's outputs are {list(outputs)}"
+            )
+        if not self._is_continuous:
+            raise ValueError(
+                f"mean and log_std need a Box of floats, but the action space is {self._space}"
+            )
+
+
+def _first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
+    """The owner and name of a float tensor. `module.to` may replace the tensor itself."""
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if tensor.is_floating_point():
+            path, _, attribute = name.rpartition(".")
+            return module.get_submodule(path), attribute
+    return None
+
+
+def _arrays(value: Any) -> Columns:
+    try:
+        return value.numpy()
+    except (AttributeError, RuntimeError, TypeError):  # nested, a parameter, or not on the CPU
+        return columns.snapshot(value)
+
+
+def _shapes(value: Any) -> Any:
+    return columns.map_leaves(lambda leaf: leaf if leaf is None else list(leaf.shape), value)
+
+
+def _is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"
+
+
+def _check_finite(values: np.ndarray, live: np.ndarray | None, rule: str) -> None:
+    finite = np.isfinite(values)
+    if not finite.all():
+        bad = ~finite.reshape(len(values), -1).all(1) & (True if live is None else live)
+        if bad.any():
+            raise ValueError(
+                f"The module's {rule}, but lane {bad.argmax()} breaks that. Look for NaN in its "
+                "weights or its observations."
+            )

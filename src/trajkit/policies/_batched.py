@@ -4,6 +4,7 @@ The stepping loop and the policy wrappers call `batched(policy)` and need no oth
 """
 
 import copy
+import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -59,6 +60,12 @@ class BatchedPolicy:
     def __init__(self, policy: Any) -> None:
         self.policy = policy
         self._is_function = not hasattr(policy, "get_actions")
+        # A subclass, or a proxy, may have the flag and a get_actions of its own without `live`.
+        self._passes_live = (
+            not self._is_function
+            and getattr(policy, "_takes_live", False)
+            and "live" in inspect.signature(policy.get_actions).parameters
+        )
 
     def has(self, method: str) -> bool:
         """Whether calling `method` would do anything."""
@@ -74,7 +81,11 @@ class BatchedPolicy:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
         if self._is_function:
             return _snapshot_actions(self.policy(observations)), {}
-        actions, info = _pair(self.policy.get_actions(observations), "get_actions")
+        if self._passes_live:
+            result = self.policy.get_actions(observations, live=live)
+        else:
+            result = self.policy.get_actions(observations)
+        actions, info = _pair(result, "get_actions")
         return _snapshot_actions(actions), infos.snapshot_columns(info) if info else {}
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:

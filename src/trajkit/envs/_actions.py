@@ -1,0 +1,124 @@
+"""Keeping actions within an env's bounds."""
+
+from collections import OrderedDict
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from trajkit.data import _columns as columns
+from trajkit.data._spec import kind_of, map_space
+from trajkit.spaces import to_gymnasium
+
+
+def bound_actions(env: Any, *, rescale: bool = False) -> Any:
+    """Wrap `env` so that it only gets actions within its bounds.
+
+    Batches still record each action as the policy gave it, so its log-probability stays right.
+    Boxes of floats are affected, in Dicts and Tuples too; other actions pass as they are.
+
+    Args:
+        env: A Gymnasium env, VectorEnv or id, or an old gym env. The result is of the same kind.
+        rescale: By default actions are clipped, and the action space stays. With True the space
+            is from -1 to 1, which is mapped onto the env's bounds; what is beyond is clipped.
+    """
+    if isinstance(env, str):
+        env = gymnasium.make(env)
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return BoundVectorActions(env, rescale)
+    if isinstance(env, gymnasium.Env):
+        return BoundActions(env, rescale)
+    if isinstance(env, type) or not hasattr(env, "step") or not hasattr(env, "action_space"):
+        raise TypeError(
+            f"Expected an env or a Gymnasium id, but got {env!r}. For a constructor, use "
+            "lambda: bound_actions(make_env())."
+        )
+    return _BoundDuckActions(env, rescale)
+
+
+class _Bounds:
+    """Maps actions, with any leading axes, from `self.space` to the env's `space`."""
+
+    def __init__(self, space: Any, rescale: bool) -> None:
+        self._leaves = map_space(lambda leaf: leaf if _is_continuous(leaf) else None, space)
+        self._rescale = rescale
+        boxes = [leaf for _, leaf in columns.leaves(self._leaves) if leaf is not None]
+        if not boxes:
+            raise ValueError(f"Expected a Box of floats to bound, but the action space is {space}")
+        if rescale and not all(np.isfinite([box.low, box.high]).all() for box in boxes):
+            raise ValueError(f"rescale needs finite bounds, but the action space is {space}")
+        self.space = _unit_space(to_gymnasium(space)) if rescale else space
+
+    def __call__(self, actions: Any) -> Any:
+        return columns.map_leaves(self._bound, self._leaves, actions)
+
+    def _bound(self, box: Any, action: Any) -> Any:
+        if box is None:
+            return action
+        action = np.asarray(action)
+        if action.shape[max(0, action.ndim - len(box.shape)) :] != box.shape:
+            raise ValueError(f"An action must have shape {box.shape}, but got {action.shape}")
+        if self._rescale:
+            # In this form -1 and 1 give the bounds exactly, and wide bounds do not overflow.
+            share = np.minimum(np.maximum(action, -1), 1, dtype=np.float64) / 2 + 0.5
+            action = (1 - share) * box.low + share * box.high
+        return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)
+
+
+def _is_continuous(space: Any) -> bool:
+    return kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
+
+
+def _unit_space(space: Any) -> Any:
+    if kind_of(space) == "dict":
+        children = OrderedDict((key, _unit_space(child)) for key, child in space.spaces.items())
+        return gymnasium.spaces.Dict(children)
+    if kind_of(space) == "tuple":
+        return gymnasium.spaces.Tuple(map(_unit_space, space.spaces))
+    return gymnasium.spaces.Box(-1, 1, space.shape, space.dtype) if _is_continuous(space) else space
+
+
+class BoundActions(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):
+    """`bound_actions` of a Gymnasium env."""
+
+    def __init__(self, env: gymnasium.Env, rescale: bool) -> None:
+        gymnasium.utils.RecordConstructorArgs.__init__(self, rescale=rescale)
+        gymnasium.ActionWrapper.__init__(self, env)
+        self._bounds = _Bounds(env.action_space, rescale)
+        self.action_space = self._bounds.space
+
+    def action(self, action: Any) -> Any:
+        return self._bounds(action)
+
+
+class BoundVectorActions(gymnasium.vector.VectorActionWrapper):
+    """`bound_actions` of a VectorEnv."""
+
+    def __init__(self, env: gymnasium.vector.VectorEnv, rescale: bool) -> None:
+        super().__init__(env)
+        self._bounds = _Bounds(env.single_action_space, rescale)
+        if rescale:
+            self.single_action_space = self._bounds.space
+            self.action_space = batch_space(self._bounds.space, env.num_envs)
+
+    def actions(self, actions: Any) -> Any:
+        return self._bounds(actions)
+
+
+class _BoundDuckActions:
+    """`bound_actions` of anything else with `step`. Its other attributes are the env's."""
+
+    def __init__(self, env: Any, rescale: bool) -> None:
+        self.env = env
+        self._bounds = _Bounds(env.action_space, rescale)
+        self.action_space = self._bounds.space
+
+    def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.env.step(self._bounds(action), *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Copying and pickling look up special methods, and do so before there is an `env`.
+        if name == "env" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.env, name)

@@ -1,0 +1,36 @@
+"""Episode statistics, logging them through dowel, and reading the logs back.
+
+dowel takes seconds to import, so it loads only when something is logged or an output is named.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trajkit.performance._log import log_multitask_performance, log_performance
+from trajkit.performance._statistics import EpisodeStatistics
+from trajkit.performance._tracker import EpisodeTracker
+
+if TYPE_CHECKING:
+    from trajkit.performance._csv_output import CsvOutput
+    from trajkit.performance._log_to import log_to
+
+__all__ = [
+    "CsvOutput",
+    "EpisodeStatistics",
+    "EpisodeTracker",
+    "log_multitask_performance",
+    "log_performance",
+    "log_to",
+]
+
+_NEED_DOWEL = {"CsvOutput": "_csv_output", "log_to": "_log_to"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NEED_DOWEL:
+        return getattr(importlib.import_module(f"{__name__}.{_NEED_DOWEL[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_NEED_DOWEL})

@@ -1,0 +1,219 @@
+"""Recording a batch's performance in `dowel.tabular`."""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+from collections.abc import Mapping
+from typing import Any, overload
+
+import numpy as np
+
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.performance._statistics import (
+    EpisodeStatistics,
+    as_text,
+    check_discount,
+    check_name_map,
+    measure,
+)
+from trajkit.performance._tracker import fragments
+
+Episodes = TrajectoryBatch | EpisodeStatistics
+
+_POOLED, _BY_TASK = "Average", "TaskAverage"
+
+# A sampler's batches share its spec, so this remembers the samplers that were warned about.
+_warned: weakref.WeakValueDictionary[int, EnvSpec] = weakref.WeakValueDictionary()
+
+
+@overload
+def log_performance(itr: int, batch: Episodes, discount: float, prefix: str = ...) -> list[Any]: ...
+@overload
+def log_performance(
+    itr: int, batch: Mapping[Any, Episodes], discount: float, prefix: str = ...
+) -> dict[Any, list[Any]]: ...
+def log_performance(itr: int, batch: Any, discount: float, prefix: str = "Evaluation") -> Any:
+    """Record the performance of some episodes in `dowel.tabular`, under `prefix/`.
+
+    The keys are Iteration, NumTrajs, AverageDiscountedReturn, AverageReturn, StdReturn (of the
+    population), MaxReturn, MinReturn, TerminationRate, AverageLength and, where `env_infos` has
+    `success`, SuccessRate. Vector rewards give `AverageReturn_0`, `AverageReturn_1` and so on.
+
+    Args:
+        itr: Recorded as Iteration.
+        batch: A TrajectoryBatch of whole episodes, or what `EpisodeTracker.update` returned. A
+            mapping from agent name to either is logged under `prefix/name/`.
+        discount: From 0 to 1.
+        prefix: Goes after any `tabular.prefix` in force. With "", the keys are bare.
+
+    Returns:
+        Each episode's undiscounted return (a list, for vector rewards), in batch order. For a
+        mapping, a dict of such lists.
+    """
+    returns = {}
+    for agent, episodes in _by_agent(batch, discount, with_tasks=False).items():
+        _record(itr, [_join(prefix, agent)], _summarise_all(episodes))
+        returns[agent] = episodes.returns.tolist()
+    return returns if isinstance(batch, Mapping) else returns[""]
+
+
+@overload
+def log_multitask_performance(
+    itr: int, batch: Episodes, discount: float, name_map: Mapping[Any, str] | None = ...
+) -> list[Any]: ...
+@overload
+def log_multitask_performance(
+    itr: int,
+    batch: Mapping[Any, Episodes],
+    discount: float,
+    name_map: Mapping[Any, str] | None = ...,
+) -> dict[Any, list[Any]]: ...
+def log_multitask_performance(
+    itr: int, batch: Any, discount: float, name_map: Mapping[Any, str] | None = None
+) -> Any:
+    """Record what `log_performance` does for each task, under the task's name.
+
+    An episode's task is its info `task_name`, else its `task_id` through `name_map` (unmapped:
+    `Task #id`), else `__unnamed_task__`. Each is read at the first step that has it, else from
+    `episode_infos`. `Average/` pools all episodes. `TaskAverage/` has the mean of each figure
+    over the tasks with episodes, and their total NumTrajs.
+
+    Args:
+        itr: Recorded as Iteration.
+        batch: As for `log_performance`. Agents are logged under `name/task/`.
+        discount: From 0 to 1.
+        name_map: From task id to name. A task in it without episodes gets NumTrajs 0 and NaN.
+
+    Returns:
+        What `log_performance` returns.
+    """
+    name_map = check_name_map(name_map)
+    returns = {}
+    for agent, episodes in _by_agent(batch, discount, with_tasks=True).items():
+        names, groups = _group_by_task(episodes, name_map)
+        table = _summarise(episodes, groups, len(names))
+        _record(itr, [_join(agent, name) for name in names], table)
+        _record(itr, [_join(agent, _POOLED)], _summarise_all(episodes))
+        _record(itr, [_join(agent, _BY_TASK)], _average_over_tasks(table))
+        returns[agent] = episodes.returns.tolist()
+    return returns if isinstance(batch, Mapping) else returns[""]
+
+
+def _by_agent(batch: Any, discount: Any, *, with_tasks: bool) -> dict[Any, EpisodeStatistics]:
+    """Checked statistics for each agent. A lone batch is that of the agent ""."""
+    discount = check_discount(discount)
+    measured = {}
+    for agent, episodes in (batch if isinstance(batch, Mapping) else {"": batch}).items():
+        if isinstance(episodes, TrajectoryBatch):
+            _warn_of_fragments(episodes)
+            episodes = measure(episodes, discount, with_tasks=with_tasks)
+        elif not isinstance(episodes, EpisodeStatistics):
+            where = f" under the key {agent!r}" if isinstance(batch, Mapping) else ""
+            raise TypeError(
+                "batch must be a TrajectoryBatch, the result of EpisodeTracker.update, or a "
+                f"mapping from agent name to either, but got a {type(episodes).__name__}{where}. "
+                "For path dicts, use TrajectoryBatch.from_trajectory_list."
+            )
+        elif episodes.discount != discount:
+            raise ValueError(
+                f"discount is {discount}, but these episodes were tracked with "
+                f"{episodes.discount}. Give the EpisodeTracker and the log the same one."
+            )
+        measured[agent] = episodes
+    return measured
+
+
+def _warn_of_fragments(batch: TrajectoryBatch) -> None:
+    # Only a sampler's batches are sure to mark their endings.
+    if batch.provenance is None or id(batch.env_spec) in _warned or not fragments(batch).any():
+        return
+    _warned[id(batch.env_spec)] = batch.env_spec
+    warnings.warn(
+        "This batch holds fragments of episodes, and each is logged as if it were whole, so "
+        "returns and lengths are wrong. Make one trajkit.performance.EpisodeTracker(discount), "
+        "and log tracker.update(batch) instead.",
+        stacklevel=4,
+    )
+
+
+def _group_by_task(
+    episodes: EpisodeStatistics, name_map: Mapping[Any, str]
+) -> tuple[list[str], np.ndarray]:
+    """The tasks' names, `name_map`'s first, and `[N]` indices into them."""
+    tasks = episodes.tasks(name_map)
+    names = list(dict.fromkeys([*map(as_text, name_map.values()), *sorted(set(tasks))]))
+    if taken := {_POOLED, _BY_TASK}.intersection(names):
+        raise ValueError(
+            f"A task is named {min(taken)!r}, which is where the averages go. Rename the task."
+        )
+    index = {name: position for position, name in enumerate(names)}
+    return names, np.fromiter(map(index.__getitem__, tasks), np.intp, len(tasks))
+
+
+def _summarise_all(episodes: EpisodeStatistics) -> dict[str, np.ndarray]:
+    return _summarise(episodes, np.zeros(len(episodes), np.intp), 1)
+
+
+def _summarise(
+    episodes: EpisodeStatistics, groups: np.ndarray, n_groups: int
+) -> dict[str, np.ndarray]:
+    """Each logged figure as `[n_groups]`, NaN for an empty group. Episode i is in `groups[i]`."""
+    counts = np.bincount(groups, minlength=n_groups)
+    filled = counts > 0
+    order = np.argsort(groups, kind="stable")
+    starts = (np.cumsum(counts) - counts)[filled]
+
+    def reduce(operation: np.ufunc, values: np.ndarray) -> np.ndarray:
+        """`[K, n_groups]` from `[N, K]`, or `[n_groups]` from `[N]`."""
+        reduced = np.full((n_groups, *values.shape[1:]), np.nan)
+        reduced[filled] = operation.reduceat(values[order], starts, dtype=np.float64)
+        return reduced.T
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        return reduce(np.add, values) / counts
+
+    average_return = mean(episodes.returns)
+    figures = {
+        "NumTrajs": counts,
+        "AverageDiscountedReturn": mean(episodes.discounted_returns),
+        "AverageReturn": average_return,
+        "StdReturn": np.sqrt(mean((episodes.returns - average_return.T[groups]) ** 2)),
+        "MaxReturn": reduce(np.maximum, episodes.returns),
+        "MinReturn": reduce(np.minimum, episodes.returns),
+        "TerminationRate": mean(episodes.terminated),
+        "AverageLength": mean(episodes.lengths),
+    }
+    if episodes.successes is not None:
+        figures["SuccessRate"] = mean(episodes.successes)
+    table = {}
+    for key, figure in figures.items():
+        if figure.ndim == 1:
+            table[key] = figure
+        else:
+            table.update({f"{key}_{component}": row for component, row in enumerate(figure)})
+    return table
+
+
+def _average_over_tasks(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    filled = table["NumTrajs"] > 0
+    means = {
+        key: figure[filled].mean(keepdims=True) if filled.any() else np.full(1, np.nan)
+        for key, figure in table.items()
+    }
+    return {**means, "NumTrajs": table["NumTrajs"].sum(keepdims=True)}
+
+
+def _join(*parts: Any) -> str:
+    return "/".join(str(part) for part in parts if part != "")
+
+
+def _record(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> None:
+    """Record position i of each figure under `prefixes[i]`."""
+    from dowel import tabular
+
+    for prefix, values in zip(prefixes, zip(*[figure.tolist() for figure in table.values()])):
+        with tabular.prefix(prefix and f"{prefix}/"):
+            tabular.record("Iteration", itr)
+            for key, value in zip(table, values):
+                tabular.record(key, value)

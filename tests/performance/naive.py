@@ -1,0 +1,47 @@
+"""The statistics, worked out one step at a time."""
+
+import statistics
+
+from trajkit import StepType
+
+
+def episodes(batch, discount):
+    """A dict of plain numbers for each trajectory."""
+    found = []
+    for path in batch.to_trajectory_list():
+        rewards = path["rewards"].tolist()
+        found.append(
+            {
+                "return": sum(rewards),
+                "discounted": sum(reward * discount**t for t, reward in enumerate(rewards)),
+                "length": len(rewards),
+                "terminated": bool(path["step_types"][-1] == StepType.TERMINAL),
+                "success": any(path["env_infos"].get("success", [])),
+            }
+        )
+    return found
+
+
+def figures(episodes):
+    def mean(key):
+        return statistics.fmean(episode[key] for episode in episodes)
+
+    returns = [episode["return"] for episode in episodes]
+    return {
+        "NumTrajs": len(episodes),
+        "AverageDiscountedReturn": mean("discounted"),
+        "AverageReturn": mean("return"),
+        "StdReturn": statistics.pstdev(returns),
+        "MaxReturn": max(returns),
+        "MinReturn": min(returns),
+        "TerminationRate": mean("terminated"),
+        "AverageLength": mean("length"),
+        "SuccessRate": mean("success"),
+    }
+
+
+def under(prefix, row):
+    """The part of a logged row that is under `prefix/`, less its Iteration."""
+    part = {key.rpartition("/")[2]: row[key] for key in row if key.rpartition("/")[0] == prefix}
+    del part["Iteration"]
+    return part

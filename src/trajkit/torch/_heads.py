@@ -4,6 +4,7 @@ Each has two halves: `act` samples, in numpy, which is several times quicker tha
 few rows; an instance gives the learner differentiable log-probabilities and entropies.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -120,15 +121,18 @@ class Gaussian:
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Actions, the mean if there is no `rng`, and their infos."""
         _check_gaussian(mean.shape, log_std.shape, space.shape)
-        if rng is None:
-            noise = np.zeros_like(mean)
-        else:
-            noise = rng.standard_normal(mean.shape).astype(mean.dtype)
-        in_full = np.empty_like(mean)
+        in_full = np.empty(mean.shape, mean.dtype)
         in_full[...] = log_std
+        if rng is None:
+            noise = np.zeros_like(in_full)
+        else:
+            precision: Any = np.float64 if mean.itemsize == 8 else np.float32
+            noise = rng.standard_normal(mean.shape, precision)
         actions = (mean + np.exp(in_full) * noise).astype(space.dtype, copy=False)
-        terms = (-0.5 * noise * noise - in_full).reshape(len(mean), -1)
-        log_prob = terms.sum(1) - terms.shape[1] * _LOG_ROOT_TWO_PI
+        terms = (0.5 * noise * noise + in_full).reshape(len(mean), -1)
+        # A product with a vector sums short rows several times as fast as sum(1) does.
+        minus_ones = _minus_ones(terms.shape[1], terms.dtype)
+        log_prob = terms.dot(minus_ones) - terms.shape[1] * _LOG_ROOT_TWO_PI
         return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
 
     def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
@@ -147,6 +151,11 @@ class Gaussian:
         distance = (self._mean - other._mean) * torch.exp(-other._log_std)
         terms = 0.5 * (torch.expm1(2 * log_ratio) + distance.square()) - log_ratio
         return _sum_last(terms, self._n_axes)
+
+
+@functools.cache
+def _minus_ones(size: int, dtype: np.dtype) -> np.ndarray:
+    return np.full(size, -1, dtype)
 
 
 def _sum_last(values: torch.Tensor, n_axes: int) -> torch.Tensor:

@@ -119,18 +119,19 @@ class TorchPolicy(SingleActionMixin):
                 choices = self._require_choices()
                 log_probs = _arrays(choices.by_part(outputs["logits"]).log_softmax(-1))
                 actions, added = Categorical.act(infos["logits"], log_probs, choices, rng)
+                rule = "logits must be finite or -inf, and not all -inf"
             else:
                 self._require_gaussian(infos)
                 actions, added = Gaussian.act(infos["mean"], infos["log_std"], self._space, rng)
-                _check_finite(actions, live, "mean and log_std must be finite")
+                rule = "mean and log_std must be finite"
             if actions.shape != (n_lanes, *self._space.shape):
                 raise ValueError(
                     f"The module must give one distribution for each of {n_lanes} lanes, but its "
                     f"outputs have the shapes {_shapes(outputs)}"
                 )
-            _check_finite(
-                added["log_prob"], live, "logits must be finite or -inf, and not all -inf"
-            )
+            _check_finite(added["log_prob"], live, rule)
+            if self._is_continuous:
+                _check_finite(actions, live, rule)
             infos.update(added)
         if self._memory is not None:
             self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
@@ -213,6 +214,7 @@ class TorchPolicy(SingleActionMixin):
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         """Note the executed actions and their rewards, as the next step's previous ones."""
         if self._memory is not None and self._memory.initial.keys() != {"state"}:
+            rewards = np.asarray(rewards, np.float64)
             self._memory.keep(len(rewards), prev_action=actions, prev_reward=rewards)
 
     def get_state(self) -> dict[str, Columns] | None:
@@ -274,16 +276,13 @@ class TorchPolicy(SingleActionMixin):
             device, dtype = None if anchor.is_cpu else anchor.device, anchor.dtype
         memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
         keywords = tensors(memory, device, dtype) if memory else memory
-        # module.eval() and module.train() would take longer than a small network does.
-        training = [flags for flags in map(vars, self._layers) if flags.get("training")]
-        for flags in training:
-            flags["training"] = False
+        training = [layer for layer in self._layers if layer.training]
+        _set_training(training, False)
         try:
             with torch.set_grad_enabled(False):
                 outputs = self._module(tensors(observations, device, dtype), **keywords)
         finally:
-            for flags in training:
-                flags["training"] = True
+            _set_training(training, True)
         return self._named(outputs, stepping=True), memory
 
     def _named(self, outputs: Any, stepping: bool = False) -> dict[str, Any]:
@@ -335,11 +334,24 @@ def _first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None
     return None
 
 
+def _set_training(layers: list[torch.nn.Module], training: bool) -> None:
+    """`module.train` and even `setattr` would take longer than a small network does."""
+    for layer in layers:
+        if "training" in layer.__dict__:
+            layer.__dict__["training"] = training
+        else:  # TorchScript keeps it elsewhere
+            layer.training = training
+
+
 def _arrays(value: Any) -> Columns:
     try:
-        return value.numpy()
-    except (AttributeError, RuntimeError, TypeError):  # nested, a parameter, or not on the CPU
-        return columns.snapshot(value)
+        if value.requires_grad:  # a parameter, which the next update will change
+            return value.detach().numpy().copy()
+        if value.is_cpu:
+            return value.numpy()
+    except (AttributeError, RuntimeError, TypeError):  # nested, or not what numpy can view
+        pass
+    return columns.snapshot(value)
 
 
 def _shapes(value: Any) -> Any:
@@ -352,7 +364,7 @@ def _is_extra_state(name: str) -> bool:
 
 def _check_finite(values: np.ndarray, live: np.ndarray | None, rule: str) -> None:
     finite = np.isfinite(values)
-    if not finite.all():
+    if np.count_nonzero(finite) < finite.size:  # quicker than all()
         bad = ~finite.reshape(len(values), -1).all(1) & (True if live is None else live)
         if bad.any():
             raise ValueError(

@@ -1,0 +1,4 @@
+import importlib.util
+
+if importlib.util.find_spec("torch") is None:
+    collect_ignore_glob = ["*.py"]

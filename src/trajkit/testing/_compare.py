@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import TimeStepBatch, TrajectoryBatch
+from trajkit.data import StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.data._trajectory_batch import STEP_FIELDS
 
@@ -78,7 +78,11 @@ def differences(
                 compare(field, (*path, index), *pair)
         elif len(rows := _different_rows(got, wanted, rtol, atol)):
             more = f" ({len(rows)} rows differ)" if len(rows) > 1 else ""
-            values = _first_difference(got[rows[0]], wanted[rows[0]], rtol, atol)
+            both = got[rows[0]], wanted[rows[0]]
+            if field == "step_types":
+                values = f": got {StepType(both[0]).name}, expected {StepType(both[1]).name}"
+            else:
+                values = _both_values(*both, rtol, atol)
             found.append(f"{name} at {_place(expected, field, rows[0])}{values}{more}")
         elif dtypes and got.dtype != wanted.dtype:
             found.append(f"{name}: got dtype {got.dtype}, expected {wanted.dtype}")
@@ -86,6 +90,21 @@ def differences(
     for field in theirs:
         compare(field, (), ours[field], theirs[field])
     return found
+
+
+def first_difference(name: str, got: Any, wanted: Any, tolerance: float = 0.0) -> str | None:
+    """Where two values, or dicts and tuples of them, first differ. None if they do not."""
+    ours, theirs = dict(columns.leaves(got)), dict(columns.leaves(wanted))
+    for path in {**theirs, **ours}:
+        where = columns.path_name(name, path)
+        if path not in ours or path not in theirs:
+            return f"{where}: only one has it"
+        mine, other = np.asarray(ours[path])[None], np.asarray(theirs[path])[None]
+        if mine.shape != other.shape:
+            return f"{where}: got shape {mine.shape[1:]}, expected {other.shape[1:]}"
+        if len(_different_rows(mine, other, tolerance, tolerance)):
+            return where + _both_values(mine[0], other[0], tolerance, tolerance)
+    return None
 
 
 def _misaligned(actual: Any, expected: Any) -> str | None:
@@ -132,7 +151,7 @@ def _different_rows(got: np.ndarray, wanted: np.ndarray, rtol: float, atol: floa
     return np.flatnonzero([not same for same in map(columns.equal, got, wanted)])
 
 
-def _first_difference(got: Any, wanted: Any, rtol: float, atol: float) -> str:
+def _both_values(got: Any, wanted: Any, rtol: float, atol: float) -> str:
     if _are_numbers(got, wanted) and got.shape == wanted.shape and got.ndim:
         index = tuple(np.argwhere(_mismatches(got, wanted, rtol, atol))[0].tolist())
         return f", element {list(index)}: got {got[index]}, expected {wanted[index]}"

@@ -1,90 +1,32 @@
-"""The pytest plugin. It is fixtures alone: no hooks, no options, nothing used automatically."""
+"""The pytest plugin. It offers fixtures: no options, and nothing that is used automatically."""
 
-from __future__ import annotations
-
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import inspect
+import types
+from collections.abc import Iterator
 
 import pytest
 
-from trajkit import testing
-from trajkit.data import EnvSpec, TrajectoryBatch
-
-if TYPE_CHECKING:
-    from trajkit.testing._log import PerformanceLog
+from trajkit.testing import _fixtures
 
 
-@pytest.fixture
-def env_spec() -> EnvSpec:
-    """Box observations of shape (4, 3, 2) and MultiDiscrete([2, 5]) actions.
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    """Offer the fixtures whose names are free. pytest calls this as it loads the plugin.
 
-    Override it to have the other fixtures use your own spaces.
+    Of two fixtures with one name, the later wins. A project's conftest and tests load after
+    trajkit, but its own plugins (`-p`, or an entry point) may load before.
     """
-    return testing.make_env_spec()
+    taken = {name for plugin in pluginmanager.get_plugins() for name in _fixture_names(plugin)}
+    offered = types.ModuleType(_fixtures.__name__)
+    for name in set(_fixture_names(_fixtures)) - taken:
+        setattr(offered, name, getattr(_fixtures, name))
+    pluginmanager.register(offered, "trajkit-fixtures")
 
 
-@pytest.fixture
-def traj_data(env_spec: EnvSpec) -> dict[str, Any]:
-    """Valid arguments for TrajectoryBatch, to corrupt one at a time."""
-    return testing.make_traj_data(env_spec=env_spec)
-
-
-@pytest.fixture
-def timestep_data(env_spec: EnvSpec) -> dict[str, Any]:
-    """Valid arguments for TimeStepBatch, to corrupt one at a time."""
-    return testing.make_timestep_data(env_spec=env_spec)
-
-
-@pytest.fixture
-def single_step_data(env_spec: EnvSpec) -> dict[str, Any]:
-    """Valid arguments for TimeStep, to corrupt one at a time."""
-    return testing.make_single_step_data(env_spec=env_spec)
-
-
-@pytest.fixture
-def trajectory_batch(env_spec: EnvSpec) -> TrajectoryBatch:
-    """Eight whole episodes of different lengths, which end in TERMINAL and TIMEOUT by turns."""
-    return testing.make_trajectory_batch(endings=["terminal", "timeout"] * 4, env_spec=env_spec)
-
-
-@pytest.fixture
-def make_trajectory_batch(env_spec: EnvSpec) -> Callable[..., TrajectoryBatch]:
-    """`trajkit.testing.make_trajectory_batch`, with the `env_spec` fixture as its default spec."""
-    default = env_spec
-
-    def make(
-        lengths: Any = None,
-        endings: Any = "terminal",
-        env_spec: EnvSpec | None = None,
-        *args: Any,
-        **options: Any,
-    ) -> TrajectoryBatch:
-        spec = default if env_spec is None else env_spec
-        return testing.make_trajectory_batch(lengths, endings, spec, *args, **options)
-
-    return make
-
-
-@pytest.fixture(params=testing.AWKWARD_CASES)
-def any_trajectory_batch(request: pytest.FixtureRequest) -> TrajectoryBatch:
-    """Runs the test once for each awkward case: timeouts, fragments, Dict spaces and so on."""
-    return testing.make_awkward_batch(request.param)
-
-
-@pytest.fixture
-def make_sampler() -> Iterator[Callable[..., Any]]:
-    """`trajkit.testing.make_sampler`. Its samplers are closed when the test ends."""
-    with contextlib.ExitStack() as samplers:
-        yield lambda *args, **options: samplers.enter_context(
-            testing.make_sampler(*args, **options)
-        )
-
-
-@pytest.fixture
-def performance_log(tmp_path_factory: pytest.TempPathFactory) -> Iterator[PerformanceLog]:
-    """dowel's logger as new, writing a CSV. `rows()` logs what is pending and reads it back."""
-    from trajkit.testing._log import isolated_log
-
-    with isolated_log(tmp_path_factory.mktemp("performance_log") / "progress.csv") as log:
-        yield log
+def _fixture_names(plugin: object) -> Iterator[str]:
+    for attribute in dir(plugin):
+        # Static look-ups run none of the plugin's code.
+        value = inspect.getattr_static(plugin, attribute, None)
+        if callable(value):
+            for key in ("_fixture_function_marker", "_pytestfixturefunction"):  # pytest 8.4; older
+                if marker := inspect.getattr_static(value, key, None):
+                    yield marker.name or attribute

@@ -7,6 +7,8 @@ drawn seed, so that they differ from row to row in even the smallest failing exa
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import cache
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,19 +27,19 @@ else:
 
 __all__ = ["env_specs", "infos", "spaces", "time_step_batches", "trajectory_batches"]
 
-_SHAPES = st.sampled_from([(1,), (3,), (), (2, 3)])
+_SHAPES = [(1,), (3,), (), (2, 3)]
 _KEYS = st.sampled_from(["a", "b", "c"])
 _REWARDS = st.floats(-100, 100, width=32, allow_subnormal=False)
+# Each takes two choices, of kind and of variant. Hypothesis prefers whichever takes fewest.
 _LEAF_SPACES = st.one_of(
-    st.builds(gymnasium_spaces.Discrete, st.integers(2, 6), start=st.sampled_from([0, 1, -2])),
-    st.builds(
-        lambda bounds, shape, dtype: gymnasium_spaces.Box(*bounds, shape, dtype),
-        st.sampled_from([(-1, 1), (-np.inf, np.inf), (1, np.inf)]),
-        _SHAPES,
-        st.sampled_from([np.float32, np.float64]),
+    st.sampled_from(list(product(range(2, 7), [0, 1, -2]))).map(
+        lambda pair: gymnasium_spaces.Discrete(pair[0], start=pair[1])
     ),
-    _SHAPES.map(lambda shape: gymnasium_spaces.Box(0, 255, shape, np.uint8)),
-    st.lists(st.integers(2, 4), min_size=1, max_size=3).map(gymnasium_spaces.MultiDiscrete),
+    st.sampled_from(list(product([1, -np.inf], [3, np.inf], _SHAPES, ["f4", "f8"]))).map(
+        lambda arguments: gymnasium_spaces.Box(*arguments)
+    ),
+    st.sampled_from(_SHAPES).map(lambda shape: gymnasium_spaces.Box(0, 255, shape, np.uint8)),
+    st.sampled_from([[2], [3, 2], [2, 4, 3]]).map(gymnasium_spaces.MultiDiscrete),
     st.integers(1, 3).map(gymnasium_spaces.MultiBinary),
 )
 _INFO_VALUES = (
@@ -50,6 +52,7 @@ _INFO_VALUES = (
 )
 
 
+@cache
 def spaces(max_depth: int = 2) -> st.SearchStrategy[Any]:
     """Gymnasium's Discrete, Box, MultiDiscrete and MultiBinary, alone or in Dicts and Tuples.
 

@@ -1,0 +1,276 @@
+"""check_env."""
+
+import contextlib
+import copy
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._infos import snapshot_info
+from trajkit.data._spec import check_count
+from trajkit.policies._simple import RandomPolicy
+from trajkit.testing._compare import first_difference
+from trajkit.testing._report import Doubt, Fault, Report, misfits, seed_generators
+
+_REPLAYED = 100  # steps in each of the runs that are compared
+
+
+def check_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
+    """Play random actions in `env`, and raise one AssertionError with all the faults found.
+
+    It checks what `reset` and `step` return (shapes, dtypes, bounds, NaN), that the seed alone
+    decides an episode, and that copies and pickles behave alike and share nothing. What is allowed
+    but often a mistake, such as a reused buffer, gives a warning.
+
+    Args:
+        env: A Gymnasium or old gym env, which is reset and stepped; a constructor; or an id.
+        steps: How many to look at. Episodes that are longer are not seen to end.
+        seed: For the env and the actions.
+    """
+    __tracebackhide__ = True
+    env_report(env, steps, seed).conclude()
+
+
+def env_report(source: Any, steps: int, seed: int) -> Report:
+    """The result of each of `check_env`'s checks."""
+    steps, seed = check_count("steps", steps), check_count("seed", seed, 0)
+    with contextlib.ExitStack() as opened:
+        checks = _Checks(source, steps, seed, opened)
+        unwrapped = getattr(checks.env, "unwrapped", checks.env)
+        report = Report(source if isinstance(source, str) else type(unwrapped).__name__)
+        if report.run(checks.reset_and_step):
+            report.run(checks.observations, checks.rewards, checks.endings, checks.actions)
+            report.run(checks.buffers, checks.seeding)
+            if report.results[-1].status != "failed":  # or no two runs would agree
+                report.run(checks.copying, checks.pickling)
+    return report
+
+
+class _Event(NamedTuple):
+    """What one call of `reset` (step 0) or `step` gave."""
+
+    episode: int
+    step: int
+    values: dict[str, Any]
+    original: dict[str, Any]  # the env's own objects, which it may have changed since
+
+    def __str__(self) -> str:
+        call = f"step {self.step - 1}" if self.step else "the reset"
+        return f"{call} of episode {self.episode}"
+
+
+class _Checks:
+    def __init__(self, source: Any, steps: int, seed: int, opened: contextlib.ExitStack) -> None:
+        self._source, self._steps, self._seed, self._opened = source, steps, seed, opened
+        self._is_instance = hasattr(source, "step") and not isinstance(source, type)
+        if not (self._is_instance or isinstance(source, str) or callable(source)):
+            raise TypeError(f"Expected an env, a constructor or an id, but got {source!r}")
+        self.env = source if self._is_instance else self._another()
+        if hasattr(self.env, "num_envs") or hasattr(self.env, "possible_agents"):
+            raise TypeError(
+                f"check_env takes one env with one agent, but got a {type(self.env).__name__}"
+            )
+        self._events: list[_Event] = []
+
+    def reset_and_step(self) -> None:
+        for name in ("observation_space", "action_space"):
+            if not hasattr(getattr(self.env, name, None), "sample"):
+                raise Fault(f"{name} must be a space, but is {getattr(self.env, name, None)!r}")
+        self._events = list(_play(self.env, self._seed, self._steps))
+
+    def observations(self) -> None:
+        found: dict[str, str] = {}
+        for event in self._events:
+            observation = event.values["observation"]
+            for kind, problem in misfits("observation", self.env.observation_space, observation):
+                found.setdefault(kind, f"at {event}, {problem}")
+        if found:
+            raise Fault("; ".join(found.values()))
+
+    def rewards(self) -> None:
+        stepped = [event for event in self._events if event.step]
+        for event in stepped:
+            given = event.values["reward"]
+            reward = np.asarray(given)
+            if reward.dtype.kind not in "biuf" or reward.ndim > 1 or not np.isfinite(reward).all():
+                raise Fault(f"at {event}, the reward must be a finite number, but is {given!r}")
+            if reward.shape != (shape := np.shape(stepped[0].values["reward"])):
+                raise Fault(
+                    f"at {event}, the reward has shape {reward.shape}, not {shape} as before"
+                )
+        if shape == (1,):
+            raise Doubt("rewards have shape (1,), so a batch's will be [S, 1]. Return a float.")
+
+    def endings(self) -> None:
+        for event, flag in itertools.product(self._events, ("terminated", "truncated")):
+            if event.step and not isinstance(event.values[flag], bool | np.bool_):
+                raise Fault(f"at {event}, {flag} must be a bool, but is {event.values[flag]!r}")
+        ends = [e for e in self._events if e.values.get("terminated") or e.values.get("truncated")]
+        limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+        # Short episodes of one length are usual: bandits, and games of a few moves.
+        same_length = len(ends) > 2 and len({end.step for end in ends}) == 1 and ends[0].step >= 10
+        if same_length and all(end.values["terminated"] for end in ends):
+            raise Doubt(
+                f"all {len(ends)} episodes terminated after exactly {ends[0].step} steps. If that "
+                "is a time limit, report it as truncated, or learners will not bootstrap."
+            )
+        if not ends and limit is None:
+            raise Doubt(
+                f"no episode ended in {self._steps} steps, and no limit is registered. If none "
+                "ever ends, give samplers a max_episode_length."
+            )
+
+    def actions(self) -> None:
+        for event in self._events:
+            if event.step and not columns.equal(event.values["action"], event.original["action"]):
+                raise Fault(f"the action given at {event} was changed in place. Copy it first.")
+
+    def buffers(self) -> None:
+        for event, name in itertools.product(self._events, ("observation", "info")):
+            then, now = (_plain(part[name]) for part in (event.values, event.original))
+            if not columns.equal(then, now):
+                raise Doubt(
+                    f"the {name} from {event} changed afterwards. trajkit copies it in time, but "
+                    "other code that keeps it will not. Return a new one from each call."
+                )
+
+    def seeding(self) -> None:
+        # The first run is the env's first use, so what outlasts a reset shows too.
+        first = self._events[: len(again := self._replay(self.env))]
+        if difference := _difference(again, first):
+            raise Fault(
+                f"two runs from reset(seed={self._seed}) differ at {difference}. Either the seed "
+                "is not used (call super().reset(seed=seed) and draw from self.np_random), or "
+                "reset leaves some state from the episode before."
+            )
+        if difference := _difference(self._replay(self.env, global_seed=1), first):
+            raise Fault(
+                f"it draws from a global generator: with another state of those, runs from one "
+                f"seed differ at {difference}. Draw from self.np_random."
+            )
+        starts = [snapshot_info(_reset(self.env, self._seed + n)[0]) for n in range(8)]
+        later = [snapshot_info(_reset(self.env, None)[0]) for _ in range(32)]
+        varied = sum(not columns.equal(start, starts[0]) for start in starts) > len(starts) / 2
+        if varied and all(columns.equal(start, later[0]) for start in later):
+            raise Fault(
+                "every reset() without a seed starts the same episode, though seeds give "
+                "different ones. Reseed only when a seed is given."
+            )
+
+    def copying(self) -> None:
+        """Two lanes, made as a sampler makes them, and stepped by turns."""
+        twin = self._another()
+        if difference := _difference(self._replay(twin), self._events):
+            raise Fault(f"a second env differs from the first, under one seed, at {difference}")
+        count = min(self._steps, _REPLAYED)
+        other = _play(self._another(), self._seed + 1, count)
+        by_turns = [event for event, _ in zip(_play(twin, self._seed, count), other)]
+        if difference := _difference(by_turns, self._events):
+            raise Fault(
+                f"stepping one env changes another, at {difference}. They share state, perhaps in "
+                "a class attribute or a global."
+            )
+
+    def pickling(self) -> None:
+        import cloudpickle
+
+        # Made from an id or a constructor, the env itself need never travel.
+        problem = Fault if self._is_instance else Doubt
+        advice = "Give samplers its constructor or its id, not an instance."
+        try:
+            restored = self._own(cloudpickle.loads(cloudpickle.dumps(self.env)))
+        except Exception as error:
+            raise problem(f"it cannot be pickled ({error}). {advice}") from error
+        if difference := _difference(self._replay(restored), self._events):
+            raise problem(f"an unpickled env differs, under one seed, at {difference}. {advice}")
+
+    def _replay(self, env: Any, global_seed: int = 0) -> list[_Event]:
+        return list(_play(env, self._seed, min(self._steps, _REPLAYED), global_seed))
+
+    def _another(self) -> Any:
+        if isinstance(self._source, str):
+            from trajkit.envs._make import make_env
+
+            return self._own(make_env(self._source))
+        return self._own(copy.deepcopy(self._source) if self._is_instance else self._source())
+
+    def _own(self, env: Any) -> Any:
+        if hasattr(env, "close"):
+            self._opened.callback(env.close)
+        return env
+
+
+def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Event]:
+    """Only the first reset is seeded, as in a sampler."""
+    seed_generators(global_seed)
+    policy = RandomPolicy(copy.deepcopy(env.action_space), seed)
+    episode, step = 0, 0
+    for _ in range(steps):
+        if not step:
+            given = dict(zip(("observation", "info"), _reset(env, None if episode else seed)))
+            yield _Event(episode, 0, snapshot_info(given), given)
+        action = policy.get_action(None)[0]
+        chosen = copy.deepcopy(action)
+        given = {**_step(env, action), "action": action}
+        step += 1
+        yield _Event(episode, step, {**snapshot_info(given), "action": chosen}, given)
+        if np.any(given["terminated"]) or np.any(given["truncated"]):
+            episode, step = episode + 1, 0
+
+
+def _reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+    if _is_old_gym(env):
+        if seed is not None and hasattr(env, "seed"):
+            env.seed(seed)
+        return env.reset(), {}
+    result = env.reset(seed=seed)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        raise Fault(f"reset must return (observation, info dict), but returned {result!r}")
+    return result
+
+
+def _is_old_gym(env: Any) -> bool:
+    import gymnasium
+
+    parameters = inspect.signature(env.reset).parameters.values()
+    takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
+    return not takes_seed and not isinstance(env, gymnasium.Env)
+
+
+def _step(env: Any, action: Any) -> dict[str, Any]:
+    result = env.step(action)
+    if not (
+        isinstance(result, tuple) and len(result) in (4, 5) and isinstance(result[-1], Mapping)
+    ):
+        raise Fault(
+            "step must return (observation, reward, terminated, truncated, info dict), but "
+            f"returned {result!r}"
+        )
+    if len(result) == 4:
+        observation, reward, done, info = result
+        truncated = bool(done and info.get("TimeLimit.truncated"))
+        result = observation, reward, False if truncated else done, truncated, info
+    return dict(zip(("observation", "reward", "terminated", "truncated", "info"), result))
+
+
+def _plain(value: Any) -> dict[Any, Any]:
+    """The numbers, text and arrays in `value`. Copies of other objects need not be equal."""
+    kinds = np.ndarray, np.generic, int, float, str
+    return {
+        path: leaf
+        for path, leaf in columns.leaves(value)
+        if isinstance(leaf, kinds) and getattr(leaf, "dtype", None) != np.dtype(object)
+    }
+
+
+def _difference(got: list[_Event], wanted: list[_Event]) -> str | None:
+    """Where two runs part. Infos are left out, since they may hold timings."""
+    for ours, theirs in zip(got, wanted):
+        for name in ("observation", "reward", "terminated", "truncated"):
+            if found := first_difference(name, ours.values.get(name), theirs.values.get(name)):
+                return f"{theirs} ({found})"
+    return None

@@ -1,0 +1,11 @@
+"""Replay buffers in which priorities, n-step returns, frame stacks and nested observations combine.
+
+One store keeps the steps and their observations (`_store`, `_pool`, `_links`). The buffers only
+choose which steps to read.
+"""
+
+from trajkit.replay._buffer import ReplayBuffer
+from trajkit.replay._prioritized import PrioritizedReplayBuffer
+from trajkit.replay._samples import ReplaySample, SequenceSample
+
+__all__ = ["PrioritizedReplayBuffer", "ReplayBuffer", "ReplaySample", "SequenceSample"]

@@ -1,0 +1,76 @@
+"""Either kind of batch, in the one form that the store takes."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import TimeStepBatch, TrajectoryBatch, _history
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.replay import _layout
+from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, START_STEP
+
+
+class Incoming:
+    """N trajectories of S steps. Each row of a TimeStepBatch is a trajectory.
+
+    Attributes:
+        steps: The `[S, ...]` columns to keep, but for the observations.
+        observations: `[S, ...]`.
+        first_observations: `[N, ...]`.
+        last_observations: `[N, ...]`.
+        earlier: `[N, frame_stack - 1, ...]` observations, if the batch's history has so many.
+        plan: `[PLAN_ROWS, N]`, as `_links` describes, with lengths and provenance filled in.
+    """
+
+    def __init__(
+        self,
+        batch: TrajectoryBatch | TimeStepBatch,
+        frame_stack: int,
+        env_keys: tuple[Any, ...],
+        agent_keys: tuple[Any, ...],
+        keep_prev: bool,
+    ) -> None:
+        self.batch: Any = batch
+        self.steps = {
+            "actions": batch.actions,
+            "rewards": _layout.as_rewards(batch.rewards),
+            "step_types": batch.step_types,
+            "env_infos": _layout.choose(batch.env_infos, env_keys) if env_keys else {},
+            "agent_infos": _layout.choose(batch.agent_infos, agent_keys) if agent_keys else {},
+        }
+        self.observations = self.first_observations = batch.observations
+        self.earlier: Columns | None = None
+        self.plan = plan = np.zeros((PLAN_ROWS, len(batch)), np.int64)
+        if isinstance(batch, TimeStepBatch):
+            if frame_stack > 1 or keep_prev:
+                option = "keep_prev=True" if keep_prev else f"frame_stack={frame_stack}"
+                raise ValueError(
+                    f"A buffer with {option} needs to know what came before each step, which a "
+                    "TimeStepBatch does not say. Add the TrajectoryBatch instead."
+                )
+            self.last_observations = batch.next_observations
+            plan[LENGTH], plan[START_STEP] = 1, NONE
+            return
+
+        self.last_observations = batch.last_observations
+        plan[LENGTH] = batch.lengths
+        if plan.shape[1] < len(batch.rewards):
+            self.first_observations = columns.take(batch.observations, batch._starts)
+        if batch.provenance is None:
+            plan[START_STEP] = NONE
+        else:
+            plan[EPISODE_ID] = batch.provenance["episode_id"]
+            plan[START_STEP] = np.maximum(batch.provenance["start_step"], NONE, dtype=np.int64)
+        if keep_prev:
+            self.steps["prev_actions"] = batch.prev_actions
+            self.steps["prev_rewards"] = _layout.as_rewards(batch.prev_rewards)
+        if frame_stack > 1:
+            earlier = (batch.history or {}).get("observations")
+            if earlier is not None and _history.n_frames(earlier) >= frame_stack - 1:
+                self.earlier = columns.take(earlier, np.s_[:, 1 - frame_stack :])
+
+    def all_observations(self) -> list[Columns]:
+        """Columns that show the layout of each kind of observation here."""
+        kinds = [self.observations, self.last_observations]
+        return kinds if self.earlier is None else [*kinds, columns.take(self.earlier, np.s_[:, 0])]

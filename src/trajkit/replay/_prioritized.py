@@ -1,0 +1,169 @@
+"""PrioritizedReplayBuffer. Stored pickles name this module, so the class stays here."""
+
+import numbers
+import pickle
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import EnvSpec
+from trajkit.replay import _format
+from trajkit.replay._buffer import ReplayBuffer, check_fraction
+from trajkit.replay._sum_tree import SumTree
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """Samples each step with a probability P in proportion to its `priority ** alpha`.
+
+    New steps enter at the highest priority that any has had, at first 1. A priority of 0 keeps a
+    step from being chosen, unless `alpha` is 0. A sample's weights are `P ** -beta`, divided by the
+    greatest in that sample. See Schaul et al., "Prioritized Experience Replay" (2016).
+
+    Args:
+        alpha: 0 is uniform, and 1 is in proportion to the priorities.
+        beta: From 0, for no correction, to 1; or a function of `total_steps` that gives that, such
+            as `trajkit.policies.LinearSchedule`.
+
+    The other arguments are those of `ReplayBuffer`.
+    """
+
+    _KIND = "prioritized"
+    _OWN = (*ReplayBuffer._OWN, "_alpha", "_beta", "_tree", "_top", "_entered")
+
+    def __init__(
+        self,
+        env_spec: EnvSpec,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        discount: float = 0.99,
+        frame_stack: int = 1,
+        env_infos: Iterable[Any] = (),
+        agent_infos: Iterable[Any] = (),
+        keep_prev: bool = False,
+        seed: int | None = None,
+        alpha: float = 0.6,
+        beta: float | Callable[[int], float] = 0.4,
+    ) -> None:
+        super().__init__(
+            env_spec,
+            capacity,
+            n_step=n_step,
+            discount=discount,
+            frame_stack=frame_stack,
+            env_infos=env_infos,
+            agent_infos=agent_infos,
+            keep_prev=keep_prev,
+            seed=seed,
+        )
+        self._start_priorities(alpha, beta)
+
+    @property
+    def alpha(self) -> float:
+        """The exponent of the priorities."""
+        return self._alpha
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the weights, now. It can be set, to a number or a schedule."""
+        if not callable(self._beta):
+            return self._beta
+        steps = self.total_steps
+        return check_fraction(f"beta({steps})", self._beta(steps))
+
+    @beta.setter
+    def beta(self, beta: float | Callable[[int], float]) -> None:
+        self._beta = beta if callable(beta) else check_fraction("beta", beta)
+
+    def _start_priorities(self, alpha: Any, beta: Any) -> None:
+        is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
+        if not is_number or not 0 <= alpha <= sys.float_info.max:
+            raise ValueError(f"alpha must be a finite number of at least 0, but got {alpha!r}")
+        self._alpha = float(alpha)
+        self.beta = beta
+        self._tree = SumTree(self.capacity)  # of masses: priority ** alpha
+        self._top = 1.0  # the greatest mass so far
+        self._entered = 0  # the steps from this id on are not in the tree yet
+
+    @property
+    def _greatest_mass(self) -> float:
+        """The most that every step could have without the sum overflowing."""
+        return sys.float_info.max / (2 * self.capacity)
+
+    def _enter_new_steps(self) -> None:
+        """Call before using the tree. Leaving this until then keeps frequent small adds cheap."""
+        store = self._store
+        if self._entered < store.added:
+            slots = np.arange(max(self._entered, store.oldest), store.added) % store.capacity
+            self._tree.set(slots, np.full(len(slots), self._top))
+            self._entered = store.added
+
+    def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        self._enter_new_steps()
+        tree, oldest, beta = self._tree, self._store.oldest, self.beta
+        if not tree.total:
+            raise ValueError(
+                "Cannot sample: every step's priority is 0. Add a small number to the priorities."
+            )
+        slots = tree.find(self._rng.random(count))
+        masses = tree.masses.take(slots)
+        return oldest + (slots - oldest) % self.capacity, (masses.min() / masses) ** beta
+
+    def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        with np.errstate(over="ignore", under="ignore"):
+            masses = priorities**self._alpha
+        top = masses.max()
+        if top > self._greatest_mass:
+            raise ValueError(
+                f"priorities must be small enough to sum, but {priorities.max()} ** alpha is not"
+            )
+        self._enter_new_steps()
+        oldest = self._store.oldest
+        if ids.min() < oldest:
+            current = ids >= oldest
+            ids, masses = ids[current], masses[current]
+            top = masses.max(initial=0)
+        self._top = max(self._top, float(top))
+        self._tree.set(ids % self.capacity, masses)
+
+    def _options(self) -> dict[str, Any]:
+        return {**super()._options(), "alpha": self._alpha, "beta": self._beta}
+
+    def _state(self) -> dict[str, Any]:
+        with self._lock:
+            self._enter_new_steps()
+            masses = self._tree.masses[_format.slots_by_age(self._store)]
+            return {**super()._state(), "priorities": {"masses": masses, "top_mass": self._top}}
+
+    def _restore(self, env_spec: EnvSpec, state: dict[str, Any]) -> None:
+        super()._restore(env_spec, state)
+        self._start_priorities(**_format.read_options(state, _format.PRIORITY_OPTIONS))
+        masses, self._top = _format.read_priorities(state, len(self), self._greatest_mass)
+        self._tree.set(_format.slots_by_age(self._store), masses)
+        self._entered = self._store.added
+
+    def __getstate__(self) -> dict[str, Any]:
+        pickled = super().__getstate__()
+        options = pickled["state"]["options"]
+        try:
+            pickle.dumps(options["beta"])
+        except (pickle.PicklingError, AttributeError):  # a lambda or a local function
+            options["beta"] = _ByValue(options["beta"])
+        return pickled
+
+
+class _ByValue:
+    """Pickles a function's code, and unpickles as the function."""
+
+    def __init__(self, function: Callable[[int], float]) -> None:
+        self.function = function
+
+    def __call__(self, total_steps: int) -> float:
+        return self.function(total_steps)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return pickle.loads, (cloudpickle.dumps(self.function),)

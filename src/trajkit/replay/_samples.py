@@ -1,0 +1,94 @@
+"""What replay buffers give. The arrays are copies, which the caller may change."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from trajkit.data._columns import Columns
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class ReplaySample:
+    """B steps, each with the window of up to `n_step` steps that it starts.
+
+    The target is `rewards + discounts * value(next_observations)`, however the window ends.
+    `rewards`, `discounts` and `weights` are float32 if the stored rewards are, and else float64.
+
+    Attributes:
+        observations: `[B, ...]`, or `[B, frame_stack, ...]`, oldest first.
+        actions: `[B, ...]`.
+        rewards: `[B]` or `[B, K]`, the discounted sum over the window.
+        next_observations: What followed the window's last step, shaped like `observations`.
+        terminals: bool `[B]`, whether the window ends in TERMINAL.
+        discounts: `[B]`, `discount ** steps in the window`, or 0 after TERMINAL.
+        weights: `[B]` importance weights, of which the greatest is 1.
+        indices: `[B]` ids for `update_priorities`.
+        env_infos: The chosen `[B, ...]` columns, of the window's first step.
+        agent_infos: Likewise.
+    """
+
+    observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    next_observations: Columns
+    terminals: np.ndarray
+    discounts: np.ndarray
+    weights: np.ndarray
+    indices: np.ndarray
+    env_infos: dict[Any, Any]
+    agent_infos: dict[Any, Any]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __repr__(self) -> str:
+        return f"ReplaySample({len(self)} steps)"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class SequenceSample:
+    """B runs of consecutive steps, as `[B, T, ...]` columns with `T = burn_in + length`.
+
+    Each run starts in column 0, and is followed by zeros. Every step is a one-step transition,
+    whatever the buffer's `n_step`.
+
+    Attributes:
+        observations: `[B, T, ...]`, or `[B, T, frame_stack, ...]`.
+        actions: `[B, T, ...]`.
+        rewards: `[B, T]` or `[B, T, K]`.
+        next_observations: What followed each step, shaped like `observations`.
+        terminals: bool `[B, T]`, the TERMINAL steps.
+        discounts: `[B, T]`, the discount, or 0 at TERMINAL steps and padding.
+        valids: bool `[B, T]`, the real steps.
+        loss_mask: bool `[B, T]`, the real steps that are not burn-in.
+        initial_state: `[B, ...]`, `agent_infos["state"]` in column 0. None if that is not kept.
+        prev_actions: `[B, T, ...]`, the action before each step. None without `keep_prev`.
+        prev_rewards: The reward before each step. None without `keep_prev`.
+        weights: `[B]` importance weights, of which the greatest is 1.
+        indices: `[B]` ids for `update_priorities`, those of each run's first step after burn-in.
+        env_infos: The chosen `[B, T, ...]` columns.
+        agent_infos: Likewise.
+    """
+
+    observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    next_observations: Columns
+    terminals: np.ndarray
+    discounts: np.ndarray
+    valids: np.ndarray
+    loss_mask: np.ndarray
+    initial_state: Columns | None
+    prev_actions: Columns | None
+    prev_rewards: np.ndarray | None
+    weights: np.ndarray
+    indices: np.ndarray
+    env_infos: dict[Any, Any]
+    agent_infos: dict[Any, Any]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __repr__(self) -> str:
+        return f"SequenceSample({len(self)} sequences of up to {self.valids.shape[1]} steps)"

@@ -1,0 +1,79 @@
+"""A sum tree: choosing slots in proportion to their masses."""
+
+import numpy as np
+
+from trajkit._jit import kernel
+
+_FAN_BITS = 3
+_FAN = 2**_FAN_BITS  # children a node: the float64s in a cache line
+
+
+class SumTree:
+    """`size` masses, at first 0, under levels of sums.
+
+    A sum is always made afresh from its children, never adjusted by a difference. So no error
+    accumulates, and the tree depends on the masses alone and not on how they came to be.
+    """
+
+    def __init__(self, size: int) -> None:
+        widths = [-(-size // _FAN) * _FAN]
+        while widths[-1] > _FAN:
+            widths.append(-(-widths[-1] // _FAN**2) * _FAN)
+        # Where each level starts, from the leaves up. The root is last.
+        self._levels = np.cumsum([0, *widths], dtype=np.int64)
+        nodes = np.zeros(self._levels[-1] + 1 + _FAN)
+        aligned = -nodes.ctypes.data // nodes.itemsize % _FAN
+        self._nodes = nodes[aligned : aligned + self._levels[-1] + 1]
+        self.masses = self._nodes[:size]
+
+    @property
+    def total(self) -> float:
+        """The sum of all masses."""
+        return self._nodes.item(-1)
+
+    def set(self, slots: np.ndarray, masses: np.ndarray) -> None:
+        """Set the float64 masses of int64 slots. Where a slot repeats, the last one counts."""
+        _set(self._nodes, self._levels, slots, masses)
+
+    def find(self, fractions: np.ndarray) -> np.ndarray:
+        """The slot at each of these fractions of a positive total. Never one of mass 0."""
+        slots = np.zeros(len(fractions), np.int64)
+        _find(self._nodes, self._levels, fractions * self.total, slots)
+        return slots
+
+
+# Both kernels go level by level, so that the cache misses of different slots overlap.
+
+
+@kernel
+def _set(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, masses: np.ndarray) -> None:
+    for index in range(len(slots)):
+        nodes[slots[index]] = masses[index]
+    for level in range(1, len(levels)):
+        done = -1
+        for slot in slots:
+            parent = slot >> (_FAN_BITS * level)
+            if parent != done:
+                first, total = levels[level - 1] + parent * _FAN, 0.0
+                for child in range(_FAN):
+                    total += nodes[np.uint64(first + child)]
+                nodes[levels[level] + parent] = total
+                done = parent
+
+
+@kernel
+def _find(nodes: np.ndarray, levels: np.ndarray, rests: np.ndarray, slots: np.ndarray) -> None:
+    for level in range(len(levels) - 2, -1, -1):
+        for index in range(len(slots)):
+            first, rest = levels[level] + slots[index] * _FAN, rests[index]
+            # The last child with mass that starts at or before `rest`. If rounding has put `rest`
+            # past the end, that is still one with mass.
+            chosen, chosen_start, start = 0, 0.0, 0.0
+            for child in range(_FAN):
+                mass = nodes[np.uint64(first + child)]
+                reached = (mass > 0) & (start <= rest)
+                chosen = child if reached else chosen
+                chosen_start = start if reached else chosen_start
+                start += mass
+            slots[index] = slots[index] * _FAN + chosen
+            rests[index] = rest - chosen_start

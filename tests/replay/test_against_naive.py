@@ -1,0 +1,265 @@
+"""Random histories of adds, samples, updates and pickles, checked against a list of steps."""
+
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.replay.naive import NaiveBuffer
+from trajkit import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
+from trajkit.data import _columns as columns
+from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+
+BOX = spaces.Box(0, np.inf, (2,), np.float32)
+NESTED = spaces.Dict(
+    {"arm": spaces.Tuple([BOX, spaces.Discrete(10**6)]), "img": spaces.Box(0, 255, (3, 3), "u1")}
+)
+ALPHA, BETA, DISCOUNT = 0.5, 0.7, 0.9
+MOSTLY = st.sampled_from([True, True, True, False])
+
+
+class Lane:
+    """An episode as far as it has gone. Its first action and reward are the zeros before it."""
+
+    def __init__(self, episode_id, first):
+        self.episode_id, self.codes, self.actions = episode_id, [first], [0]
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, prioritized, n_step, frame_stack, nested):
+        super().__init__()
+        self.prioritized, self.n_step, self.frame_stack = prioritized, n_step, frame_stack
+        self.nested = nested
+        self.spec = EnvSpec(NESTED if nested else BOX, spaces.Discrete(10**6))
+        self.lanes, self.seen = {}, [0]
+        self.episode_ids, self.counter = itertools.count(), itertools.count(1)
+
+    @initialize(
+        capacity=st.sampled_from([11, 1, 2, 5, 30]),
+        vector_rewards=st.booleans(),
+        keep_prev=st.booleans(),
+        repetitive=st.booleans(),
+    )
+    def start(self, capacity, vector_rewards, keep_prev, repetitive):
+        self.vector_rewards, self.keep_prev = vector_rewards, keep_prev
+        self.rng = np.random.default_rng(capacity)
+        self.repetitive = repetitive
+        options = {"n_step": self.n_step, "discount": DISCOUNT, "frame_stack": self.frame_stack}
+        self.naive = NaiveBuffer(capacity, **options)
+        options |= {"env_infos": ["note"], "agent_infos": ["state"], "keep_prev": keep_prev}
+        if self.prioritized:
+            options |= {"alpha": ALPHA, "beta": BETA}
+        kind = PrioritizedReplayBuffer if self.prioritized else ReplayBuffer
+        self.buffer = kind(self.spec, capacity, seed=0, **options)
+
+    def new_code(self):
+        return int(self.rng.integers(1, 3)) if self.repetitive else next(self.counter)
+
+    def observations(self, codes, dtype):
+        codes = np.array(codes, np.int64)
+        box = np.stack([codes, 2 * codes], -1).astype(dtype)
+        if not self.nested:
+            return box
+        return {"arm": (box, codes), "img": np.multiply.outer(codes, np.ones((3, 3))).astype("u1")}
+
+    def rewards(self, actions):
+        return np.multiply.outer(actions, [0.5, -1] if self.vector_rewards else 0.25)
+
+    def fragment(self, index, length, ending, with_history, note, dtype):
+        if index not in self.lanes:
+            self.lanes[index] = Lane(next(self.episode_ids), self.new_code())
+        lane = self.lanes[index]
+        start = len(lane.codes) - 1
+        lane.codes += [self.new_code() for _ in range(length)]
+        lane.actions += [next(self.counter) for _ in range(length)]
+        actions = np.array(lane.actions[start + 1 :])
+        step_types = np.where(start + np.arange(length), StepType.MID, StepType.FIRST)
+        if ending is not None:
+            step_types[-1] = ending
+            del self.lanes[index]
+        before = np.array(lane.actions[start : start + 1])
+        history = {"action": before, "reward": self.rewards(before)}
+        if with_history:  # deeper than any buffer here needs
+            history["observations"] = self.observations(
+                [([0] * 3 + lane.codes[:start])[-3:]], dtype
+            )
+        provenance = {"episode_id": lane.episode_id, "start_step": start, "lane": index}
+        return TrajectoryBatch(
+            self.spec,
+            self.observations(lane.codes[start:-1], dtype),
+            self.observations(lane.codes[-1:], dtype),
+            actions,
+            self.rewards(actions),
+            {"unwanted": actions} if note is None else {"note": actions * note},
+            {"state": np.stack([actions, -actions], 1)},
+            step_types,
+            np.array([length]),
+            history=history,
+            provenance={k: np.array([v]) for k, v in {**provenance, "policy_version": 0}.items()},
+        )
+
+    @rule(
+        pieces=st.lists(
+            st.tuples(
+                st.integers(0, 2),
+                st.integers(1, 4),
+                st.sampled_from([None, None, None, StepType.TERMINAL, StepType.TIMEOUT]),
+            ),
+            min_size=1,
+            max_size=5,
+        ),
+        form=st.sampled_from(["fragments"] * 5 + ["twice", "lost", "anonymous", "steps"]),
+        with_history=MOSTLY,
+        note=st.sampled_from([1, 1, 0.5, None]),
+        dtype=st.sampled_from([np.float32] * 5 + [np.float64]),
+    )
+    def add(self, pieces, form, with_history, note, dtype):
+        parts = [self.fragment(*piece, with_history, note, dtype) for piece in pieces]
+        if form == "lost":
+            return
+        batch = TrajectoryBatch.concatenate(*parts, *parts * (form == "twice"))
+        if form == "anonymous":
+            batch = batch.replace(provenance=None)
+        elif form == "steps":
+            batch = TimeStepBatch.from_trajectory_batch(batch)
+        if not (form == "steps" and self.keep_prev) and self.naive.add(batch):
+            self.buffer.add(batch)
+        else:
+            before = self.buffer._state()
+            with pytest.raises(ValueError, match=r"TimeStepBatch does not say|mid-episode"):
+                self.buffer.add(batch)
+            assert columns.equal(self.buffer._state(), before)
+        if self.naive.steps:
+            self.sample()
+
+    @rule(repeat_ids=st.booleans())
+    def abandon_the_open_episodes(self, repeat_ids):
+        self.lanes = {}
+        if repeat_ids:
+            self.episode_ids = itertools.count()
+
+    @rule()
+    def reload(self):
+        self.buffer = pickle.loads(pickle.dumps(self.buffer))
+
+    @precondition(lambda self: self.naive.steps)
+    @rule(priorities=st.lists(st.sampled_from([0.01, 0.5, 3.0, 40.0]), min_size=1, max_size=6))
+    def update(self, priorities):
+        ids = self.rng.choice(self.seen[-200:], len(priorities))
+        self.buffer.update_priorities(ids, priorities)
+        self.naive.update(ids.tolist(), priorities)
+        self.sample()
+
+    def sample(self):
+        sample = self.buffer.sample(2 * len(self.naive.steps))
+        self.check_weights(sample)
+        for index, row in zip(*np.unique(sample.indices, return_index=True)):
+            step, (reward, discount, last) = self.naive.steps[index], self.naive.window(index)
+            self.check_step(sample, row, step, last)
+            assert np.abs(sample.rewards[row] - reward).max() < 1e-9
+            assert abs(sample.discounts[row] - discount) < 1e-12
+
+    @precondition(lambda self: self.naive.steps)
+    @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3))
+    def sample_sequences(self, length, burn_in):
+        sample = self.buffer.sample_sequences(4, length, burn_in)
+        self.check_weights(sample)
+        times = np.arange(length + burn_in)
+        for row, index in enumerate(sample.indices):
+            steps, lead = self.naive.run(index, burn_in, length)
+            assert np.array_equal(sample.valids[row], times < len(steps))
+            assert np.array_equal(sample.loss_mask[row], (times >= lead) & (times < len(steps)))
+            assert np.array_equal(sample.initial_state[row], steps[0].state)
+            for time, step in enumerate(steps):
+                self.check_step(sample, (row, time), step, step)
+                assert np.array_equal(sample.rewards[row, time], step.reward)
+                is_terminal = step.step_type == StepType.TERMINAL
+                assert sample.discounts[row, time] == (0 if is_terminal else DISCOUNT)
+                if self.keep_prev:
+                    assert sample.prev_actions[row, time] == step.prev_action
+                    assert np.array_equal(sample.prev_rewards[row, time], step.prev_reward)
+        padded = (sample.observations, sample.next_observations, sample.actions, sample.discounts)
+        assert not any(leaf[~sample.valids].any() for _, leaf in columns.leaves(padded))
+
+    @precondition(lambda self: self.naive.steps)
+    @rule()
+    def sample_trajectories(self):
+        runs = [
+            self.naive.run(step.id, 0, np.inf)[0]
+            for step in self.naive.steps.values()
+            if self.naive.starts_run(step)
+        ]
+        for part in self.buffer.sample_trajectories(3).replace():  # which validates
+            assert any(self.is_run(part, steps) for steps in runs)
+
+    def is_run(self, part, steps):
+        expected = {
+            "observations": stacked([step.stack[-1] for step in steps]),
+            "next_observations": stacked([step.next_observation for step in steps]),
+            "actions": np.array([step.action for step in steps]),
+            "rewards": np.array([step.reward for step in steps]),
+            "step_types": np.array([step.step_type for step in steps]),
+        }
+        if self.keep_prev:
+            expected["prev_actions"] = np.array([step.prev_action for step in steps])
+        return all(columns.equal(getattr(part, k), value) for k, value in expected.items()) and (
+            self.frame_stack == 1
+            or columns.equal(part.history["observations"], stacked([stacked(steps[0].stack[:-1])]))
+        )
+
+    def check_step(self, sample, at, step, last):
+        for given, frames in (
+            (sample.observations, step.stack),
+            (sample.next_observations, last.next_stack),
+        ):
+            expected = stacked(frames) if self.frame_stack > 1 else frames[0]
+            assert columns.equal(columns.take(given, at), expected)
+        assert sample.actions[at] == step.action
+        assert sample.terminals[at] == (last.step_type == StepType.TERMINAL)
+        assert np.array_equal(sample.agent_infos["state"][at], step.state)
+        infos = columns.take(sample.env_infos, at)
+        assert infos.keys() <= {"note", "_note"}
+        assert (infos["note"] if infos.get("_note", "note" in infos) else None) == step.info
+
+    def check_weights(self, sample):
+        self.seen += sample.indices.tolist()
+        priorities = np.array([self.naive.steps[index].priority for index in sample.indices])
+        weights = (priorities**ALPHA) ** (-BETA if self.prioritized else 0)
+        assert np.allclose(sample.weights, weights / weights.max())
+
+    @invariant()
+    def has_the_same_steps_and_no_spare_observations(self):
+        assert len(self.buffer) == len(self.naive.steps)
+        assert self.buffer.total_steps == self.naive.added
+        store = self.buffer._store
+        _, touched, n_free = store.counters
+        in_use = np.unique(store.links[np.array(list(self.naive.steps), int) % store.capacity, 6:])
+        assert np.count_nonzero(in_use) == touched - n_free - 2
+
+
+def stacked(rows):
+    return columns.map_leaves(lambda *leaves: np.stack(leaves), *rows)
+
+
+@pytest.mark.filterwarnings("ignore:The steps of a TimeStepBatch")
+@pytest.mark.parametrize("nested", [False, True], ids=["box", "dict"])
+@pytest.mark.parametrize("frame_stack", [1, 3])
+@pytest.mark.parametrize("n_step", [1, 3])
+@pytest.mark.parametrize("prioritized", [False, True], ids=["uniform", "prioritized"])
+def test_buffer_agrees_with_a_list(prioritized, n_step, frame_stack, nested):
+    run_state_machine_as_test(
+        lambda: Machine(prioritized, n_step, frame_stack, nested),
+        settings=settings(max_examples=settings().max_examples // 4, stateful_step_count=30),
+    )

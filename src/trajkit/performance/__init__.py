@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trajkit.performance._log import log_multitask_performance, log_performance
+from trajkit.performance._read_log import read_log
 from trajkit.performance._statistics import EpisodeStatistics
 from trajkit.performance._tracker import EpisodeTracker
 
@@ -21,6 +22,7 @@ __all__ = [
     "log_multitask_performance",
     "log_performance",
     "log_to",
+    "read_log",
 ]
 
 _NEED_DOWEL = {"CsvOutput": "_csv_output", "log_to": "_log_to"}

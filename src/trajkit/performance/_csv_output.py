@@ -40,6 +40,10 @@ class CsvOutput(LogOutput):
         ValueError: The file exists and is not a plain CSV log. It is left as it is.
     """
 
+    _names: list[str]
+    _n_rows: int
+    _stamp: tuple[int, ...] | None  # tells the file as this output left it from any other
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Resolved, so that neither a change of directory nor a link misleads the replacement.
         self._path = Path(path).resolve()
@@ -109,9 +113,9 @@ class CsvOutput(LogOutput):
             if names and not header.endswith(b"\n"):
                 file.write(b"\n")
         self._spare.unlink(missing_ok=True)
-        self._names: list[str] = names
-        self._n_rows: int = n_rows
-        self._stamp: tuple[int, ...] | None = self._current_stamp()
+        self._names = names
+        self._n_rows = n_rows
+        self._stamp = self._current_stamp()
 
     def _read_header(self, header: bytes) -> list[str]:
         try:
@@ -170,8 +174,8 @@ def _format(value: Any) -> str:
 
 
 def _encodable(text: str) -> str:
-    """`text` with its lone surrogates, which undecodable file names have, spelled out."""
-    return text.encode(errors="backslashreplace").decode()
+    """`text` with NULs and lone surrogates, which CSV readers refuse, spelled out."""
+    return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
 
 
 def _line(cells: Iterable[str]) -> bytes:

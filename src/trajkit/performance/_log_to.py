@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -40,6 +41,12 @@ def log_to(
         logger.add_output(output)
     try:
         yield _write_row
+        if unwritten := [key for key in tabular.as_dict if key not in tabular._recorded]:
+            warnings.warn(
+                f"{unwritten[0]!r} was recorded but never written. Write `with log_to(directory) "
+                "as write_row:`, and call write_row() at the end of each iteration.",
+                stacklevel=3,
+            )
     finally:
         # dowel removes outputs only by type, which would take those of an outer block too.
         logger._outputs = [output for output in logger._outputs if output not in outputs]

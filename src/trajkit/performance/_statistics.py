@@ -63,7 +63,7 @@ class EpisodeStatistics:
         if len(discounts := {part.discount for part in parts}) > 1:
             raise ValueError(f"Cannot join statistics with the discounts {sorted(discounts)}")
         filled = [part for part in parts if len(part)] or parts[-1:]
-        arrays = {
+        arrays: dict[str, Any] = {
             name: columns.concatenate([getattr(part, name) for part in filled], name)
             for name in _ARRAYS
             if name != "successes"
@@ -96,7 +96,7 @@ class EpisodeStatistics:
 
     def __getitem__(self, index: Any) -> EpisodeStatistics:
         chosen = np.arange(len(self))[index].reshape(-1)
-        arrays = {
+        arrays: dict[str, Any] = {
             name: None if array is None else array[chosen] for name, array in self._arrays().items()
         }
         return EpisodeStatistics(self.discount, **arrays)

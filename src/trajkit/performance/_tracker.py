@@ -141,7 +141,7 @@ def _advance(
     joins[joins] = _equal_rows(
         columns.take(last_observations, earlier[joins]),
         columns.take(batch.observations, batch._starts[later[joins] - n_open]),
-        np.count_nonzero(joins),
+        int(joins.sum()),
     )
     cuts = np.flatnonzero(np.concatenate([[True], ~joins]))
     heads, tails = order[cuts], order[np.append(cuts[1:], len(order)) - 1]

@@ -1,0 +1,104 @@
+"""`trajkit plot`: learning curves from CSV logs."""
+
+import argparse
+import glob
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from trajkit.performance import read_log
+from trajkit.performance._csv_cells import LOG_NAME
+from trajkit.performance._curves import Run
+from trajkit.performance._figure import draw
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "logs",
+        nargs="+",
+        metavar="LOG",
+        help=f"a CSV file, or a directory with {LOG_NAME} in or below it. Logs are seeds of one "
+        "curve; write LABEL=LOG for a curve for each label",
+    )
+    parser.add_argument(
+        "--y",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="a column, or its name after the task for a panel a task; may be repeated "
+        "(default: AverageReturn)",
+    )
+    parser.add_argument(
+        "--x", metavar="COLUMN", help="default: TotalEnvSteps, else Iteration, else Row"
+    )
+    parser.add_argument(
+        "--smooth", type=int, default=1, metavar="N", help="average each run's last N points"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("progress.png"),
+        metavar="FILE",
+        help="a .png, .pdf or .svg file (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', for an ambiguous log"
+    )
+    parser.add_argument("--encoding", metavar="NAME", help="for a log that is not UTF-8")
+
+
+def run(args: argparse.Namespace) -> int:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if args.smooth < 1:
+        raise ValueError(f"--smooth must be at least 1, but got {args.smooth}")
+    if args.output.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"-o must name a picture, such as a .png, .pdf or .svg: got {args.output}")
+    paths: dict[str, dict[Path, Path]] = {}
+    for argument in args.logs:
+        label, found = _find_logs(argument)
+        # A log that is named twice is still one seed.
+        paths.setdefault(label, {}).update({path.resolve(): path for path in found})
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        groups = {
+            label: [_read(path, args) for path in found.values()] for label, found in paths.items()
+        }
+        figure = draw(groups, args.y, args.x, args.smooth)
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(args.output, dpi=120)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        print(f"trajkit plot: {message}", file=sys.stderr)
+    print(f"Wrote {args.output}")
+    return 0
+
+
+def _read(path: Path, args: argparse.Namespace) -> Run:
+    columns = read_log(path, decimal=args.decimal, encoding=args.encoding)
+    if not any(map(len, columns.values())):
+        raise ValueError(f"{path} has no rows")
+    return Run(str(path), columns)
+
+
+def _find_logs(argument: str) -> tuple[str, list[Path]]:
+    """The label, or "", and the files. Both a label and a path may have an = in them."""
+    for cut in [-1, *(index for index, sign in enumerate(argument) if sign == "=")]:
+        pattern = os.path.expanduser(argument[cut + 1 :])
+        # A shell does not expand a pattern that follows a label.
+        if matches := [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern)):
+            logs = [log for match in matches for log in _logs_at(Path(match))]
+            return argument[: max(cut, 0)], logs
+    raise ValueError(f"No such file or directory: {argument}")
+
+
+def _logs_at(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    if (path / LOG_NAME).exists():
+        return [path / LOG_NAME]
+    if logs := sorted(path.rglob(LOG_NAME)):
+        return logs
+    raise ValueError(f"No {LOG_NAME} in or below {path}. Name the CSV file itself.")

@@ -1,0 +1,62 @@
+"""Numbers as Python and as spreadsheets spell them, with a decimal point or a decimal comma."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+MARKS = (".", ",")
+
+_MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "#num!", "#div/0!"}
+_WORDS = {"true": 1.0, "false": 0.0} | {
+    sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
+}
+
+
+def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
+    whole = rf"[1-9]\d{{0,2}}(?:[{grouping} \u00a0\u202f'\u2019]\d{{3}})+|\d*"
+    return re.compile(rf"([+-]?)({whole})(?:[{mark}](\d*))?(e[+-]?\d+)?([ \u00a0\u202f]?%)?", re.A)
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+def to_number(cell: str, mark: str) -> float | None:
+    """The cell's value if `mark` is the decimal mark: NaN if it is missing, None if it is text."""
+    text = cell.strip().lower().replace("\u2212", "-")
+    if text in _MISSING:
+        return math.nan
+    if text in _WORDS:
+        return _WORDS[text]
+    if text.startswith("(") and text.endswith(")"):  # an accountant's negative
+        text = "-" + text[1:-1]
+    match = _PATTERNS[mark].fullmatch(text)
+    if not match or not (match[2] or match[3]):
+        return None
+    sign, whole, fraction, exponent, percent = match.groups("")
+    value = float(f"{sign}{''.join(filter(str.isdigit, whole))}.{fraction}{exponent}")
+    return value / 100 if percent else value
+
+
+def is_number(cell: str) -> bool:
+    """Whether the cell is not blank, and is a number or a missing one under either mark."""
+    return bool(cell.strip()) and any(to_number(cell, mark) is not None for mark in MARKS)
+
+
+def to_numbers(cells: Sequence[str], mark: str) -> np.ndarray | None:
+    """float64 `[len(cells)]`, or None if any cell is text."""
+    joined = "".join(cells)
+    if joined.isascii() and "_" not in joined and (mark == "." or "." not in joined):
+        try:  # the quick way, for what Python wrote
+            return np.array([float(cell or "nan") for cell in cells], np.float64)
+        except ValueError:
+            pass
+    values = []
+    for cell in cells:
+        if (value := to_number(cell, mark)) is None:
+            return None
+        values.append(value)
+    return np.array(values, np.float64)

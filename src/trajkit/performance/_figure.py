@@ -1,0 +1,108 @@
+"""Drawing learning curves, a panel for each column."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trajkit.performance._curves import ROW, Band, Run, band, choose_x, choose_y, curve
+
+_MOST_PANELS = 200
+
+
+def draw(groups: Mapping[str, Sequence[Run]], ys: Sequence[str], x: str | None, smooth: int) -> Any:
+    """A matplotlib Figure with a curve for each label in `groups`, whose runs are its seeds."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    runs = [run for group in groups.values() for run in group]
+    names = choose_y(runs, ys)
+    if len(names) > _MOST_PANELS:
+        raise ValueError(
+            f"{len(names)} columns match, and at most {_MOST_PANELS} fit in a picture. Give whole "
+            f"names, such as --y {names[0]}"
+        )
+    for run in runs:
+        if run.columns.keys().isdisjoint(names):
+            raise ValueError(f"{run.name} has no column {names[0]!r}, which other logs have")
+
+    n_columns = len(names) if len(names) <= 3 else math.ceil(math.sqrt(len(names)))
+    n_rows = math.ceil(len(names) / n_columns)
+    width, height = (7, 4.4) if len(names) == 1 else (3.8, 2.7)
+    figure = Figure((width * n_columns, height * n_rows + 0.6), layout="constrained")
+    n_points, is_partial = 0, False
+    for index, y in enumerate(names):
+        axes = figure.add_subplot(n_rows, n_columns, index + 1)
+        x_name = choose_x([run for run in runs if y in run.columns], y, x)
+        for number, group in enumerate(groups.values()):
+            curves = [curve(run, x_name, y, smooth) for run in group if y in run.columns]
+            if curves := [(xs, values) for xs, values in curves if len(xs)]:
+                average = band(curves)
+                _draw_band(axes, average, len(group), _colour(number, len(groups)))
+                n_points += len(average.x)
+                is_partial |= bool(average.counts.min() < len(group))
+        _label(axes, x_name or ROW, y)
+    if not n_points:
+        raise ValueError(f"Nothing to draw: {names[0]!r} has no values in {runs[0].name}")
+
+    notes = [f"moving average of {smooth} points"] if smooth > 1 else []
+    if len(runs) > len(groups):
+        count = f" of {len(runs)} runs" if len(groups) == 1 else ""
+        notes.insert(0, f"mean{count} \u00b1 one standard deviation")
+    if is_partial:
+        notes.append("dotted where runs are missing")
+    if notes:
+        figure.supxlabel("; ".join(notes), fontsize="small", color="0.35")
+    if any(groups):
+        labels = [
+            f"{label or 'unlabelled'} ({len(group)} run{'s' * (len(group) > 1)})"
+            for label, group in groups.items()
+        ]
+        handles = [Line2D([], [], color=_colour(n, len(groups))) for n in range(len(groups))]
+        legend = figure.legend(
+            handles, labels, loc="outside upper center", ncols=n_columns + 2, frameon=False
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    return figure
+
+
+def _colour(number: int, count: int) -> Any:
+    from matplotlib import colormaps
+
+    return f"C{number}" if count <= 10 else colormaps["turbo"](number / (count - 1))
+
+
+def _draw_band(axes: Any, average: Band, n_runs: int, colour: Any) -> None:
+    x, mean, std = average.x, average.mean, average.std
+    is_full = average.counts == n_runs
+    marker = "o" if np.count_nonzero(is_full) == 1 or len(x) == 1 else None
+    axes.plot(x, np.where(is_full, mean, np.nan), color=colour, marker=marker, markersize=4)
+    if not is_full.all():
+        axes.plot(x, mean, color=colour, linestyle=":", linewidth=1, marker=marker, markersize=2)
+    if n_runs > 1 and len(x) == 1:
+        axes.vlines(x, mean - std, mean + std, color=colour, alpha=0.3, linewidth=4)
+    elif n_runs > 1:
+        axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
+
+
+def _label(axes: Any, x: str, y: str) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
+
+    task, _, figure = y.rpartition("/")
+    # A name with two dollar signs is not mathematics.
+    axes.set_title(task, fontsize="medium", parse_math=False)
+    axes.set_ylabel(figure, parse_math=False)
+    axes.set_xlabel(x.split("/")[-1], parse_math=False)
+    if not axes.lines:
+        axes.text(0.5, 0.5, "no values", ha="center", color="0.5", transform=axes.transAxes)
+        axes.set(xticks=[], yticks=[])
+        return
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    if axes.get_xlim()[1] >= 10_000:
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -5,7 +5,9 @@ numpy computes while a chunk is still in the processor's cache; a CRC would cost
 """
 
 import math
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, BinaryIO
 
@@ -15,7 +17,8 @@ from trajkit.io import _values as values
 
 PAGE = 4096
 WORD = np.dtype("<u8")
-_CHUNK = 256 * PAGE
+_CHUNK = 512 * PAGE
+_WORTH_A_THREAD = 8 * _CHUNK
 
 
 def round_up(size: int, unit: int) -> int:
@@ -29,22 +32,30 @@ def extent(nbytes: int) -> int:
 
 def write_array(file: BinaryIO, array: np.ndarray) -> None:
     """Write `array` in C order at the file's position. A strided one is never copied whole."""
-    if not array.size:
-        return
+    if array.size:
+        position = file.tell()
+        file.write(_checksums(_write_chunks(file, array), position, array.nbytes).data)
+
+
+def _write_chunks(file: BinaryIO, array: np.ndarray) -> Iterator[np.ndarray]:
     rows = np.asarray(array.reshape(-1) if array.flags.c_contiguous else array)
     row_bytes = rows.nbytes // len(rows)
     step = max(_CHUNK, round_up(row_bytes, PAGE))
-    position = file.tell()
-    sums = []
     for start in range(0, rows.nbytes, step):
         first, skip = divmod(start, row_bytes)
         block = np.ascontiguousarray(rows[first : -(-(start + step) // row_bytes)])
         chunk = block.reshape(-1).view(np.uint8)[skip : skip + step]
         if padding := -len(chunk) % WORD.itemsize:
             chunk = np.concatenate([chunk, np.zeros(padding, np.uint8)])
-        sums.append(_page_sums(chunk))
+        yield chunk
         file.write(chunk.data)
-    file.write(_checksums(sums, position).data)
+
+
+def _read_chunks(file: BinaryIO, position: int, pages: np.ndarray) -> Iterator[np.ndarray]:
+    for offset in range(0, len(pages), _CHUNK):
+        chunk = pages[offset : offset + _CHUNK]
+        read_into(file, position + offset, chunk)
+        yield chunk
 
 
 def _page_sums(chunk: np.ndarray) -> np.ndarray:
@@ -56,10 +67,16 @@ def _page_sums(chunk: np.ndarray) -> np.ndarray:
     return sums if whole == len(words) else np.append(sums, words[whole:].sum())
 
 
-def _checksums(sums: list[np.ndarray], position: int) -> np.ndarray:
+def _checksums(chunks: Iterator[np.ndarray], position: int, nbytes: int) -> np.ndarray:
     """With each page's position added, data that was zeroed or moved with its sums fails too."""
+    # At exit, where a checkpoint may well be saved, a pool takes no more work.
+    if nbytes >= _WORTH_A_THREAD and threading.main_thread().is_alive():
+        with ThreadPoolExecutor(1) as pool:  # sums one chunk while the next is read or written
+            sums = list(pool.map(_page_sums, chunks))
+    else:
+        sums = list(map(_page_sums, chunks))
     joined = np.concatenate(sums)
-    joined += np.arange(position, position + len(joined) * PAGE, PAGE, np.uint64)
+    joined += np.arange(position, position + len(joined) * PAGE, PAGE, dtype=np.uint64)
     return joined.astype(WORD, copy=False)
 
 
@@ -95,8 +112,9 @@ class StoredArray:
         first = start // PAGE * PAGE
         pages = self._read_pages(file, first, stop)
         array = pages[start - first : stop - first].view(self.dtype).reshape(shape)
+        values.check_text(array)
         # A few rows should not keep whole pages alive.
-        return array.copy() if len(pages) > 2 * array.nbytes else array
+        return array.copy() if len(pages) > 1.125 * array.nbytes else array
 
     def map(self, mapping: Any) -> np.ndarray:
         """A read-only view of a mapping of the whole file. Nothing is read or verified."""
@@ -113,16 +131,12 @@ class StoredArray:
         """The bytes from `start`, where a page begins, to the end of the page that `stop` is in."""
         padded = round_up(self.nbytes, WORD.itemsize)
         pages = np.empty(min(round_up(stop, PAGE), padded) - start, np.uint8)
-        sums = []
-        for offset in range(0, len(pages), _CHUNK):
-            chunk = pages[offset : offset + _CHUNK]
-            read_into(file, self.position + start + offset, chunk)
-            sums.append(_page_sums(chunk))
-        found = _checksums(sums, self.position + start)
+        position = self.position + start
+        found = _checksums(_read_chunks(file, position, pages), position, len(pages))
         expected = np.empty_like(found)
         read_into(file, self.position + padded + start // PAGE * WORD.itemsize, expected)
         if found.tobytes() != expected.tobytes():
-            byte = self.position + start + PAGE * int((found != expected).argmax())
+            byte = position + PAGE * int((found != expected).argmax())
             raise ValueError(f"{self.name} fails its checksum in the page at byte {byte}")
         return pages
 

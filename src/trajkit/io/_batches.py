@@ -111,5 +111,5 @@ class StoredBatch:
             stops[ended.start : ended.stop] - 1 - rows.start,
             read_tree(file, self.fields["last_observations"], ended),
         )
-        observations = columns.take(seen, slice(len(rows)))
+        observations = columns.take(seen, np.arange(len(rows)))  # a view would keep a row more
         return TimeStepBatch(self._env_spec, observations, next_observations=following, **fields)

@@ -2,13 +2,14 @@
 
 import contextlib
 import errno
+import io
 import os
 import stat
 import struct
 import time
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from trajkit.io._records import NewRecord, Record
 
@@ -26,6 +27,7 @@ KINDS = {
 
 _FIELDS = struct.Struct("<8sIQ8s")  # magic, version, end, identity; a CRC follows
 _NO_IDENTITY = bytes(8)
+_EAGER_BYTES = 8 << 20
 _OTHER_FORMATS = {
     b"\x93NUMPY": "a .npy file",
     b"PK\x03\x04": "a zip archive, such as a .npz or a torch checkpoint",
@@ -43,7 +45,7 @@ class FormatError(ValueError):
 
 
 class Preamble(NamedTuple):
-    """`end` is one past the last finished record. `identity` tells one dataset from another."""
+    """`end` is one past the last whole record. `identity` tells a file from its replacement."""
 
     end: int
     identity: bytes
@@ -108,9 +110,11 @@ def read_preamble(file: BinaryIO, path: Path) -> Preamble:
             f"{path} has a newer format, {version}, and this trajkit reads up to {VERSION}. "
             "Upgrade trajkit."
         )
-    size = os.fstat(file.fileno()).st_size
-    if size < end:
-        raise FormatError(f"{path} is truncated: it has {size} of its {end} bytes")
+    status = os.fstat(file.fileno())
+    if status.st_size < end:
+        raise FormatError(f"{path} is truncated: it has {status.st_size} of its {end} bytes")
+    if identity == _NO_IDENTITY:  # left blank by `save`, so that equal data gives equal files
+        identity = struct.pack("<Q", (status.st_mtime_ns ^ status.st_ino << 32) % 2**64)
     return Preamble(end, identity)
 
 
@@ -173,7 +177,7 @@ def _written(
     preamble = Preamble(PREAMBLE_BYTES + record.size, identity)
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        with open(temporary, "xb") as file:
+        with io.BufferedWriter((_EagerFile if sync else io.FileIO)(temporary, "xb")) as file:
             _reserve(file, preamble.end)
             file.write(preamble.pack())
             record.write(file)
@@ -185,6 +189,23 @@ def _written(
     finally:
         with contextlib.suppress(OSError):
             os.remove(temporary)
+
+
+class _EagerFile(io.FileIO):
+    """Starts the disk on what has been written, so that a sync at the end has little left to do."""
+
+    _started = 0
+
+    def write(self, data: Any) -> int:
+        count = super().write(data)
+        stop = self.tell() // _EAGER_BYTES * _EAGER_BYTES
+        if stop > self._started and hasattr(os, "posix_fadvise"):
+            # Linux answers this by writing dirty pages back, without waiting for them.
+            with contextlib.suppress(OSError):
+                span = self._started, stop - self._started
+                os.posix_fadvise(self.fileno(), *span, os.POSIX_FADV_DONTNEED)
+            self._started = stop
+        return count
 
 
 def _reserve(file: BinaryIO, size: int) -> None:
@@ -200,7 +221,7 @@ def _reserve(file: BinaryIO, size: int) -> None:
 @contextlib.contextmanager
 def appending(path: Path) -> Iterator[BinaryIO]:
     """Open a file for `append_record`, and keep other writers waiting until it is closed."""
-    with open(path, "r+b") as file:
+    with open(path, "r+b", buffering=0) as file:
         if os.name != "posix":
             yield file
             return
@@ -219,9 +240,16 @@ def appending(path: Path) -> Iterator[BinaryIO]:
 def append_record(file: BinaryIO, preamble: Preamble, record: NewRecord) -> Preamble:
     """Add a record. It counts only once it is on the disk and the preamble has moved past it."""
     file.truncate(preamble.end)  # what an unfinished append left
-    file.seek(preamble.end)
-    record.write(file)
-    _sync(file)
+    try:
+        # The buffer is closed here so that nothing in it is written after the lock is let go.
+        with open(file.fileno(), "r+b", closefd=False) as buffered:
+            buffered.seek(preamble.end)
+            record.write(buffered)
+            _sync(buffered)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            file.truncate(preamble.end)
+        raise
     moved = preamble._replace(end=preamble.end + record.size)
     file.seek(0)
     file.write(moved.pack())

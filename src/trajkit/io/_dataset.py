@@ -34,7 +34,7 @@ class Dataset:
     or sent to DataLoader workers. It sees what the file held when it was opened or last appended.
 
     Args:
-        path: The file.
+        path: The file. One that `save` made from a TrajectoryBatch can be read too.
         mode: "r" to read. "a" to append as well; the file is created if there is none.
     """
 
@@ -49,13 +49,16 @@ class Dataset:
         with container.reading(self._path) as (file, preamble):
             record = container.first_record(file, preamble)
             kind = record.summary["kind"]
+            fits = kind == "dataset" or (kind, mode) == ("batch", "r")
             self._identity = preamble.identity
             # Append i begins at this byte, trajectory and step. The last entry is the end.
-            self._starts = [(record.stop, 0, 0)]
-            if kind == "dataset":
+            self._starts = [(record.stop if kind == "dataset" else container.PREAMBLE_BYTES, 0, 0)]
+            if fits:
                 self._catch_up(file, preamble)
-        if kind != "dataset":
-            raise ValueError(f"{path} holds a {kind!s:.40}, not a dataset. Read it with load().")
+        if not fits:
+            raise ValueError(
+                f"{path} holds a saved {container.KINDS[kind]}, not a dataset. Read it with load()."
+            )
 
     @property
     def path(self) -> str:

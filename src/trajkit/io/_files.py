@@ -1,5 +1,7 @@
 """save and load."""
 
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from trajkit.data._time_step import TimeStepBatch
@@ -8,6 +10,14 @@ from trajkit.io import _container as container
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps
 from trajkit.io._container import Path
 from trajkit.io._dataset import Dataset
+from trajkit.io._records import stored_arrays
+
+_HINTS: tuple[tuple[Any, str], ...] = (
+    (str | os.PathLike, " The order is save(batch, path)."),
+    (list | tuple, " Join batches with concatenate, or append them to a Dataset."),
+    (Mapping, " Save each agent's batch to a file of its own."),
+    (Dataset, " A dataset is a file already: copy that."),
+)
 
 
 def save(batch: Any, path: Path) -> None:
@@ -19,14 +29,10 @@ def save(batch: Any, path: Path) -> None:
     if isinstance(batch, TrajectoryBatch | TimeStepBatch):
         record = batch_record(batch)
     else:
-        hints = {
-            str: " The order is save(batch, path).",
-            list: " Join batches with concatenate, or append them to a Dataset.",
-            dict: " Save each agent's batch to its own file.",
-        }
+        hint = next((hint for kinds, hint in _HINTS if isinstance(batch, kinds)), "")
         raise TypeError(
             "Expected a TrajectoryBatch, a TimeStepBatch or a replay buffer, but got a "
-            f"{type(batch).__name__}.{hints.get(type(batch), '')}"
+            f"{type(batch).__name__}.{hint}"
         )
     container.replace_file(path, record)
 
@@ -49,3 +55,10 @@ def load(path: Path, mmap: bool = False) -> Any:
         if kind == "time_steps":
             return read_time_steps(file, record, mmap)
     return Dataset(path)
+
+
+def verify(path: Path) -> None:
+    """Check in bounded memory what `load(path, mmap=True)` leaves unchecked."""
+    with container.reading(path) as (file, preamble):
+        for stored in stored_arrays(container.first_record(file, preamble).content):
+            stored.verify(file)

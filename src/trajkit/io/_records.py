@@ -83,16 +83,21 @@ def _encode_key(key: Any, path: tuple[Any, ...]) -> Any:
 
 
 def cannot_store(path: tuple[Any, ...], what: object) -> str:
-    """The message for a column that is not plain data, with how to leave it out."""
-    field, *keys = path
-    message = (
-        f"Cannot store {columns.path_name(field, keys)}: it has {what}, and only plain data is "
-        "stored (numbers, text, bytes, None, arrays, and lists, tuples, sets and dicts of them)."
-    )
-    if not field.endswith("_infos") or not keys:
-        return message + " Convert it first."
+    """The message for a column that is not plain data."""
     return (
-        f"{message} Convert it, or leave it out: batch.replace({field}={{key: column for key, "
+        f"Cannot store {columns.path_name(path[0], path[1:])}: it has {what}, and only plain data "
+        "is stored (numbers, text, bytes, None, arrays, and lists, tuples, sets and dicts of "
+        f"them). {how_to_leave_out(path)}"
+    )
+
+
+def how_to_leave_out(path: tuple[Any, ...]) -> str:
+    """Advice for the column at `path`, which begins with its field."""
+    field, *keys = path
+    if not field.endswith("_infos") or not keys:
+        return "Convert it first."
+    return (
+        f"Convert it, or leave it out: batch.replace({field}={{key: column for key, "
         f"column in batch.{field}.items() if key != {keys[0]!r}}})"
     )
 

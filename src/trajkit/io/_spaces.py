@@ -25,6 +25,8 @@ def describe_spaces(env_spec: EnvSpec) -> dict[str, Any]:
     for side in _SIDES:
         try:
             described[side] = _describe(getattr(env_spec, side), 0)
+            if _binary_values(described[side]) > MAX_BINARY_VALUES:
+                raise values.NotStorable(f"more than {MAX_BINARY_VALUES} MultiBinary values")
         except values.NotStorable as error:
             raise ValueError(
                 f"Cannot store the {side}: it has {error}. Box, Discrete, MultiDiscrete, "
@@ -38,10 +40,24 @@ def describe_spaces(env_spec: EnvSpec) -> dict[str, Any]:
 
 def build_spec(described: dict[str, Any], max_episode_length: int | None) -> EnvSpec:
     """The inverse of `describe_spaces`."""
+    if max(_binary_values(described[side]) for side in _SIDES) > MAX_BINARY_VALUES:
+        raise ValueError(f"a space passes the limit of {MAX_BINARY_VALUES} MultiBinary values")
     observation_space, action_space = (
         _LIBRARIES[described[side]["library"]](_outline(described[side], 0)) for side in _SIDES
     )
     return EnvSpec(observation_space, action_space, max_episode_length)
+
+
+def _binary_values(node: dict[str, Any]) -> int:
+    """Their count in a whole space. Unlike a Box's, it is not backed by bytes in the file."""
+    if node["type"] == "MultiBinary":
+        return math.prod(_binary_shape(node))
+    parts = node.get("spaces", ())
+    return sum(map(_binary_values, parts.values() if isinstance(parts, dict) else parts))
+
+
+def _binary_shape(node: dict[str, Any]) -> tuple[int, ...]:
+    return values.parse_shape(node["n"] if isinstance(node["n"], list) else [node["n"]])
 
 
 def _is_gymnasium(space: Any) -> bool:
@@ -72,8 +88,6 @@ def _describe(space: Any, depth: int) -> dict[str, Any]:
         starts = np.asarray(getattr(space, "start", np.zeros_like(nvec)), space.dtype)
         return {"type": "MultiDiscrete", "nvec": nvec, "start": starts}
     if kind == "multi_binary":
-        if math.prod(space.shape) > MAX_BINARY_VALUES:
-            raise values.NotStorable(f"a MultiBinary of more than {MAX_BINARY_VALUES} values")
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
 
     name = type(space).__name__ if type(space).__module__.startswith("gymnasium.") else None
@@ -117,9 +131,8 @@ def _outline(node: dict[str, Any], depth: int) -> Any:
         nvec, start = _alike(node["nvec"], node["start"], "iu")
         return SimpleNamespace(nvec=nvec, start=start, dtype=nvec.dtype)
     if name == "MultiBinary":
-        shape = values.parse_shape(node["n"] if isinstance(node["n"], list) else [node["n"]])
-        if not shape or math.prod(shape) > MAX_BINARY_VALUES:
-            raise ValueError(f"a MultiBinary must have 1 to {MAX_BINARY_VALUES} values")
+        if not (shape := _binary_shape(node)):
+            raise ValueError("a MultiBinary space must have an axis")
         return SimpleNamespace(n=node["n"], shape=shape)
 
     from gymnasium import spaces

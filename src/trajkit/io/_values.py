@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import re
+import sys
 from collections import OrderedDict
 from typing import Any
 
@@ -77,6 +78,14 @@ def parse_size(size: Any) -> int:
     return size
 
 
+def check_text(array: np.ndarray) -> None:
+    """Refuse a text array with codes past Unicode's last, which numpy cannot turn into strings."""
+    if array.dtype.kind == "U":
+        codes = array.reshape(-1).view(array.dtype.str[0] + "u4")
+        if codes.max(initial=0) > sys.maxunicode:
+            raise ValueError("a text array holds a code that is not a character")
+
+
 def encode(value: Any, depth: int = 0) -> Any:
     """`value` in terms that JSON has. Types must be exact: a subclass would not come back."""
     kind = type(value)
@@ -139,6 +148,7 @@ def decode(node: Any, depth: int = 0) -> Any:
     if tag in ("array", "scalar"):
         data = bytearray(base64.b64decode(body["data"], validate=True))
         array = np.frombuffer(data, parse_dtype(body["dtype"])).reshape(parse_shape(body["shape"]))
+        check_text(array)
         return array if tag == "array" else array[()]
     if tag == "graph":
         from gymnasium.spaces import GraphInstance

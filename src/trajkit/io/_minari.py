@@ -1,0 +1,327 @@
+"""Exchanging episodes with Minari's local datasets. Nothing here downloads or uploads."""
+
+import itertools
+import json
+import os
+import shutil
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from trajkit._extras import require
+from trajkit.data import _columns as columns
+from trajkit.data import _validation as validation
+from trajkit.data._columns import Columns
+from trajkit.data._history import starts_mid_episode
+from trajkit.data._spec import EnvSpec, common_spec, kind_of
+from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
+from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.io._container import temporary_beside
+from trajkit.io._dataset import Dataset
+from trajkit.io._episodes import join_fragments
+from trajkit.io._minari_infos import read_infos, write_infos
+from trajkit.spaces import to_akro, to_gymnasium
+
+_OUR_METADATA = "trajkit"
+_METADATA = (
+    "algorithm_name",
+    "author",
+    "author_email",
+    "code_permalink",
+    "description",
+    "ref_max_score",
+    "ref_min_score",
+    "requirements",
+)
+
+
+def to_minari(
+    batches: TrajectoryBatch | Dataset | Iterable[TrajectoryBatch],
+    dataset_id: str,
+    *,
+    env: Any = None,
+    **metadata: Any,
+) -> Any:
+    """Write a local Minari dataset, all or nothing, and return its MinariDataset.
+
+    Fragments are joined into episodes by their provenance. One whose ending never comes is marked
+    truncated, with a warning. Images are kept exactly. A None in the infos is written as absent;
+    other infos that HDF5 cannot hold raise ValueError, naming the key.
+
+    Args:
+        batches: A batch, a Dataset or an iterable of batches. Only open episodes stay in memory.
+        dataset_id: As in "cartpole/expert-v0". It must not be taken.
+        env: A Gymnasium id, spec or env, for Minari's `recover_environment`.
+        **metadata: Minari's `algorithm_name`, `author`, `author_email`, `code_permalink`,
+            `description`, `ref_max_score`, `ref_min_score` and `requirements`.
+    """
+    minari = _import_minari()
+    namespace = _namespace(minari, dataset_id)
+    metadata = _check_metadata(metadata)
+    target = minari.storage.get_dataset_path(dataset_id)
+    if target.exists():
+        raise FileExistsError(
+            f"Minari already has {dataset_id}, at {target}. Use another id, or call "
+            f"minari.delete_dataset({dataset_id!r})."
+        )
+    episodes = _Episodes(batches)
+    # Minari's own functions write in place, so a failure would leave the id taken.
+    temporary = temporary_beside(minari.storage.get_dataset_path() / target.name)
+    try:
+        os.mkdir(temporary)
+        storage = minari.dataset.minari_storage.MinariStorage.new(
+            os.path.join(temporary, "data"),
+            _minari_space(minari, episodes.env_spec, "observation_space"),
+            _minari_space(minari, episodes.env_spec, "action_space"),
+            _gymnasium_spec(env),
+            jpeg_encoding=False,
+        )
+        storage.update_metadata(
+            {**metadata, "dataset_id": dataset_id, "minari_version": minari.__version__}
+        )
+        storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
+        limit = episodes.env_spec.max_episode_length
+        storage.update_metadata({_OUR_METADATA: {"max_episode_length": limit}})
+        if episodes.n_partial:
+            warnings.warn(
+                f"{episodes.n_partial} of the {storage.total_episodes} episodes lack their start "
+                "or their ending, so their returns are partial. Those with no ending are marked "
+                "truncated. Fragments are joined only if they have provenance and come in order.",
+                stacklevel=2,
+            )
+        if namespace and namespace not in minari.namespace.list_local_namespaces():
+            minari.namespace.create_namespace(namespace)
+        os.rename(temporary, target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    return minari.load_dataset(dataset_id)
+
+
+def from_minari(dataset: Any, episodes: Iterable[int] | None = None) -> TrajectoryBatch:
+    """Read episodes of a local Minari dataset into one batch.
+
+    Args:
+        dataset: An id or a MinariDataset. Nothing is downloaded.
+        episodes: Positions in the dataset, such as `range(100)`. By default all.
+    """
+    minari = _import_minari()
+    if isinstance(dataset, str):
+        _namespace(minari, dataset)
+        if not (minari.storage.get_dataset_path(dataset) / "data").exists():
+            raise FileNotFoundError(
+                f"Minari has no dataset {dataset} in {minari.storage.get_dataset_path()}. If it is "
+                f"a published one, fetch it with minari.download_dataset({dataset!r})."
+            )
+        dataset = minari.load_dataset(dataset)
+    if not isinstance(dataset, minari.MinariDataset):
+        raise TypeError(f"Expected a Minari id or a MinariDataset, but got {dataset!r:.60}")
+    ids = np.asarray(dataset.episode_indices)
+    ids = ids if episodes is None else ids[list(episodes)]
+    if not len(ids):
+        raise ValueError("A batch needs at least one trajectory, but there are no episodes to read")
+
+    raw = dataset.storage.read_raw_metadata(dataset.storage.data_path)
+    ours = raw.get(_OUR_METADATA)
+    observation_space, action_space = (
+        to_akro(_in_written_order(getattr(dataset, side), json.loads(raw.get(side, "{}"))))
+        for side in ("observation_space", "action_space")
+    )
+    env_limit = getattr(dataset.env_spec, "max_episode_steps", None)
+    limit = ours["max_episode_length"] if ours else env_limit
+    env_spec = EnvSpec(observation_space, action_space, limit)
+    batches, early = [], 0
+    for episode in dataset.iterate_episodes(ids):
+        try:
+            batches.append(_read_episode(env_spec, episode, is_ours=bool(ours)))
+        except ValueError as error:
+            raise ValueError(f"In episode {episode.id} of {dataset.id}: {error}") from None
+        early += bool(np.any(episode.terminations[:-1]) or np.any(episode.truncations[:-1]))
+    if early:
+        warnings.warn(
+            f"{early} episodes are marked terminated or truncated before their last step; those "
+            "marks are dropped",
+            stacklevel=2,
+        )
+    return TrajectoryBatch.concatenate(*batches)
+
+
+def _import_minari() -> Any:
+    minari = require("minari", "minari")
+    require("h5py", "minari")
+    require("PIL", "minari")  # Minari's HDF5 storage imports it, whether or not there are images
+    if not hasattr(minari.dataset.minari_storage.MinariStorage, "jpeg_encoding"):
+        raise ImportError(
+            f"Minari {minari.__version__} stores images only as JPEG, which loses data. Install "
+            "0.5.4 or later, which needs Python 3.11."
+        )
+    return minari
+
+
+def _namespace(minari: Any, dataset_id: Any) -> str | None:
+    try:
+        return minari.dataset.minari_dataset.parse_dataset_id(dataset_id)[0]
+    except (ValueError, TypeError):
+        raise ValueError(
+            f'A Minari id has the form "namespace/name-v0" or "name-v0", not {dataset_id!r:.60}'
+        ) from None
+
+
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for key, value in metadata.items():
+        if key not in _METADATA:
+            raise TypeError(f"to_minari takes the metadata {', '.join(_METADATA)}, not {key!r}")
+        if value is None:
+            continue
+        if key.endswith("_score"):
+            checked[key] = float(value)
+        elif key.startswith("author") or key == "requirements":
+            names = [value] if isinstance(value, str) else list(value)
+            checked[key] = names if key == "requirements" else set(names)
+        elif isinstance(value, str):
+            checked[key] = value
+        else:
+            raise TypeError(f"{key} must be text, but got {value!r:.60}")
+    return checked
+
+
+def _gymnasium_spec(env: Any) -> Any:
+    import gymnasium
+
+    spec = gymnasium.spec(env) if isinstance(env, str) else getattr(env, "spec", env)
+    if env is not None and not isinstance(spec, gymnasium.envs.registration.EnvSpec):
+        raise TypeError(f"env must be a Gymnasium id, a spec or an env that has one, not {env!r}")
+    return spec
+
+
+def _minari_space(minari: Any, env_spec: EnvSpec, side: str) -> Any:
+    space = to_gymnasium(getattr(env_spec, side))
+    try:
+        minari.serialization.serialize_space(space)
+        _check_keys(space)
+    except (NotImplementedError, TypeError) as error:
+        raise ValueError(f"Minari cannot hold the {side}: {error}") from None
+    return space
+
+
+def _check_keys(space: Any) -> None:
+    """Minari would write such a key as a path, and then fail to read it."""
+    kind = kind_of(space)
+    if kind == "dict":
+        for key in space.spaces:
+            if not isinstance(key, str) or key in ("", ".") or "/" in key or "\0" in key:
+                raise TypeError(f"its key {key!r} is not a name that HDF5 allows")
+    if kind in ("dict", "tuple"):
+        for part in space.spaces.values() if kind == "dict" else space.spaces:
+            _check_keys(part)
+
+
+def _in_written_order(space: Any, written: dict[str, Any]) -> Any:
+    """Minari sorts a Dict's keys as it reads them, which would change how samples flatten."""
+    parts = written.get("subspaces")
+    if parts is None:
+        return space
+    if isinstance(parts, list):
+        return type(space)(list(map(_in_written_order, space.spaces, parts)))
+    return type(space)(
+        OrderedDict((key, _in_written_order(space[key], part)) for key, part in parts.items())
+    )
+
+
+class _Episodes:
+    """The arguments of Minari's EpisodeBuffer for each episode.
+
+    Attributes:
+        env_spec: That of the batches so far.
+        n_partial: The episodes so far that lack their start or their ending.
+    """
+
+    def __init__(self, batches: Any) -> None:
+        if isinstance(batches, Dataset):
+            batches = batches.batches()
+        elif isinstance(batches, TrajectoryBatch | str) or not isinstance(batches, Iterable):
+            batches = [batches]
+        self._episodes = join_fragments(map(self._check, batches))
+        first = next(self._episodes, None)
+        if first is None:
+            raise ValueError("Give at least one TrajectoryBatch to to_minari")
+        self._episodes = itertools.chain([first], self._episodes)
+        self.env_spec = first.env_spec
+        self.n_partial = 0
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for episode in self._episodes:
+            spec = self.env_spec = common_spec([self.env_spec, episode.env_spec])
+            truncations = np.zeros(episode.n_steps, bool)
+            truncations[-1] = not episode.terminals[-1]
+            if episode.step_types[-1] < TERMINAL or starts_mid_episode(episode)[0]:
+                self.n_partial += 1
+            seen = columns.concatenate([episode.observations, episode.last_observations])
+            yield {
+                "observations": _unflattened("observations", seen, spec.observation_space),
+                "actions": _unflattened("actions", episode.actions, spec.action_space),
+                "rewards": episode.rewards,
+                "terminations": episode.terminals,
+                "truncations": truncations,
+                "infos": write_infos(episode),
+            }
+
+    @staticmethod
+    def _check(batch: Any) -> TrajectoryBatch:
+        if not isinstance(batch, TrajectoryBatch):
+            raise TypeError(
+                "Expected a TrajectoryBatch, a Dataset or an iterable of TrajectoryBatches, but "
+                f"got a {type(batch).__name__}"
+            )
+        return batch
+
+
+def _unflattened(field: str, samples: Columns, space: Any) -> Columns:
+    """Samples in the space's own form. Minari knows no flat one."""
+    if isinstance(samples, dict):
+        return {key: _unflattened(field, samples[key], space.spaces[key]) for key in samples}
+    if isinstance(samples, tuple):
+        return tuple(_unflattened(field, *pair) for pair in zip(samples, space.spaces))
+    if kind_of(space) == "other":  # Text
+        return samples.tolist()
+    if samples.shape[1:] == space.shape:
+        return samples
+    space = to_akro(space)
+    restored = space.unflatten_n(samples)
+    if not columns.equal(space.flatten_n(restored), samples):
+        raise ValueError(
+            f"Minari cannot hold these {field}: they are flat, and no sample of {space} flattens "
+            "to them. Describe them with a Box, through batch.replace(env_spec=...)."
+        )
+    return restored
+
+
+def _read_episode(env_spec: EnvSpec, episode: Any, *, is_ours: bool) -> TrajectoryBatch:
+    steps = len(episode.rewards)
+    seen, actions = (
+        columns.map_leaves(np.asarray, samples)
+        for samples in (episode.observations, episode.actions)
+    )
+    if columns.n_rows(seen) != steps + 1:
+        raise ValueError(
+            f"{steps} steps need {steps + 1} observations, the final one included, but there are "
+            f"{columns.n_rows(seen)}"
+        )
+    validation.check_lengths([steps])
+    step_types = np.full(steps, MID, np.int8)
+    step_types[0] = FIRST
+    if episode.terminations[-1] or episode.truncations[-1]:
+        step_types[-1] = TERMINAL if episode.terminations[-1] else TIMEOUT
+    return TrajectoryBatch(
+        env_spec,
+        columns.take(seen, slice(steps)),
+        columns.take(seen, slice(steps, None)),
+        actions,
+        episode.rewards,
+        step_types=step_types,
+        lengths=np.array([steps]),
+        **read_infos(episode.infos, steps, is_ours=is_ours),  # type: ignore[arg-type]
+    )

@@ -187,6 +187,7 @@ def test_an_idle_lane_may_have_no_legal_action():
         (Discrete(2), rows([0, np.nan], 1), "logits must be finite"),
         (Discrete(3), rows([0, 1], 1), r"logits must have shape \[\.\.\., 3\]"),
         (Discrete(2), np.zeros((1, 1, 2)), "one distribution for each"),
+        (BOX, rows([0, np.nan], 1), "action must be finite"),
         (BOX, {"logits": rows([0, 1], 1)}, "logits need a Discrete"),
         (BOX, {"mean": rows([0, 1], 1)}, "'mean' and 'log_std'"),
         (BOX, {"mean": rows([0], 1), "log_std": rows([0], 1)}, "mean must be rows"),

@@ -63,7 +63,7 @@ def tensors(value: Any, device: torch.device | None, dtype: torch.dtype | None) 
 
 
 def _tensor(array: np.ndarray, device: torch.device | None, dtype: torch.dtype | None) -> Any:
-    target = array.dtype
+    target: Any = array.dtype
     if target not in _PLAIN:
         code = target.str[1:]
         if target.kind not in "biufc" or (code == "u8" and (array >= 2**63).any()):

@@ -114,6 +114,8 @@ class TorchPolicy(SingleActionMixin):
             actions = infos.pop("action")
             if rng is None:
                 actions = infos.get("mode", infos.get("mean", actions))
+            if self._is_continuous:
+                _check_finite(actions, live, "action must be finite")
         else:
             if "logits" in infos:
                 choices = self._require_choices()

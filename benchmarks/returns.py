@@ -48,11 +48,12 @@ def main() -> None:
 
     work = {"trajkit": ours, "SB3": sb3}
     if args.torchrl:
-        from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
+        # Its vectorised form is far slower than this loop on a CPU, with so many episodes.
+        from torchrl.objectives.value.functional import generalized_advantage_estimate
 
         next_values = np.column_stack([values[:, 1:], final_values])
         tensors = [torch.from_numpy(x)[..., None] for x in (values, next_values, rewards, done)]
-        work["TorchRL"] = lambda: vec_generalized_advantage_estimate(DISCOUNT, LAMBDA, *tensors)[0]
+        work["TorchRL"] = lambda: generalized_advantage_estimate(DISCOUNT, LAMBDA, *tensors)[0]
     for job in work.values():
         np.testing.assert_allclose(np.ravel(job()), ours(), atol=1e-3)
 

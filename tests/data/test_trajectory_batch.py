@@ -1,5 +1,6 @@
 """Each method against a loop over rows."""
 
+import gc
 from types import SimpleNamespace
 
 import numpy as np
@@ -289,3 +290,13 @@ def test_structure_and_dtypes_are_kept_everywhere():
     ):
         assert observations["arm"]["pos"].dtype == np.float64
         assert observations["img"].dtype == np.uint8
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_split_leaves_the_garbage_collector_as_it_was(trajectory_batch, enabled):
+    gc.enable() if enabled else gc.disable()
+    try:
+        trajectory_batch.split()
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -135,14 +135,20 @@ def freeze(columns: Columns) -> Columns:
     return columns
 
 
-def slices(columns: Columns, bounds: Sequence[slice]) -> list[Columns]:
-    """A view of frozen `columns` for each slice. Goes leaf by leaf, which is quick for many."""
+def slices(columns: Columns, bounds: Sequence[slice] | int) -> list[Columns]:
+    """A view of frozen `columns` for each slice or, given their row count, for each row.
+
+    Goes leaf by leaf, which is quick for many.
+    """
     if isinstance(columns, np.ndarray):
-        return list(map(columns.__getitem__, bounds))
+        if isinstance(bounds, int):
+            return list(columns[:, None])
+        return [columns[rows] for rows in bounds]
+    count = bounds if isinstance(bounds, int) else len(bounds)
     if not columns:
-        return [columns] * len(bounds)
+        return [columns] * count
     if isinstance(columns, dict):
-        parts = [FrozenDict() for _ in bounds]
+        parts = [FrozenDict() for _ in range(count)]
         fill = dict.__setitem__
         for key, value in columns.items():
             for part, view in zip(parts, slices(value, bounds)):

@@ -1,5 +1,7 @@
 """What the three immutable data classes share."""
 
+import gc
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 from trajkit.data import _columns as columns
@@ -25,15 +27,24 @@ class Record:
             attributes[name] = freeze(value)
         return self
 
-    @classmethod
-    def _from_views(cls: type[R], env_spec: EnvSpec, views: dict[str, list[Any]]) -> list[R]:
-        """One record for each position in the lists of frozen `views`."""
-        records = [object.__new__(cls) for _ in views["rewards"]]
-        attributes = [record.__dict__ for record in records]
-        for name, values in {"env_spec": [env_spec] * len(records), **views}.items():
-            for attribute, value in zip(attributes, values):
-                attribute[name] = value
-        return records
+    def _split(self: R, count: int, bounds: Mapping[str, Sequence[slice]]) -> list[R]:
+        """`count` records of views: the slices in `bounds`, and one row of the other fields."""
+        # These objects form no cycles, yet the collections that they set off take 40% of the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            records = [object.__new__(type(self)) for _ in range(count)]
+            attributes = [record.__dict__ for record in records]
+            for attribute in attributes:
+                attribute["env_spec"] = self.env_spec
+            for name, value in self._fields().items():
+                views = columns.slices(columns.freeze(value), bounds.get(name, count))
+                for attribute, view in zip(attributes, views):
+                    attribute[name] = view
+            return records
+        finally:
+            if collecting:
+                gc.enable()
 
     def _adopt(self, env_spec: EnvSpec, fields: dict[str, Any]) -> None:
         """Take the caller's checked objects themselves, and mark their arrays read-only."""

@@ -173,12 +173,7 @@ class TimeStepBatch(Record):
 
     def split(self) -> list[TimeStepBatch]:
         """A one-row batch for each step. They are views of this one."""
-        bounds = [slice(row, row + 1) for row in range(len(self))]
-        views = {
-            name: columns.slices(columns.freeze(value), bounds)
-            for name, value in self._fields().items()
-        }
-        return self._from_views(self.env_spec, views)
+        return self._split(len(self), {})
 
     def to_time_step_list(self) -> list[dict[str, Any]]:
         """A dict of one-row columns for each step, keyed as the constructor's arguments are."""

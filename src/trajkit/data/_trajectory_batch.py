@@ -185,13 +185,14 @@ class TrajectoryBatch(Record):
             for name in ("env_spec", *cls._FIELDS)
         }
         env_spec = common_spec(parts.pop("env_spec"))
-        steps, counts = list(map(len, parts["rewards"])), list(map(len, parts["lengths"]))
         fields: dict[str, Any] = {}
         for name, values in parts.items():
             if name.endswith("_infos"):
-                fields[name] = concatenate_infos(values, steps if name in STEP_FIELDS else counts)
+                counted = parts["rewards" if name in STEP_FIELDS else "lengths"]
+                sizes = list(map(len, counted)) if any(values) else None
+                fields[name] = concatenate_infos(values, sizes) if sizes else {}
             elif name == "history":
-                fields[name] = _history.concatenate(batches)
+                fields[name] = _history.concatenate(batches) if any(values) else None
             elif name == "provenance" and not all(values):
                 fields[name] = None
             elif name == "lengths":  # numpy would join uint64 and int64 as floats
@@ -203,14 +204,7 @@ class TrajectoryBatch(Record):
     def split(self) -> list[TrajectoryBatch]:
         """A batch for each trajectory. They are views, which keep this batch's memory alive."""
         steps = list(map(slice, self._starts.tolist(), self._stops.tolist()))
-        trajectories = list(map(slice, range(len(self)), range(1, len(self) + 1)))
-        views = {
-            name: columns.slices(
-                columns.freeze(value), steps if name in STEP_FIELDS else trajectories
-            )
-            for name, value in self._fields().items()
-        }
-        return self._from_views(self.env_spec, views)
+        return self._split(len(self), dict.fromkeys(STEP_FIELDS, steps))
 
     def to_trajectory_list(self) -> list[dict[str, Any]]:
         """A dict of `[T, ...]` columns for each trajectory.

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from trajkit import TimeStepBatch, save
 from trajkit.cli import main
 from trajkit.io import Dataset
+from trajkit.replay import PrioritizedReplayBuffer
 from trajkit.testing import make_env_spec, make_trajectory_batch
 
 
@@ -47,7 +48,7 @@ def test_a_batch(inspect):
         "episode limit 3",
         "steps 6",
         "trajectories 3 (1 terminal, 1 timeout, 1 unfinished)",
-        "whole episodes 2 (1 steps are in partial ones, and not counted)",
+        "whole episodes 2 (steps in partial ones, left out: 1)",
         "return mean 4 std 2 min 2 median 4 max 6",
         "length mean 2.5 std 0.5 min 2 median 2.5 max 3",
         "columns observations float32 [4] 96 B",
@@ -80,6 +81,20 @@ def test_time_steps(inspect):
     )
     assert status == 1
     assert lines[-2:] == ["next_observations is NaN at step 2", "observations is NaN at step 3"]
+
+
+def test_a_replay_buffer(inspect):
+    batch = with_nan(make_trajectory_batch([3, 4], rewards=np.arange(7.0)), 3)
+    buffer = PrioritizedReplayBuffer(batch.env_spec, 5)
+    assert inspect(buffer)[0] == 0
+    buffer.add(batch)
+    status, lines = inspect(buffer)
+    assert status == 1
+    assert "PrioritizedReplayBuffer" in lines[0]
+    assert lines[1].startswith("options capacity 5 n_step 1")
+    assert {"steps ever added 7", "steps 5 (2 terminal, 0 timeout)"} < set(lines)
+    assert "reward mean 4 std 1.41421 min 2 median 4 max 6" in lines
+    assert lines[-2:] == ["check 1 found", "observations is NaN at step 1"]
 
 
 def test_many_findings_are_counted_and_not_all_shown(inspect):

@@ -13,6 +13,8 @@ from gymnasium import spaces
 from tests.io.helpers import assert_identical, containers, find, join_file, objects, split_file
 from trajkit import TimeStepBatch, load, save
 from trajkit.io import Dataset, FormatError
+from trajkit.policies import LinearSchedule
+from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.testing import make_awkward_batch, make_env_spec, make_trajectory_batch
 
 ROUNDS = 3000 if os.environ.get("HYPOTHESIS_PROFILE") == "deep" else 200
@@ -40,6 +42,8 @@ def rich_batch():
 def read_all(path, mmap=False):
     """Load, and use everything that was loaded."""
     content = load(path, mmap)
+    if isinstance(content, ReplayBuffer):
+        return [content.sample_trajectories(2)]
     if not isinstance(content, Dataset):
         return [content, content.split()[0]]
     if not len(content):
@@ -48,13 +52,19 @@ def read_all(path, mmap=False):
     return [*content.batches(), content[-1], *shuffled]
 
 
-@pytest.fixture(params=["batch", "time_steps", "dataset"])
+@pytest.fixture(params=["batch", "time_steps", "dataset", "replay"])
 def good_file(request, path):
     batch = rich_batch()
     if request.param == "dataset":
         dataset = Dataset(path, "a")
         dataset.append(batch)
         dataset.append(batch[1])
+    elif request.param == "replay":
+        beta = LinearSchedule(0.4, 1, 100)
+        buffer = PrioritizedReplayBuffer(batch.env_spec, 4, env_infos=["why"], seed=0, beta=beta)
+        buffer.add(batch)
+        buffer.sample(2)
+        save(buffer, path)
     else:
         save(
             batch if request.param == "batch" else TimeStepBatch.from_trajectory_batch(batch), path
@@ -129,6 +139,9 @@ def test_mutations_with_right_checksums_give_an_error_or_valid_data(good_file, p
             found = read_all(path, mmap=seed % 4 == 0)
         except FormatError:
             outcomes.add("refused")
+            continue
+        except MemoryError as error:  # a replay buffer's, before it allocates
+            assert "Lower the capacity" in str(error)
             continue
         outcomes.add("valid")
         for batch in found:

@@ -13,9 +13,11 @@ from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.data._history import starts_mid_episode
 from trajkit.io import Dataset, load
-from trajkit.io._files import verify
+from trajkit.io._files import map_buffer_state, verify
 from trajkit.performance import EpisodeTracker
 
+_BLOCK = 4096
+_FIGURES = ("mean", "std", "min", "median", "max")
 _FINDINGS_SHOWN = 20
 _LONGEST_VALUE = 400
 
@@ -29,18 +31,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     verify(args.path)
-    content = load(args.path, mmap=True)
+    try:
+        content = load(args.path, mmap=True)
+    except MemoryError as error:  # a replay buffer from a larger machine
+        raise ValueError(f"Cannot open {args.path}: {error}") from None
+    rows = [
+        ("file", f"{args.path} ({type(content).__name__}, {_size(os.path.getsize(args.path))})")
+    ]
     summary = _Summary()
     if isinstance(content, Dataset):
         for batch in content.batches():
-            summary.add(batch)
+            summary.add_trajectories(batch)
+    elif isinstance(content, TrajectoryBatch):
+        summary.add_trajectories(content)
+    elif isinstance(content, TimeStepBatch):
+        summary.add_columns(content._fields())
+        summary.add_steps(content)
     else:
-        summary.add(content)
+        state = map_buffer_state(args.path)
+        options = "  ".join(f"{name} {value}" for name, value in state["options"].items())
+        rows += [("options", options), ("steps ever added", state["total_steps"])]
+        if len(content):
+            summary.add_columns({"observations": state["observations"], **state["steps"]})
+            for steps in _buffer_steps(content.env_spec, state):
+                summary.add_steps(steps)
 
-    _print("file", f"{args.path} ({type(content).__name__}, {_size(os.path.getsize(args.path))})")
-    for rows in (_spec_rows(content.env_spec), summary.rows()):
-        for label, value in rows:
-            _print(label, value)
+    for label, value in (*rows, *_spec_rows(content.env_spec), *summary.rows()):
+        _print(label, value)
     return 1 if summary.n_findings else 0
 
 
@@ -54,21 +71,28 @@ class _Summary:
         self._step_types = np.zeros(len(StepType), np.int64)
         self._columns: dict[tuple[str, str], int] = {}
         self._tracker = EpisodeTracker(1.0)
+        self._rewards: list[np.ndarray] = []  # of steps that are in no trajectory
         self._returns: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
 
-    def add(self, batch: TrajectoryBatch | TimeStepBatch) -> None:
-        self._step_types += [np.count_nonzero(batch.step_types == kind) for kind in StepType]
-        for field, tree in batch._fields().items():
+    def add_columns(self, fields: dict[str, Any]) -> None:
+        for field, tree in fields.items():
             for path, leaf in columns.leaves({} if tree is None else tree):
                 dtype = "text" if leaf.dtype.kind == "U" else leaf.dtype.name
                 key = columns.path_name(field, path), f"{dtype} {list(leaf.shape[1:]) or ''}"
                 self._columns[key] = self._columns.get(key, 0) + leaf.nbytes
-        if isinstance(batch, TimeStepBatch):
-            for finding in _as_trajectories(batch).check():
-                field = finding.field.replace("last_observations", "next_observations", 1)
-                self._note(f"{field} is {finding.problem} at step {finding.trajectory}")
-            return
+
+    def add_steps(self, steps: TimeStepBatch) -> None:
+        first = self._step_types.sum()
+        for finding in _as_trajectories(steps).check():
+            field = finding.field.replace("last_observations", "next_observations", 1)
+            self._note(f"{field} is {finding.problem} at step {first + finding.trajectory}")
+        self._step_types += np.bincount(steps.step_types, minlength=len(StepType))
+        self._rewards.append(steps.rewards.astype(np.float64))
+
+    def add_trajectories(self, batch: TrajectoryBatch) -> None:
+        self.add_columns(batch._fields())
+        self._step_types += np.bincount(batch.step_types, minlength=len(StepType))
         for finding in batch.check():
             self._note(finding._replace(trajectory=finding.trajectory + self._trajectories))
         with warnings.catch_warnings():
@@ -89,6 +113,8 @@ class _Summary:
             yield from self._episode_rows(steps)
         else:
             yield "steps", f"{steps} ({endings})"
+            if steps:
+                yield from _statistics("reward", np.concatenate(self._rewards))
         width = max((len(name) for name, _ in self._columns), default=0)
         for index, ((name, layout), nbytes) in enumerate(self._columns.items()):
             size = "" if layout.startswith("object") else _size(nbytes)
@@ -101,17 +127,25 @@ class _Summary:
     def _episode_rows(self, steps: int) -> Rows:
         returns, lengths = np.concatenate(self._returns), np.concatenate(self._lengths)
         outside = steps - lengths.sum()
-        note = f" ({outside} steps are in partial ones, and not counted)" if outside else ""
+        note = f" (steps in partial ones, left out: {outside})" if outside else ""
         yield "whole episodes", f"{len(lengths)}{note}"
         if len(lengths):
-            for index in np.ndindex(returns.shape[1:]):
-                yield columns.path_name("return", index), _statistics(returns.T[index])
-            yield "length", _statistics(lengths)
+            yield from _statistics("return", returns)
+            yield from _statistics("length", lengths)
 
     def _note(self, finding: object) -> None:
         self.n_findings += 1
         if self.n_findings <= _FINDINGS_SHOWN:
             self._findings.append(str(finding))
+
+
+def _buffer_steps(env_spec: EnvSpec, state: dict[str, Any]) -> Iterator[TimeStepBatch]:
+    """A replay buffer's steps, oldest first, a block at a time."""
+    for start in range(0, len(state["steps"]["rewards"]), _BLOCK):
+        steps = columns.take(state["steps"], slice(start, start + _BLOCK))
+        steps["observations"] = columns.take(state["observations"], steps["frames"][:, -2])
+        steps["next_observations"] = columns.take(state["observations"], steps["frames"][:, -1])
+        yield TimeStepBatch(env_spec, *[steps[name] for name in TimeStepBatch._FIELDS])
 
 
 def _as_trajectories(steps: TimeStepBatch) -> TrajectoryBatch:
@@ -144,16 +178,12 @@ def _spec_rows(env_spec: EnvSpec | None) -> Rows:
         yield "episode limit", env_spec.max_episode_length or "none"
 
 
-def _statistics(values: np.ndarray) -> str:
-    with np.errstate(all="ignore"):
-        figures = {
-            "mean": np.mean,
-            "std": np.std,
-            "min": np.min,
-            "median": np.median,
-            "max": np.max,
-        }
-        return "  ".join(f"{name} {compute(values):.6g}" for name, compute in figures.items())  # type: ignore[operator]
+def _statistics(label: str, values: np.ndarray) -> Rows:
+    """A row, or one for each component of vectors."""
+    for index in np.ndindex(values.shape[1:]):
+        with np.errstate(all="ignore"):
+            figures = [f"{name} {getattr(np, name)(values.T[index]):.6g}" for name in _FIGURES]
+        yield columns.path_name(label, index), "  ".join(figures)
 
 
 def _size(nbytes: float) -> str:

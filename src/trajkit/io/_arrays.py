@@ -5,6 +5,7 @@ numpy computes while a chunk is still in the processor's cache; a CRC would cost
 """
 
 import math
+import mmap
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -91,6 +92,11 @@ def read_into(file: BinaryIO, position: int, buffer: Any) -> None:
         view = view[count:]
 
 
+def map_file(file: BinaryIO) -> mmap.mmap:
+    """A read-only mapping, which lasts as long as the arrays that are made from it."""
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 class StoredArray:
     """An array that has been located in a file but not read. `name` is for messages."""
 
@@ -112,7 +118,6 @@ class StoredArray:
         first = start // PAGE * PAGE
         pages = self._read_pages(file, first, stop)
         array = pages[start - first : stop - first].view(self.dtype).reshape(shape)
-        values.check_text(array)
         # A few rows should not keep whole pages alive.
         return array.copy() if len(pages) > 1.125 * array.nbytes else array
 
@@ -138,6 +143,7 @@ class StoredArray:
         if found.tobytes() != expected.tobytes():
             byte = position + PAGE * int((found != expected).argmax())
             raise ValueError(f"{self.name} fails its checksum in the page at byte {byte}")
+        values.check_text(pages, self.dtype)
         return pages
 
 

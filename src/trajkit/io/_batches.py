@@ -1,6 +1,5 @@
 """A batch as a record, and reading it back whole or in part."""
 
-import mmap
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,7 +10,7 @@ from trajkit.data._spec import EnvSpec, check_limit
 from trajkit.data._time_step import TimeStepBatch
 from trajkit.data._trajectory_batch import STEP_FIELDS, TRAJECTORY_FIELDS, TrajectoryBatch
 from trajkit.io import _values as values
-from trajkit.io._arrays import StoredArray, StoredObjects
+from trajkit.io._arrays import StoredArray, StoredObjects, map_file
 from trajkit.io._records import NewRecord, Record, read_tree
 from trajkit.io._spaces import build_spec, describe_spaces
 
@@ -59,7 +58,7 @@ def _check_rows(tree: Any, rows: int) -> None:
 
 
 def _read_fields(file: BinaryIO, fields: dict[str, Any], mapped: bool) -> dict[str, Any]:
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else None
+    mapping = map_file(file) if mapped else None
     return {
         name: columns.freeze(
             read_tree(file, tree, None, None if name in _NEVER_MAPPED else mapping)

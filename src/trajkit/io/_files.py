@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 from trajkit.data._time_step import TimeStepBatch
 from trajkit.data._trajectory_batch import TrajectoryBatch
 from trajkit.io import _container as container
+from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps
 from trajkit.io._container import Path
 from trajkit.io._dataset import Dataset
-from trajkit.io._records import stored_arrays
+from trajkit.io._records import Record, read_tree, stored_arrays
 
 _HINTS: tuple[tuple[Any, str], ...] = (
     (str | os.PathLike, " The order is save(batch, path)."),
@@ -27,14 +28,17 @@ def save(batch: Any, path: Path) -> None:
     `path` stays whole. A value that the format cannot hold raises ValueError, naming its key.
     """
     if isinstance(batch, TrajectoryBatch | TimeStepBatch):
-        record = batch_record(batch)
-    else:
+        container.replace_file(path, batch_record(batch))
+        return
+    from trajkit.io._replay import ReplayBuffer, buffer_record
+
+    if not isinstance(batch, ReplayBuffer):
         hint = next((hint for kinds, hint in _HINTS if isinstance(batch, kinds)), "")
         raise TypeError(
             "Expected a TrajectoryBatch, a TimeStepBatch or a replay buffer, but got a "
             f"{type(batch).__name__}.{hint}"
         )
-    container.replace_file(path, record)
+    container.replace_file(path, buffer_record(batch))
 
 
 def load(path: Path, mmap: bool = False) -> Any:
@@ -45,7 +49,8 @@ def load(path: Path, mmap: bool = False) -> Any:
     Args:
         path: The file.
         mmap: Map a batch's observations, actions and infos, so that they are read when they are
-            used. Their checksums are then not verified.
+            used. Their checksums are then not verified. A replay buffer is always verified and
+            copied into memory; mapping spares a second copy while it loads.
     """
     with container.reading(path) as (file, preamble):
         record = container.first_record(file, preamble)
@@ -54,11 +59,31 @@ def load(path: Path, mmap: bool = False) -> Any:
             return StoredBatch(file, record, read_spec(file, record)).read(file, mmap)
         if kind == "time_steps":
             return read_time_steps(file, record, mmap)
+        if kind == "replay":
+            from trajkit.io._replay import build_buffer
+
+            return build_buffer(path, read_spec(file, record), _buffer_state(file, record, mmap))
     return Dataset(path)
 
 
 def verify(path: Path) -> None:
     """Check in bounded memory what `load(path, mmap=True)` leaves unchecked."""
     with container.reading(path) as (file, preamble):
-        for stored in stored_arrays(container.first_record(file, preamble).content):
-            stored.verify(file)
+        _verify(file, container.first_record(file, preamble))
+
+
+def map_buffer_state(path: Path) -> dict[str, Any]:
+    """A saved replay buffer's `_state()`, mapped. Only its checksums are checked."""
+    with container.reading(path) as (file, preamble):
+        return _buffer_state(file, container.first_record(file, preamble), True)
+
+
+def _buffer_state(file: BinaryIO, record: Record, mapped: bool) -> dict[str, Any]:
+    if mapped:
+        _verify(file, record)  # a buffer copies all of it, so there is no reading to spare
+    return read_tree(file, record.content["buffer"], mapping=map_file(file) if mapped else None)
+
+
+def _verify(file: BinaryIO, record: Record) -> None:
+    for stored in stored_arrays(record.content):
+        stored.verify(file)

@@ -78,10 +78,10 @@ def parse_size(size: Any) -> int:
     return size
 
 
-def check_text(array: np.ndarray) -> None:
-    """Refuse a text array with codes past Unicode's last, which numpy cannot turn into strings."""
-    if array.dtype.kind == "U":
-        codes = array.reshape(-1).view(array.dtype.str[0] + "u4")
+def check_text(data: Any, dtype: np.dtype) -> None:
+    """Refuse a text array's bytes if a code is past Unicode's last: numpy would make a bad str."""
+    if dtype.kind == "U":
+        codes = np.frombuffer(data, dtype.str[0] + "u4")
         if codes.max(initial=0) > sys.maxunicode:
             raise ValueError("a text array holds a code that is not a character")
 
@@ -148,7 +148,7 @@ def decode(node: Any, depth: int = 0) -> Any:
     if tag in ("array", "scalar"):
         data = bytearray(base64.b64decode(body["data"], validate=True))
         array = np.frombuffer(data, parse_dtype(body["dtype"])).reshape(parse_shape(body["shape"]))
-        check_text(array)
+        check_text(data, array.dtype)
         return array if tag == "array" else array[()]
     if tag == "graph":
         from gymnasium.spaces import GraphInstance

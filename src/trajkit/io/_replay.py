@@ -1,0 +1,48 @@
+"""A replay buffer as a record. The buffer says what its state is, and checks it."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from trajkit.data._spec import EnvSpec, check_limit
+from trajkit.io._container import FormatError, Path
+from trajkit.io._records import NewRecord
+from trajkit.io._spaces import describe_spaces
+from trajkit.policies import LinearSchedule
+from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.replay._format import VERSION
+
+
+def buffer_record(buffer: ReplayBuffer) -> NewRecord:
+    spaces, state = describe_spaces(buffer.env_spec), buffer._state()
+    beta = state["options"].get("beta")
+    if type(beta) is LinearSchedule:
+        numbers = {name: float(value) for name, value in dataclasses.asdict(beta).items()}
+        state["options"]["beta"] = numbers
+    elif callable(beta):
+        raise ValueError(
+            f"Cannot store beta: it is {beta!r:.60}, and a file holds no code. Set buffer.beta to "
+            "a number or a trajkit.policies.LinearSchedule before saving."
+        )
+    if type(buffer) not in (ReplayBuffer, PrioritizedReplayBuffer):
+        warnings.warn(
+            f"A {type(buffer).__name__} is saved as the trajkit buffer that it derives from, "
+            "without attributes of its own. Pickle it to keep those.",
+            stacklevel=3,
+        )
+    limit = check_limit(buffer.env_spec.max_episode_length)
+    summary = {"kind": "replay", "max_episode_length": limit}
+    return NewRecord(summary, {"spaces": spaces, "buffer": state})
+
+
+def build_buffer(path: Path, env_spec: EnvSpec, state: dict[str, Any]) -> ReplayBuffer:
+    """The buffer whose record has `state` under "buffer"."""
+    if state["version"] > VERSION:
+        raise FormatError(
+            f"{path} has a newer format of replay buffer than {VERSION}. Upgrade trajkit."
+        )
+    options = state["options"]
+    if isinstance(beta := options.get("beta"), dict):
+        schedule = LinearSchedule(**{name: float(value) for name, value in beta.items()})
+        state = {**state, "options": {**options, "beta": schedule}}
+    return ReplayBuffer._from_state(env_spec, state)

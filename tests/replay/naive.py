@@ -44,20 +44,26 @@ class NaiveBuffer:
         is_unordered = isinstance(batch, TimeStepBatch)
         if is_unordered and self.frame_stack > 1:
             return False
-        new, joins = [], []
+        new, joins, claimed = [], [], []
         for part in batch.split():
             place, before = None, None
             first = columns.take(part.observations, 0)
             if not is_unordered and part.provenance is not None:
                 place = (part.provenance["episode_id"][0], part.provenance["start_step"][0])
-                before = self._continued([*self.steps.values(), *new], joins, place, first)
+                before = self._continued([*self.steps.values(), *new], claimed, place, first)
+                claimed.append(before)
+            told = None
+            if not is_unordered and "observations" in (part.history or {}):
+                frames = columns.take(part.history["observations"], 0)
+                told = [columns.take(frames, i) for i in range(1 - self.frame_stack, 0)]
+            if before is not None and told and not columns.equal(told, before.stack[1:]):
+                before = None
             if before is not None:
                 earlier = before.stack[1:]
             elif self.frame_stack == 1 or not self._starts_mid_episode(part):
                 earlier = [columns.map_leaves(np.zeros_like, first)] * (self.frame_stack - 1)
-            elif "observations" in (part.history or {}):
-                frames = columns.take(part.history["observations"], 0)
-                earlier = [columns.take(frames, i) for i in range(1 - self.frame_stack, 0)]
+            elif told:
+                earlier = told
             else:
                 return False
             for row in range(len(part.rewards)):
@@ -89,13 +95,13 @@ class NaiveBuffer:
         return True
 
     @staticmethod
-    def _continued(steps, joins, place, first):
+    def _continued(steps, claimed, place, first):
         for step in reversed(steps):
             if (
                 step.place == (place[0], place[1] - 1)
                 and step.step_type < StepType.TERMINAL
                 and step.next is None
-                and all(step is not taken for taken, _ in joins)
+                and all(step is not taken for taken in claimed)
                 and columns.equal(step.next_observation, first)
             ):
                 return step

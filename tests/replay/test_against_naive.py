@@ -21,6 +21,7 @@ from tests.replay.naive import NaiveBuffer
 from trajkit import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.replay._links import FRAMES, RESERVED
 
 BOX = spaces.Box(0, np.inf, (2,), np.float32)
 NESTED = spaces.Dict(
@@ -245,8 +246,10 @@ class Machine(RuleBasedStateMachine):
         assert self.buffer.total_steps == self.naive.added
         store = self.buffer._store
         _, touched, n_free = store.counters
-        in_use = np.unique(store.links[np.array(list(self.naive.steps), int) % store.capacity, 6:])
-        assert np.count_nonzero(in_use) == touched - n_free - 2
+        in_use = np.unique(
+            store.links[np.array(list(self.naive.steps), int) % store.capacity, FRAMES:]
+        )
+        assert np.count_nonzero(in_use) == touched - n_free - RESERVED
 
 
 def stacked(rows):
@@ -261,5 +264,5 @@ def stacked(rows):
 def test_buffer_agrees_with_a_list(prioritized, n_step, frame_stack, nested):
     run_state_machine_as_test(
         lambda: Machine(prioritized, n_step, frame_stack, nested),
-        settings=settings(max_examples=settings().max_examples // 4, stateful_step_count=30),
+        settings=settings(max_examples=settings().max_examples // 3, stateful_step_count=30),
     )

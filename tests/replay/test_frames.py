@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from tests.replay.builders import SPEC, counted, every_step
-from trajkit import EnvSpec, TimeStepBatch
+from trajkit import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.policies import FrameStack, RandomPolicy
 from trajkit.replay import ReplayBuffer
@@ -48,6 +48,22 @@ def test_a_fragment_without_its_earlier_frames_is_refused(history):
     buffer.add(counted([2, 3], start=1))
     stacks = every_step(buffer).observations
     assert (stacks.dtype, stacks.tolist()) == (np.float32, [[0, 0, 1], [0, 1, 2]])
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_history_tells_apart_two_runs_that_meet(at_once):
+    def piece(frames, start, earlier):
+        return counted(
+            frames, "fragment", start=start, history={"observations": np.float32(earlier)}
+        )
+
+    pieces = [piece([1, 5], 0, [[0]]), piece([2, 5], 0, [[0]]), piece([5, 6], 1, [[1]])]
+    buffer = ReplayBuffer(SPEC, 10, n_step=2, frame_stack=2, seed=0)
+    for batch in [TrajectoryBatch.concatenate(*pieces)] if at_once else pieces:
+        buffer.add(batch)
+    steps = every_step(buffer)
+    assert steps.observations[2].tolist() == [1, 5]
+    assert steps.next_observations[1].tolist() == [2, 5]
 
 
 def test_time_steps_cannot_be_stacked():

@@ -8,7 +8,7 @@ from trajkit.data import TimeStepBatch, TrajectoryBatch, _history
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns
 from trajkit.replay import _layout
-from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, START_STEP
+from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, SOURCE, START_STEP
 
 
 class Incoming:
@@ -74,3 +74,21 @@ class Incoming:
         """Columns that show the layout of each kind of observation here."""
         kinds = [self.observations, self.last_observations]
         return kinds if self.earlier is None else [*kinds, columns.take(self.earlier, np.s_[:, 0])]
+
+    def joined(self) -> np.ndarray:
+        """bool `[N]`: the trajectories that the plan has continue an earlier step."""
+        return (self.plan[SOURCE] != NONE) & (self.plan[START_STEP] != NONE)
+
+    def frames_up_to(self, rows: np.ndarray) -> Columns:
+        """The `frame_stack - 1` observations that end with each of `rows`. Needs `earlier`."""
+        owners = np.searchsorted(self.batch._stops, rows, "right")
+        starts = self.batch._starts[owners]
+        return _history.frames_before(self.observations, self.earlier, owners, starts, rows + 1)
+
+    def contradicted(self, trajectories: np.ndarray, frames: Columns) -> np.ndarray:
+        """Those of `trajectories` whose `earlier` is not their row of `frames`."""
+        told = columns.take(self.earlier, trajectories)
+        if columns.equal(told, frames):
+            return trajectories[:0]
+        pairs = (columns.take((told, frames), row) for row in range(len(trajectories)))
+        return trajectories[[not columns.equal(*pair) for pair in pairs]]

@@ -222,7 +222,9 @@ class Store:
     def _plan_history(self, new: Incoming) -> None:
         """Mark the trajectories whose earlier frames are neither zeros nor in the store."""
         plan = new.plan
-        joined = (plan[_links.SOURCE] != NONE) & (plan[_links.START_STEP] != NONE)
+        if new.earlier is not None:
+            self._unjoin_other_pasts(new)
+        joined = new.joined()
         if joined.all():
             return
         lacking = _history.starts_mid_episode(new.batch) & ~joined
@@ -236,6 +238,18 @@ class Store:
                 "episode's fragments, in order and with their provenance."
             )
         plan[_links.USES_HISTORY] = lacking
+
+    def _unjoin_other_pasts(self, new: Incoming) -> None:
+        """Undo joins that `history` contradicts: two runs can meet in one id, step and state."""
+        sources, joined = new.plan[_links.SOURCE], new.joined()
+        in_batch = sources >= self.added
+        stored, fresh = np.flatnonzero(joined & ~in_batch), np.flatnonzero(joined & in_batch)
+        if len(stored):
+            rows = self.links[sources[stored] % self.capacity, FRAMES + 1 : -1]
+            sources[new.contradicted(stored, self.pool.read(rows))] = NONE
+        if len(fresh):
+            frames = new.frames_up_to(sources[fresh] - self.added)
+            sources[new.contradicted(fresh, frames)] = NONE
 
     def _write(self, new: Incoming, first_id: int, targets: np.ndarray, *, only_last: bool) -> None:
         steps, count = len(new.steps["rewards"]), new.plan.shape[1]

@@ -1,0 +1,117 @@
+"""PPO on CartPole-v1, until the last 100 episodes average 475.
+
+python examples/ppo.py --seed 1
+trajkit plot runs/ppo-1
+"""
+
+import argparse
+import collections
+
+import gymnasium
+import numpy as np
+import torch
+from dowel import tabular
+from torch import nn
+
+from trajkit import log_performance
+from trajkit.performance import EpisodeTracker, log_to
+from trajkit.returns import gae
+from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
+from trajkit.torch import TorchPolicy, to_torch
+
+SAMPLER = LocalSampler  # or MultiprocessingSampler, or RaySampler: the batches are the same
+N_WORKERS, N_ENVS, FRAGMENT_LENGTH = 1, 16, 128
+DISCOUNT, GAE_LAMBDA = 0.99, 0.95
+EPOCHS, MINIBATCH, LEARNING_RATE = 10, 256, 1e-3
+CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT = 0.2, 0.5, 0.001, 0.5
+
+
+def mlp(n_inputs, n_outputs, last_gain):
+    layers = [nn.Linear(n_inputs, 64), nn.Linear(64, 64), nn.Linear(64, n_outputs)]
+    for layer, gain in zip(layers, [2**0.5, 2**0.5, last_gain]):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, env):
+        super().__init__()
+        (n_inputs,) = env.observation_space.shape
+        self.actor = mlp(n_inputs, env.action_space.n, last_gain=0.01)
+        self.critic = mlp(n_inputs, 1, last_gain=1)
+
+    def forward(self, observations):
+        return {"logits": self.actor(observations), "value": self.critic(observations).squeeze(-1)}
+
+
+def update(policy, optimizer, batch):
+    # The policy recorded a value for each step, and one for wherever each trajectory stopped.
+    data = to_torch(batch, policy.device, torch.float32)
+    values, last_values = data.agent_infos["value"], data.last_agent_infos["value"]
+    advantages, returns = gae(batch, values, last_values, DISCOUNT, GAE_LAMBDA)
+
+    for _ in range(EPOCHS):
+        for rows in torch.randperm(batch.n_steps).split(MINIBATCH):
+            outputs = policy.module(data.observations[rows])
+            distribution = policy.distribution(outputs)
+            log_probs = distribution.log_prob(data.actions[rows])
+            ratios = torch.exp(log_probs - data.agent_infos["log_prob"][rows])
+            gains = advantages[rows]
+            gains = (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
+            loss = (
+                -torch.min(ratios * gains, ratios.clamp(1 - CLIP, 1 + CLIP) * gains).mean()
+                + VALUE_WEIGHT * nn.functional.mse_loss(outputs["value"], returns[rows])
+                - ENTROPY_WEIGHT * distribution.entropy().mean()
+            )
+            optimizer.zero_grad()
+            loss.backward()
+            nn.utils.clip_grad_norm_(policy.module.parameters(), MAX_GRADIENT, foreach=True)
+            optimizer.step()
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--env", default="CartPole-v1", help="with vectors in and Discrete out")
+    parser.add_argument("--steps", type=int, default=500_000, help="stop after so many env steps")
+    parser.add_argument("--target", type=float, default=475, help="or at this mean return")
+    parser.add_argument("--log-dir", help="by default, runs/ppo-SEED")
+    parser.add_argument("--quiet", action="store_true", help="write the CSV and print no tables")
+    args = parser.parse_args(argv)
+
+    torch.manual_seed(args.seed)
+    env = gymnasium.make(args.env)
+    policy = TorchPolicy(ActorCritic(env), env)
+    optimizer = torch.optim.Adam(policy.module.parameters(), LEARNING_RATE, eps=1e-5, fused=True)
+    factory = WorkerFactory(
+        seed=args.seed,
+        n_workers=N_WORKERS,
+        worker_class=FragmentWorker,
+        worker_args={"n_envs": N_ENVS, "timesteps_per_call": FRAGMENT_LENGTH},
+    )
+    batch_size = N_WORKERS * N_ENVS * FRAGMENT_LENGTH
+    tracker = EpisodeTracker(DISCOUNT)  # episodes span batches, and this joins them
+    recent = collections.deque(maxlen=100)
+
+    with (
+        SAMPLER.from_worker_factory(factory, policy, env) as sampler,
+        log_to(args.log_dir or f"runs/ppo-{args.seed}", console=not args.quiet) as write_row,
+    ):
+        for itr, _ in enumerate(range(0, args.steps, batch_size)):
+            batch = sampler.obtain_samples(itr, batch_size, policy.get_param_values())
+            recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
+            score = np.mean(recent) if recent else np.nan
+            tabular.record("TotalEnvSteps", sampler.total_env_steps)
+            tabular.record("RecentReturn", score)
+            write_row()
+            if len(recent) == recent.maxlen and score >= args.target:
+                break
+            update(policy, optimizer, batch)
+        print(f"Last {len(recent)} episodes: {score:.1f}, after {sampler.total_env_steps} steps")
+    return policy
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # more only slow a network this small
+    main()

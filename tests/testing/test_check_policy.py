@@ -205,3 +205,12 @@ def test_bad_arguments():
         check_policy(Recurrent, SPEC)
     with pytest.raises(TypeError, match="Expected an EnvSpec"):
         check_policy(Recurrent(), "CartPole-v1")
+
+
+def test_a_policy_that_samples_on_cuda():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    state = torch.cuda.get_rng_state()
+    check_policy(lambda rows: torch.rand(len(rows), 2, device="cuda"), SPEC)
+    assert torch.equal(torch.cuda.get_rng_state(), state)

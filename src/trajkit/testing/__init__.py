@@ -4,6 +4,9 @@ Installing trajkit also offers the builders to pytest as fixtures. Only those ne
 `trajkit.testing.strategies` needs Hypothesis. The probe envs are in `trajkit.testing.probes`.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from trajkit.testing._builders import (
     make_env_spec,
     make_single_step_data,
@@ -12,16 +15,20 @@ from trajkit.testing._builders import (
     make_trajectory_batch,
 )
 from trajkit.testing._cases import AWKWARD_CASES, make_awkward_batch
-from trajkit.testing._check_env import check_env
-from trajkit.testing._check_policy import check_policy
 from trajkit.testing._compare import assert_batches_equal
 from trajkit.testing._samplers import make_sampler
+
+if TYPE_CHECKING:
+    from trajkit.testing._check_env import check_env
+    from trajkit.testing._check_policy import check_policy
+    from trajkit.testing._check_worker import check_worker
 
 __all__ = [
     "AWKWARD_CASES",
     "assert_batches_equal",
     "check_env",
     "check_policy",
+    "check_worker",
     "make_awkward_batch",
     "make_env_spec",
     "make_sampler",
@@ -30,3 +37,14 @@ __all__ = [
     "make_traj_data",
     "make_trajectory_batch",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # The checks need Gymnasium, and every pytest run imports this package.
+    if name in ("check_env", "check_policy", "check_worker"):
+        return getattr(importlib.import_module(f"{__name__}._{name}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

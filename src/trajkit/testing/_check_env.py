@@ -2,19 +2,21 @@
 
 import contextlib
 import copy
-import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data._infos import snapshot_info
 from trajkit.data._spec import check_count
+from trajkit.envs._make import close, construct, is_constructor
+from trajkit.envs._single import SingleEnv, limit_of
 from trajkit.policies._simple import RandomPolicy
 from trajkit.testing._compare import first_difference
-from trajkit.testing._report import Doubt, Fault, Report, misfits, seed_generators
+from trajkit.testing._report import Doubt, Fault, Report, misfits, repickled, seed_generators
 
 _REPLAYED = 100  # steps in each of the runs that are compared
 
@@ -66,8 +68,8 @@ class _Event(NamedTuple):
 class _Checks:
     def __init__(self, source: Any, steps: int, seed: int, opened: contextlib.ExitStack) -> None:
         self._source, self._steps, self._seed, self._opened = source, steps, seed, opened
-        self._is_instance = hasattr(source, "step") and not isinstance(source, type)
-        if not (self._is_instance or isinstance(source, str) or callable(source)):
+        self._is_instance = not is_constructor(source)
+        if self._is_instance and not hasattr(source, "step"):
             raise TypeError(f"Expected an env, a constructor or an id, but got {source!r}")
         self.env = source if self._is_instance else self._another()
         if hasattr(self.env, "num_envs") or hasattr(self.env, "possible_agents"):
@@ -110,7 +112,6 @@ class _Checks:
             if event.step and not isinstance(event.values[flag], bool | np.bool_):
                 raise Fault(f"at {event}, {flag} must be a bool, but is {event.values[flag]!r}")
         ends = [e for e in self._events if e.values.get("terminated") or e.values.get("truncated")]
-        limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
         # Short episodes of one length are usual: bandits, and games of a few moves.
         same_length = len(ends) > 2 and len({end.step for end in ends}) == 1 and ends[0].step >= 10
         if same_length and all(end.values["terminated"] for end in ends):
@@ -118,9 +119,9 @@ class _Checks:
                 f"all {len(ends)} episodes terminated after exactly {ends[0].step} steps. If that "
                 "is a time limit, report it as truncated, or learners will not bootstrap."
             )
-        if not ends and limit is None:
+        if not ends and limit_of(self.env) is None:
             raise Doubt(
-                f"no episode ended in {self._steps} steps, and no limit is registered. If none "
+                f"no episode ended in {self._steps} steps, and it declares no limit. If none "
                 "ever ends, give samplers a max_episode_length."
             )
 
@@ -176,13 +177,11 @@ class _Checks:
             )
 
     def pickling(self) -> None:
-        import cloudpickle
-
         # Made from an id or a constructor, the env itself need never travel.
         problem = Fault if self._is_instance else Doubt
         advice = "Give samplers its constructor or its id, not an instance."
         try:
-            restored = self._own(cloudpickle.loads(cloudpickle.dumps(self.env)))
+            restored = self._own(repickled(self.env))
         except Exception as error:
             raise problem(f"it cannot be pickled ({error}). {advice}") from error
         if difference := _difference(self._replay(restored), self._events):
@@ -192,15 +191,11 @@ class _Checks:
         return list(_play(env, self._seed, min(self._steps, _REPLAYED), global_seed))
 
     def _another(self) -> Any:
-        if isinstance(self._source, str):
-            from trajkit.envs._make import make_env
-
-            return self._own(make_env(self._source))
-        return self._own(copy.deepcopy(self._source) if self._is_instance else self._source())
+        make = copy.deepcopy if self._is_instance else construct
+        return self._own(make(self._source))
 
     def _own(self, env: Any) -> Any:
-        if hasattr(env, "close"):
-            self._opened.callback(env.close)
+        self._opened.callback(close, env)
         return env
 
 
@@ -208,14 +203,14 @@ def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Ev
     """Only the first reset is seeded, as in a sampler."""
     seed_generators(global_seed)
     policy = RandomPolicy(copy.deepcopy(env.action_space), seed)
-    episode, step = 0, 0
+    adapted, episode, step = SingleEnv(env), 0, 0
     for _ in range(steps):
         if not step:
             given = dict(zip(("observation", "info"), _reset(env, None if episode else seed)))
             yield _Event(episode, 0, snapshot_info(given), given)
         action = policy.get_action(None)[0]
         chosen = copy.deepcopy(action)
-        given = {**_step(env, action), "action": action}
+        given = {**_named(adapted.step(action)), "action": action}
         step += 1
         yield _Event(episode, step, {**snapshot_info(given), "action": chosen}, given)
         if np.any(given["terminated"]) or np.any(given["truncated"]):
@@ -223,38 +218,22 @@ def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Ev
 
 
 def _reset(env: Any, seed: int | None) -> tuple[Any, Any]:
-    if _is_old_gym(env):
-        if seed is not None and hasattr(env, "seed"):
-            env.seed(seed)
-        return env.reset(), {}
+    if not isinstance(env, gymnasium.Env):
+        adapted = SingleEnv(env)
+        if seed is not None:
+            adapted.seed(seed)
+        return adapted.reset()
     result = env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
         raise Fault(f"reset must return (observation, info dict), but returned {result!r}")
     return result
 
 
-def _is_old_gym(env: Any) -> bool:
-    import gymnasium
-
-    parameters = inspect.signature(env.reset).parameters.values()
-    takes_seed = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
-    return not takes_seed and not isinstance(env, gymnasium.Env)
-
-
-def _step(env: Any, action: Any) -> dict[str, Any]:
-    result = env.step(action)
-    if not (
-        isinstance(result, tuple) and len(result) in (4, 5) and isinstance(result[-1], Mapping)
-    ):
-        raise Fault(
-            "step must return (observation, reward, terminated, truncated, info dict), but "
-            f"returned {result!r}"
-        )
-    if len(result) == 4:
-        observation, reward, done, info = result
-        truncated = bool(done and info.get("TimeLimit.truncated"))
-        result = observation, reward, False if truncated else done, truncated, info
-    return dict(zip(("observation", "reward", "terminated", "truncated", "info"), result))
+def _named(result: Any) -> dict[str, Any]:
+    names = "observation", "reward", "terminated", "truncated", "info"
+    if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[-1], Mapping)):
+        raise Fault(f"step must return ({', '.join(names)} dict), but returned {result!r}")
+    return dict(zip(names, result))
 
 
 def _plain(value: Any) -> dict[Any, Any]:

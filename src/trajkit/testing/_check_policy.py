@@ -17,7 +17,7 @@ from trajkit.policies._batched import BatchedPolicy, batched, copy_policy
 from trajkit.policies._wrapper import space_of
 from trajkit.testing._builders import distinct_samples
 from trajkit.testing._compare import first_difference
-from trajkit.testing._report import Doubt, Fault, Report, misfits, seed_generators
+from trajkit.testing._report import Doubt, Fault, Report, misfits, repickled, seed_generators
 
 _LANES = 5
 _TICKS = 12
@@ -188,9 +188,7 @@ class _Checks:
             raise Fault(f"get_param_values does not give what set_param_values took: {found}")
 
     def pickling(self) -> None:
-        import cloudpickle
-
-        restored = cloudpickle.loads(cloudpickle.dumps(self._policy))
+        restored = repickled(self._policy)
         if found := _difference(self._run(restored), self._run()):
             raise Fault(f"an unpickled policy differs at {found}")
 

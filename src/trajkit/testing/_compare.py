@@ -83,7 +83,7 @@ def differences(
                 values = f": got {StepType(both[0]).name}, expected {StepType(both[1]).name}"
             else:
                 values = _both_values(*both, rtol, atol)
-            found.append(f"{name} at {_place(expected, field, rows[0])}{values}{more}")
+            found.append(f"{name} at {place(expected, field, rows[0])}{values}{more}")
         elif dtypes and got.dtype != wanted.dtype:
             found.append(f"{name}: got dtype {got.dtype}, expected {wanted.dtype}")
 
@@ -158,7 +158,8 @@ def _both_values(got: Any, wanted: Any, rtol: float, atol: float) -> str:
     return f": got {_show(got)}, expected {_show(wanted)}"
 
 
-def _place(batch: Any, field: str, row: int) -> str:
+def place(batch: Any, field: str, row: int) -> str:
+    """Where a row of `field` is, in words."""
     if isinstance(batch, TimeStepBatch):
         return f"step {row}"
     if field not in STEP_FIELDS:

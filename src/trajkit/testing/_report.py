@@ -1,15 +1,18 @@
 """What the conformance checks share: their report, and judging one sample of a space."""
 
-import contextlib
+import io
+import pickle
 import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from trajkit.data._spec import bounds_of, kind_of
+from trajkit.sampler._streams import GlobalStreams, _torch_generators
 
 
 class Fault(Exception):
@@ -43,7 +46,7 @@ class Report:
         for check in checks:
             status, message = "ok", ""
             try:
-                with kept_generators():
+                with GlobalStreams(np.random.SeedSequence(0)):
                     check()
             except Doubt as doubt:
                 status, message = "warning", str(doubt)
@@ -68,30 +71,34 @@ class Report:
             raise AssertionError(f"{self.subject} fails these checks:{faults}") from self._cause
 
 
-@contextlib.contextmanager
-def kept_generators() -> Iterator[None]:
-    """Put the global generators of `random`, numpy and torch (on the CPU) back afterwards."""
-    torch = sys.modules.get("torch")
-    python, numpy, tensors = (
-        random.getstate(),
-        np.random.get_state(),
-        torch and torch.get_rng_state(),
-    )
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        if torch:
-            torch.set_rng_state(tensors)
-
-
 def seed_generators(seed: int) -> None:
-    """Seed the generators that `kept_generators` keeps."""
+    """Seed the global generators, which inside a check are not the caller's."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
+    for generator in _torch_generators() if "torch" in sys.modules else ():
+        generator.manual_seed(seed)
+
+
+def repickled(value: Any) -> Any:
+    """`value` as another process would get it.
+
+    Its classes are kept by reference. Loading a class that cloudpickle sent by value, as it does
+    those of a script, would overwrite the caller's class with the copy.
+    """
+    cloudpickle.dumps(value)  # the classes must be able to travel too
+    classes: dict[int, type] = {}
+
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, part: Any) -> int | None:
+            return id(classes.setdefault(id(part), part)) if isinstance(part, type) else None
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: int) -> type:
+            return classes[key]
+
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return Unpickler(io.BytesIO(file.getvalue())).load()
 
 
 def misfits(name: str, space: Any, sample: Any) -> Iterator[tuple[str, str]]:

@@ -28,6 +28,7 @@ else:
 __all__ = ["env_specs", "infos", "spaces", "time_step_batches", "trajectory_batches"]
 
 _SHAPES = [(1,), (3,), (), (2, 3)]
+_FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
 _KEYS = st.sampled_from(["a", "b", "c"])
 _REWARDS = st.floats(-100, 100, width=32, allow_subnormal=False)
 # Each takes two choices, of kind and of variant. Hypothesis prefers whichever takes fewest.
@@ -35,7 +36,7 @@ _LEAF_SPACES = st.one_of(
     st.sampled_from(list(product(range(2, 7), [0, 1, -2]))).map(
         lambda pair: gymnasium_spaces.Discrete(pair[0], start=pair[1])
     ),
-    st.sampled_from(list(product([1, -np.inf], [3, np.inf], _SHAPES, ["f4", "f8"]))).map(
+    st.sampled_from(list(product([1, -np.inf], [3, np.inf], _SHAPES, _FLOATS))).map(
         lambda arguments: gymnasium_spaces.Box(*arguments)
     ),
     st.sampled_from(_SHAPES).map(lambda shape: gymnasium_spaces.Box(0, 255, shape, np.uint8)),

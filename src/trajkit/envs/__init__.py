@@ -1,1 +1,12 @@
-"""Small envs for tests and examples, and env wrappers."""
+"""Small envs for tests and examples, and env wrappers.
+
+Samplers take Gymnasium envs, old gym envs and VectorEnvs as they are; none needs a wrapper.
+"""
+
+from trajkit.envs._actions import bound_actions
+from trajkit.envs._grid_world import GridWorldEnv
+from trajkit.envs._make import spec_of
+from trajkit.envs._named_task import NamedTask
+from trajkit.envs._point import PointEnv
+
+__all__ = ["GridWorldEnv", "NamedTask", "PointEnv", "bound_actions", "spec_of"]

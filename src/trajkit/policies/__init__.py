@@ -28,6 +28,7 @@ from trajkit.policies._exploration import (
 )
 from trajkit.policies._frames import FrameStack
 from trajkit.policies._normalize import NormalizeObservations
+from trajkit.policies._per_agent import PerAgentPolicy
 from trajkit.policies._simple import FixedPolicy, RandomPolicy, ScriptedPolicy
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "LinearSchedule",
     "NormalizeObservations",
     "OrnsteinUhlenbeckNoise",
+    "PerAgentPolicy",
     "RandomPolicy",
     "ScriptedPolicy",
 ]

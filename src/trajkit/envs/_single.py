@@ -1,0 +1,110 @@
+"""One env of any API generation, behind Gymnasium's."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import gymnasium
+
+from trajkit.data._spec import check_limit, kind_of
+from trajkit.envs._protocol import smallest
+
+
+class SingleEnv:
+    """An env with `reset()` and `step(action)` as in Gymnasium, and the seed that it awaits."""
+
+    def __init__(self, env: Any) -> None:
+        for name in ("reset", "step", "observation_space", "action_space"):
+            if not hasattr(env, name):
+                raise TypeError(
+                    f"An env must have reset, step, observation_space and action_space, but "
+                    f"{env!r} has no {name}"
+                )
+        if hasattr(env, "possible_agents"):
+            raise TypeError(f"{env} has several agents. Give worker_class=MultiAgentWorker.")
+        self.env = env
+        self.limit = limit_of(env)
+        self.step = env.step if isinstance(env, gymnasium.Env) else self._step_any
+        self._seed: int | None = None
+
+    def seed(self, seed: int) -> None:
+        """Seed the spaces now, and the env at its next reset."""
+        self._seed = seed
+        seed_spaces(seed, self.env.action_space, self.env.observation_space)
+
+    def reset(self) -> tuple[Any, Any]:
+        """The first observation and the info."""
+        if self._seed is None:
+            result = self.env.reset()
+        elif takes_seed(self.env):
+            result = self.env.reset(seed=self._seed)
+        else:
+            if callable(getattr(self.env, "seed", None)):
+                self.env.seed(self._seed)
+            result = self.env.reset()
+        self._seed = None
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            return False
+        space = self.env.observation_space
+        if isinstance(self.env, gymnasium.Env) or kind_of(space) != "tuple":
+            return True
+        # A bare observation of Tuple(x, Dict) looks just like a pair of observation and info.
+        last = space.spaces[-1]
+        return not (kind_of(last) == "dict" and last.spaces.keys() == result[1].keys())
+
+    def _step_any(self, action: Any) -> tuple[Any, ...]:
+        result = self.env.step(action)
+        if len(result) != 4:
+            return result
+        observation, reward, done, info = result
+        truncated = bool(done and info and info.get("TimeLimit.truncated"))
+        return observation, reward, done and not truncated, truncated, info
+
+
+def layers(env: Any) -> Iterator[Any]:
+    """The env, and each env that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        inner = getattr(env, "__dict__", {}).get("env")
+        env = inner if hasattr(inner, "step") else None
+
+
+def find_method(env: Any, name: str) -> Any:
+    """The outermost layer's method of that name, or None. Gymnasium's wrappers hide them."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def limit_of(env: Any) -> int | None:
+    """The episode limit that an env or any of its wrappers declares."""
+    declared = [
+        getattr(layer, name, None)
+        for layer in layers(env)
+        for name in ("_max_episode_steps", "max_episode_length")
+    ]
+    if all(limit is None for limit in declared):
+        spec = getattr(env, "spec", None)
+        declared = [
+            getattr(spec, name, None) for name in ("max_episode_steps", "max_episode_length")
+        ]
+    return smallest(*map(check_limit, declared))
+
+
+def takes_seed(env: Any) -> bool:
+    """Whether `reset(seed=...)` works, as it has since gym 0.22."""
+    for layer in layers(env):
+        parameters = inspect.signature(layer.reset).parameters
+        if "seed" in parameters:
+            return True
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            return False
+    return True
+
+
+def seed_spaces(seed: int, *spaces: Any) -> None:
+    """Give each space a stream of its own, unlike that of an env with this seed."""
+    for offset, space in enumerate(spaces, 1):
+        if hasattr(space, "seed"):
+            space.seed(seed + (offset << 32))

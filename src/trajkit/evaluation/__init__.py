@@ -1,0 +1,7 @@
+"""Measuring a policy, or an algorithm's power to adapt."""
+
+from trajkit.evaluation._evaluate import evaluate
+from trajkit.evaluation._in_place import obtain_evaluation_samples, rollout
+from trajkit.evaluation._meta import MetaEvaluator
+
+__all__ = ["MetaEvaluator", "evaluate", "obtain_evaluation_samples", "rollout"]

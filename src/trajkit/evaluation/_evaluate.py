@@ -1,0 +1,194 @@
+"""evaluate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import TrajectoryBatch
+from trajkit.data._spec import check_count
+from trajkit.envs._vector import is_vector_env
+from trajkit.evaluation._deterministic import acting
+from trajkit.sampler import LocalSampler, MultiprocessingSampler, Worker, WorkerFactory
+from trajkit.sampler._batches import join
+from trajkit.sampler._lanes import Lanes
+from trajkit.sampler._ledger import Origin
+from trajkit.sampler._loop import RUNAWAY, Loop
+from trajkit.sampler._streams import (
+    ENVS,
+    EPISODE,
+    GLOBALS,
+    POLICY,
+    GlobalStreams,
+    check_seed,
+    seed_sequence,
+)
+
+# With a progress bar, the work is dealt in about this many parts.
+_N_WAVES = 20
+
+
+def evaluate(
+    policy: Any,
+    env: Any,
+    n_episodes: int,
+    *,
+    seed: int | None,
+    n_workers: int = 1,
+    deterministic: bool = True,
+    max_episode_length: int | None = None,
+    sampler_class: Any = None,
+    progress: bool = False,
+    **sampler_options: Any,
+) -> TrajectoryBatch:
+    """Exactly `n_episodes` whole episodes, the same for any number of workers.
+
+    For episode k, which is trajectory k, the env, the policy and the global generators are seeded
+    from `(seed, k)`. The policy and the env are copied, and stay as they were.
+
+    Args:
+        policy: Any policy.
+        env: An env, a constructor, a Gymnasium id or an EnvUpdate. With a list of them, episode k
+            is in `env[k % len(env)]`.
+        n_episodes: How many.
+        seed: None gives other episodes each time.
+        n_workers: Each has one lane.
+        deterministic: Execute the agent info's `mode`, else its `mean`, else the sampled action.
+            The other infos, such as `log_prob`, still describe the sampled one.
+        max_episode_length: Episodes time out at this or the env's own limit.
+        sampler_class: By default, LocalSampler for one worker and MultiprocessingSampler for more.
+        progress: Show a progress bar.
+        **sampler_options: For the sampler, such as `timeout`.
+    """
+    return evaluate_in_blocks(
+        policy,
+        env,
+        n_episodes,
+        seed=seed,
+        n_lanes=1,
+        n_workers=n_workers,
+        deterministic=deterministic,
+        max_episode_length=max_episode_length,
+        sampler_class=sampler_class,
+        progress=progress,
+        sampler_options=sampler_options,
+    )
+
+
+def evaluate_in_blocks(
+    policy: Any,
+    env: Any,
+    n_episodes: int,
+    *,
+    seed: int | None,
+    n_lanes: int,
+    n_workers: int,
+    deterministic: bool,
+    max_episode_length: int | None,
+    sampler_class: Any,
+    progress: bool,
+    sampler_options: dict[str, Any],
+) -> TrajectoryBatch:
+    """As `evaluate`, with blocks of `n_lanes` episodes that run side by side.
+
+    The policy and the global generators are seeded once a block. A list of envs needs one lane.
+    """
+    from tqdm.auto import tqdm
+
+    n_episodes, n_workers = (
+        check_count("n_episodes", n_episodes),
+        check_count("n_workers", n_workers),
+    )
+    envs = list(env) if isinstance(env, list | tuple) else [env]
+    if not envs:
+        raise ValueError("Expected at least one env, but got an empty list")
+    if isinstance(policy, list):
+        raise TypeError("evaluate takes one policy, not a list")
+    n_lanes = min(n_lanes, n_episodes)
+    blocks = [range(n_episodes)[start : start + n_lanes] for start in range(0, n_episodes, n_lanes)]
+    sampler_class = sampler_class or (LocalSampler if n_workers == 1 else MultiprocessingSampler)
+    n_workers = min(n_workers, len(blocks))
+    factory = WorkerFactory(
+        seed=0,
+        max_episode_length=max_episode_length,
+        n_workers=n_workers,
+        worker_class=_EpisodeWorker,
+        # Apart from the factory's seed, which changes when a worker is replaced.
+        worker_args={
+            "entropy": seed_sequence(check_seed(seed)).entropy,
+            "n_lanes": n_lanes,
+            "deterministic": deterministic,
+        },
+    )
+    size = n_workers * -(-len(blocks) // (n_workers * (_N_WAVES if progress else 1)))
+    batches = []
+    with (
+        sampler_class(factory, policy, [envs] * n_workers, **sampler_options) as sampler,
+        tqdm(total=n_episodes, unit="episode", leave=False, disable=not progress) as bar,
+    ):
+        for start in range(0, len(blocks), size):
+            wave = blocks[start : start + size]
+            shares = filter(None, [wave[worker::n_workers] for worker in range(n_workers)])
+            jobs = {worker: ("call", ("play", share)) for worker, share in enumerate(shares)}
+            batches += sampler._scheduler.run(jobs)
+            bar.update(sum(map(len, wave)))
+    batch = join(batches)
+    return batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
+
+
+class _EpisodeWorker(Worker):
+    """Plays the episodes that it is told to, each from its own seeds."""
+
+    def __init__(
+        self, *, entropy: int, n_lanes: int, deterministic: bool, **arguments: Any
+    ) -> None:
+        super().__init__(**arguments)
+        self._entropy = entropy
+        self._n_lanes = n_lanes
+        self._deterministic = deterministic
+        self._made: dict[int, tuple[Lanes, Loop]] = {}
+
+    def update_agent(self, agent_update: Any) -> None:
+        self._policy = acting(agent_update, self._deterministic)
+
+    def update_env(self, env_update: Any) -> None:
+        self._envs = env_update
+
+    def play(self, blocks: Sequence[range]) -> TrajectoryBatch:
+        return join([self._play(block) for block in blocks])
+
+    def shutdown(self) -> None:
+        for lanes, _ in self._made.values():
+            lanes.close()
+
+    def _play(self, block: range) -> TrajectoryBatch:
+        loop = self._loop(block[0] % len(self._envs))
+        with GlobalStreams(seed_sequence(self._entropy, block[0], EPISODE, GLOBALS)):
+            loop.env.seed([self._seed_of(episode, ENVS) for episode in block])
+            self._policy.seed(self._seed_of(block[0], POLICY))
+            loop.start((np.arange(self._n_lanes) < len(block)).astype(np.int64))
+            loop.set_policy(self._policy)  # so that all its lanes are reset, whatever came before
+            while not loop.run(RUNAWAY):
+                pass
+            batch = loop.collect(Origin(self._worker_number))
+        provenance = {**(batch.provenance or {}), "episode_id": np.array(block)}
+        return TrajectoryBatch._trusted(
+            batch.env_spec, **{**batch._fields(), "provenance": provenance}
+        )
+
+    def _loop(self, index: int) -> Loop:
+        if index not in self._made:
+            seeds = seed_sequence(self._entropy, index, ENVS)
+            lanes = Lanes(self._max_episode_length, np.random.default_rng(seeds))
+            with GlobalStreams(seeds):  # a constructor may draw, too
+                env = lanes.update(self._envs[index], self._n_lanes)
+            self._made[index] = lanes, Loop(env, self._policy)
+            if is_vector_env(lanes.envs[0]):
+                raise ValueError(
+                    "evaluate needs single envs, to seed each episode; not a VectorEnv"
+                )
+        return self._made[index][1]
+
+    def _seed_of(self, episode: int, purpose: int) -> int:
+        seeds = seed_sequence(self._entropy, episode, EPISODE, purpose)
+        return int(seeds.generate_state(1)[0] >> 1)

@@ -1,0 +1,83 @@
+"""garage's helpers, which use the env and the policy themselves: no copies, and no seeding."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import TrajectoryBatch
+from trajkit.data._spec import check_count, check_limit
+from trajkit.envs._list import EnvList
+from trajkit.envs._make import close, construct, is_constructor
+from trajkit.envs._single import SingleEnv
+from trajkit.envs._vector import is_vector_env
+from trajkit.evaluation._deterministic import acting
+from trajkit.sampler._ledger import Origin
+from trajkit.sampler._loop import RUNAWAY, Loop
+
+_SECONDS_A_FRAME = 0.05
+
+
+def rollout(
+    env: Any,
+    agent: Any,
+    *,
+    max_episode_length: float | None = None,
+    animated: bool = False,
+    speedup: float = 1,
+    deterministic: bool = False,
+) -> dict[str, Any]:
+    """One episode, as a dict of `[T, ...]` columns. The env and the agent are used as they are.
+
+    The keys are those of `TrajectoryBatch.to_trajectory_list`, and `dones`: the TERMINAL row.
+
+    Args:
+        env: An env, a constructor or a Gymnasium id.
+        agent: Any policy.
+        max_episode_length: The episode times out at this or the env's own limit.
+        animated: Call `env.render()` after each step, at 20 frames a second.
+        speedup: Multiplies that rate.
+        deterministic: As for `evaluate`.
+    """
+    if not speedup > 0:
+        raise ValueError(f"speedup must be above 0, but got {speedup!r}")
+    with _started(env, agent, deterministic, max_episode_length, 1) as (env, loop):
+        is_done = False
+        while not is_done:
+            is_done = loop.run(1)
+            if animated:
+                env.render()
+                time.sleep(_SECONDS_A_FRAME / speedup)
+        batch = loop.collect(Origin())
+    return {**batch.to_trajectory_list()[0], "dones": batch.terminals}
+
+
+def obtain_evaluation_samples(
+    policy: Any, env: Any, max_episode_length: int | None = 1000, num_trajs: int = 100
+) -> TrajectoryBatch:
+    """`num_trajs` deterministic episodes, one after another, in the env and policy as they are.
+
+    `evaluate` does the same on seeded copies, and can use several processes.
+    """
+    count = check_count("num_trajs", num_trajs)
+    with _started(env, policy, True, max_episode_length, count) as (_, loop):
+        while not loop.run(RUNAWAY):
+            pass
+        return loop.collect(Origin())
+
+
+@contextlib.contextmanager
+def _started(
+    env: Any, policy: Any, deterministic: bool, limit: Any, n_episodes: int
+) -> Iterator[tuple[Any, Loop]]:
+    with contextlib.ExitStack() as stack:
+        if is_constructor(env):
+            env = construct(env)
+            stack.callback(close, env)
+        if is_vector_env(env):
+            raise ValueError("Expected a single env, but got a VectorEnv. Use VecSampler.")
+        loop = Loop(EnvList([SingleEnv(env)], check_limit(limit)), acting(policy, deterministic))
+        loop.start(np.array([n_episodes]))
+        yield env, loop

@@ -1,0 +1,99 @@
+"""MetaEvaluator."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from trajkit.data import TrajectoryBatch
+from trajkit.data._spec import check_count, check_limit
+from trajkit.performance import log_multitask_performance
+from trajkit.sampler import DefaultWorker, LocalSampler, TaskSampler, Worker, WorkerFactory
+from trajkit.sampler._streams import EPISODE, check_seed, seed_sequence
+
+
+class MetaEvaluator:
+    """Measures how well a meta-RL algorithm adapts to test tasks. It can be pickled.
+
+    Args:
+        test_task_sampler: Draws the tasks.
+        max_episode_length: Episodes time out at this or the env's own limit.
+        n_exploration_traj: The episodes that the algorithm may adapt on, in each task.
+        n_test_tasks: By default, all that the task sampler has.
+        n_test_rollouts: The episodes of the adapted policy, in each task.
+        prefix: Columns are logged under it.
+        test_task_names: The names of the `task_id`s in the envs' infos. Each is logged every time.
+        worker_class: As for WorkerFactory.
+        worker_args: As for WorkerFactory.
+        seed: By default, each evaluation draws one from numpy's global generator.
+    """
+
+    def __init__(
+        self,
+        *,
+        test_task_sampler: TaskSampler,
+        max_episode_length: int | None,
+        n_exploration_traj: int = 10,
+        n_test_tasks: int | None = None,
+        n_test_rollouts: int = 1,
+        prefix: str = "MetaTest",
+        test_task_names: Sequence[str] | None = None,
+        worker_class: type[Worker] = DefaultWorker,
+        worker_args: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        n_test_tasks = test_task_sampler.n_tasks if n_test_tasks is None else n_test_tasks
+        if n_test_tasks is None:
+            raise ValueError("Give n_test_tasks, since the task sampler has no number of tasks")
+        self._tasks = test_task_sampler
+        self._n_tasks = check_count("n_test_tasks", n_test_tasks)
+        self._n_exploration = check_count("n_exploration_traj", n_exploration_traj)
+        self._n_rollouts = check_count("n_test_rollouts", n_test_rollouts)
+        self._prefix = prefix
+        self._names = None if test_task_names is None else dict(enumerate(test_task_names))
+        self._seed = check_seed(seed)
+        self._factory_arguments: dict[str, Any] = {
+            "max_episode_length": check_limit(max_episode_length),
+            "worker_class": worker_class,
+            "worker_args": worker_args,
+        }
+        self._iteration = 0
+
+    def evaluate(self, algo: Any, test_rollouts_per_task: int | None = None) -> TrajectoryBatch:
+        """Explore, adapt and test in each task; log per task; and return the test episodes.
+
+        Args:
+            algo: Has `get_exploration_policy()` and `adapt_policy(policy, batch)`, which returns
+                the policy to test. Its `discount` is used if it has one; otherwise 1.
+            test_rollouts_per_task: In place of `n_test_rollouts`.
+        """
+        from dowel import tabular
+
+        count = self._n_rollouts if test_rollouts_per_task is None else test_rollouts_per_task
+        count = check_count("test_rollouts_per_task", count)
+        seed = np.random.randint(2**31) if self._seed is None else self._seed
+        seed = seed_sequence(seed, self._iteration, EPISODE).generate_state(1)[0]
+        factory = WorkerFactory(seed=seed, n_workers=1, **self._factory_arguments)
+        batches = []
+        with LocalSampler(factory, None, None) as sampler:
+            for task in self._tasks.sample(self._n_tasks):
+                policy = algo.get_exploration_policy()
+                explored = sampler.obtain_exact_trajectories(self._n_exploration, policy, task)
+                adapted = algo.adapt_policy(policy, explored)
+                if adapted is None:
+                    raise TypeError("adapt_policy must return the adapted policy, but gave None")
+                batches.append(sampler.obtain_exact_trajectories(count, adapted))
+        batch = TrajectoryBatch.concatenate(*batches)
+        with tabular.prefix(f"{self._prefix}/" if self._prefix else ""):
+            discount = getattr(algo, "discount", 1.0)
+            log_multitask_performance(self._iteration, batch, discount, self._names)
+        self._iteration += 1
+        return batch
+
+    def __getstate__(self) -> dict[str, bytes]:
+        # Through cloudpickle, so that plain pickle copes with lambdas too.
+        return {"evaluator": cloudpickle.dumps(vars(self))}
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        vars(self).update(cloudpickle.loads(state["evaluator"]))

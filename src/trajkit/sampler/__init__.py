@@ -1,0 +1,40 @@
+"""Samplers, which turn a policy and envs into TrajectoryBatches, and the workers in them."""
+
+from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
+from trajkit.sampler._factory import WorkerFactory
+from trajkit.sampler._local import LocalSampler, VecSampler
+from trajkit.sampler._multi_agent import MultiAgentWorker
+from trajkit.sampler._multiprocessing import MultiprocessingSampler
+from trajkit.sampler._ray import RaySampler
+from trajkit.sampler._sampler import Sampler
+from trajkit.sampler._task_samplers import (
+    ConstructEnvsSampler,
+    EnvPoolSampler,
+    SetTaskSampler,
+    TaskSampler,
+)
+from trajkit.sampler._transport import WorkerError
+from trajkit.sampler._workers import DefaultWorker, FragmentWorker, VecWorker, Worker
+
+__all__ = [
+    "ConstructEnvsSampler",
+    "DefaultWorker",
+    "EnvPoolSampler",
+    "EnvUpdate",
+    "ExistingEnvUpdate",
+    "FragmentWorker",
+    "LocalSampler",
+    "MultiAgentWorker",
+    "MultiprocessingSampler",
+    "NewEnvUpdate",
+    "RaySampler",
+    "Sampler",
+    "SetTaskSampler",
+    "SetTaskUpdate",
+    "TaskSampler",
+    "VecSampler",
+    "VecWorker",
+    "Worker",
+    "WorkerError",
+    "WorkerFactory",
+]

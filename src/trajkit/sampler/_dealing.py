@@ -1,0 +1,77 @@
+"""Deciding beforehand who samples what, so that neither timing nor length picks the episodes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from trajkit.sampler._host import Layout
+
+Jobs = dict[int, tuple[str, object]]
+
+# The mean length leans on at most this many episodes from before the last wave.
+_MEMORY = 16
+
+
+class Dealer:
+    """Turns a number of steps into waves of jobs, one for each worker that has a share."""
+
+    def __init__(self) -> None:
+        self.is_arranged = False
+        self._cursor = 0
+        self._exact = 0  # the cursor for exact counts
+        self._layouts: Sequence[Layout] = ()
+
+    def arrange(self, layouts: Sequence[Layout]) -> None:
+        """Take the workers' layouts, at the start and after each change of envs."""
+        self.is_arranged = True
+        self._layouts = layouts
+        self._widths = [layout.n_lanes if layout.takes_quotas else 1 for layout in layouts]
+        # The first lane of every worker comes before any second one, so that all share the work.
+        seats = sorted(
+            (lane, worker) for worker, width in enumerate(self._widths) for lane in range(width)
+        )
+        self._turns = np.argsort([worker for _, worker in seats], kind="stable")
+        self._steps_per_round = sum(layout.steps_per_round or 0 for layout in layouts)
+        limits = [getattr(layout.spec, "max_episode_length", None) for layout in layouts]
+        self._mean: float | None = None
+        if all(limits):
+            # A rollout that is dealt whole has an episode in each lane.
+            self._mean = max(filter(None, limits)) * (layouts[0].n_lanes // self._widths[0])
+        self._weight = self._dealt = 0
+
+    def wave(self, remaining: int, default_limit: int | None) -> Jobs:
+        """Jobs for about `remaining` steps. Call `heard` with how many they gave."""
+        if self._steps_per_round:
+            job = "rollouts", -(-remaining // self._steps_per_round)
+            return dict.fromkeys(range(len(self._layouts)), job)
+        self._dealt = math.ceil(remaining / (self._mean or default_limit or remaining))
+        n_seats = len(self._turns)
+        each, extra = divmod(self._dealt, n_seats)
+        quotas = each + ((self._turns - self._cursor) % n_seats < extra)
+        self._cursor = (self._cursor + extra) % n_seats
+        shares = np.split(quotas, np.cumsum(self._widths[:-1], dtype=int))
+        return {
+            worker: ("episodes", share) if layout.takes_quotas else ("rollouts", int(share[0]))
+            for worker, (layout, share) in enumerate(zip(self._layouts, shares))
+            if share.any()
+        }
+
+    def heard(self, n_steps: int) -> None:
+        """Learn from the last wave how long episodes are."""
+        if not self._steps_per_round:
+            total = self._weight + self._dealt
+            self._mean = max(1.0, ((self._mean or 0) * self._weight + n_steps) / total)
+            self._weight = min(total, _MEMORY)
+
+    def exactly(self, count: int, n_groups: int) -> Jobs:
+        """Jobs for `count` episodes from each worker, or each group that a worker stands in for."""
+        jobs: Jobs = {}
+        for worker, layout in enumerate(self._layouts):
+            groups = n_groups if layout.n_lanes % n_groups == 0 else 1
+            width = layout.n_lanes // groups
+            each, extra = divmod(count * n_groups // groups, width)
+            quotas = np.tile(each + ((np.arange(width) - self._exact) % width < extra), groups)
+            jobs[worker] = ("episodes", quotas) if layout.takes_quotas else ("trajectories", count)
+        self._exact += count * n_groups // groups
+        return jobs

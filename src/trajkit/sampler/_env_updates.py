@@ -1,0 +1,109 @@
+"""Ways to change the env in a lane."""
+
+import contextlib
+import uuid
+import weakref
+from typing import Any
+
+from trajkit.envs._make import construct, is_constructor
+from trajkit.envs._single import find_method, layers
+
+_SOURCE = "_trajkit_source"
+_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+class EnvUpdate:
+    """A change to an env, made where the env lives. Each lane calls a copy of its own.
+
+    A subclass overrides `__call__`. If it returns another env, the old one is closed, unless the
+    new one wraps it.
+    """
+
+    def __call__(self, old_env: Any = None) -> Any:
+        """The env to go on with. `old_env` is None in a lane that has none yet."""
+        return old_env
+
+
+class NewEnvUpdate(EnvUpdate):
+    """Replaces the env with a new one.
+
+    Args:
+        env_constructor: A callable or a Gymnasium id.
+    """
+
+    def __init__(self, env_constructor: Any) -> None:
+        self._constructor = _checked(env_constructor)
+
+    def __call__(self, old_env: Any = None) -> Any:
+        """A new env."""
+        return construct(self._constructor)
+
+
+class SetTaskUpdate(EnvUpdate):
+    """Calls `set_task(task)` on the env, through any wrappers.
+
+    The env is made first if the lane has none, or one of another kind: one that is not an instance
+    of `env_constructor` where that is a class, or that another constructor's update made.
+
+    Args:
+        env_constructor: A callable or a Gymnasium id.
+        task: Whatever the env's `set_task` takes.
+    """
+
+    def __init__(self, env_constructor: Any, task: Any) -> None:
+        self._constructor = _checked(env_constructor)
+        self._source = _token(env_constructor)
+        self._task = task
+
+    def __call__(self, old_env: Any = None) -> Any:
+        """The old env or a new one, with the task set."""
+        env = old_env
+        if not self._suits(env):
+            env = construct(self._constructor)
+            with contextlib.suppress(AttributeError):
+                setattr(env, _SOURCE, self._source)
+        set_task = find_method(env, "set_task")
+        if set_task is None:
+            raise TypeError(f"SetTaskUpdate needs an env with set_task, but {env!r} has none")
+        set_task(self._task)
+        return env
+
+    def _suits(self, env: Any) -> bool:
+        if find_method(env, "set_task") is None:
+            return False
+        if isinstance(self._constructor, type):
+            return any(isinstance(layer, self._constructor) for layer in layers(env))
+        sources = {getattr(layer, "__dict__", {}).get(_SOURCE) for layer in layers(env)}
+        return sources <= {None, self._source}
+
+
+class ExistingEnvUpdate(EnvUpdate):
+    """Uses this very env, which stays the caller's to close.
+
+    It is copied after all if it goes to several lanes, or to another process.
+    """
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __call__(self, old_env: Any = None) -> Any:
+        """The env."""
+        return self._env
+
+
+def _checked(constructor: Any) -> Any:
+    if not is_constructor(constructor):
+        raise TypeError(
+            f"env_constructor must be a callable or a Gymnasium id, but got {constructor!r}"
+        )
+    return constructor
+
+
+def _token(constructor: Any) -> str:
+    """A name for this constructor that its copies in other processes share."""
+    if isinstance(constructor, str):
+        return constructor
+    token = uuid.uuid4().hex
+    with contextlib.suppress(TypeError):  # it cannot be a key, so its envs are never reused
+        token = _tokens.setdefault(constructor, token)
+    return token

@@ -1,0 +1,97 @@
+"""WorkerFactory."""
+
+import copy
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trajkit.data._spec import check_count, check_limit
+from trajkit.sampler._streams import RESTART, check_seed, seed_sequence
+from trajkit.sampler._workers import DefaultWorker, Worker
+
+
+class WorkerFactory:
+    """Says how many workers a sampler has, and makes them.
+
+    Args:
+        seed: Every random stream in the workers comes from it. None gives new ones each run.
+        max_episode_length: Episodes time out at this or the env's own limit, whichever is smaller.
+        n_workers: By default, the number of cores that this process may use.
+        worker_class: DefaultWorker, VecWorker, FragmentWorker, MultiAgentWorker or your own.
+        worker_args: Further keywords for `worker_class`, such as `n_envs`.
+    """
+
+    def __init__(
+        self,
+        *,
+        seed: int | None,
+        max_episode_length: int | None = None,
+        n_workers: int | None = None,
+        worker_class: type[Worker] = DefaultWorker,
+        worker_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._seed = check_seed(seed)
+        self._max_episode_length = check_limit(max_episode_length)
+        self.n_workers = (
+            usable_cores() if n_workers is None else check_count("n_workers", n_workers)
+        )
+        self._worker_class = worker_class
+        self._worker_args = dict(worker_args or {})
+        try:
+            inspect.signature(worker_class).bind(**self._arguments(0))
+        except TypeError as error:
+            name = getattr(worker_class, "__name__", worker_class)
+            raise TypeError(
+                f"Cannot make a {name} with worker_args={worker_args}: {error}"
+            ) from None
+
+    def __call__(self, worker_number: int) -> Worker:
+        """A new worker, with no policy or env yet."""
+        if not 0 <= worker_number < self.n_workers:
+            raise ValueError(
+                f"worker_number must be from 0 to {self.n_workers - 1}, but got {worker_number}"
+            )
+        return self._worker_class(**self._arguments(worker_number))
+
+    def prepare_worker_messages(
+        self, objs: Any, preprocess: Callable[[Any], Any] | None = None
+    ) -> list[Any]:
+        """One message for each worker, from a list with one each, or from one for all.
+
+        `preprocess` is applied once to each object given. A list of the wrong length raises
+        ValueError.
+        """
+        if not isinstance(objs, list):
+            return [objs if preprocess is None else preprocess(objs)] * self.n_workers
+        if len(objs) != self.n_workers:
+            raise ValueError(
+                f"A list must have one entry for each of the {self.n_workers} workers, but has "
+                f"{len(objs)}. Parameters for all workers go in a dict, a tuple or an array."
+            )
+        return list(objs if preprocess is None else map(preprocess, objs))
+
+    def _arguments(self, worker_number: int) -> dict[str, Any]:
+        return dict(
+            seed=self._seed,
+            max_episode_length=self._max_episode_length,
+            worker_number=worker_number,
+            **self._worker_args,
+        )
+
+    def _reseeded(self, *key: int) -> "WorkerFactory":
+        """A copy whose workers have other streams, for each `key`."""
+        factory = copy.copy(self)
+        factory._seed = int(seed_sequence(self._seed, 0, RESTART, *key).generate_state(1)[0] >> 1)
+        return factory
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or its container's share if that is smaller."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        with open("/sys/fs/cgroup/cpu.max", encoding="ascii") as file:
+            quota, period = map(int, file.read().split())
+    except (OSError, ValueError):  # no container, or no limit
+        return cores or 1
+    return max(1, min(cores or 1, quota // period))

@@ -1,0 +1,59 @@
+"""The updates that would bring a new worker to where an old one is."""
+
+from typing import Any, NamedTuple
+
+from trajkit.policies._batched import is_policy
+from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
+from trajkit.sampler._workers import ForEachGroup
+
+# What an update does to one lane, or one policy. None is nothing, and any other value names
+# something that it sets, so that a later update with an equal value makes it needless.
+_REPLACES, _ADDS = "replaces", "adds"
+
+
+class Update(NamedTuple):
+    """A packed update, and its effect on each part of a worker; one effect stands for all."""
+
+    parcel: Any
+    effects: tuple[Any, ...]
+
+
+def agent_effects(update: Any) -> tuple[Any, ...]:
+    parts = update.updates if isinstance(update, ForEachGroup) else [update]
+    return tuple(
+        [None if part is None else _REPLACES if is_policy(part) else "parameters" for part in parts]
+    )
+
+
+def env_effects(update: Any) -> tuple[Any, ...]:
+    return tuple(map(_env_effect, update if isinstance(update, list | tuple) else [update]))
+
+
+def _env_effect(update: Any) -> Any:
+    if type(update) is SetTaskUpdate:
+        return "task", update._source
+    if isinstance(update, EnvUpdate) and type(update) not in (NewEnvUpdate, ExistingEnvUpdate):
+        return _ADDS
+    return None if update is None else _REPLACES
+
+
+def extended(journal: list[Update], update: Update) -> list[Update]:
+    """The journal with `update` at its end, and without what that makes needless."""
+    effects = update.effects
+    if effects == (_REPLACES,):
+        return [update]
+    kept = [old for old in journal if not _outdates(effects, old.effects)]
+    # A user's own update in between needs an env to work on.
+    if kept and kept[0] is not journal[0] and _ADDS in kept[0].effects:
+        kept.insert(0, journal[0])
+    return [*kept, update]
+
+
+def _outdates(new: tuple[Any, ...], old: tuple[Any, ...]) -> bool:
+    if new == old:
+        return _ADDS not in new
+    width = max(len(new), len(old))
+    return all(
+        before is None or now == _REPLACES or (now == before != _ADDS)
+        for now, before in zip(new * (width // len(new)), old * (width // len(old)))
+    )

@@ -1,0 +1,140 @@
+"""A worker's envs: making, updating, seeding and closing them."""
+
+import copy
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from trajkit.envs._list import EnvList
+from trajkit.envs._make import close, construct, is_constructor
+from trajkit.envs._protocol import BatchedEnv
+from trajkit.envs._single import SingleEnv, layers
+from trajkit.envs._vector import batched_vector_env, is_vector_env
+from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate
+
+
+class Lanes:
+    """`n_envs` separate envs, or one VectorEnv.
+
+    Args:
+        limit: The worker's episode limit.
+        rng: Where seeds come from.
+
+    Attributes:
+        wrap: Makes a SingleEnv of an env.
+    """
+
+    def __init__(self, limit: int | None, rng: np.random.Generator) -> None:
+        self.envs: list[Any] = []
+        self._singles: dict[int, SingleEnv] = {}
+        self._borrowed: list[Any] = []
+        self._limit = limit
+        self._rng = rng
+        self.wrap: Any = SingleEnv
+
+    def update(self, update: Any, n_envs: int) -> BatchedEnv:
+        """Apply one update to all lanes, or a list with one for each. Changed envs are reseeded."""
+        is_list = isinstance(update, list | tuple)
+        if is_list and len(update) != n_envs:
+            raise ValueError(
+                f"A worker's list of envs must have one for each of its {n_envs} lanes, but has "
+                f"{len(update)}"
+            )
+        updates = unshare(list(update) if is_list else [update] * n_envs, keep_first=True)
+        old = self.envs
+        had_vector = bool(old) and is_vector_env(old[0])
+        self.envs = []
+        try:
+            for lane, own in enumerate(updates):
+                previous = old[lane] if lane < len(old) and not (had_vector and is_list) else None
+                self.envs.append(self._apply(own, previous))
+                if is_vector_env(self.envs[-1]):
+                    if is_list and n_envs > 1:
+                        raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
+                    break
+            batched = self._batch(updates)
+        except BaseException:
+            self.envs, old = old, self.envs
+            raise
+        finally:
+            self._close_unused(old)
+        return batched
+
+    def close(self) -> None:
+        """Close the envs that were made here."""
+        old, self.envs = self.envs, []
+        self._close_unused(old)
+
+    def _apply(self, update: Any, old: Any) -> Any:
+        if update is None:
+            env = old
+        elif is_borrowed(update):
+            env = update(old) if isinstance(update, EnvUpdate) else update
+            self._borrowed.append(env)
+        elif isinstance(update, EnvUpdate):
+            env = copy_env(update)(old)
+        else:
+            env = construct(update) if is_constructor(update) else copy_env(update)
+        if env is None:
+            raise ValueError(f"A lane has no env, after the update {update!r}")
+        # Some constructors hand out one env again and again.
+        return copy_env(env) if any(env is other for other in self.envs) else env
+
+    def _batch(self, updates: list[Any]) -> BatchedEnv:
+        if is_vector_env(self.envs[0]):
+            vector = batched_vector_env(self.envs[0], self._limit)
+            vector.seed(self._seeds(len(vector.limits)))
+            return vector
+        singles = dict(self._singles)
+        for lane, seed in enumerate(self._seeds(len(self.envs))):
+            if updates[lane] is not None:
+                singles[lane] = self.wrap(self.envs[lane])
+                singles[lane].seed(seed)
+        batched = EnvList(list(singles.values()), self._limit)
+        self._singles = singles
+        return batched
+
+    def _seeds(self, count: int) -> list[int]:
+        # Some simulators take only an int32, and add the lane to it.
+        return self._rng.integers(2**31 - 2**20, size=count).tolist()
+
+    def _close_unused(self, envs: list[Any]) -> None:
+        in_use = {id(layer) for env in self.envs for layer in layers(env)}
+        spared = in_use.union(map(id, self._borrowed))
+        self._borrowed = [env for env in self._borrowed if id(env) in in_use]
+        for env in envs:
+            if spared.isdisjoint(map(id, layers(env))):
+                close(env)
+
+
+def is_borrowed(update: Any) -> bool:
+    """Whether the update is, or holds, an env that is used as given and not copied."""
+    return isinstance(update, ExistingEnvUpdate) or is_vector_env(update)
+
+
+def unshare(updates: list[Any], keep_first: bool = False) -> list[Any]:
+    """Where several ExistingEnvUpdates hold one env, put the env itself, which gets copied.
+
+    With `keep_first`, the first of them stays as it is.
+    """
+    existing = [update() for update in updates if isinstance(update, ExistingEnvUpdate)]
+    uses, seen = Counter(map(id, existing)), set()
+    unshared = []
+    for update in updates:
+        if isinstance(update, ExistingEnvUpdate) and uses[id(env := update())] > 1:
+            update = update if keep_first and id(env) not in seen else env
+            seen.add(id(env))
+        unshared.append(update)
+    return unshared
+
+
+def copy_env(env: Any) -> Any:
+    """A deep copy of an env or an update, or an error that names it."""
+    try:
+        return copy.deepcopy(env)
+    except Exception as error:
+        raise TypeError(
+            f"Cannot copy the env ({type(env).__name__}), and each lane needs its own: {error}. "
+            "Give a function that makes it."
+        ) from error

@@ -1,0 +1,117 @@
+"""The samplers that work in the calling process."""
+
+import copy
+from typing import Any
+
+from trajkit.envs._vector import is_vector_env
+from trajkit.policies._batched import copy_policy
+from trajkit.sampler._env_updates import ExistingEnvUpdate
+from trajkit.sampler._factory import WorkerFactory
+from trajkit.sampler._lanes import is_borrowed, unshare
+from trajkit.sampler._sampler import Sampler
+from trajkit.sampler._scheduler import Scheduler
+from trajkit.sampler._transport import InProcess, Transport
+from trajkit.sampler._workers import ForEachGroup, takes_quotas
+
+
+class _InProcessSampler(Sampler):
+    def __init__(
+        self,
+        worker_factory: WorkerFactory,
+        agents: Any,
+        envs: Any,
+        *,
+        progress: bool = False,
+        timeout: None = None,
+    ) -> None:
+        if timeout is not None:
+            raise ValueError(
+                f"{type(self).__name__} cannot honour timeout=, since it cannot stop an env in its "
+                "own process. Use MultiprocessingSampler."
+            )
+        self._start(worker_factory, agents, envs, progress=progress)
+
+    def _make_transport(self) -> Transport:
+        return InProcess()
+
+
+class LocalSampler(_InProcessSampler):
+    """Runs the workers in turn, in this process. Their exceptions come through as they are.
+
+    It gives the same batches as MultiprocessingSampler and RaySampler. See Sampler for its methods.
+
+    Args:
+        worker_factory: Makes the workers.
+        agents: A policy, which each worker copies, or a list with one for each worker.
+        envs: As for `env_update`. An env is copied for each lane; a VectorEnv is used as given.
+        progress: Show a progress bar in each call.
+        timeout: Refused unless None.
+    """
+
+    def _for_workers(self, agents: Any, envs: Any) -> tuple[Any, Any]:
+        agents, envs = super()._for_workers(agents, envs)
+        if envs is None:
+            return agents, None
+        nested = [each if isinstance(each, list | tuple) else [each] for each in envs]
+        flat = unshare([update for each in nested for update in each])
+        vectors = [
+            update() if isinstance(update, ExistingEnvUpdate) else update
+            for update in filter(is_borrowed, flat)
+        ]
+        if len(set(map(id, vectors))) < len(vectors):
+            raise ValueError(
+                "Several workers cannot share one VectorEnv. Use VecSampler, set n_workers=1, or "
+                "give a function that makes it."
+            )
+        rest = iter(flat)
+        return agents, [
+            [next(rest) for _ in each] if isinstance(each, list | tuple) else next(rest)
+            for each in envs
+        ]
+
+
+class VecSampler(_InProcessSampler):
+    """Runs all the factory's lanes, or a VectorEnv's, side by side, with one policy call a tick.
+
+    It takes LocalSampler's arguments, and trajkit's own workers only. Where a list gives the
+    workers different policies or parameters, each has its own call.
+    """
+
+    def _make_scheduler(self, max_restarts: int) -> Scheduler:
+        worker: Any = self._factory(0)
+        if not takes_quotas(worker):
+            raise TypeError(
+                f"VecSampler cannot merge the lanes of {type(worker).__name__}, which has a "
+                "rollout of its own. Use LocalSampler."
+            )
+        self._lanes_per_worker = worker._n_envs
+        merged = copy.copy(self._factory)
+        merged.n_workers = 1
+        return Scheduler(merged, self._make_transport(), max_restarts, self._factory.n_workers)
+
+    def _for_workers(self, agents: Any, envs: Any) -> tuple[Any, Any]:
+        if not isinstance(agents, list) and envs is None:
+            return [agents], None
+        agents, envs = super()._for_workers(agents, envs)
+        if agents is not None:
+            agents = [agents[0] if _all_one(agents) else ForEachGroup(map(copy_policy, agents))]
+        if envs is not None:
+            is_plain = _all_one(envs) and not isinstance(envs[0], list | tuple)
+            envs = [envs[0] if is_plain else [each for own in envs for each in self._by_lane(own)]]
+        return agents, envs
+
+    def _by_lane(self, update: Any) -> list[Any]:
+        if is_vector_env(update):
+            raise ValueError("VecSampler takes one VectorEnv, not a list of them")
+        if not isinstance(update, list | tuple):
+            return [update] * self._lanes_per_worker
+        if len(update) != self._lanes_per_worker:
+            raise ValueError(
+                f"A worker's list of envs must have one for each of its {self._lanes_per_worker} "
+                f"lanes, but has {len(update)}"
+            )
+        return list(update)
+
+
+def _all_one(updates: list[Any]) -> bool:
+    return all(update is updates[0] for update in updates)

@@ -1,0 +1,223 @@
+"""The one stepping loop."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import TrajectoryBatch
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
+from trajkit.data._validation import check_infos, check_samples
+from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv
+from trajkit.policies._batched import BatchedPolicy
+from trajkit.sampler._ledger import CUT, Ledger, Origin
+from trajkit.sampler._tape import Tape
+
+RUNAWAY = 1_000_000
+"""The step at which a whole episode with no limit is taken to be endless."""
+
+
+class Loop:
+    """Steps a policy in the lanes of an env: `start`, `run` until it is enough, and `collect`.
+
+    A lane is reset just before its next step, not when its episode ends, so that an update between
+    two batches reaches the new episode. After an exception, call `abandon`.
+    """
+
+    def __init__(self, env: BatchedEnv, policy: BatchedPolicy) -> None:
+        self.env = env
+        self._n_lanes = len(env.limits)
+        self._all = np.arange(self._n_lanes)
+        self._everyone = np.ones(self._n_lanes, bool)
+        self._tick = 0
+        self._births = np.zeros(self._n_lanes, np.int64)
+        self._quotas: np.ndarray | None = None
+        self._use(policy)
+        self.abandon()
+
+    @property
+    def n_ids(self) -> int:
+        """Every episode so far has an id below this."""
+        return (self._tick + 1) * self._n_lanes
+
+    @property
+    def n_ticks(self) -> int:
+        """The ticks since `start`."""
+        return self._tape.n_ticks
+
+    @property
+    def n_steps(self) -> int:
+        """About how many steps there are since `start`: reset ticks count too."""
+        return self._tape.n_rows
+
+    def set_policy(self, policy: BatchedPolicy) -> None:
+        """Go on with another policy, which takes over the state of the open episodes."""
+        old, n_frames = self._policy, self._n_frames
+        self._use(policy)
+        if self._n_frames != n_frames:  # the frames that it would look back on are not known
+            self.abandon()
+        elif self._is_under_way:
+            state = old.get_state()
+            self._reset_policy(self._all)
+            policy.set_state(state)
+
+    def _use(self, policy: BatchedPolicy) -> None:
+        self._policy = policy
+        self._n_frames = policy.frame_stack - 1
+        self._policy_is_new = True
+        self._resets, self._observes, self._has_final_info = map(
+            policy.has, ("reset", "observe", "final_info")
+        )
+        self._action_shape: tuple[int, ...] | None = None
+
+    def abandon(self) -> None:
+        """Drop the tape and the open episodes. Their ids are not used again."""
+        self.env.restart()
+        self._is_under_way = False
+        self._ledger = Ledger(self.env.spec, self._n_lanes)
+        self._tape = Tape(self._n_lanes)
+        self._observations: Columns = None
+        self._ended, self._terminals = NO_LANES, NO_LANES  # at the last tick; not in the ledger
+        self._waiting = self._all  # for a reset
+        self._active: np.ndarray | None = None  # the lanes with work to do; None for all
+        self._live: np.ndarray | None = None  # bool: those that take a real step; None for all
+        self._next_limit = 0
+
+    def start(self, quotas: np.ndarray | None = None) -> None:
+        """Begin a batch of `quotas[i]` whole episodes in lane i; by default, of fragments."""
+        if quotas is not None or self._quotas is not None or self._tape.n_ticks:
+            self.abandon()
+        self._quotas = None if quotas is None else np.array(quotas)
+        if quotas is not None:
+            self._waiting = self._narrow()
+
+    def run(self, n_ticks: int) -> bool:
+        """Take that many ticks, or fewer if the quotas are met. Returns whether they are."""
+        env, policy, tape = self.env, self._policy, self._tape
+        if self._active is not None and not len(self._active):
+            return True
+        for _ in range(n_ticks):
+            if len(self._waiting) or len(self._ended) or len(env.resetting):
+                self._turn_over()
+            observations = self._observations
+            actions, agent_infos = policy.get_actions(columns.snapshot(observations), self._live)
+            if type(actions) is not np.ndarray or actions.shape != self._action_shape:
+                self._check(actions, agent_infos)
+            self._observations, rewards, self._ended, self._terminals, env_infos = env.step(
+                actions, self._active
+            )
+            tape.add(observations, actions, rewards, agent_infos, env_infos)
+            if self._observes:
+                policy.observe(columns.snapshot(actions), rewards.copy())
+            self._tick += 1
+            if self._tick >= self._next_limit:
+                self._apply_limits()
+            self._waiting = self._ended
+            if self._quotas is not None and len(self._ended) and self._count_off(self._quotas):
+                return True
+        return False
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether `collect` would find any. A tick in which every lane resets has none."""
+        return self._tape.n_ticks > 1 or (
+            self._tape.n_ticks == 1 and (self._live is None or bool(self._live.any()))
+        )
+
+    def collect(self, origin: Origin) -> TrajectoryBatch:
+        """The steps since `start`. Episodes that are still open are cut, and can go on."""
+        outcomes = np.empty(self._n_lanes, np.int8)
+        outcomes.fill(CUT)
+        if len(self._ended):
+            outcomes[self._ended] = self._terminals
+            self._ended = NO_LANES
+        if self._live is None:
+            self._end(self._all, outcomes)
+        elif len(lanes := self._live.nonzero()[0]):
+            self._end(lanes, outcomes[lanes])
+        tape, self._tape = self._tape, Tape(self._n_lanes)
+        batch = self._ledger.assemble(tape, self._tick - tape.n_ticks, self._n_frames, origin)
+        self._is_under_way = self._quotas is None
+        return batch
+
+    def _turn_over(self) -> None:
+        """Record the endings of the last tick, and start the episodes that follow them."""
+        env = self.env
+        if len(self._ended):
+            self._end(self._ended, self._terminals)
+        self._observations, ready, infos = env.reset(self._waiting)
+        self._is_under_way = True
+        if len(ready):
+            self._births[ready] = self._tick
+            if infos:
+                self._ledger.begin(self._tick, ready, infos)
+            if self._resets:
+                self._reset_policy(self._all if self._policy_is_new else ready)
+        if self._active is not None:
+            self._live = self._mask(self._active)
+            self._live[env.resetting] = False
+        elif len(env.resetting):
+            self._live = self._everyone.copy()
+            self._live[env.resetting] = False
+        else:
+            self._live = None
+
+    def _end(self, lanes: np.ndarray, outcomes: Any) -> None:
+        infos = {}
+        if self._has_final_info:
+            infos = self._policy.final_info(columns.snapshot(self._observations), self._mask(lanes))
+            infos = columns.take(check_infos("final_info", infos, self._n_lanes), lanes)
+        observations = columns.take(self._observations, lanes)
+        self._ledger.end(self._tick, lanes, self._births[lanes], outcomes, observations, infos)
+
+    def _reset_policy(self, lanes: np.ndarray) -> None:
+        self._policy.reset(self._mask(lanes))
+        self._policy_is_new = False
+
+    def _apply_limits(self) -> None:
+        """End the episodes that have reached their limit, and work out when the next one can."""
+        limits = self.env.limits
+        if self._quotas is not None and self.env.spec.max_episode_length is None:
+            limits = np.where(limits == NO_LIMIT, RUNAWAY, limits)
+        left = self._births + limits - self._tick
+        going_on = (self._everyone if self._live is None else self._live).copy()
+        going_on[self._ended] = False
+        due = np.flatnonzero(going_on & (left <= 0))
+        if (self.env.limits[due] == NO_LIMIT).any():
+            raise ValueError(
+                f"An episode has not ended after {RUNAWAY:,} steps. Set a limit, as in "
+                "WorkerFactory(max_episode_length=1000), or sample with FragmentWorker."
+            )
+        if len(due):
+            going_on[due] = False
+            self._terminals = np.concatenate([self._terminals, np.zeros(len(due))]).astype(bool)
+            self._ended = np.concatenate([self._ended, due])
+            order = self._ended.argsort()
+            self._ended, self._terminals = self._ended[order], self._terminals[order]
+        self._next_limit = self._tick + int(np.where(going_on, left, limits).min())
+
+    def _count_off(self, quotas: np.ndarray) -> bool:
+        """Count the episodes that ended. Returns whether that was the last of all."""
+        left = quotas[self._ended] = quotas[self._ended] - 1
+        if np.count_nonzero(left) == len(left):
+            return False
+        self._waiting = self._ended[left > 0]
+        return not len(self._narrow())
+
+    def _narrow(self) -> np.ndarray:
+        """Go on with the lanes that still owe episodes, and return them."""
+        lanes = np.flatnonzero(self._quotas)  # type: ignore[arg-type]
+        if len(lanes) < self._n_lanes:
+            self._active = lanes
+            self._tape.keep_only(lanes)
+        return lanes
+
+    def _check(self, actions: Columns, agent_infos: dict[Any, Any]) -> None:
+        check_samples("actions", actions, self.env.spec, "action_space", self._n_lanes)
+        check_infos("agent_infos", agent_infos, self._n_lanes)
+        self._action_shape = getattr(actions, "shape", None)
+
+    def _mask(self, lanes: np.ndarray) -> np.ndarray:
+        mask = np.zeros(self._n_lanes, bool)
+        mask[lanes] = True
+        return mask

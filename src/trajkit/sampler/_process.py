@@ -1,0 +1,100 @@
+"""One worker's process, as the parent holds it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from typing import Any
+
+# A new interpreter, not a fork, so that it needs no __main__ guard and inherits no locks or CUDA.
+_BOOT = (
+    "import json, sys; sys.path[:], *arguments = json.loads(sys.argv.pop()); "
+    "from trajkit.sampler._child import main; main(*arguments)"
+)
+_THREAD_SETTINGS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
+_alive: "weakref.WeakSet[Process]" = weakref.WeakSet()
+
+
+def thread_settings(n_threads: int) -> dict[str, str]:
+    """The environment variables that hold math libraries to so many threads."""
+    return dict.fromkeys(_THREAD_SETTINGS, str(n_threads))
+
+
+class Process:
+    """A child in a process group of its own, so that Ctrl-C reaches only the parent."""
+
+    def __init__(self, worker_number: int, n_threads: int) -> None:
+        self.surroundings: Any = None
+        self.connection, theirs = socket.socketpair()
+        self.connection.setblocking(False)
+        read_end, write_end = os.pipe()
+        self._lifeline = open(write_end, "wb", buffering=0)  # noqa: SIM115 - held for its life
+        _alive.add(self)
+        paths = [path for path in sys.path if isinstance(path, str)]
+        try:
+            self._popen = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-c",
+                    _BOOT,
+                    json.dumps([paths, theirs.fileno(), read_end, worker_number]),
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=(theirs.fileno(), read_end),
+                start_new_session=True,
+                env={**os.environ, **thread_settings(n_threads)},
+            )
+        except BaseException:
+            self.disconnect()
+            raise
+        finally:
+            theirs.close()
+            os.close(read_end)
+
+    def has_ended(self) -> bool:
+        return self._popen.poll() is not None
+
+    def hang_up(self) -> None:
+        """Ask it to close its envs and leave."""
+        with contextlib.suppress(OSError):
+            self.connection.shutdown(socket.SHUT_RDWR)
+
+    def end(self, patience: float = 0) -> str:
+        """Wait so long for it to leave, then kill it and its children. Returns how it ended."""
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._popen.wait(max(patience, 0))
+        finally:
+            # While any member of the group lives, the system gives its id to no other process.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._popen.pid, signal.SIGKILL)
+            self.disconnect()
+        status = self._popen.wait()
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+
+    def disconnect(self) -> None:
+        self.connection.close()
+        self._lifeline.close()
+
+
+def _disconnect_all() -> None:
+    """A fork of the parent, such as a DataLoader's, must not keep the workers alive."""
+    for process in _alive:
+        process.disconnect()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disconnect_all)

@@ -1,0 +1,228 @@
+"""RaySampler."""
+
+import contextlib
+import time
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajkit._extras import require
+from trajkit.sampler._factory import WorkerFactory
+from trajkit.sampler._host import Host, Order, Reply, Report
+from trajkit.sampler._pickling import dump_reply, load_reply
+from trajkit.sampler._ray_cluster import check_room, join_ray, leave_ray
+from trajkit.sampler._remote import POLL_SECONDS, SECONDS_TO_LEAVE, Remote, check_seconds
+from trajkit.sampler._sampler import Sampler
+from trajkit.sampler._transport import Lost, Transport, WorkerError, steps_in
+
+_SECONDS_TO_PLACE = 60.0
+
+
+class RaySampler(Sampler):
+    """Runs each worker as a Ray actor. Needs the extra `ray`, and trajkit on every node.
+
+    It uses the Ray that this program has initialised, or that RAY_ADDRESS names. Otherwise it starts
+    a local one, which the last sampler to close stops. It gives the same batches as LocalSampler,
+    and treats errors and lost workers as MultiprocessingSampler does.
+
+    Args:
+        worker_factory: Makes the workers.
+        agents: A policy, or a list with one for each worker. Its tensors arrive on the CPU.
+        envs: As for `env_update`.
+        actor_options: As for an actor's `options`. On your own Ray, each worker reserves one CPU
+            by default. Ray gives math libraries as many threads as the actor has CPUs.
+        timeout: The seconds that a worker may take over one job before it is replaced. A new
+            worker has 60 more to start in.
+        max_restarts: How often in one call a worker may be replaced, before WorkerError.
+        placement_timeout: The seconds to wait for resources, as from an autoscaler. By default, a
+            cluster that is too small is an error at once, and one that is busy after 60 seconds.
+        progress: Show a progress bar in each call.
+    """
+
+    _works_in_background = True
+
+    def __init__(
+        self,
+        worker_factory: WorkerFactory,
+        agents: Any,
+        envs: Any,
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        max_restarts: int = 3,
+        placement_timeout: float | None = None,
+        progress: bool = False,
+    ) -> None:
+        self._start(
+            worker_factory,
+            agents,
+            envs,
+            progress=progress,
+            max_restarts=max_restarts,
+            timeout=timeout,
+            actor_options=dict(actor_options or {}),
+            placement_timeout=check_seconds("placement_timeout", placement_timeout),
+        )
+
+    def _make_transport(self) -> Transport:
+        return Actors(self._factory.n_workers, **self._options)
+
+
+class TrajkitWorker:
+    """The actor."""
+
+    def __init__(self, worker_number: int) -> None:
+        self._host = Host()
+        self._worker_number = worker_number
+
+    def greet(self, surroundings: Any) -> None:
+        surroundings.install()
+
+    def execute(self, order: Order, n_envs: int, *parcels: Any) -> tuple[bytes, list[np.ndarray]]:
+        order = order._replace(envs=parcels[:n_envs], agents=parcels[n_envs:])
+        data, buffers = dump_reply(self._host.execute(order), self._worker_number)
+        return data, [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+
+    def close(self) -> None:
+        self._host.close()
+
+
+# Yields each object to wait for and its deadline, and is sent that object's value.
+_Conversation = Generator[tuple[Any, float], Any, Reply]
+
+
+class Actors(Remote):
+    """An actor for each slot."""
+
+    def __init__(
+        self,
+        n_workers: int,
+        timeout: float | None,
+        actor_options: dict[str, Any],
+        placement_timeout: float | None,
+    ) -> None:
+        super().__init__(timeout)
+        self._ray = ray = require("ray", "ray")
+        self._actors: dict[int, Any] = {}
+        self._greeted: dict[int, Any] = {}
+        self._patience = placement_timeout or _SECONDS_TO_PLACE
+        is_our_own = join_ray(ray)
+        try:
+            # On a Ray of our own, samplers share the cores as plain processes would.
+            self._options = {"num_cpus": 0 if is_our_own else 1, **actor_options}
+            # An actor that Ray restarted would have no worker in it.
+            self._class = ray.remote(TrajkitWorker).options(**{**self._options, "max_restarts": 0})
+            if placement_timeout is None:
+                check_room(ray, n_workers, self._options)
+        except BaseException:
+            leave_ray(ray)
+            raise
+
+    def run(self, orders: dict[int, Order], report: Report | None) -> dict[int, Reply | Lost]:
+        ray = self._ray
+        if not ray.is_initialized():
+            raise RuntimeError("Ray was shut down, and this sampler's workers with it")
+        self._stop([slot for slot, order in orders.items() if order.birth is not None])
+        stored: dict[int, Any] = {}
+        talks = {slot: self._converse(slot, order, stored) for slot, order in orders.items()}
+        replies: dict[int, Reply | Lost] = {}
+        try:
+            waiting = {slot: next(talk) for slot, talk in talks.items()}
+            while waiting:
+                references = [reference for reference, _ in waiting.values()]
+                left = min(deadline for _, deadline in waiting.values()) - time.monotonic()
+                seconds = max(0.0, min(left, POLL_SECONDS))
+                ready = set(ray.wait(references, num_returns=len(references), timeout=seconds)[0])
+                self._check_open()
+                for slot, (reference, deadline) in list(waiting.items()):
+                    try:
+                        if reference in ready:
+                            waiting[slot] = talks[slot].send(ray.get(reference))
+                        elif time.monotonic() > deadline:
+                            talks[slot].throw(TimeoutError)
+                    except StopIteration as stop:
+                        replies[slot] = stop.value
+                    except ray.exceptions.RayTaskError as error:
+                        raise WorkerError(f"Worker {slot} failed: {error}") from None
+                    except (TimeoutError, ray.exceptions.RayError) as error:
+                        self._kill(slot)
+                        is_late = isinstance(error, TimeoutError)
+                        replies[slot] = Lost(self._too_slow() if is_late else _cause(error))
+                waiting = {slot: wait for slot, wait in waiting.items() if slot not in replies}
+                if report is not None:
+                    report(steps_in(replies))
+        except BaseException:
+            for slot in orders.keys() - replies.keys():
+                self._kill(slot)
+            raise
+        return {slot: replies[slot] for slot in orders}
+
+    def stop_workers(self) -> None:
+        self._stop(list(self._actors))
+
+    def close(self) -> None:
+        try:
+            self.stop_workers()
+        finally:
+            leave_ray(self._ray)
+
+    def _converse(self, slot: int, order: Order, stored: dict[int, Any]) -> _Conversation:
+        def store(value: Any) -> Any:
+            """Each object goes into the object store once, however many workers get it."""
+            if id(value) not in stored:
+                stored[id(value)] = self._ray.put(value)
+            return stored[id(value)]
+
+        if order.birth is not None:
+            self._actors[slot] = self._class.remote(slot)
+        actor, layout = self._actors[slot], None
+        if self._greeted.get(slot) is not self._surroundings:
+            self._greeted[slot] = self._surroundings
+            try:
+                yield (
+                    actor.greet.remote(store(self._surroundings)),
+                    time.monotonic() + self._patience,
+                )
+            except TimeoutError:
+                if order.birth is None:
+                    raise
+                raise WorkerError(
+                    f"Ray did not place worker {slot}, with {self._options}, in {self._patience:g} "
+                    f"seconds. The cluster has {self._ray.available_resources()} free. Ask for "
+                    "less, or raise placement_timeout."
+                ) from None
+        for message, seconds in self._phases(order):
+            parcels = map(store, [*message.envs, *message.agents])
+            bare = message._replace(envs=(), agents=())
+            reference = actor.execute.remote(bare, len(message.envs), *parcels)
+            data, buffers = yield reference, time.monotonic() + seconds
+            # Copies, because the arrays lie in the object store, which ends with Ray.
+            reply = load_reply(data, [buffer.copy() for buffer in buffers])
+            layout = reply.layout or layout
+            if reply.error is not None:
+                break
+        return reply._replace(layout=layout)
+
+    def _stop(self, slots: list[int]) -> None:
+        leaving = [self._actors[slot] for slot in slots if slot in self._actors]
+        try:
+            # Without the check, any call would start a new Ray.
+            if leaving and self._ray.is_initialized():
+                with contextlib.suppress(Exception):  # they may belong to a Ray that has ended
+                    closing = [actor.close.remote() for actor in leaving]
+                    self._ray.wait(closing, num_returns=len(closing), timeout=SECONDS_TO_LEAVE)
+        finally:
+            for slot in slots:
+                self._kill(slot)
+
+    def _kill(self, slot: int) -> None:
+        self._greeted.pop(slot, None)
+        actor = self._actors.pop(slot, None)
+        if actor is not None and self._ray.is_initialized():
+            with contextlib.suppress(Exception):
+                self._ray.kill(actor)
+
+
+def _cause(error: Exception) -> str:
+    return f"was lost ({type(error).__name__}: {str(error).strip().splitlines()[-1]:.300})"

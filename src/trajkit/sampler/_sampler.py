@@ -1,0 +1,214 @@
+"""What all samplers are, to their users."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import cloudpickle
+
+from trajkit.data._spec import check_count, common_spec
+from trajkit.sampler._factory import WorkerFactory
+from trajkit.sampler._host import Report
+from trajkit.sampler._scheduler import Scheduler
+from trajkit.sampler._transport import Transport
+
+S = TypeVar("S", bound="Sampler")
+
+
+class Sampler:
+    """The methods of LocalSampler, VecSampler, MultiprocessingSampler and RaySampler.
+
+    In all of them, `agent_update` is a policy, which replaces the workers' copies; a dict, tuple or
+    array, for their `set_param_values`; None, to keep them; or a list with one of those for each
+    worker. `env_update` is an env, a constructor, a Gymnasium id or an EnvUpdate; None; or a list
+    with one for each worker, in which a list has one for each lane.
+
+    A sampler pickles with its latest policy and envs. The restored one starts new episodes, on
+    random streams that the first has not used.
+    """
+
+    _works_in_background = False
+
+    def _start(
+        self,
+        worker_factory: WorkerFactory,
+        agents: Any,
+        envs: Any,
+        *,
+        progress: bool,
+        max_restarts: int = 0,
+        **options: Any,
+    ) -> None:
+        if not isinstance(worker_factory, WorkerFactory):
+            raise TypeError(f"worker_factory must be a WorkerFactory, but got {worker_factory!r}")
+        self._factory = worker_factory
+        self._progress = progress
+        self._options = options
+        self._scheduler = self._make_scheduler(check_count("max_restarts", max_restarts, 0))
+        self._watch()
+        try:
+            self._prepare(agents, envs)
+            self._scheduler.policy_version = 0
+            self._scheduler.settle()
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def from_worker_factory(
+        cls: type[S], worker_factory: WorkerFactory, agents: Any, envs: Any, **options: Any
+    ) -> S:
+        """The same as the constructor."""
+        return cls(worker_factory, agents, envs, **options)  # type: ignore[call-arg]
+
+    @property
+    def total_env_steps(self) -> int:
+        """The steps in all batches so far. Policies hear it through `set_total_steps`."""
+        return self._scheduler.total_steps
+
+    @property
+    def env_spec(self) -> Any:
+        """The batches' EnvSpec; one for each agent with MultiAgentWorker; None with your own."""
+        specs = [slot.layout.spec for slot in self._scheduler.slots]
+        return specs[0] if specs[0] is None or isinstance(specs[0], dict) else common_spec(specs)
+
+    def obtain_samples(
+        self, itr: int, num_samples: int, agent_update: Any, env_update: Any = None
+    ) -> Any:
+        """A TrajectoryBatch of at least `num_samples` steps, all from this call's policy and envs.
+
+        It has every episode that was started, whole; or, with FragmentWorker, whole rounds of all
+        workers' rollouts. `itr` is not used.
+        """
+        count = _check_samples(num_samples)
+        self._prepare(agent_update, env_update)
+        return self._serve(self._scheduler.samples, count, count)
+
+    def obtain_exact_trajectories(
+        self, n_traj_per_worker: int, agent_update: Any, env_update: Any = None
+    ) -> Any:
+        """A TrajectoryBatch of just so many whole episodes from each worker, in worker order.
+
+        A FragmentWorker drops its open episodes for this.
+        """
+        count = check_count("n_traj_per_worker", n_traj_per_worker)
+        self._prepare(agent_update, env_update)
+        return self._serve(self._scheduler.exactly, count, None)
+
+    def request(self, num_samples: int, agent_update: Any, env_update: Any = None) -> Future[Any]:
+        """Begin `obtain_samples`, and return a future whose `result()` is the batch.
+
+        The updates are copied first, so the learner may go on changing them. Any other call raises
+        RuntimeError until the future is done. LocalSampler and VecSampler finish the work here.
+        """
+        count = _check_samples(num_samples)
+        self._prepare(agent_update, env_update)
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                future.set_result(self._serve(self._scheduler.samples, count, count))
+            except Exception as error:
+                future.set_exception(error)
+
+        if self._works_in_background:
+            thread = threading.Thread(target=work, name="trajkit-request", daemon=True)
+            self._requests[:] = [(future, thread)]
+            thread.start()
+        else:
+            work()
+        return future
+
+    def shutdown_worker(self) -> None:
+        """Stop the workers and close their envs. A pending request fails. Safe to call again."""
+        self._finalizer()
+
+    def close(self) -> None:
+        """The same as `shutdown_worker`."""
+        self.shutdown_worker()
+
+    def __enter__(self: S) -> S:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.shutdown_worker()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._check_idle()
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_scheduler", "_finalizer", "_requests")
+        }
+        # Through cloudpickle, so that plain pickle copes with lambdas too.
+        return {"sampler": cloudpickle.dumps((kept, self._scheduler.state()))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kept, saved = cloudpickle.loads(state["sampler"])
+        vars(self).update(kept)
+        self._scheduler = self._make_scheduler(saved["max_restarts"])
+        self._scheduler.restore(saved)
+        self._watch()
+
+    def _make_transport(self) -> Transport:
+        raise NotImplementedError
+
+    def _make_scheduler(self, max_restarts: int) -> Scheduler:
+        return Scheduler(self._factory, self._make_transport(), max_restarts)
+
+    def _for_workers(self, agents: Any, envs: Any) -> tuple[Any, Any]:
+        """Each update as a list with one entry for each worker, or None."""
+        messages = self._factory.prepare_worker_messages
+        return (
+            None if agents is None else messages(agents),
+            None if envs is None else messages(list(envs) if type(envs) is tuple else envs),
+        )
+
+    def _watch(self) -> None:
+        """Close when dropped, or at exit."""
+        self._requests: list[tuple[Future[Any], threading.Thread]] = []
+        self._finalizer = weakref.finalize(
+            self, _close, self._scheduler.transport, self._requests, os.getpid()
+        )
+
+    def _check_idle(self) -> None:
+        if self._requests and not self._requests[0][0].done():
+            raise RuntimeError("A request is pending. Wait for its result() first.")
+
+    def _prepare(self, agents: Any, envs: Any) -> None:
+        if not self._finalizer.alive:
+            raise RuntimeError(f"This {type(self).__name__} is closed")
+        self._check_idle()
+        self._scheduler.prepare(*self._for_workers(agents, envs))
+
+    def _serve(
+        self, work: Callable[[int, Report | None], Any], count: int, total: int | None
+    ) -> Any:
+        if not self._progress:
+            return work(count, None)
+        from tqdm.auto import tqdm
+
+        with tqdm(total=total, desc="Sampling", unit="step", leave=False) as bar:
+            return work(count, lambda steps: bar.update(max(0, min(steps, total or steps) - bar.n)))
+
+
+def _check_samples(count: Any) -> int:
+    # Sizes such as 1e4 are common.
+    is_whole = isinstance(count, float) and count.is_integer()
+    return check_count("num_samples", int(count) if is_whole else count)
+
+
+def _close(transport: Transport, requests: list[Any], pid: int) -> None:
+    if os.getpid() != pid:  # a fork's copy: the workers are its parent's
+        return
+    for future, thread in requests:
+        if not future.done() and thread is not threading.current_thread():
+            transport.interrupt()
+            with contextlib.suppress(RuntimeError):  # it never started
+                thread.join()
+    transport.close()

@@ -1,0 +1,135 @@
+"""Drawing tasks, as env updates."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trajkit.data._spec import check_count
+from trajkit.envs._make import construct, is_constructor
+from trajkit.envs._single import find_method
+from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
+from trajkit.sampler._lanes import copy_env
+from trajkit.sampler._streams import GlobalStreams, check_seed, seed_sequence
+
+
+class TaskSampler(abc.ABC):
+    """Draws tasks. Give the result to a sampler as its `env_update`."""
+
+    @abc.abstractmethod
+    def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
+        """An update for each of `n_tasks` tasks."""
+
+    @property
+    def n_tasks(self) -> int | None:
+        """How many tasks there are, or None if they are countless."""
+        return None
+
+
+class ConstructEnvsSampler(TaskSampler):
+    """Each task is an env that the worker makes.
+
+    Args:
+        env_constructors: A callable or a Gymnasium id for each task.
+        seed: By default, draws come from numpy's global generator.
+    """
+
+    def __init__(self, env_constructors: Sequence[Any], *, seed: int | None = None) -> None:
+        self._updates = [NewEnvUpdate(each) for each in _some(env_constructors)]
+        self._rng = _generator(seed)
+
+    @property
+    def n_tasks(self) -> int:
+        """The number of constructors."""
+        return len(self._updates)
+
+    def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
+        """Random tasks. Without replacement, none comes again until all have come."""
+        chosen = _choose(self._rng, n_tasks, self.n_tasks, with_replacement)
+        return [self._updates[index] for index in chosen]
+
+
+class SetTaskSampler(TaskSampler):
+    """Tasks come from an env's `sample_tasks(n)`, and go to the workers' `set_task`.
+
+    Args:
+        env_constructor: A callable or a Gymnasium id.
+        seed: By default, draws come from numpy's global generator.
+    """
+
+    def __init__(self, env_constructor: Any, *, seed: int | None = None) -> None:
+        if not is_constructor(env_constructor):
+            raise TypeError(f"Expected a callable or a Gymnasium id, but got {env_constructor!r}")
+        self._constructor = env_constructor
+        self._env = construct(env_constructor)
+        if find_method(self._env, "sample_tasks") is None:
+            raise TypeError(f"SetTaskSampler needs an env with sample_tasks, not {self._env!r}")
+        self._rng = _generator(seed)
+
+    @property
+    def n_tasks(self) -> int | None:
+        """The env's `num_tasks`, if it has one."""
+        return find_method(self._env, "num_tasks")
+
+    def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
+        """What the env's `sample_tasks` gives. It alone decides about replacement."""
+        seed = int((self._rng or np.random).choice(2**31))
+        base = getattr(self._env, "unwrapped", self._env)
+        if hasattr(type(base), "np_random"):
+            base.np_random = np.random.default_rng(seed)
+        with GlobalStreams(seed_sequence(seed)):
+            tasks = find_method(self._env, "sample_tasks")(check_count("n_tasks", n_tasks))
+        return [SetTaskUpdate(self._constructor, task) for task in tasks]
+
+
+class EnvPoolSampler(TaskSampler):
+    """Each task is an env that exists already.
+
+    Args:
+        envs: One for each task.
+        seed: By default, draws come from numpy's global generator.
+    """
+
+    def __init__(self, envs: Sequence[Any], *, seed: int | None = None) -> None:
+        self._envs = _some(envs)
+        self._rng = _generator(seed)
+
+    @property
+    def n_tasks(self) -> int:
+        """The size of the pool."""
+        return len(self._envs)
+
+    def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
+        """Different envs of the pool. Asking for more than it has, or for repeats, is an error."""
+        if with_replacement or check_count("n_tasks", n_tasks) > self.n_tasks:
+            raise ValueError(
+                f"EnvPoolSampler gives each of its {self.n_tasks} envs at most once, so it cannot "
+                f"sample {n_tasks} with with_replacement={with_replacement}. Call grow_pool."
+            )
+        chosen = _choose(self._rng, n_tasks, self.n_tasks, False)
+        return [ExistingEnvUpdate(self._envs[index]) for index in chosen]
+
+    def grow_pool(self, new_size: int) -> None:
+        """Add copies of the envs, in turn, until there are `new_size`."""
+        known = self.n_tasks
+        extra = range(check_count("new_size", new_size) - known)
+        self._envs += [copy_env(self._envs[index % known]) for index in extra]
+
+
+def _some(tasks: Sequence[Any]) -> list[Any]:
+    if isinstance(tasks, str) or not (tasks := list(tasks)):
+        raise ValueError(f"Expected a list with at least one task, but got {tasks!r}")
+    return tasks
+
+
+def _generator(seed: int | None) -> Any:
+    return None if check_seed(seed) is None else np.random.default_rng(seed)
+
+
+def _choose(rng: Any, count: int, total: int, with_replacement: bool) -> list[int]:
+    count, rng = check_count("n_tasks", count), rng or np.random
+    if with_replacement:
+        return rng.choice(total, count).tolist()
+    rounds = [rng.permutation(total) for _ in range(-(-count // total))]
+    return np.concatenate(rounds)[:count].tolist()

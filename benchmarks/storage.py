@@ -1,6 +1,7 @@
 """save and load beside np.save and np.load of the same arrays; mmap; the dataset.
 
-Files go to the temporary directory ($TMPDIR) and are read back from the page cache.
+Files go to the temporary directory ($TMPDIR) and are read back from the page cache. Unlike numpy,
+trajkit checksums the data, with two threads on large arrays, and syncs a save over a file.
 """
 
 import os

@@ -106,10 +106,15 @@ def test_every_layout_of_array_round_trips(path):
         round_trip(make_trajectory_batch([4], env_infos=infos), path, mmap=mmap)
 
 
-def test_arrays_of_many_chunks_round_trip_strided_or_not(path):
-    batch = frames(1701)
-    round_trip(batch, path)
+def test_arrays_of_many_chunks_round_trip_and_are_verified(path):
+    batch = frames(901)
     round_trip(batch.replace(observations=batch.observations[:, ::-1]), path)
+    round_trip(batch, path)
+    data = bytearray(path.read_bytes())
+    data[data.index(batch.observations[-1].tobytes())] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(ValueError, match="observations fails its checksum"):
+        load(path)
 
 
 def test_nesting_to_the_limit_round_trips(path):
@@ -245,7 +250,7 @@ trajkit.save(batch, sys.argv[1])
 
 
 def test_saving_works_at_exit_and_loads_neither_torch_nor_numba(path):
-    batch = frames(1701)
+    batch = frames(901)
     save(batch, path)
     script = """
 import atexit, sys, trajkit.io

@@ -242,6 +242,12 @@ def test_a_failed_write_names_the_key_and_leaves_the_id_free(infos, root):
     assert from_minari(to_minari(advised, "space/name-v0")) == good
 
 
+def test_a_key_of_two_shapes_names_both_fields():
+    batch = make_trajectory_batch([2], episode_infos={"goal": np.ones((1, 5))})
+    with pytest.raises(ValueError, match=r"env_infos\['goal'\].*with episode_infos"):
+        to_minari(batch, "a-v0")
+
+
 def test_a_taken_id_is_left_alone(trajectory_batch):
     to_minari(trajectory_batch[0], "taken-v0")
     with pytest.raises(FileExistsError, match="already has taken-v0"):

@@ -6,8 +6,9 @@ numpy computes while a chunk is still in the processor's cache; a CRC would cost
 
 import math
 import mmap
+import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, BinaryIO
@@ -19,7 +20,8 @@ from trajkit.io import _values as values
 PAGE = 4096
 WORD = np.dtype("<u8")
 _CHUNK = 512 * PAGE
-_WORTH_A_THREAD = 8 * _CHUNK
+_WORTH_THREADS = 4 * _CHUNK
+_CAN_PREAD = hasattr(os, "preadv")  # which lets threads share a file
 
 
 def round_up(size: int, unit: int) -> int:
@@ -35,7 +37,9 @@ def write_array(file: BinaryIO, array: np.ndarray) -> None:
     """Write `array` in C order at the file's position. A strided one is never copied whole."""
     if array.size:
         position = file.tell()
-        file.write(_checksums(_write_chunks(file, array), position, array.nbytes).data)
+        # With threads, each chunk is summed while it is written.
+        sums = _map(_page_sums, _write_chunks(file, array), array.nbytes)
+        file.write(_checksums(sums, position).data)
 
 
 def _write_chunks(file: BinaryIO, array: np.ndarray) -> Iterator[np.ndarray]:
@@ -52,11 +56,30 @@ def _write_chunks(file: BinaryIO, array: np.ndarray) -> Iterator[np.ndarray]:
         file.write(chunk.data)
 
 
-def _read_chunks(file: BinaryIO, position: int, pages: np.ndarray) -> Iterator[np.ndarray]:
-    for offset in range(0, len(pages), _CHUNK):
-        chunk = pages[offset : offset + _CHUNK]
-        read_into(file, position + offset, chunk)
-        yield chunk
+def _read_and_sum(file: BinaryIO, position: int, pages: np.ndarray) -> list[np.ndarray]:
+    """Fill `pages`, and return their sums. With threads, the two halves are read at once."""
+
+    def read(part: range) -> list[np.ndarray]:
+        sums = []
+        for offset in part:
+            chunk = pages[offset : offset + _CHUNK]
+            read_into(file, position + offset, chunk)
+            sums.append(_page_sums(chunk))
+        return sums
+
+    offsets = range(0, len(pages), _CHUNK)
+    half = len(offsets) // 2
+    first, second = _map(read, [offsets[:half], offsets[half:]], len(pages) if _CAN_PREAD else 0)
+    return first + second
+
+
+def _map(function: Callable[[Any], Any], items: Iterable[Any], nbytes: int) -> list[Any]:
+    """On two threads, if the work is on enough bytes."""
+    # At exit, where a checkpoint may well be saved, a pool takes no more work.
+    if nbytes < _WORTH_THREADS or not threading.main_thread().is_alive():
+        return list(map(function, items))
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(function, items))
 
 
 def _page_sums(chunk: np.ndarray) -> np.ndarray:
@@ -68,14 +91,8 @@ def _page_sums(chunk: np.ndarray) -> np.ndarray:
     return sums if whole == len(words) else np.append(sums, words[whole:].sum())
 
 
-def _checksums(chunks: Iterator[np.ndarray], position: int, nbytes: int) -> np.ndarray:
+def _checksums(sums: list[np.ndarray], position: int) -> np.ndarray:
     """With each page's position added, data that was zeroed or moved with its sums fails too."""
-    # At exit, where a checkpoint may well be saved, a pool takes no more work.
-    if nbytes >= _WORTH_A_THREAD and threading.main_thread().is_alive():
-        with ThreadPoolExecutor(1) as pool:  # sums one chunk while the next is read or written
-            sums = list(pool.map(_page_sums, chunks))
-    else:
-        sums = list(map(_page_sums, chunks))
     joined = np.concatenate(sums)
     joined += np.arange(position, position + len(joined) * PAGE, PAGE, dtype=np.uint64)
     return joined.astype(WORD, copy=False)
@@ -83,13 +100,16 @@ def _checksums(chunks: Iterator[np.ndarray], position: int, nbytes: int) -> np.n
 
 def read_into(file: BinaryIO, position: int, buffer: Any) -> None:
     """Fill `buffer` from `position`. Raises EOFError if the file has shrunk."""
-    file.seek(position)
     view = memoryview(buffer).cast("B")
     while len(view):
-        count = file.readinto(view)  # type: ignore[attr-defined]
+        if _CAN_PREAD:
+            count = os.preadv(file.fileno(), [view], position)
+        else:
+            file.seek(position)
+            count = file.readinto(view)  # type: ignore[attr-defined]
         if not count:
             raise EOFError
-        view = view[count:]
+        view, position = view[count:], position + count
 
 
 def map_file(file: BinaryIO) -> mmap.mmap:
@@ -137,7 +157,7 @@ class StoredArray:
         padded = round_up(self.nbytes, WORD.itemsize)
         pages = np.empty(min(round_up(stop, PAGE), padded) - start, np.uint8)
         position = self.position + start
-        found = _checksums(_read_chunks(file, position, pages), position, len(pages))
+        found = _checksums(_read_and_sum(file, position, pages), position)
         expected = np.empty_like(found)
         read_into(file, self.position + padded + start // PAGE * WORD.itemsize, expected)
         if found.tobytes() != expected.tobytes():

@@ -165,7 +165,8 @@ def _namespace(minari: Any, dataset_id: Any) -> str | None:
         return minari.dataset.minari_dataset.parse_dataset_id(dataset_id)[0]
     except (ValueError, TypeError):
         raise ValueError(
-            f'A Minari id has the form "namespace/name-v0" or "name-v0", not {dataset_id!r:.60}'
+            f'A Minari id has the form "namespace/name-v0" or "name-v0", in letters, digits, _ and '
+            f"-, with two or more in a namespace. Got {dataset_id!r:.60}"
         ) from None
 
 

@@ -33,9 +33,9 @@ def write_infos(episode: TrajectoryBatch) -> dict[str, Any]:
         raise ValueError(
             f"The env info {_AGENT_KEY!r} has the name kept for agent infos. Rename it."
         )
-    encoded = _encode(joined, ("env_infos",))
+    encoded = _encode(joined, ("env_infos",), beside="episode_infos")
     if agent := concatenate_infos([parts["agent_infos"], parts["last_agent_infos"]], [steps, 1]):
-        encoded[_AGENT_KEY] = _encode(agent, ("agent_infos",))
+        encoded[_AGENT_KEY] = _encode(agent, ("agent_infos",), beside="last_agent_infos")
     return encoded
 
 
@@ -64,13 +64,17 @@ def _without_none(infos: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-def _encode(tree: Any, path: tuple[Any, ...]) -> Any:
+def _encode(tree: Any, path: tuple[Any, ...], beside: str | None = None) -> Any:
+    """`beside` names the field whose row has been joined to those of `tree`."""
     if isinstance(tree, tuple):
-        return tuple(_encode(child, (*path, index)) for index, child in enumerate(tree))
+        return tuple(_encode(child, (*path, index), beside) for index, child in enumerate(tree))
     if isinstance(tree, dict):
         return {
-            _escape(key, (*path, key)): _encode(child, (*path, key)) for key, child in tree.items()
+            _escape(key, (*path, key)): _encode(child, (*path, key), beside)
+            for key, child in tree.items()
         }
+    if tree.dtype.kind == "O" and beside:
+        raise _refusal(path, f"it shares a column with {beside}, where its type or shape differs")
     if tree.dtype.kind == "O":
         raise _refusal(path, "its values differ in type or shape, or are not numbers or text")
     if tree.dtype.kind not in "biufcSU" or not tree.size:

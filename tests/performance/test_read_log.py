@@ -25,6 +25,7 @@ VARIANTS = {
     "thousands spaces": GERMAN.replace("000", "\u00a0000"),
     "thousands commas": PLAIN.replace("3000", '"3,000"').replace("-1234.25", '"(1,234.25)"'),
     "formats": PLAIN.replace("0.5", "50%").replace("1000", "1.0E+03").replace(",,", ",#N/A,"),
+    "trailing minus": PLAIN.replace("-1234.25", "1234.25-"),
     "sep line": "sep=;\n" + GERMAN,
     "blank rows": "\n" + PLAIN.replace("b\n", "b\n,,\n  \n") + ",,\n\n",
     "title": "My run, seed 3\n\n" + PLAIN,

@@ -31,8 +31,10 @@ def to_number(cell: str, mark: str) -> float | None:
         return math.nan
     if text in _WORDS:
         return _WORDS[text]
-    if text.startswith("(") and text.endswith(")"):  # an accountant's negative
+    if text.startswith("(") and text.endswith(")"):  # a spreadsheet's formats for negatives
         text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
     match = _PATTERNS[mark].fullmatch(text)
     if not match or not (match[2] or match[3]):
         return None

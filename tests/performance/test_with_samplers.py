@@ -1,0 +1,74 @@
+"""The tracker and the logs on real samplers' batches."""
+
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+
+from trajkit import log_performance
+from trajkit.performance import EpisodeStatistics, EpisodeTracker
+from trajkit.sampler import (
+    FragmentWorker,
+    LocalSampler,
+    MultiprocessingSampler,
+    VecSampler,
+    WorkerFactory,
+)
+
+pytestmark = pytest.mark.filterwarnings("error:A fragment does not continue")
+
+
+def open_sampler(sampler_class, env, steps):
+    factory = WorkerFactory(
+        seed=0,
+        n_workers=2,
+        worker_class=FragmentWorker,
+        worker_args={"n_envs": 2, "timesteps_per_call": steps},
+    )
+    return sampler_class.from_worker_factory(factory, lambda obs: np.zeros(len(obs), int), env)
+
+
+def make_env():
+    """Gymnasium's wrapper counts each episode for itself."""
+    return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize(
+    ("sampler_class", "steps"),
+    [(LocalSampler, 1), (LocalSampler, 25), (VecSampler, 4), (MultiprocessingSampler, 4)],
+)
+def test_the_tracker_agrees_with_gymnasium(sampler_class, steps):
+    tracker, parts, expected = EpisodeTracker(1), [], []
+    with open_sampler(sampler_class, make_env, steps) as sampler:
+        # Two rounds a call, and an env update that abandons the episodes under way.
+        batches = [
+            sampler.obtain_samples(itr, 8 * steps, None, make_env if itr == 8 else None)
+            for itr in range(16)
+        ]
+    for batch in batches:
+        parts.append(tracker.update(batch))
+        if batch.terminals.any():
+            expected += batch.env_infos["episode"]["r"][batch.terminals].tolist()
+    assert len(expected) >= 8
+    assert EpisodeStatistics.concatenate(*parts).returns.tolist() == expected
+
+
+@pytest.mark.parametrize("sampler_class", [LocalSampler, VecSampler])
+def test_raw_fragments_warn_once_a_sampler(performance_log, sampler_class):
+    with open_sampler(sampler_class, "CartPole-v1", 3) as sampler:
+        batches = [sampler.obtain_samples(itr, 1, None) for itr in range(3)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for batch in batches:
+            log_performance(0, batch, 1)
+    assert ["EpisodeTracker" in str(warning.message) for warning in caught] == [True]
+
+
+def test_every_step_of_a_vector_env_is_counted_once():
+    tracker, n_steps = EpisodeTracker(1), 0
+    env = gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
+    with open_sampler(VecSampler, env, 3) as sampler:
+        for itr in range(20):
+            n_steps += tracker.update(sampler.obtain_samples(itr, 1, None)).lengths.sum()
+        assert 0 < n_steps == sampler.total_env_steps - tracker.unfinished.lengths.sum()

@@ -28,7 +28,7 @@ else:
 __all__ = ["env_specs", "infos", "spaces", "time_step_batches", "trajectory_batches"]
 
 _SHAPES = [(1,), (3,), (), (2, 3)]
-_FLOATS = [np.dtype(np.float32), np.dtype(np.float64)]
+_FLOATS: list[Any] = [np.float32, np.float64]
 _KEYS = st.sampled_from(["a", "b", "c"])
 _REWARDS = st.floats(-100, 100, width=32, allow_subnormal=False)
 # Each takes two choices, of kind and of variant. Hypothesis prefers whichever takes fewest.

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -28,7 +29,10 @@ NESTED = spaces.Dict(
     {"arm": spaces.Tuple([BOX, spaces.Discrete(10**6)]), "img": spaces.Box(0, 255, (3, 3), "u1")}
 )
 ALPHA, BETA, DISCOUNT = 0.5, 0.7, 0.9
-MOSTLY = st.sampled_from([True, True, True, False])
+ENDINGS = [None] * 4 + [StepType.TERMINAL, StepType.TIMEOUT]
+FORMS = ["fragments"] * 5 + ["twice", "lost", "anonymous", "steps"]
+HISTORIES, NOTES, DTYPES = [True, True, False], [1, 1, 0.5, None], [np.float32] * 9 + [np.float64]
+PRIORITIES = [0.01, 0.5, 3.0, 40.0]
 
 
 class Lane:
@@ -116,15 +120,15 @@ class Machine(RuleBasedStateMachine):
             st.tuples(
                 st.integers(0, 2),
                 st.integers(1, 4),
-                st.sampled_from([None, None, None, StepType.TERMINAL, StepType.TIMEOUT]),
+                st.sampled_from(ENDINGS),
             ),
             min_size=1,
             max_size=5,
         ),
-        form=st.sampled_from(["fragments"] * 5 + ["twice", "lost", "anonymous", "steps"]),
-        with_history=MOSTLY,
-        note=st.sampled_from([1, 1, 0.5, None]),
-        dtype=st.sampled_from([np.float32] * 5 + [np.float64]),
+        form=st.sampled_from(FORMS),
+        with_history=st.sampled_from(HISTORIES),
+        note=st.sampled_from(NOTES),
+        dtype=st.sampled_from(DTYPES),
     )
     def add(self, pieces, form, with_history, note, dtype):
         parts = [self.fragment(*piece, with_history, note, dtype) for piece in pieces]
@@ -156,7 +160,7 @@ class Machine(RuleBasedStateMachine):
         self.buffer = pickle.loads(pickle.dumps(self.buffer))
 
     @precondition(lambda self: self.naive.steps)
-    @rule(priorities=st.lists(st.sampled_from([0.01, 0.5, 3.0, 40.0]), min_size=1, max_size=6))
+    @rule(priorities=st.lists(st.sampled_from(PRIORITIES), min_size=1, max_size=6))
     def update(self, priorities):
         ids = self.rng.choice(self.seen[-200:], len(priorities))
         self.buffer.update_priorities(ids, priorities)
@@ -256,13 +260,41 @@ def stacked(rows):
     return columns.map_leaves(lambda *leaves: np.stack(leaves), *rows)
 
 
-@pytest.mark.filterwarnings("ignore:The steps of a TimeStepBatch")
-@pytest.mark.parametrize("nested", [False, True], ids=["box", "dict"])
-@pytest.mark.parametrize("frame_stack", [1, 3])
-@pytest.mark.parametrize("n_step", [1, 3])
-@pytest.mark.parametrize("prioritized", [False, True], ids=["uniform", "prioritized"])
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:The steps of a TimeStepBatch"),
+    pytest.mark.parametrize("nested", [False, True], ids=["box", "dict"]),
+    pytest.mark.parametrize("frame_stack", [1, 3]),
+    pytest.mark.parametrize("n_step", [1, 3]),
+    pytest.mark.parametrize("prioritized", [False, True], ids=["uniform", "prioritized"]),
+]
+
+
 def test_buffer_agrees_with_a_list(prioritized, n_step, frame_stack, nested):
     run_state_machine_as_test(
         lambda: Machine(prioritized, n_step, frame_stack, nested),
-        settings=settings(max_examples=settings().max_examples // 3, stateful_step_count=30),
+        settings=settings(max_examples=settings().max_examples // 6, stateful_step_count=30),
     )
+
+
+@pytest.mark.parametrize("capacity", [2, 13])
+def test_it_agrees_through_a_long_life(prioritized, n_step, frame_stack, nested, capacity):
+    """Hypothesis favours short lives, which seldom reach what happens after many overwrites."""
+    rng = random.Random(f"{prioritized} {n_step} {frame_stack} {nested} {capacity}")
+    machine = Machine(prioritized, n_step, frame_stack, nested)
+    machine.start(capacity, *[rng.random() < 0.5 for _ in range(3)])
+    machine.add([(0, 1, None)], "fragments", True, 1, np.float32)
+    for _ in range(60):
+        count = rng.randint(1, 4)
+        pieces = [(rng.randrange(3), rng.randint(1, 3), rng.choice(ENDINGS)) for _ in range(count)]
+        machine.add(pieces, *map(rng.choice, (FORMS, HISTORIES, NOTES, DTYPES)))
+        rng.choice(
+            [
+                machine.reload,
+                machine.sample_trajectories,
+                lambda: machine.sample_sequences(3, 3),
+                lambda: machine.update(rng.choices(PRIORITIES, k=5)),
+            ]
+        )()
+        if rng.random() < 0.15:
+            machine.abandon_the_open_episodes(repeat_ids=rng.random() < 0.7)
+        machine.has_the_same_steps_and_no_spare_observations()

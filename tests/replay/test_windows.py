@@ -85,6 +85,13 @@ def test_two_runs_that_repeat_ids_each_join_their_own():
     assert steps.next_observations.tolist() == [2, 12, 2, 12]
 
 
+@pytest.mark.parametrize("split", [0, 1, 2])
+def test_a_step_is_continued_only_once(split):
+    pieces = [counted([0, 1], "fragment"), counted([1, 2], start=1), counted([1, 3], start=1)]
+    buffer = filled(*pieces[:split], TrajectoryBatch.concatenate(*pieces[split:]))
+    assert every_step(buffer).next_observations.tolist() == [2, 2, 3]
+
+
 def test_fragments_join_after_the_observations_have_widened():
     wide = counted([1, 2.1], "fragment", start=1, dtype=np.float64)
     steps = every_step(filled(counted([0, 1], "fragment"), wide))

@@ -1,6 +1,8 @@
 """trajkit: the data layer of reinforcement learning.
 
 Importing it loads numpy and nothing else heavy; the rest loads on first use.
+
+PYTEST_DONT_REWRITE: pytest would otherwise warn that a plugin's package was imported before it.
 """
 
 import importlib

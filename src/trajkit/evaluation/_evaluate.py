@@ -1,6 +1,6 @@
 """evaluate."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ def evaluate(
         progress: Show a progress bar.
         **sampler_options: For the sampler, such as `timeout`.
     """
-    return evaluate_in_blocks(
+    waves = play_in_blocks(
         policy,
         env,
         n_episodes,
@@ -73,9 +73,10 @@ def evaluate(
         progress=progress,
         sampler_options=sampler_options,
     )
+    return join(list(waves))
 
 
-def evaluate_in_blocks(
+def play_in_blocks(
     policy: Any,
     env: Any,
     n_episodes: int,
@@ -88,8 +89,8 @@ def evaluate_in_blocks(
     sampler_class: Any,
     progress: bool,
     sampler_options: dict[str, Any],
-) -> TrajectoryBatch:
-    """As `evaluate`, with blocks of `n_lanes` episodes that run side by side.
+) -> Iterator[TrajectoryBatch]:
+    """The episodes of `evaluate`, in parts, with blocks of `n_lanes` that run side by side.
 
     The policy and the global generators are seeded once a block. A list of envs needs one lane.
     """
@@ -121,7 +122,6 @@ def evaluate_in_blocks(
         },
     )
     size = n_workers * -(-len(blocks) // (n_workers * (_N_WAVES if progress else 1)))
-    batches = []
     with (
         sampler_class(factory, policy, [envs] * n_workers, **sampler_options) as sampler,
         tqdm(total=n_episodes, unit="episode", leave=False, disable=not progress) as bar,
@@ -130,10 +130,9 @@ def evaluate_in_blocks(
             wave = blocks[start : start + size]
             shares = filter(None, [wave[worker::n_workers] for worker in range(n_workers)])
             jobs = {worker: ("call", ("play", share)) for worker, share in enumerate(shares)}
-            batches += sampler._scheduler.run(jobs)
-            bar.update(sum(map(len, wave)))
-    batch = join(batches)
-    return batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
+            batch = join(sampler._scheduler.run(jobs))
+            bar.update(len(batch))
+            yield batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
 
 
 class _EpisodeWorker(Worker):

@@ -122,7 +122,11 @@ class Host:
             policy = getattr(worker, "agent", None)
         if hasattr(policy, "set_total_steps"):
             policy.set_total_steps(order.total_steps)
-        return getattr(self, job)(argument, report)
+        batch = getattr(self, job)(argument, report)
+        if self._takes_quotas and type(batch) is TrajectoryBatch:
+            # The scheduler has the spec from the layout. Pickling and comparing one is slow.
+            vars(batch)["env_spec"] = None
+        return batch
 
     def episodes(self, quotas: np.ndarray, report: Report | None) -> Any:
         """So many whole episodes in each lane."""

@@ -27,6 +27,7 @@ class MultiAgentWorker(LoopWorker):
     those that never acted. An agent's step runs from one of its turns to its next, or to its
     ending: it has the rewards of all that time, and the observation and the info at its end.
     `max_episode_length` counts the game's turns, and `num_samples` all agents' steps.
+    Trajectories from one game have the same `episode_infos["game_id"]`.
 
     The policy is a PerAgentPolicy, or an ordinary one that every agent then plays.
 
@@ -50,6 +51,7 @@ class MultiAgentWorker(LoopWorker):
         )
         self._n_envs = check_count("n_envs", n_envs)
         self._teams = dict(teams or {})
+        self._first_id = 0
         self._lanes.wrap = self._wrap
 
     def _wrap(self, env: Any) -> SingleEnv:
@@ -68,16 +70,31 @@ class MultiAgentWorker(LoopWorker):
         games, game = super()._collect(loop), self._game
         if not games.terminals[games._stops - 1].all():
             raise RuntimeError("MultiAgentWorker can collect only whole games")
+        self._first_id = max(self._first_id, self._origin.first_id)
         batches = {}
         for team, numbers in game.teams.items():
             parts = [
-                _part_of(games, number, game.specs[team], team in self._teams and game.names)
+                self._numbered(
+                    _part_of(games, number, game.specs[team], team in self._teams and game.names)
+                )
                 for number in numbers
                 if games.observations[0][:, number].any()
             ]
             if parts:
                 batches[team] = join(parts)
         return FrozenDict(batches)
+
+    def _numbered(self, batch: TrajectoryBatch) -> TrajectoryBatch:
+        """Give each agent's episode an id of its own, in place of its game's."""
+        fields = batch._fields()
+        ids = self._first_id + np.arange(len(batch))
+        self._first_id += len(batch)
+        fields["episode_infos"] = {
+            **batch.episode_infos,
+            "game_id": fields["provenance"]["episode_id"],
+        }
+        fields["provenance"] = {**fields["provenance"], "episode_id": ids}
+        return TrajectoryBatch._trusted(batch.env_spec, **fields)
 
 
 def _part_of(games: TrajectoryBatch, agent: int, spec: EnvSpec, names: Any) -> TrajectoryBatch:

@@ -22,9 +22,9 @@ _SECONDS_TO_PLACE = 60.0
 class RaySampler(Sampler):
     """Runs each worker as a Ray actor. Needs the extra `ray`, and trajkit on every node.
 
-    It uses the Ray that this program has initialised, or that RAY_ADDRESS names. Otherwise it starts
-    a local one, which the last sampler to close stops. It gives the same batches as LocalSampler,
-    and treats errors and lost workers as MultiprocessingSampler does.
+    It uses the Ray that this program has initialised, or that RAY_ADDRESS names. Otherwise it
+    starts a local one, which the last sampler to close stops. It gives the same batches as
+    LocalSampler, and treats errors and lost workers as MultiprocessingSampler does.
 
     Args:
         worker_factory: Makes the workers.

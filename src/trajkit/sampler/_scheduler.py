@@ -112,6 +112,9 @@ class Scheduler:
             raise
         if not self._dealer.is_arranged:
             self._arrange()
+        for number in jobs:
+            if getattr(results[number], "env_spec", True) is None:
+                vars(results[number])["env_spec"] = self.slots[number].layout.spec
         return [results[number] for number in jobs]
 
     def _accept(self, replies: dict[int, Any]) -> dict[int, Any]:
@@ -124,7 +127,8 @@ class Scheduler:
                 continue
             self._record(number)
             slot.is_current = reply.is_intact
-            slot.layout = reply.layout or slot.layout
+            if reply.layout is not None and not self._dealer.is_arranged:
+                slot.layout = reply.layout
         if refusals:
             self.policy_version -= bool(self._agents)
             self._agents, self._envs = {}, {}
@@ -233,6 +237,10 @@ class Scheduler:
         self.transport.stop_workers()
 
     def _arrange(self) -> None:
+        first = self.slots[0].layout.spec
+        for slot in self.slots:
+            if slot.layout.spec == first:  # then joining their batches need not compare them
+                slot.layout = slot.layout._replace(spec=first)
         layouts = [slot.layout for slot in self.slots]
         widths = [layout.n_lanes for layout in layouts]
         for slot, first_lane in zip(self.slots, itertools.accumulate(widths, initial=0)):

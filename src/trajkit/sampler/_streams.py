@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 ENVS, POLICY, GLOBALS, RESTART, EPISODE = range(5)
+_legacy: Any = np.random  # its stubs lack the functions that swap generators
 
 
 def seed_sequence(seed: int | None, *key: int) -> np.random.SeedSequence:
@@ -39,10 +40,10 @@ class GlobalStreams:
     def __enter__(self) -> None:
         self._callers_python = random.getstate()
         random.setstate(self._python)
-        self._callers_numpy = np.random.get_bit_generator()
+        self._callers_numpy = _legacy.get_bit_generator()
         # Changing generators drops the spare half of a pair of Gaussians.
         self._callers_gaussian = _spare_gaussian()
-        np.random.set_bit_generator(self._numpy)
+        _legacy.set_bit_generator(self._numpy)
         if "torch" in sys.modules:
             self._enter_torch()
         else:
@@ -55,7 +56,7 @@ class GlobalStreams:
             self._torch[generator] = generator.get_state()
             generator.set_state(state)
         self._callers_torch = []
-        np.random.set_bit_generator(self._callers_numpy)
+        _legacy.set_bit_generator(self._callers_numpy)
         if self._callers_gaussian is not None:
             state = np.random.get_state(legacy=False)
             np.random.set_state({**state, "has_gauss": 1, "gauss": self._callers_gaussian})
@@ -75,7 +76,7 @@ class GlobalStreams:
         def load_and_enter(module: Any) -> None:
             del spec.loader.exec_module
             load(module)
-            if np.random.get_bit_generator() is self._numpy:  # still inside `with`
+            if _legacy.get_bit_generator() is self._numpy:  # still inside `with`
                 self._enter_torch()
 
         spec.loader.exec_module = load_and_enter
@@ -102,7 +103,7 @@ _SMALL = np.random.SFC64(0)
 
 def _spare_gaussian() -> float | None:
     """The Gaussian that the global numpy generator has drawn and not yet handed out, if any."""
-    legacy: Any = np.random.get_state.__self__  # type: ignore[attr-defined]
+    legacy = _legacy.get_state.__self__
     real = legacy._bit_generator
     # get_state copies the state of whatever is named here, and MT19937's takes 60 us.
     legacy._bit_generator = _SMALL

@@ -197,7 +197,7 @@ class LoopWorker(Worker):
             raise
 
     def _spec(self) -> EnvSpec | None:
-        return self._env and self._env.spec
+        return None if self._env is None else self._env.spec
 
     def _overrides(self, *methods: str) -> bool:
         return any(getattr(type(self), name) is not getattr(LoopWorker, name) for name in methods)

@@ -1,0 +1,76 @@
+"""Sampling in one process, as a share of the speed of a loop that records nothing."""
+
+import contextlib
+import statistics
+
+import gymnasium
+
+from benchmarks import _peers
+from benchmarks._timing import arguments, interleave, ratio, report
+from benchmarks._workloads import Floor, Mlp, policy_for, vector_floor
+from trajkit.sampler import FragmentWorker, LocalSampler, VecWorker, WorkerFactory
+
+ENV, LANES = "CartPole-v1", 16
+
+
+def job(n_steps, env=ENV, policy=None, n_calls=1, worker_class=FragmentWorker, **worker_args):
+    factory = WorkerFactory(
+        seed=0, n_workers=1, worker_class=worker_class, worker_args={"n_envs": LANES, **worker_args}
+    )
+    sampler = LocalSampler(factory, policy or policy_for(ENV), env)
+    return lambda: sum(sampler.obtain_samples(0, n_steps, None).n_steps for _ in range(n_calls))
+
+
+def compare(row, target, floor, ours, repeats, peers=()):
+    """Time the jobs in turn, and report each as a share of the floor's speed."""
+    seconds = interleave({"floor": floor, "trajkit": ours, **dict(peers)}, repeats)
+    for name in ["trajkit", *dict(peers)]:
+        report(
+            f"{row}: {name}",
+            ratio(seconds["floor"], seconds[name]),
+            at_least=target if name == "trajkit" else None,
+            note=f"{1 / statistics.median(seconds[name]):,.0f} steps/s",
+        )
+
+
+def native(row, target, n_lanes, n_ticks, repeats, device="cpu"):
+    envs = [gymnasium.make_vec(ENV, n_lanes) for _ in range(2)]
+    policy = Mlp(envs[0].single_observation_space, envs[0].single_action_space, device)
+    floor = vector_floor(envs[0], policy)
+    ours = job(1, envs[1], policy, timesteps_per_call=n_ticks)
+    compare(row, target, lambda: floor(n_ticks), ours, repeats)
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.set_defaults(repeats=21)
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--cuda", action="store_true", help="only a CUDA policy on a vector env")
+    args = parser.parse_args()
+    n_ticks, repeats = 256 * args.scale, args.repeats
+    if args.cuda:
+        for n_lanes in (256, 4096):
+            row = f"CartPoleVectorEnv, {n_lanes} lanes, CUDA policy"
+            native(row, None, n_lanes, n_ticks, repeats, "cuda")
+        return
+
+    floor = Floor(ENV, LANES)
+    with contextlib.ExitStack() as stack:
+        size = ENV, LANES, n_ticks
+        peers = {
+            "Gymnasium loop": _peers.gymnasium_loop(gymnasium.vector.SyncVectorEnv, *size),
+            "Stable-Baselines3": _peers.stable_baselines("DummyVecEnv", *size),
+            "TorchRL": _peers.torchrl(*size),
+        }
+        peers = {} if args.no_peers else {k: stack.enter_context(v) for k, v in peers.items()}
+        ours = job(1, timesteps_per_call=n_ticks)
+        compare("Fragments, 16 CartPole", 0.93, lambda: floor.run(n_ticks), ours, repeats, peers)
+    ours = job(1, n_calls=n_ticks)
+    compare("One step a call", 0.55, lambda: floor.run(n_ticks), ours, repeats)
+    ours = job(4 * n_ticks * LANES, worker_class=VecWorker)
+    compare("Whole episodes, 16 lanes", 0.80, lambda: floor.run(4 * n_ticks), ours, repeats)
+    native("CartPoleVectorEnv, 256 lanes", 0.90, 256, n_ticks, repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -17,7 +17,12 @@ from examples import ppo
 
 
 def main() -> None:
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument(
+        "--epochs", type=int, default=ppo.EPOCHS, help="for both; SB3's default is 10"
+    )
+    args = parser.parse_args()
+    ppo.EPOCHS = args.epochs
     n_envs = ppo.N_WORKERS * ppo.N_ENVS
     steps = 5 * args.scale * n_envs * ppo.FRAGMENT_LENGTH
 
@@ -55,7 +60,7 @@ def main() -> None:
     seconds = interleave(work, args.repeats)
     for peer in list(work)[1:]:
         report(
-            f"PPO example, times as fast as {peer}",
+            f"PPO, {ppo.EPOCHS} epochs, times as fast as {peer}",
             ratio(seconds[peer], seconds["trajkit"]),
             at_least=1.5,
             note=", ".join(

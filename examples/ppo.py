@@ -50,23 +50,25 @@ def update(policy, optimizer, batch):
     data = to_torch(batch, policy.device, torch.float32)
     values, last_values = data.agent_infos["value"], data.last_agent_infos["value"]
     advantages, returns = gae(batch, values, last_values, DISCOUNT, GAE_LAMBDA)
+    columns = data.observations, data.actions, data.agent_infos["log_prob"], advantages, returns
+    parameters = list(policy.module.parameters())
 
     for _ in range(EPOCHS):
-        for rows in torch.randperm(batch.n_steps).split(MINIBATCH):
-            outputs = policy.module(data.observations[rows])
+        order = torch.randperm(batch.n_steps)
+        minibatches = zip(*[column[order].split(MINIBATCH) for column in columns])
+        for observations, actions, old_log_probs, gains, targets in minibatches:
+            outputs = policy.module(observations)
             distribution = policy.distribution(outputs)
-            log_probs = distribution.log_prob(data.actions[rows])
-            ratios = torch.exp(log_probs - data.agent_infos["log_prob"][rows])
-            gains = advantages[rows]
+            ratios = torch.exp(distribution.log_prob(actions) - old_log_probs)
             gains = (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
             loss = (
                 -torch.min(ratios * gains, ratios.clamp(1 - CLIP, 1 + CLIP) * gains).mean()
-                + VALUE_WEIGHT * nn.functional.mse_loss(outputs["value"], returns[rows])
+                + VALUE_WEIGHT * nn.functional.mse_loss(outputs["value"], targets)
                 - ENTROPY_WEIGHT * distribution.entropy().mean()
             )
             optimizer.zero_grad()
             loss.backward()
-            nn.utils.clip_grad_norm_(policy.module.parameters(), MAX_GRADIENT, foreach=True)
+            nn.utils.clip_grad_norm_(parameters, MAX_GRADIENT, foreach=True)
             optimizer.step()
 
 

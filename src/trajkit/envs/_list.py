@@ -1,6 +1,7 @@
 """Separate envs as lanes."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,9 @@ class EnvList(BatchedEnv):
             to_akro(spec.observation_space), to_akro(spec.action_space), spec.max_episode_length
         )
         self._observations: Columns = None
+        self._shape: tuple[int, ...] | None = None  # of the observations, if they are one array
+        self._is_careful = True
+        self._no_infos: list[Any] = [columns.EMPTY] * len(envs)
 
     def seed(self, seeds: Sequence[int]) -> None:
         for env, seed in zip(self._envs, seeds):
@@ -46,87 +50,127 @@ class EnvList(BatchedEnv):
         self._observations = None
 
     def reset(self, lanes: np.ndarray) -> tuple[Columns, np.ndarray, dict[Any, Any]]:
-        observations, dtype, shape = self._next_rows()
+        observations = self._observations
+        is_plain = type(observations) is np.ndarray
+        observations = observations.copy() if is_plain else _copy(observations)
         others, infos = {}, []
         for lane in lanes.tolist():
             observation, info = self._envs[lane].reset()
-            if _fits(observation, dtype, shape):
+            if (
+                is_plain
+                and type(observation) is np.ndarray
+                and observation.dtype is observations.dtype
+                and observation.shape == observations.shape[1:]
+            ):
                 observations[lane] = observation
             else:
                 others[lane] = _snapshot(observation)
-            infos.append(snapshot_info(info) if info else columns.EMPTY)
-        self._observations = self._write(observations, others) if others else observations
-        return self._observations, lanes, stack_infos(infos)
+            infos.append(snapshot_info(info) if info else None)
+        if others:
+            observations = self._write(observations, list(others), list(others.values()))
+        self._observations = observations
+        return (
+            observations,
+            lanes,
+            stack_infos([info or {} for info in infos]) if any(infos) else {},
+        )
 
     def step(
         self, actions: Columns, lanes: np.ndarray | None
     ) -> tuple[Columns, np.ndarray, np.ndarray, Any, Infos]:
         steps = self._steps
         chosen = range(len(steps)) if lanes is None else lanes.tolist()
-        # Envs get a copy, since some clip their action in place.
-        if type(actions) is np.ndarray:
-            actions = actions.copy()
-        else:
+        # Envs get copies, since some clip their action in place. A scalar is one already.
+        if type(actions) is not np.ndarray:
             actions = columns.snapshot(actions)
-            actions = {lane: columns.take(actions, lane) for lane in chosen}
-        observations, dtype, shape = self._next_rows()
-        others, rewards, infos, ended, terminals = {}, [], [], [], []
-        for lane in chosen:
-            observation, reward, terminated, truncated, info = steps[lane](actions[lane])
-            # `_fits`, spelt out: this is the hottest line in the library.
-            if (
-                type(observation) is np.ndarray
-                and observation.dtype is dtype
-                and observation.shape == shape
-            ):
-                observations[lane] = observation
-            else:
-                others[lane] = _snapshot(observation)
-            rewards.append(reward if type(reward) in _SCALARS else columns.snapshot(reward))
-            infos.append(snapshot_info(info) if info else columns.EMPTY)
-            if terminated or truncated:
-                ended.append(lane)
-                terminals.append(bool(terminated))
-        self._observations = self._write(observations, others) if others else observations
-        paid = np.array(rewards)
+            actions = [columns.take(actions, lane) for lane in chosen]
+        elif lanes is not None:
+            actions = actions.take(lanes, 0)
+        elif actions.ndim > 1:
+            actions = actions.copy()
         if lanes is not None:
-            paid = columns.put(columns.zeros(paid, len(steps)), lanes, paid)
-        return self._observations, paid, np.array(ended) if ended else NO_LANES, terminals, infos
+            steps = [steps[lane] for lane in chosen]
 
-    def _next_rows(self) -> tuple[Columns, Any, Any]:
-        """A copy of the observations to write into, and the dtype and shape of a plain row."""
-        current = self._observations
-        if type(current) is np.ndarray:
-            return current.copy(), current.dtype, current.shape[1:]
-        return current and columns.map_leaves(np.ndarray.copy, current), None, None
+        results: list[Any] = []
+        infos = blank = self._no_infos if lanes is None else self._no_infos[: len(steps)]
+        if self._is_careful:
+            self._step_carefully(steps, actions, results, infos := blank.copy())
+        else:
+            for step, action in zip(steps, actions):
+                result = step(action)
+                if result[4]:
+                    infos = blank.copy() if infos is blank else infos
+                    infos[len(results)] = snapshot_info(result[4])
+                results.append(result)
+        samples, rewards, terminated, truncated, _ = zip(*results)
 
-    def _write(self, observations: Columns, samples: dict[int, Any]) -> Columns:
-        """Put in the observations that are not arrays just like the earlier ones."""
+        observations, paid = None, np.array(rewards)
+        if lanes is not None:
+            paid = columns.put(columns.zeros(paid, len(self._steps)), lanes, paid)
+        elif self._shape is not None:
+            try:
+                observations = np.array(samples)
+            except ValueError:
+                observations = None  # for `_write` to explain
+        if observations is None or observations.shape != self._shape:
+            observations = self._write(_copy(self._observations), list(chosen), samples)
+        self._observations = observations
+        if not (any(terminated) or any(truncated)):
+            return observations, paid, NO_LANES, (), infos
+        ended = [row for row, result in enumerate(results) if result[2] or result[3]]
+        terminals = [bool(terminated[row]) for row in ended]
+        return (
+            observations,
+            paid,
+            np.array(ended) if lanes is None else lanes[ended],
+            terminals,
+            infos,
+        )
+
+    def _step_carefully(
+        self, steps: Any, actions: Any, results: list[Any], infos: list[Any]
+    ) -> None:
+        """Copy each env's results before the next steps, until it is clear that none share memory.
+
+        Envs may all write into one buffer, such as a global one in a simulator.
+        """
+        given = []
+        for step, action in zip(steps, actions):
+            observation, reward, terminated, truncated, info = step(action)
+            if info:
+                infos[len(results)] = snapshot_info(info)
+            results.append((_snapshot(observation), _snapshot(reward), terminated, truncated, None))
+            given += observation, reward
+        if self._shape is not None and len(steps) >= min(2, len(self._steps)):
+            arrays = [value for value in given[:4] if type(value) not in _SCALARS]
+            self._is_careful = any(type(value) is not np.ndarray for value in arrays) or any(
+                itertools.starmap(np.may_share_memory, itertools.combinations(arrays, 2))
+            )
+
+    def _write(self, observations: Columns, lanes: list[int], samples: Sequence[Any]) -> Columns:
+        """Put samples of any form into those rows of `observations`, or make the first ones."""
         try:
-            new = stack_samples(self.spec.observation_space, list(samples.values()))
+            new = stack_samples(self.spec.observation_space, samples)
             if observations is not None:
-                rows = np.array(list(samples))
-                return columns.map_leaves(
-                    lambda old, leaf: _put(old, rows, leaf), observations, new
-                )
+                rows = np.array(lanes)
+                return columns.map_leaves(lambda old, own: _put(old, rows, own), observations, new)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise ValueError(
                 f"The env's observations must conform to observation_space, "
                 f"{self.spec.observation_space}, and keep their shape: {error}"
             ) from None
-        check_samples("observations", new, self.spec, "observation_space", len(samples))
+        check_samples("observations", new, self.spec, "observation_space", len(lanes))
         # A lane that has not begun shows a real observation, which any policy can take.
         source = np.zeros(len(self._envs), np.int64)
-        source[list(samples)] = np.arange(len(samples))
-        return columns.take(new, source)
+        source[lanes] = np.arange(len(lanes))
+        observations = columns.take(new, source)
+        is_plain = type(new) is np.ndarray and new.dtype.kind in "biuf"
+        self._shape = observations.shape if is_plain else None
+        return observations
 
 
-def _fits(observation: Any, dtype: Any, shape: Any) -> bool:
-    return (
-        type(observation) is np.ndarray
-        and observation.dtype is dtype
-        and observation.shape == shape
-    )
+def _copy(observations: Columns) -> Columns:
+    return None if observations is None else columns.map_leaves(np.ndarray.copy, observations)
 
 
 def _put(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -136,7 +180,6 @@ def _put(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 
 def _snapshot(observation: Any) -> Any:
-    """A copy, taken before the next env steps: they may all write into one buffer."""
     if type(observation) in _SCALARS:
         return observation
     if type(observation) in (dict, tuple):

@@ -26,6 +26,7 @@ class SingleEnv:
         self.limit = limit_of(env)
         self.step = env.step if isinstance(env, gymnasium.Env) else self._step_any
         self._seed: int | None = None
+        self._is_modern = False
 
     def seed(self, seed: int) -> None:
         """Seed the spaces now, and the env at its next reset."""
@@ -36,6 +37,8 @@ class SingleEnv:
         """The first observation and the info."""
         if self._seed is None:
             result = self.env.reset()
+            if self._is_modern:
+                return result
         elif takes_seed(self.env):
             result = self.env.reset(seed=self._seed)
         else:
@@ -43,7 +46,8 @@ class SingleEnv:
                 self.env.seed(self._seed)
             result = self.env.reset()
         self._seed = None
-        return result if self._has_info(result) else (result, {})
+        self._is_modern = self._has_info(result)
+        return result if self._is_modern else (result, {})
 
     def _has_info(self, result: Any) -> bool:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):

@@ -23,6 +23,7 @@ from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv, Infos, smalle
 from trajkit.envs._single import limit_of, seed_spaces, takes_seed
 from trajkit.spaces import to_akro
 
+_BOOL = np.dtype(bool)
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
@@ -116,14 +117,13 @@ class VectorLanes(BatchedEnv):
     def step(
         self, actions: Columns, lanes: np.ndarray | None
     ) -> tuple[Columns, np.ndarray, np.ndarray, Any, Infos]:
-        observations, rewards, terminated, truncated, infos = self._env.step(
-            columns.snapshot(actions)
-        )
-        if type(terminated) is not np.ndarray or terminated.dtype != bool:
+        actions = columns.snapshot(actions)
+        observations, rewards, terminated, truncated, infos = self._env.step(actions)
+        if type(terminated) is not np.ndarray or terminated.dtype is not _BOOL:
             terminated = columns.as_array(terminated).astype(bool)
-            truncated = columns.as_array(truncated)
+            truncated = columns.as_array(truncated).astype(bool)
         self._observations = columns.snapshot(observations)
-        self._ended = ended = np.logical_or(terminated, truncated).nonzero()[0]
+        self._ended = ended = (terminated | truncated).nonzero()[0]
         rewards, terminals = columns.snapshot(rewards), terminated[ended]
         observations, infos = self._settle(infos)
         if lanes is not None:

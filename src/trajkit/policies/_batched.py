@@ -61,7 +61,7 @@ class BatchedPolicy:
         self.policy = policy
         self._is_function = not hasattr(policy, "get_actions")
         # A subclass, or a proxy, may have the flag and a get_actions of its own without `live`.
-        self._passes_live = (
+        self.uses_live = (
             not self._is_function
             and getattr(policy, "_takes_live", False)
             and "live" in inspect.signature(policy.get_actions).parameters
@@ -81,7 +81,7 @@ class BatchedPolicy:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
         if self._is_function:
             return _snapshot_actions(self.policy(observations)), {}
-        if self._passes_live:
+        if self.uses_live:
             result = self.policy.get_actions(observations, live=live)
         else:
             result = self.policy.get_actions(observations)
@@ -137,6 +137,8 @@ class BatchedPolicy:
 
 class PolicyGroup(BatchedPolicy):
     """Several policies side by side, each in charge of `width` neighbouring lanes."""
+
+    uses_live = True
 
     def __init__(self, members: Sequence[BatchedPolicy], width: int) -> None:
         self.policy = members[0].policy
@@ -266,6 +268,8 @@ class _PerLane(PolicyGroup):
 
 
 def _pair(result: Any, method: str) -> tuple[Any, Any]:
+    if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
+        return result
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"{method} must return a pair of action and info dict, but returned a "
@@ -279,6 +283,8 @@ def _pair(result: Any, method: str) -> tuple[Any, Any]:
 
 
 def _snapshot_actions(actions: Any) -> Columns:
+    if type(actions) is np.ndarray and not actions.dtype.hasobject:
+        return actions.copy()
     if isinstance(actions, list) and actions and isinstance(actions[0], dict | tuple):
         return columns.map_leaves(lambda *values: np.array(values), *actions)
     return columns.snapshot(actions)

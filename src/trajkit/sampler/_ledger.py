@@ -35,30 +35,22 @@ class Ledger:
     Args:
         spec: The batches' spec.
         n_lanes: How many lanes there are.
+
+    Attributes:
+        endings: For the loop to append to, when trajectories end or are cut: the next tick; their
+            lanes; and for each, its birth, outcome, last observation and final infos (or None).
     """
 
     def __init__(self, spec: EnvSpec, n_lanes: int) -> None:
         self._spec = spec
         self._n_lanes = n_lanes
-        self._endings: list[tuple[Any, ...]] = []
+        self.endings: list[tuple[Any, ...]] = []
         self._reset_infos: list[tuple[np.ndarray, dict[Any, Any]]] = []
         self._before: dict[str, Any] = {}
 
     def begin(self, tick: int, lanes: np.ndarray, infos: dict[Any, Any]) -> None:
         """Keep the reset infos of the episodes that begin at `tick`."""
         self._reset_infos.append((lanes + tick * self._n_lanes, infos))
-
-    def end(
-        self,
-        tick: int,
-        lanes: np.ndarray,
-        births: np.ndarray,
-        outcomes: Any,
-        observations: Columns,
-        infos: dict[Any, Any],
-    ) -> None:
-        """Close the trajectories in `lanes`, just before `tick`. The rest have a row for each."""
-        self._endings.append((tick, lanes, births, outcomes, observations, infos))
 
     def assemble(
         self, tape: Tape, first_tick: int, n_frames: int, origin: Origin
@@ -83,9 +75,12 @@ class Ledger:
         else:
             stops = lengths.cumsum()
             starts, last_rows = stops - lengths, stops - 1
-            slots = ((start_ticks - first_tick - starts) * width + lanes).repeat(lengths)
-            slots += np.arange(0, len(slots) * width, width)
-            fields = tape.read(slots)
+            # A row's slot is a tick after that of the row before, unless it starts a trajectory.
+            firsts = (start_ticks - first_tick) * width + lanes
+            firsts[1:] -= firsts[:-1] + (lengths[:-1] - 1) * width
+            slots = np.full(stops[-1], width)
+            slots[starts] = firsts
+            fields = tape.read(slots.cumsum(out=slots))
             step_types = np.ones(len(slots), np.int8)
             step_types[starts] = is_later
             step_types[last_rows] = np.maximum(step_types[last_rows], TIMEOUT - outcomes)
@@ -118,10 +113,10 @@ class Ledger:
 
     def _take_endings(self) -> tuple[Any, ...]:
         """The endings as columns, lane by lane and then in time."""
-        endings, self._endings = self._endings, []
+        endings, self.endings = self.endings, []
         if len(endings) == 1:
             tick, lanes, births, outcomes, observations, infos = endings[0]
-            return tick, lanes, births, np.asarray(outcomes, np.int8), observations, infos
+            return tick, lanes, births, np.asarray(outcomes, np.int8), observations, infos or {}
         ticks, lanes, births, outcomes, observations, infos = zip(*endings)
         sizes = list(map(len, lanes))
         joined = (
@@ -130,7 +125,7 @@ class Ledger:
             np.concatenate(births),
             np.concatenate(outcomes, dtype=np.int8),
             columns.concatenate(observations, "observations"),
-            concatenate_infos(infos, sizes),
+            concatenate_infos(infos, sizes) if infos[0] is not None else {},
         )
         # numpy sorts small integers by radix, which is several times as fast.
         keys = joined[1].astype(np.min_scalar_type(self._n_lanes))

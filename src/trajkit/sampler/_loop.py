@@ -29,6 +29,7 @@ class Loop:
         self._n_lanes = len(env.limits)
         self._all = np.arange(self._n_lanes)
         self._everyone = np.ones(self._n_lanes, bool)
+        self._all_cut = np.full(self._n_lanes, CUT, np.int8)
         self._tick = 0
         self._births = np.zeros(self._n_lanes, np.int64)
         self._quotas: np.ndarray | None = None
@@ -80,7 +81,8 @@ class Loop:
         self._ended, self._terminals = NO_LANES, NO_LANES  # at the last tick; not in the ledger
         self._waiting = self._all  # for a reset
         self._active: np.ndarray | None = None  # the lanes with work to do; None for all
-        self._live: np.ndarray | None = None  # bool: those that take a real step; None for all
+        self._stepped: np.ndarray | None = None  # the same, as of the last turnover
+        self._has_turnover = True
         self._next_limit = 0
 
     def start(self, quotas: np.ndarray | None = None) -> None:
@@ -93,47 +95,48 @@ class Loop:
 
     def run(self, n_ticks: int) -> bool:
         """Take that many ticks, or fewer if the quotas are met. Returns whether they are."""
-        env, policy, tape = self.env, self._policy, self._tape
+        env, policy, quotas, record = self.env, self._policy, self._quotas, self._tape.add
         if self._active is not None and not len(self._active):
             return True
         for _ in range(n_ticks):
-            if len(self._waiting) or len(self._ended) or len(env.resetting):
+            if self._has_turnover:
                 self._turn_over()
             observations = self._observations
-            actions, agent_infos = policy.get_actions(columns.snapshot(observations), self._live)
+            live = self._live() if policy.uses_live else None
+            actions, agent_infos = policy.get_actions(columns.snapshot(observations), live)
             if type(actions) is not np.ndarray or actions.shape != self._action_shape:
                 self._check(actions, agent_infos)
             self._observations, rewards, self._ended, self._terminals, env_infos = env.step(
-                actions, self._active
+                actions, self._stepped
             )
-            tape.add(observations, actions, rewards, agent_infos, env_infos)
+            record(observations, actions, rewards, agent_infos, env_infos)
             if self._observes:
                 policy.observe(columns.snapshot(actions), rewards.copy())
             self._tick += 1
             if self._tick >= self._next_limit:
                 self._apply_limits()
             self._waiting = self._ended
-            if self._quotas is not None and len(self._ended) and self._count_off(self._quotas):
-                return True
+            if len(self._ended):
+                self._has_turnover = True
+                if quotas is not None and self._count_off(quotas):
+                    return True
         return False
 
     @property
     def has_steps(self) -> bool:
         """Whether `collect` would find any. A tick in which every lane resets has none."""
-        return self._tape.n_ticks > 1 or (
-            self._tape.n_ticks == 1 and (self._live is None or bool(self._live.any()))
-        )
+        n_ticks = self._tape.n_ticks
+        return n_ticks > 1 or (n_ticks == 1 and len(self.env.resetting) < self._n_lanes)
 
     def collect(self, origin: Origin) -> TrajectoryBatch:
         """The steps since `start`. Episodes that are still open are cut, and can go on."""
-        outcomes = np.empty(self._n_lanes, np.int8)
-        outcomes.fill(CUT)
+        outcomes = self._all_cut.copy()
         if len(self._ended):
             outcomes[self._ended] = self._terminals
             self._ended = NO_LANES
-        if self._live is None:
+        if (live := self._live()) is None:
             self._end(self._all, outcomes)
-        elif len(lanes := self._live.nonzero()[0]):
+        elif len(lanes := live.nonzero()[0]):
             self._end(lanes, outcomes[lanes])
         tape, self._tape = self._tape, Tape(self._n_lanes)
         batch = self._ledger.assemble(tape, self._tick - tape.n_ticks, self._n_frames, origin)
@@ -142,10 +145,11 @@ class Loop:
 
     def _turn_over(self) -> None:
         """Record the endings of the last tick, and start the episodes that follow them."""
-        env = self.env
         if len(self._ended):
             self._end(self._ended, self._terminals)
-        self._observations, ready, infos = env.reset(self._waiting)
+        self._observations, ready, infos = self.env.reset(self._waiting)
+        self._has_turnover = len(self.env.resetting) > 0
+        self._stepped = self._active
         self._is_under_way = True
         if len(ready):
             self._births[ready] = self._tick
@@ -153,22 +157,24 @@ class Loop:
                 self._ledger.begin(self._tick, ready, infos)
             if self._resets:
                 self._reset_policy(self._all if self._policy_is_new else ready)
-        if self._active is not None:
-            self._live = self._mask(self._active)
-            self._live[env.resetting] = False
-        elif len(env.resetting):
-            self._live = self._everyone.copy()
-            self._live[env.resetting] = False
-        else:
-            self._live = None
+
+    def _live(self) -> np.ndarray | None:
+        """bool `[lanes]`: those for which this tick, or the last, is a real step. None for all."""
+        resetting = self.env.resetting
+        if self._stepped is None and not len(resetting):
+            return None
+        live = self._everyone.copy() if self._stepped is None else self._mask(self._stepped)
+        live[resetting] = False
+        return live
 
     def _end(self, lanes: np.ndarray, outcomes: Any) -> None:
-        infos = {}
+        infos = None
         if self._has_final_info:
             infos = self._policy.final_info(columns.snapshot(self._observations), self._mask(lanes))
             infos = columns.take(check_infos("final_info", infos, self._n_lanes), lanes)
         observations = columns.take(self._observations, lanes)
-        self._ledger.end(self._tick, lanes, self._births[lanes], outcomes, observations, infos)
+        ending = self._tick, lanes, self._births[lanes], outcomes, observations, infos
+        self._ledger.endings.append(ending)
 
     def _reset_policy(self, lanes: np.ndarray) -> None:
         self._policy.reset(self._mask(lanes))
@@ -180,7 +186,8 @@ class Loop:
         if self._quotas is not None and self.env.spec.max_episode_length is None:
             limits = np.where(limits == NO_LIMIT, RUNAWAY, limits)
         left = self._births + limits - self._tick
-        going_on = (self._everyone if self._live is None else self._live).copy()
+        live = self._live()
+        going_on = self._everyone.copy() if live is None else live
         going_on[self._ended] = False
         due = np.flatnonzero(going_on & (left <= 0))
         if (self.env.limits[due] == NO_LIMIT).any():
@@ -198,6 +205,9 @@ class Loop:
 
     def _count_off(self, quotas: np.ndarray) -> bool:
         """Count the episodes that ended. Returns whether that was the last of all."""
+        if len(self._ended) == 1 and quotas[lane := self._ended[0]] > 1:  # the usual case, quickly
+            quotas[lane] -= 1
+            return False
         left = quotas[self._ended] = quotas[self._ended] - 1
         if np.count_nonzero(left) == len(left):
             return False

@@ -72,7 +72,7 @@ class Tape:
             if self._ticks:
                 self._fold()
             rows = np.searchsorted(self._kept_slots(), slots) if self._changes else slots
-            joined = self._blocks[0] if len(self._blocks) == 1 else self._join(self._blocks)
+            joined = self._blocks[0] if len(self._blocks) == 1 else _join(*zip(*self._blocks))
             actions, rewards, agent_infos, env_infos = columns.take(joined, rows)
             observations = columns.map_leaves(
                 lambda *parts: _gather(parts, rows), *self._observations
@@ -86,28 +86,18 @@ class Tape:
         }
 
     def _fold(self) -> None:
-        observations = [tick[0] for tick in self._ticks]
+        observations, *rest = zip(*self._ticks)
         if any(_is_wide(leaf) for _, leaf in columns.leaves(observations[0])):
             self._observations += observations
         else:
             self._observations.append(columns.concatenate(observations, "observations"))
-        self._blocks.append(self._join(self._ticks))
+        self._blocks.append(_join(*rest, join_env_infos=self._join_env_infos))
         self._ticks.clear()
-
-    def _join(self, parts: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
-        *_, actions, rewards, agent_infos, env_infos = zip(*parts)
-        sizes = list(map(len, rewards))
-        return (
-            columns.concatenate(actions, "actions"),
-            columns.concatenate(rewards, "rewards"),
-            check_infos("agent_infos", concatenate_infos(agent_infos, sizes), sum(sizes)),
-            self._join_env_infos(env_infos, sizes)
-            if parts is self._ticks
-            else concatenate_infos(env_infos, sizes),
-        )
 
     def _join_env_infos(self, parts: Sequence[Any], sizes: Sequence[int]) -> dict[Any, Any]:
         if isinstance(parts[0], list):
+            if not any(parts[0]) and parts.count(parts[0]) == len(parts):
+                return {}
             return stack_infos(list(itertools.chain.from_iterable(parts)))
         self._has_masks = True
         return concatenate_infos(parts, sizes)
@@ -121,6 +111,18 @@ class Tape:
                 for start, stop, kept in zip(starts, [*starts[1:], self.n_ticks], lanes)
             ]
         )
+
+
+def _join(*parts: Any, join_env_infos: Any = concatenate_infos) -> tuple[Any, ...]:
+    """The parts of the actions, the rewards, the agent infos and the env infos, each end to end."""
+    actions, rewards, agent_infos, env_infos = parts
+    sizes = list(map(len, rewards))
+    return (
+        columns.concatenate(actions, "actions"),
+        columns.concatenate(rewards, "rewards"),
+        check_infos("agent_infos", concatenate_infos(agent_infos, sizes), sum(sizes)),
+        join_env_infos(env_infos, sizes),
+    )
 
 
 def _is_wide(leaf: np.ndarray) -> bool:

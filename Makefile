@@ -1,0 +1,63 @@
+# Each target first installs what it needs into .venv, and again when pyproject.toml changes.
+#
+#   make demo    play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
+#   make test    the tests, except those that start Ray; ARGS goes to pytest
+#   make lint    ruff, mypy and import-linter
+#   make bench   every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# On Linux, PyPI's torch is a CUDA build of several gigabytes, so the CPU build is taken instead.
+# For the CUDA build: make test TORCH_BUILD=
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+TORCH_BUILD ?= $(if $(filter Linux,$(shell uname -s)),+cpu)
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+
+BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-trajkit
+	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
+	@echo "These figures are the last row of runs/demo.csv"
+
+test: $(VENV)/.has-dev
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	@set -e; for name in $(BENCHMARKS); do \
+		echo "== python -m benchmarks.$$name $(ARGS)"; \
+		OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name $(ARGS); \
+	done
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit(sys.argv[1])' \
+		'trajkit needs Python 3.10 or later. Name one: make PYTHON=python3.12'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-trajkit: pyproject.toml | $(BIN)/pip
+	$(PIP) --editable .
+	@touch $@
+
+# A mirror or a wheel folder in pip's own configuration comes before PyTorch's index.
+$(VENV)/.has-torch: pyproject.toml | $(BIN)/pip
+ifeq ($(TORCH_BUILD),)
+	$(PIP) $(TORCH)
+else
+	$(PIP) $(TORCH)$(TORCH_BUILD) 2>/dev/null || \
+		$(PIP) $(TORCH)$(TORCH_BUILD) --index-url $(TORCH_INDEX)
+endif
+	@touch $@
+
+$(VENV)/.has-dev $(VENV)/.has-bench: $(VENV)/.has-%: $(VENV)/.has-torch
+	$(PIP) --editable '.[$*]'
+	@touch $@ $(VENV)/.has-trajkit

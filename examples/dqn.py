@@ -76,7 +76,8 @@ def main(argv: list[str] | None = None) -> float:
             if steps % EVALUATE_EVERY == 0:
                 score = mean_return(20, seed=steps)
                 print(f"{steps:7d} steps: mean return {score:.0f}")
-                if score >= 495:  # well above the goal, as 20 episodes can be lucky
+                # 20 episodes can be lucky, so confirm it on more, with a margin.
+                if score >= 495 and mean_return(100, seed=steps + 1) >= 490:
                     break
 
     score = mean_return(options.episodes, seed=options.seed + 1)

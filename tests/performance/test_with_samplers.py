@@ -54,7 +54,7 @@ def test_the_tracker_agrees_with_gymnasium(sampler_class, steps):
     assert EpisodeStatistics.concatenate(*parts).returns.tolist() == expected
 
 
-@pytest.mark.parametrize("sampler_class", [LocalSampler, VecSampler])
+@pytest.mark.parametrize("sampler_class", [LocalSampler, VecSampler, MultiprocessingSampler])
 def test_raw_fragments_warn_once_a_sampler(performance_log, sampler_class):
     with open_sampler(sampler_class, "CartPole-v1", 3) as sampler:
         batches = [sampler.obtain_samples(itr, 1, None) for itr in range(3)]

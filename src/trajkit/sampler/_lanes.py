@@ -1,6 +1,7 @@
 """A worker's envs: making, updating, seeding and closing them."""
 
 import copy
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -12,6 +13,9 @@ from trajkit.envs._protocol import BatchedEnv
 from trajkit.envs._single import SingleEnv, layers
 from trajkit.envs._vector import batched_vector_env, is_vector_env
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate
+
+# By the id of an unwrapped env, the lanes that last took it.
+_holders: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()
 
 
 class Lanes:
@@ -78,8 +82,13 @@ class Lanes:
             env = construct(update) if is_constructor(update) else copy_env(update)
         if env is None:
             raise ValueError(f"A lane has no env, after the update {update!r}")
-        # Some constructors hand out one env again and again.
-        return copy_env(env) if any(env is other for other in self.envs) else env
+        # A constructor such as `lambda: env` hands out one env again and again.
+        holder = _holders.get(id(core := _core(env)))
+        is_taken = holder is not None and any(_core(other) is core for other in holder.envs)
+        if is_taken and update is not None and not is_borrowed(update):
+            env = copy_env(env)
+        _holders[id(_core(env))] = self
+        return env
 
     def _batch(self, updates: list[Any]) -> BatchedEnv:
         if is_vector_env(self.envs[0]):
@@ -104,8 +113,14 @@ class Lanes:
         spared = in_use.union(map(id, self._borrowed))
         self._borrowed = [env for env in self._borrowed if id(env) in in_use]
         for env in envs:
+            if id(core := _core(env)) not in in_use and _holders.get(id(core)) is self:
+                del _holders[id(core)]
             if spared.isdisjoint(map(id, layers(env))):
                 close(env)
+
+
+def _core(env: Any) -> Any:
+    return list(layers(env))[-1]
 
 
 def is_borrowed(update: Any) -> bool:

@@ -1,72 +1,58 @@
 """Packing policies, envs and replies for another process."""
 
 import io
+import math
 import pickle
 import sys
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
 from trajkit.sampler._host import Reply
+from trajkit.sampler._tensors import TensorPacker
 from trajkit.sampler._transport import WorkerError
 
 _LARGE = 32 * 1024
 
 
-def dumps(value: Any, buffer_callback: Callable[[Any], Any] | None = None) -> bytes:
+def dumps(value: Any) -> bytes:
     """As cloudpickle, but torch tensors and devices arrive on the CPU."""
-    file = io.BytesIO()
-    _Pickler(file, 5, buffer_callback).dump(value)
-    return file.getvalue()
+    return dumps_apart(value, math.inf)[0]
 
 
-def dumps_apart(value: Any) -> tuple[bytes, list[memoryview]]:
-    """A pickle, and the memory of the large arrays that it leaves out."""
+def dumps_apart(value: Any, large: float = _LARGE) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the memory of the arrays of `large` bytes or more, which it leaves out."""
     buffers: list[memoryview] = []
 
     def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
         view = buffer.raw()
-        if view.nbytes >= _LARGE:
+        if view.nbytes >= large:
             buffers.append(view)
-        return view.nbytes < _LARGE
+        return view.nbytes < large
 
-    return dumps(value, keep_in_band), buffers
+    def dump(tensors: TensorPacker) -> bytes:
+        buffers.clear()
+        file = io.BytesIO()
+        pickler = _Pickler(file, 5, keep_in_band)
+        pickler.tensors = tensors
+        pickler.dump(value)
+        return file.getvalue()
+
+    data = dump(first := TensorPacker())
+    return dump(TensorPacker(first.shared)) if first.shared else data, buffers
 
 
 class _Pickler(cloudpickle.Pickler):
+    tensors: TensorPacker
+
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
         if isinstance(value, getattr(torch, "Tensor", ())):
-            return _reduce_tensor(torch, value)
+            return self.tensors.reduce(torch, value)
         if isinstance(value, getattr(torch, "device", ())):
             return type(value), ("cpu",)
         return super().reducer_override(value)
-
-
-def _reduce_tensor(torch: Any, tensor: Any) -> Any:
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        return NotImplemented
-    data = tensor.detach().cpu()
-    try:
-        # torch's own pickling takes ten times as long, and brings the whole storage of a view.
-        content = data.numpy()
-    except (TypeError, RuntimeError):  # bfloat16, sparse and the like
-        content = pickle.dumps(data)
-    is_parameter = type(tensor) is torch.nn.Parameter
-    return _tensor, (content, is_parameter, tensor.requires_grad, vars(tensor))
-
-
-def _tensor(content: Any, is_parameter: bool, requires_grad: bool, attributes: Any) -> Any:
-    """Unpickle. Pickled samplers name this function, so it keeps its name and place."""
-    import torch
-
-    # A copy, because math libraries may round differently in memory that torch has not aligned.
-    tensor = pickle.loads(content) if isinstance(content, bytes) else torch.tensor(content)
-    tensor = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
-    vars(tensor).update(attributes)
-    return tensor.requires_grad_(requires_grad)
 
 
 class Pickled:

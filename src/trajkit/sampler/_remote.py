@@ -1,6 +1,7 @@
 """What the samplers with other processes share."""
 
 import math
+import numbers
 from typing import Any
 
 from trajkit.sampler._host import Order
@@ -18,9 +19,9 @@ POLL_SECONDS = 0.25
 
 def check_seconds(name: str, value: Any) -> float | None:
     """A time above zero, or None."""
-    if value is not None and (not isinstance(value, int | float) or not value > 0):
+    if value is not None and (not isinstance(value, numbers.Real) or not float(value) > 0):
         raise ValueError(f"{name} must be None or a number of seconds above 0, but got {value!r}")
-    return value
+    return None if value is None else float(value)
 
 
 class Remote(Transport):
@@ -32,7 +33,7 @@ class Remote(Transport):
         self._is_interrupted = False
 
     def pack(self, value: Any, kind: str) -> Pickled:
-        if self._surroundings is None or (kind == "env" and self._surroundings.is_outdated()):
+        if self._surroundings is None or self._surroundings.is_outdated():
             self._surroundings = Surroundings()
         return Pickled(value, kind)
 

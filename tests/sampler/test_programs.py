@@ -1,0 +1,168 @@
+"""MultiprocessingSampler in whole programs: how they start, are interrupted and end."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.sampler.faults import assert_all_end, marks, wait_until
+
+PREAMBLE = """
+import os, signal, sys, time
+from pathlib import Path
+from tests.sampler.faults import *
+from trajkit.sampler import *
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+here = Path.cwd()
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts a script, which has no main guard, as the leader of a process group."""
+    programs = []
+
+    def launch(code, *prefix):
+        (tmp_path / "script.py").write_text(PREAMBLE + textwrap.dedent(code))
+        paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
+        programs.append(
+            subprocess.Popen(
+                [*prefix, sys.executable, "-u", "script.py"],
+                cwd=tmp_path,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+        )
+        return programs[-1]
+
+    yield launch
+    for program in programs:
+        with program:
+            program.kill()
+
+
+def output_of(program):
+    """What a program that ends well prints. Workers share its pipes, so they have ended too."""
+    output, errors = program.communicate(timeout=60)
+    assert (program.returncode, errors) == (0, "")
+    return output
+
+
+def descendants(program):
+    return {child.pid for child in psutil.Process(program.pid).children(recursive=True)}
+
+
+def test_a_script_needs_no_main_guard_and_no_close(launch, tmp_path):
+    program = launch("""
+        import gymnasium
+        print("top")
+
+        class Mine(Faulty):
+            def set_task(self, task):
+                print("in a worker")
+                self.task = SCALE * task
+
+        SCALE = 2
+        gymnasium.register("Mine-v0", Mine, kwargs={"folder": str(here)})
+        sampler = MultiprocessingSampler(factory(), lambda rows: rows * 0 + SCALE, "Mine-v0")
+        batch = sampler.obtain_samples(0, 1, None, SetTaskUpdate("Mine-v0", 4.0))
+        assert_true_episodes(batch, 1, action=2, task=8)
+    """)
+    assert output_of(program) == "top\nin a worker\n"
+    assert_all_end(marks(tmp_path, "closed"))
+
+
+def test_a_program_can_exit_with_a_request_pending(launch, tmp_path):
+    program = launch("""
+        sampler = MultiprocessingSampler(factory(), Constant(), Faulty(here))
+        arm(here, "hang")
+        sampler.request(1, None)
+        wait_until(lambda: marks(here, "struck"))
+    """)
+    output_of(program)
+    assert_all_end(marks(tmp_path, "struck"))
+
+
+def test_ctrl_c_stops_the_call_and_the_sampler_goes_on(launch, tmp_path):
+    program = launch("""
+        sampler = MultiprocessingSampler(factory(2), Constant(), Faulty(here))
+        arm(here, "hang")
+        try:
+            sampler.obtain_exact_trajectories(1, {"value": 3.0})
+        except KeyboardInterrupt:
+            assert not is_running(*marks(here, "struck"))
+        assert_true_episodes(sampler.obtain_exact_trajectories(1, None), 2, action=3.0)
+        arm(here, "hang")
+        sampler.obtain_exact_trajectories(1, None)
+    """)
+    for count in (1, 2):
+        wait_until(lambda: len(marks(tmp_path, "struck")) == count)  # noqa: B023
+        workers = descendants(program)
+        os.killpg(program.pid, signal.SIGINT)  # as a terminal does
+    errors = program.communicate(timeout=60)[1]
+    assert errors.count("Traceback") == 1 and errors.endswith("KeyboardInterrupt\n")
+    assert_all_end(workers)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, a thread has to notice")
+def test_nothing_outlives_a_killed_parent(launch, tmp_path):
+    program = launch("""
+        sampler = MultiprocessingSampler(factory(2), Constant(), Faulty(here))
+        arm(here, "spawn", times=2)
+        sampler.obtain_exact_trajectories(1, None)
+        if not (fork := os.fork()):  # as a DataLoader makes; it must not keep the workers alive
+            wait_until((here / "go").exists)
+            os._exit(0)
+        for path in here.glob("struck.*"):
+            path.unlink()
+        print(fork)
+        arm(here, "hang")
+        sampler.obtain_exact_trajectories(1, None)
+    """)
+    fork = int(program.stdout.readline())
+    wait_until(lambda: marks(tmp_path, "struck"))
+    others = descendants(program) - {fork}
+    assert len(others) == 4  # a hung worker, an idle one, and a child of each
+    program.kill()
+    assert_all_end(others)
+    (tmp_path / "go").touch()
+    assert_all_end({fork})
+
+
+def test_a_fork_that_exits_leaves_the_workers_alone(launch):
+    program = launch("""
+        with MultiprocessingSampler(factory(), Constant(), Faulty) as sampler:
+            before = pids_in(sampler.obtain_samples(0, 1, None))
+            if not (fork := os.fork()):
+                sys.exit()
+            os.waitpid(fork, 0)
+            print(pids_in(sampler.obtain_samples(0, 1, None)) == before)
+    """)
+    assert output_of(program) == "True\n"
+
+
+def test_a_full_dev_shm_breaks_nothing(launch):
+    # The mount exists only in the script's own namespace.
+    mount = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    code = """
+        import shutil
+        Path("/dev/shm/filler").write_bytes(bytes(os.sysconf("SC_PAGE_SIZE")))
+        print(shutil.disk_usage("/dev/shm").free)
+        with MultiprocessingSampler(factory(), Constant(), Faulty(width=500_000)) as sampler:
+            batch = sampler.obtain_samples(0, 10, {"value": 1.0, "ballast": np.ones(1_000_000)})
+        assert_true_episodes(batch, 2, action=1.0)
+    """
+    assert output_of(launch(code, *prefix)) == "0\n"

@@ -1,11 +1,11 @@
 """Separate envs as lanes."""
 
 import copy
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from trajkit.data import EnvSpec
 from trajkit.data import _columns as columns
@@ -37,143 +37,130 @@ class EnvList(BatchedEnv):
         self.spec = EnvSpec(
             to_akro(spec.observation_space), to_akro(spec.action_space), spec.max_episode_length
         )
-        self._observations: Columns = None
-        self._shape: tuple[int, ...] | None = None  # of the observations, if they are one array
-        self._is_careful = True
         self._no_infos: list[Any] = [columns.EMPTY] * len(envs)
+        self.restart()
 
     def seed(self, seeds: Sequence[int]) -> None:
         for env, seed in zip(self._envs, seeds):
             env.seed(seed)
 
     def restart(self) -> None:
-        self._observations = None
+        self._observations: Columns = None
+        # Of one observation, where they are plain arrays.
+        self._dtype: Any = None
+        self._shape: tuple[int, ...] = ()
 
     def reset(self, lanes: np.ndarray) -> tuple[Columns, np.ndarray, dict[Any, Any]]:
-        observations = self._observations
-        is_plain = type(observations) is np.ndarray
-        observations = observations.copy() if is_plain else _copy(observations)
-        others, infos = {}, []
+        others, infos = {}, {}
         for lane in lanes.tolist():
             observation, info = self._envs[lane].reset()
             if (
-                is_plain
-                and type(observation) is np.ndarray
-                and observation.dtype is observations.dtype
-                and observation.shape == observations.shape[1:]
+                type(observation) is ndarray
+                and observation.dtype is self._dtype
+                and observation.shape == self._shape
             ):
-                observations[lane] = observation
+                self._observations[lane] = observation
             else:
                 others[lane] = _snapshot(observation)
-            infos.append(snapshot_info(info) if info else None)
+            if info:
+                infos[lane] = snapshot_info(info)
         if others:
-            observations = self._write(observations, list(others), list(others.values()))
-        self._observations = observations
-        return (
-            observations,
-            lanes,
-            stack_infos([info or {} for info in infos]) if any(infos) else {},
-        )
+            self._write(list(others), list(others.values()))
+        if infos:
+            infos = stack_infos([infos.get(lane, {}) for lane in lanes.tolist()])
+        return self._observations, lanes, infos
 
     def step(
         self, actions: Columns, lanes: np.ndarray | None
     ) -> tuple[Columns, np.ndarray, np.ndarray, Any, Infos]:
-        steps = self._steps
-        chosen = range(len(steps)) if lanes is None else lanes.tolist()
+        steps, infos, dtype = self._steps, self._no_infos, self._dtype
+        if lanes is not None:
+            steps, infos = [steps[lane] for lane in lanes.tolist()], infos[: len(lanes)]
+            actions = columns.take(actions, lanes)
         # Envs get copies, since some clip their action in place. A scalar is one already.
-        if type(actions) is not np.ndarray:
+        if type(actions) is not ndarray:
             actions = columns.snapshot(actions)
-            actions = [columns.take(actions, lane) for lane in chosen]
-        elif lanes is not None:
-            actions = actions.take(lanes, 0)
+            actions = [columns.take(actions, row) for row in range(len(steps))]
         elif actions.ndim > 1:
             actions = actions.copy()
-        if lanes is not None:
-            steps = [steps[lane] for lane in chosen]
 
-        results: list[Any] = []
-        infos = blank = self._no_infos if lanes is None else self._no_infos[: len(steps)]
-        if self._is_careful:
-            self._step_carefully(steps, actions, results, infos := blank.copy())
-        else:
-            for step, action in zip(steps, actions):
-                result = step(action)
-                if result[4]:
-                    infos = blank.copy() if infos is blank else infos
-                    infos[len(results)] = snapshot_info(result[4])
-                results.append(result)
-        samples, rewards, terminated, truncated, _ = zip(*results)
-
-        observations, paid = None, np.array(rewards)
-        if lanes is not None:
-            paid = columns.put(columns.zeros(paid, len(self._steps)), lanes, paid)
-        elif self._shape is not None:
-            try:
-                observations = np.array(samples)
-            except ValueError:
-                observations = None  # for `_write` to explain
-        if observations is None or observations.shape != self._shape:
-            observations = self._write(_copy(self._observations), list(chosen), samples)
-        self._observations = observations
-        if not (any(terminated) or any(truncated)):
-            return observations, paid, NO_LANES, (), infos
-        ended = [row for row, result in enumerate(results) if result[2] or result[3]]
-        terminals = [bool(terminated[row]) for row in ended]
-        return (
-            observations,
-            paid,
-            np.array(ended) if lanes is None else lanes[ended],
-            terminals,
-            infos,
-        )
-
-    def _step_carefully(
-        self, steps: Any, actions: Any, results: list[Any], infos: list[Any]
-    ) -> None:
-        """Copy each env's results before the next steps, until it is clear that none share memory.
-
-        Envs may all write into one buffer, such as a global one in a simulator.
-        """
-        given = []
+        # Each result is copied before the next env steps, since all may write into one buffer.
+        # Bytes are the quickest copy of a small array.
+        rewards: list[Any] = []
+        pieces, others, rows, terminals = [], {}, [], []
         for step, action in zip(steps, actions):
             observation, reward, terminated, truncated, info = step(action)
+            if type(observation) is ndarray and observation.dtype is dtype:
+                pieces.append(observation.tobytes())
+            else:
+                others[len(rewards)] = _snapshot(observation)
             if info:
-                infos[len(results)] = snapshot_info(info)
-            results.append((_snapshot(observation), _snapshot(reward), terminated, truncated, None))
-            given += observation, reward
-        if self._shape is not None and len(steps) >= min(2, len(self._steps)):
-            arrays = [value for value in given[:4] if type(value) not in _SCALARS]
-            self._is_careful = any(type(value) is not np.ndarray for value in arrays) or any(
-                itertools.starmap(np.may_share_memory, itertools.combinations(arrays, 2))
-            )
+                infos = infos.copy() if infos is self._no_infos else infos
+                infos[len(rewards)] = snapshot_info(info)
+            if terminated or truncated:
+                rows.append(len(rewards))
+                terminals.append(bool(terminated))
+            rewards.append(reward if type(reward) is float else _snapshot(reward))
 
-    def _write(self, observations: Columns, lanes: list[int], samples: Sequence[Any]) -> Columns:
-        """Put samples of any form into those rows of `observations`, or make the first ones."""
+        plain: Any = ()
+        if pieces:
+            data, shape = bytearray().join(pieces), (len(pieces), *self._shape)
+            if len(data) != len(pieces) * self._n_bytes or (
+                not others and observation.shape != self._shape
+            ):
+                raise self._misfit(f"got shape {np.shape(observation)} after {self._shape}")
+            plain = ndarray(shape, dtype, data)
+        if lanes is None and not others:
+            self._observations = plain
+        elif not others:
+            self._observations = self._observations.copy()
+            self._observations[lanes] = plain
+        else:
+            self._observations = columns.map_leaves(ndarray.copy, self._observations)
+            rest = iter(plain)
+            self._write(
+                slice(None) if lanes is None else lanes,
+                [others[row] if row in others else next(rest) for row in range(len(steps))],
+            )
+        paid, ended = np.array(rewards), np.array(rows) if rows else NO_LANES
+        if lanes is not None:
+            paid, ended = (
+                columns.put(columns.zeros(paid, len(self._steps)), lanes, paid),
+                lanes[ended],
+            )
+        return self._observations, paid, ended, terminals, infos
+
+    def _write(self, lanes: Any, samples: Sequence[Any]) -> None:
+        """Put samples of any form into those rows of the observations, or make the first ones."""
+        old = self._observations
         try:
             new = stack_samples(self.spec.observation_space, samples)
-            if observations is not None:
-                rows = np.array(lanes)
-                return columns.map_leaves(lambda old, own: _put(old, rows, own), observations, new)
+            if old is not None:
+                new = columns.map_leaves(lambda leaf, own: _put(leaf, lanes, own), old, new)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise ValueError(
-                f"The env's observations must conform to observation_space, "
-                f"{self.spec.observation_space}, and keep their shape: {error}"
-            ) from None
-        check_samples("observations", new, self.spec, "observation_space", len(lanes))
-        # A lane that has not begun shows a real observation, which any policy can take.
-        source = np.zeros(len(self._envs), np.int64)
-        source[lanes] = np.arange(len(lanes))
-        observations = columns.take(new, source)
-        is_plain = type(new) is np.ndarray and new.dtype.kind in "biuf"
-        self._shape = observations.shape if is_plain else None
-        return observations
+            raise self._misfit(str(error)) from None
+        if old is None:
+            check_samples("observations", new, self.spec, "observation_space", len(lanes))
+            # A lane that has not begun shows a real observation, which any policy can take.
+            source = np.zeros(len(self._envs), np.int64)
+            source[lanes] = np.arange(len(lanes))
+            new = columns.take(new, source)
+        self._observations = new
+        if type(new) is ndarray and new.dtype.kind in "biuf":
+            self._dtype, self._shape, self._n_bytes = (
+                new.dtype,
+                new.shape[1:],
+                new.nbytes // len(new),
+            )
+
+    def _misfit(self, detail: str) -> ValueError:
+        return ValueError(
+            f"The env's observations must conform to observation_space, "
+            f"{self.spec.observation_space}, and keep their shape: {detail}"
+        )
 
 
-def _copy(observations: Columns) -> Columns:
-    return None if observations is None else columns.map_leaves(np.ndarray.copy, observations)
-
-
-def _put(old: np.ndarray, rows: np.ndarray, new: np.ndarray) -> np.ndarray:
+def _put(old: np.ndarray, rows: Any, new: np.ndarray) -> np.ndarray:
     if new.shape[1:] != old.shape[1:]:  # numpy would broadcast some
         raise ValueError(f"got shape {new.shape[1:]} after shape {old.shape[1:]}")
     return columns.put(old, rows, new)

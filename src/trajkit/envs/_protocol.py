@@ -19,8 +19,9 @@ Infos = list[dict[Any, Any]] | dict[Any, Any]
 class BatchedEnv(abc.ABC):
     """Several lanes, which reset only when asked and always show their true next observation.
 
-    Lanes are given as int arrays. What is returned is never written again, and shares no memory
-    with the envs. What is passed in is not changed.
+    Lanes are given as int arrays. What is returned shares no memory with the envs, and is never
+    written again, except that `reset` may write into the observations of the last `step`.
+    What is passed in is not changed.
 
     Attributes:
         spec: One lane's spaces, and the longest limit that applies.

@@ -72,8 +72,9 @@ def layers(env: Any) -> Iterator[Any]:
     """The env, and each env that it wraps, outermost first."""
     while env is not None:
         yield env
-        inner = getattr(env, "__dict__", {}).get("env")
-        env = inner if hasattr(inner, "step") else None
+        # Not through `__dict__`: once that is asked for, Python finds the env's attributes slower.
+        inner = getattr(env, "env", None)
+        env = inner if inner is not env and hasattr(inner, "step") else None
 
 
 def find_method(env: Any, name: str) -> Any:

@@ -85,7 +85,9 @@ class BatchedPolicy:
             result = self.policy.get_actions(observations, live=live)
         else:
             result = self.policy.get_actions(observations)
-        actions, info = _pair(result, "get_actions")
+        if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
+            result = _pair(result, "get_actions")
+        actions, info = result
         return _snapshot_actions(actions), infos.snapshot_columns(info) if info else {}
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
@@ -268,8 +270,6 @@ class _PerLane(PolicyGroup):
 
 
 def _pair(result: Any, method: str) -> tuple[Any, Any]:
-    if type(result) is tuple and len(result) == 2 and type(result[1]) is dict:
-        return result
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"{method} must return a pair of action and info dict, but returned a "

@@ -73,7 +73,7 @@ class SetTaskUpdate(EnvUpdate):
             return False
         if isinstance(self._constructor, type):
             return any(isinstance(layer, self._constructor) for layer in layers(env))
-        sources = {getattr(layer, "__dict__", {}).get(_SOURCE) for layer in layers(env)}
+        sources = {getattr(layer, _SOURCE, None) for layer in layers(env)}
         return sources <= {None, self._source}
 
 

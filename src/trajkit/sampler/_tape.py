@@ -1,7 +1,6 @@
 """The steps of one batch: written tick by tick, read back trajectory by trajectory."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,8 @@ from trajkit.data._infos import concatenate_infos, stack_infos, tidy_infos
 from trajkit.data._validation import check_infos
 from trajkit.envs._protocol import Infos
 
-# Ticks are joined this often, since a small array costs more than the numbers in it.
+# Infos are joined this often, since a small dict or array costs more than the numbers in it.
 _TICKS_IN_BLOCK = 1024
-# Rows of this many bytes go straight to their place, which saves a copy of the whole column.
-_WIDE = 1024
 
 
 class Tape:
@@ -26,14 +23,12 @@ class Tape:
         self._n_lanes = n_lanes
         self._lanes: np.ndarray | None = None
         self._changes: list[tuple[int, np.ndarray]] = []
-        self._ticks: list[tuple[Any, ...]] = []
-        self._blocks: list[tuple[Any, ...]] = []
-        self._observations: list[Columns] = []
+        self._tracks: Any = None
         self._has_masks = False
 
     @property
     def n_rows(self) -> int:
-        return sum(len(part[-3]) for part in (*self._blocks, *self._ticks))
+        return sum((stop - start) * len(lanes) for start, stop, lanes in self._spans())
 
     def keep_only(self, lanes: np.ndarray) -> None:
         """Leave out the other lanes from now on."""
@@ -49,34 +44,41 @@ class Tape:
         env_infos: Infos,
     ) -> None:
         """Adopt one tick. `env_infos` has the kept lanes; the rest have all."""
-        if self._lanes is None:
-            self._ticks.append((observations, actions, rewards, agent_infos, env_infos))
-        else:
-            kept = [
+        if self._lanes is not None:
+            observations, actions, rewards, agent_infos = [
                 columns.take(column, self._lanes)
                 for column in (observations, actions, rewards, agent_infos)
             ]
-            self._ticks.append((*kept, env_infos))
         self.n_ticks += 1
-        if len(self._ticks) == _TICKS_IN_BLOCK:
+        if self.n_ticks == 1:  # often the only one, and then it needs no copy
+            self._first = observations, actions, rewards, agent_infos, env_infos
+            return
+        add_observations, add_actions, add_rewards = self._tracks or self._lay_tracks()
+        add_observations(observations)
+        add_actions(actions)
+        add_rewards(rewards)
+        self._infos.append((len(rewards), agent_infos, env_infos))
+        if not self.n_ticks % _TICKS_IN_BLOCK:
             self._fold()
 
     def read(self, slots: np.ndarray | None) -> dict[str, Any]:
         """The flat columns with these slots as their rows. None reads a single, full tick."""
         if slots is None:
-            observations, actions, rewards, agent_infos, env_infos = self._ticks[0]
+            observations, actions, rewards, agent_infos, env_infos = self._first
             env_infos = self._join_env_infos([env_infos], [len(rewards)])
             if agent_infos:
                 check_infos("agent_infos", agent_infos, len(rewards))
         else:
-            if self._ticks:
-                self._fold()
+            if self._tracks is None:
+                self._lay_tracks()
+            self._fold()
             rows = np.searchsorted(self._kept_slots(), slots) if self._changes else slots
-            joined = self._blocks[0] if len(self._blocks) == 1 else _join(*zip(*self._blocks))
-            actions, rewards, agent_infos, env_infos = columns.take(joined, rows)
-            observations = columns.map_leaves(
-                lambda *parts: _gather(parts, rows), *self._observations
-            )
+            observations, actions, rewards = [track.take(rows) for track in self._columns]
+            sizes, *infos = zip(*self._blocks)
+            agent_infos, env_infos = [
+                columns.take(parts[0] if len(parts) == 1 else concatenate_infos(parts, sizes), rows)
+                for parts in infos
+            ]
         return {
             "observations": observations,
             "actions": actions,
@@ -85,63 +87,90 @@ class Tape:
             "env_infos": tidy_infos(env_infos) if self._has_masks and env_infos else env_infos,
         }
 
-    def _fold(self) -> None:
-        observations, *rest = zip(*self._ticks)
-        if any(_is_wide(leaf) for _, leaf in columns.leaves(observations[0])):
-            self._observations += observations
-        else:
-            self._observations.append(columns.concatenate(observations, "observations"))
-        self._blocks.append(_join(*rest, join_env_infos=self._join_env_infos))
-        self._ticks.clear()
+    def _lay_tracks(self) -> Any:
+        *first, agent_infos, env_infos = self._first
+        self._columns = list(map(_Track, ("observations", "actions", "rewards"), first))
+        self._tracks = [track.add for track in self._columns]
+        self._infos = [(len(first[-1]), agent_infos, env_infos)]
+        self._blocks: list[tuple[int, Any, Any]] = []
+        return self._tracks
 
-    def _join_env_infos(self, parts: Sequence[Any], sizes: Sequence[int]) -> dict[Any, Any]:
-        if isinstance(parts[0], list):
-            if not any(parts[0]) and parts.count(parts[0]) == len(parts):
-                return {}
-            return stack_infos(list(itertools.chain.from_iterable(parts)))
-        self._has_masks = True
-        return concatenate_infos(parts, sizes)
+    def _fold(self) -> None:
+        if self._infos:
+            sizes, agent_infos, env_infos = zip(*self._infos)
+            joined = check_infos("agent_infos", concatenate_infos(agent_infos, sizes), sum(sizes))
+            self._blocks.append((sum(sizes), joined, self._join_env_infos(env_infos, sizes)))
+            self._infos = []
+
+    def _join_env_infos(self, parts: Any, sizes: Any) -> dict[Any, Any]:
+        if not isinstance(parts[0], list):
+            self._has_masks = True
+            return concatenate_infos(parts, sizes)
+        if not any(parts[0]) and parts.count(parts[0]) == len(parts):
+            return {}
+        return stack_infos(list(itertools.chain.from_iterable(parts)))
+
+    def _spans(self) -> Any:
+        """The first tick, the stop and the kept lanes of each stretch."""
+        starts, lanes = zip((0, np.arange(self._n_lanes)), *self._changes)
+        return zip(starts, [*starts[1:], self.n_ticks], lanes)
 
     def _kept_slots(self) -> np.ndarray:
         """The slot of each row on the tape."""
-        starts, lanes = zip((0, np.arange(self._n_lanes)), *self._changes)
         return np.concatenate(
             [
-                (np.arange(start, stop)[:, None] * self._n_lanes + kept).ravel()
-                for start, stop, kept in zip(starts, [*starts[1:], self.n_ticks], lanes)
+                (np.arange(start, stop)[:, None] * self._n_lanes + lanes).ravel()
+                for start, stop, lanes in self._spans()
             ]
         )
 
 
-def _join(*parts: Any, join_env_infos: Any = concatenate_infos) -> tuple[Any, ...]:
-    """The parts of the actions, the rewards, the agent infos and the env infos, each end to end."""
-    actions, rewards, agent_infos, env_infos = parts
-    sizes = list(map(len, rewards))
-    return (
-        columns.concatenate(actions, "actions"),
-        columns.concatenate(rewards, "rewards"),
-        check_infos("agent_infos", concatenate_infos(agent_infos, sizes), sum(sizes)),
-        join_env_infos(env_infos, sizes),
-    )
+class _Track:
+    """A growing column.
 
+    Numbers go into one bytearray. That is quicker than keeping many small arrays and joining them,
+    and the system gets its memory back whole.
+    """
 
-def _is_wide(leaf: np.ndarray) -> bool:
-    return leaf.nbytes >= _WIDE * len(leaf)
+    def __init__(self, name: str, first: Columns) -> None:
+        self._name = name
+        self._children = None
+        self._parts: list[np.ndarray] = []  # what came before `_bytes`
+        self._bytes = bytearray()
+        self._dtype: Any = None
+        self._shape: tuple[int, ...] = ()
+        if isinstance(first, dict | tuple):
+            self._children = columns.map_leaves(lambda leaf: _Track(name, leaf), first)
+        else:
+            self.add(first)
 
+    def add(self, rows: Any) -> None:
+        if type(rows) is np.ndarray and rows.dtype is self._dtype and rows.shape == self._shape:
+            self._bytes += rows.tobytes()
+        elif self._children is not None:
+            columns.map_leaves(_Track.add, self._children, rows)
+        elif rows.dtype.kind not in "biuf" or not rows.size:
+            self._flush()
+            self._parts.append(rows)
+        else:
+            if not (rows.dtype == self._dtype and rows.shape[1:] == self._shape[1:]):
+                self._flush()
+            self._dtype, self._shape = rows.dtype, rows.shape
+            self._bytes += rows.tobytes()
 
-def _gather(parts: Sequence[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    """`np.concatenate(parts)[rows]`, for rows that do not repeat."""
-    if len(parts) == 1:
-        return parts[0].take(rows, 0)
-    if not _is_wide(parts[0]):
-        return np.concatenate(parts).take(rows, 0)
-    places = np.full(sum(map(len, parts)), -1)
-    places[rows] = np.arange(len(rows))
-    dtype = np.result_type(*{part.dtype for part in parts})
-    gathered = np.empty((len(rows), *parts[0].shape[1:]), dtype)
-    for part, stop in zip(parts, itertools.accumulate(map(len, parts))):
-        targets = places[stop - len(part) : stop]
-        if len(rows) < len(places):
-            targets, part = targets[targets >= 0], part[targets >= 0]
-        gathered[targets] = part
-    return gathered
+    def take(self, rows: np.ndarray) -> Columns:
+        """These rows. The track lets go of its memory."""
+        if self._children is not None:
+            return columns.map_leaves(lambda child: child.take(rows), self._children)
+        self._flush()
+        parts, self._parts = self._parts, []
+        return (parts[0] if len(parts) == 1 else columns.concatenate(parts, self._name)).take(
+            rows, 0
+        )
+
+    def _flush(self) -> None:
+        if self._bytes:
+            self._parts.append(
+                np.frombuffer(self._bytes, self._dtype).reshape(-1, *self._shape[1:])
+            )
+            self._bytes = bytearray()

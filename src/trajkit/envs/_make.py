@@ -13,7 +13,7 @@ from trajkit.envs._vector import batched_vector_env, is_vector_env
 
 
 def make_env(env_id: str) -> Any:
-    """`gymnasium.make`, which also finds Atari games. An unknown id raises ValueError."""
+    """`gymnasium.make`, which also finds Atari games. Any failure raises ValueError."""
     if env_id not in gymnasium.registry and ":" not in env_id:
         if importlib.util.find_spec("ale_py") is not None:
             # Importing it registers its games. It greets on stderr unless told not to.
@@ -24,8 +24,9 @@ def make_env(env_id: str) -> Any:
             raise ValueError(f"Cannot make the env {env_id!r}: Atari needs `pip install ale-py`")
     try:
         return gymnasium.make(env_id)
-    except (gymnasium.error.Error, ModuleNotFoundError) as error:
-        raise ValueError(f"Cannot make the env {env_id!r}: {error}") from error
+    except Exception as error:
+        kind = "" if isinstance(error, gymnasium.error.Error) else f"{type(error).__name__}: "
+        raise ValueError(f"Cannot make the env {env_id!r}: {kind}{error}") from error
 
 
 def is_constructor(value: Any) -> bool:

@@ -71,6 +71,8 @@ class PointEnv(gymnasium.Env):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Move."""
+        if np.shape(action) != (2,):
+            raise ValueError(f"The action must have shape (2,), but got {action!r}")
         moved = self._point + np.clip(action, -_MAX_MOVE, _MAX_MOVE)
         self._point = np.clip(moved, -self._arena_size, self._arena_size)
         self._steps += 1

@@ -70,7 +70,8 @@ def _sample_leaf(space: Any, count: int, rng: np.random.Generator) -> Columns:
     below, above = np.isfinite(low), np.isfinite(high)
     low, high = np.where(below, low, 0), np.where(above, high, 0)
     share = rng.random(shape)
-    values = low * (1 - share) + high * share
+    # Not `high - low`, which can overflow. Rounding can pass a bound.
+    values = np.minimum(np.maximum(low * (1 - share) + high * share, low), high)
     if not (below & above).all():
         tail = rng.exponential(size=shape)
         choices = [values, low + tail, high - tail]

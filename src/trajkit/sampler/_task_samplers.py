@@ -1,7 +1,7 @@
 """Drawing tasks, as env updates."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,12 +74,15 @@ class SetTaskSampler(TaskSampler):
 
     def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
         """What the env's `sample_tasks` gives. It alone decides about replacement."""
+        count = check_count("n_tasks", n_tasks)
         seed = int((self._rng or np.random).choice(2**31))
         base = getattr(self._env, "unwrapped", self._env)
         if hasattr(type(base), "np_random"):
             base.np_random = np.random.default_rng(seed)
         with GlobalStreams(seed_sequence(seed)):
-            tasks = find_method(self._env, "sample_tasks")(check_count("n_tasks", n_tasks))
+            tasks = list(find_method(self._env, "sample_tasks")(count))
+        if len(tasks) != count:
+            raise ValueError(f"The env's sample_tasks({count}) gave {len(tasks)} tasks")
         return [SetTaskUpdate(self._constructor, task) for task in tasks]
 
 
@@ -93,6 +96,10 @@ class EnvPoolSampler(TaskSampler):
 
     def __init__(self, envs: Sequence[Any], *, seed: int | None = None) -> None:
         self._envs = _some(envs)
+        if any(map(is_constructor, self._envs)):
+            raise TypeError(
+                "EnvPoolSampler takes envs. For constructors, use ConstructEnvsSampler."
+            )
         self._rng = _generator(seed)
 
     @property
@@ -102,10 +109,14 @@ class EnvPoolSampler(TaskSampler):
 
     def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
         """Different envs of the pool. Asking for more than it has, or for repeats, is an error."""
-        if with_replacement or check_count("n_tasks", n_tasks) > self.n_tasks:
+        if with_replacement:
             raise ValueError(
-                f"EnvPoolSampler gives each of its {self.n_tasks} envs at most once, so it cannot "
-                f"sample {n_tasks} with with_replacement={with_replacement}. Call grow_pool."
+                "EnvPoolSampler cannot sample with replacement, since two lanes cannot share an "
+                "env. Call grow_pool for more copies, or use ConstructEnvsSampler."
+            )
+        if check_count("n_tasks", n_tasks) > self.n_tasks:
+            raise ValueError(
+                f"Cannot sample {n_tasks} envs from a pool of {self.n_tasks}. Call grow_pool."
             )
         chosen = _choose(self._rng, n_tasks, self.n_tasks, False)
         return [ExistingEnvUpdate(self._envs[index]) for index in chosen]
@@ -118,7 +129,7 @@ class EnvPoolSampler(TaskSampler):
 
 
 def _some(tasks: Sequence[Any]) -> list[Any]:
-    if isinstance(tasks, str) or not (tasks := list(tasks)):
+    if isinstance(tasks, str) or not isinstance(tasks, Iterable) or not (tasks := list(tasks)):
         raise ValueError(f"Expected a list with at least one task, but got {tasks!r}")
     return tasks
 

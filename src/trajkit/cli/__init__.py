@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -25,11 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"trajkit {trajkit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        command = commands.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
         if argv[:1] == [name]:
             module = importlib.import_module(f"trajkit.cli._{name}")
             module.add_arguments(command)
     args = parser.parse_args(argv)
+    # As with `python -m`, the user's envs and policies are found in the working directory.
+    if "env_id" in args and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
     try:
         return module.run(args)
     except (ValueError, OSError, ImportError) as error:

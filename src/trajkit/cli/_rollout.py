@@ -2,10 +2,13 @@
 
 import argparse
 import contextlib
+import functools
 import importlib
 import inspect
 import os
 import sys
+import sysconfig
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from trajkit.performance import log_performance
 from trajkit.performance._statistics import check_discount
 from trajkit.policies import RandomPolicy
 from trajkit.policies._batched import is_policy
-from trajkit.sampler import RaySampler
+from trajkit.sampler import RaySampler, WorkerError
 from trajkit.sampler._batches import join
 
 
@@ -46,16 +49,31 @@ def run(args: argparse.Namespace) -> int:
     for name in ("episodes", "envs", "workers"):
         check_count(f"--{name}", getattr(args, name))
     check_count("--seed", args.seed, 0)
+    if args.max_episode_length is not None:
+        check_count("--max-episode-length", args.max_episode_length)
     check_discount(args.discount)
     if args.save is not None:
         _check_writable(args.save)
         if args.csv is not None and Path(args.csv).resolve() == Path(args.save).resolve():
             raise ValueError("--csv and --save must name different files")
-    # As with `python -m`, the user's modules are found in the working directory.
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
     spec = spec_of(args.env_id)
     policy = RandomPolicy(spec) if args.policy is None else _load_policy(args.policy, spec)
+    play = functools.partial(
+        play_in_blocks,
+        policy,
+        args.env_id,
+        seed=args.seed,
+        n_lanes=args.envs,
+        deterministic=not args.stochastic,
+    )
+    if args.policy is not None:
+        # One step here, so that a policy which does not fit the env is found before any work.
+        try:
+            list(play(min(args.envs, args.episodes), max_episode_length=1))
+        except Exception as error:
+            raise ValueError(
+                f"The policy {args.policy!r} cannot play {args.env_id}: {_describe(error)}"
+            ) from error
 
     from dowel import tabular
 
@@ -64,20 +82,18 @@ def run(args: argparse.Namespace) -> int:
 
     with contextlib.ExitStack() as stack:
         log = args.csv and stack.enter_context(contextlib.closing(CsvOutput(args.csv)))
-        parts = play_in_blocks(
-            policy,
-            args.env_id,
+        parts = play(
             args.episodes,
-            seed=args.seed,
-            n_lanes=args.envs,
             n_workers=args.workers,
-            deterministic=not args.stochastic,
             max_episode_length=args.max_episode_length,
             sampler_class=RaySampler if args.ray else None,
             progress=True,
-            sampler_options={},
         )
-        batch = join(list(parts if args.save else map(_without_observations, parts)))
+        try:
+            batch = join(list(parts if args.save else map(_without_observations, parts)))
+        except WorkerError as error:  # it has the worker's traceback; ours would only bury that
+            print(f"trajkit rollout: {error}", file=sys.stderr)
+            return 1
         stack.callback(tabular.clear)
         log_performance(0, batch, args.discount)
         print(tabular)
@@ -102,17 +118,35 @@ def _load_policy(reference: str, spec: EnvSpec) -> Any:
         for part in name.split("."):
             policy = getattr(policy, part)
         if isinstance(policy, type):
-            policy = policy(spec) if inspect.signature(policy).parameters else policy()
+            policy = policy(spec) if _takes_spec(policy) else policy()
     except Exception as error:
-        raise ValueError(
-            f"Cannot load the policy {reference!r}: {type(error).__name__}: {error}"
-        ) from error
+        raise ValueError(f"Cannot load the policy {reference!r}: {_describe(error)}") from error
     if not is_policy(policy):
         raise ValueError(
             f"{reference!r} is a {type(policy).__name__}, not a policy: it has neither get_action "
             "nor get_actions, and is not a function"
         )
     return policy
+
+
+def _takes_spec(policy_class: type) -> bool:
+    """Whether the first argument is required, or is named for a spec."""
+    first = next(iter(inspect.signature(policy_class).parameters.values()), None)
+    if first is None or first.kind in (first.VAR_POSITIONAL, first.VAR_KEYWORD):
+        return False
+    return first.default is first.empty or first.name in ("env_spec", "spec")
+
+
+def _describe(error: Exception) -> str:
+    """The error, with the last line that it passed in the user's own code."""
+    ours = str(Path(__file__).parents[1])
+    libraries = ours, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    places = [
+        f" ({frame.filename}, line {frame.lineno})"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(libraries)
+    ]
+    return f"{type(error).__name__}: {error}{places[-1] if places else ''}"
 
 
 def _check_writable(path: str) -> None:
@@ -124,5 +158,5 @@ def _check_writable(path: str) -> None:
 
 def _without_observations(batch: TrajectoryBatch) -> TrajectoryBatch:
     """Enough of a batch for its statistics. Many episodes of images would not fit in memory."""
-    emptied = {"observations": {}, "last_observations": {}, "history": None}
+    emptied: dict[str, Any] = {"observations": {}, "last_observations": {}, "history": None}
     return TrajectoryBatch._trusted(batch.env_spec, **{**batch._fields(), **emptied})

@@ -1,16 +1,18 @@
 """evaluate."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
 from trajkit.data._spec import check_count
-from trajkit.envs._vector import is_vector_env
 from trajkit.evaluation._deterministic import acting
+from trajkit.evaluation._single import check_single, single_env
+from trajkit.evaluation._tasks import join_tasks, widest_spec
+from trajkit.policies._batched import batched
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, Worker, WorkerFactory
-from trajkit.sampler._batches import join
 from trajkit.sampler._lanes import Lanes
 from trajkit.sampler._ledger import Origin
 from trajkit.sampler._loop import RUNAWAY, Loop
@@ -49,7 +51,8 @@ def evaluate(
     Args:
         policy: Any policy.
         env: An env, a constructor, a Gymnasium id or an EnvUpdate. With a list of them, episode k
-            is in `env[k % len(env)]`.
+            is in `env[k % len(env)]`. Their spaces must agree, except in the bounds of Boxes, of
+            which the batch's spec has the widest.
         n_episodes: How many.
         seed: None gives other episodes each time.
         n_workers: Each has one lane.
@@ -71,9 +74,9 @@ def evaluate(
         max_episode_length=max_episode_length,
         sampler_class=sampler_class,
         progress=progress,
-        sampler_options=sampler_options,
+        **sampler_options,
     )
-    return join(list(waves))
+    return join_tasks(list(waves))
 
 
 def play_in_blocks(
@@ -83,28 +86,25 @@ def play_in_blocks(
     *,
     seed: int | None,
     n_lanes: int,
-    n_workers: int,
     deterministic: bool,
     max_episode_length: int | None,
-    sampler_class: Any,
-    progress: bool,
-    sampler_options: dict[str, Any],
+    n_workers: int = 1,
+    sampler_class: Any = None,
+    progress: bool = False,
+    **sampler_options: Any,
 ) -> Iterator[TrajectoryBatch]:
     """The episodes of `evaluate`, in parts, with blocks of `n_lanes` that run side by side.
 
     The policy and the global generators are seeded once a block. A list of envs needs one lane.
     """
-    from tqdm.auto import tqdm
-
-    n_episodes, n_workers = (
-        check_count("n_episodes", n_episodes),
-        check_count("n_workers", n_workers),
-    )
+    n_episodes = check_count("n_episodes", n_episodes)
+    n_workers = check_count("n_workers", n_workers)
     envs = list(env) if isinstance(env, list | tuple) else [env]
-    if not envs:
-        raise ValueError("Expected at least one env, but got an empty list")
-    if isinstance(policy, list):
-        raise TypeError("evaluate takes one policy, not a list")
+    if not envs or any(each is None or isinstance(each, list | tuple) for each in envs):
+        raise ValueError(f"Expected an env, or a flat list of at least one, but got {env!r}")
+    for each in envs:
+        check_single(each)
+    batched(policy)  # refuses what is not a policy, before any worker starts
     n_lanes = min(n_lanes, n_episodes)
     blocks = [range(n_episodes)[start : start + n_lanes] for start in range(0, n_episodes, n_lanes)]
     sampler_class = sampler_class or (LocalSampler if n_workers == 1 else MultiprocessingSampler)
@@ -124,15 +124,26 @@ def play_in_blocks(
     size = n_workers * -(-len(blocks) // (n_workers * (_N_WAVES if progress else 1)))
     with (
         sampler_class(factory, policy, [envs] * n_workers, **sampler_options) as sampler,
-        tqdm(total=n_episodes, unit="episode", leave=False, disable=not progress) as bar,
+        _progress_bar(n_episodes, progress) as advance,
     ):
         for start in range(0, len(blocks), size):
             wave = blocks[start : start + size]
             shares = filter(None, [wave[worker::n_workers] for worker in range(n_workers)])
             jobs = {worker: ("call", ("play", share)) for worker, share in enumerate(shares)}
-            batch = join(sampler._scheduler.run(jobs))
-            bar.update(len(batch))
+            batch: Any = join_tasks(sampler._scheduler.run(jobs))
+            advance(len(batch))
             yield batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[int], object]]:
+    if not is_shown:  # even a disabled bar warns in a notebook that has no widgets
+        yield lambda count: None
+        return
+    from tqdm.auto import tqdm
+
+    with tqdm(total=total, unit="episode", leave=False) as bar:
+        yield bar.update
 
 
 class _EpisodeWorker(Worker):
@@ -154,7 +165,7 @@ class _EpisodeWorker(Worker):
         self._envs = env_update
 
     def play(self, blocks: Sequence[range]) -> TrajectoryBatch:
-        return join([self._play(block) for block in blocks])
+        return join_tasks([self._play(block) for block in blocks])
 
     def shutdown(self) -> None:
         for lanes, _ in self._made.values():
@@ -179,13 +190,14 @@ class _EpisodeWorker(Worker):
         if index not in self._made:
             seeds = seed_sequence(self._entropy, index, ENVS)
             lanes = Lanes(self._max_episode_length, np.random.default_rng(seeds))
+            lanes.wrap = single_env
             with GlobalStreams(seeds):  # a constructor may draw, too
                 env = lanes.update(self._envs[index], self._n_lanes)
             self._made[index] = lanes, Loop(env, self._policy)
-            if is_vector_env(lanes.envs[0]):
-                raise ValueError(
-                    "evaluate needs single envs, to seed each episode; not a VectorEnv"
-                )
+            check_single(lanes.envs[0])
+            # Spaces that cannot be joined are refused now, not after the last episode.
+            _, first_loop = next(iter(self._made.values()))
+            widest_spec([first_loop.env.spec, env.spec])
         return self._made[index][1]
 
     def _seed_of(self, episode: int, purpose: int) -> int:

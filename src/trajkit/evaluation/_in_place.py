@@ -11,9 +11,8 @@ from trajkit.data import TrajectoryBatch
 from trajkit.data._spec import check_count, check_limit
 from trajkit.envs._list import EnvList
 from trajkit.envs._make import close, construct, is_constructor
-from trajkit.envs._single import SingleEnv
-from trajkit.envs._vector import is_vector_env
 from trajkit.evaluation._deterministic import acting
+from trajkit.evaluation._single import single_env
 from trajkit.sampler._ledger import Origin
 from trajkit.sampler._loop import RUNAWAY, Loop
 
@@ -76,8 +75,6 @@ def _started(
         if is_constructor(env):
             env = construct(env)
             stack.callback(close, env)
-        if is_vector_env(env):
-            raise ValueError("Expected a single env, but got a VectorEnv. Use VecSampler.")
-        loop = Loop(EnvList([SingleEnv(env)], check_limit(limit)), acting(policy, deterministic))
+        loop = Loop(EnvList([single_env(env)], check_limit(limit)), acting(policy, deterministic))
         loop.start(np.array([n_episodes]))
         yield env, loop

@@ -8,9 +8,10 @@ import numpy as np
 
 from trajkit.data import TrajectoryBatch
 from trajkit.data._spec import check_count, check_limit
+from trajkit.evaluation._tasks import join_tasks
 from trajkit.performance import log_multitask_performance
 from trajkit.sampler import DefaultWorker, LocalSampler, TaskSampler, Worker, WorkerFactory
-from trajkit.sampler._streams import EPISODE, check_seed, seed_sequence
+from trajkit.sampler._streams import EPISODE, GlobalStreams, check_seed, seed_sequence
 
 
 class MetaEvaluator:
@@ -26,7 +27,8 @@ class MetaEvaluator:
         test_task_names: The names of the `task_id`s in the envs' infos. Each is logged every time.
         worker_class: As for WorkerFactory.
         worker_args: As for WorkerFactory.
-        seed: By default, each evaluation draws one from numpy's global generator.
+        seed: For the episodes, and for the tasks unless their sampler has its own. By default, each
+            evaluation draws one from numpy's global generator.
     """
 
     def __init__(
@@ -50,6 +52,8 @@ class MetaEvaluator:
         self._n_tasks = check_count("n_test_tasks", n_test_tasks)
         self._n_exploration = check_count("n_exploration_traj", n_exploration_traj)
         self._n_rollouts = check_count("n_test_rollouts", n_test_rollouts)
+        if isinstance(test_task_names, str | Mapping):
+            raise TypeError(f"test_task_names must be a list of names, not {test_task_names!r}")
         self._prefix = prefix
         self._names = None if test_task_names is None else dict(enumerate(test_task_names))
         self._seed = check_seed(seed)
@@ -65,7 +69,8 @@ class MetaEvaluator:
 
         Args:
             algo: Has `get_exploration_policy()` and `adapt_policy(policy, batch)`, which returns
-                the policy to test. Its `discount` is used if it has one; otherwise 1.
+                the policy to test. `policy` is the one that it gave; a copy did the exploring. Its
+                `discount` is used if it has one; otherwise 1.
             test_rollouts_per_task: In place of `n_test_rollouts`.
         """
         from dowel import tabular
@@ -73,18 +78,21 @@ class MetaEvaluator:
         count = self._n_rollouts if test_rollouts_per_task is None else test_rollouts_per_task
         count = check_count("test_rollouts_per_task", count)
         seed = np.random.randint(2**31) if self._seed is None else self._seed
-        seed = seed_sequence(seed, self._iteration, EPISODE).generate_state(1)[0]
+        task_seeds, episode_seeds = seed_sequence(seed, self._iteration, EPISODE).spawn(2)
+        with GlobalStreams(task_seeds):
+            tasks = self._tasks.sample(self._n_tasks)
+        seed = int(episode_seeds.generate_state(1)[0])
         factory = WorkerFactory(seed=seed, n_workers=1, **self._factory_arguments)
         batches = []
         with LocalSampler(factory, None, None) as sampler:
-            for task in self._tasks.sample(self._n_tasks):
+            for task in tasks:
                 policy = algo.get_exploration_policy()
                 explored = sampler.obtain_exact_trajectories(self._n_exploration, policy, task)
                 adapted = algo.adapt_policy(policy, explored)
                 if adapted is None:
                     raise TypeError("adapt_policy must return the adapted policy, but gave None")
                 batches.append(sampler.obtain_exact_trajectories(count, adapted))
-        batch = TrajectoryBatch.concatenate(*batches)
+        batch = join_tasks(batches)
         with tabular.prefix(f"{self._prefix}/" if self._prefix else ""):
             discount = getattr(algo, "discount", 1.0)
             log_multitask_performance(self._iteration, batch, discount, self._names)

@@ -1,0 +1,26 @@
+"""The envs that evaluation takes: one lane, one agent."""
+
+from typing import Any
+
+from trajkit.envs._single import SingleEnv
+from trajkit.envs._vector import is_vector_env
+
+
+def check_single(env: Any) -> None:
+    """Refuse a VectorEnv or a multi-agent env, and say what does take them."""
+    if is_vector_env(env):
+        raise ValueError(
+            "Evaluation needs single envs, but got a VectorEnv. Give the env's id or constructor, "
+            "or use VecSampler's obtain_exact_trajectories."
+        )
+    if hasattr(env, "possible_agents"):
+        raise ValueError(
+            "Evaluation needs envs with one agent. For several, use a sampler with "
+            "worker_class=MultiAgentWorker, and its obtain_exact_trajectories."
+        )
+
+
+def single_env(env: Any) -> SingleEnv:
+    """`env`, checked and adapted."""
+    check_single(env)
+    return SingleEnv(env)

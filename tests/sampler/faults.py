@@ -168,7 +168,7 @@ def pids_in(batch):
 def assert_true_episodes(batch, count, *, action=0.0, task=0.0):
     """The batch is `count` whole episodes of Faulty, from this policy and this task."""
     assert batch.lengths.tolist() == [LENGTH] * count
-    assert (batch.observations.T == np.tile(np.arange(LENGTH), count)).all()
+    assert (np.tile(np.arange(LENGTH), count) == batch.observations.T).all()
     assert (batch.last_observations == LENGTH).all()
     assert (batch.actions == action).all()
     assert (batch.rewards == task).all()

@@ -11,7 +11,7 @@ from trajkit._extras import require
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._host import Host, Order, Reply, Report
 from trajkit.sampler._pickling import dump_reply, load_reply
-from trajkit.sampler._ray_cluster import check_room, join_ray, leave_ray
+from trajkit.sampler._ray_cluster import check_room, current_job, join_ray, leave_ray, with_threads
 from trajkit.sampler._remote import POLL_SECONDS, SECONDS_TO_LEAVE, Remote, check_seconds
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._transport import Lost, Transport, WorkerError, steps_in
@@ -31,12 +31,12 @@ class RaySampler(Sampler):
         agents: A policy, or a list with one for each worker. Its tensors arrive on the CPU.
         envs: As for `env_update`.
         actor_options: As for an actor's `options`. On your own Ray, each worker reserves one CPU
-            by default. Ray gives math libraries as many threads as the actor has CPUs.
+            by default. Math libraries get a thread for each CPU that it reserves, and at least one.
         timeout: The seconds that a worker may take over one job before it is replaced. A new
             worker has 60 more to start in.
         max_restarts: How often in one call a worker may be replaced, before WorkerError.
-        placement_timeout: The seconds to wait for resources, as from an autoscaler. By default, a
-            cluster that is too small is an error at once, and one that is busy after 60 seconds.
+        placement_timeout: The seconds to wait for an actor to start, as on an autoscaler. By
+            default, a cluster that is too small is an error at once, and a busy one after 60.
         progress: Show a progress bar in each call.
     """
 
@@ -109,10 +109,12 @@ class Actors(Remote):
         self._patience = placement_timeout or _SECONDS_TO_PLACE
         is_our_own = join_ray(ray)
         try:
+            self._job = current_job(ray)
             # On a Ray of our own, samplers share the cores as plain processes would.
             self._options = {"num_cpus": 0 if is_our_own else 1, **actor_options}
             # An actor that Ray restarted would have no worker in it.
-            self._class = ray.remote(TrajkitWorker).options(**{**self._options, "max_restarts": 0})
+            options = {**with_threads(self._options), "max_restarts": 0}
+            self._class = ray.remote(TrajkitWorker).options(**options)
             if placement_timeout is None:
                 check_room(ray, n_workers, self._options)
         except BaseException:
@@ -121,8 +123,7 @@ class Actors(Remote):
 
     def run(self, orders: dict[int, Order], report: Report | None) -> dict[int, Reply | Lost]:
         ray = self._ray
-        if not ray.is_initialized():
-            raise RuntimeError("Ray was shut down, and this sampler's workers with it")
+        self._check_open()
         self._stop([slot for slot, order in orders.items() if order.birth is not None])
         stored: dict[int, Any] = {}
         talks = {slot: self._converse(slot, order, stored) for slot, order in orders.items()}
@@ -167,6 +168,16 @@ class Actors(Remote):
         finally:
             leave_ray(self._ray)
 
+    def _has_ray(self) -> bool:
+        return current_job(self._ray) == self._job
+
+    def _check_open(self) -> None:
+        super()._check_open()
+        if not self._has_ray():
+            raise RuntimeError(
+                "Ray was shut down, and this sampler's workers with it. Make a new sampler."
+            )
+
     def _converse(self, slot: int, order: Order, stored: dict[int, Any]) -> _Conversation:
         def store(value: Any) -> Any:
             """Each object goes into the object store once, however many workers get it."""
@@ -207,9 +218,8 @@ class Actors(Remote):
     def _stop(self, slots: list[int]) -> None:
         leaving = [self._actors[slot] for slot in slots if slot in self._actors]
         try:
-            # Without the check, any call would start a new Ray.
-            if leaving and self._ray.is_initialized():
-                with contextlib.suppress(Exception):  # they may belong to a Ray that has ended
+            if leaving and self._has_ray():
+                with contextlib.suppress(Exception):  # the cluster may be gone
                     closing = [actor.close.remote() for actor in leaving]
                     self._ray.wait(closing, num_returns=len(closing), timeout=SECONDS_TO_LEAVE)
         finally:
@@ -219,7 +229,7 @@ class Actors(Remote):
     def _kill(self, slot: int) -> None:
         self._greeted.pop(slot, None)
         actor = self._actors.pop(slot, None)
-        if actor is not None and self._ray.is_initialized():
+        if actor is not None and self._has_ray():
             with contextlib.suppress(Exception):
                 self._ray.kill(actor)
 

@@ -4,11 +4,12 @@ import os
 import threading
 from typing import Any
 
+from trajkit.sampler._process import thread_settings
 from trajkit.sampler._streams import GlobalStreams, seed_sequence
 
 _lock = threading.RLock()
 _n_samplers = 0
-_our_job: Any = None  # what `_job` gave for the Ray that was initialised here
+_our_job: Any = None  # what `current_job` gave for the Ray that was initialised here
 _is_local = False
 
 
@@ -19,9 +20,9 @@ def join_ray(ray: Any) -> bool:
         if not ray.is_initialized():
             _is_local = "RAY_ADDRESS" not in os.environ
             _initialise(ray, {"address": "local", "include_dashboard": False} if _is_local else {})
-            _our_job = _job(ray)
+            _our_job = current_job(ray)
         _n_samplers += 1
-        return _is_local and _our_job == _job(ray)
+        return _is_local and _our_job == current_job(ray)
 
 
 def leave_ray(ray: Any) -> None:
@@ -29,7 +30,7 @@ def leave_ray(ray: Any) -> None:
     global _n_samplers
     with _lock:
         _n_samplers -= 1
-        if not _n_samplers and ray.is_initialized() and _our_job == _job(ray):
+        if not _n_samplers and _our_job is not None and _our_job == current_job(ray):
             ray.shutdown()
 
 
@@ -46,10 +47,20 @@ def _initialise(ray: Any, options: dict[str, Any]) -> None:
             os.environ[name] = before
 
 
-def _job(ray: Any) -> tuple[str, str]:
-    """Tells one `ray.init` from another."""
+def current_job(ray: Any) -> tuple[str, str] | None:
+    """Tells one `ray.init` from another. Ask first, since other calls start a Ray if none runs."""
+    if not ray.is_initialized():
+        return None
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_job_id()
+
+
+def with_threads(options: dict[str, Any]) -> dict[str, Any]:
+    """Actor options that give math libraries a thread for each CPU, whatever the node has set."""
+    runtime_env = dict(options.get("runtime_env") or {})
+    threads = thread_settings(max(1, int(options["num_cpus"] or 0)))
+    runtime_env["env_vars"] = {**threads, **(runtime_env.get("env_vars") or {})}
+    return {**options, "runtime_env": runtime_env}
 
 
 def check_room(ray: Any, n_workers: int, options: dict[str, Any]) -> None:

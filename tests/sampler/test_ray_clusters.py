@@ -1,0 +1,118 @@
+"""RaySampler where Ray itself comes and goes: its own local Ray, and nodes that are lost."""
+
+import os
+import pickle
+import random
+
+import psutil
+import pytest
+
+from tests.sampler.faults import (
+    LENGTH,
+    Constant,
+    Faulty,
+    arm,
+    assert_all_end,
+    assert_true_episodes,
+    factory,
+    marks,
+    pids_in,
+    wait_until,
+)
+from tests.sampler.rays import NODE
+from trajkit.sampler import RaySampler, SetTaskUpdate
+
+pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("error:Worker")]
+
+
+@pytest.fixture
+def ray(monkeypatch):
+    ray = pytest.importorskip("ray")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    assert not ray.is_initialized()
+    yield ray
+    ray.shutdown()
+
+
+@pytest.fixture
+def cluster(ray):
+    """A cluster whose head has one CPU. This process has not joined it."""
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, **NODE})
+    yield cluster
+    ray.shutdown()
+    cluster.shutdown()
+
+
+def children():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+def test_its_own_ray_ends_with_the_last_sampler_and_batches_stay(ray, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    monkeypatch.setenv("MKL_NUM_THREADS", "5")
+
+    def count_threads(observations):
+        import torch
+
+        return observations * 0 + torch.get_num_threads()
+
+    others, state = children(), random.getstate()
+    with RaySampler(factory(), Constant(1.0), Faulty(width=100_000)) as first:
+        assert random.getstate() == state
+        with RaySampler(factory(), count_threads, Faulty) as second:
+            assert_true_episodes(second.obtain_samples(0, 1, None), 1, action=1)
+        batch = first.obtain_samples(0, 1, None)
+        started = children() - others
+    assert not ray.is_initialized()
+    assert os.environ["OMP_NUM_THREADS"] == "5"
+    assert_all_end(started)
+    assert_true_episodes(batch, 1, action=1.0)
+    address = batch.observations.ctypes.data
+    for mapping in psutil.Process().memory_maps(grouped=False):
+        start, stop = (int(bound, 16) for bound in mapping.addr.split("-"))
+        assert not (start <= address < stop and "plasma" in mapping.path)
+
+
+def test_a_sampler_that_fails_to_start_stops_its_own_ray(ray):
+    with pytest.raises(ValueError, match="cannot place"):
+        RaySampler(factory(), Constant(), Faulty, actor_options={"resources": {"x": 1}})
+    assert not ray.is_initialized()
+
+
+def test_a_sampler_says_that_its_ray_was_shut_down(ray, cluster):
+    ray.init(cluster.address)
+    with RaySampler(factory(), Constant(), Faulty) as sampler:
+        sampler.obtain_samples(0, 1, {"value": 1.0})
+        ray.shutdown()
+        with pytest.raises(RuntimeError, match="Ray was shut down"):
+            sampler.obtain_samples(0, 1, None)
+        assert not ray.is_initialized()
+        ray.init(cluster.address)
+        with pytest.raises(RuntimeError, match="Ray was shut down"):
+            sampler.obtain_samples(0, 1, None)
+        with pickle.loads(pickle.dumps(sampler)) as restored:
+            assert_true_episodes(restored.obtain_samples(0, 1, None), 1, action=1.0)
+    assert ray.is_initialized()
+
+
+def test_a_node_that_is_lost_in_mid_request_is_made_up_for(ray, cluster, tmp_path, monkeypatch):
+    node = cluster.add_node(num_cpus=1, **NODE)
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    with RaySampler(factory(2), Constant(), Faulty(tmp_path, width=100_000)) as sampler:
+        before = pids_in(sampler.obtain_exact_trajectories(1, None, SetTaskUpdate(Faulty, 3.0)))
+        arm(tmp_path, "wait", times=2)
+        future = sampler.request(2 * LENGTH, {"value": 2.0})
+        wait_until(lambda: len(marks(tmp_path, "struck")) == 2)
+        with pytest.warns(RuntimeWarning, match=r"Worker \d was lost"):
+            cluster.remove_node(node, allow_graceful=False)
+            (tmp_path / "go").touch()
+            cluster.add_node(num_cpus=1, **NODE)
+            batch = future.result(100)
+    assert_true_episodes(batch, 2, action=2.0, task=3.0)
+    assert len(before & pids_in(batch)) == 1
+    # It has left the cluster that RAY_ADDRESS names, and not stopped it.
+    assert not ray.is_initialized()
+    assert cluster.remaining_processes_alive()

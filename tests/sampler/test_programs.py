@@ -82,6 +82,24 @@ def test_a_script_needs_no_main_guard_and_no_close(launch, tmp_path):
     assert_all_end(marks(tmp_path, "closed"))
 
 
+def test_a_sampler_works_in_a_pool_of_runs(launch):
+    program = launch("""
+        import multiprocessing
+
+        class Mine(Faulty):
+            pass
+
+        def run(value):
+            with MultiprocessingSampler(factory(), Constant(value), Mine) as sampler:
+                return sampler.obtain_samples(0, 1, None)
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert_true_episodes(pool.apply(run, [2.0]), 1, action=2.0)
+    """)
+    output_of(program)
+
+
 def test_a_program_can_exit_with_a_request_pending(launch, tmp_path):
     program = launch("""
         sampler = MultiprocessingSampler(factory(), Constant(), Faulty(here))

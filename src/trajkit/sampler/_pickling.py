@@ -5,6 +5,7 @@ import math
 import pickle
 import sys
 import traceback
+import types
 from typing import Any
 
 import cloudpickle
@@ -59,7 +60,11 @@ class Pickled:
     """A parcel for other processes. Journals in pickled samplers name this class."""
 
     def __init__(self, value: Any, kind: str) -> None:
-        self._name = f"{kind} ({type(value).__name__})"
+        named = value if isinstance(value, type | types.FunctionType) else type(value)
+        self._name = f"{kind} ({named.__name__})"
+        if getattr(main := sys.modules.get("__main__"), "__name__", None) == "__mp_main__":
+            # In a process that multiprocessing spawned, cloudpickle takes the script for a module.
+            cloudpickle.register_pickle_by_value(main)
         try:
             self.data: Any = dumps(value)
         except Exception as error:

@@ -30,6 +30,8 @@ class Loop:
         self._all = np.arange(self._n_lanes)
         self._everyone = np.ones(self._n_lanes, bool)
         self._all_cut = np.full(self._n_lanes, CUT, np.int8)
+        self._spares: list[bytearray] = []
+        self._is_plain = False  # whether the observations are one array of numbers
         self._tick = 0
         self._births = np.zeros(self._n_lanes, np.int64)
         self._quotas: np.ndarray | None = None
@@ -76,7 +78,7 @@ class Loop:
         self.env.restart()
         self._is_under_way = False
         self._ledger = Ledger(self.env.spec, self._n_lanes)
-        self._tape = Tape(self._n_lanes)
+        self._tape = Tape(self._n_lanes, self._spares)
         self._observations: Columns = None
         self._ended, self._terminals = NO_LANES, NO_LANES  # at the last tick; not in the ledger
         self._waiting = self._all  # for a reset
@@ -103,7 +105,8 @@ class Loop:
                 self._turn_over()
             observations = self._observations
             live = self._live() if policy.uses_live else None
-            actions, agent_infos = policy.get_actions(columns.snapshot(observations), live)
+            shown = observations.copy() if self._is_plain else columns.snapshot(observations)
+            actions, agent_infos = policy.get_actions(shown, live)
             if type(actions) is not np.ndarray or actions.shape != self._action_shape:
                 self._check(actions, agent_infos)
             self._observations, rewards, self._ended, self._terminals, env_infos = env.step(
@@ -138,7 +141,7 @@ class Loop:
             self._end(self._all, outcomes)
         elif len(lanes := live.nonzero()[0]):
             self._end(lanes, outcomes[lanes])
-        tape, self._tape = self._tape, Tape(self._n_lanes)
+        tape, self._tape = self._tape, Tape(self._n_lanes, self._spares)
         batch = self._ledger.assemble(tape, self._tick - tape.n_ticks, self._n_frames, origin)
         self._is_under_way = self._quotas is None
         return batch
@@ -225,6 +228,8 @@ class Loop:
     def _check(self, actions: Columns, agent_infos: dict[Any, Any]) -> None:
         check_samples("actions", actions, self.env.spec, "action_space", self._n_lanes)
         check_infos("agent_infos", agent_infos, self._n_lanes)
+        seen = self._observations
+        self._is_plain = type(seen) is np.ndarray and not seen.dtype.hasobject
         self._action_shape = getattr(actions, "shape", None)
 
     def _mask(self, lanes: np.ndarray) -> np.ndarray:

@@ -10,16 +10,19 @@ from trajkit.data._columns import Columns
 from trajkit.data._infos import concatenate_infos, stack_infos, tidy_infos
 from trajkit.data._validation import check_infos
 from trajkit.envs._protocol import Infos
+from trajkit.sampler._track import Track
 
 # Infos are joined this often, since a small dict or array costs more than the numbers in it.
 _TICKS_IN_BLOCK = 1024
+_NAMES = ("observations", "actions", "rewards")
 
 
 class Tape:
     """Each tick's rows, for the lanes in use. Slot `tick * n_lanes + lane` names a row."""
 
-    def __init__(self, n_lanes: int) -> None:
+    def __init__(self, n_lanes: int, spares: list[bytearray]) -> None:
         self.n_ticks = 0
+        self._spares = spares
         self._n_lanes = n_lanes
         self._lanes: np.ndarray | None = None
         self._changes: list[tuple[int, np.ndarray]] = []
@@ -89,7 +92,7 @@ class Tape:
 
     def _lay_tracks(self) -> Any:
         *first, agent_infos, env_infos = self._first
-        self._columns = list(map(_Track, ("observations", "actions", "rewards"), first))
+        self._columns = [Track(name, rows, self._spares) for name, rows in zip(_NAMES, first)]
         self._tracks = [track.add for track in self._columns]
         self._infos = [(len(first[-1]), agent_infos, env_infos)]
         self._blocks: list[tuple[int, Any, Any]] = []
@@ -123,54 +126,3 @@ class Tape:
                 for start, stop, lanes in self._spans()
             ]
         )
-
-
-class _Track:
-    """A growing column.
-
-    Numbers go into one bytearray. That is quicker than keeping many small arrays and joining them,
-    and the system gets its memory back whole.
-    """
-
-    def __init__(self, name: str, first: Columns) -> None:
-        self._name = name
-        self._children = None
-        self._parts: list[np.ndarray] = []  # what came before `_bytes`
-        self._bytes = bytearray()
-        self._dtype: Any = None
-        self._shape: tuple[int, ...] = ()
-        if isinstance(first, dict | tuple):
-            self._children = columns.map_leaves(lambda leaf: _Track(name, leaf), first)
-        else:
-            self.add(first)
-
-    def add(self, rows: Any) -> None:
-        if type(rows) is np.ndarray and rows.dtype is self._dtype and rows.shape == self._shape:
-            self._bytes += rows.tobytes()
-        elif self._children is not None:
-            columns.map_leaves(_Track.add, self._children, rows)
-        elif rows.dtype.kind not in "biuf" or not rows.size:
-            self._flush()
-            self._parts.append(rows)
-        else:
-            if not (rows.dtype == self._dtype and rows.shape[1:] == self._shape[1:]):
-                self._flush()
-            self._dtype, self._shape = rows.dtype, rows.shape
-            self._bytes += rows.tobytes()
-
-    def take(self, rows: np.ndarray) -> Columns:
-        """These rows. The track lets go of its memory."""
-        if self._children is not None:
-            return columns.map_leaves(lambda child: child.take(rows), self._children)
-        self._flush()
-        parts, self._parts = self._parts, []
-        return (parts[0] if len(parts) == 1 else columns.concatenate(parts, self._name)).take(
-            rows, 0
-        )
-
-    def _flush(self) -> None:
-        if self._bytes:
-            self._parts.append(
-                np.frombuffer(self._bytes, self._dtype).reshape(-1, *self._shape[1:])
-            )
-            self._bytes = bytearray()

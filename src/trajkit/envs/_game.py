@@ -16,44 +16,68 @@ from trajkit.data._spec import bounds_of, kind_of, map_space, same_spaces
 from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
 from trajkit.spaces import to_akro, to_gymnasium
 
-WAITS, BEGINS, ACTS = range(3)
-"""An agent's turn: none, its first of this life, or a later one."""
+WAITS, BEGINS, ACTS, ENDS = range(4)
+"""An agent's turn: none; the first of an episode; a later one; or its ending."""
+
+_MASK = "action_mask"
+
+
+class Roster:
+    """A game's agents, numbered team by team. An agent in no team is a team of its own.
+
+    Attributes:
+        names: Each agent's name.
+        teams: The agents' numbers, by team.
+        specs: Each team's EnvSpec.
+        limit: The most moves in a game, or None. A parallel game's step is one move.
+        mask_from_info: Whether observations are joined with the infos' action masks.
+    """
+
+    def __init__(
+        self, game: Any, teams: Mapping[Any, Sequence[Any]], limit: int | None, mask_from_info: bool
+    ) -> None:
+        if not hasattr(game, "possible_agents"):
+            raise TypeError(f"Expected a PettingZoo env, with possible_agents, but got {game!r}")
+        self.limit, self.mask_from_info = limit, mask_from_info
+        self.names: list[Any] = []
+        self.teams: dict[Any, range] = {}
+        self.specs: dict[Any, EnvSpec] = {}
+        for team, names in _all_teams(list(game.possible_agents), teams).items():
+            self.teams[team] = range(len(self.names), len(self.names) + len(names))
+            self.names += names
+            self.specs[team], *others = [self._spec_of(game, name) for name in names]
+            if not all(same_spaces(self.specs[team], other) for other in others):
+                raise ValueError(f"The agents of team {team!r} must all have the same spaces")
+
+    def _spec_of(self, game: Any, name: Any) -> EnvSpec:
+        seen, actions = game.observation_space(name), game.action_space(name)
+        if self.mask_from_info:
+            if kind_of(actions) != "discrete":
+                raise ValueError(
+                    f"mask_from_info needs Discrete actions, but {name!r} has {actions}"
+                )
+            mask = gymnasium.spaces.Box(0, 1, (int(actions.n),), np.int8)
+            seen = gymnasium.spaces.Dict({"observation": to_gymnasium(seen), _MASK: mask})
+        return EnvSpec(to_akro(seen), to_akro(actions), self.limit)
 
 
 class Game(gymnasium.Env):
-    """Agents are numbered team by team.
+    """The observation is `(turns, observations)`, each with an item for each agent in the roster.
 
-    The observation is `(turns, observations)` and the action is `actions`, each with an item for
-    each agent. So has the reward. The info has `visits`: for each agent 0, or MID, TERMINAL or
-    TIMEOUT; and under each visited agent's number, its info.
-
-    Attributes:
-        teams: The agents' numbers, by team. An agent in none is a team of its own.
-        names: Each agent's name.
-        specs: Each team's EnvSpec.
+    So have the action and the reward. The info has `visits`: for each agent 0, or MID, TERMINAL or
+    TIMEOUT; and under each visited agent's number, its info. The game always ends by terminating.
     """
 
-    def __init__(self, game: Any, teams: Mapping[Any, Sequence[Any]], limit: int | None) -> None:
-        if not hasattr(game, "possible_agents"):
-            raise TypeError(f"Expected a PettingZoo env, with possible_agents, but got {game!r}")
+    def __init__(self, game: Any, roster: Roster) -> None:
         self._game = game
-        self.max_episode_length = limit
-        rosters = _rosters(list(game.possible_agents), teams)
-        self.names = [name for roster in rosters.values() for name in roster]
-        self._numbers = {name: number for number, name in enumerate(self.names)}
-        self.teams = {team: [self._numbers[name] for name in own] for team, own in rosters.items()}
-        specs = [
-            EnvSpec(to_akro(game.observation_space(name)), to_akro(game.action_space(name)), limit)
-            for name in self.names
-        ]
-        self.specs = {team: specs[numbers[0]] for team, numbers in self.teams.items()}
-        for team, numbers in self.teams.items():
-            if not all(same_spaces(self.specs[team], specs[number]) for number in numbers):
-                raise ValueError(f"The agents of team {team!r} must all have the same spaces")
+        self._is_turn_based = hasattr(game, "agent_iter")
+        self._roster = roster
+        self._numbers = {name: number for number, name in enumerate(roster.names)}
+        specs = [roster.specs[team] for team, numbers in roster.teams.items() for _ in numbers]
         spaces = gymnasium.spaces
         self.observation_space = spaces.Tuple(
             [
-                spaces.MultiDiscrete([3] * len(specs), np.int8),
+                spaces.MultiDiscrete([ENDS + 1] * len(specs), np.int8),
                 spaces.Tuple([to_gymnasium(spec.observation_space) for spec in specs]),
             ]
         )
@@ -62,53 +86,56 @@ class Game(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[Any, Any]]:
         game = self._game
-        result = game.reset(seed=seed)
         if seed is not None:
-            for number, name in enumerate(self.names, 3):
-                game.action_space(name).seed(seed + (number << 32))
-        self._observations = list(self._blanks)
-        self._unpaid = np.zeros(len(self.names))
+            # The first two offsets are those of this env's own spaces.
+            for offset, name in enumerate(self._numbers, 3):
+                game.action_space(name).seed(seed + (offset << 32))
+        result = game.reset(seed=seed)
+        self._shown = list(self._blanks)
+        self._unpaid = np.zeros(len(self._numbers))
+        self._observations: dict[Any, Any] = {}
         self._infos: dict[Any, Any] = {}
-        self._playing: set[Any] = set()
-        self._n_steps = 0
+        self._playing: set[Any] = set()  # those that have acted, and have had no ending since
+        self._n_moves = 0
         self._begin_tick()
-        if hasattr(game, "agent_iter"):
+        if self._is_turn_based:
             self._next_turn()
         else:
             self._hear(result[0], {}, {}, {}, result[1])
-        return self._observe(), self._info
+        return (self._turns, tuple(self._shown)), self._info
 
     def step(self, actions: Any) -> tuple[Any, Any, bool, bool, dict[Any, Any]]:
-        game = self._game
-        moves = {self.names[number]: actions[number] for number in self._turns.nonzero()[0]}
+        game, names = self._game, self._roster.names
+        moves = {names[number]: actions[number] for number in acts(self._turns).nonzero()[0]}
         self._playing.update(moves)
         self._begin_tick()
-        if hasattr(game, "agent_iter"):
+        if self._is_turn_based:
             if moves:
                 game.step(*moves.values())
             self._next_turn()
+            is_over = not game.agents
         else:
-            self._hear(*game.step(moves))
-        self._n_steps += 1
-        is_over = not game.agents or self._is_over
-        is_over = is_over or self._n_steps == self.max_episode_length
-        for name in sorted(self._playing, key=self._numbers.__getitem__):
-            if is_over or name not in game.agents:
-                self._cut(name)
-        return self._observe(), self._rewards, is_over, False, self._info
+            # Some games keep listing the agents that have ended.
+            is_over = self._hear(*game.step(moves)).issuperset(game.agents)
+        self._n_moves += bool(moves) or not self._is_turn_based
+        is_over = is_over or self._n_moves == self._roster.limit
+        leaving = self._playing if is_over else self._playing.difference(game.agents)
+        for name in sorted(leaving, key=self._number):
+            self._cut(name)
+        return (self._turns, tuple(self._shown)), self._rewards, is_over, False, self._info
 
     def _begin_tick(self) -> None:
-        self._turns = np.zeros(len(self.names), np.int8)
-        self._rewards = np.zeros(len(self.names))
-        self._info: dict[Any, Any] = {"visits": np.zeros(len(self.names), np.int8)}
-        self._is_over = False
+        self._turns = np.zeros(len(self._numbers), np.int8)
+        self._visits = np.zeros(len(self._numbers), np.int8)
+        self._rewards = np.zeros(len(self._numbers))
+        self._info: dict[Any, Any] = {"visits": self._visits}
 
     def _next_turn(self) -> None:
         """Let the agents whose episodes have ended leave, up to one that has a move to make."""
         game = self._game
         while game.agents:
             name = game.agent_selection
-            if self._info["visits"][self._number(name)]:
+            if self._visits[self._number(name)]:
                 return  # it has just left and is back: its ending needs a tick to itself
             observation, reward, terminated, truncated, info = game.last()
             self._note(name, observation, reward, info)
@@ -119,55 +146,78 @@ class Game(gymnasium.Env):
 
     def _hear(
         self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Any
-    ) -> None:
-        """Take a parallel step's results. Agents that it does not show make no decision."""
-        ended = set()
+    ) -> set[Any]:
+        """Take a parallel step's results, and return who ended. Those not shown do not act."""
+        ended, present = set(), set(self._game.agents)
         for name in dict.fromkeys([*observations, *rewards, *terminations, *truncations]):
+            if name not in self._numbers and name not in present:
+                continue  # such as the "common" or "__all__" of some games
             self._note(name, observations.get(name), rewards.get(name, 0), infos.get(name))
             if terminations.get(name) or truncations.get(name):
                 self._visit(name, TERMINAL if terminations.get(name) else TIMEOUT)
                 ended.add(name)
-            elif name in observations and name in self._game.agents:
+            elif name in observations and name in present:
                 self._visit(name, MID)
-        self._is_over = ended.issuperset(self._game.agents)
+        return ended
 
     def _cut(self, name: Any) -> None:
         """End the episode of an agent that the game has not given an ending."""
         game, ending = self._game, TIMEOUT
-        is_seen = self._info["visits"][self._numbers[name]]
-        if hasattr(game, "agent_iter") and name in game.agents and not is_seen:
+        if self._is_turn_based and name in game.agents and not self._visits[self._numbers[name]]:
             # What `last` would show at its turn.
             self._note(name, game.observe(name), game._cumulative_rewards[name], game.infos[name])
             ending = TERMINAL if game.terminations[name] else TIMEOUT
         self._visit(name, ending)
 
     def _note(self, name: Any, observation: Any, reward: Any, info: Any) -> None:
-        number = self._number(name)
-        self._unpaid[number] += reward
+        """Keep what the game says of an agent, for its next visit."""
+        if not isinstance(reward, int | float):
+            if np.size(reward) != 1:
+                raise ValueError(f"An agent's reward must be one number, but {name!r} got {reward}")
+            reward = np.ravel(reward)[0]
+        self._unpaid[self._number(name)] += reward
         if observation is not None:
-            self._observations[number] = snapshot_info(observation)
+            self._observations[name] = snapshot_info(observation)
         if info is not None:
             self._infos[name] = snapshot_info(info)
 
     def _visit(self, name: Any, step_type: int) -> None:
         number = self._numbers[name]
-        self._info["visits"][number] = step_type
+        self._visits[number] = step_type
         if info := self._infos.pop(name, None):
             self._info[number] = info
+        if name in self._observations:
+            observation = self._observations.pop(name)
+            if self._roster.mask_from_info:
+                observation = {"observation": observation, _MASK: self._mask(name, info, step_type)}
+            self._shown[number] = observation
         self._rewards[number] += self._unpaid[number]
         self._unpaid[number] = 0
         if step_type == MID:
             self._turns[number] = ACTS if name in self._playing else BEGINS
-        else:
-            self._playing.discard(name)
+        elif name in self._playing:
+            self._turns[number] = ENDS
+            self._playing.remove(name)
+
+    def _mask(self, name: Any, info: Any, step_type: int) -> np.ndarray:
+        if info and info.get(_MASK) is not None:
+            return np.asarray(info[_MASK]).astype(bool).astype(np.int8)
+        if step_type == MID:
+            raise ValueError(
+                f"mask_from_info needs {_MASK!r} in the info at each turn, but that of {name!r} "
+                f"has {list(info or ())}"
+            )
+        return np.ones_like(self._blanks[self._numbers[name]][_MASK])
 
     def _number(self, name: Any) -> int:
         if name not in self._numbers:
             raise ValueError(f"The agent {name!r} is not in the env's possible_agents")
         return self._numbers[name]
 
-    def _observe(self) -> tuple[np.ndarray, tuple[Any, ...]]:
-        return self._turns, tuple(self._observations)
+
+def acts(turns: np.ndarray) -> np.ndarray:
+    """bool: where a move is due."""
+    return (turns == BEGINS) | (turns == ACTS)
 
 
 def blank(space: Any) -> Any:
@@ -181,8 +231,8 @@ def blank(space: Any) -> Any:
     return map_space(leaf, space)
 
 
-def _rosters(agents: list[Any], teams: Mapping[Any, Sequence[Any]]) -> dict[Any, list[Any]]:
-    listed = [name for roster in teams.values() for name in roster]
+def _all_teams(agents: list[Any], teams: Mapping[Any, Sequence[Any]]) -> dict[Any, list[Any]]:
+    listed = [name for names in teams.values() for name in names]
     alone = [name for name in agents if name not in listed]
     if (
         len(set(listed)) < len(listed)
@@ -194,4 +244,4 @@ def _rosters(agents: list[Any], teams: Mapping[Any, Sequence[Any]]) -> dict[Any,
             f"teams must map names of their own to lists of the agents {agents}, each in at most "
             f"one, but got {dict(teams)}"
         )
-    return {**{team: list(roster) for team, roster in teams.items()}, **{n: [n] for n in alone}}
+    return {team: list(names) for team, names in teams.items()} | {name: [name] for name in alone}

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from trajkit.policies._batched import batched
 
 
 class PerAgentPolicy:
     """A policy for each agent or team of a multi-agent env, for MultiAgentWorker.
 
-    Each is an ordinary policy. It is called once a tick, with a row for each of its agents in each
-    lane, and its state advances only in the rows whose turn it is.
+    Each is an ordinary policy. It is called at most once a tick, with a row for each of its agents
+    in each lane, and its state advances only in the rows whose turn it is.
 
     Args:
         policies: By the name of the agent, or of its team. One policy may have several names.
@@ -19,7 +21,8 @@ class PerAgentPolicy:
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         if not isinstance(policies, Mapping) or not policies:
             raise TypeError(f"Expected a dict from agent or team to policy, but got {policies!r}")
-        self._policies = {name: batched(policy) for name, policy in policies.items()}
+        adapted = {id(policy): batched(policy) for policy in policies.values()}
+        self._policies = {name: adapted[id(policy)] for name, policy in policies.items()}
 
     @property
     def policies(self) -> dict[Any, Any]:
@@ -31,7 +34,7 @@ class PerAgentPolicy:
         if not isinstance(observations, Mapping) or observations.keys() - self._policies.keys():
             raise ValueError(
                 f"PerAgentPolicy takes observations for some of {list(self._policies)}. In a "
-                "sampler, give worker_class=MultiAgentWorker."
+                "sampler, give worker_class=MultiAgentWorker, and put any wrappers inside it."
             )
         chosen = {name: self._policies[name].get_actions(own) for name, own in observations.items()}
         return (
@@ -39,14 +42,58 @@ class PerAgentPolicy:
             {name: infos for name, (_, infos) in chosen.items()},
         )
 
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        """Start episodes for every policy, in these lanes (bool `[lanes]`) or in all."""
+        for each in self._policies.values():
+            each.reset(do_resets)
+
     def get_param_values(self) -> dict[Any, Any]:
-        """The parameters of those that have any, by name. An update may leave names out."""
-        values = {name: each.get_param_values() for name, each in self._policies.items()}
-        return {name: own for name, own in values.items() if own is not None}
+        """The parameters of the policies that have any, each under its first name."""
+        values = {name: self._policies[name].get_param_values() for name in self._firsts()}
+        return {name: own for name, own in values.items() if not _is_nothing(own)}
 
     def set_param_values(self, values: Mapping[Any, Any]) -> None:
-        """Take what `get_param_values` gave."""
+        """Take parameters for every policy that has any, under one of its names.
+
+        None may be left out, since a sampler keeps only the latest update for replacing a worker.
+        """
         if not isinstance(values, Mapping) or values.keys() - self._policies.keys():
-            raise ValueError(f"Expected a dict of parameters for some of {list(self._policies)}")
-        for name, own in values.items():
-            self._policies[name].set_param_values(own)
+            given = list(values) if isinstance(values, Mapping) else type(values).__name__
+            raise ValueError(
+                f"Expected a dict of parameters for {list(self._policies)}, but got {given}"
+            )
+        shares = self._shares(values)
+        for name in self._firsts():
+            if name not in shares and not _is_nothing(self._policies[name].get_param_values()):
+                raise ValueError(
+                    f"The update has no parameters for {name!r}. Send all that get_param_values "
+                    "gives, changed or not."
+                )
+        for name in self._firsts():
+            if name in shares:
+                self._policies[name].set_param_values(shares[name])
+
+    def __repr__(self) -> str:
+        return f"PerAgentPolicy({self.policies!r})"
+
+    def _firsts(self) -> list[Any]:
+        """One name for each policy."""
+        firsts: dict[int, Any] = {}
+        for name, policy in self.policies.items():
+            firsts.setdefault(id(policy), name)
+        return list(firsts.values())
+
+    def _shares(self, values: Mapping[Any, Any]) -> dict[Any, Any]:
+        """`values` under every name of the policies that they are for."""
+        policies = self.policies
+        given = {id(policies[name]): own for name, own in values.items()}
+        if len(given) < len(values):
+            raise ValueError(
+                f"Some of {list(values)} name one policy. Give its parameters once, or give "
+                "PerAgentPolicy separate policies."
+            )
+        return {name: given[id(each)] for name, each in policies.items() if id(each) in given}
+
+
+def _is_nothing(parameters: Any) -> bool:
+    return parameters is None or (isinstance(parameters, tuple | Mapping) and not parameters)

@@ -8,15 +8,15 @@ import numpy as np
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.data._columns import FrozenDict
-from trajkit.data._infos import concatenate_infos, mask_key, stack_values, tidy_infos
-from trajkit.data._spec import check_count
+from trajkit.data._infos import concatenate_infos, stack_values, tidy_infos
+from trajkit.data._spec import check_count, check_limit
 from trajkit.data._step_type import FIRST, MID
-from trajkit.envs._game import Game
+from trajkit.envs._game import Game, Roster, acts
 from trajkit.envs._single import SingleEnv
-from trajkit.policies._batched import BatchedPolicy
+from trajkit.policies._batched import BatchedPolicy, is_policy
 from trajkit.sampler._batches import join
 from trajkit.sampler._loop import Loop
-from trajkit.sampler._turns import TurnTaker
+from trajkit.sampler._turns import FINAL, TurnTaker
 from trajkit.sampler._workers import LoopWorker
 
 
@@ -26,7 +26,7 @@ class MultiAgentWorker(LoopWorker):
     In place of a batch, it gives a read-only mapping from agent or team to TrajectoryBatch, without
     those that never acted. An agent's step runs from one of its turns to its next, or to its
     ending: it has the rewards of all that time, and the observation and the info at its end.
-    `max_episode_length` counts the game's turns, and `num_samples` all agents' steps.
+    `max_episode_length` counts the game's moves, and `num_samples` all agents' steps.
     Trajectories from one game have the same `episode_infos["game_id"]`.
 
     The policy is a PerAgentPolicy, or an ordinary one that every agent then plays.
@@ -35,6 +35,8 @@ class MultiAgentWorker(LoopWorker):
         n_envs: The number of lanes.
         teams: Lists of agents, by team name. A team's agents share a policy and a batch, in which
             `episode_infos["agent"]` tells them apart.
+        mask_from_info: For games that give `action_mask` in their infos. Observations become
+            `{"observation": ..., "action_mask": ...}`, so that policies see it.
     """
 
     def __init__(
@@ -45,120 +47,151 @@ class MultiAgentWorker(LoopWorker):
         worker_number: int,
         n_envs: int = 1,
         teams: Mapping[Any, Sequence[Any]] | None = None,
+        mask_from_info: bool = False,
     ) -> None:
-        super().__init__(
-            seed=seed, max_episode_length=max_episode_length, worker_number=worker_number
-        )
+        # Games apply the limit themselves: the loop would count ticks, and end no agent.
+        super().__init__(seed=seed, max_episode_length=None, worker_number=worker_number)
+        self._max_episode_length = check_limit(max_episode_length)
         self._n_envs = check_count("n_envs", n_envs)
+        if not isinstance(teams, Mapping | None):
+            raise TypeError(f"teams must be a dict of lists of agents, but got {teams!r}")
         self._teams = dict(teams or {})
-        self._first_id = 0
-        self._lanes.wrap = self._wrap
+        self._mask_from_info = mask_from_info
+        self._next_id = 0
+        self._lanes.wrap = lambda env: SingleEnv(Game(env, self._roster_of(env)))
 
-    def _wrap(self, env: Any) -> SingleEnv:
-        self._game = Game(env, self._teams, self._max_episode_length)
-        return SingleEnv(self._game)
+    @property
+    def agent(self) -> Any:
+        """The policy, or None."""
+        return self._policy and self._policy.policy.policy
+
+    def update_agent(self, agent_update: Any) -> None:
+        """Take a policy, which is used as given, or parameters. None changes nothing."""
+        parts = list(agent_update.values()) if isinstance(agent_update, Mapping) else []
+        if parts and all(map(is_policy, parts)):
+            raise TypeError("Got a dict of policies. Give trajkit.policies.PerAgentPolicy(dict).")
+        super().update_agent(agent_update)
+
+    def update_env(self, env_update: Any) -> None:
+        """Take a game in any form, or a list with one for each lane."""
+        before = self._env
+        super().update_env(env_update)
+        if self._env is before:
+            return
+        casts = list(dict.fromkeys(tuple(env.possible_agents) for env in self._lanes.envs))
+        if len(casts) > 1:
+            self._env = None
+            raise ValueError(
+                f"A worker's games must have the same possible_agents, but got {list(casts[0])} "
+                f"and {list(casts[1])}"
+            )
+        self._roster = self._roster_of(self.env)
+
+    def _roster_of(self, env: Any) -> Roster:
+        return Roster(env, self._teams, self._max_episode_length, self._mask_from_info)
 
     def _seeded(self, policy: Any) -> BatchedPolicy:
-        if not isinstance(policy, TurnTaker):
-            policy = TurnTaker(policy, lambda: self._game)
-        return super()._seeded(policy)
+        return super()._seeded(TurnTaker(policy, lambda: self._roster))
 
     def _spec(self) -> Any:
-        return FrozenDict(self._game.specs)
+        return FrozenDict(self._roster.specs)
 
     def _collect(self, loop: Loop) -> Any:
-        games, game = super()._collect(loop), self._game
+        games, roster = super()._collect(loop), self._roster
         if not games.terminals[games._stops - 1].all():
-            raise RuntimeError("MultiAgentWorker can collect only whole games")
-        self._first_id = max(self._first_id, self._origin.first_id)
+            raise RuntimeError(
+                "MultiAgentWorker collects whole games only. Call step_rollout until it is True."
+            )
+        self._next_id = max(self._next_id, self._origin.first_id)
+        moves = acts(games.observations[0])
         batches = {}
-        for team, numbers in game.teams.items():
-            parts = [
-                self._numbered(
-                    _part_of(games, number, game.specs[team], team in self._teams and game.names)
-                )
-                for number in numbers
-                if games.observations[0][:, number].any()
-            ]
+        for team, numbers in roster.teams.items():
+            parts = []
+            for number in numbers:
+                if len(rows := moves[:, number].nonzero()[0]):
+                    labels = {"agent": roster.names[number]} if team in self._teams else {}
+                    spec = roster.specs[team]
+                    parts.append(_part_of(games, number, rows, spec, labels, self._next_id))
+                    self._next_id += len(parts[-1])
             if parts:
                 batches[team] = join(parts)
         return FrozenDict(batches)
 
-    def _numbered(self, batch: TrajectoryBatch) -> TrajectoryBatch:
-        """Give each agent's episode an id of its own, in place of its game's."""
-        fields = batch._fields()
-        ids = self._first_id + np.arange(len(batch))
-        self._first_id += len(batch)
-        fields["episode_infos"] = {
-            **batch.episode_infos,
-            "game_id": fields["provenance"]["episode_id"],
-        }
-        fields["provenance"] = {**fields["provenance"], "episode_id": ids}
-        return TrajectoryBatch._trusted(batch.env_spec, **fields)
 
+def _part_of(
+    games: TrajectoryBatch,
+    agent: int,
+    rows: np.ndarray,
+    spec: EnvSpec,
+    labels: dict[str, Any],
+    first_id: int,
+) -> TrajectoryBatch:
+    """One agent's trajectories, from whole episodes of a Game.
 
-def _part_of(games: TrajectoryBatch, agent: int, spec: EnvSpec, names: Any) -> TrajectoryBatch:
-    """One agent's trajectories, from whole episodes of a Game. `names`, if given, label them."""
-    rows = games.observations[0][:, agent].nonzero()[0]
+    Args:
+        games: The Game's steps.
+        agent: Its number.
+        rows: Those of `games` in which it moved.
+        spec: Its spec.
+        labels: Further episode infos, the same for every trajectory.
+        first_id: The id of its first episode. Each has its own, and not that of its game.
+    """
     visits = games.env_infos["visits"][:, agent]
     visited = visits.nonzero()[0]
-    closes = visited[np.searchsorted(visited, rows)]
+    closes = visited[np.searchsorted(visited, rows)]  # where each move's outcome is
     step_types = visits[closes]
     lasts = (step_types > MID).nonzero()[0]
     firsts = np.concatenate([[0], lasts[:-1] + 1])
     step_types[firsts[step_types[firsts] == MID]] = FIRST
     owners = np.searchsorted(games._stops, rows[firsts], "right")
+    provenance = columns.take(games.provenance, owners)
 
-    # An agent's first info comes with the game's reset, or with the step before its first turn.
-    is_at_reset = rows[firsts] == games._starts[owners]
-    before = np.where(is_at_reset, games.n_steps + owners, rows[firsts] - 1)
-    all_infos = concatenate_infos(
-        [_own(games.env_infos, agent), _own(games.episode_infos, agent)],
-        [games.n_steps, len(games)],
-    )
-    episode_infos = _rows_of(all_infos, agent, before)
-    early = np.where(is_at_reset, 0, games.rewards[rows[firsts] - 1, agent])
-    if early.any():
+    # The step before an episode's first brings its info, unless the game's reset does.
+    before, at_reset = rows[firsts] - 1, rows[firsts] == games._starts[owners]
+    episode_infos = _pick(games.env_infos, games.episode_infos, agent, before, owners, at_reset)
+    if (early := np.where(at_reset, 0, games.rewards[before, agent])).any():
         episode_infos["reward_before_first_step"] = early
-    if names:
-        episode_infos["agent"] = stack_values([names[agent]] * len(firsts))
+    episode_infos["game_id"] = provenance["episode_id"]
+    episode_infos.update({key: stack_values([labels[key]] * len(firsts)) for key in labels})
 
-    # The policy is asked for its final infos as the game ends, so an earlier life has none.
-    is_last_life = np.append(owners[1:] != owners[:-1], True)
-    last_infos = concatenate_infos([_own(games.last_agent_infos, agent), {}], [len(games), 1])
-    actions = columns.take(games.actions[agent], rows)
-    rewards = games.rewards[closes, agent]
+    # The step after its last has the final observation and infos, unless the game ends there.
+    after = closes[lasts] + 1
+    at_end = after == games._stops[owners]
+    last_observations = columns.put(
+        columns.take(games.last_observations[1][agent], owners),
+        ~at_end,
+        columns.take(games.observations[1][agent], after[~at_end]),
+    )
+    final = games.agent_infos.get(FINAL, {})
+
+    actions, rewards = columns.take(games.actions[agent], rows), games.rewards[closes, agent]
     return TrajectoryBatch._trusted(
         spec,
         observations=columns.take(games.observations[1][agent], rows),
-        last_observations=_after(games, agent, closes[lasts], owners),
+        last_observations=last_observations,
         actions=actions,
         rewards=rewards,
-        env_infos=_rows_of(games.env_infos, agent, closes),
-        agent_infos=_rows_of(games.agent_infos, agent, rows),
+        env_infos=tidy_infos(columns.take(games.env_infos.get(agent, {}), closes)),
+        agent_infos=tidy_infos(columns.take(games.agent_infos.get(agent, {}), rows)),
         step_types=step_types,
         lengths=lasts + 1 - firsts,
         episode_infos=episode_infos,
-        last_agent_infos=_rows_of(last_infos, agent, np.where(is_last_life, owners, len(games))),
+        last_agent_infos=_pick(final, games.last_agent_infos, agent, after, owners, at_end),
         history=columns.zeros({"action": actions, "reward": rewards}, len(firsts)),
-        provenance=columns.take(games.provenance, owners),
+        provenance={**provenance, "episode_id": first_id + np.arange(len(firsts))},
     )
 
 
-def _after(games: TrajectoryBatch, agent: int, rows: np.ndarray, owners: np.ndarray) -> Any:
-    """The agent's observations after these rows, which are in the games `owners`."""
-    inside = (rows + 1 < games._stops[owners]).nonzero()[0]
-    return columns.put(
-        columns.take(games.last_observations[1][agent], owners),
-        inside,
-        columns.take(games.observations[1][agent], rows[inside] + 1),
-    )
-
-
-def _own(infos: dict[Any, Any], agent: int) -> dict[Any, Any]:
-    return {key: infos[key] for key in (agent, mask_key(agent)) if key in infos}
-
-
-def _rows_of(infos: dict[Any, Any], agent: int, rows: np.ndarray) -> dict[Any, Any]:
-    """The agent's infos in these rows, with masks only where they still say something."""
-    return tidy_infos(columns.take(infos.get(agent, {}), rows))
+def _pick(
+    by_step: dict[Any, Any],
+    by_game: dict[Any, Any],
+    agent: int,
+    rows: np.ndarray,
+    owners: np.ndarray,
+    is_by_game: np.ndarray,
+) -> dict[Any, Any]:
+    """For each episode, the agent's infos in a row of `by_step`, or else in its game's."""
+    indices = rows[~is_by_game], owners[is_by_game]
+    parts = [columns.take(own.get(agent, {}), at) for own, at in zip((by_step, by_game), indices)]
+    joined = concatenate_infos(parts, list(map(len, indices)))
+    return tidy_infos(columns.take(joined, is_by_game.argsort(kind="stable").argsort()))

@@ -1,16 +1,21 @@
 """The agents' policies as one policy for a Game."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns
-from trajkit.envs._game import BEGINS, Game, blank
-from trajkit.policies._batched import BatchedPolicy, batched, child_seeds, copy_policy
+from trajkit.envs._game import ACTS, BEGINS, ENDS, Roster, acts, blank
+from trajkit.policies._batched import BatchedPolicy, PolicyGroup, batched, child_seeds, copy_policy
 from trajkit.policies._per_agent import PerAgentPolicy
+from trajkit.policies._wrapper import Wrapper
+
+FINAL = "final"
+"""The agent info that has the final infos of the agents that have just left a game that goes on."""
 
 
 class TurnTaker:
@@ -18,154 +23,194 @@ class TurnTaker:
 
     Args:
         policy: A PerAgentPolicy, or one policy that every team gets a copy of.
-        get_game: Gives a Game like those in the lanes.
+        get_roster: Gives the Roster of the games now in the lanes.
     """
 
     _takes_live = True
 
-    def __init__(self, policy: Any, get_game: Callable[[], Game]) -> None:
-        self._policy = policy
-        self._get_game = get_game
-        self._game: Game | None = None
+    def __init__(self, policy: Any, get_roster: Callable[[], Roster]) -> None:
+        self.policy = policy
+        self._get_roster = get_roster
+        self._roster: Roster | None = None
         self._teams: dict[Any, _Team] = {}
         self._seed = 0
 
     def seed(self, seed: int) -> None:
-        self._seed, self._game = seed, None
+        self._seed, self._roster = seed, None
 
     def set_total_steps(self, steps: int) -> None:
-        for team in self._current_teams().values():
+        for team in self._current_teams():
             team.policy.set_total_steps(steps)
 
     def set_param_values(self, values: Any) -> None:
-        batched(self._policy).set_param_values(values)
+        batched(self.policy).set_param_values(values)
+        shares = dict.fromkeys(self._teams, values)
+        if isinstance(self.policy, PerAgentPolicy):
+            shares = self.policy._shares(values)
         for name, team in self._teams.items():
-            if team.is_copy:
-                own = values.get(name) if isinstance(self._policy, PerAgentPolicy) else values
-                if own is not None:
-                    team.policy.set_param_values(own)
+            if name in shares and team.has_copies:
+                team.policy.set_param_values(shares[name])
 
     def get_actions(self, observations: Columns, live: np.ndarray | None = None) -> tuple[Any, Any]:
         turns, seen = observations
         turns = turns if live is None else turns * live[:, None]
         actions: list[Columns] = []
-        infos: dict[int, Any] = {}
-        for team in self._current_teams().values():
-            own_actions, own_infos = team.act(turns, seen)
+        infos: dict[Any, Any] = {}
+        if (turns == ENDS).any() and (final := self._finish(turns, seen)):
+            infos[FINAL] = final
+        for team in self._current_teams():
+            own_actions, own_infos = team.act(team.rows(turns), seen)
             actions += team.by_agent(own_actions).values()
             infos.update(team.by_agent(own_infos) if own_infos else {})
         return tuple(actions), infos
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         for team in self._teams.values():
-            team.earned += rewards[:, team.numbers].T.ravel()
+            team.earned += team.rows(rewards)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> dict[int, Any]:
+        turns, seen = observations
+        return self._finish(turns * mask[:, None], seen)
+
+    def _finish(self, turns: np.ndarray, seen: tuple[Columns, ...]) -> dict[int, Any]:
         infos: dict[int, Any] = {}
-        for team in self._teams.values():
-            if own := team.finish(observations[1], mask):
+        for team in self._current_teams():
+            if own := team.finish(team.rows(turns), seen):
                 infos.update(team.by_agent(own))
         return infos
 
-    def _current_teams(self) -> dict[Any, "_Team"]:
-        game = self._get_game()
-        if game is not self._game:
-            self._game, self._teams = game, self._form_teams(game)
-            self._seed += 1
-        return self._teams
+    def _current_teams(self) -> list["_Team"]:
+        roster = self._get_roster()
+        if roster is not self._roster:
+            self._roster, self._teams = roster, self._form_teams(roster)
+        return list(self._teams.values())
 
-    def _form_teams(self, game: Game) -> dict[Any, "_Team"]:
-        policies: Mapping[Any, Any] = dict.fromkeys(game.teams, self._policy)
-        if isinstance(self._policy, PerAgentPolicy):
-            policies = self._policy.policies
-            if missing := [name for name in game.teams if name not in policies]:
+    def _form_teams(self, roster: Roster) -> dict[Any, "_Team"]:
+        policies = dict.fromkeys(roster.teams, self.policy)
+        if isinstance(self.policy, PerAgentPolicy):
+            policies = self.policy.policies
+            if missing := [name for name in roster.teams if name not in policies]:
                 raise ValueError(f"PerAgentPolicy has {list(policies)}, but none for {missing}")
         teams = {}
-        for name, seed in zip(game.teams, child_seeds(self._seed, len(game.teams))):
-            # Each needs its own, for its own state.
-            is_copy = sum(other is policies[name] for other in policies.values()) > 1
-            policy = batched(copy_policy(policies[name]) if is_copy else policies[name])
-            policy.seed(seed)
-            teams[name] = _Team(policy, is_copy, game.teams[name], game.specs[name].action_space)
+        self._seed, *seeds = child_seeds(self._seed, len(roster.teams) + 1)
+        for (name, numbers), seed in zip(roster.teams.items(), seeds):
+            # Teams that share a policy need a copy each, for their own state.
+            is_shared = sum(other is policies[name] for other in policies.values()) > 1
+            teams[name] = _Team(policies[name], is_shared, numbers, roster.specs[name].action_space)
+            teams[name].policy.seed(seed)
         return teams
 
 
 class _Team:
     """One policy, and a row for each of its agents in each lane: agent by agent, then by lane."""
 
-    def __init__(
-        self, policy: BatchedPolicy, is_copy: bool, numbers: list[int], action_space: Any
-    ) -> None:
-        self.policy = policy
-        self.is_copy = is_copy
-        self.numbers = numbers
-        self.earned = np.zeros(0)
+    def __init__(self, policy: Any, is_shared: bool, numbers: range, action_space: Any) -> None:
+        self.policy = batched(copy_policy(policy) if is_shared else policy)
+        self.has_copies = is_shared or isinstance(self.policy, PolicyGroup)
+        self.earned = np.zeros(0)  # since each row's last action
+        self._is_playing = np.zeros(0, bool)
+        self._actions: Columns = None
+        self._numbers = numbers
         self._blank = columns.map_leaves(lambda leaf: np.asarray(leaf)[None], blank(action_space))
+        self._must_warn = _hides_state(self.policy)
+
+    def rows(self, table: np.ndarray) -> np.ndarray:
+        """`[rows]` from `[lanes, agents]`."""
+        return table[:, self._numbers.start : self._numbers.stop].T.ravel()
+
+    def by_agent(self, rows: Columns) -> dict[int, Columns]:
+        """Each agent's `[lanes, ...]` from `[rows, ...]`."""
+        width = len(self.earned) // len(self._numbers)
+        return {
+            number: columns.take(rows, slice(index * width, (index + 1) * width))
+            for index, number in enumerate(self._numbers)
+        }
 
     def act(self, turns: np.ndarray, seen: tuple[Columns, ...]) -> tuple[Columns, dict[Any, Any]]:
-        turns = turns[:, self.numbers].T.ravel()
-        if len(self.earned) != len(turns):
-            self.earned = np.zeros(len(turns))
-            self._has_acted = np.zeros(len(turns), bool)
-            self._actions = columns.take(self._blank, np.zeros(len(turns), int))
-            self.policy.reset(~self._has_acted)
-        acting, beginning = turns > 0, turns == BEGINS
+        """Each row's latest action, which is new where a move is due, and the policy's infos."""
+        self._fit(len(turns))
+        acting = acts(turns)
         if not acting.any():
             return self._actions, {}
-        if beginning.any():
+        self._report(turns == ACTS)  # first, as it may disturb the rows that have not begun
+        if (beginning := turns == BEGINS).any():
             self.policy.reset(beginning)
-        self._report(acting & ~beginning)
         with self._only(acting):
             actions, infos = self.policy.get_actions(self._shown(seen, acting), acting)
-        if columns.describe(actions) != columns.describe(self._blank) or columns.n_rows(
-            actions
-        ) != len(turns):
+        expected, found = (columns.map_leaves(np.shape, each) for each in (self._actions, actions))
+        if found != expected:
             raise ValueError(
-                f"actions must conform to action_space: expected {len(turns)} rows of "
-                f"{columns.describe(self._blank)}, but got {columns.map_leaves(np.shape, actions)}"
+                f"actions must conform to action_space: expected shape {expected}, but got {found}"
             )
         self._actions = _merged(acting, actions, self._actions)
-        self._has_acted |= acting
+        self._is_playing |= acting
         self.earned[acting] = 0
         return self._actions, infos
 
-    def finish(self, seen: tuple[Columns, ...], lanes: np.ndarray) -> dict[Any, Any]:
-        """The policy's `final_info`, as the games in `lanes` end."""
-        ending = self._has_acted & np.tile(lanes, len(self.numbers))
-        self._has_acted &= ~ending
-        if not ending.any():
-            return {}
+    def finish(self, turns: np.ndarray, seen: tuple[Columns, ...]) -> dict[Any, Any]:
+        """The policy's `final_info`, if some rows' episodes have just ended."""
+        self._fit(len(turns))
+        ending = turns == ENDS
         self._report(ending)
-        if not self.policy.has("final_info"):
+        self._is_playing &= ~ending
+        if not (ending.any() and self.policy.has("final_info")):
             return {}
         return self.policy.final_info(self._shown(seen, ending), ending)
 
-    def by_agent(self, rows: Columns) -> dict[int, Columns]:
-        width = len(self.earned) // len(self.numbers)
-        return {
-            number: columns.take(rows, slice(index * width, (index + 1) * width))
-            for index, number in enumerate(self.numbers)
-        }
+    def _fit(self, n_rows: int) -> None:
+        if len(self.earned) != n_rows:
+            self.earned = np.zeros(n_rows)
+            self._is_playing = np.zeros(n_rows, bool)
+            self._actions = columns.take(self._blank, np.zeros(n_rows, int))
+            self.policy.reset(np.ones(n_rows, bool))
 
     def _shown(self, seen: tuple[Columns, ...], wanted: np.ndarray) -> Columns:
         """The observations. Other rows repeat a wanted one, as their own may allow no action."""
-        joined = columns.concatenate([seen[number] for number in self.numbers])
+        joined = columns.concatenate([seen[number] for number in self._numbers], "observations")
         return columns.take(joined, np.where(wanted, np.arange(len(wanted)), wanted.argmax()))
 
     def _report(self, rows: np.ndarray) -> None:
         """Tell the policy what came of the last actions in `rows`."""
-        if self.policy.has("observe") and rows.any():
+        if not (self.policy.has("observe") and rows.any()):
+            return
+        outcomes = columns.snapshot(self._actions), self.earned * rows
+        if isinstance(self.policy, PolicyGroup):  # a copy in each row, which may show no state
+            for row in rows.nonzero()[0]:
+                self.policy.members[row].observe(*columns.take(outcomes, slice(row, row + 1)))
+        else:
             with self._only(rows):
-                self.policy.observe(columns.snapshot(self._actions), self.earned * rows)
+                self.policy.observe(*outcomes)
 
     @contextlib.contextmanager
     def _only(self, rows: np.ndarray) -> Iterator[None]:
         """Undo what happens to the policy's state in the other rows."""
-        before = None if rows.all() else self.policy.get_state()
-        before = None if before is None else columns.snapshot(before)
+        before = None
+        if (self._is_playing & ~rows).any():
+            before = self.policy.get_state()
+            before = None if before is None else columns.snapshot(before)
+            if self._must_warn:
+                self._must_warn = False
+                warnings.warn(
+                    f"{self.policy.policy!r} has reset or observe, but no get_state and set_state, "
+                    "so any state that it keeps also advances for agents that wait for their turn. "
+                    "Add the two methods; get_state may return None.",
+                    stacklevel=1,
+                )
         yield
         if before is not None:
             self.policy.set_state(_merged(rows, self.policy.get_state(), before))
+
+
+def _hides_state(policy: BatchedPolicy) -> bool:
+    """Whether the policy may have state that advances in all rows at once, and cannot be undone."""
+    inner = policy
+    while isinstance(inner.policy, Wrapper):
+        inner = inner.policy._inner
+    if inner.has("get_state") and inner.has("set_state"):
+        return False
+    if isinstance(inner, PolicyGroup):  # only the copies that are to act are asked
+        return inner is not policy and inner.has("observe")
+    return inner.has("reset") or inner.has("observe")
 
 
 def _merged(rows: np.ndarray, new: Columns, old: Columns) -> Columns:

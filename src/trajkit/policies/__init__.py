@@ -20,6 +20,7 @@ actions. It needs no base class. It may also have:
 Row i is always lane i, idle or not. A policy with only `get_action` is copied for each lane.
 """
 
+from trajkit.policies._custom import PolicyWrapper
 from trajkit.policies._exploration import (
     EpsilonGreedy,
     GaussianNoise,
@@ -40,6 +41,7 @@ __all__ = [
     "NormalizeObservations",
     "OrnsteinUhlenbeckNoise",
     "PerAgentPolicy",
+    "PolicyWrapper",
     "RandomPolicy",
     "ScriptedPolicy",
 ]

@@ -1,0 +1,49 @@
+"""PolicyWrapper."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data._columns import Columns
+from trajkit.policies._wrapper import Wrapper
+
+
+class PolicyWrapper(Wrapper):
+    """A base for wrappers of your own. As it is, it behaves just like the policy in it.
+
+    Override `get_actions`, or any optional method of a policy, and call `super()` to reach the
+    wrapped one. If you change the observations, do so in `final_info` too.
+
+    Args:
+        policy: Any policy. It is not copied.
+    """
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # So that a replacement never takes over the state of another kind of wrapper.
+        cls._STATE = f"{cls.__name__}.state"
+
+    @property
+    def state(self) -> Columns | None:
+        """Yours to set: `[lanes, ...]` arrays, alone or in dicts and tuples.
+
+        A lane's rows become zeros when its episode starts. It is None at first, and again when all
+        lanes start at once. It is part of `get_state`, and so outlasts a change of policy.
+        """
+        return self._state
+
+    @state.setter
+    def state(self, state: Columns | None) -> None:
+        self._state = state
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, dict[Any, Any]]:
+        """The wrapped policy's `[lanes, ...]` actions and infos, which are yours to change.
+
+        Args:
+            observations: `[lanes, ...]`.
+            live: bool `[lanes]`, False where the action will not be used; or None. Take it and pass
+                it on, so that the wrapped policy may skip those lanes.
+        """
+        return self._inner.get_actions(observations, live)

@@ -1,14 +1,49 @@
-"""Small scripted PettingZoo games, and naive loops that play any game one agent at a time."""
+"""Small PettingZoo games, and ways to play any game: in a sampler, or in a naive loop."""
 
 import copy
 
 import numpy as np
+import pytest
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 
 from trajkit import StepType
+from trajkit.sampler import LocalSampler, MultiAgentWorker, WorkerFactory
 
 NAMES = ["ann", "bob", "cat"]
+
+
+def factory(n_workers=1, limit=None, seed=0, **worker_args):
+    return WorkerFactory(
+        seed=seed,
+        n_workers=n_workers,
+        max_episode_length=limit,
+        worker_class=MultiAgentWorker,
+        worker_args=worker_args,
+    )
+
+
+def play(policy, env, n_games=1, **arguments):
+    with LocalSampler(factory(**arguments), policy, env) as sampler:
+        return sampler.obtain_exact_trajectories(n_games, None)
+
+
+def classic(name):
+    pytest.importorskip("pygame")
+    return pytest.importorskip(f"pettingzoo.classic.{name}.{name}")
+
+
+def legal(observations):
+    mask = observations["action_mask"]
+    return (np.random.random(mask.shape) + mask).argmax(1)
+
+
+def ones(observations):
+    return np.ones(len(observations), int)
+
+
+def dice(observations):
+    return np.random.randint(3, size=len(observations))
 
 
 class _Spaces:

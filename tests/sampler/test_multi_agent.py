@@ -13,14 +13,25 @@ pytest.importorskip("pettingzoo")
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 import trajkit
-from tests.sampler.games import NAMES, Scripted, Tavern, play_parallel, play_turns
+from tests.sampler.games import (
+    NAMES,
+    Scripted,
+    Tavern,
+    classic,
+    dice,
+    factory,
+    legal,
+    ones,
+    play,
+    play_parallel,
+    play_turns,
+)
 from trajkit import StepType
 from trajkit.performance import EpisodeTracker
 from trajkit.policies import PerAgentPolicy, RandomPolicy
 from trajkit.replay import ReplayBuffer
 from trajkit.sampler import (
     LocalSampler,
-    MultiAgentWorker,
     MultiprocessingSampler,
     VecSampler,
     WorkerFactory,
@@ -28,39 +39,6 @@ from trajkit.sampler import (
 from trajkit.testing import assert_batches_equal
 
 FIRST, MID, TERMINAL, TIMEOUT = StepType
-
-
-def factory(n_workers=1, limit=None, seed=0, **worker_args):
-    return WorkerFactory(
-        seed=seed,
-        n_workers=n_workers,
-        max_episode_length=limit,
-        worker_class=MultiAgentWorker,
-        worker_args=worker_args,
-    )
-
-
-def play(policy, env, n_games=1, **arguments):
-    with LocalSampler(factory(**arguments), policy, env) as sampler:
-        return sampler.obtain_exact_trajectories(n_games, None)
-
-
-def classic(name):
-    pytest.importorskip("pygame")
-    return pytest.importorskip(f"pettingzoo.classic.{name}.{name}")
-
-
-def legal(observations):
-    mask = observations["action_mask"]
-    return (np.random.random(mask.shape) + mask).argmax(1)
-
-
-def ones(observations):
-    return np.ones(len(observations), int)
-
-
-def dice(observations):
-    return np.random.randint(3, size=len(observations))
 
 
 def row_of(columns, row):

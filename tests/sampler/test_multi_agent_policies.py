@@ -9,8 +9,7 @@ from gymnasium.spaces import Discrete
 
 pytest.importorskip("pettingzoo")
 
-from tests.sampler.games import NAMES, Scripted, Tavern
-from tests.sampler.test_multi_agent import classic, factory, ones, play
+from tests.sampler.games import NAMES, Scripted, Tavern, classic, factory, ones, play
 from trajkit.policies import (
     EpsilonGreedy,
     FixedPolicy,

@@ -135,6 +135,7 @@ def test_a_class_keeps_its_defaults_and_its_mode_is_executed(rollout, option, ac
     ("line", "phrase"),
     [
         ("Nowhere-v0", "Cannot make the env 'Nowhere-v0': Environment `Nowhere` doesn't exist"),
+        ("Pendulum-v0", "Please use `Pendulum-v1`"),
         ("absent:Env-v0", "No module named 'absent'"),
         ("Needy-v0 --workers 2", "Cannot make the env 'Needy-v0': TypeError"),
         ("CartPole-v1 --policy balance", "the form module:name"),
@@ -156,13 +157,13 @@ def test_a_class_keeps_its_defaults_and_its_mode_is_executed(rollout, option, ac
         ("CartPole-v1 --save ./log.csv", "different files"),
     ],
 )
-def test_bad_input_gives_one_line_and_leaves_no_file(rollout, monkeypatch, line, phrase):
+def test_bad_input_gives_one_line_and_leaves_no_file(rollout, monkeypatch, recwarn, line, phrase):
     needy = gymnasium.envs.registration.EnvSpec("Needy-v0", lambda required: None)
     monkeypatch.setitem(gymnasium.registry, needy.id, needy)
     status, table, errors = rollout(f"{line} --csv log.csv")
     assert (status, table, errors.count("\n")) == (2, "", 1)
     assert errors.startswith("trajkit rollout: ") and phrase in errors
-    assert not os.path.exists("log.csv")
+    assert not os.path.exists("log.csv") and not recwarn.list
 
 
 def test_a_later_failure_in_a_worker_shows_its_traceback(rollout):

@@ -9,6 +9,7 @@ import os
 import sys
 import sysconfig
 import traceback
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,8 @@ def run(args: argparse.Namespace) -> int:
         _check_writable(args.save)
         if args.csv is not None and Path(args.csv).resolve() == Path(args.save).resolve():
             raise ValueError("--csv and --save must name different files")
-    spec = spec_of(args.env_id)
+    with warnings.catch_warnings(record=True):  # they come again when the env is made for real
+        spec = spec_of(args.env_id)
     policy = RandomPolicy(spec) if args.policy is None else _load_policy(args.policy, spec)
     play = functools.partial(
         play_in_blocks,

@@ -1,5 +1,6 @@
 """Workers on their own, the factory, and how envs and work are handed out."""
 
+import copy
 import subprocess
 import sys
 import threading
@@ -184,6 +185,17 @@ def test_updates_do_not_pile_up(make_sampler):
         sampler.obtain_samples(0, 1, value(step), [[task, None] if step % 2 else [None, task]])
     slot = sampler._scheduler.slots[0]
     assert (len(slot.agents), len(slot.envs)) == (2, 3)
+
+
+def test_partial_parameters_all_reach_a_new_worker(make_sampler):
+    class Piecemeal(Constant):
+        def set_param_values(self, values):
+            vars(self).update(values)
+
+    sampler = make_sampler(Piecemeal(), Counting())
+    for update in (value(1), {"other": 1}, value(2), {"other": 2}):
+        sampler.obtain_samples(0, 1, update)
+    assert set(copy.deepcopy(sampler).obtain_samples(0, 1, None).actions.ravel()) == {2}
 
 
 def test_ctrl_c_loses_no_update(make_sampler):

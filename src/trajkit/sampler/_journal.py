@@ -20,9 +20,13 @@ class Update(NamedTuple):
 
 def agent_effects(update: Any) -> tuple[Any, ...]:
     parts = update.updates if isinstance(update, ForEachGroup) else [update]
-    return tuple(
-        [None if part is None else _REPLACES if is_policy(part) else "parameters" for part in parts]
-    )
+    return tuple(map(_agent_effect, parts))
+
+
+def _agent_effect(update: Any) -> Any:
+    if isinstance(update, dict) and not is_policy(update):
+        return "parameters", frozenset(update)  # a dict may hold only some of them
+    return None if update is None else _REPLACES if is_policy(update) else "parameters"
 
 
 def env_effects(update: Any) -> tuple[Any, ...]:

@@ -1,0 +1,132 @@
+"""Write docs/api.md from the docstrings of the public names: `python docs/make_api.py`."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+PACKAGES = [
+    "trajkit",
+    "trajkit.sampler",
+    "trajkit.policies",
+    "trajkit.envs",
+    "trajkit.spaces",
+    "trajkit.evaluation",
+    "trajkit.performance",
+    "trajkit.returns",
+    "trajkit.torch",
+    "trajkit.replay",
+    "trajkit.io",
+    "trajkit.testing",
+    "trajkit.testing.probes",
+    "trajkit.testing.strategies",
+]
+PAGE = Path(__file__).with_name("api.md")
+
+
+def public_names(package):
+    module = importlib.import_module(package)
+    return {name: getattr(module, name) for name in module.__all__}
+
+
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("trajkit")
+
+
+def members(cls):
+    """Each public method and property that trajkit gives the class, with the class that has it."""
+    found = {}
+    for owner in filter(is_ours, reversed(cls.__mro__)):
+        for name, value in vars(owner).items():
+            is_attribute = isinstance(value, property | functools.cached_property)
+            if not name.startswith("_") and (is_attribute or inspect.isroutine(value)):
+                found[name] = owner
+    return found
+
+
+def signature(value):
+    """As `(a, b=1)`, or "" for what is not called."""
+    if isinstance(value, type):
+        value = value.__init__
+    if not callable(value) or not is_ours(value):
+        return ""
+    found = inspect.signature(value)
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in found.parameters.values()
+        if parameter.name != "self"
+    ]
+    text = str(found.replace(parameters=parameters, return_annotation=found.empty))
+    return re.sub(r"<class '[\w.]*\.(\w+)'>|<[^<>]*>|floats\(.*?\)", lambda m: m[1] or "...", text)
+
+
+def prose(value):
+    """The docstring as Markdown, with its Args and the like as lists."""
+    lines, is_list = [], False
+    for line in (inspect.getdoc(value) or "").splitlines():
+        if line in ("Args:", "Attributes:", "Returns:", "Raises:"):
+            lines += [f"*{line[:-1]}*", ""]
+            is_list = line != "Returns:"
+        elif is_list and (entry := re.match(r"    ([\w*]+): (.*)", line)):
+            lines.append(f"- `{entry[1]}`: {entry[2]}")
+        elif lines[-2:-1] == ["*Returns*"] or (is_list and line.startswith("     ")):
+            lines.append(f"  {line.strip()}")
+        elif "PYTEST" not in line:
+            lines.append(line)
+    return "\n".join(lines).strip()
+
+
+def section(name, value, listed):
+    if not callable(value):
+        return [f"### `{name}`", f"`{value!r}`"]
+    parts = [f"### `{name}`", f"`{name}{signature(value)}`", prose(value)]
+    if isinstance(value, type):
+        own = members(value)
+        bases = [base for base in value.__mro__[1:] if base in listed]
+        if bases:
+            parts.append(f"It also has all that `{bases[0].__name__}` has.")
+        for member, owner in own.items():
+            if not any(member in members(base) for base in bases) or (
+                owner is value and vars(owner)[member].__doc__
+            ):
+                attribute = getattr(value, member)
+                text = prose(attribute).replace("\n", "\n  ").replace("\n  \n", "\n\n")
+                parts.append(f"- `{member}{signature(attribute)}`{': ' * bool(text)}{text}")
+    return parts
+
+
+def page():
+    packages = {package: public_names(package) for package in PACKAGES}
+    listed = [value for names in packages.values() for value in names.values() if callable(value)]
+    links = [f"[`{package}`](#{package.replace('.', '')})" for package in PACKAGES]
+    parts = [
+        "# API reference",
+        "Written by `make_api.py`, from the docstrings.",
+        " ·\n".join(links),
+    ]
+    for package, names in packages.items():
+        parts += [f"## {package}", prose(importlib.import_module(package))]
+        for name, value in names.items():
+            if package == "trajkit" or name not in packages["trajkit"]:
+                parts += section(name, value, listed)
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def surface():
+    """A line for each public name, field, method and property, with its signature."""
+    for package in PACKAGES:
+        for name, value in public_names(package).items():
+            yield f"{package}.{name}{signature(value)}"
+            if isinstance(value, type) and (
+                package == "trajkit" or name not in public_names("trajkit")
+            ):
+                for member in members(value):
+                    yield f"{package}.{name}.{member}{signature(getattr(value, member))}"
+                if dataclasses.is_dataclass(value):
+                    yield from (f"{package}.{name}.{f.name}" for f in dataclasses.fields(value))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,6 +1,7 @@
 """The main function of a worker's process."""
 
 import contextlib
+import ctypes
 import fcntl
 import os
 import pickle
@@ -16,6 +17,7 @@ from trajkit.sampler._host import Host
 from trajkit.sampler._pickling import dump_reply
 
 _SECONDS_BETWEEN_REPORTS = 0.1
+_BYTES_WORTH_RETURNING = 2**24
 
 
 def main(socket_fd: int, lifeline_fd: int, worker_number: int) -> None:
@@ -31,19 +33,28 @@ def main(socket_fd: int, lifeline_fd: int, worker_number: int) -> None:
             last_report = time.monotonic()
             channel.finish(channel.send(connection, pickle.dumps(steps), []))
 
-    def answer(data: memoryview, buffers: list[Any]) -> None:
+    def answer(data: memoryview, buffers: list[Any]) -> int:
         surroundings, order, wants_reports = pickle.loads(data, buffers=buffers)
         if surroundings is not None:
             surroundings.install()
         reply = host.execute(order, report if wants_reports else None)
         sys.stdout.flush()
-        channel.finish(channel.send(connection, *dump_reply(reply, worker_number)))
+        pickled, arrays = dump_reply(reply, worker_number)
+        channel.finish(channel.send(connection, pickled, arrays))
+        return sum(map(len, arrays))
 
     host = Host()
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            answer(*channel.finish(channel.receive(connection)))
+            if answer(*channel.finish(channel.receive(connection))) > _BYTES_WORTH_RETURNING:
+                _return_free_memory()
     host.close()
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what a large batch took, just when the parent needs as much again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _die_with_parent(lifeline: int) -> None:

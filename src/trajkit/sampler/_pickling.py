@@ -9,6 +9,7 @@ import types
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from trajkit.sampler._host import Reply
 from trajkit.sampler._tensors import TensorPacker
@@ -48,12 +49,23 @@ class _Pickler(cloudpickle.Pickler):
     tensors: TensorPacker
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray or _is_importable(value):
+            return NotImplemented
         torch = sys.modules.get("torch")
         if isinstance(value, getattr(torch, "Tensor", ())):
             return self.tensors.reduce(torch, value)
         if isinstance(value, getattr(torch, "device", ())):
             return type(value), ("cpu",)
         return super().reducer_override(value)
+
+
+def _is_importable(value: Any) -> bool:
+    """A quick yes for the classes and functions in every message. cloudpickle is slow to say it."""
+    return (
+        type(value) in (type, types.FunctionType)
+        and str(value.__module__).startswith(("trajkit.", "numpy."))
+        and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+    )
 
 
 class Pickled:

@@ -23,6 +23,8 @@ _THREAD_SETTINGS = (
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
+# Room for a typical message, so that its sender need not wait for its reader.
+_SOCKET_BYTES = 2**20
 _alive: "weakref.WeakSet[Process]" = weakref.WeakSet()
 
 
@@ -38,6 +40,9 @@ class Process:
         self.surroundings: Any = None
         self.connection, theirs = socket.socketpair()
         self.connection.setblocking(False)
+        for end in self.connection, theirs:
+            with contextlib.suppress(OSError):  # the system may allow less
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         read_end, write_end = os.pipe()
         self._lifeline = open(write_end, "wb", buffering=0)  # noqa: SIM115 - held for its life
         _alive.add(self)

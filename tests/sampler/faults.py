@@ -192,3 +192,14 @@ def wait_until(condition, seconds=60):
 def assert_all_end(pids):
     assert pids
     wait_until(lambda: not any(map(is_running, pids)), 30)
+
+
+def output_of(program):
+    """What a program that ends well prints. Workers share its pipes, so they have ended too."""
+    output, errors = program.communicate(timeout=60)
+    assert (program.returncode, errors) == (0, "")
+    return output
+
+
+def descendants(program):
+    return {child.pid for child in psutil.Process(program.pid).children(recursive=True)}

@@ -1,65 +1,12 @@
 """MultiprocessingSampler in whole programs: how they start, are interrupted and end."""
 
 import os
-import shutil
 import signal
-import subprocess
 import sys
-import textwrap
-from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.sampler.faults import assert_all_end, marks, wait_until
-
-PREAMBLE = """
-import os, signal, sys, time
-from pathlib import Path
-from tests.sampler.faults import *
-from trajkit.sampler import *
-
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
-here = Path.cwd()
-"""
-
-
-@pytest.fixture
-def launch(tmp_path):
-    """Starts a script, which has no main guard, as the leader of a process group."""
-    programs = []
-
-    def launch(code, *prefix):
-        (tmp_path / "script.py").write_text(PREAMBLE + textwrap.dedent(code))
-        paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-        programs.append(
-            subprocess.Popen(
-                [*prefix, sys.executable, "-u", "script.py"],
-                cwd=tmp_path,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
-                start_new_session=True,
-            )
-        )
-        return programs[-1]
-
-    yield launch
-    for program in programs:
-        with program:
-            program.kill()
-
-
-def output_of(program):
-    """What a program that ends well prints. Workers share its pipes, so they have ended too."""
-    output, errors = program.communicate(timeout=60)
-    assert (program.returncode, errors) == (0, "")
-    return output
-
-
-def descendants(program):
-    return {child.pid for child in psutil.Process(program.pid).children(recursive=True)}
+from tests.sampler.faults import assert_all_end, descendants, marks, output_of, wait_until
 
 
 def test_a_script_needs_no_main_guard_and_no_close(launch, tmp_path):
@@ -169,12 +116,7 @@ def test_a_fork_that_exits_leaves_the_workers_alone(launch):
     assert output_of(program) == "True\n"
 
 
-def test_a_full_dev_shm_breaks_nothing(launch):
-    # The mount exists only in the script's own namespace.
-    mount = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$@"'
-    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
-        pytest.skip("needs a mount namespace")
+def test_a_full_dev_shm_breaks_nothing(launch, with_tiny_shm):
     code = """
         import shutil
         Path("/dev/shm/filler").write_bytes(bytes(os.sysconf("SC_PAGE_SIZE")))
@@ -183,4 +125,4 @@ def test_a_full_dev_shm_breaks_nothing(launch):
             batch = sampler.obtain_samples(0, 10, {"value": 1.0, "ballast": np.ones(1_000_000)})
         assert_true_episodes(batch, 2, action=1.0)
     """
-    assert output_of(launch(code, *prefix)) == "0\n"
+    assert output_of(launch(code, *with_tiny_shm)) == "0\n"

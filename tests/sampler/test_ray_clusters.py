@@ -1,5 +1,6 @@
 """RaySampler where Ray itself comes and goes: its own local Ray, and nodes that are lost."""
 
+import contextlib
 import os
 import pickle
 import random
@@ -14,6 +15,7 @@ from tests.sampler.faults import (
     arm,
     assert_all_end,
     assert_true_episodes,
+    descendants,
     factory,
     marks,
     pids_in,
@@ -74,6 +76,40 @@ def test_its_own_ray_ends_with_the_last_sampler_and_batches_stay(ray, monkeypatc
     for mapping in psutil.Process().memory_maps(grouped=False):
         start, stop = (int(bound, 16) for bound in mapping.addr.split("-"))
         assert not (start <= address < stop and "plasma" in mapping.path)
+
+
+def test_its_own_ray_does_not_outlive_a_killed_parent(ray, launch, tmp_path):
+    program = launch("""
+        sampler = RaySampler(factory(2), Constant(), Faulty(here))
+        arm(here, "spawn")
+        sampler.obtain_exact_trajectories(1, None)
+        for path in here.glob("struck.*"):
+            path.unlink()
+        (here / "spawned").touch()
+        arm(here, "hang")
+        sampler.obtain_exact_trajectories(1, None)
+    """)
+    wait_until(lambda: (tmp_path / "spawned").exists() and marks(tmp_path, "struck"))
+    started = descendants(program)
+    assert marks(tmp_path, "struck") < started
+    # Ray's two agents spend a minute trying to report the death to its head, which is gone too.
+    agents = [each for each in map(psutil.Process, started) if "Agent" in each.name()]
+    program.kill()
+    assert_all_end(started - {agent.pid for agent in agents})
+    for agent in agents:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            agent.kill()
+
+
+def test_its_own_ray_needs_no_close_and_no_dev_shm(ray, launch, tmp_path, with_tiny_shm):
+    code = """
+        sampler = RaySampler(factory(), lambda rows: rows[:, :1] * 0 + 1, Faulty(here, 100_000))
+        assert_true_episodes(sampler.obtain_samples(0, 1, None), 1, action=1.0)
+    """
+    program = launch(code, *with_tiny_shm)
+    errors = program.communicate(timeout=100)[1]
+    assert program.returncode == 0 and "Traceback" not in errors, errors
+    assert_all_end(marks(tmp_path, "closed"))
 
 
 def test_a_sampler_that_fails_to_start_stops_its_own_ray(ray):

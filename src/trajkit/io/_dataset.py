@@ -11,6 +11,7 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
+from trajkit.data._arguments import refuse_agents
 from trajkit.data._spec import EnvSpec, check_count, common_spec
 from trajkit.data._time_step import TimeStepBatch
 from trajkit.data._trajectory_batch import TrajectoryBatch
@@ -83,6 +84,7 @@ class Dataset:
         if self._mode != "a":
             raise ValueError(f'{self._path} is open for reading. Use Dataset(path, "a") to append.')
         if not isinstance(batch, TrajectoryBatch):
+            refuse_agents(batch, "Append each agent's batch to a dataset of its own.")
             raise TypeError(f"Expected a TrajectoryBatch, but got a {type(batch).__name__}")
         with container.appending(self._path) as file:
             with container.parsing(self._path):

@@ -1,9 +1,9 @@
 """save and load."""
 
 import os
-from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+from trajkit.data._arguments import refuse_agents
 from trajkit.data._time_step import TimeStepBatch
 from trajkit.data._trajectory_batch import TrajectoryBatch
 from trajkit.io import _container as container
@@ -16,7 +16,6 @@ from trajkit.io._records import Record, read_tree, stored_arrays
 _HINTS: tuple[tuple[Any, str], ...] = (
     (str | os.PathLike, " The order is save(batch, path)."),
     (list | tuple, " Join batches with concatenate, or append them to a Dataset."),
-    (Mapping, " Save each agent's batch to a file of its own."),
     (Dataset, " A dataset is a file already: copy that."),
 )
 
@@ -33,6 +32,7 @@ def save(batch: Any, path: Path) -> None:
     from trajkit.io._replay import ReplayBuffer, buffer_record
 
     if not isinstance(batch, ReplayBuffer):
+        refuse_agents(batch, "Save each agent's batch to a file of its own.")
         hint = next((hint for kinds, hint in _HINTS if isinstance(batch, kinds)), "")
         raise TypeError(
             "Expected a TrajectoryBatch, a TimeStepBatch or a replay buffer, but got a "

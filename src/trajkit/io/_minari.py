@@ -6,7 +6,7 @@ import os
 import shutil
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import numpy as np
 from trajkit._extras import require
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
+from trajkit.data._arguments import refuse_agents
 from trajkit.data._columns import Columns
 from trajkit.data._history import starts_mid_episode
 from trajkit.data._spec import EnvSpec, common_spec, kind_of
@@ -243,7 +244,9 @@ class _Episodes:
     def __init__(self, batches: Any) -> None:
         if isinstance(batches, Dataset):
             batches = batches.batches()
-        elif isinstance(batches, TrajectoryBatch | str) or not isinstance(batches, Iterable):
+        elif isinstance(batches, TrajectoryBatch | Mapping | str) or not isinstance(
+            batches, Iterable
+        ):
             batches = [batches]
         self._episodes = join_fragments(map(self._check, batches))
         first = next(self._episodes, None)
@@ -273,6 +276,7 @@ class _Episodes:
     @staticmethod
     def _check(batch: Any) -> TrajectoryBatch:
         if not isinstance(batch, TrajectoryBatch):
+            refuse_agents(batch, "Write each agent's batches to a dataset of their own.")
             raise TypeError(
                 "Expected a TrajectoryBatch, a Dataset or an iterable of TrajectoryBatches, but "
                 f"got a {type(batch).__name__}"

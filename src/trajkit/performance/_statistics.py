@@ -111,13 +111,6 @@ class EpisodeStatistics:
 _ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:]]
 
 
-def check_discount(discount: Any) -> float:
-    value = discount.item() if getattr(discount, "ndim", None) == 0 else discount
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"discount must be a number from 0 to 1, but got {discount!r}")
-    return float(value)
-
-
 def check_name_map(name_map: Any) -> Mapping[Any, str]:
     if name_map is None:
         return {}

@@ -1,6 +1,5 @@
 """ReplayBuffer. Stored pickles name this module, so the class stays here."""
 
-import numbers
 import threading
 import warnings
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ import numpy as np
 
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
+from trajkit.data._arguments import check_fraction, refuse_agents
 from trajkit.data._spec import check_count, same_spaces
 from trajkit.data._validation import check_spec
 from trajkit.replay import _format, _runs
@@ -116,6 +116,7 @@ class ReplayBuffer:
         """
         if not isinstance(batch, TrajectoryBatch):
             if not isinstance(batch, TimeStepBatch):
+                refuse_agents(batch, "Add each agent's batch on its own, as in add(batch[name]).")
                 raise TypeError(
                     f"Expected a TrajectoryBatch or a TimeStepBatch, but got {type(batch).__name__}"
                 )
@@ -292,13 +293,6 @@ class ReplayBuffer:
         _format.check_header(pickled["state"])
         self._restore(pickled["env_spec"], pickled["state"])
         vars(self).update(pickled["attributes"])
-
-
-def check_fraction(name: str, value: Any) -> float:
-    """`value` as a float, or ValueError if it is not a number from 0 to 1."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise ValueError(f"{name} must be a number from 0 to 1, but got {value!r}")
-    return float(value)
 
 
 def _check_keys(name: str, keys: Any) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
+from trajkit.data._arguments import check_fraction
 from trajkit.data._spec import check_count
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
@@ -23,7 +24,7 @@ def discount_cumsum(x: Any, discount: Any, lengths: Any = None) -> Any:
     if not array.ndim:
         raise ValueError(f"x must have shape [S, ...], but got the number {x!r}")
     edges = np.array([0, len(array)]) if lengths is None else inputs.edges_of(lengths, len(array))
-    discounts = inputs.check_fraction("discount", discount, array.shape[1:])
+    discounts = inputs.check_discounts(discount, array.shape[1:])
     terms = inputs.as_columns(array)
     sums = np.empty(terms.shape, terms.dtype)
     tails = inputs.as_columns(np.zeros((len(edges) - 1, len(discounts))))
@@ -74,7 +75,7 @@ def gae(
     """
     runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
     column = runs.per_step("values", values)
-    (decay,) = inputs.check_fraction("gae_lambda", gae_lambda)
+    decay = check_fraction("gae_lambda", gae_lambda)
     advantages, returns = runs.output(column.dtype), runs.output(column.dtype)
     scans.gae(*runs.common, column, decay, advantages, returns)
     return runs.result(advantages, values), runs.result(returns, values)
@@ -133,7 +134,7 @@ def vtrace(
     """
     runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
     column = runs.per_step("values", values)
-    (decay,) = inputs.check_fraction("trace_lambda", trace_lambda)
+    decay = check_fraction("trace_lambda", trace_lambda)
     limits = np.array([max_rho, max_c, max_advantage_rho], np.float64)
     if not (limits > 0).all():
         raise ValueError(f"max_rho, max_c and max_advantage_rho must be positive, but got {limits}")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._arguments import refuse_agents
 from trajkit.data._step_type import TERMINAL
 
 
@@ -22,12 +23,12 @@ def as_columns(array: np.ndarray) -> np.ndarray:
     return columns.freeze(np.ascontiguousarray(array).reshape(len(array), array[:1].size))
 
 
-def check_fraction(name: str, value: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
+def check_discounts(value: Any, shape: tuple[int, ...]) -> np.ndarray:
     """A number from 0 to 1, or one for each element of `shape`, as flat float64."""
-    array = as_floats(name, value)
+    array = as_floats("discount", value)
     if array.shape not in ((), shape) or not ((array >= 0) & (array <= 1)).all():
         each = f", or an array of shape {shape} of them" if shape else ""
-        raise ValueError(f"{name} must be a number from 0 to 1{each}, but got {value!r:.80}")
+        raise ValueError(f"discount must be a number from 0 to 1{each}, but got {value!r:.80}")
     return np.full(shape, array, np.float64).reshape(-1)
 
 
@@ -66,6 +67,7 @@ class Runs:
         self, batch: Any, rewards: Any, last_values: Any, discount: Any, episodic: bool
     ) -> None:
         if not hasattr(batch, "lengths") or np.ndim(batch.step_types) != 1:
+            refuse_agents(batch, "Give each agent's batch on its own.")
             raise TypeError(
                 f"Expected a TrajectoryBatch, but got {batch!r:.80}. Compute returns before "
                 "padding or shuffling, and pass them on as in batch.to_padded(returns=returns)."
@@ -90,7 +92,7 @@ class Runs:
         elif batch.provenance is not None:
             self._order, edges, lasts = _along_lanes(batch.provenance, edges, endings)
             tails = tails[lasts]
-        discounts = check_fraction("discount", discount, self.shape[1:])
+        discounts = check_discounts(discount, self.shape[1:])
         self.common = edges, self._laid_out(rewards), as_columns(tails), discounts
 
     def per_step(self, name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:

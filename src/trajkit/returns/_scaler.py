@@ -26,7 +26,7 @@ class RewardScaler:
     """
 
     def __init__(self, discount: Any, *, clip: float | None = 10.0, epsilon: float = 1e-8) -> None:
-        inputs.check_fraction("discount", discount, np.shape(discount)[:1])
+        inputs.check_discounts(discount, np.shape(discount)[:1])
         if not (epsilon > 0 and (clip is None or clip > 0)):
             raise ValueError(f"clip and epsilon must be positive, but got {clip} and {epsilon}")
         self._discount, self._clip, self._epsilon = columns.snapshot(discount), clip, epsilon

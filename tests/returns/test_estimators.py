@@ -164,6 +164,19 @@ def test_a_return_that_is_not_episodic_runs_on_in_its_lane():
     assert returns.tolist() == [4, 110, 6]
 
 
+def test_a_return_never_runs_into_a_teammate_s_episode():
+    pytest.importorskip("pettingzoo")
+    from tests.sampler import games
+
+    team = {"both": ["player_1", "player_2"]}
+    batch = games.play(games.legal, games.classic("tictactoe").env, 3, n_envs=2, teams=team)["both"]
+    found = discounted_returns(batch, 1, rewards=np.ones(batch.n_steps), episodic=False)
+    seats = np.repeat([batch.episode_infos["agent"], batch.provenance["lane"]], batch.lengths, 1).T
+    seats = seats.tolist()
+    assert len(np.unique(seats, axis=0)) == 4
+    assert found.tolist() == [seats[row:].count(seat) for row, seat in enumerate(seats)]
+
+
 @every_estimator
 def test_the_value_after_terminal_may_be_nan(estimate):
     batch = make_trajectory_batch([2, 3])

@@ -9,8 +9,8 @@ The estimators share these rules.
   A wrong shape raises ValueError: nothing is broadcast.
 - `rewards=` stands in for `batch.rewards`: scaled, shaped or intrinsic ones.
 - `episodic=False` ignores endings, as intrinsic returns do. The return runs on into the episode
-  that follows in the same lane of `batch.provenance`, in batch order. Where there is none, the last
-  value is bootstrapped from, after TERMINAL too.
+  that follows in the same lane of `batch.provenance`, in batch order; in a team's batch, into that
+  of the same agent. Where there is none, the last value is bootstrapped from, after TERMINAL too.
 - Arrays give arrays. If any input is a torch tensor the results are too, on its device and with no
   gradient. They have the float dtype of the values, or else of the rewards; sums are float64.
 """

@@ -90,7 +90,7 @@ class Runs:
         if episodic:
             tails[endings == TERMINAL] = 0
         elif batch.provenance is not None:
-            self._order, edges, lasts = _along_lanes(batch.provenance, edges, endings)
+            self._order, edges, lasts = _along_lanes(batch, edges, endings)
             tails = tails[lasts]
         discounts = check_discounts(discount, self.shape[1:])
         self.common = edges, self._laid_out(rewards), as_columns(tails), discounts
@@ -126,10 +126,16 @@ def _shaped(name: str, value: Any, shape: tuple[int, ...], unit: str) -> np.ndar
 
 
 def _along_lanes(
-    provenance: dict[str, Any], edges: np.ndarray, endings: np.ndarray
+    batch: Any, edges: np.ndarray, endings: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows lane by lane, the edges of their unbroken runs, and each run's last trajectory."""
+    provenance, infos = batch.provenance, batch.episode_infos
     lanes = columns.as_array(provenance["lane"])
+    if "game_id" in infos and hasattr(infos.get("agent"), "shape"):
+        # A team's agents play in one lane at the same time, so each gets a lane of its own here.
+        seats: dict[tuple[int, str], int] = {}
+        pairs = zip(lanes.tolist(), map(repr, infos["agent"]))
+        lanes = np.array([seats.setdefault(pair, len(seats)) for pair in pairs])
     order = np.argsort(lanes, kind="stable")
     at_reset = columns.as_array(provenance["start_step"])[order] == 0
     runs_on = (np.diff(lanes[order]) == 0) & (endings[order[:-1]] >= TERMINAL) & at_reset[1:]

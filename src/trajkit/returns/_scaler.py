@@ -48,8 +48,8 @@ class RewardScaler:
         """Add a batch to the statistics. `rewards` stands in for `batch.rewards`.
 
         The sum goes on from the previous fragment of the same episode, which `batch.provenance`
-        identifies. Any other trajectory starts from 0. Raises ValueError, and changes nothing, if
-        a reward is not finite.
+        identifies, so give it one sampler's batches, in order. Any other trajectory starts from 0.
+        Raises ValueError, and changes nothing, if a reward is not finite.
         """
         runs = inputs.Runs(batch, rewards, None, self._discount, episodic=True)
         edges, terms, _, discounts = runs.common

@@ -75,6 +75,22 @@ def test_a_dataset_s_fragments_count_as_episodes_and_findings_use_its_indices(in
     assert lines[-2:] == ["check 1 found", "observations is NaN at trajectory 1, step 1"]
 
 
+def test_samplers_that_append_by_turns_lose_no_episode(inspect, path):
+    """Both use lane 0 and episode id 0. Only their observations tell them apart."""
+    first, second = (
+        make_trajectory_batch([6], rewards=reward, lanes=0, seed=reward).chunk(2)
+        for reward in (1, 3)
+    )
+    dataset = Dataset(path, "a")
+    for pair in zip(first, second):
+        for fragment in pair:
+            dataset.append(fragment)
+    dataset.append(first[1:])  # an episode without its start
+    lines = inspect()[1]
+    assert "whole episodes 2 (steps in partial ones, left out: 4)" in lines
+    assert "return mean 12 std 6 min 6 median 12 max 18" in lines
+
+
 def test_time_steps(inspect):
     status, lines = inspect(
         TimeStepBatch.from_trajectory_batch(with_nan(make_trajectory_batch(), 3))

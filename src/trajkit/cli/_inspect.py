@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +12,8 @@ from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.data._history import starts_mid_episode
 from trajkit.io import Dataset, load
+from trajkit.io._episodes import OpenEpisodes
 from trajkit.io._files import map_buffer_state, verify
-from trajkit.performance import EpisodeTracker
 
 _BLOCK = 4096
 _FIGURES = ("mean", "std", "min", "median", "max")
@@ -70,7 +69,8 @@ class _Summary:
         self._trajectories = 0
         self._step_types = np.zeros(len(StepType), np.int64)
         self._columns: dict[tuple[str, str], int] = {}
-        self._tracker = EpisodeTracker(1.0)
+        # An EpisodeTracker follows one sampler, and several may have appended to a dataset.
+        self._open = OpenEpisodes[tuple[np.ndarray, int]]()  # each one's return and length so far
         self._rewards: list[np.ndarray] = []  # of steps that are in no trajectory
         self._returns: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
@@ -95,11 +95,7 @@ class _Summary:
         self._step_types += np.bincount(batch.step_types, minlength=len(StepType))
         for finding in batch.check():
             self._note(finding._replace(trajectory=finding.trajectory + self._trajectories))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the steps outside whole episodes are reported below
-            episodes = self._tracker.update(_with_provenance(batch, self._trajectories))
-        self._returns.append(episodes.returns)
-        self._lengths.append(episodes.lengths)
+        self._add_episodes(batch)
         self._trajectories += len(batch)
 
     def rows(self) -> Rows:
@@ -123,6 +119,23 @@ class _Summary:
         yield from (("", finding) for finding in self._findings)
         if self.n_findings > _FINDINGS_SHOWN:
             yield "", f"and {self.n_findings - _FINDINGS_SHOWN} more"
+
+    def _add_episodes(self, batch: TrajectoryBatch) -> None:
+        """Note the return and the length of each whole episode that ends in `batch`."""
+        returns = np.add.reduceat(batch.rewards, batch._starts, dtype=np.float64)
+        lengths = batch.lengths.astype(np.int64)
+        has_start = ~starts_mid_episode(batch)
+        ends = batch.step_types[batch._stops - 1] >= StepType.TERMINAL
+        if batch.provenance is not None:
+            for index in np.flatnonzero(~(has_start & ends)).tolist():
+                if not has_start[index] and (earlier := self._open.claim(batch, index)):
+                    returns[index] += earlier[0]
+                    lengths[index] += earlier[1]
+                    has_start[index] = True
+                if has_start[index] and not ends[index]:
+                    self._open.leave(batch, index, (returns[index].copy(), lengths[index]))
+        self._returns.append(returns[has_start & ends])
+        self._lengths.append(lengths[has_start & ends])
 
     def _episode_rows(self, steps: int) -> Rows:
         returns, lengths = np.concatenate(self._returns), np.concatenate(self._lengths)
@@ -154,21 +167,6 @@ def _as_trajectories(steps: TimeStepBatch) -> TrajectoryBatch:
     last = fields.pop("next_observations")
     lengths = np.ones(len(steps), np.int64)
     return TrajectoryBatch(steps.env_spec, last_observations=last, lengths=lengths, **fields)
-
-
-def _with_provenance(batch: TrajectoryBatch, first: int) -> TrajectoryBatch:
-    """Where there is none, each trajectory is of an episode of its own."""
-    if batch.provenance is not None:
-        return batch
-    unknown = np.full(len(batch), -1)
-    return batch.replace(
-        provenance={
-            "episode_id": unknown - first - np.arange(len(batch)),
-            "start_step": starts_mid_episode(batch).astype(np.int64),
-            "lane": unknown,
-            "policy_version": unknown,
-        }
-    )
 
 
 def _spec_rows(env_spec: EnvSpec | None) -> Rows:

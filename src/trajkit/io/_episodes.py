@@ -1,50 +1,75 @@
 """Joining fragments into episodes."""
 
 from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
 from trajkit.data._step_type import TERMINAL
 from trajkit.data._trajectory_batch import STEP_FIELDS, TrajectoryBatch
+
+T = TypeVar("T")
+
+
+class OpenEpisodes(Generic[T]):
+    """A value for each episode that has stopped at a cut, until a fragment continues it.
+
+    A fragment continues another only where episode id and step continue and its first observation
+    is the other's last. Lanes play no part: a file may hold several runs, which repeat ids too.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: dict[tuple[int, int], list[tuple[Columns, T]]] = {}
+
+    def leave(self, batch: TrajectoryBatch, index: int, value: T) -> None:
+        """Keep `value` for whatever continues trajectory `index` of a batch with provenance."""
+        episode, step = _start(batch, index)
+        # A copy, since a view would keep all of `batch` alive.
+        last = columns.take(batch.last_observations, np.array([index]))
+        place = episode, step + int(batch.lengths[index])
+        self._waiting.setdefault(place, []).append((last, value))
+
+    def claim(self, batch: TrajectoryBatch, index: int) -> T | None:
+        """Take the value of what trajectory `index` continues, or None if it continues nothing."""
+        place = _start(batch, index)
+        candidates = self._waiting.get(place, [])
+        for position, (last, value) in enumerate(candidates):
+            if columns.equal(last, columns.take(batch.observations, batch._starts[[index]])):
+                del candidates[position]
+                if not candidates:
+                    del self._waiting[place]
+                return value
+        return None
+
+    def __iter__(self) -> Iterator[T]:
+        return (value for candidates in self._waiting.values() for _, value in candidates)
+
+
+def _start(batch: TrajectoryBatch, index: int) -> tuple[int, int]:
+    assert batch.provenance is not None
+    return int(batch.provenance["episode_id"][index]), int(batch.provenance["start_step"][index])
 
 
 def join_fragments(batches: Iterable[TrajectoryBatch]) -> Iterator[TrajectoryBatch]:
     """The longest runs that can be made, as one-trajectory batches, in the order that they end.
 
-    A fragment continues another only where episode id and step continue and its first observation
-    is the other's last, since two runs can repeat ids. Those that never end come last.
+    Those that never end come last.
     """
-    waiting: dict[tuple[int, int], list[list[TrajectoryBatch]]] = {}
+    waiting = OpenEpisodes[list[TrajectoryBatch]]()
     for batch in batches:
         for piece in batch:
             if piece.provenance is None:
                 yield piece
                 continue
-            episode, step = (int(piece.provenance[key][0]) for key in ("episode_id", "start_step"))
-            earlier = _claim(waiting, (episode, step), piece)
+            earlier = waiting.claim(piece, 0) or []
             if piece.step_types[-1] >= TERMINAL:
                 yield _join([*earlier, piece])
             else:
                 earlier.append(piece[[0]])  # a copy, since a view would keep all of `batch` alive
-                waiting.setdefault((episode, step + piece.n_steps), []).append(earlier)
-    for runs in waiting.values():
-        yield from map(_join, runs)
-
-
-def _claim(
-    waiting: dict[tuple[int, int], list[list[TrajectoryBatch]]],
-    place: tuple[int, int],
-    piece: TrajectoryBatch,
-) -> list[TrajectoryBatch]:
-    """Take from `waiting` the fragments that `piece` continues, if there are any."""
-    runs = waiting.get(place, [])
-    for index, run in enumerate(runs):
-        if columns.equal(run[-1].last_observations, columns.take(piece.observations, slice(1))):
-            if len(runs) == 1:
-                del waiting[place]
-            return runs.pop(index)
-    return []
+                waiting.leave(piece, 0, earlier)
+    yield from map(_join, waiting)
 
 
 def _join(pieces: list[TrajectoryBatch]) -> TrajectoryBatch:

@@ -214,3 +214,18 @@ def test_samples_convert_to_tensors():
         tensors = to_torch(sample, dtype=torch.float32)
         assert tensors.observations["img"].shape[-3:] == (2, 4, 4)
         assert tensors.weights.dtype == torch.float32
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+def test_changing_the_objects_in_a_sample_reaches_neither_buffer_nor_batch(sequences):
+    ragged = np.fromiter([np.ones(1), np.ones(2)], object)
+    batch = counted([1, 2, 3], env_infos={"contacts": ragged})
+    buffer = ReplayBuffer(SPEC, 2, env_infos=["contacts"], seed=0)
+    buffer.add(counted([1, 2], env_infos={"contacts": np.ones(1)}))  # no objects at first
+    buffer.add(batch)
+    sample = buffer.sample_sequences(20, 1) if sequences else buffer.sample(20)
+    for contacts in sample.env_infos["contacts"].flat:
+        contacts += 1
+        assert (contacts == 2).all()
+    for infos in (every_step(buffer).env_infos, batch.env_infos):
+        assert np.concatenate(infos["contacts"]).tolist() == [1, 1, 1]

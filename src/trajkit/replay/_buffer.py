@@ -10,6 +10,7 @@ import numpy as np
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.data._arguments import check_fraction, refuse_agents
+from trajkit.data._infos import snapshot_info
 from trajkit.data._spec import check_count, same_spaces
 from trajkit.data._validation import check_spec
 from trajkit.replay import _format, _runs
@@ -147,8 +148,7 @@ class ReplayBuffer:
             ids, weights = self._draw(batch_size)
             fields = self._store.windows(ids, self._n_step, self._discount)
             self._last_indices = ids.copy()
-        weights = weights.astype(fields["rewards"].dtype, copy=False)
-        return ReplaySample(**fields, weights=weights, indices=ids)
+        return ReplaySample(**self._hand_over(fields, weights), indices=ids)
 
     def sample_sequences(self, batch_size: int, length: int, burn_in: int = 0) -> SequenceSample:
         """`batch_size` runs of consecutive steps, for recurrent learners.
@@ -163,8 +163,7 @@ class ReplayBuffer:
             ids, weights = self._draw(batch_size)
             fields = _runs.sequences(self._store, ids, length, burn_in, self._discount)
             self._last_indices = ids.copy()
-        weights = weights.astype(fields["rewards"].dtype, copy=False)
-        return SequenceSample(**fields, weights=weights, indices=ids)
+        return SequenceSample(**self._hand_over(fields, weights), indices=ids)
 
     def sample_trajectories(self, n: int) -> TrajectoryBatch:
         """`n` trajectories, chosen uniformly and with replacement, whatever the priorities.
@@ -232,6 +231,13 @@ class ReplayBuffer:
         if not self._store.added:
             raise ValueError("Cannot sample from an empty buffer: add a batch first")
 
+    def _hand_over(self, fields: dict[str, Any], weights: np.ndarray) -> dict[str, Any]:
+        """A sample's columns with its weights, sharing nothing with the store."""
+        if self._store.has_objects:
+            fields = columns.map_leaves(_with_own_objects, fields)
+        fields["weights"] = weights.astype(fields["rewards"].dtype, copy=False)
+        return fields
+
     def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids of `count` steps, and their importance weights."""
         return self._rng.integers(self._store.oldest, self._store.added, count), np.ones(count)
@@ -293,6 +299,13 @@ class ReplayBuffer:
         _format.check_header(pickled["state"])
         self._restore(pickled["env_spec"], pickled["state"])
         vars(self).update(pickled["attributes"])
+
+
+def _with_own_objects(column: Any) -> Any:
+    """Taking rows of an object column copies only references, to graphs or ragged arrays."""
+    if column is None or column.dtype != object:
+        return column
+    return np.fromiter(map(snapshot_info, column.flat), object, column.size).reshape(column.shape)
 
 
 def _check_keys(name: str, keys: Any) -> tuple[Any, ...]:

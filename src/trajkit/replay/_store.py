@@ -24,6 +24,7 @@ class Store:
     Attributes:
         steps: `[capacity, ...]` columns by slot: all but the observations. Empty until `shape_for`.
         pool: The observations. Unset until `shape_for`.
+        has_objects: Whether any of those is an object column.
     """
 
     pool: Pool
@@ -38,6 +39,7 @@ class Store:
             pool_size,
         )
         self.steps: dict[str, Any] = {}
+        self.has_objects = False
         self.links = np.zeros((capacity, FRAMES + frame_stack + 1), np.int64)
         self.buckets = np.full(min(capacity // 4 + 1, 2**20), NONE, np.int64)
         self.users = np.zeros(pool_size, np.int32)
@@ -91,7 +93,12 @@ class Store:
                 )
             )
             self.steps = columns.zeros(models, self.capacity)
-            return
+        else:
+            self._widen(steps, models, model)
+        stored = columns.leaves((self.steps, self.pool.main))
+        self.has_objects = any(leaf.dtype.hasobject for _, leaf in stored)
+
+    def _widen(self, steps: dict[str, Any], models: dict[str, Any], model: Columns) -> None:
         widened = {}
         for name, stored in self.steps.items():
             if name.endswith("_infos"):

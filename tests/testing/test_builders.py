@@ -135,3 +135,12 @@ class TestWithAnotherSpec:
         assert make_trajectory_batch([2]).observations.shape == (2, 7)
         assert timestep_data["observations"].shape[1:] == (7,)
         assert make_trajectory_batch([2], env_spec=make_env_spec()).actions.shape == (2, 2)
+
+
+def test_prev_action_follows_the_caller_s_actions_and_history():
+    options = {"env_spec": make_env_spec(None, Discrete(9)), "actions": [4, 5, 6]}
+    batch = make_trajectory_batch([2, 1], **options)
+    assert batch.agent_infos["prev_action"].tolist() == [0, 4, 0]
+    history = {"action": np.array([7, 8])}
+    batch = make_trajectory_batch([2, 1], start_steps=3, history=history, **options)
+    assert batch.agent_infos["prev_action"].tolist() == [7, 4, 8]

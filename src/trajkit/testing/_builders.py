@@ -88,7 +88,13 @@ def make_trajectory_batch(
         frame_stack=frame_stack,
         **fields,
     )
-    return TrajectoryBatch(**{"copy": True, **data})
+    batch = TrajectoryBatch(**{"copy": True, **data})
+    if "agent_infos" in fields or not ("actions" in fields or isinstance(history, dict)):
+        return batch
+    # Only now are the caller's actions and history known to be valid columns.
+    before = (batch.history or {}).get("action", columns.zeros(batch.actions, len(batch)))
+    previous = _prev_actions(batch.actions, batch._starts, before)
+    return batch.replace(agent_infos={**batch.agent_infos, "prev_action": previous})
 
 
 def make_traj_data(
@@ -133,8 +139,7 @@ def make_traj_data(
         "lengths": lengths,
     }
     before = _made_up_history(data, start_steps, check_count("frame_stack", frame_stack), rng)
-    shifted = columns.map_leaves(lambda flat: np.roll(flat, 1, 0), actions)
-    data["agent_infos"]["prev_action"] = columns.put(shifted, starts, before["action"])
+    data["agent_infos"]["prev_action"] = _prev_actions(actions, starts, before["action"])
     if isinstance(history, dict):
         data["history"] = history
     elif history or frame_stack > 1:
@@ -244,6 +249,11 @@ def _step_types(
         if found >= StepType.TERMINAL:
             step_types[stop - 1] = found
     return step_types
+
+
+def _prev_actions(actions: Columns, starts: np.ndarray, before: Columns) -> Columns:
+    shifted = columns.map_leaves(lambda flat: np.roll(flat, 1, 0), actions)
+    return columns.put(shifted, starts, before)
 
 
 def _made_up_history(

@@ -8,25 +8,21 @@ import pytest
 
 from trajkit import log_performance
 from trajkit.performance import EpisodeStatistics, EpisodeTracker
-from trajkit.sampler import (
-    FragmentWorker,
-    LocalSampler,
-    MultiprocessingSampler,
-    VecSampler,
-    WorkerFactory,
-)
+from trajkit.sampler import FragmentWorker, LocalSampler, MultiprocessingSampler, VecSampler
+from trajkit.testing import make_sampler
 
 pytestmark = pytest.mark.filterwarnings("error:A fragment does not continue")
 
 
 def open_sampler(sampler_class, env, steps):
-    factory = WorkerFactory(
-        seed=0,
+    return make_sampler(
+        lambda obs: np.zeros(len(obs), int),
+        env,
+        sampler_class,
         n_workers=2,
         worker_class=FragmentWorker,
         worker_args={"n_envs": 2, "timesteps_per_call": steps},
     )
-    return sampler_class.from_worker_factory(factory, lambda obs: np.zeros(len(obs), int), env)
 
 
 def make_env():

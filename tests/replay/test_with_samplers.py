@@ -7,7 +7,7 @@ from tests.replay.builders import every_step
 from trajkit import TrajectoryBatch
 from trajkit.policies import FrameStack
 from trajkit.replay import PrioritizedReplayBuffer
-from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
+from trajkit.sampler import FragmentWorker
 
 
 class Witness:
@@ -18,19 +18,19 @@ class Witness:
 
 
 @pytest.mark.parametrize("lose_some", [False, True])
-def test_stacks_are_what_the_policy_saw(lose_some):
-    factory = WorkerFactory(
-        seed=0,
+def test_stacks_are_what_the_policy_saw(make_sampler, lose_some):
+    sampler = make_sampler(
+        FrameStack(Witness(), 4),
+        "CartPole-v1",
         max_episode_length=9,
         n_workers=2,
         worker_class=FragmentWorker,
         worker_args={"n_envs": 3, "timesteps_per_call": 2},
     )
-    with LocalSampler.from_worker_factory(factory, FrameStack(Witness(), 4), "CartPole-v1") as pool:
-        batches = [
-            pool.obtain_samples(itr, 1, None, "CartPole-v1" if itr == 17 else None)
-            for itr in range(20)
-        ]
+    batches = [
+        sampler.obtain_samples(itr, 1, None, "CartPole-v1" if itr == 17 else None)
+        for itr in range(20)
+    ]
     batches = batches[1::2] if lose_some else batches
     buffer = PrioritizedReplayBuffer(
         batches[0].env_spec, 70, n_step=3, discount=1, frame_stack=4, agent_infos=["seen"], seed=0

@@ -182,3 +182,9 @@ def test_tensorboard_steps_go_on_after_resuming(tmp_path, performance_log):
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         points += [(value.tag, event.step, value.simple_value) for value in event.summary.value]
     assert points == [("Loss", 2, 7), ("Loss", 4, 5), ("Loss", 100, 4)]
+
+
+@pytest.mark.parametrize("name", ["|grad|", "p(a|s)", "a;b", "a,b", "a\tb"])
+def test_a_lone_column_s_name_may_hold_any_delimiter(path, name):
+    write(CsvOutput(path), {name: 1.5}, {name: 2})
+    assert {key: column.tolist() for key, column in read_log(path).items()} == {name: [1.5, 2]}

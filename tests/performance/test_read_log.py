@@ -138,3 +138,10 @@ def test_options_settle_what_is_ambiguous(read):
 def test_errors_name_the_cause(read, content, message):
     with pytest.raises(ValueError, match=rf"progress\.csv: .*{message}"):
         read(content)
+
+
+@pytest.mark.parametrize("text", ["0,1\n1.5,2.5\n1,2\n", "1.5,2.5\n3,4\n", "1;2\n3;4\n"])
+def test_a_table_without_names_is_refused(tmp_path, text):
+    (tmp_path / "progress.csv").write_text(text)
+    with pytest.raises(ValueError, match="line 1 has numbers, where the column names"):
+        read_log(tmp_path)

@@ -7,7 +7,7 @@ LOG_NAME = "progress.csv"
 # Text that already starts with the guard gets another, so that removing one is always right.
 _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NUMBER = re.compile(r"[+-]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+_NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]')
 
 
 def to_cell(text: str) -> str:

@@ -52,7 +52,7 @@ def _parse(text: str, path: Path) -> Table:
     if not rows:
         return Table({}, [], delimiter)
     start = _find_header(rows[:_SAMPLE])
-    if start is None:
+    if start is None or _is_unsplit_numbers(rows[start][1]):
         raise ValueError(f"line {rows[0][0]} has numbers, where the column names were expected")
     line, names = rows[start]
     if 1 < len(names) <= max((len(_filled(cells)) for _, cells in rows[:start]), default=0):
@@ -162,6 +162,11 @@ def _find_header(rows: list[Row]) -> int | None:
         elif n_numbers > 1:
             break
     return start
+
+
+def _is_unsplit_numbers(cells: list[str]) -> bool:
+    """Where no row has names, a wrong delimiter fits best: it leaves a row whole, as text."""
+    return len(cells) == 1 and all(map(is_number, re.split(f"[{_DELIMITERS}]", cells[0])))
 
 
 def _heads_numbers(rows: list[Row]) -> bool:

@@ -129,3 +129,9 @@ def test_text_actions_have_a_history():
 def test_chunk_needs_a_count(trajectory_batch, length):
     with pytest.raises(ValueError, match="length must be an integer of at least 1"):
         trajectory_batch.chunk(length)
+
+
+def test_chunks_keep_integer_provenance(make_trajectory_batch):
+    batch = make_trajectory_batch([4], provenance={"start_step": np.uint64(0)})
+    start_steps = batch.chunk(2).provenance["start_step"]
+    assert (start_steps.dtype, start_steps.tolist()) == (np.int64, [0, 2])

@@ -142,7 +142,8 @@ def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Any]:
         fields["last_agent_infos"] = columns.take(joined, source)
     if batch.provenance is not None:
         provenance = columns.take(batch.provenance, owners)
-        fields["provenance"] = {**provenance, "start_step": provenance["start_step"] + offsets}
+        start_steps = provenance["start_step"].astype(np.int64) + offsets  # uint64 gives floats
+        fields["provenance"] = {**provenance, "start_step": start_steps}
     history = {}
     for key, before in known_history(batch).items():
         flat = getattr(batch, SOURCES[key])

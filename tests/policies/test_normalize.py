@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from numpy.testing import assert_allclose, assert_array_equal
 
 from trajkit.policies import FrameStack, NormalizeObservations
@@ -66,3 +66,24 @@ def test_mistakes_are_explained():
         NormalizeObservations(len, Discrete(3))
     with pytest.raises(ValueError, match="'leg'"):
         NormalizeObservations(len, NESTED, keys=["arm", "leg"])
+    with pytest.raises(ValueError, match=r"top-level keys \['pos'\]"):
+        NormalizeObservations(len, NESTED, keys=["pos"])
+    with pytest.raises(TypeError, match="spec_of gives the spec of an id"):
+        NormalizeObservations(len, "Pendulum-v1")
+    with pytest.raises(TypeError, match=r"got a TrajectoryBatch\. Give its observations"):
+        at_mean_10_std_2().normalize(make_trajectory_batch(env_spec=make_env_spec(LINE)))
+
+
+@pytest.mark.parametrize("method", ["normalize", "update"])
+@pytest.mark.parametrize(
+    ("space", "observations", "message"),
+    [
+        (NESTED, np.ones((4, 5)), r"observations must be a dict with the entries \['arm', 'img'\]"),
+        (NESTED, {"arm": {"vel": 0}, "img": 0}, r"observations\['arm'\] must .* got \['vel'\]"),
+        (Tuple([LINE, LINE]), np.ones((2, 1)), "must be a tuple"),
+        (Tuple([LINE, LINE]), (np.ones((2, 1)),), r"with the entries \[0, 1\]"),
+    ],
+)
+def test_observations_of_another_structure_are_refused(method, space, observations, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(NormalizeObservations(len, space), method)(observations)

@@ -1,6 +1,6 @@
 """NormalizeObservations."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +22,8 @@ class NormalizeObservations(Wrapper):
         policy: Any policy.
         env_spec: An EnvSpec, an env, or an observation space.
         clip: Normalised values are kept within plus and minus this. None for no limit.
-        keys: The entries of a Dict or Tuple observation whose Boxes to normalise. By default,
-            every Box of floats, so that images, masks and indices pass as they are.
+        keys: The top-level entries of a Dict or Tuple observation whose Boxes to normalise. By
+            default, every Box of floats, so that images, masks and indices pass as they are.
         epsilon: Added to the variance, for values that never vary.
     """
 
@@ -54,7 +54,9 @@ class NormalizeObservations(Wrapper):
         }
         found = {path[0] for path, _ in chosen.values() if path}
         if not chosen or not found.issuperset(keys or ()):
-            wanted = "a Box of floats" if keys is None else f"a Box under each of {list(keys)}"
+            wanted = "a Box of floats"
+            if keys is not None:
+                wanted = f"a Box under each of the top-level keys {list(keys)}"
             raise ValueError(f"Expected {wanted} to normalise, but the space is {space}")
         self._adopt({key: Moments.empty(leaf.shape) for key, (_, leaf) in chosen.items()})
 
@@ -81,7 +83,7 @@ class NormalizeObservations(Wrapper):
         arrays = self._arrays(getattr(batch, "observations", batch))
         updated = {}
         for key, moments in self._moments.items():
-            rows = self._checked(key, arrays[key])
+            rows = self._checked(key, columns.as_array(arrays[key]))
             with np.errstate(invalid="ignore", over="ignore"):
                 updated[key] = moments.including(rows.reshape(-1, *moments.mean.shape))
             if not np.isfinite(updated[key].variance).all():
@@ -92,7 +94,16 @@ class NormalizeObservations(Wrapper):
         self._adopt(updated)
 
     def normalize(self, observations: Columns) -> Columns:
-        """What the policy is shown, for the learner. Any leading axes; integers become float32."""
+        """What the policy is shown, for the learner. Any leading axes; integers become float32.
+
+        Arrays give arrays. Tensors give tensors, on their device and with their gradients.
+        """
+        if hasattr(observations, "observations"):
+            raise TypeError(
+                f"Expected observations, but got a {type(observations).__name__}. Give its "
+                "observations or its next_observations."
+            )
+        self._check_structure(self._layout, observations)
         return columns.map_leaves(self._normalize_array, self._layout, observations)
 
     def get_actions(
@@ -140,30 +151,61 @@ class NormalizeObservations(Wrapper):
 
     def _arrays(self, observations: Columns) -> list[Any]:
         """The leaves of `observations`, in the space's order."""
+        self._check_structure(self._layout, observations)
         ordered = columns.map_leaves(lambda _, leaf: leaf, self._layout, observations)
         return [leaf for _, leaf in columns.leaves(ordered)]
 
     def _nested(self, values: dict[int, np.ndarray]) -> Columns:
         return columns.map_leaves(values.get, self._layout)
 
-    def _checked(self, key: int, values: Any) -> np.ndarray:
-        values = columns.as_array(values)
+    def _check_structure(self, layout: Columns, given: Any, path: tuple[Any, ...] = ()) -> None:
+        parts: Collection[Any]
+        if isinstance(layout, dict):
+            parts = layout.keys()
+            fits = isinstance(given, dict | Mapping) and given.keys() >= layout.keys()
+        elif isinstance(layout, tuple):
+            parts = range(len(layout))
+            fits = isinstance(given, tuple | list) and len(given) == len(layout)
+        else:
+            return
+        if not fits:
+            found = list(given) if isinstance(given, Mapping) else f"a {type(given).__name__}"
+            raise ValueError(
+                f"{columns.path_name('observations', path)} must be a {type(layout).__name__} "
+                f"with the entries {list(parts)}, as in the normaliser's space, but got {found}"
+            )
+        for part in parts:
+            if type(layout[part]) is not int:
+                self._check_structure(layout[part], given[part], (*path, part))
+
+    def _checked(self, key: int, values: Any) -> Any:
         shape = self._scales[key].shape
         if values.shape[max(0, values.ndim - len(shape)) :] != shape:
             raise ValueError(
                 f"{self._names[key]} must end in the space's shape, {shape}, but has shape "
-                f"{values.shape}"
+                f"{tuple(values.shape)}"
             )
         return values
 
     def _normalize_array(self, key: int, values: Any) -> Any:
         if key not in self._moments:
             return values
-        values = self._checked(key, values)
+        if hasattr(values, "detach"):
+            return self._normalize_tensor(key, self._checked(key, values))
+        values = self._checked(key, np.asarray(values))
         scaled = (values - self._moments[key].mean) / self._scales[key]
         if self._clip is not None:
             scaled = np.minimum(np.maximum(scaled, -self._clip), self._clip)
         return scaled.astype(values.dtype if values.dtype.kind == "f" else np.float32, copy=False)
+
+    def _normalize_tensor(self, key: int, values: Any) -> Any:
+        # In float64, as for arrays, so that the learner sees the bits that the workers saw.
+        wide = values.float() if values.is_mps else values.double()  # Apple's GPUs have none
+        mean, scale = map(wide.new_tensor, (self._moments[key].mean, self._scales[key]))
+        scaled = (wide - mean) / scale
+        if self._clip is not None:
+            scaled = scaled.clamp(-self._clip, self._clip)
+        return scaled.to(values.dtype) if values.is_floating_point() else scaled.float()
 
 
 def _is_chosen(path: tuple[Any, ...], space: Any, keys: Collection[Any] | None) -> bool:

@@ -9,6 +9,7 @@ from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns
 from trajkit.data._infos import stack_samples
 from trajkit.data._spec import bounds_of, kind_of, map_space
+from trajkit.policies._wrapper import space_of
 
 
 class _WithoutParameters:
@@ -33,10 +34,7 @@ class RandomPolicy(_WithoutParameters):
     """
 
     def __init__(self, env_spec: Any, seed: int | None = None) -> None:
-        space = getattr(env_spec, "action_space", env_spec)
-        self._space = getattr(env_spec, "single_action_space", space)
-        if not hasattr(self._space, "sample"):
-            raise TypeError(f"Expected an EnvSpec, an env or an action space, but got {env_spec!r}")
+        self._space = space_of(env_spec, "action_space")
         self.seed(seed)
 
     def seed(self, seed: int | None) -> None:

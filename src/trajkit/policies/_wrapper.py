@@ -120,5 +120,7 @@ def space_of(env_spec: Any, name: str) -> Any:
     if space is None:
         space = getattr(env_spec, name, env_spec)
     if not hasattr(space, "sample"):
-        raise TypeError(f"Expected an EnvSpec, an env or its {name}, but got {env_spec!r}")
+        makes_env = isinstance(env_spec, str) or callable(env_spec)
+        hint = ". trajkit.envs.spec_of gives the spec of an id or a constructor." * makes_env
+        raise TypeError(f"Expected an EnvSpec, an env or its {name}, but got {env_spec!r}{hint}")
     return space

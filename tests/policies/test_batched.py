@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 
 from tests.sampler.parts import Constant, Remembering, value
 from trajkit.policies import FixedPolicy, RandomPolicy
-from trajkit.policies._batched import PolicyGroup, batched, child_seeds, is_policy
+from trajkit.policies._batched import PolicyGroup, batched, child_seeds, copy_policy, is_policy
 
 ROWS = np.array([[1.0], [2.0], [3.0]])
 
@@ -181,3 +181,10 @@ def test_a_group_passes_parameters_and_steps_to_all():
 def test_more_child_seeds_extend_fewer():
     assert child_seeds(1, 5)[:2] == child_seeds(1, 2)
     assert len({*child_seeds(1, 5), *child_seeds(2, 5)}) == 10
+
+
+def test_parameters_in_the_wrong_form_are_explained():
+    with pytest.raises(TypeError, match="with the parentheses"):
+        batched(RandomPolicy(Discrete(2)).get_param_values)
+    with pytest.raises(TypeError, match=r"Cannot copy the parameters \(generator\)"):
+        copy_policy(row for row in ROWS)

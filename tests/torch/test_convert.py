@@ -68,6 +68,8 @@ def test_mistakes_are_explained():
     batch = make_trajectory_batch([2])
     with pytest.raises(TypeError, match="floating-point torch dtype"):
         to_torch(batch, dtype=np.float32)
+    with pytest.raises(TypeError, match=r"Write dtype=torch\.float32"):
+        to_torch(batch, torch.float32)
     with pytest.raises(TypeError, match="but got a list"):
         to_torch([batch])
     with pytest.raises(AttributeError, match="before to_torch"):

@@ -154,8 +154,8 @@ def test_bad_parameters_change_nothing():
     before = policy.get_param_values()
     with pytest.raises(ValueError, match=r"bias must have shape \[2\]"):
         policy.set_param_values({"weight": np.ones((2, 2)), "bias": np.ones(3)})
-    with pytest.raises(ValueError, match="differ in"):
-        policy.set_param_values({"weight": np.ones((2, 2))})
+    with pytest.raises(ValueError, match=r"missing \['bias'\], unexpected \['b'\]"):
+        policy.set_param_values({"weight": np.ones((2, 2)), "b": np.ones(2)})
     with pytest.raises(TypeError, match="Expected a dict"):
         policy.set_param_values(np.ones(6))
     assert_array_equal(policy.get_param_values()["weight"], before["weight"])
@@ -225,3 +225,20 @@ def test_a_policy_on_cuda_acts_as_on_the_cpu():
     policy = TorchPolicy(nn.Linear(2, 5), MultiDiscrete([2, 3], start=[1, 1]), device="cuda")
     actions, infos = to_torch(policy.get_actions(rows([1, 2], 8)), "cuda")
     torch.testing.assert_close(policy.distribution(infos).log_prob(actions), infos["log_prob"])
+
+
+def test_a_mean_beside_an_own_action_needs_a_mode(recwarn):
+    outputs = {"action": rows([0.9, 1], 1), "mean": rows([2, 7], 1)}
+    policy = echo(BOX, deterministic=True)
+    assert policy.get_actions({**outputs, "mode": rows([0.5, 1], 1)})[0].tolist() == [[0.5, 1]]
+    assert not recwarn
+    with pytest.warns(UserWarning, match="no 'mode'"):
+        echo(BOX).get_actions(outputs)
+
+
+def test_a_bare_module_that_needs_tensors_is_pointed_to_torch_policy():
+    with pytest.raises(TypeError, match=r"Linear is a bare nn\.Module.*TorchPolicy"):
+        batched(nn.Linear(2, 2)).get_actions(rows([1, 2], 1))
+    assert batched(nn.Identity()).get_actions(rows([1, 2], 1))[0].tolist() == [[1, 2]]
+    with pytest.raises(AttributeError, match="float"):  # a function's error is left alone
+        batched(lambda observations: observations.float()).get_actions(rows([1, 2], 1))

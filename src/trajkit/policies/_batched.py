@@ -15,6 +15,8 @@ from trajkit.data import _columns as columns
 from trajkit.data import _infos as infos
 from trajkit.data._columns import Columns
 
+_PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
+
 
 def is_policy(value: Any) -> bool:
     """Whether `value` can choose actions."""
@@ -30,6 +32,11 @@ def batched(policy: Any) -> "BatchedPolicy":
             "A policy must be an instance with get_action or get_actions, or a function from "
             f"observations to actions, but got {policy!r}"
         )
+    if inspect.ismethod(policy) and policy.__name__ in _PARAMETER_METHODS:
+        raise TypeError(
+            f"Got the method {policy.__name__} itself, which is neither a policy nor parameters. "
+            "Send policy.get_param_values(), with the parentheses."
+        )
     if hasattr(policy, "get_action") and not hasattr(policy, "get_actions"):
         return _PerLane(policy)
     return BatchedPolicy(policy)
@@ -40,6 +47,11 @@ def copy_policy(policy: Any) -> Any:
     try:
         return copy.deepcopy(policy)
     except Exception as error:
+        if not is_policy(policy):
+            raise TypeError(
+                f"Cannot copy the parameters ({type(policy).__name__}): {error}. Send a dict, a "
+                "tuple or an array, such as policy.get_param_values()."
+            ) from error
         raise TypeError(
             f"Cannot copy the policy ({type(policy).__name__}), and each worker needs its own: "
             f"{error}"
@@ -80,7 +92,17 @@ class BatchedPolicy:
     ) -> tuple[Columns, dict[Any, Any]]:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
         if self._is_function:
-            return _snapshot_actions(self.policy(observations)), {}
+            try:
+                return _snapshot_actions(self.policy(observations)), {}
+            except (AttributeError, TypeError) as error:
+                # Not refused beforehand: a module may make tensors of arrays by itself.
+                if not hasattr(self.policy, "named_modules"):
+                    raise
+                raise TypeError(
+                    f"{type(self.policy).__name__} is a bare nn.Module, so it was called with "
+                    f"numpy arrays, and failed: {error}. Use trajkit.torch.TorchPolicy(module, env)"
+                    " as the policy, and its get_param_values() as the update."
+                ) from error
         if self.uses_live:
             result = self.policy.get_actions(observations, live=live)
         else:

@@ -33,6 +33,8 @@ def to_torch(batch: Any, device: Any = None, dtype: torch.dtype | None = None) -
         dtype: For the floating-point columns, such as `torch.float32`. By default each keeps its
             own. Integers and bools always do, except that uint16 to uint64 become signed.
     """
+    if isinstance(device, torch.dtype):
+        raise TypeError(f"The second argument is the device. Write dtype={device}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch dtype or None, but got {dtype!r}")
     convert = functools.partial(

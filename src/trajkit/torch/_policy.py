@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,10 @@ from trajkit.torch._heads import Categorical, Choices, Gaussian
 from trajkit.torch._memory import Memory
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
+_NO_MODE = (
+    "The module returns its own 'action' and a 'mean', but no 'mode', so deterministic evaluation "
+    "executes 'mean' as it is, unsquashed. Return the action to evaluate as 'mode'."
+)
 
 
 class TorchPolicy(SingleActionMixin):
@@ -29,7 +34,7 @@ class TorchPolicy(SingleActionMixin):
     - `logits`: categorical, for Discrete or MultiDiscrete (the parts end to end). -inf rules an
       action out.
     - `mean` and `log_std`: Gaussian, for a Box. `log_std` may lack the lanes' axis.
-    - `action`: taken as it is, for any space.
+    - `action`: taken as it is, for any space. Add `mode`, the action to take when deterministic.
 
     A bare tensor is the logits where the space is discrete, and otherwise the action.
 
@@ -112,6 +117,8 @@ class TorchPolicy(SingleActionMixin):
         rng = None if self.deterministic else self._rng
         if "action" in infos:
             actions = infos.pop("action")
+            if "mean" in infos and "mode" not in infos:
+                warnings.warn(_NO_MODE, stacklevel=1)  # one place, so that it is shown once
             if rng is None:
                 actions = infos.get("mode", infos.get("mean", actions))
             if self._is_continuous:
@@ -245,8 +252,13 @@ class TorchPolicy(SingleActionMixin):
                 f"Expected a dict from get_param_values or state_dict, not {type(values).__name__}"
             )
         # load_state_dict would find these too, but only after it had loaded the rest.
-        if odd := own.keys() ^ values.keys():
-            raise ValueError(f"The parameters and the module's differ in {sorted(odd, key=str)}")
+        if own.keys() != values.keys():
+            raise ValueError(
+                "The parameters and the module's differ in their names: missing "
+                f"{[name for name in own if name not in values]}, unexpected "
+                f"{[name for name in values if name not in own]}. Call get_param_values() on the "
+                "policy that the sampler was given, not on a wrapper of it or another network."
+            )
         for name, tensor in own.items():
             if _is_extra_state(name):
                 own[name] = copy.deepcopy(values[name])

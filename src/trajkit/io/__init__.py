@@ -6,6 +6,7 @@ The format is versioned and numpy alone can read it. Loading never unpickles or 
 from trajkit.io._container import FormatError
 from trajkit.io._dataset import Dataset
 from trajkit.io._files import load, save
-from trajkit.io._minari import from_minari, to_minari
+from trajkit.io._from_minari import from_minari
+from trajkit.io._to_minari import to_minari
 
 __all__ = ["Dataset", "FormatError", "from_minari", "load", "save", "to_minari"]

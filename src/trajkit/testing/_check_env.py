@@ -16,7 +16,8 @@ from trajkit.envs._make import close, construct, is_constructor
 from trajkit.envs._single import SingleEnv, limit_of
 from trajkit.policies._simple import RandomPolicy
 from trajkit.testing._compare import first_difference
-from trajkit.testing._report import Doubt, Fault, Report, misfits, repickled, seed_generators
+from trajkit.testing._misfits import misfits
+from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators
 
 _REPLAYED = 100  # steps in each of the runs that are compared
 

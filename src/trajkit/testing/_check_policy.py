@@ -17,7 +17,8 @@ from trajkit.policies._batched import BatchedPolicy, batched, copy_policy
 from trajkit.policies._wrapper import space_of
 from trajkit.testing._builders import distinct_samples
 from trajkit.testing._compare import first_difference
-from trajkit.testing._report import Doubt, Fault, Report, misfits, repickled, seed_generators
+from trajkit.testing._misfits import misfits
+from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators
 
 _LANES = 5
 _TICKS = 12

@@ -1,0 +1,106 @@
+"""Reading a local Minari dataset into a batch."""
+
+import json
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data import _validation as validation
+from trajkit.data._spec import EnvSpec
+from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
+from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
+from trajkit.io._minari_infos import read_infos
+from trajkit.spaces import to_akro
+
+
+def from_minari(dataset: Any, episodes: Iterable[int] | None = None) -> TrajectoryBatch:
+    """Read episodes of a local Minari dataset into one batch.
+
+    Args:
+        dataset: An id or a MinariDataset. Nothing is downloaded.
+        episodes: Positions in the dataset, such as `range(100)`. By default all.
+    """
+    minari = import_minari()
+    if isinstance(dataset, str):
+        namespace_of(minari, dataset)
+        if not (minari.storage.get_dataset_path(dataset) / "data").exists():
+            raise FileNotFoundError(
+                f"Minari has no dataset {dataset} in {minari.storage.get_dataset_path()}. If it is "
+                f"a published one, fetch it with minari.download_dataset({dataset!r})."
+            )
+        dataset = minari.load_dataset(dataset)
+    if not isinstance(dataset, minari.MinariDataset):
+        raise TypeError(f"Expected a Minari id or a MinariDataset, but got {dataset!r:.60}")
+    ids = np.asarray(dataset.episode_indices)
+    ids = ids if episodes is None else ids[list(episodes)]
+    if not len(ids):
+        raise ValueError("A batch needs at least one trajectory, but there are no episodes to read")
+
+    raw = dataset.storage.read_raw_metadata(dataset.storage.data_path)
+    ours = raw.get(OUR_METADATA)
+    observation_space, action_space = (
+        to_akro(_in_written_order(getattr(dataset, side), json.loads(raw.get(side, "{}"))))
+        for side in ("observation_space", "action_space")
+    )
+    env_limit = getattr(dataset.env_spec, "max_episode_steps", None)
+    limit = ours["max_episode_length"] if ours else env_limit
+    env_spec = EnvSpec(observation_space, action_space, limit)
+    batches, early = [], 0
+    for episode in dataset.iterate_episodes(ids):
+        try:
+            batches.append(_read_episode(env_spec, episode, is_ours=bool(ours)))
+        except ValueError as error:
+            raise ValueError(f"In episode {episode.id} of {dataset.id}: {error}") from None
+        early += bool(np.any(episode.terminations[:-1]) or np.any(episode.truncations[:-1]))
+    if early:
+        warnings.warn(
+            f"{early} episodes are marked terminated or truncated before their last step; those "
+            "marks are dropped",
+            stacklevel=2,
+        )
+    return TrajectoryBatch.concatenate(*batches)
+
+
+def _in_written_order(space: Any, written: dict[str, Any]) -> Any:
+    """Minari sorts a Dict's keys as it reads them, which would change how samples flatten."""
+    parts = written.get("subspaces")
+    if parts is None:
+        return space
+    if isinstance(parts, list):
+        return type(space)(list(map(_in_written_order, space.spaces, parts)))
+    return type(space)(
+        OrderedDict((key, _in_written_order(space[key], part)) for key, part in parts.items())
+    )
+
+
+def _read_episode(env_spec: EnvSpec, episode: Any, *, is_ours: bool) -> TrajectoryBatch:
+    steps = len(episode.rewards)
+    seen, actions = (
+        columns.map_leaves(np.asarray, samples)
+        for samples in (episode.observations, episode.actions)
+    )
+    if columns.n_rows(seen) != steps + 1:
+        raise ValueError(
+            f"{steps} steps need {steps + 1} observations, the final one included, but there are "
+            f"{columns.n_rows(seen)}"
+        )
+    validation.check_lengths([steps])
+    step_types = np.full(steps, MID, np.int8)
+    step_types[0] = FIRST
+    if episode.terminations[-1] or episode.truncations[-1]:
+        step_types[-1] = TERMINAL if episode.terminations[-1] else TIMEOUT
+    return TrajectoryBatch(
+        env_spec,
+        columns.take(seen, slice(steps)),
+        columns.take(seen, slice(steps, None)),
+        actions,
+        episode.rewards,
+        step_types=step_types,
+        lengths=np.array([steps]),
+        **read_infos(episode.infos, steps, is_ours=is_ours),  # type: ignore[arg-type]
+    )

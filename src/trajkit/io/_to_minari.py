@@ -1,0 +1,218 @@
+"""Writing episodes as a local Minari dataset."""
+
+import itertools
+import os
+import shutil
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._arguments import refuse_agents
+from trajkit.data._columns import Columns
+from trajkit.data._history import starts_mid_episode
+from trajkit.data._spec import EnvSpec, common_spec, kind_of
+from trajkit.data._step_type import TERMINAL
+from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.io._container import temporary_beside
+from trajkit.io._dataset import Dataset
+from trajkit.io._episodes import join_fragments
+from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
+from trajkit.io._minari_infos import write_infos
+from trajkit.spaces import to_akro, to_gymnasium
+
+_METADATA = (
+    "algorithm_name",
+    "author",
+    "author_email",
+    "code_permalink",
+    "description",
+    "ref_max_score",
+    "ref_min_score",
+    "requirements",
+)
+
+
+def to_minari(
+    batches: TrajectoryBatch | Dataset | Iterable[TrajectoryBatch],
+    dataset_id: str,
+    *,
+    env: Any = None,
+    **metadata: Any,
+) -> Any:
+    """Write a local Minari dataset, all or nothing, and return its MinariDataset.
+
+    Fragments are joined into episodes by their provenance. One whose ending never comes is marked
+    truncated, with a warning. Images are kept exactly. A None in the infos is written as absent;
+    other infos that HDF5 cannot hold raise ValueError, naming the key.
+
+    Args:
+        batches: A batch, a Dataset or an iterable of batches. Only open episodes stay in memory.
+        dataset_id: As in "cartpole/expert-v0". It must not be taken.
+        env: A Gymnasium id, spec or env, for Minari's `recover_environment`.
+        **metadata: Minari's `algorithm_name`, `author`, `author_email`, `code_permalink`,
+            `description`, `ref_max_score`, `ref_min_score` and `requirements`.
+    """
+    minari = import_minari()
+    namespace = namespace_of(minari, dataset_id)
+    metadata = _check_metadata(metadata)
+    target = minari.storage.get_dataset_path(dataset_id)
+    if target.exists():
+        raise FileExistsError(
+            f"Minari already has {dataset_id}, at {target}. Use another id, or call "
+            f"minari.delete_dataset({dataset_id!r})."
+        )
+    episodes = _Episodes(batches)
+    # Minari's own functions write in place, so a failure would leave the id taken.
+    temporary = temporary_beside(minari.storage.get_dataset_path() / target.name)
+    try:
+        os.mkdir(temporary)
+        storage = minari.dataset.minari_storage.MinariStorage.new(
+            os.path.join(temporary, "data"),
+            _minari_space(minari, episodes.env_spec, "observation_space"),
+            _minari_space(minari, episodes.env_spec, "action_space"),
+            _gymnasium_spec(env),
+            jpeg_encoding=False,
+        )
+        storage.update_metadata(
+            {**metadata, "dataset_id": dataset_id, "minari_version": minari.__version__}
+        )
+        storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
+        limit = episodes.env_spec.max_episode_length
+        storage.update_metadata({OUR_METADATA: {"max_episode_length": limit}})
+        if episodes.n_partial:
+            warnings.warn(
+                f"{episodes.n_partial} of the {storage.total_episodes} episodes lack their start "
+                "or their ending, so their returns are partial. Those with no ending are marked "
+                "truncated. Fragments are joined only if they have provenance and come in order.",
+                stacklevel=2,
+            )
+        if namespace and namespace not in minari.namespace.list_local_namespaces():
+            minari.namespace.create_namespace(namespace)
+        os.rename(temporary, target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    return minari.load_dataset(dataset_id)
+
+
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    checked: dict[str, Any] = {}
+    for key, value in metadata.items():
+        if key not in _METADATA:
+            raise TypeError(f"to_minari takes the metadata {', '.join(_METADATA)}, not {key!r}")
+        if value is None:
+            continue
+        if key.endswith("_score"):
+            checked[key] = float(value)
+        elif key.startswith("author") or key == "requirements":
+            names = [value] if isinstance(value, str) else list(value)
+            checked[key] = names if key == "requirements" else set(names)
+        elif isinstance(value, str):
+            checked[key] = value
+        else:
+            raise TypeError(f"{key} must be text, but got {value!r:.60}")
+    return checked
+
+
+def _gymnasium_spec(env: Any) -> Any:
+    import gymnasium
+
+    spec = gymnasium.spec(env) if isinstance(env, str) else getattr(env, "spec", env)
+    if env is not None and not isinstance(spec, gymnasium.envs.registration.EnvSpec):
+        raise TypeError(f"env must be a Gymnasium id, a spec or an env that has one, not {env!r}")
+    return spec
+
+
+def _minari_space(minari: Any, env_spec: EnvSpec, side: str) -> Any:
+    space = to_gymnasium(getattr(env_spec, side))
+    try:
+        minari.serialization.serialize_space(space)
+        _check_keys(space)
+    except (NotImplementedError, TypeError) as error:
+        raise ValueError(f"Minari cannot hold the {side}: {error}") from None
+    return space
+
+
+def _check_keys(space: Any) -> None:
+    """Minari would write such a key as a path, and then fail to read it."""
+    kind = kind_of(space)
+    if kind == "dict":
+        for key in space.spaces:
+            if not isinstance(key, str) or key in ("", ".") or "/" in key or "\0" in key:
+                raise TypeError(f"its key {key!r} is not a name that HDF5 allows")
+    if kind in ("dict", "tuple"):
+        for part in space.spaces.values() if kind == "dict" else space.spaces:
+            _check_keys(part)
+
+
+class _Episodes:
+    """The arguments of Minari's EpisodeBuffer for each episode.
+
+    Attributes:
+        env_spec: That of the batches so far.
+        n_partial: The episodes so far that lack their start or their ending.
+    """
+
+    def __init__(self, batches: Any) -> None:
+        if isinstance(batches, Dataset):
+            batches = batches.batches()
+        elif isinstance(batches, TrajectoryBatch | Mapping | str) or not isinstance(
+            batches, Iterable
+        ):
+            batches = [batches]
+        self._episodes = join_fragments(map(self._check, batches))
+        first = next(self._episodes, None)
+        if first is None:
+            raise ValueError("Give at least one TrajectoryBatch to to_minari")
+        self._episodes = itertools.chain([first], self._episodes)
+        self.env_spec = first.env_spec
+        self.n_partial = 0
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for episode in self._episodes:
+            spec = self.env_spec = common_spec([self.env_spec, episode.env_spec])
+            truncations = np.zeros(episode.n_steps, bool)
+            truncations[-1] = not episode.terminals[-1]
+            if episode.step_types[-1] < TERMINAL or starts_mid_episode(episode)[0]:
+                self.n_partial += 1
+            seen = columns.concatenate([episode.observations, episode.last_observations])
+            yield {
+                "observations": _unflattened("observations", seen, spec.observation_space),
+                "actions": _unflattened("actions", episode.actions, spec.action_space),
+                "rewards": episode.rewards,
+                "terminations": episode.terminals,
+                "truncations": truncations,
+                "infos": write_infos(episode),
+            }
+
+    @staticmethod
+    def _check(batch: Any) -> TrajectoryBatch:
+        if not isinstance(batch, TrajectoryBatch):
+            refuse_agents(batch, "Write each agent's batches to a dataset of their own.")
+            raise TypeError(
+                "Expected a TrajectoryBatch, a Dataset or an iterable of TrajectoryBatches, but "
+                f"got a {type(batch).__name__}"
+            )
+        return batch
+
+
+def _unflattened(field: str, samples: Columns, space: Any) -> Columns:
+    """Samples in the space's own form. Minari knows no flat one."""
+    if isinstance(samples, dict):
+        return {key: _unflattened(field, samples[key], space.spaces[key]) for key in samples}
+    if isinstance(samples, tuple):
+        return tuple(_unflattened(field, *pair) for pair in zip(samples, space.spaces))
+    if kind_of(space) == "other":  # Text
+        return samples.tolist()
+    if samples.shape[1:] == space.shape:
+        return samples
+    space = to_akro(space)
+    restored = space.unflatten_n(samples)
+    if not columns.equal(space.flatten_n(restored), samples):
+        raise ValueError(
+            f"Minari cannot hold these {field}: they are flat, and no sample of {space} flattens "
+            "to them. Describe them with a Box, through batch.replace(env_spec=...)."
+        )
+    return restored

@@ -10,10 +10,10 @@ from typing import Any, overload
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._arguments import check_fraction
 from trajkit.performance._statistics import (
     EpisodeStatistics,
     as_text,
+    check_discount,
     check_name_map,
     measure,
 )
@@ -102,7 +102,7 @@ def log_multitask_performance(
 
 def _by_agent(batch: Any, discount: Any, *, with_tasks: bool) -> dict[Any, EpisodeStatistics]:
     """Checked statistics for each agent. A lone batch is that of the agent ""."""
-    discount = check_fraction("discount", discount)
+    discount = check_discount(discount)
     measured = {}
     for agent, episodes in (batch if isinstance(batch, Mapping) else {"": batch}).items():
         if isinstance(episodes, TrajectoryBatch):

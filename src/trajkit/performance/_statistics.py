@@ -12,6 +12,7 @@ import numpy as np
 
 from trajkit.data import TrajectoryBatch
 from trajkit.data import _columns as columns
+from trajkit.data._arguments import check_fraction
 from trajkit.data._infos import _is_mask, mask_key
 from trajkit.data._record import check_batches
 from trajkit.data._step_type import TERMINAL
@@ -109,6 +110,10 @@ class EpisodeStatistics:
 
 
 _ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:]]
+
+
+def check_discount(discount: Any) -> float:
+    return check_fraction("discount", discount)
 
 
 def check_name_map(name_map: Any) -> Mapping[Any, str]:

@@ -11,11 +11,10 @@ import numpy as np
 
 from trajkit.data import TrajectoryBatch
 from trajkit.data import _columns as columns
-from trajkit.data._arguments import check_fraction
 from trajkit.data._columns import Columns
 from trajkit.data._history import starts_mid_episode
 from trajkit.data._step_type import TERMINAL
-from trajkit.performance._statistics import EpisodeStatistics, measure
+from trajkit.performance._statistics import EpisodeStatistics, check_discount, measure
 
 
 class EpisodeTracker:
@@ -31,7 +30,7 @@ class EpisodeTracker:
     """
 
     def __init__(self, discount: float) -> None:
-        self._discount = check_fraction("discount", discount)
+        self._discount = check_discount(discount)
         self._open: dict[Any, _Open] = {}  # by agent; None stands for a lone batch's
         self._has_warned = False
 

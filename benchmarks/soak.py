@@ -93,7 +93,8 @@ def soak(worker_class, worker_args, n_requests, n_kills, rng):
         seed=0, n_workers=N_WORKERS, worker_class=worker_class, worker_args=worker_args
     )
     warm = n_requests // 10
-    doomed = set(rng.sample(range(warm + 1, n_requests - 2), n_kills))
+    # Never two in a row, so that every victim is alive.
+    doomed = set(rng.sample(range(warm + 1, n_requests - 2, 2), n_kills))
     progress, task, value, durations = {}, 0, 0, [0.0]
     with (
         MultiprocessingSampler(factory, Constant(), Counter) as sampler,

@@ -146,7 +146,7 @@ def test_errors_are_loud_and_the_sampler_goes_on(kind, make_sampler):
     sampler = make_sampler(Constant(1), Counting(9), kind, n_workers=2, **fragments(2, 2))
     before = sampler.obtain_samples(0, 1, None)
     with pytest.raises(error_of(kind, ArithmeticError), match="the value is negative") as caught:
-        sampler.obtain_samples(0, 1, value(-1))
+        sampler.obtain_samples(0, 1, [value(1), value(-1)])
     if caught.type is WorkerError:
         assert "in get_actions" in str(caught.value)
     after = sampler.obtain_samples(0, 1, value(2))

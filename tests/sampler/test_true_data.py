@@ -47,6 +47,27 @@ def test_the_smaller_limit_applies(own, given, expected, make_sampler):
     assert batch.env_spec.max_episode_length == len(expected)
 
 
+def test_a_wrapper_may_play_several_episodes_as_one(make_sampler):
+    class Trials(gymnasium.Wrapper):
+        def reset(self, **options):
+            self.left = 3
+            return self.env.reset(**options)
+
+        def step(self, action):
+            observation, reward, _, truncated, info = self.env.step(action)
+            self.left -= truncated
+            return (
+                self.env.reset()[0] if truncated else observation,
+                reward,
+                not self.left,
+                False,
+                info,
+            )
+
+    env = Trials(gymnasium.wrappers.TimeLimit(Counting(None), 5))
+    assert make_sampler(Constant(), env).obtain_samples(0, 1, None).lengths.tolist() == [15]
+
+
 def test_each_lane_has_its_own_limit(make_sampler):
     envs = [Counting(None) for _ in range(3)]
     for env, limit in zip(envs, (2, 7, 4)):

@@ -111,7 +111,8 @@ def _check_nested(
         found = array.shape if rows is None else array.shape[1:]
         if found != shape and found != (flat_dim(space),):
             own = f"a {kind}" if kind in ("dict", "tuple") else f"shape {shape}"
-            detail = f"expected {own} or shape ({flat_dim(space)},) a step, but got {found}"
+            flat = "" if shape == (flat_dim(space),) else f" or shape ({flat_dim(space)},)"
+            detail = f"expected {own}{flat} a step, but got {found}"
             raise ValueError(_misfit(field, side, path, detail))
         if kind != "other" and array.dtype.kind not in "biuf":
             detail = f"expected numbers, but got dtype {array.dtype}"

@@ -27,7 +27,7 @@ class EnvList(BatchedEnv):
         self._envs = list(envs)
         self._steps = [env.step for env in envs]
         limits = [smallest(env.limit, limit) for env in envs]
-        self.limits = np.array([NO_LIMIT if own is None else own for own in limits])
+        self.limits = np.array([smallest(env.cut_at, limit, NO_LIMIT) for env in envs])
         spec = common_spec(
             [
                 EnvSpec(each.env.observation_space, each.env.action_space, own)

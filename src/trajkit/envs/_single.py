@@ -1,5 +1,7 @@
 """One env of any API generation, behind Gymnasium's."""
 
+import contextlib
+import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,7 +25,7 @@ class SingleEnv:
         if hasattr(env, "possible_agents"):
             raise TypeError(f"{env} has several agents. Give worker_class=MultiAgentWorker.")
         self.env = env
-        self.limit = limit_of(env)
+        self.limit, self.cut_at = limits_of(env)
         self.step = env.step if isinstance(env, gymnasium.Env) else self._step_any
         self._seed: int | None = None
         self._is_modern = False
@@ -31,6 +33,7 @@ class SingleEnv:
     def seed(self, seed: int) -> None:
         """Seed the spaces now, and the env at its next reset."""
         self._seed = seed
+        _own_spaces(self.env)
         seed_spaces(seed, self.env.action_space, self.env.observation_space)
 
     def reset(self) -> tuple[Any, Any]:
@@ -50,8 +53,10 @@ class SingleEnv:
         return result if self._is_modern else (result, {})
 
     def _has_info(self, result: Any) -> bool:
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+        if not isinstance(result, tuple) or len(result) != 2:
             return False
+        if not isinstance(result[1], Mapping):
+            return result[1] is None
         space = self.env.observation_space
         if isinstance(self.env, gymnasium.Env) or kind_of(space) != "tuple":
             return True
@@ -82,19 +87,27 @@ def find_method(env: Any, name: str) -> Any:
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
-def limit_of(env: Any) -> int | None:
-    """The episode limit that an env or any of its wrappers declares."""
-    declared = [
-        getattr(layer, name, None)
-        for layer in layers(env)
-        for name in ("_max_episode_steps", "max_episode_length")
-    ]
-    if all(limit is None for limit in declared):
+def limits_of(env: Any) -> tuple[int | None, int | None]:
+    """The episode limit that an env declares, and the one that its caller must apply.
+
+    A TimeLimit applies its own, and a wrapper around it may play several of its episodes as one.
+    """
+    own = _limit(env, "max_episode_length")
+    names = "_max_episode_steps", "max_episode_length"
+    inner = smallest(*[_limit(layer, name) for layer in layers(env) for name in names])
+    if inner is None:
         spec = getattr(env, "spec", None)
-        declared = [
-            getattr(spec, name, None) for name in ("max_episode_steps", "max_episode_length")
-        ]
-    return smallest(*map(check_limit, declared))
+        inner = own = smallest(
+            _limit(spec, "max_episode_steps"), _limit(spec, "max_episode_length")
+        )
+    return own or inner, own
+
+
+def _limit(holder: Any, name: str) -> int | None:
+    try:
+        return check_limit(getattr(holder, name, None))
+    except ValueError as error:
+        raise ValueError(f"{type(holder).__name__}.{name} is not a limit: {error}") from None
 
 
 def takes_seed(env: Any) -> bool:
@@ -105,7 +118,17 @@ def takes_seed(env: Any) -> bool:
             return True
         if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
             return False
-    return True
+    return not callable(getattr(env, "seed", None))
+
+
+def _own_spaces(env: Any) -> None:
+    """Copy spaces that belong to the env's class, since each lane seeds its own."""
+    for layer in layers(env):
+        for name in ("action_space", "observation_space"):
+            shared = getattr(type(layer), name, None)
+            if hasattr(shared, "seed") and getattr(layer, name) is shared:
+                with contextlib.suppress(AttributeError):
+                    setattr(layer, name, copy.deepcopy(shared))
 
 
 def seed_spaces(seed: int, *spaces: Any) -> None:

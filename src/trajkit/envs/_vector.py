@@ -20,7 +20,7 @@ from trajkit.data._infos import (
 from trajkit.data._spec import check_limit
 from trajkit.data._validation import check_samples
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv, Infos, smallest
-from trajkit.envs._single import limit_of, seed_spaces, takes_seed
+from trajkit.envs._single import limits_of, seed_spaces, takes_seed
 from trajkit.spaces import to_akro
 
 _BOOL = np.dtype(bool)
@@ -76,14 +76,17 @@ class VectorLanes(BatchedEnv):
                 f"since it cannot reset one lane alone; its own limit is {own or 'unknown'}. Set "
                 "the limit in the env itself, and leave max_episode_length out."
             )
-        limit = smallest(own, limit)
         self.limits = np.full(self._n_lanes, limit if limit and can_cut else NO_LIMIT)
+        if isinstance(env, SyncVectorEnv):
+            self.limits = self.limits.clip(
+                max=[limits_of(each)[1] or NO_LIMIT for each in env.envs]
+            )
         # EnvPool's spaces are those of one lane.
         spaces = [
             getattr(env, f"single_{name}" if hasattr(env, f"single_{name}") else name)
             for name in ("observation_space", "action_space")
         ]
-        self.spec = EnvSpec(to_akro(spaces[0]), to_akro(spaces[1]), limit)
+        self.spec = EnvSpec(to_akro(spaces[0]), to_akro(spaces[1]), smallest(own, limit))
         self._seeds: Sequence[int] | None = None
         self.restart()
 
@@ -207,6 +210,8 @@ class _SameStep(VectorLanes):
 
     def _settle(self, infos: Any) -> tuple[Columns, dict[Any, Any]]:
         self._ready = ended = self._ended
+        if not isinstance(infos, Mapping):
+            raise ValueError("With same-step autoreset, infos must be a dict: drop DictInfoToList")
         plain = self._as_columns({key: infos[key] for key in infos if key not in _FINAL_KEYS})
         if not len(ended):
             return self._observations, plain
@@ -247,7 +252,7 @@ class _Disabled(VectorLanes):
 def _limit_of(env: Any) -> int | None:
     base = getattr(env, "unwrapped", env)
     if isinstance(base, SyncVectorEnv):
-        limits = [limit_of(each) for each in base.envs]
+        limits = [limits_of(each)[0] for each in base.envs]
     elif isinstance(base, AsyncVectorEnv):
         # Asking for an attribute that they may lack would end its processes.
         limits = [getattr(spec, "max_episode_steps", None) for spec in base.get_attr("spec")]

@@ -3,7 +3,6 @@
 The stepping loop and the policy wrappers call `batched(policy)` and need no other case.
 """
 
-import copy
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._copying import deep_copy
 from trajkit.data import _columns as columns
 from trajkit.data import _infos as infos
 from trajkit.data._columns import Columns
 
+_SPACE_METHODS = ("sample", "contains", "seed")
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
 
 
@@ -45,7 +46,7 @@ def batched(policy: Any) -> "BatchedPolicy":
 def copy_policy(policy: Any) -> Any:
     """A deep copy, or an error that names the policy."""
     try:
-        return copy.deepcopy(policy)
+        return deep_copy(policy)
     except Exception as error:
         if not is_policy(policy):
             raise TypeError(
@@ -138,6 +139,14 @@ class BatchedPolicy:
         # A policy may keep a plain number under this name.
         if callable(getattr(self.policy, "seed", None)):
             self.policy.seed(seed)
+            return
+        # Copies of a policy that calls `space.sample()` would otherwise all act alike.
+        held = list(getattr(self.policy, "__dict__", {}).values())
+        held += [each.action_space for each in held if hasattr(each, "action_space")]
+        spaces = [each for each in held if all(hasattr(each, name) for name in _SPACE_METHODS)]
+        for space, own in zip(spaces, child_seeds(seed, len(spaces))):
+            if not isinstance(space, type):
+                space.seed(own)
 
     def set_total_steps(self, steps: int) -> None:
         self._call("set_total_steps", steps)
@@ -168,6 +177,12 @@ class PolicyGroup(BatchedPolicy):
         self.policy = members[0].policy
         self.members = list(members)
         self._width = width
+
+    def resized(self, n_lanes: int) -> "PolicyGroup":
+        """The same members, sharing another number of lanes."""
+        if n_lanes % len(self.members):
+            raise ValueError(f"Cannot share {n_lanes} lanes among {len(self.members)} policies")
+        return PolicyGroup(self.members, n_lanes // len(self.members))
 
     def _shares(self) -> Iterator[tuple[BatchedPolicy, slice]]:
         for member, start in zip(self.members, itertools.count(0, self._width)):

@@ -24,6 +24,8 @@ class Dealer:
 
     def arrange(self, layouts: Sequence[Layout]) -> None:
         """Take the workers' layouts, at the start and after each change of envs."""
+        if len({layout.steps_per_round is None for layout in layouts}) > 1:
+            raise ValueError("A sampler's workers must all give fragments, or all whole episodes")
         self.is_arranged = True
         self._layouts = layouts
         self._widths = [layout.n_lanes if layout.takes_quotas else 1 for layout in layouts]
@@ -66,6 +68,11 @@ class Dealer:
 
     def exactly(self, count: int, n_groups: int) -> Jobs:
         """Jobs for `count` episodes from each worker, or each group that a worker stands in for."""
+        if self._steps_per_round and not all(layout.takes_quotas for layout in self._layouts):
+            raise ValueError(
+                "A FragmentWorker with a rollout of its own cannot give whole episodes. Use "
+                "obtain_samples, or another worker_class."
+            )
         jobs: Jobs = {}
         for worker, layout in enumerate(self._layouts):
             groups = n_groups if layout.n_lanes % n_groups == 0 else 1

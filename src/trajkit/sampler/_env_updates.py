@@ -33,17 +33,18 @@ class NewEnvUpdate(EnvUpdate):
 
     def __init__(self, env_constructor: Any) -> None:
         self._constructor = _checked(env_constructor)
+        self._source = _token(env_constructor)
 
     def __call__(self, old_env: Any = None) -> Any:
         """A new env."""
-        return construct(self._constructor)
+        return construct_marked(self._constructor, self._source)
 
 
 class SetTaskUpdate(EnvUpdate):
     """Calls `set_task(task)` on the env, through any wrappers.
 
     The env is made first if the lane has none, or one of another kind: one that is not an instance
-    of `env_constructor` where that is a class, or that another constructor's update made.
+    of `env_constructor` where that is a class, or that came from another constructor.
 
     Args:
         env_constructor: A callable or a Gymnasium id.
@@ -59,9 +60,7 @@ class SetTaskUpdate(EnvUpdate):
         """The old env or a new one, with the task set."""
         env = old_env
         if not self._suits(env):
-            env = construct(self._constructor)
-            with contextlib.suppress(AttributeError):
-                setattr(env, _SOURCE, self._source)
+            env = construct_marked(self._constructor, self._source)
         set_task = find_method(env, "set_task")
         if set_task is None:
             raise TypeError(f"SetTaskUpdate needs an env with set_task, but {env!r} has none")
@@ -74,6 +73,8 @@ class SetTaskUpdate(EnvUpdate):
         if isinstance(self._constructor, type):
             return any(isinstance(layer, self._constructor) for layer in layers(env))
         sources = {getattr(layer, _SOURCE, None) for layer in layers(env)}
+        if isinstance(self._constructor, str) and sources == {None}:
+            sources = {getattr(getattr(env, "spec", None), "id", None)}
         return sources <= {None, self._source}
 
 
@@ -89,6 +90,15 @@ class ExistingEnvUpdate(EnvUpdate):
     def __call__(self, old_env: Any = None) -> Any:
         """The env."""
         return self._env
+
+
+def construct_marked(constructor: Any, source: str | None = None) -> Any:
+    """A new env, which tells SetTaskUpdate where it came from."""
+    env = construct(constructor)
+    if find_method(env, "set_task") is not None:
+        with contextlib.suppress(AttributeError):
+            setattr(env, _SOURCE, source or (constructor if isinstance(constructor, str) else "?"))
+    return env
 
 
 def _checked(constructor: Any) -> Any:

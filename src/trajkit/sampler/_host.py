@@ -37,6 +37,7 @@ class Order(NamedTuple):
     total_steps: int = 0
     first_lane: int = 0
     policy_version: int = 0
+    has_gap: bool = False  # steps that the worker took never reached the user
 
 
 class Layout(NamedTuple):
@@ -118,6 +119,8 @@ class Host:
             origin = worker._origin
             worker._origin = type(origin)(*origin[:2], order.first_lane, order.policy_version)
             policy = worker._policy
+            if order.has_gap and worker._loop is not None:
+                worker._loop.abandon()
         else:
             policy = getattr(worker, "agent", None)
         if hasattr(policy, "set_total_steps"):

@@ -44,13 +44,11 @@ def _env_effect(update: Any) -> Any:
 def extended(journal: list[Update], update: Update) -> list[Update]:
     """The journal with `update` at its end, and without what that makes needless."""
     effects = update.effects
-    if effects == (_REPLACES,):
+    if effects.count(_REPLACES) == len(effects):
         return [update]
-    kept = [old for old in journal if not _outdates(effects, old.effects)]
-    # A user's own update in between needs an env to work on.
-    if kept and kept[0] is not journal[0] and _ADDS in kept[0].effects:
-        kept.insert(0, journal[0])
-    return [*kept, update]
+    # The first stays, since those after it may need something to work on.
+    kept = [old for old in journal[1:] if not _outdates(effects, old.effects)]
+    return [*journal[:1], *kept, update]
 
 
 def _outdates(new: tuple[Any, ...], old: tuple[Any, ...]) -> bool:

@@ -1,18 +1,18 @@
 """A worker's envs: making, updating, seeding and closing them."""
 
-import copy
 import weakref
 from collections import Counter
 from typing import Any
 
 import numpy as np
 
+from trajkit._copying import deep_copy
 from trajkit.envs._list import EnvList
-from trajkit.envs._make import close, construct, is_constructor
+from trajkit.envs._make import close, is_constructor
 from trajkit.envs._protocol import BatchedEnv
 from trajkit.envs._single import SingleEnv, layers
 from trajkit.envs._vector import batched_vector_env, is_vector_env
-from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate
+from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, construct_marked
 
 # By the id of an unwrapped env, the lanes that last took it.
 _holders: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()
@@ -32,7 +32,7 @@ class Lanes:
     def __init__(self, limit: int | None, rng: np.random.Generator) -> None:
         self.envs: list[Any] = []
         self._singles: dict[int, SingleEnv] = {}
-        self._borrowed: list[Any] = []
+        self._borrowed: list[Any] = []  # unwrapped
         self._limit = limit
         self._rng = rng
         self.wrap: Any = SingleEnv
@@ -45,7 +45,7 @@ class Lanes:
                 f"A worker's list of envs must have one for each of its {n_envs} lanes, but has "
                 f"{len(update)}"
             )
-        updates = unshare(list(update) if is_list else [update] * n_envs, keep_first=True)
+        updates = list(update) if is_list else [update] * n_envs
         old = self.envs
         had_vector = bool(old) and is_vector_env(old[0])
         self.envs = []
@@ -57,6 +57,7 @@ class Lanes:
                     if is_list and n_envs > 1:
                         raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
                     break
+            self._separate(updates)
             batched = self._batch(updates)
         except BaseException:
             self.envs, old = old, self.envs
@@ -70,16 +71,31 @@ class Lanes:
         old, self.envs = self.envs, []
         self._close_unused(old)
 
+    def reclaim(self) -> bool:
+        """Whether another worker has used one of the borrowed envs since this one last did."""
+        taken = [core for core in self._borrowed if _holders.get(id(core)) is not self]
+        for core in taken:
+            _holders[id(core)] = self
+        return bool(taken)
+
+    def _separate(self, updates: list[Any]) -> None:
+        """Give a copy to each lane that has just got an env which another lane has."""
+        seen = set()
+        for lane in sorted(range(len(self.envs)), key=lambda lane: updates[lane] is not None):
+            if id(_core(self.envs[lane])) in seen:
+                self.envs[lane] = copy_env(self.envs[lane])
+            seen.add(id(_core(self.envs[lane])))
+
     def _apply(self, update: Any, old: Any) -> Any:
         if update is None:
             env = old
         elif is_borrowed(update):
             env = update(old) if isinstance(update, EnvUpdate) else update
-            self._borrowed.append(env)
+            self._borrowed.append(_core(env))
         elif isinstance(update, EnvUpdate):
             env = copy_env(update)(old)
         else:
-            env = construct(update) if is_constructor(update) else copy_env(update)
+            env = construct_marked(update) if is_constructor(update) else copy_env(update)
         if env is None:
             raise ValueError(f"A lane has no env, after the update {update!r}")
         # A constructor such as `lambda: env` hands out one env again and again.
@@ -128,26 +144,20 @@ def is_borrowed(update: Any) -> bool:
     return isinstance(update, ExistingEnvUpdate) or is_vector_env(update)
 
 
-def unshare(updates: list[Any], keep_first: bool = False) -> list[Any]:
-    """Where several ExistingEnvUpdates hold one env, put the env itself, which gets copied.
-
-    With `keep_first`, the first of them stays as it is.
-    """
+def unshare(updates: list[Any]) -> list[Any]:
+    """Where several ExistingEnvUpdates hold one env, put the env itself, which gets copied."""
     existing = [update() for update in updates if isinstance(update, ExistingEnvUpdate)]
-    uses, seen = Counter(map(id, existing)), set()
-    unshared = []
-    for update in updates:
-        if isinstance(update, ExistingEnvUpdate) and uses[id(env := update())] > 1:
-            update = update if keep_first and id(env) not in seen else env
-            seen.add(id(env))
-        unshared.append(update)
-    return unshared
+    uses = Counter(map(id, existing))
+    return [
+        each() if isinstance(each, ExistingEnvUpdate) and uses[id(each())] > 1 else each
+        for each in updates
+    ]
 
 
 def copy_env(env: Any) -> Any:
     """A deep copy of an env or an update, or an error that names it."""
     try:
-        return copy.deepcopy(env)
+        return deep_copy(env)
     except Exception as error:
         raise TypeError(
             f"Cannot copy the env ({type(env).__name__}), and each lane needs its own: {error}. "

@@ -84,6 +84,11 @@ class VecSampler(_InProcessSampler):
                 f"VecSampler cannot merge the lanes of {type(worker).__name__}, which has a "
                 "rollout of its own. Use LocalSampler."
             )
+        if (
+            self._factory.n_workers > 1
+            and type(self._factory).__call__ is not WorkerFactory.__call__
+        ):
+            raise TypeError("VecSampler cannot merge workers that may differ. Use LocalSampler.")
         self._lanes_per_worker = worker._n_envs
         merged = copy.copy(self._factory)
         merged.n_workers = 1

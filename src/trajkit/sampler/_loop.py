@@ -7,6 +7,7 @@ import numpy as np
 from trajkit.data import TrajectoryBatch
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns
+from trajkit.data._spec import kind_of
 from trajkit.data._validation import check_infos, check_samples
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv
 from trajkit.policies._batched import BatchedPolicy
@@ -62,7 +63,8 @@ class Loop:
         elif self._is_under_way:
             state = old.get_state()
             self._reset_policy(self._all)
-            policy.set_state(state)
+            if _takes_over(policy, old, state):
+                policy.set_state(state)
 
     def _use(self, policy: BatchedPolicy) -> None:
         self._policy = policy
@@ -186,8 +188,9 @@ class Loop:
     def _apply_limits(self) -> None:
         """End the episodes that have reached their limit, and work out when the next one can."""
         limits = self.env.limits
-        if self._quotas is not None and self.env.spec.max_episode_length is None:
-            limits = np.where(limits == NO_LIMIT, RUNAWAY, limits)
+        if self._quotas is not None:
+            patience = max(RUNAWAY, self.env.spec.max_episode_length or 0)
+            limits = np.where(limits == NO_LIMIT, patience, limits)
         left = self._births + limits - self._tick
         live = self._live()
         going_on = self._everyone.copy() if live is None else live
@@ -226,6 +229,11 @@ class Loop:
         return lanes
 
     def _check(self, actions: Columns, agent_infos: dict[Any, Any]) -> None:
+        space = self.env.spec.action_space
+        if isinstance(actions, tuple) and kind_of(space) != "tuple":
+            raise ValueError(
+                f"actions must conform to action_space: {space} takes arrays, not tuples"
+            )
         check_samples("actions", actions, self.env.spec, "action_space", self._n_lanes)
         check_infos("agent_infos", agent_infos, self._n_lanes)
         seen = self._observations
@@ -236,3 +244,11 @@ class Loop:
         mask = np.zeros(self._n_lanes, bool)
         mask[lanes] = True
         return mask
+
+
+def _takes_over(new: BatchedPolicy, old: BatchedPolicy, state: Columns | None) -> bool:
+    """False where the state is plainly that of another kind of policy."""
+    if state is None or type(new.policy).__qualname__ == type(old.policy).__qualname__:
+        return True
+    own = new.get_state()
+    return own is None or columns.describe(own) == columns.describe(state)

@@ -11,10 +11,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from trajkit._copying import global_generator
 from trajkit.sampler._host import Reply
 from trajkit.sampler._tensors import TensorPacker
 from trajkit.sampler._transport import WorkerError
 
+_GENERATORS = {id(global_generator(name)): name for name in ("random", "numpy")}
 _LARGE = 32 * 1024
 
 
@@ -51,6 +53,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray or _is_importable(value):
             return NotImplemented
+        if id(value) in _GENERATORS:  # a worker has its own
+            return global_generator, (_GENERATORS[id(value)],)
         torch = sys.modules.get("torch")
         if isinstance(value, getattr(torch, "Tensor", ())):
             return self.tensors.reduce(torch, value)

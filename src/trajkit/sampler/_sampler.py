@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -27,8 +27,8 @@ class Sampler:
     worker. `env_update` is an env, a constructor, a Gymnasium id or an EnvUpdate; None; or a list
     with one for each worker, in which a list has one for each lane.
 
-    A sampler pickles with its latest policy and envs. The restored one starts new episodes, on
-    random streams that the first has not used.
+    A sampler pickles with its latest policy and envs, once any pending request is done. The
+    restored one starts new episodes, on random streams that the first has not used.
     """
 
     _works_in_background = False
@@ -139,7 +139,7 @@ class Sampler:
         self.shutdown_worker()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._check_idle()
+        wait([future for future, _ in self._requests])
         kept = {
             name: value
             for name, value in vars(self).items()
@@ -176,14 +176,11 @@ class Sampler:
             self, _close, self._scheduler.transport, self._requests, os.getpid()
         )
 
-    def _check_idle(self) -> None:
-        if self._requests and not self._requests[0][0].done():
-            raise RuntimeError("A request is pending. Wait for its result() first.")
-
     def _prepare(self, agents: Any, envs: Any) -> None:
         if not self._finalizer.alive:
             raise RuntimeError(f"This {type(self).__name__} is closed")
-        self._check_idle()
+        if self._requests and not self._requests[0][0].done():
+            raise RuntimeError("A request is pending. Wait for its result() first.")
         self._scheduler.prepare(*self._for_workers(agents, envs))
 
     def _serve(

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.sampler._batches import join, size_of
 from trajkit.sampler._dealing import Dealer, Jobs
 from trajkit.sampler._factory import WorkerFactory
@@ -20,6 +21,7 @@ class Slot:
     def __init__(self) -> None:
         self.n_lives = 0
         self.is_current = False  # whether it is alive, and has had just what the journals hold
+        self.has_gap = False  # whether its last steps were lost with a failed call
         self.envs: list[Update] = []
         self.agents: list[Update] = []
         self.layout = Layout(1, None, None, False)
@@ -105,6 +107,8 @@ class Scheduler:
                 for number, loss in zip(due, lost):
                     self._mourn(number, loss.reason)
         except BaseException:
+            for number in jobs:
+                self.slots[number].has_gap = True
             # Whatever stopped the call, the workers that missed its updates get them at the next.
             for number in {*self._agents, *self._envs}:
                 self._record(number)
@@ -191,6 +195,7 @@ class Scheduler:
             self._dealer.is_arranged = False
         # Until it answers. So Ctrl-C, at any point, leaves no worker in a state that is not known.
         slot.is_current = False
+        has_gap, slot.has_gap = slot.has_gap, slot.has_gap and job is None
         return Order(
             birth,
             [update.parcel for update in envs],
@@ -199,6 +204,7 @@ class Scheduler:
             self.total_steps,
             slot.first_lane,
             self.policy_version,
+            has_gap,
         )
 
     def _birth(self, number: int) -> Birth:
@@ -212,9 +218,11 @@ class Scheduler:
     def _record(self, number: int) -> None:
         slot = self.slots[number]
         if number in self._envs:
-            slot.envs = extended(slot.envs, self._envs.pop(number))
+            slot.envs = extended(slot.envs, self._envs[number])
+            del self._envs[number]
         if number in self._agents:
-            slot.agents = extended(slot.agents, self._agents.pop(number))
+            slot.agents = extended(slot.agents, self._agents[number])
+            del self._agents[number]
 
     def _mourn(self, number: int, reason: str) -> None:
         self._losses.append(number)
@@ -242,6 +250,8 @@ class Scheduler:
             if slot.layout.spec == first:  # then joining their batches need not compare them
                 slot.layout = slot.layout._replace(spec=first)
         layouts = [slot.layout for slot in self.slots]
+        if all(isinstance(layout.spec, EnvSpec) for layout in layouts):
+            common_spec([layout.spec for layout in layouts])  # raises if their spaces differ
         widths = [layout.n_lanes for layout in layouts]
         for slot, first_lane in zip(self.slots, itertools.accumulate(widths, initial=0)):
             slot.first_lane = first_lane

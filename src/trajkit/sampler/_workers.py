@@ -10,6 +10,7 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._spec import check_count, check_limit
 from trajkit.envs._protocol import BatchedEnv
 from trajkit.policies._batched import BatchedPolicy, PolicyGroup, batched, copy_policy, is_policy
+from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._lanes import Lanes
 from trajkit.sampler._ledger import Origin
 from trajkit.sampler._loop import Loop
@@ -101,10 +102,18 @@ class LoopWorker(Worker):
         """The policy, or None."""
         return self._policy and self._policy.policy
 
+    @agent.setter
+    def agent(self, policy: Any) -> None:
+        LoopWorker.update_agent(self, policy)
+
     @property
     def env(self) -> Any:
         """The first lane's env, or the VectorEnv, or None."""
         return self._lanes.envs[0] if self._lanes.envs else None
+
+    @env.setter
+    def env(self, env: Any) -> None:
+        LoopWorker.update_env(self, env if env is None else ExistingEnvUpdate(env))
 
     def update_agent(self, agent_update: Any) -> None:
         """Take a policy, which is used as given, or parameters. None changes nothing."""
@@ -125,6 +134,8 @@ class LoopWorker(Worker):
         if is_nothing(env_update):
             return
         self._env = self._lanes.update(env_update, self._n_envs)
+        if type(self._policy) is PolicyGroup:
+            self._policy = self._policy.resized(len(self._env.limits))
         if self._loop is not None:
             self._origin = self._origin._replace(first_id=self._origin.first_id + self._loop.n_ids)
         self._loop, self._is_rolling = None, False
@@ -174,7 +185,7 @@ class LoopWorker(Worker):
         return self._guarded(self._collect, loop)
 
     def _fragments(self) -> Any:
-        loop = self._loop or self._ready_loop()
+        loop = self._ready_loop()
         try:
             loop.start()
             loop.run(self._ticks_per_rollout or 1)
@@ -208,6 +219,8 @@ class LoopWorker(Worker):
                 missing = "update_agent" if self._policy is None else "update_env"
                 raise ValueError(f"A worker needs a policy and an env, but has had no {missing}")
             self._loop = Loop(self._env, self._policy)
+        if self._lanes.reclaim():
+            self._loop.abandon()
         return self._loop
 
     def _rolling_loop(self) -> Loop:
@@ -227,8 +240,6 @@ class LoopWorker(Worker):
 
     def _update_groups(self, updates: list[Any]) -> None:
         n_lanes = self._n_envs if self._env is None else len(self._env.limits)
-        if n_lanes % len(updates):
-            raise ValueError(f"Cannot share {n_lanes} lanes among {len(updates)} policies")
         present = self._policy.members if type(self._policy) is PolicyGroup else None
         members = []
         for index, update in enumerate(updates):
@@ -241,7 +252,7 @@ class LoopWorker(Worker):
             if update is not None:
                 members[-1].set_param_values(update)
         if members != present:
-            self._set_policy(PolicyGroup(members, n_lanes // len(updates)))
+            self._set_policy(PolicyGroup(members, 1).resized(n_lanes))
 
 
 class DefaultWorker(LoopWorker):

@@ -13,7 +13,7 @@ from trajkit.data import _columns as columns
 from trajkit.data._infos import snapshot_info
 from trajkit.data._spec import check_count
 from trajkit.envs._make import close, construct, is_constructor
-from trajkit.envs._single import SingleEnv, limit_of
+from trajkit.envs._single import SingleEnv, limits_of
 from trajkit.policies._simple import RandomPolicy
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
@@ -120,7 +120,7 @@ class _Checks:
                 f"all {len(ends)} episodes terminated after exactly {ends[0].step} steps. If that "
                 "is a time limit, report it as truncated, or learners will not bootstrap."
             )
-        if not ends and limit_of(self.env) is None:
+        if not ends and limits_of(self.env)[0] is None:
             raise Doubt(
                 f"no episode ended in {self._steps} steps, and it declares no limit. If none "
                 "ever ends, give samplers a max_episode_length."

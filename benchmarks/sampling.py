@@ -1,6 +1,8 @@
 """Sampling in one process, as a share of the speed of a loop that records nothing."""
 
 import contextlib
+import functools
+import itertools
 import statistics
 
 import gymnasium
@@ -21,6 +23,18 @@ def job(n_steps, env=ENV, policy=None, n_calls=1, worker_class=FragmentWorker, *
     return lambda: sum(sampler.obtain_samples(0, n_steps, None).n_steps for _ in range(n_calls))
 
 
+def several(make):
+    """A job that takes turns among five made alike.
+
+    Where in memory one set of envs and weights happens to lie changes its speed by a few percent.
+    """
+    jobs = [make() for _ in range(5)]
+    for each in jobs:
+        each()
+    turns = itertools.cycle(jobs)
+    return lambda: next(turns)()
+
+
 def compare(row, target, floor, ours, repeats, peers=()):
     """Time the jobs in turn, and report each as a share of the floor's speed."""
     seconds = interleave({"floor": floor, "trajkit": ours, **dict(peers)}, repeats)
@@ -34,16 +48,22 @@ def compare(row, target, floor, ours, repeats, peers=()):
 
 
 def native(row, target, n_lanes, n_ticks, repeats, device="cpu"):
-    envs = [gymnasium.make_vec(ENV, n_lanes) for _ in range(2)]
-    policy = Mlp(envs[0].single_observation_space, envs[0].single_action_space, device)
-    floor = vector_floor(envs[0], policy)
-    ours = job(1, envs[1], policy, timesteps_per_call=n_ticks)
-    compare(row, target, lambda: floor(n_ticks), ours, repeats)
+    def parts():
+        env = gymnasium.make_vec(ENV, n_lanes)
+        return env, Mlp(env.single_observation_space, env.single_action_space, device)
+
+    floor = several(lambda: functools.partial(vector_floor(*parts()), n_ticks))
+    ours = several(lambda: job(1, *parts(), timesteps_per_call=n_ticks))
+    compare(row, target, floor, ours, repeats)
+
+
+def floors(n_ticks):
+    return several(lambda: functools.partial(Floor(ENV, LANES).run, n_ticks))
 
 
 def main():
     parser = arguments(__doc__)
-    parser.set_defaults(repeats=21)
+    parser.set_defaults(repeats=25)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--cuda", action="store_true", help="only a CUDA policy on a vector env")
     args = parser.parse_args()
@@ -54,7 +74,7 @@ def main():
             native(row, None, n_lanes, n_ticks, repeats, "cuda")
         return
 
-    floor = Floor(ENV, LANES)
+    floor = floors(n_ticks)
     with contextlib.ExitStack() as stack:
         size = ENV, LANES, n_ticks
         peers = {
@@ -63,12 +83,12 @@ def main():
             "TorchRL": _peers.torchrl(*size),
         }
         peers = {} if args.no_peers else {k: stack.enter_context(v) for k, v in peers.items()}
-        ours = job(1, timesteps_per_call=n_ticks)
-        compare("Fragments, 16 CartPole", 0.93, lambda: floor.run(n_ticks), ours, repeats, peers)
-    ours = job(1, n_calls=n_ticks)
-    compare("One step a call", 0.55, lambda: floor.run(n_ticks), ours, repeats)
-    ours = job(4 * n_ticks * LANES, worker_class=VecWorker)
-    compare("Whole episodes, 16 lanes", 0.80, lambda: floor.run(4 * n_ticks), ours, repeats)
+        ours = several(lambda: job(1, timesteps_per_call=n_ticks))
+        compare("Fragments, 16 CartPole", 0.93, floor, ours, repeats, peers)
+    ours = several(lambda: job(1, n_calls=n_ticks))
+    compare("One step a call", 0.55, floor, ours, repeats)
+    ours = several(lambda: job(4 * n_ticks * LANES, worker_class=VecWorker))
+    compare("Whole episodes, 16 lanes", 0.80, floors(4 * n_ticks), ours, repeats)
     native("CartPoleVectorEnv, 256 lanes", 0.90, 256, n_ticks, repeats)
 
 

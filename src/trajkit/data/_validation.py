@@ -21,7 +21,10 @@ PROVENANCE_KEYS = ("episode_id", "start_step", "lane", "policy_version")
 
 def check_spec(env_spec: Any) -> EnvSpec:
     if not isinstance(env_spec, EnvSpec):
-        raise ValueError(f"env_spec must be a trajkit.EnvSpec, but got {type(env_spec).__name__}")
+        raise ValueError(
+            f"env_spec must be a trajkit.EnvSpec, but got {type(env_spec).__name__}. "
+            "trajkit.envs.spec_of(env) gives an env's."
+        )
     return env_spec
 
 

@@ -60,8 +60,7 @@ class EpisodeTracker:
         if has_gap and not self._has_warned:
             warnings.warn(
                 "A fragment does not continue any episode that this EpisodeTracker has seen, so "
-                "its episode is not counted. Give a tracker every batch of one sampler, in order. "
-                "(A sampler call that raises loses its steps, so this is expected after one.)",
+                "its episode is not counted. Give a tracker every batch of one sampler, in order.",
                 stacklevel=2,
             )
             self._has_warned = True

@@ -9,9 +9,6 @@ from trajkit.sampler._host import Layout
 
 Jobs = dict[int, tuple[str, object]]
 
-# The mean length leans on at most this many episodes from before the last wave.
-_MEMORY = 16
-
 
 class Dealer:
     """Turns a number of steps into waves of jobs, one for each worker that has a share."""
@@ -62,9 +59,10 @@ class Dealer:
     def heard(self, n_steps: int) -> None:
         """Learn from the last wave how long episodes are."""
         if not self._steps_per_round:
-            total = self._weight + self._dealt
-            self._mean = max(1.0, ((self._mean or 0) * self._weight + n_steps) / total)
-            self._weight = min(total, _MEMORY)
+            # Waves count by their steps, so a small one that tops a call up hardly moves the mean.
+            known = (self._mean or 0) * self._weight
+            self._mean = (known + n_steps * n_steps / self._dealt) / (self._weight + n_steps)
+            self._weight = max(n_steps, self._weight) // 2
 
     def exactly(self, count: int, n_groups: int) -> Jobs:
         """Jobs for `count` episodes from each worker, or each group that a worker stands in for."""

@@ -117,7 +117,8 @@ class Host:
         self._order = order
         if self._has_loop:
             origin = worker._origin
-            worker._origin = type(origin)(*origin[:2], order.first_lane, order.policy_version)
+            if origin[2:] != (news := (order.first_lane, order.policy_version)):
+                worker._origin = type(origin)(*origin[:2], *news)
             policy = worker._policy
             if order.has_gap and worker._loop is not None:
                 worker._loop.abandon()

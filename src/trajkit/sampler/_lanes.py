@@ -73,6 +73,8 @@ class Lanes:
 
     def reclaim(self) -> bool:
         """Whether another worker has used one of the borrowed envs since this one last did."""
+        if not self._borrowed:
+            return False
         taken = [core for core in self._borrowed if _holders.get(id(core)) is not self]
         for core in taken:
             _holders[id(core)] = self

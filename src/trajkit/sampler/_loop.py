@@ -199,7 +199,7 @@ class Loop:
         if (self.env.limits[due] == NO_LIMIT).any():
             raise ValueError(
                 f"An episode has not ended after {RUNAWAY:,} steps. Set a limit, as in "
-                "WorkerFactory(max_episode_length=1000), or sample with FragmentWorker."
+                "max_episode_length=1000, or sample with FragmentWorker."
             )
         if len(due):
             going_on[due] = False

@@ -94,9 +94,9 @@ class Scheduler:
     def run(self, jobs: Jobs, report: Report | None = None) -> list[Any]:
         """Deliver the call's updates, if that is still to do, and return each job's result."""
         results = {}
-        due = sorted({*jobs, *self._agents, *self._envs})
-        if not self._dealer.is_arranged:
-            due = list(range(len(self.slots)))
+        due = list(range(len(self.slots)))
+        if self._dealer.is_arranged and len(jobs) < len(due):
+            due = sorted({*jobs, *self._agents, *self._envs})
         try:
             while due:
                 orders = {number: self._order(number, jobs.get(number)) for number in due}

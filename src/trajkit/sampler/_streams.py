@@ -31,7 +31,9 @@ class GlobalStreams:
 
     def __init__(self, seeds: np.random.SeedSequence) -> None:
         python_seed, numpy_seed, self._torch_seed = seeds.generate_state(3, np.uint64).tolist()
-        self._python = random.Random(python_seed).getstate()
+        python = random.Random(python_seed)
+        self._python = python.getstate()
+        self._first_draw: float | None = python.random()  # until anything has used `random`
         # The legacy kind, since np.random.seed and get_state expect it.
         self._numpy = np.random.MT19937(numpy_seed)
         self._torch: dict[Any, Any] = {}
@@ -60,7 +62,9 @@ class GlobalStreams:
         if self._callers_gaussian is not None:
             state = np.random.get_state(legacy=False)
             np.random.set_state({**state, "has_gauss": 1, "gauss": self._callers_gaussian})
-        self._python = random.getstate()
+        # Few envs use `random`, and one draw shows that more quickly than its state can be read.
+        if self._first_draw is None or random.random() != self._first_draw:
+            self._python, self._first_draw = random.getstate(), None
         random.setstate(self._callers_python)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:

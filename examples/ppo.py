@@ -34,36 +34,24 @@ def mlp(n_inputs, n_outputs, last_gain):
     return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
 
 
-class ActorCritic(nn.Module):
-    def __init__(self, env):
-        super().__init__()
-        (n_inputs,) = env.observation_space.shape
-        self.actor = mlp(n_inputs, env.action_space.n, last_gain=0.01)
-        self.critic = mlp(n_inputs, 1, last_gain=1)
-
-    def forward(self, observations):
-        return {"logits": self.actor(observations), "value": self.critic(observations).squeeze(-1)}
-
-
-def update(policy, optimizer, batch):
-    # The policy recorded a value for each step, and one for wherever each trajectory stopped.
+def update(policy, critic, optimizer, batch):
     data = to_torch(batch, policy.device, torch.float32)
-    values, last_values = data.agent_infos["value"], data.last_agent_infos["value"]
-    advantages, returns = gae(batch, values, last_values, DISCOUNT, GAE_LAMBDA)
+    with torch.no_grad():  # a value for each step, and one for wherever each trajectory stopped
+        values, last_values = critic(data.observations), critic(data.last_observations)
+    advantages, returns = gae(batch, values[:, 0], last_values[:, 0], DISCOUNT, GAE_LAMBDA)
     columns = data.observations, data.actions, data.agent_infos["log_prob"], advantages, returns
-    parameters = list(policy.module.parameters())
+    parameters = optimizer.param_groups[0]["params"]
 
     for _ in range(EPOCHS):
         order = torch.randperm(batch.n_steps)
         minibatches = zip(*[column[order].split(MINIBATCH) for column in columns])
         for observations, actions, old_log_probs, gains, targets in minibatches:
-            outputs = policy.module(observations)
-            distribution = policy.distribution(outputs)
+            distribution = policy.distribution(policy.module(observations))
             ratios = torch.exp(distribution.log_prob(actions) - old_log_probs)
             gains = (gains - gains.mean()) / (gains.std(correction=0) + 1e-8)
             loss = (
                 -torch.min(ratios * gains, ratios.clamp(1 - CLIP, 1 + CLIP) * gains).mean()
-                + VALUE_WEIGHT * nn.functional.mse_loss(outputs["value"], targets)
+                + VALUE_WEIGHT * nn.functional.mse_loss(critic(observations)[:, 0], targets)
                 - ENTROPY_WEIGHT * distribution.entropy().mean()
             )
             optimizer.zero_grad()
@@ -84,8 +72,11 @@ def main(argv=None):
 
     torch.manual_seed(args.seed)
     env = gymnasium.make(args.env)
-    policy = TorchPolicy(ActorCritic(env), env)
-    optimizer = torch.optim.Adam(policy.module.parameters(), LEARNING_RATE, eps=1e-5, fused=True)
+    (n_inputs,) = env.observation_space.shape
+    actor, critic = mlp(n_inputs, env.action_space.n, 0.01), mlp(n_inputs, 1, 1)
+    policy = TorchPolicy(actor, env)  # its outputs are the logits
+    parameters = [*actor.parameters(), *critic.parameters()]
+    optimizer = torch.optim.Adam(parameters, LEARNING_RATE, eps=1e-5, fused=True)
     factory = WorkerFactory(
         seed=args.seed,
         n_workers=N_WORKERS,
@@ -109,7 +100,7 @@ def main(argv=None):
             write_row()
             if len(recent) == recent.maxlen and score >= args.target:
                 break
-            update(policy, optimizer, batch)
+            update(policy, critic, optimizer, batch)
         print(f"Last {len(recent)} episodes: {score:.1f}, after {sampler.total_env_steps} steps")
     return policy
 

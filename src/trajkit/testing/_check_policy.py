@@ -54,7 +54,10 @@ class _Checks:
         self._policy, self._seed = policy, seed
         spec = source.env_spec if isinstance(source, TrajectoryBatch) else source
         if not hasattr(spec, "action_space"):
-            raise TypeError(f"Expected an EnvSpec, an env or a TrajectoryBatch, but got {source!r}")
+            raise TypeError(
+                f"Expected an EnvSpec, an env or a TrajectoryBatch, but got {source!r}. "
+                "trajkit.envs.spec_of takes an id."
+            )
         self._action_space = space_of(spec, "action_space")
         rng, count = np.random.default_rng(seed), 3 * _TICKS * _LANES
         if isinstance(source, TrajectoryBatch):

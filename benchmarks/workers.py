@@ -68,7 +68,7 @@ def measure(row, n_workers, peers, args):
 
 def main():
     parser = arguments(__doc__)
-    parser.set_defaults(repeats=15)
+    parser.set_defaults(repeats=45)
     parser.add_argument("--workers", type=int, nargs="+", default=[2], metavar="N")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--ray", action="store_true", help="RaySampler too, on a Ray of its own")

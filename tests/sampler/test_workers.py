@@ -20,6 +20,7 @@ from trajkit.sampler import (
     SetTaskUpdate,
     VecSampler,
     VecWorker,
+    Worker,
     WorkerFactory,
 )
 
@@ -71,6 +72,26 @@ def test_a_subclasss_steps_are_called(make_sampler):
     assert batch.rewards.tolist() == [2] * 24
     with pytest.raises(TypeError, match="Use LocalSampler"):
         make_sampler(Constant(), Counting(), VecSampler, worker_class=Doubling)
+
+
+def test_a_worker_around_a_built_in_one_keeps_its_lanes_apart(make_sampler):
+    class Around(Worker):
+        def __init__(self, **arguments):
+            self.inner = FragmentWorker(**arguments, n_envs=2, timesteps_per_call=2)
+
+        def update_agent(self, update):
+            self.inner.update_agent(update)
+
+        def update_env(self, update):
+            self.inner.update_env(update)
+
+        def rollout(self):
+            return self.inner.rollout()
+
+    sampler = make_sampler(Constant(), Counting(9), n_workers=2, worker_class=Around)
+    batch = sampler.obtain_exact_trajectories(4, None)
+    assert batch.to_time_major().observations[..., 0].T.tolist() == [[0, 1, 2, 3]] * 4
+    assert len(set(batch.provenance["episode_id"])) == 4
 
 
 def test_reset_is_called_bare_on_one_lane_and_with_a_mask_on_more():

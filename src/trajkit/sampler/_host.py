@@ -180,13 +180,14 @@ class Host:
             return batch
         if provenance is None and not starts_mid_episode(batch).any():
             ids = np.arange(self._n_ids, self._n_ids + count)
-            provenance = {"episode_id": ids, "start_step": np.zeros(count, np.int64)}
+            provenance = {"episode_id": ids, "start_step": 0 * ids, "lane": 0 * ids}
             self._n_ids += count
         if provenance is not None:
             provenance = {
                 "episode_id": provenance["episode_id"].astype(np.int64) + self._first_id,
                 "start_step": provenance["start_step"],
-                "lane": np.full(count, order.first_lane),
+                # Its lanes are not known beforehand, so any but its first get numbers far apart.
+                "lane": order.first_lane + (provenance["lane"].astype(np.int64) << 20),
                 "policy_version": np.full(count, order.policy_version),
             }
         fields = copy.deepcopy({**batch._fields(), "provenance": provenance})

@@ -171,7 +171,11 @@ def check(make, action_space, adapter, worker, n_lanes, ticks, limit, sizes, vec
         batches = [sampler.obtain_samples(0, size, None) for size in sizes]
     for batch, size in zip(batches, sizes):
         assert batch.n_steps >= size
-        assert_batches_equal(batch, naive_batch(batch, make, action_space, limit), dtypes=True)
+        expected = naive_batch(batch, make, action_space, limit)
+        assert_batches_equal(batch, expected)
+        # A column of text may be wider than its longest string.
+        bare = [each.replace(env_infos={}, episode_infos={}) for each in (batch, expected)]
+        assert_batches_equal(*bare, dtypes=True)
         if worker is not FragmentWorker:
             assert (batch.terminals | batch.timeouts).sum() == len(batch)
     assert_nothing_is_skipped(batches, adapter in MODES and worker is not FragmentWorker)

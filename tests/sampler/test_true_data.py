@@ -97,6 +97,25 @@ def test_old_gym(limit, length, ending, make_sampler):
     assert len(env.seeds) == 1
 
 
+def test_the_old_api_under_gymnasiums_base_class(make_sampler):
+    class Ported(OldGym, gymnasium.Env):
+        pass
+
+    batch = make_sampler(lambda _: [0], Ported(2)).obtain_samples(0, 1, None)
+    assert batch.step_types.tolist() == [FIRST, TIMEOUT]
+
+
+def test_infos_may_be_none(make_sampler):
+    env = altered(lambda env, _, *result: (*result[:4], None), lambda env, first, _: (first, None))
+    batch = make_sampler(Constant(), env).obtain_exact_trajectories(2, None)
+    assert (batch.n_steps, batch.env_infos, batch.episode_infos) == (6, {}, {})
+
+
+def test_a_function_returns_actions_alone(make_sampler):
+    with pytest.raises(TypeError, match="actions alone"):
+        make_sampler(lambda seen: (seen, {}), Counting()).obtain_samples(0, 1, None)
+
+
 def test_gyms_own_envs(make_sampler):
     from trajkit.spaces._akro import gym
 

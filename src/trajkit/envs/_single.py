@@ -26,7 +26,8 @@ class SingleEnv:
             raise TypeError(f"{env} has several agents. Give worker_class=MultiAgentWorker.")
         self.env = env
         self.limit, self.cut_at = limits_of(env)
-        self.step = env.step if isinstance(env, gymnasium.Env) else self._step_any
+        is_new = isinstance(env, gymnasium.Env) and takes_seed(env)
+        self.step = env.step if is_new else self._step_any
         self._seed: int | None = None
         self._is_modern = False
 

@@ -94,7 +94,7 @@ class BatchedPolicy:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
         if self._is_function:
             try:
-                return _snapshot_actions(self.policy(observations)), {}
+                actions = self.policy(observations)
             except (AttributeError, TypeError) as error:
                 # Not refused beforehand: a module may make tensors of arrays by itself.
                 if not hasattr(self.policy, "named_modules"):
@@ -104,6 +104,11 @@ class BatchedPolicy:
                     f"numpy arrays, and failed: {error}. Use trajkit.torch.TorchPolicy(module, env)"
                     " as the policy, and its get_param_values() as the update."
                 ) from error
+            if type(actions) is tuple and len(actions) == 2 and _is_no_info(actions[1]):
+                raise TypeError(
+                    "A policy that is a function must return actions alone, not actions and infos"
+                )
+            return _snapshot_actions(actions), {}
         if self.uses_live:
             result = self.policy.get_actions(observations, live=live)
         else:
@@ -304,6 +309,10 @@ class _PerLane(PolicyGroup):
     def seed(self, seed: int) -> None:
         self._seed = seed
         super().seed(seed)
+
+
+def _is_no_info(value: Any) -> bool:
+    return value is None or (isinstance(value, dict) and not value)
 
 
 def _pair(result: Any, method: str) -> tuple[Any, Any]:

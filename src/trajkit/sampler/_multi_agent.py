@@ -65,6 +65,10 @@ class MultiAgentWorker(LoopWorker):
         """The policy, or None."""
         return self._policy and self._policy.policy.policy
 
+    @agent.setter
+    def agent(self, policy: Any) -> None:
+        LoopWorker.update_agent(self, policy)
+
     def update_agent(self, agent_update: Any) -> None:
         """Take a policy, which is used as given, or parameters. None changes nothing."""
         parts = list(agent_update.values()) if isinstance(agent_update, Mapping) else []

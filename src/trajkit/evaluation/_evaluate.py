@@ -23,6 +23,7 @@ from trajkit.sampler._streams import (
     POLICY,
     GlobalStreams,
     check_seed,
+    derived_seed,
     seed_sequence,
 )
 
@@ -201,5 +202,4 @@ class _EpisodeWorker(Worker):
         return self._made[index][1]
 
     def _seed_of(self, episode: int, purpose: int) -> int:
-        seeds = seed_sequence(self._entropy, episode, EPISODE, purpose)
-        return int(seeds.generate_state(1)[0] >> 1)
+        return derived_seed(self._entropy, episode, EPISODE, purpose)

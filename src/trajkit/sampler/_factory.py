@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trajkit.data._spec import check_count, check_limit
-from trajkit.sampler._streams import RESTART, check_seed, seed_sequence
+from trajkit.sampler._streams import RESTART, check_seed, derived_seed
 from trajkit.sampler._workers import DefaultWorker, Worker
 
 
@@ -82,7 +82,7 @@ class WorkerFactory:
     def _reseeded(self, *key: int) -> "WorkerFactory":
         """A copy whose workers have other streams, for each `key`."""
         factory = copy.copy(self)
-        factory._seed = int(seed_sequence(self._seed, 0, RESTART, *key).generate_state(1)[0] >> 1)
+        factory._seed = derived_seed(self._seed, 0, RESTART, *key)
         return factory
 
 

@@ -40,12 +40,7 @@ class Lanes:
     def update(self, update: Any, n_envs: int) -> BatchedEnv:
         """Apply one update to all lanes, or a list with one for each. Changed envs are reseeded."""
         is_list = isinstance(update, list | tuple)
-        if is_list and len(update) != n_envs:
-            raise ValueError(
-                f"A worker's list of envs must have one for each of its {n_envs} lanes, but has "
-                f"{len(update)}"
-            )
-        updates = list(update) if is_list else [update] * n_envs
+        updates = per_lane(update, n_envs)
         old = self.envs
         had_vector = bool(old) and is_vector_env(old[0])
         self.envs = []
@@ -135,6 +130,18 @@ class Lanes:
                 del _holders[id(core)]
             if spared.isdisjoint(map(id, layers(env))):
                 close(env)
+
+
+def per_lane(update: Any, n_lanes: int) -> list[Any]:
+    """An update for each of a worker's lanes, from one for all or a list with one each."""
+    if not isinstance(update, list | tuple):
+        return [update] * n_lanes
+    if len(update) != n_lanes:
+        raise ValueError(
+            f"A worker's list of envs must have one for each of its {n_lanes} lanes, but has "
+            f"{len(update)}"
+        )
+    return list(update)
 
 
 def _core(env: Any) -> Any:

@@ -7,7 +7,7 @@ from trajkit.envs._vector import is_vector_env
 from trajkit.policies._batched import copy_policy
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._lanes import is_borrowed, unshare
+from trajkit.sampler._lanes import is_borrowed, per_lane, unshare
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._scheduler import Scheduler
 from trajkit.sampler._transport import InProcess, Transport
@@ -108,14 +108,7 @@ class VecSampler(_InProcessSampler):
     def _by_lane(self, update: Any) -> list[Any]:
         if is_vector_env(update):
             raise ValueError("VecSampler takes one VectorEnv, not a list of them")
-        if not isinstance(update, list | tuple):
-            return [update] * self._lanes_per_worker
-        if len(update) != self._lanes_per_worker:
-            raise ValueError(
-                f"A worker's list of envs must have one for each of its {self._lanes_per_worker} "
-                f"lanes, but has {len(update)}"
-            )
-        return list(update)
+        return per_lane(update, self._lanes_per_worker)
 
 
 def _all_one(updates: list[Any]) -> bool:

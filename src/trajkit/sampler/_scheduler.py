@@ -11,7 +11,7 @@ from trajkit.sampler._dealing import Dealer, Jobs
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._host import Birth, Layout, Order, Report
 from trajkit.sampler._journal import Update, agent_effects, env_effects, extended
-from trajkit.sampler._transport import Lost, Transport, WorkerError
+from trajkit.sampler._transport import Lost, Transport, WorkerError, counting_from
 from trajkit.sampler._workers import is_nothing
 
 
@@ -74,7 +74,7 @@ class Scheduler:
         batches, steps = [], 0
         while steps < count:
             jobs = self._dealer.wave(count - steps, self._factory._max_episode_length)
-            wave = self.run(jobs, report and _from(steps, report))
+            wave = self.run(jobs, report and counting_from(steps, report))
             found = sum(map(size_of, wave))
             if not found:
                 raise ValueError("The workers' episodes have no steps in them")
@@ -256,7 +256,3 @@ class Scheduler:
         for slot, first_lane in zip(self.slots, itertools.accumulate(widths, initial=0)):
             slot.first_lane = first_lane
         self._dealer.arrange(layouts)
-
-
-def _from(start: int, report: Report) -> Report:
-    return lambda steps: report(start + steps)

@@ -16,6 +16,11 @@ def seed_sequence(seed: int | None, *key: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=key)
 
 
+def derived_seed(seed: int | None, *key: int) -> int:
+    """A seed from that stream, small enough for a simulator that takes only an int32."""
+    return int(seed_sequence(seed, *key).generate_state(1)[0] >> 1)
+
+
 def check_seed(seed: Any) -> int | None:
     """`seed` as an int or None, or a ValueError."""
     if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):

@@ -68,7 +68,8 @@ class InProcess(Transport):
         for slot, order in orders.items():
             if order.birth is not None:
                 self._hosts.setdefault(slot, Host())
-            replies[slot] = self._hosts[slot].execute(order, report and _after(replies, report))
+            onward = report and counting_from(steps_in(replies), report)
+            replies[slot] = self._hosts[slot].execute(order, onward)
         return replies
 
     def stop_workers(self) -> None:
@@ -76,9 +77,8 @@ class InProcess(Transport):
             self._hosts.popitem()[1].close()
 
 
-def _after(replies: dict[int, Reply], report: Report) -> Report:
-    """A report that counts on from the steps in `replies`."""
-    done = steps_in(replies)
+def counting_from(done: int, report: Report) -> Report:
+    """A report that counts on from the steps that are `done`."""
     return lambda steps: report(done + steps)
 
 

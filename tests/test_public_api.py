@@ -1,14 +1,11 @@
 """What was released keeps working. A line of `public_api.txt` may gain options, never lose any."""
 
-import pickle
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-from trajkit import TrajectoryBatch
 
 HERE = Path(__file__).parent
 
@@ -38,14 +35,3 @@ import trajkit.sampler, trajkit.evaluation, trajkit.io, trajkit.replay, trajkit.
 assert heavy & set(sys.modules) == {"gymnasium"}, heavy & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-@pytest.mark.parametrize("name", ["LocalSampler", "VecSampler", "MultiprocessingSampler"])
-def test_a_sampler_and_a_batch_pickled_by_version_0_1_open(name):
-    """Each had walked down a GridWorldEnv: three steps, into a hole."""
-    sampler, batch = pickle.loads((HERE / "pickles_0_1" / f"{name}.pickle").read_bytes())
-    assert isinstance(batch, TrajectoryBatch)
-    assert batch.next_observations.tolist() == [4, 8, 12]
-    with sampler:
-        assert sampler.total_env_steps == 3
-        assert sampler.obtain_samples(1, 1, None) == batch

@@ -1,0 +1,79 @@
+"""Pickles that version 0.1 wrote open, and go on as they did in that version."""
+
+import json
+import pickle
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.pickles_0_1.cases import CASES
+from tests.pickles_0_1.uses import flatten
+from trajkit import TrajectoryBatch
+
+HERE = Path(__file__).parent
+PICKLES = HERE / "pickles_0_1"
+SAMPLERS = ["LocalSampler", "VecSampler", "MultiprocessingSampler"]
+
+# A class has the pickle of its own name, unless it is listed here.
+PICKLED_AS = {
+    "Sampler": "local_updated",
+    "TaskSampler": "own_task_sampler",
+    "TorchPolicy": "torch_recurrent",
+    "ProbeEnv": "continuous_probe",
+    "Worker": "own_worker",
+}
+NO_PICKLE = {
+    "MultiAgentWorker": "It held local functions. The samplers that use it have pickles.",
+    "CsvOutput": "It holds an absolute path.",
+    "Dataset": "It holds an absolute path.",
+    "RaySampler": "It needs Ray.",
+}
+
+
+def load(name):
+    if "torch" in name:
+        pytest.importorskip("torch")
+    return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "RaySampler"])
+def test_it_goes_on_as_in_version_0_1(name):
+    _, use = CASES[name]
+    results = dict(flatten(use(load(name))))
+    expected = json.loads((PICKLES / f"{name}.json").read_text(encoding="utf-8"))
+    assert expected
+    assert list(results) == list(expected)
+    for path, (dtype, shape, values) in expected.items():
+        assert results[path][:2] == [dtype, shape], path
+        if dtype.startswith("float"):  # The last bits depend on the processor.
+            np.testing.assert_allclose(results[path][2], values, 1e-5, 1e-6, err_msg=path)
+        else:
+            assert results[path][2] == values, path
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_sampler_and_a_batch_pickled_by_version_0_1_open(name):
+    """Each had walked down a GridWorldEnv: three steps, into a hole."""
+    sampler, batch = load(name)
+    assert isinstance(batch, TrajectoryBatch)
+    assert batch.next_observations.tolist() == [4, 8, 12]
+    with sampler:
+        assert sampler.total_env_steps == 3
+        assert sampler.obtain_samples(1, 1, None) == batch
+
+
+def test_every_pickle_is_tested():
+    assert {path.stem for path in PICKLES.glob("*.pickle")} == {*CASES, *SAMPLERS} - {"RaySampler"}
+
+
+def test_every_public_class_has_a_pickle_or_a_reason():
+    pytest.importorskip("torch")
+    lines = (HERE / "public_api.txt").read_text(encoding="utf-8").splitlines()
+    paths = [line.partition("(")[0] for line in lines]
+    named = [pkgutil.resolve_name(path) for path in paths if path.split(".")[-1][0].isupper()]
+    classes = {each.__name__ for each in named if isinstance(each, type)}
+    pickled = {path.stem for path in PICKLES.glob("*.pickle")}
+    missing = {name for name in classes if PICKLED_AS.get(name, name) not in pickled}
+    assert missing == set(NO_PICKLE)

@@ -1,23 +1,5 @@
-"""Copying users' envs and policies."""
+"""Pickles from version 0.1 name this module."""
 
-import copy
-import random
-from typing import Any
+from trajkit._util.copying import global_generator
 
-import numpy as np
-
-
-def global_generator(name: str) -> Any:
-    """The object behind `random`'s or `np.random`'s functions. Pickles name this function."""
-    function: Any = random.randint if name == "random" else np.random.get_state
-    return function.__self__
-
-
-def deep_copy(value: Any) -> Any:
-    """As `copy.deepcopy`, but what refers to a global generator goes on referring to it.
-
-    A frozen scipy distribution does, and so does `np.random.randint` kept as an attribute. With
-    clones of the generator, all copies would draw the same numbers.
-    """
-    shared = map(global_generator, ("random", "numpy"))
-    return copy.deepcopy(value, {id(generator): generator for generator in shared})
+__all__ = ["global_generator"]

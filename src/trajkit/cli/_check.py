@@ -2,7 +2,7 @@
 
 import argparse
 
-from trajkit.testing._check_env import env_report
+from trajkit.testing._shared import env_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

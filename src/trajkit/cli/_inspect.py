@@ -9,11 +9,9 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._history import starts_mid_episode
+from trajkit.data._shared import columns, starts_mid_episode
 from trajkit.io import Dataset, load
-from trajkit.io._episodes import OpenEpisodes
-from trajkit.io._files import map_buffer_state, verify
+from trajkit.io._shared import OpenEpisodes, map_buffer_state, verify
 
 _BLOCK = 4096
 _FIGURES = ("mean", "std", "min", "median", "max")

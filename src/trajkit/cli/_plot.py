@@ -8,9 +8,7 @@ import warnings
 from pathlib import Path
 
 from trajkit.performance import read_log
-from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._curves import Run
-from trajkit.performance._figure import draw
+from trajkit.performance._shared import LOG_NAME, Run, draw
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,14 +13,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._spec import check_count
 from trajkit.envs import spec_of
-from trajkit.evaluation._evaluate import play_in_blocks
+from trajkit.evaluation._shared import play_in_blocks
 from trajkit.performance import log_performance
-from trajkit.performance._statistics import check_discount
+from trajkit.performance._shared import check_discount
 from trajkit.policies import RandomPolicy
-from trajkit.policies._batched import is_policy
+from trajkit.policies._shared import is_policy
 from trajkit.sampler import RaySampler, WorkerError
 from trajkit.sampler._batches import join
 

@@ -1,13 +1,19 @@
 """Nested columns: arrays that share a leading axis, alone or in dicts and tuples."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-Columns = Any
+Columns: TypeAlias = np.ndarray | Mapping[Any, "Columns"] | tuple["Columns", ...]
 """An array, or a dict or tuple of Columns."""
+
+InfoColumns: TypeAlias = dict[Any, Columns]
+"""Infos with a column for each key."""
+
+Info: TypeAlias = Mapping[Any, object]
+"""One step's info, as an env or a policy gives it."""
 
 MAX_DEPTH = 32
 

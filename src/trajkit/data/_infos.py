@@ -127,7 +127,7 @@ def concatenate_infos(parts: Sequence[Mapping[Any, Any]], sizes: Sequence[int]) 
         return {}
     keys = list(dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parts)) for key in layout))
     masks = {mask_key(key) for key in keys}.intersection(keys)
-    masks = {name for name in masks if all(_is_mask(part[name]) for part in parts if name in part)}
+    masks = {name for name in masks if all(is_mask(part[name]) for part in parts if name in part)}
     joined = {}
     for key in keys:
         if key in masks:
@@ -160,7 +160,7 @@ def tidy_infos(infos: Mapping[Any, Any]) -> dict[Any, Any]:
     A vector env masks every key, and keeps strings and numpy bools in object arrays.
     """
     tidy = {}
-    masks = {mask_key(key) for key in infos if _is_mask(infos.get(mask_key(key)))}
+    masks = {mask_key(key) for key in infos if is_mask(infos.get(mask_key(key)))}
     for key, column in infos.items():
         if key in masks:
             continue
@@ -188,7 +188,7 @@ def mask_key(key: Any) -> str:
     return f"_{key}"
 
 
-def _is_mask(column: Any) -> bool:
+def is_mask(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.dtype == bool and column.ndim == 1
 
 
@@ -263,7 +263,7 @@ def _row(column: Columns, index: int) -> Any:
     """The value that one row was made from."""
     if not isinstance(column, dict):
         return columns.take(column, index)
-    masks = {mask_key(key) for key in column if _is_mask(column.get(mask_key(key)))}
+    masks = {mask_key(key) for key in column if is_mask(column.get(mask_key(key)))}
     return {
         key: _row(value, index)
         for key, value in column.items()

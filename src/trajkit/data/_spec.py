@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_limit
+
 
 def kind_of(space: Any) -> str:
     """One of dict, tuple, box, discrete, multi_discrete, multi_binary and other."""
@@ -90,22 +92,6 @@ def spaces_equal(first: Any, second: Any) -> bool:
 def _layout(space: Any) -> tuple[Any, Any]:
     dtype = getattr(space, "dtype", None)
     return tuple(getattr(space, "shape", None) or ()), None if dtype is None else np.dtype(dtype)
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    """`value` as an int, or a ValueError if it is not a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, but got {value!r}")
-    return int(value)
-
-
-def check_limit(value: Any) -> int | None:
-    """An episode limit as an int. None and infinity mean no limit."""
-    if value is None or (isinstance(value, float) and value == math.inf):
-        return None
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return check_count("max_episode_length", value)
 
 
 class EnvSpec:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count
 from trajkit.data import _columns as columns
 from trajkit.data import _history, _paths
 from trajkit.data import _validation as validation
@@ -17,7 +18,7 @@ from trajkit.data._columns import Columns
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._padded import PaddedBatch
 from trajkit.data._record import Record, check_batches
-from trajkit.data._spec import EnvSpec, check_count, common_spec
+from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, TIMEOUT
 from trajkit.data._time_step import TimeStepBatch
 

@@ -7,8 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from trajkit.data import _columns as columns
-from trajkit.data._spec import kind_of, map_space
+from trajkit.data._shared import columns, kind_of, map_space
 from trajkit.spaces import to_gymnasium
 
 

@@ -11,9 +11,16 @@ import gymnasium
 import numpy as np
 
 from trajkit.data import EnvSpec
-from trajkit.data._infos import snapshot_info
-from trajkit.data._spec import bounds_of, kind_of, map_space, same_spaces
-from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
+from trajkit.data._shared import (
+    MID,
+    TERMINAL,
+    TIMEOUT,
+    bounds_of,
+    kind_of,
+    map_space,
+    same_spaces,
+    snapshot_info,
+)
 from trajkit.spaces import to_akro, to_gymnasium
 
 WAITS, BEGINS, ACTS, ENDS = range(4)

@@ -5,7 +5,7 @@ from typing import Any
 
 import gymnasium
 
-from trajkit.data._spec import check_limit
+from trajkit._util.arguments import check_limit
 
 # The two lakes are FrozenLake's.
 _MAPS = {

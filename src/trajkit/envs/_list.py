@@ -8,11 +8,15 @@ import numpy as np
 from numpy import ndarray
 
 from trajkit.data import EnvSpec
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._infos import snapshot_info, stack_infos, stack_samples
-from trajkit.data._spec import common_spec
-from trajkit.data._validation import check_samples
+from trajkit.data._shared import (
+    Columns,
+    check_samples,
+    columns,
+    common_spec,
+    snapshot_info,
+    stack_infos,
+    stack_samples,
+)
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv, Infos, smallest
 from trajkit.envs._single import SingleEnv
 from trajkit.spaces import to_akro

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from trajkit.data._spec import kind_of
+from trajkit.data._shared import kind_of
 
 
 class NamedTask(gymnasium.Wrapper):

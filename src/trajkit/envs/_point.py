@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from trajkit.data._spec import check_count, check_limit
+from trajkit._util.arguments import check_count, check_limit
 
 _MAX_MOVE = 0.1
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import EnvSpec
-from trajkit.data._columns import Columns
+from trajkit.data._shared import Columns
 
 NO_LIMIT = 2**62
 NO_LANES = np.zeros(0, np.int64)

@@ -8,7 +8,8 @@ from typing import Any
 
 import gymnasium
 
-from trajkit.data._spec import check_limit, kind_of
+from trajkit._util.arguments import check_limit
+from trajkit.data._shared import kind_of
 from trajkit.envs._protocol import smallest
 
 

@@ -7,18 +7,18 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._infos import (
+from trajkit.data._shared import (
+    Columns,
+    check_samples,
+    columns,
     concatenate_infos,
     snapshot_columns,
     snapshot_info,
     stack_infos,
     stack_samples,
 )
-from trajkit.data._spec import check_limit
-from trajkit.data._validation import check_samples
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv, Infos, smallest
 from trajkit.envs._single import limits_of, seed_spaces, takes_seed
 from trajkit.spaces import to_akro

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._columns import Columns
-from trajkit.policies._batched import BatchedPolicy, batched
-from trajkit.policies._wrapper import Wrapper
+from trajkit.data._shared import Columns
+from trajkit.policies._shared import BatchedPolicy, Wrapper, batched
 
 
 class _Deterministic(Wrapper):

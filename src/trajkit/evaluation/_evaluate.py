@@ -6,26 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import TrajectoryBatch
-from trajkit.data._spec import check_count
-from trajkit.evaluation._deterministic import acting
-from trajkit.evaluation._single import check_single, single_env
-from trajkit.evaluation._tasks import join_tasks, widest_spec
-from trajkit.policies._batched import batched
-from trajkit.sampler import LocalSampler, MultiprocessingSampler, Worker, WorkerFactory
-from trajkit.sampler._lanes import Lanes
-from trajkit.sampler._ledger import Origin
-from trajkit.sampler._loop import RUNAWAY, Loop
-from trajkit.sampler._streams import (
+from trajkit._util.arguments import check_count, check_seed
+from trajkit._util.streams import (
     ENVS,
     EPISODE,
     GLOBALS,
     POLICY,
     GlobalStreams,
-    check_seed,
     derived_seed,
     seed_sequence,
 )
+from trajkit.data import TrajectoryBatch
+from trajkit.evaluation._deterministic import acting
+from trajkit.evaluation._single import check_single, single_env
+from trajkit.evaluation._tasks import join_tasks, widest_spec
+from trajkit.policies._shared import batched
+from trajkit.sampler import LocalSampler, MultiprocessingSampler, Worker, WorkerFactory
+from trajkit.sampler._lanes import Lanes
+from trajkit.sampler._ledger import Origin
+from trajkit.sampler._loop import RUNAWAY, Loop
 
 # With a progress bar, the work is dealt in about this many parts.
 _N_WAVES = 20

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import TrajectoryBatch
-from trajkit.data._spec import check_count, check_limit
-from trajkit.envs._list import EnvList
-from trajkit.envs._make import close, construct, is_constructor
+from trajkit.envs._shared import EnvList, close, construct, is_constructor
 from trajkit.evaluation._deterministic import acting
 from trajkit.evaluation._single import single_env
 from trajkit.sampler._ledger import Origin

@@ -6,12 +6,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from trajkit._util.arguments import check_count, check_limit, check_seed
+from trajkit._util.streams import EPISODE, GlobalStreams, seed_sequence
 from trajkit.data import TrajectoryBatch
-from trajkit.data._spec import check_count, check_limit
 from trajkit.evaluation._tasks import join_tasks
 from trajkit.performance import log_multitask_performance
 from trajkit.sampler import DefaultWorker, LocalSampler, TaskSampler, Worker, WorkerFactory
-from trajkit.sampler._streams import EPISODE, GlobalStreams, check_seed, seed_sequence
 
 
 class MetaEvaluator:

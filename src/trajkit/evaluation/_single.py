@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from trajkit.envs._single import SingleEnv
-from trajkit.envs._vector import is_vector_env
+from trajkit.envs._shared import SingleEnv, is_vector_env
 
 
 def check_single(env: Any) -> None:

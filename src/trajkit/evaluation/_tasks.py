@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._spec import common_spec, kind_of, same_spaces
+from trajkit.data._shared import common_spec, kind_of, same_spaces
 from trajkit.sampler._batches import join
 from trajkit.spaces import to_akro, to_gymnasium
 

@@ -4,11 +4,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data import _validation as validation
-from trajkit.data._spec import EnvSpec, check_limit
-from trajkit.data._time_step import TimeStepBatch
-from trajkit.data._trajectory_batch import STEP_FIELDS, TRAJECTORY_FIELDS, TrajectoryBatch
+from trajkit._util.arguments import check_limit
+from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
+from trajkit.data._shared import STEP_FIELDS, TRAJECTORY_FIELDS, columns, validation
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects, map_file
 from trajkit.io._records import NewRecord, Record, read_tree

@@ -9,12 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data import _validation as validation
-from trajkit.data._arguments import refuse_agents
-from trajkit.data._spec import EnvSpec, check_count, common_spec
-from trajkit.data._time_step import TimeStepBatch
-from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit._util.arguments import check_count, refuse_agents
+from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
+from trajkit.data._shared import columns, common_spec, validation
 from trajkit.io import _container as container
 from trajkit.io import _shuffle
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec

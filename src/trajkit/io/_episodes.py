@@ -5,10 +5,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._step_type import TERMINAL
-from trajkit.data._trajectory_batch import STEP_FIELDS, TrajectoryBatch
+from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import STEP_FIELDS, TERMINAL, Columns, columns
 
 T = TypeVar("T")
 

@@ -3,9 +3,8 @@
 import os
 from typing import Any, BinaryIO
 
-from trajkit.data._arguments import refuse_agents
-from trajkit.data._time_step import TimeStepBatch
-from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit._util.arguments import refuse_agents
+from trajkit.data import TimeStepBatch, TrajectoryBatch
 from trajkit.io import _container as container
 from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data import _validation as validation
-from trajkit.data._spec import EnvSpec
-from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
-from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, columns, validation
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import read_infos
 from trajkit.spaces import to_akro

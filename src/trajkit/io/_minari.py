@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trajkit._extras import require
+from trajkit._util.extras import require
 
 OUR_METADATA = "trajkit"
 

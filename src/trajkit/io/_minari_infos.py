@@ -10,9 +10,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._infos import _is_mask, concatenate_infos, mask_key, tidy_infos
-from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import columns, concatenate_infos, is_mask, mask_key, tidy_infos
 from trajkit.io._records import how_to_leave_out
 
 _AGENT_KEY = "agent_infos"
@@ -54,7 +53,7 @@ def _without_none(infos: dict[Any, Any]) -> dict[Any, Any]:
     for key, column in infos.items():
         if isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
             present = np.array([value is not None for value in column])
-            if _is_mask(mask := infos.get(mask_key(key), present)):
+            if is_mask(mask := infos.get(mask_key(key), present)):
                 del marked[key]
                 marked.pop(mask_key(key), None)
                 marked.update(tidy_infos({key: column, mask_key(key): present & mask}))

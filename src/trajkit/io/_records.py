@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from trajkit.data import _columns as columns
+from trajkit.data._shared import columns
 from trajkit.io import _arrays as arrays
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects

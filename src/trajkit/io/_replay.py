@@ -4,13 +4,14 @@ import dataclasses
 import warnings
 from typing import Any
 
-from trajkit.data._spec import EnvSpec, check_limit
+from trajkit._util.arguments import check_limit
+from trajkit.data import EnvSpec
 from trajkit.io._container import FormatError, Path
 from trajkit.io._records import NewRecord
 from trajkit.io._spaces import describe_spaces
 from trajkit.policies import LinearSchedule
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
-from trajkit.replay._format import VERSION
+from trajkit.replay._shared import VERSION
 
 
 def buffer_record(buffer: ReplayBuffer) -> NewRecord:

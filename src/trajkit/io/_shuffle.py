@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._time_step import TimeStepBatch
+from trajkit.data import TimeStepBatch
+from trajkit.data._shared import columns
 
 _RUNS_IN_POOL = 512
 _SHORTEST_RUN_BYTES = 16 << 10  # below this, a run's Python objects outweigh its data

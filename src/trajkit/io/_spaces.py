@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._columns import MAX_DEPTH
-from trajkit.data._spec import EnvSpec, check_count, kind_of
+from trajkit._util.arguments import check_count
+from trajkit.data import EnvSpec
+from trajkit.data._shared import MAX_DEPTH, kind_of
 from trajkit.io import _values as values
 from trajkit.spaces import to_akro, to_gymnasium
 

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._arguments import refuse_agents
-from trajkit.data._columns import Columns
-from trajkit.data._history import starts_mid_episode
-from trajkit.data._spec import EnvSpec, common_spec, kind_of
-from trajkit.data._step_type import TERMINAL
-from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit._util.arguments import refuse_agents
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.data._shared import (
+    TERMINAL,
+    Columns,
+    columns,
+    common_spec,
+    kind_of,
+    starts_mid_episode,
+)
 from trajkit.io._container import temporary_beside
 from trajkit.io._dataset import Dataset
 from trajkit.io._episodes import join_fragments

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trajkit._extras import require
-from trajkit.data._time_step import TimeStepBatch
+from trajkit._util.extras import require
+from trajkit.data import TimeStepBatch
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._columns import MAX_DEPTH, FrozenDict
+from trajkit.data._shared import MAX_DEPTH, FrozenDict
 
 MAX_JSON_DEPTH = 384
 MAX_AXES = 32

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 from dowel import LogOutput, TabularInput
 
-from trajkit.data._columns import as_array
+from trajkit.data._shared import as_array
 from trajkit.performance._csv_cells import to_cell, unguard
 from trajkit.performance._statistics import as_text
 

@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_fraction
 from trajkit.data import TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._arguments import check_fraction
-from trajkit.data._infos import _is_mask, mask_key
-from trajkit.data._record import check_batches
-from trajkit.data._step_type import TERMINAL
+from trajkit.data._shared import TERMINAL, check_batches, columns, is_mask, mask_key
 
 UNNAMED_TASK = "__unnamed_task__"
 
@@ -208,7 +205,7 @@ def _info(infos: Mapping[Any, Any], key: str) -> tuple[np.ndarray | None, np.nda
         _ignore(key, "a single value", f"the shape {columns.describe(values)}")
         return None, None
     mask = infos.get(mask_key(key))
-    return values.reshape(-1), mask if _is_mask(mask) else None
+    return values.reshape(-1), mask if is_mask(mask) else None
 
 
 def _ignore(key: str, expected: str, found: str) -> None:

@@ -10,10 +10,7 @@ from typing import Any, overload
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._history import starts_mid_episode
-from trajkit.data._step_type import TERMINAL
+from trajkit.data._shared import TERMINAL, Columns, columns, starts_mid_episode
 from trajkit.performance._statistics import EpisodeStatistics, check_discount, measure
 
 

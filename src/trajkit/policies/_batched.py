@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._copying import deep_copy
-from trajkit.data import _columns as columns
-from trajkit.data import _infos as infos
-from trajkit.data._columns import Columns
+from trajkit._util.copying import deep_copy
+from trajkit.data._shared import Columns, columns, infos
 
 _SPACE_METHODS = ("sample", "contains", "seed")
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._columns import Columns
+from trajkit.data._shared import Columns
 from trajkit.policies._wrapper import Wrapper
 
 

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import kind_of
+from trajkit.data._shared import Columns, columns, kind_of
 from trajkit.policies._batched import child_seeds
 from trajkit.policies._simple import RandomPolicy
 from trajkit.policies._wrapper import Wrapper, check_lanes, space_of

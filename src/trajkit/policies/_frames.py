@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import TrajectoryBatch, _history
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import check_count
+from trajkit._util.arguments import check_count
+from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import Columns, columns
+from trajkit.data._shared import history as _history
 from trajkit.policies._wrapper import Wrapper, check_lanes
 
 

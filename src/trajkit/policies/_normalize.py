@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._moments import Moments
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import kind_of, map_space
+from trajkit._util.moments import Moments
+from trajkit.data._shared import Columns, columns, kind_of, map_space
 from trajkit.policies._wrapper import Wrapper, space_of
 
 

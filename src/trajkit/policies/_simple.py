@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._infos import stack_samples
-from trajkit.data._spec import bounds_of, kind_of, map_space
+from trajkit.data._shared import Columns, bounds_of, columns, kind_of, map_space, stack_samples
 from trajkit.policies._wrapper import space_of
 
 
@@ -50,10 +47,10 @@ class RandomPolicy(_WithoutParameters):
         return self._sample(columns.n_rows(observations)), {}
 
     def _sample(self, count: int) -> Columns:
-        return map_space(lambda space: _sample_leaf(space, count, self._rng), self._space)
+        return map_space(lambda space: sample_leaf(space, count, self._rng), self._space)
 
 
-def _sample_leaf(space: Any, count: int, rng: np.random.Generator) -> Columns:
+def sample_leaf(space: Any, count: int, rng: np.random.Generator) -> Columns:
     if kind_of(space) == "discrete":
         start = int(getattr(space, "start", 0))
         return rng.integers(start, start + int(space.n), count, space.dtype)

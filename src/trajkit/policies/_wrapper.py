@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._shared import Columns, columns
 from trajkit.policies._batched import batched, child_seeds
 
 

@@ -7,12 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count, check_fraction, refuse_agents
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._arguments import check_fraction, refuse_agents
-from trajkit.data._infos import snapshot_info
-from trajkit.data._spec import check_count, same_spaces
-from trajkit.data._validation import check_spec
+from trajkit.data._shared import check_spec, columns, same_spaces, snapshot_info
 from trajkit.replay import _format, _runs
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._samples import ReplaySample, SequenceSample

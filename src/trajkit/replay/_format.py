@@ -29,11 +29,9 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec
-from trajkit.data import _columns as columns
-from trajkit.data import _validation as validation
-from trajkit.data._spec import check_count
-from trajkit.data._step_type import FIRST, TERMINAL
+from trajkit.data._shared import FIRST, TERMINAL, columns, validation
 from trajkit.replay import _layout, _links
 from trajkit.replay._links import BLANK, EPISODE, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, RESUMES_AT
 from trajkit.replay._pool import assign

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import TimeStepBatch, TrajectoryBatch, _history
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data import TimeStepBatch, TrajectoryBatch
+from trajkit.data._shared import Columns, columns
+from trajkit.data._shared import history as _history
 from trajkit.replay import _layout
 from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, SOURCE, START_STEP
 

@@ -5,10 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._infos import concatenate_infos, mask_key
-from trajkit.data._validation import check_same_form
+from trajkit.data._shared import Columns, check_same_form, columns, concatenate_infos, mask_key
 
 
 def fits(stored: Columns, new: Columns) -> bool:

@@ -10,8 +10,8 @@ id, so an abandoned episode needs no cleaning up, and takes no memory beyond its
 
 import numpy as np
 
-from trajkit._jit import kernel
-from trajkit.data._step_type import FIRST, TERMINAL
+from trajkit._util.jit import kernel
+from trajkit.data._shared import FIRST, TERMINAL
 
 NONE = -1
 

@@ -11,9 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import map_space
+from trajkit.data._shared import Columns, columns, map_space
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

@@ -5,8 +5,7 @@ import pickle
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._shared import Columns, columns
 from trajkit.replay import _layout, _links
 from trajkit.replay._links import TRASH
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_fraction
 from trajkit.data import EnvSpec
-from trajkit.data._arguments import check_fraction
 from trajkit.replay import _format
 from trajkit.replay._buffer import ReplayBuffer
 from trajkit.replay._sum_tree import SumTree

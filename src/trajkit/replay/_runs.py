@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._step_type import TERMINAL
+from trajkit.data._shared import TERMINAL, columns
 from trajkit.replay._links import BLANK, FRAMES
 from trajkit.replay._store import Store
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._columns import Columns
+from trajkit.data._shared import Columns
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

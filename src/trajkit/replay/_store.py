@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import EnvSpec, _history
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._step_type import TERMINAL
+from trajkit.data import EnvSpec
+from trajkit.data._shared import TERMINAL, Columns, columns
+from trajkit.data._shared import history as _history
 from trajkit.replay import _layout, _links, _memory
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._links import ADDED, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, TOUCHED

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trajkit._jit import kernel
+from trajkit._util.jit import kernel
 
 _FAN_BITS = 3
 _FAN = 2**_FAN_BITS  # children a node: the float64s in a cache line

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count, check_fraction
 from trajkit.data import TrajectoryBatch
-from trajkit.data._arguments import check_fraction
-from trajkit.data._spec import check_count
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._arguments import refuse_agents
-from trajkit.data._step_type import TERMINAL
+from trajkit._util.arguments import refuse_agents
+from trajkit.data._shared import TERMINAL, columns
 
 
 def as_floats(name: str, value: Any) -> np.ndarray:

@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._moments import Moments
+from trajkit._util.moments import Moments
 from trajkit.data import TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._step_type import TERMINAL
+from trajkit.data._shared import TERMINAL, columns
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
 

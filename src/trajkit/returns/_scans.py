@@ -12,7 +12,7 @@ import functools
 import numpy as np
 from numpy import ndarray as Array
 
-from trajkit._jit import kernel
+from trajkit._util.jit import kernel
 
 
 @kernel

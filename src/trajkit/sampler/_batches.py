@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trajkit.data import TrajectoryBatch
-from trajkit.data._columns import FrozenDict
+from trajkit.data._shared import FrozenDict
 
 
 def join(batches: Sequence[Any]) -> Any:

@@ -5,8 +5,7 @@ import uuid
 import weakref
 from typing import Any
 
-from trajkit.envs._make import construct, is_constructor
-from trajkit.envs._single import find_method, layers
+from trajkit.envs._shared import construct, find_method, is_constructor, layers
 
 _SOURCE = "_trajkit_source"
 _tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()

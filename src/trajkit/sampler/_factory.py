@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trajkit.data._spec import check_count, check_limit
-from trajkit.sampler._streams import RESTART, check_seed, derived_seed
+from trajkit._util.arguments import check_count, check_limit, check_seed
+from trajkit._util.streams import RESTART, derived_seed
 from trajkit.sampler._workers import DefaultWorker, Worker
 
 

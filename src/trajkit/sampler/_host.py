@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence
 from trajkit.data import TrajectoryBatch
-from trajkit.data._history import starts_mid_episode
+from trajkit.data._shared import starts_mid_episode
 from trajkit.sampler._batches import join, size_of
-from trajkit.sampler._streams import GLOBALS, GlobalStreams, seed_sequence
 from trajkit.sampler._workers import LoopWorker, takes_quotas
 
 Report = Callable[[int], None]

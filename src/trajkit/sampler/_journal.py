@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from trajkit.policies._batched import is_policy
+from trajkit.policies._shared import is_policy
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._workers import ForEachGroup
 

@@ -6,12 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._copying import deep_copy
-from trajkit.envs._list import EnvList
-from trajkit.envs._make import close, is_constructor
-from trajkit.envs._protocol import BatchedEnv
-from trajkit.envs._single import SingleEnv, layers
-from trajkit.envs._vector import batched_vector_env, is_vector_env
+from trajkit._util.copying import deep_copy
+from trajkit.envs._shared import (
+    BatchedEnv,
+    EnvList,
+    SingleEnv,
+    batched_vector_env,
+    close,
+    is_constructor,
+    is_vector_env,
+    layers,
+)
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, construct_marked
 
 # By the id of an unwrapped env, the lanes that last took it.

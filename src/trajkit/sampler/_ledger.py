@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._history import frames_before
-from trajkit.data._infos import concatenate_infos, tidy_infos
-from trajkit.data._step_type import TIMEOUT
-from trajkit.data._validation import first_non_finite
+from trajkit.data._shared import (
+    TIMEOUT,
+    Columns,
+    columns,
+    concatenate_infos,
+    first_non_finite,
+    frames_before,
+    tidy_infos,
+)
 from trajkit.sampler._tape import Tape
 
 # An outcome is False (timed out), True (terminated) or CUT, so that the last step's type is

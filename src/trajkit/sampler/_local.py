@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from trajkit.envs._vector import is_vector_env
-from trajkit.policies._batched import copy_policy
+from trajkit.envs._shared import is_vector_env
+from trajkit.policies._shared import copy_policy
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._lanes import is_borrowed, per_lane, unshare

@@ -5,12 +5,9 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import kind_of
-from trajkit.data._validation import check_infos, check_samples
-from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv
-from trajkit.policies._batched import BatchedPolicy
+from trajkit.data._shared import Columns, check_infos, check_samples, columns, kind_of
+from trajkit.envs._shared import NO_LANES, NO_LIMIT, BatchedEnv
+from trajkit.policies._shared import BatchedPolicy
 from trajkit.sampler._ledger import CUT, Ledger, Origin
 from trajkit.sampler._tape import Tape
 

@@ -5,15 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._columns import FrozenDict
-from trajkit.data._infos import concatenate_infos, stack_values, tidy_infos
-from trajkit.data._spec import check_count, check_limit
-from trajkit.data._step_type import FIRST, MID
-from trajkit.envs._game import Game, Roster, acts
-from trajkit.envs._single import SingleEnv
-from trajkit.policies._batched import BatchedPolicy, is_policy
+from trajkit.data._shared import (
+    FIRST,
+    MID,
+    FrozenDict,
+    columns,
+    concatenate_infos,
+    stack_values,
+    tidy_infos,
+)
+from trajkit.envs._shared import Game, Roster, SingleEnv, acts
+from trajkit.policies._shared import BatchedPolicy, is_policy
 from trajkit.sampler._batches import join
 from trajkit.sampler._loop import Loop
 from trajkit.sampler._turns import FINAL, TurnTaker

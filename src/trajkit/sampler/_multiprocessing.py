@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-from trajkit.data._spec import check_count
+from trajkit._util.arguments import check_count
 from trajkit.sampler import _channel as channel
 from trajkit.sampler._batches import size_of
 from trajkit.sampler._factory import WorkerFactory

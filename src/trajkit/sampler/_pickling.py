@@ -11,7 +11,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from trajkit._copying import global_generator
+from trajkit._util.copying import global_generator
 from trajkit.sampler._host import Reply
 from trajkit.sampler._tensors import TensorPacker
 from trajkit.sampler._transport import WorkerError

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._extras import require
+from trajkit._util.arguments import check_seconds
+from trajkit._util.extras import require
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._host import Host, Order, Reply, Report
 from trajkit.sampler._pickling import dump_reply, load_reply
 from trajkit.sampler._ray_cluster import check_room, current_job, join_ray, leave_ray, with_threads
-from trajkit.sampler._remote import POLL_SECONDS, SECONDS_TO_LEAVE, Remote, check_seconds
+from trajkit.sampler._remote import POLL_SECONDS, SECONDS_TO_LEAVE, Remote
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._transport import Lost, Transport, WorkerError, steps_in
 

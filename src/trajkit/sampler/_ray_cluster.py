@@ -4,8 +4,8 @@ import os
 import threading
 from typing import Any
 
+from trajkit._util.streams import GlobalStreams, seed_sequence
 from trajkit.sampler._process import thread_settings
-from trajkit.sampler._streams import GlobalStreams, seed_sequence
 
 _lock = threading.RLock()
 _n_samplers = 0

@@ -1,9 +1,9 @@
 """What the samplers with other processes share."""
 
 import math
-import numbers
 from typing import Any
 
+from trajkit._util.arguments import check_seconds
 from trajkit.sampler._host import Order
 from trajkit.sampler._pickling import Pickled
 from trajkit.sampler._surroundings import Surroundings
@@ -15,13 +15,6 @@ SECONDS_TO_LEAVE = 3.0
 """How long workers have to close their envs."""
 POLL_SECONDS = 0.25
 """How often a wait looks up, for a worker that died unheard or a sampler that was closed."""
-
-
-def check_seconds(name: str, value: Any) -> float | None:
-    """A time above zero, or None."""
-    if value is not None and (not isinstance(value, numbers.Real) or not float(value) > 0):
-        raise ValueError(f"{name} must be None or a number of seconds above 0, but got {value!r}")
-    return None if value is None else float(value)
 
 
 class Remote(Transport):

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
-from trajkit.data._spec import check_count, common_spec
+from trajkit._util.arguments import check_count
+from trajkit.data._shared import common_spec
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._host import Report
 from trajkit.sampler._scheduler import Scheduler

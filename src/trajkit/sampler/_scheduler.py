@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trajkit.data._spec import EnvSpec, common_spec
+from trajkit.data import EnvSpec
+from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import join, size_of
 from trajkit.sampler._dealing import Dealer, Jobs
 from trajkit.sampler._factory import WorkerFactory

@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._infos import concatenate_infos, stack_infos, tidy_infos
-from trajkit.data._validation import check_infos
-from trajkit.envs._protocol import Infos
+from trajkit.data._shared import (
+    Columns,
+    check_infos,
+    columns,
+    concatenate_infos,
+    stack_infos,
+    tidy_infos,
+)
+from trajkit.envs._shared import Infos
 from trajkit.sampler._track import Track
 
 # Infos are joined this often, since a small dict or array costs more than the numbers in it.

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._spec import check_count
-from trajkit.envs._make import construct, is_constructor
-from trajkit.envs._single import find_method
+from trajkit._util.arguments import check_count, check_seed
+from trajkit._util.streams import GlobalStreams, seed_sequence
+from trajkit.envs._shared import construct, find_method, is_constructor
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._lanes import copy_env
-from trajkit.sampler._streams import GlobalStreams, check_seed, seed_sequence
 
 
 class TaskSampler(abc.ABC):

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._shared import Columns, columns
 
 # A buffer up to this size serves the next batch too. Fresh memory costs more than filling it.
 _KEPT_BYTES = 4 << 20

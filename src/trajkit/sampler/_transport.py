@@ -4,8 +4,8 @@ import abc
 import copy
 from typing import Any, NamedTuple
 
-from trajkit.envs._make import is_constructor
-from trajkit.policies._batched import copy_policy
+from trajkit.envs._shared import is_constructor
+from trajkit.policies._shared import copy_policy
 from trajkit.sampler._batches import size_of
 from trajkit.sampler._env_updates import EnvUpdate
 from trajkit.sampler._host import Host, Order, Reply, Report

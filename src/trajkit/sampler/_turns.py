@@ -7,12 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.envs._game import ACTS, BEGINS, ENDS, Roster, acts, blank
-from trajkit.policies._batched import BatchedPolicy, PolicyGroup, batched, child_seeds, copy_policy
-from trajkit.policies._per_agent import PerAgentPolicy
-from trajkit.policies._wrapper import Wrapper
+from trajkit.data._shared import Columns, columns
+from trajkit.envs._shared import ACTS, BEGINS, ENDS, Roster, acts, blank
+from trajkit.policies import PerAgentPolicy
+from trajkit.policies._shared import (
+    BatchedPolicy,
+    PolicyGroup,
+    Wrapper,
+    batched,
+    child_seeds,
+    copy_policy,
+)
 
 FINAL = "final"
 """The agent info that has the final infos of the agents that have just left a game that goes on."""

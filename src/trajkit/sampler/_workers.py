@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count, check_limit
+from trajkit._util.streams import ENVS, POLICY, seed_sequence
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._spec import check_count, check_limit
-from trajkit.envs._protocol import BatchedEnv
-from trajkit.policies._batched import BatchedPolicy, PolicyGroup, batched, copy_policy, is_policy
+from trajkit.envs._shared import BatchedEnv
+from trajkit.policies._shared import BatchedPolicy, PolicyGroup, batched, copy_policy, is_policy
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._lanes import Lanes
 from trajkit.sampler._ledger import Origin
 from trajkit.sampler._loop import Loop
-from trajkit.sampler._streams import ENVS, POLICY, seed_sequence
 
 _TICKS_BETWEEN_REPORTS = 256
 _PHASES = ("start_rollout", "step_rollout", "collect_rollout")

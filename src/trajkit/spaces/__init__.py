@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._spec import kind_of
+from trajkit.data._shared import kind_of
 
 __all__ = ["to_akro", "to_gymnasium"]
 

@@ -12,9 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._infos import stack_samples
-from trajkit.data._spec import flat_dim, kind_of, spaces_equal
+from trajkit.data._shared import columns, flat_dim, kind_of, spaces_equal, stack_samples
 
 # gym, on import, prints that it is unmaintained. Users of trajkit do not use it.
 with contextlib.redirect_stderr(io.StringIO()):

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch, _history
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import bounds_of, check_count, map_space
-from trajkit.data._validation import check_lengths, check_spec
-from trajkit.policies._simple import _sample_leaf
+from trajkit._util.arguments import check_count
+from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
+from trajkit.data._shared import Columns, bounds_of, check_lengths, check_spec, columns, map_space
+from trajkit.data._shared import history as _history
+from trajkit.policies._shared import sample_leaf
 
 _LENGTHS = (10, 20, 7, 25, 25, 40, 10, 5)
 _ENDINGS = {"terminal": StepType.TERMINAL, "timeout": StepType.TIMEOUT, "fragment": StepType.MID}
@@ -185,8 +184,8 @@ def distinct_samples(space: Any, count: int, rng: np.random.Generator) -> Column
 def _distinct_leaf(space: Any, count: int, rng: np.random.Generator) -> Columns:
     bounds = bounds_of(space)
     if bounds is None:  # such a space is sampled by reseeding it
-        return _sample_leaf(copy.deepcopy(space), count, rng)
-    values = _sample_leaf(space, count, rng)
+        return sample_leaf(copy.deepcopy(space), count, rng)
+    values = sample_leaf(space, count, rng)
     if values.dtype.kind == "f" or not values.size:
         return values
     # Integers repeat by chance, so the element with the most values never stands still.

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
-from trajkit.data._infos import stack_infos
+from trajkit.data._shared import stack_infos
 from trajkit.testing._builders import make_env_spec, make_trajectory_batch
 
 AWKWARD_CASES = (

@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._infos import snapshot_info
-from trajkit.data._spec import check_count
-from trajkit.envs._make import close, construct, is_constructor
-from trajkit.envs._single import SingleEnv, limits_of
-from trajkit.policies._simple import RandomPolicy
+from trajkit._util.arguments import check_count
+from trajkit.data._shared import columns, snapshot_info
+from trajkit.envs._shared import SingleEnv, close, construct, is_constructor, limits_of
+from trajkit.policies import RandomPolicy
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
 from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators

@@ -9,12 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.arguments import check_count
 from trajkit.data import TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import check_count
-from trajkit.policies._batched import BatchedPolicy, batched, copy_policy
-from trajkit.policies._wrapper import space_of
+from trajkit.data._shared import Columns, columns
+from trajkit.policies._shared import BatchedPolicy, batched, copy_policy, space_of
 from trajkit.testing._builders import distinct_samples
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from trajkit.data import StepType, TrajectoryBatch
-from trajkit.data import _columns as columns
+from trajkit.data._shared import columns
 from trajkit.sampler import LocalSampler, WorkerFactory
 from trajkit.testing._compare import differences, first_difference, place
 from trajkit.testing._report import Fault, Report, repickled

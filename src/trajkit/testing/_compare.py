@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._trajectory_batch import STEP_FIELDS
+from trajkit.data._shared import STEP_FIELDS, columns
 
 
 def assert_batches_equal(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._spec import bounds_of, kind_of
+from trajkit.data._shared import bounds_of, kind_of
 
 
 def misfits(name: str, space: Any, sample: Any) -> Iterator[tuple[str, str]]:

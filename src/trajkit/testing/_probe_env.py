@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.policies._batched import batched, copy_policy
+from trajkit.data._shared import columns
+from trajkit.policies._shared import batched, copy_policy
 
 _N_STATES = 4
 _LANES, _ROUNDS = 16, 8  # a policy is judged on their product of episodes

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from trajkit.sampler._streams import GlobalStreams, _torch_generators
+from trajkit._util.streams import GlobalStreams, torch_generators
 
 
 class Fault(Exception):
@@ -74,7 +74,7 @@ def seed_generators(seed: int) -> None:
     """Seed the global generators, which inside a check are not the caller's."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    for generator in _torch_generators() if "torch" in sys.modules else ():
+    for generator in torch_generators() if "torch" in sys.modules else ():
         generator.manual_seed(seed)
 
 

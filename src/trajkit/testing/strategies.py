@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces as gymnasium_spaces
 
-from trajkit._extras import require
+from trajkit._util.arguments import check_count
+from trajkit._util.extras import require
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._infos import stack_infos
-from trajkit.data._spec import check_count
+from trajkit.data._shared import stack_infos
 from trajkit.testing._builders import make_env_spec, make_trajectory_batch
 
 if TYPE_CHECKING:

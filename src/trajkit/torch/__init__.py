@@ -1,6 +1,6 @@
 """Tensors from batches, and policies from torch modules. Needs the `torch` extra."""
 
-from trajkit._extras import require
+from trajkit._util.extras import require
 
 require("torch", "torch")
 

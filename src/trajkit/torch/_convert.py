@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from trajkit.data import TimeStepBatch, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._padded import PaddedBatch
+from trajkit.data._shared import PaddedBatch, columns
 
 _NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 # torch has few operations on the wider unsigned integers, and no long double.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trajkit.data._spec import kind_of
+from trajkit.data._shared import kind_of
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.policies._wrapper import check_lanes
+from trajkit.data._shared import Columns, columns
+from trajkit.policies._shared import check_lanes
 
 
 class Memory:

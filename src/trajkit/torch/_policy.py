@@ -9,10 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
-from trajkit.data._spec import kind_of, map_space
-from trajkit.policies._wrapper import SingleActionMixin, space_of
+from trajkit.data._shared import Columns, columns, kind_of, map_space
+from trajkit.policies._shared import SingleActionMixin, space_of
 from trajkit.torch._convert import tensors
 from trajkit.torch._heads import Categorical, Choices, Gaussian
 from trajkit.torch._memory import Memory

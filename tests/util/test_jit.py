@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 MODULE = """
-from trajkit._jit import kernel
+from trajkit._util.jit import kernel
 
 @kernel
 def double(x):

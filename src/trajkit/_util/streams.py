@@ -21,13 +21,6 @@ def derived_seed(seed: int | None, *key: int) -> int:
     return int(seed_sequence(seed, *key).generate_state(1)[0] >> 1)
 
 
-def check_seed(seed: Any) -> int | None:
-    """`seed` as an int or None, or a ValueError."""
-    if seed is not None and (not isinstance(seed, int | np.integer) or seed < 0):
-        raise ValueError(f"seed must be None or an integer of at least 0, but got {seed!r}")
-    return None if seed is None else int(seed)
-
-
 class GlobalStreams:
     """Inside `with`, the global `random`, numpy and torch generators are this object's own.
 
@@ -92,7 +85,7 @@ class GlobalStreams:
         return spec
 
     def _enter_torch(self) -> None:
-        for generator in _torch_generators():
+        for generator in torch_generators():
             self._callers_torch.append((generator, generator.get_state()))
             if generator in self._torch:
                 generator.set_state(self._torch[generator])
@@ -100,7 +93,7 @@ class GlobalStreams:
                 generator.manual_seed(self._torch_seed)
 
 
-def _torch_generators() -> tuple[Any, ...]:
+def torch_generators() -> tuple[Any, ...]:
     torch = sys.modules["torch"]
     if not hasattr(torch, "cuda") or not hasattr(torch, "default_generator"):
         return ()  # another thread is importing it

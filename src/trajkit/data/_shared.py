@@ -1,0 +1,85 @@
+"""What other packages of trajkit may use, besides the public names. It is not for users."""
+
+from trajkit.data import _columns as columns
+from trajkit.data import _history as history
+from trajkit.data import _infos as infos
+from trajkit.data import _validation as validation
+from trajkit.data._columns import MAX_DEPTH, Columns, FrozenDict, Info, InfoColumns, as_array
+from trajkit.data._history import frames_before, starts_mid_episode
+from trajkit.data._infos import (
+    concatenate_infos,
+    is_mask,
+    mask_key,
+    snapshot_columns,
+    snapshot_info,
+    stack_infos,
+    stack_samples,
+    stack_values,
+    tidy_infos,
+)
+from trajkit.data._padded import PaddedBatch
+from trajkit.data._record import check_batches
+from trajkit.data._spec import (
+    bounds_of,
+    common_spec,
+    flat_dim,
+    kind_of,
+    map_space,
+    same_spaces,
+    spaces_equal,
+)
+from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
+from trajkit.data._trajectory_batch import STEP_FIELDS, TRAJECTORY_FIELDS
+from trajkit.data._validation import (
+    check_infos,
+    check_lengths,
+    check_same_form,
+    check_samples,
+    check_spec,
+    first_non_finite,
+)
+
+__all__ = [
+    "FIRST",
+    "MAX_DEPTH",
+    "MID",
+    "STEP_FIELDS",
+    "TERMINAL",
+    "TIMEOUT",
+    "TRAJECTORY_FIELDS",
+    "Columns",
+    "FrozenDict",
+    "Info",
+    "InfoColumns",
+    "PaddedBatch",
+    "as_array",
+    "bounds_of",
+    "check_batches",
+    "check_infos",
+    "check_lengths",
+    "check_same_form",
+    "check_samples",
+    "check_spec",
+    "columns",
+    "common_spec",
+    "concatenate_infos",
+    "first_non_finite",
+    "flat_dim",
+    "frames_before",
+    "history",
+    "infos",
+    "is_mask",
+    "kind_of",
+    "map_space",
+    "mask_key",
+    "same_spaces",
+    "snapshot_columns",
+    "snapshot_info",
+    "spaces_equal",
+    "stack_infos",
+    "stack_samples",
+    "stack_values",
+    "starts_mid_episode",
+    "tidy_infos",
+    "validation",
+]

@@ -1,0 +1,26 @@
+"""What other packages of trajkit may use, besides the public names. It is not for users."""
+
+from trajkit.policies._batched import (
+    BatchedPolicy,
+    PolicyGroup,
+    batched,
+    child_seeds,
+    copy_policy,
+    is_policy,
+)
+from trajkit.policies._simple import sample_leaf
+from trajkit.policies._wrapper import SingleActionMixin, Wrapper, check_lanes, space_of
+
+__all__ = [
+    "BatchedPolicy",
+    "PolicyGroup",
+    "SingleActionMixin",
+    "Wrapper",
+    "batched",
+    "check_lanes",
+    "child_seeds",
+    "copy_policy",
+    "is_policy",
+    "sample_leaf",
+    "space_of",
+]

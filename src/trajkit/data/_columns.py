@@ -1,8 +1,8 @@
 """Nested columns: arrays that share a leading axis, alone or in dicts and tuples."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -15,15 +15,28 @@ InfoColumns: TypeAlias = dict[Any, Columns]
 Info: TypeAlias = Mapping[Any, object]
 """One step's info, as an env or a policy gives it."""
 
+ColumnsT = TypeVar("ColumnsT", np.ndarray, dict[str, np.ndarray], InfoColumns, Columns)
+"""For functions that keep the structure: an array gives an array, and a dict gives a dict."""
+
+Rows: TypeAlias = slice | np.ndarray | list[int] | tuple[np.ndarray | slice | int, ...]
+"""An index that chooses several rows."""
+
+KeyPath: TypeAlias = tuple[Hashable, ...]
+"""The dict keys and tuple positions that lead to a leaf."""
+
+T = TypeVar("T")
+K = TypeVar("K")
+V = TypeVar("V")
+
 MAX_DEPTH = 32
 
 
-class FrozenDict(dict):
+class FrozenDict(dict[K, V]):
     """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones."""
 
     __slots__ = ()
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(
             "A batch's dicts are read-only. Make a new batch, as in "
             "batch.replace(env_infos={**batch.env_infos, key: column})"
@@ -32,15 +45,24 @@ class FrozenDict(dict):
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return FrozenDict, (dict(self),)
 
 
-EMPTY = FrozenDict()
+EMPTY: InfoColumns = FrozenDict()
 
 
-def map_leaves(function: Callable[..., Any], columns: Columns, *others: Columns) -> Columns:
-    """Apply `function` to each leaf, with the matching leaves of `others`. Gives plain dicts."""
+@overload
+def map_leaves(
+    function: Callable[..., np.ndarray], columns: ColumnsT, *others: object
+) -> ColumnsT: ...
+@overload
+def map_leaves(function: Callable[..., object], columns: object, *others: object) -> Any: ...
+def map_leaves(function: Callable[..., object], columns: object, *others: Any) -> object:
+    """Apply `function` to each leaf, with the matching leaves of `others`. Gives plain dicts.
+
+    Leaves need not be arrays: tensors, spaces and single samples nest in the same way.
+    """
     if isinstance(columns, dict):
         return {
             key: map_leaves(function, value, *[other[key] for other in others])
@@ -51,7 +73,11 @@ def map_leaves(function: Callable[..., Any], columns: Columns, *others: Columns)
     return function(columns, *others)
 
 
-def leaves(columns: Columns, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+@overload
+def leaves(columns: Columns, path: KeyPath = ()) -> Iterator[tuple[KeyPath, np.ndarray]]: ...
+@overload
+def leaves(columns: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]: ...
+def leaves(columns: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
     """Each leaf with its path of keys and positions."""
     if isinstance(columns, dict | tuple):
         for key, value in columns.items() if isinstance(columns, dict) else enumerate(columns):
@@ -60,7 +86,7 @@ def leaves(columns: Columns, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple
         yield path, columns
 
 
-def path_name(field: str, path: Sequence[Any]) -> str:
+def path_name(field: str, path: Sequence[Hashable]) -> str:
     """As a user would index it: `env_infos['task']['goal']`."""
     return field + "".join(f"[{key!r}]" for key in path)
 
@@ -74,7 +100,11 @@ def n_rows(columns: Columns) -> int:
     raise ValueError("Expected at least one array, but got an empty dict or tuple")
 
 
-def take(columns: Columns, rows: Any) -> Columns:
+@overload
+def take(columns: ColumnsT, rows: Rows) -> ColumnsT: ...
+@overload
+def take(columns: Columns, rows: int | np.integer) -> Any: ...
+def take(columns: Columns, rows: Rows | int | np.integer) -> object:
     """Copies of the rows in an index array; views for a slice; one row for an int."""
     if type(rows) is np.ndarray and rows.dtype.kind != "b":
         if type(columns) is np.ndarray:
@@ -83,6 +113,10 @@ def take(columns: Columns, rows: Any) -> Columns:
     return map_leaves(lambda leaf: leaf[rows], columns)
 
 
+@overload
+def zeros(columns: np.ndarray, count: int) -> np.ndarray: ...
+@overload
+def zeros(columns: ColumnsT, count: int) -> ColumnsT: ...
 def zeros(columns: Columns, count: int) -> Columns:
     """`count` blank rows of the same shapes and dtypes: 0, False, "" or None."""
     if not isinstance(columns, np.ndarray):
@@ -91,8 +125,15 @@ def zeros(columns: Columns, count: int) -> Columns:
     return make((count, *columns.shape[1:]), columns.dtype)
 
 
-def put(columns: Columns, rows: Any, values: Columns) -> Columns:
-    """Write `values` into `rows`. Use the result: a leaf too narrow for them is a wider copy."""
+@overload
+def put(columns: np.ndarray, rows: Rows | int, values: Columns) -> np.ndarray: ...
+@overload
+def put(columns: ColumnsT, rows: Rows | int, values: Columns) -> ColumnsT: ...
+def put(columns: Columns, rows: Rows | int, values: Any) -> Columns:
+    """Write `values`, of the same structure, into `rows`.
+
+    Use the result: a leaf whose dtype cannot hold the values is replaced by a wider copy.
+    """
     if not isinstance(columns, np.ndarray):
         return map_leaves(lambda leaf, new: put(leaf, rows, new), columns, values)
     if columns.dtype != values.dtype:
@@ -110,8 +151,12 @@ def as_array(value: Any) -> np.ndarray:
     return np.asarray(value)
 
 
-def snapshot(columns: Columns) -> Columns:
-    """A copy, as arrays, that shares no memory with `columns`."""
+@overload
+def snapshot(columns: ColumnsT) -> ColumnsT: ...
+@overload
+def snapshot(columns: object) -> Columns: ...
+def snapshot(columns: object) -> Columns:
+    """A copy, as arrays, that shares no memory with `columns`, which may hold tensors or lists."""
     if type(columns) is not np.ndarray:
         if isinstance(columns, dict | tuple):
             return map_leaves(snapshot, columns)
@@ -119,7 +164,7 @@ def snapshot(columns: Columns) -> Columns:
     return copy.deepcopy(columns) if columns.dtype.hasobject else columns.copy()
 
 
-def copy_arrays(value: Any) -> Any:
+def copy_arrays(value: T) -> T:
     """Copy the arrays in a field, and leave whatever else is there for the validator."""
     return map_leaves(
         lambda leaf: snapshot(leaf) if hasattr(leaf, "__array__") else leaf,
@@ -127,8 +172,12 @@ def copy_arrays(value: Any) -> Any:
     )
 
 
-def freeze(columns: Columns) -> Columns:
-    """Mark the arrays read-only, and return them in read-only dicts."""
+@overload
+def freeze(columns: ColumnsT) -> ColumnsT: ...
+@overload
+def freeze(columns: T) -> T: ...
+def freeze(columns: object) -> object:
+    """Mark the arrays read-only, and return them in read-only dicts. Other leaves pass through."""
     if isinstance(columns, np.ndarray):
         columns.setflags(False)  # type: ignore[call-arg]  # the keyword form is twice as slow
         return columns
@@ -141,7 +190,11 @@ def freeze(columns: Columns) -> Columns:
     return columns
 
 
-def slices(columns: Columns, bounds: Sequence[slice] | int) -> list[Columns]:
+@overload
+def slices(columns: ColumnsT, bounds: Sequence[slice] | int) -> Sequence[ColumnsT]: ...
+@overload
+def slices(columns: None, bounds: Sequence[slice] | int) -> Sequence[None]: ...
+def slices(columns: Columns | None, bounds: Sequence[slice] | int) -> Sequence[Columns | None]:
     """A view of frozen `columns` for each slice or, given their row count, for each row.
 
     Goes leaf by leaf, which is quick for many.
@@ -154,7 +207,7 @@ def slices(columns: Columns, bounds: Sequence[slice] | int) -> list[Columns]:
     if not columns:
         return [columns] * count
     if isinstance(columns, dict):
-        parts = [FrozenDict() for _ in range(count)]
+        parts: list[InfoColumns] = [FrozenDict() for _ in range(count)]
         fill = dict.__setitem__
         for key, value in columns.items():
             for part, view in zip(parts, slices(value, bounds)):
@@ -163,7 +216,11 @@ def slices(columns: Columns, bounds: Sequence[slice] | int) -> list[Columns]:
     return list(zip(*[slices(value, bounds) for value in columns]))
 
 
-def concatenate(parts: Sequence[Columns], name: str = "columns") -> Columns:
+@overload
+def concatenate(parts: Sequence[np.ndarray], name: str = ...) -> np.ndarray: ...
+@overload
+def concatenate(parts: Sequence[ColumnsT], name: str = ...) -> ColumnsT: ...
+def concatenate(parts: Sequence[Any], name: str = "columns") -> Columns:
     """Join parts of one structure along the leading axis. dtypes promote."""
     first = parts[0]
     try:
@@ -187,7 +244,7 @@ def describe(columns: Columns) -> str:
     return str(map_leaves(lambda leaf: list(np.shape(leaf)[1:]), columns))
 
 
-def equal(first: Any, second: Any) -> bool:
+def equal(first: object, second: object) -> bool:
     """Whether structure, shapes and values agree. NaN equals NaN; dtypes may differ."""
     if isinstance(first, dict):
         return (

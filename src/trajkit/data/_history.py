@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._columns import Columns, ColumnsT
 from trajkit.data._infos import concatenate_infos, mask_key
 from trajkit.data._step_type import MID
 
@@ -33,7 +33,7 @@ def starts_mid_episode(batch: TrajectoryBatch) -> np.ndarray:
     return mid_episode
 
 
-def known_history(batch: TrajectoryBatch) -> dict[str, Any]:
+def known_history(batch: TrajectoryBatch) -> dict[str, Columns]:
     """The batch's history, with zeros for a missing action or reward where those are right."""
     history = batch.history or {}
     if ("action" in history and "reward" in history) or starts_mid_episode(batch).any():
@@ -42,7 +42,7 @@ def known_history(batch: TrajectoryBatch) -> dict[str, Any]:
     return {**blank, **history}
 
 
-def without_blanks(history: dict[str, Any] | None) -> dict[str, Any]:
+def without_blanks(history: dict[str, Columns] | None) -> dict[str, Columns]:
     """The parts that are not all zeros, which say no more than missing ones."""
     return {
         key: part
@@ -51,8 +51,8 @@ def without_blanks(history: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
-def previous(batch: TrajectoryBatch, key: str) -> Columns:
-    """The flat column of the action or the reward (`key`) before each step."""
+def previous(batch: TrajectoryBatch, key: str, flat: ColumnsT) -> ColumnsT:
+    """The action or the reward (`key`) before each step, given the batch's column of them."""
     history = known_history(batch)
     if key not in history:
         raise ValueError(
@@ -60,14 +60,14 @@ def previous(batch: TrajectoryBatch, key: str) -> Columns:
             f"fragment that starts in mid-episode, and the batch has no history[{key!r}]. Give "
             f"history=; replace({key}s=...) drops the old one."
         )
-    shifted = columns.map_leaves(lambda flat: np.roll(flat, 1, 0), getattr(batch, SOURCES[key]))
+    shifted = columns.map_leaves(lambda leaf: np.roll(leaf, 1, 0), flat)
     return columns.put(shifted, batch._starts, history[key])
 
 
-def concatenate(batches: Sequence[TrajectoryBatch]) -> dict[str, Any] | None:
+def concatenate(batches: Sequence[TrajectoryBatch]) -> dict[str, Columns] | None:
     """The history of the batches end to end, as far as it is known for all of them."""
     histories = [batch.history or columns.EMPTY for batch in batches]
-    joined = {}
+    joined: dict[str, Columns] = {}
     for key in SOURCES:
         parts = [history[key] for history in histories if key in history]
         if not parts or (key == "observations" and len(set(map(n_frames, parts))) > 1):
@@ -90,12 +90,12 @@ def n_frames(frames: Columns) -> int:
 
 
 def frames_before(
-    observations: Columns,
+    observations: ColumnsT,
     earlier: Columns,
     owners: np.ndarray,
     starts: np.ndarray,
     rows: np.ndarray,
-) -> Columns:
+) -> ColumnsT:
     """The k observations before each of `rows`, oldest first.
 
     Row `rows[i]` is in, or one past, trajectory `owners[i]`, which begins at row `starts[i]` and
@@ -112,7 +112,7 @@ def frames_before(
     )
 
 
-def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Any]:
+def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Columns | None]:
     """The `[N, ...]` fields of the batch cut into pieces of at most `length` steps."""
     counts = -(-batch.lengths.astype(np.int64) // length)
     owners = np.repeat(np.arange(len(batch)), counts)
@@ -122,7 +122,7 @@ def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Any]:
     later = np.flatnonzero(offsets)  # pieces that start at a new cut; `later - 1` end at one
     cuts = starts[later]
 
-    fields = {
+    fields: dict[str, Columns] = {
         "lengths": stops - starts,
         "last_observations": columns.put(
             columns.take(batch.last_observations, owners),
@@ -144,7 +144,7 @@ def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Any]:
         provenance = columns.take(batch.provenance, owners)
         start_steps = provenance["start_step"].astype(np.int64) + offsets  # uint64 gives floats
         fields["provenance"] = {**provenance, "start_step": start_steps}
-    history = {}
+    history: dict[str, Columns] = {}
     for key, before in known_history(batch).items():
         flat = getattr(batch, SOURCES[key])
         if key == "observations":

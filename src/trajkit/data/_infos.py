@@ -4,13 +4,13 @@ A key that some rows lack is blank there, and has a bool mask under `_key`.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeGuard, overload
 
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._columns import Columns, Info, InfoColumns
 from trajkit.data._spec import kind_of
 
 _FLOATS = frozenset({float, np.float16, np.float32, np.float64})
@@ -21,7 +21,11 @@ _IMMUTABLE = _NUMBERS | {str, np.str_, bytes, type(None)}
 _EXACT_IN_FLOAT64 = 2**53
 
 
-def snapshot_info(info: Any, depth: int = 0) -> Any:
+@overload
+def snapshot_info(info: Info, depth: int = 0) -> dict[Any, object]: ...
+@overload
+def snapshot_info(info: object, depth: int = 0) -> object: ...
+def snapshot_info(info: object, depth: int = 0) -> object:
     """A copy of one step's info, or of a value in it, that later changes cannot reach."""
     if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())):
         return info.copy()
@@ -40,9 +44,9 @@ def snapshot_info(info: Any, depth: int = 0) -> Any:
         return info
 
 
-def snapshot_columns(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+def snapshot_columns(infos: Info) -> InfoColumns:
     """A copy, as arrays, of infos that already have one row a lane."""
-    copied = {}
+    copied: InfoColumns = {}
     for key, value in infos.items():
         if type(value) is np.ndarray:
             copied[key] = columns.snapshot(value)
@@ -55,7 +59,7 @@ def snapshot_columns(infos: Mapping[Any, Any]) -> dict[Any, Any]:
     return copied
 
 
-def stack_infos(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
+def stack_infos(rows: Sequence[Info]) -> InfoColumns:
     """Columns from one dict a row."""
     if not any(rows):
         return {}
@@ -67,7 +71,7 @@ def stack_infos(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, Any]:
         else:
             return {key: stack_values(column) for key, column in values.items()}
 
-    groups: dict[tuple[Any, ...], list[int]] = {}
+    groups: dict[tuple[Hashable, ...], list[int]] = {}
     for index, row in enumerate(rows):
         groups.setdefault(tuple(row), []).append(index)
     joined = concatenate_infos(
@@ -121,14 +125,14 @@ def stack_samples(space: Any, samples: Sequence[Any]) -> Columns:
     return np.array(samples)
 
 
-def concatenate_infos(parts: Sequence[Mapping[Any, Any]], sizes: Sequence[int]) -> dict[Any, Any]:
+def concatenate_infos(parts: Sequence[InfoColumns], sizes: Sequence[int]) -> InfoColumns:
     """Join info columns whose keys, shapes and dtypes may differ. Part i has `sizes[i]` rows."""
     if not any(parts):
         return {}
     keys = list(dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parts)) for key in layout))
     masks = {mask_key(key) for key in keys}.intersection(keys)
     masks = {name for name in masks if all(is_mask(part[name]) for part in parts if name in part)}
-    joined = {}
+    joined: InfoColumns = {}
     for key in keys:
         if key in masks:
             continue
@@ -154,12 +158,12 @@ def concatenate_infos(parts: Sequence[Mapping[Any, Any]], sizes: Sequence[int]) 
     return joined
 
 
-def tidy_infos(infos: Mapping[Any, Any]) -> dict[Any, Any]:
+def tidy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
     """Give columns from a vector env the form that `stack_infos` gives the same rows.
 
     A vector env masks every key, and keeps strings and numpy bools in object arrays.
     """
-    tidy = {}
+    tidy: InfoColumns = {}
     masks = {mask_key(key) for key in infos if is_mask(infos.get(mask_key(key)))}
     for key, column in infos.items():
         if key in masks:
@@ -171,24 +175,23 @@ def tidy_infos(infos: Mapping[Any, Any]) -> dict[Any, Any]:
         if isinstance(column, dict):
             column = tidy_infos(column)
         elif isinstance(column, np.ndarray) and (present is not None or column.dtype == object):
-            values = column if present is None else column[present]
-            if values.dtype == object and values.ndim == 1:
-                values = stack_values(list(values))
+            rows = column if present is None else column[present]
+            values = stack_values(list(rows)) if rows.dtype == object and rows.ndim == 1 else rows
             if present is not None:
                 values = columns.put(columns.zeros(values, len(column)), present, values)
             column = values
         tidy[key] = column
         if present is not None:
-            tidy[mask_key(key)] = mask
+            tidy[mask_key(key)] = infos[mask_key(key)]
     return tidy
 
 
-def mask_key(key: Any) -> str:
+def mask_key(key: Hashable) -> str:
     """Where the mask of `key` is kept."""
     return f"_{key}"
 
 
-def is_mask(column: Any) -> bool:
+def is_mask(column: object) -> TypeGuard[np.ndarray]:
     return isinstance(column, np.ndarray) and column.dtype == bool and column.ndim == 1
 
 
@@ -243,7 +246,7 @@ def _is_huge(array: np.ndarray) -> bool:
     return bool(np.count_nonzero(np.abs(array, dtype=np.float64) >= _EXACT_IN_FLOAT64))
 
 
-def _exact_array(value: Any) -> np.ndarray:
+def _exact_array(value: object) -> np.ndarray:
     """`value` as an array, or ValueError where numpy would round its numbers or make them text."""
     array = np.asarray(value)
     if not isinstance(value, list | tuple):
@@ -259,7 +262,7 @@ def _exact_array(value: Any) -> np.ndarray:
     return array
 
 
-def _row(column: Columns, index: int) -> Any:
+def _row(column: Columns, index: int) -> object:
     """The value that one row was made from."""
     if not isinstance(column, dict):
         return columns.take(column, index)
@@ -271,5 +274,5 @@ def _row(column: Columns, index: int) -> Any:
     }
 
 
-def _objects(values: Sequence[Any]) -> np.ndarray:
+def _objects(values: Sequence[object]) -> np.ndarray:
     return np.fromiter(values, object, len(values))

@@ -4,7 +4,17 @@ from trajkit.data import _columns as columns
 from trajkit.data import _history as history
 from trajkit.data import _infos as infos
 from trajkit.data import _validation as validation
-from trajkit.data._columns import MAX_DEPTH, Columns, FrozenDict, Info, InfoColumns, as_array
+from trajkit.data._columns import (
+    MAX_DEPTH,
+    Columns,
+    ColumnsT,
+    FrozenDict,
+    Info,
+    InfoColumns,
+    KeyPath,
+    Rows,
+    as_array,
+)
 from trajkit.data._history import frames_before, starts_mid_episode
 from trajkit.data._infos import (
     concatenate_infos,
@@ -20,6 +30,7 @@ from trajkit.data._infos import (
 from trajkit.data._padded import PaddedBatch
 from trajkit.data._record import check_batches
 from trajkit.data._spec import (
+    Space,
     bounds_of,
     common_spec,
     flat_dim,
@@ -48,10 +59,14 @@ __all__ = [
     "TIMEOUT",
     "TRAJECTORY_FIELDS",
     "Columns",
+    "ColumnsT",
     "FrozenDict",
     "Info",
     "InfoColumns",
+    "KeyPath",
     "PaddedBatch",
+    "Rows",
+    "Space",
     "as_array",
     "bounds_of",
     "check_batches",

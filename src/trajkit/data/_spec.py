@@ -1,16 +1,42 @@
 """EnvSpec, and what trajkit needs to know about a space, whichever library made it."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Protocol, TypeAlias, overload
 
 import numpy as np
 
 from trajkit._util.arguments import check_limit
+from trajkit.data._columns import Columns
+
+Kind: TypeAlias = Literal[
+    "dict", "tuple", "box", "discrete", "multi_discrete", "multi_binary", "other"
+]
+
+Bounds: TypeAlias = tuple[np.ndarray | int, np.ndarray | int]
+"""The least and the greatest value, which broadcast against a sample."""
 
 
-def kind_of(space: Any) -> str:
-    """One of dict, tuple, box, discrete, multi_discrete, multi_binary and other."""
+class Space(Protocol):
+    """What every space of Gymnasium, gym and akro has.
+
+    Its other attributes (`low`, `n`, `spaces`) depend on its kind, which is known only at run
+    time. Code that reads them after `kind_of` leaves the space's type open.
+    """
+
+    @property
+    def shape(self) -> tuple[int, ...] | None: ...
+
+    @property
+    def dtype(self) -> np.dtype | None: ...
+
+    def sample(self) -> Any: ...
+
+    def contains(self, x: object, /) -> bool: ...
+
+
+def kind_of(space: object) -> Kind:
+    """The kind of a space, told by its attributes, so that no library is imported."""
     children = getattr(space, "spaces", None)
     if children is not None:
         if isinstance(children, Mapping):
@@ -25,7 +51,11 @@ def kind_of(space: Any) -> str:
     return "other"
 
 
-def map_space(function: Any, space: Any) -> Any:
+@overload
+def map_space(function: Callable[..., np.ndarray], space: Space) -> Columns: ...
+@overload
+def map_space(function: Callable[..., object], space: Space) -> Any: ...
+def map_space(function: Callable[..., object], space: Any) -> object:
     """`function(leaf space)` for each leaf, in dicts and tuples shaped like `space`."""
     kind = kind_of(space)
     if kind == "dict":
@@ -50,7 +80,7 @@ def flat_dim(space: Any) -> int | None:
     return None if shape is None else math.prod(shape)
 
 
-def bounds_of(space: Any) -> tuple[Any, Any] | None:
+def bounds_of(space: Any) -> Bounds | None:
     """The least and the greatest value of a leaf space, or None if it does not say."""
     kind = kind_of(space)
     if kind == "box":
@@ -89,7 +119,7 @@ def spaces_equal(first: Any, second: Any) -> bool:
     )
 
 
-def _layout(space: Any) -> tuple[Any, Any]:
+def _layout(space: Space) -> tuple[tuple[int, ...], np.dtype | None]:
     dtype = getattr(space, "dtype", None)
     return tuple(getattr(space, "shape", None) or ()), None if dtype is None else np.dtype(dtype)
 
@@ -101,8 +131,12 @@ class EnvSpec:
     the spaces. The attributes can be assigned.
     """
 
+    # Left open, since callers read what only their kind of space has, such as `n` or `flat_dim`.
+    observation_space: Any
+    action_space: Any
+
     def __init__(
-        self, observation_space: Any, action_space: Any, max_episode_length: int | None = None
+        self, observation_space: Space, action_space: Space, max_episode_length: int | None = None
     ) -> None:
         self.observation_space = observation_space
         self.action_space = action_space
@@ -128,7 +162,7 @@ def same_spaces(first: EnvSpec, second: EnvSpec) -> bool:
     )
 
 
-def common_spec(specs: list[EnvSpec]) -> EnvSpec:
+def common_spec(specs: Iterable[EnvSpec]) -> EnvSpec:
     """A spec for data from all of `specs`: their spaces, which must agree, and the widest limit."""
     first, *others = {id(spec): spec for spec in specs}.values()
     limit = first.max_episode_length

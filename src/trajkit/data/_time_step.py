@@ -10,7 +10,7 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
-from trajkit.data._columns import Columns
+from trajkit.data._columns import Columns, InfoColumns
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._record import Record, check_batches
 from trajkit.data._spec import EnvSpec, common_spec
@@ -119,8 +119,8 @@ class TimeStepBatch(Record):
     actions: Columns
     rewards: np.ndarray
     next_observations: Columns
-    env_infos: dict[Any, Any]
-    agent_infos: dict[Any, Any]
+    env_infos: InfoColumns
+    agent_infos: InfoColumns
     step_types: np.ndarray
 
     def __init__(
@@ -130,8 +130,8 @@ class TimeStepBatch(Record):
         actions: Columns,
         rewards: np.ndarray,
         next_observations: Columns,
-        env_infos: dict[Any, Any],
-        agent_infos: dict[Any, Any],
+        env_infos: InfoColumns,
+        agent_infos: InfoColumns,
         step_types: np.ndarray,
     ) -> None:
         validation.check_spec(env_spec)

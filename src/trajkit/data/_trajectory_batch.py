@@ -14,7 +14,7 @@ from trajkit.data import _columns as columns
 from trajkit.data import _history, _paths
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
-from trajkit.data._columns import Columns
+from trajkit.data._columns import Columns, InfoColumns
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._padded import PaddedBatch
 from trajkit.data._record import Record, check_batches
@@ -64,13 +64,13 @@ class TrajectoryBatch(Record):
     last_observations: Columns
     actions: Columns
     rewards: np.ndarray
-    env_infos: dict[Any, Any]
-    agent_infos: dict[Any, Any]
+    env_infos: InfoColumns
+    agent_infos: InfoColumns
     step_types: np.ndarray
     lengths: np.ndarray
-    episode_infos: dict[Any, Any]
-    last_agent_infos: dict[Any, Any]
-    history: dict[str, Any] | None
+    episode_infos: InfoColumns
+    last_agent_infos: InfoColumns
+    history: dict[str, Columns] | None
     provenance: dict[str, np.ndarray] | None
 
     def __init__(
@@ -80,15 +80,15 @@ class TrajectoryBatch(Record):
         last_observations: Columns,
         actions: Columns,
         rewards: np.ndarray,
-        env_infos: dict[Any, Any],
-        agent_infos: dict[Any, Any],
+        env_infos: InfoColumns,
+        agent_infos: InfoColumns,
         step_types: np.ndarray | None = None,
         lengths: np.ndarray | None = None,
         *,
         terminals: np.ndarray | None = None,
-        episode_infos: dict[Any, Any] | None = None,
-        last_agent_infos: dict[Any, Any] | None = None,
-        history: dict[str, Any] | None = None,
+        episode_infos: InfoColumns | None = None,
+        last_agent_infos: InfoColumns | None = None,
+        history: dict[str, Columns] | None = None,
         provenance: dict[str, np.ndarray] | None = None,
         copy: bool = False,
     ) -> None:
@@ -155,12 +155,12 @@ class TrajectoryBatch(Record):
 
         Raises ValueError if a trajectory starts in mid-episode and there is no `history`.
         """
-        return columns.freeze(_history.previous(self, "action"))
+        return columns.freeze(_history.previous(self, "action", self.actions))
 
     @cached_property
     def prev_rewards(self) -> np.ndarray:
         """The reward before each step, as `prev_actions` is the action."""
-        return columns.freeze(_history.previous(self, "reward"))
+        return columns.freeze(_history.previous(self, "reward", self.rewards))
 
     @cached_property
     def _stops(self) -> np.ndarray:

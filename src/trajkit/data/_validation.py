@@ -5,21 +5,21 @@ Downstream tests match on the phrases in these messages.
 """
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeGuard, overload
 
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._columns import Columns, InfoColumns, KeyPath
 from trajkit.data._infos import stack_samples
-from trajkit.data._spec import EnvSpec, flat_dim, kind_of
+from trajkit.data._spec import EnvSpec, Space, flat_dim, kind_of
 from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
 
 PROVENANCE_KEYS = ("episode_id", "start_step", "lane", "policy_version")
 
 
-def check_spec(env_spec: Any) -> EnvSpec:
+def check_spec(env_spec: object) -> EnvSpec:
     if not isinstance(env_spec, EnvSpec):
         raise ValueError(
             f"env_spec must be a trajkit.EnvSpec, but got {type(env_spec).__name__}. "
@@ -28,7 +28,7 @@ def check_spec(env_spec: Any) -> EnvSpec:
     return env_spec
 
 
-def check_lengths(lengths: Any) -> np.ndarray:
+def check_lengths(lengths: object) -> np.ndarray:
     if lengths is None:
         raise ValueError("lengths is required. Lengths tensor must be a tensor of shape (N,)")
     lengths = _array("lengths", lengths)
@@ -47,9 +47,17 @@ def check_lengths(lengths: Any) -> np.ndarray:
     return lengths
 
 
+@overload
 def check_samples(
-    field: str, value: Any, env_spec: EnvSpec, side: str, rows: int | None
-) -> Columns:
+    field: str, value: object, env_spec: EnvSpec, side: str, rows: int
+) -> Columns: ...
+@overload
+def check_samples(
+    field: str, value: object, env_spec: EnvSpec, side: str, rows: None
+) -> object: ...
+def check_samples(
+    field: str, value: object, env_spec: EnvSpec, side: str, rows: int | None
+) -> object:
     """Columns of `rows` samples of `env_spec.<side>`; with `rows=None`, one bare sample."""
     space = getattr(env_spec, side)
     if rows is not None and _is_list_of_samples(value, space):
@@ -60,13 +68,13 @@ def check_samples(
     return _check_nested(field, value, space, side, rows, ())
 
 
-def _is_list_of_samples(value: Any, space: Any) -> bool:
+def _is_list_of_samples(value: object, space: Space) -> TypeGuard[Iterable[object]]:
     if isinstance(value, np.ndarray):
         return value.dtype == object and kind_of(space) in ("dict", "tuple") and value.size > 0
     return isinstance(value, list) and len(value) > 0
 
 
-def _misfit(field: str, side: str, path: tuple[Any, ...], detail: str) -> str:
+def _misfit(field: str, side: str, path: KeyPath, detail: str) -> str:
     where = f"in {columns.path_name(field, path)}, " if path else ""
     return (
         f"{field} must conform to {side}: {field} should have the same dimensionality as the "
@@ -75,8 +83,8 @@ def _misfit(field: str, side: str, path: tuple[Any, ...], detail: str) -> str:
 
 
 def _check_nested(
-    field: str, value: Any, space: Any, side: str, rows: int | None, path: tuple[Any, ...]
-) -> Columns:
+    field: str, value: object, space: Any, side: str, rows: int | None, path: KeyPath
+) -> object:
     _check_depth(field, path)
     kind = kind_of(space)
     if kind == "dict" and isinstance(value, Mapping):
@@ -123,7 +131,7 @@ def _check_nested(
     return value if rows is None else array
 
 
-def check_rewards(rewards: Any, rows: int, field: str = "rewards") -> np.ndarray:
+def check_rewards(rewards: object, rows: int, field: str = "rewards") -> np.ndarray:
     rewards = _array(field, rewards)
     if rewards.ndim not in (1, 2) or len(rewards) != rows or not rewards.size:
         raise ValueError(
@@ -146,7 +154,7 @@ def first_non_finite(rewards: np.ndarray) -> int | None:
     return int(np.nonzero(~finite)[0][0])
 
 
-def check_infos(field: str, infos: Any, rows: int) -> dict[Any, Any]:
+def check_infos(field: str, infos: object, rows: int) -> InfoColumns:
     if infos is None:
         return columns.EMPTY
     if not isinstance(infos, dict):
@@ -155,7 +163,7 @@ def check_infos(field: str, infos: Any, rows: int) -> dict[Any, Any]:
     return infos
 
 
-def _check_entries(field: str, value: Any, rows: int, path: tuple[Any, ...]) -> None:
+def _check_entries(field: str, value: object, rows: int, path: KeyPath) -> None:
     _check_depth(field, path)
     if isinstance(value, dict | tuple):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
@@ -172,7 +180,7 @@ def _check_entries(field: str, value: Any, rows: int, path: tuple[Any, ...]) -> 
         )
 
 
-def check_step_types(step_types: Any, rows: int) -> np.ndarray:
+def check_step_types(step_types: object, rows: int) -> np.ndarray:
     step_types = _array("step_types", step_types)
     if step_types.shape != (rows,):
         raise ValueError(
@@ -197,7 +205,7 @@ def check_step_types(step_types: Any, rows: int) -> np.ndarray:
 
 
 def check_endings(
-    step_types: Any, terminals: Any, lengths: np.ndarray, limit: int | None
+    step_types: object, terminals: object, lengths: np.ndarray, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """A TrajectoryBatch's step types, and its terminals if they were given."""
     stops = np.cumsum(lengths, dtype=np.int64)
@@ -248,7 +256,9 @@ def check_endings(
     return step_types, terminals
 
 
-def check_provenance(provenance: Any, rows: int) -> dict[str, np.ndarray] | None:
+def check_provenance(
+    provenance: dict[str, np.ndarray] | None, rows: int
+) -> dict[str, np.ndarray] | None:
     if provenance is None:
         return None
     check_infos("provenance", provenance, rows)
@@ -260,11 +270,13 @@ def check_provenance(provenance: Any, rows: int) -> dict[str, np.ndarray] | None
     return provenance
 
 
-def check_history(history: Any, rows: int, flat: Mapping[str, Columns]) -> dict[str, Any] | None:
+def check_history(
+    history: object, rows: int, flat: Mapping[str, Columns]
+) -> dict[str, Columns] | None:
     """`flat` holds the batch's checked observations, actions and rewards."""
     if history is None:
         return None
-    check_infos("history", history, rows)
+    history = check_infos("history", history, rows)
     if history.keys() - {"action", "reward", "observations"}:
         raise ValueError(
             f"history may have the keys action, reward and observations, but got {list(history)}"
@@ -295,7 +307,7 @@ def check_same_form(field: str, value: Columns, model_name: str, model: Columns)
         )
 
 
-def check_nesting(field: str, value: Any, path: tuple[Any, ...] = ()) -> None:
+def check_nesting(field: str, value: object, path: KeyPath = ()) -> None:
     """Refuse dicts and tuples that are nested too deep, or that hold themselves."""
     _check_depth(field, path)
     if isinstance(value, dict | tuple):
@@ -303,12 +315,12 @@ def check_nesting(field: str, value: Any, path: tuple[Any, ...] = ()) -> None:
             check_nesting(field, child, (*path, None))
 
 
-def _check_depth(field: str, path: tuple[Any, ...]) -> None:
+def _check_depth(field: str, path: KeyPath) -> None:
     if len(path) > columns.MAX_DEPTH:
         raise ValueError(f"{field} must be nested at most {columns.MAX_DEPTH} deep")
 
 
-def _array(field: str, value: Any) -> np.ndarray:
+def _array(field: str, value: object) -> np.ndarray:
     if isinstance(value, np.ndarray):
         return value
     try:

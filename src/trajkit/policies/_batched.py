@@ -12,16 +12,10 @@ import numpy as np
 
 from trajkit._util.copying import deep_copy
 from trajkit.data._shared import Columns, columns, infos
+from trajkit.policies._protocol import is_policy
 
 _SPACE_METHODS = ("sample", "contains", "seed")
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
-
-
-def is_policy(value: Any) -> bool:
-    """Whether `value` can choose actions."""
-    if isinstance(value, type):
-        return False
-    return hasattr(value, "get_actions") or hasattr(value, "get_action") or callable(value)
 
 
 def batched(policy: Any) -> "BatchedPolicy":

@@ -6,13 +6,14 @@ from trajkit.policies._batched import (
     batched,
     child_seeds,
     copy_policy,
-    is_policy,
 )
+from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._simple import sample_leaf
 from trajkit.policies._wrapper import SingleActionMixin, Wrapper, check_lanes, space_of
 
 __all__ = [
     "BatchedPolicy",
+    "Policy",
     "PolicyGroup",
     "SingleActionMixin",
     "Wrapper",

@@ -1,4 +1,4 @@
-"""Reading columns one row at a time, with none of the code under test."""
+"""Reading and building columns one row at a time, with none of the code under test."""
 
 import numpy as np
 
@@ -18,6 +18,47 @@ def arrays(value):
             yield from arrays(child)
     elif isinstance(value, np.ndarray):
         yield value
+
+
+def leaves(value, path=()):
+    """The values in nested dicts and tuples, by their path of keys and positions."""
+    if not isinstance(value, dict | tuple):
+        return {path: value}
+    found = {}
+    for key in value if isinstance(value, dict) else range(len(value)):
+        found.update(leaves(value[key], (*path, key)))
+    return found
+
+
+def stack(rows):
+    """Columns from rows that have one structure."""
+    if isinstance(rows[0], dict):
+        return {key: stack([each[key] for each in rows]) for key in rows[0]}
+    if isinstance(rows[0], tuple):
+        return tuple(stack(items) for items in zip(*rows, strict=True))
+    return np.stack(rows)
+
+
+def stack_infos(rows):
+    """Columns from infos. A key that some rows lack is blank there, and has a mask."""
+    stacked = {}
+    for key in {key: None for info in rows for key in info}:
+        given = [info[key] for info in rows if key in info]
+        if isinstance(given[0], dict):
+            stacked[key] = stack_infos([info.get(key, {}) for info in rows])
+        else:
+            stacked[key] = np.stack([info.get(key, zeros_like(given[0])) for info in rows])
+        if len(given) < len(rows):
+            stacked[f"_{key}"] = np.array([key in info for info in rows])
+    return stacked
+
+
+def zeros_like(value):
+    if isinstance(value, dict):
+        return {key: zeros_like(child) for key, child in value.items()}
+    if isinstance(value, tuple):
+        return tuple(zeros_like(child) for child in value)
+    return np.zeros_like(value)
 
 
 def plain(value):

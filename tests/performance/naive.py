@@ -7,16 +7,17 @@ from trajkit import StepType
 
 def episodes(batch, discount):
     """A dict of plain numbers for each trajectory."""
-    found = []
-    for path in batch.to_trajectory_list():
-        rewards = path["rewards"].tolist()
+    found, stop = [], 0
+    for length in batch.lengths.tolist():
+        start, stop = stop, stop + length
+        rewards = batch.rewards[start:stop].tolist()
         found.append(
             {
                 "return": sum(rewards),
                 "discounted": sum(reward * discount**t for t, reward in enumerate(rewards)),
                 "length": len(rewards),
-                "terminated": bool(path["step_types"][-1] == StepType.TERMINAL),
-                "success": any(path["env_infos"].get("success", [])),
+                "terminated": bool(batch.step_types[stop - 1] == StepType.TERMINAL),
+                "success": any(batch.env_infos.get("success", [])[start:stop]),
             }
         )
     return found

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from dowel import tabular
 
+from tests.data.naive import stack_infos
 from tests.performance import naive
 from trajkit import log_multitask_performance, log_performance
-from trajkit.data._infos import stack_infos
 from trajkit.testing import make_env_spec, make_trajectory_batch
 
 REWARDS = [

@@ -7,9 +7,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data.naive import stack_infos
 from tests.performance import naive
 from trajkit import TrajectoryBatch, log_multitask_performance, log_performance
-from trajkit.data._infos import stack_infos
 from trajkit.performance import EpisodeStatistics, EpisodeTracker
 from trajkit.testing import make_env_spec, make_trajectory_batch
 
@@ -65,7 +65,8 @@ def test_any_cutting_gives_the_whole_episodes(seed, length, discount):
     tracker = EpisodeTracker(discount)
     finished = EpisodeStatistics.concatenate(*[tracker.update(cut[call]) for call in calls])
 
-    ending_order = cut[order].provenance["episode_id"][cut.step_types[cut._stops - 1][order] > 1]
+    has_ended = cut.step_types[np.cumsum(cut.lengths) - 1] > 1
+    ending_order = cut.provenance["episode_id"][order][has_ended[order]]
     assert finished.episode_ids.tolist() == ending_order.tolist()
     assert tracker.unfinished.episode_ids.tolist() == [6, 7, 8]
     found = EpisodeStatistics.concatenate(finished, tracker.unfinished)

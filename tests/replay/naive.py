@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tests.data.naive import leaves, plain, row, zeros_like
 from trajkit import StepType, TimeStepBatch
-from trajkit.data import _columns as columns
 
 
 @dataclasses.dataclass
@@ -45,49 +45,57 @@ class NaiveBuffer:
         if is_unordered and self.frame_stack > 1:
             return False
         new, joins, claimed = [], [], []
-        for part in batch.split():
-            place, before = None, None
-            first = columns.take(part.observations, 0)
-            if not is_unordered and part.provenance is not None:
-                place = (part.provenance["episode_id"][0], part.provenance["start_step"][0])
+        for number, rows in enumerate(_rows_by_trajectory(batch)):
+            place, before, history = None, None, {}
+            first = row(batch.observations, rows[0])
+            if not is_unordered and batch.provenance is not None:
+                origin = row(batch.provenance, number)
+                place = (origin["episode_id"], origin["start_step"])
                 before = self._continued([*self.steps.values(), *new], claimed, place, first)
                 claimed.append(before)
+            if not is_unordered and batch.history is not None:
+                history = row(batch.history, number)
             told = None
-            if not is_unordered and "observations" in (part.history or {}):
-                frames = columns.take(part.history["observations"], 0)
-                told = [columns.take(frames, i) for i in range(1 - self.frame_stack, 0)]
-            if before is not None and told and not columns.equal(told, before.stack[1:]):
+            if "observations" in history:
+                told = [row(history["observations"], i) for i in range(1 - self.frame_stack, 0)]
+            if before is not None and told and plain(told) != plain(before.stack[1:]):
                 before = None
+            is_mid_episode = _starts_mid_episode(place, batch.step_types[rows[0]], history)
             if before is not None:
                 earlier = before.stack[1:]
-            elif self.frame_stack == 1 or not self._starts_mid_episode(part):
-                earlier = [columns.map_leaves(np.zeros_like, first)] * (self.frame_stack - 1)
+            elif self.frame_stack == 1 or not is_mid_episode:
+                earlier = [zeros_like(first)] * (self.frame_stack - 1)
             elif told:
                 earlier = told
             else:
                 return False
-            for row in range(len(part.rewards)):
-                stack = [*earlier, columns.take(part.observations, row)]
+            previous = history.get("action"), history.get("reward")
+            for index in rows:
+                stack = [*earlier, row(batch.observations, index)]
                 earlier = stack[1:]
-                has_prev = not is_unordered and part.history is not None
+                if is_unordered:
+                    following = row(batch.next_observations, index)
+                elif index == rows[-1]:
+                    following = row(batch.last_observations, number)
+                else:
+                    following = row(batch.observations, index + 1)
                 step = Step(
                     self.added + len(new),
                     stack,
-                    columns.take(part.next_observations, row),
-                    part.actions[row],
-                    part.rewards[row],
-                    part.step_types[row],
-                    part.env_infos["note"][row] if "note" in part.env_infos else None,
-                    part.agent_infos["state"][row],
-                    part.prev_actions[row] if has_prev else None,
-                    part.prev_rewards[row] if has_prev else None,
-                    None if place is None else (place[0], place[1] + row),
+                    following,
+                    batch.actions[index],
+                    batch.rewards[index],
+                    batch.step_types[index],
+                    batch.env_infos["note"][index] if "note" in batch.env_infos else None,
+                    batch.agent_infos["state"][index],
+                    *previous,
+                    None if place is None else (place[0], place[1] + index - rows[0]),
                     self.top,
                 )
                 if before is not None:
                     joins.append((before, step))
                 new.append(step)
-                before = step
+                before, previous = step, (step.action, step.reward)
         for before, step in joins:
             before.next, step.previous = step, before
         self.added += len(new)
@@ -102,17 +110,10 @@ class NaiveBuffer:
                 and step.step_type < StepType.TERMINAL
                 and step.next is None
                 and all(step is not taken for taken in claimed)
-                and columns.equal(step.next_observation, first)
+                and plain(step.next_observation) == plain(first)
             ):
                 return step
         return None
-
-    @staticmethod
-    def _starts_mid_episode(part):
-        if part.provenance is not None:
-            return part.provenance["start_step"][0] > 0
-        told = any(np.any(leaf) for _, leaf in columns.leaves(part.history or {}))
-        return part.step_types[0] == StepType.MID or told
 
     def update(self, ids, priorities):
         for index, priority in zip(ids, priorities):
@@ -140,3 +141,15 @@ class NaiveBuffer:
         reward = sum(self.discount**k * step.reward for k, step in enumerate(steps))
         is_terminal = steps[-1].step_type == StepType.TERMINAL
         return reward, 0.0 if is_terminal else self.discount ** len(steps), steps[-1]
+
+
+def _rows_by_trajectory(batch):
+    """Each step of a TimeStepBatch stands alone."""
+    lengths = [1] * len(batch.rewards) if isinstance(batch, TimeStepBatch) else batch.lengths
+    return [range(stop - length, stop) for length, stop in zip(lengths, np.cumsum(lengths))]
+
+
+def _starts_mid_episode(place, step_type, history):
+    if place is not None:
+        return place[1] > 0
+    return step_type == StepType.MID or any(np.any(leaf) for leaf in leaves(history).values())

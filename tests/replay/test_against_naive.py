@@ -18,9 +18,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.data.naive import leaves, plain, stack
+from tests.data.naive import row as row_of
 from tests.replay.naive import NaiveBuffer
 from trajkit import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data import _columns as columns
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.replay._links import FRAMES, RESERVED
 
@@ -142,10 +143,10 @@ class Machine(RuleBasedStateMachine):
         if not (form == "steps" and self.keep_prev) and self.naive.add(batch):
             self.buffer.add(batch)
         else:
-            before = self.buffer._state()
+            before = plain(self.buffer._state())
             with pytest.raises(ValueError, match=r"TimeStepBatch does not say|mid-episode"):
                 self.buffer.add(batch)
-            assert columns.equal(self.buffer._state(), before)
+            assert plain(self.buffer._state()) == before
         if self.naive.steps:
             self.sample()
 
@@ -196,7 +197,7 @@ class Machine(RuleBasedStateMachine):
                     assert sample.prev_actions[row, time] == step.prev_action
                     assert np.array_equal(sample.prev_rewards[row, time], step.prev_reward)
         padded = (sample.observations, sample.next_observations, sample.actions, sample.discounts)
-        assert not any(leaf[~sample.valids].any() for _, leaf in columns.leaves(padded))
+        assert not any(leaf[~sample.valids].any() for leaf in leaves(padded).values())
 
     @precondition(lambda self: self.naive.steps)
     @rule()
@@ -211,17 +212,17 @@ class Machine(RuleBasedStateMachine):
 
     def is_run(self, part, steps):
         expected = {
-            "observations": stacked([step.stack[-1] for step in steps]),
-            "next_observations": stacked([step.next_observation for step in steps]),
+            "observations": stack([step.stack[-1] for step in steps]),
+            "next_observations": stack([step.next_observation for step in steps]),
             "actions": np.array([step.action for step in steps]),
             "rewards": np.array([step.reward for step in steps]),
             "step_types": np.array([step.step_type for step in steps]),
         }
         if self.keep_prev:
             expected["prev_actions"] = np.array([step.prev_action for step in steps])
-        return all(columns.equal(getattr(part, k), value) for k, value in expected.items()) and (
+        return all(equal(getattr(part, k), value) for k, value in expected.items()) and (
             self.frame_stack == 1
-            or columns.equal(part.history["observations"], stacked([stacked(steps[0].stack[:-1])]))
+            or equal(part.history["observations"], stack([stack(steps[0].stack[:-1])]))
         )
 
     def check_step(self, sample, at, step, last):
@@ -229,12 +230,12 @@ class Machine(RuleBasedStateMachine):
             (sample.observations, step.stack),
             (sample.next_observations, last.next_stack),
         ):
-            expected = stacked(frames) if self.frame_stack > 1 else frames[0]
-            assert columns.equal(columns.take(given, at), expected)
+            expected = stack(frames) if self.frame_stack > 1 else frames[0]
+            assert equal(row_of(given, at), expected)
         assert sample.actions[at] == step.action
         assert sample.terminals[at] == (last.step_type == StepType.TERMINAL)
         assert np.array_equal(sample.agent_infos["state"][at], step.state)
-        infos = columns.take(sample.env_infos, at)
+        infos = row_of(sample.env_infos, at)
         assert infos.keys() <= {"note", "_note"}
         assert (infos["note"] if infos.get("_note", "note" in infos) else None) == step.info
 
@@ -256,8 +257,8 @@ class Machine(RuleBasedStateMachine):
         assert np.count_nonzero(in_use) == touched - n_free - RESERVED
 
 
-def stacked(rows):
-    return columns.map_leaves(lambda *leaves: np.stack(leaves), *rows)
+def equal(first, second):
+    return plain(first) == plain(second)
 
 
 pytestmark = [

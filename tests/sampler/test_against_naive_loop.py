@@ -11,9 +11,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.data import naive
 from trajkit import StepType, TrajectoryBatch
-from trajkit.data import _columns as columns
-from trajkit.data._infos import stack_infos, stack_samples
 from trajkit.sampler import (
     DefaultWorker,
     FragmentWorker,
@@ -22,13 +21,13 @@ from trajkit.sampler import (
     VecWorker,
     _tape,
 )
-from trajkit.testing import assert_batches_equal, make_sampler, strategies
+from trajkit.testing import make_sampler, strategies
 
 MODES = ["NextStep", "SameStep", "Disabled"]
 
 
 def checksum(sample):
-    leaves = [np.asarray(leaf, float).ravel() for _, leaf in sorted(columns.leaves(sample))]
+    leaves = [np.asarray(leaf, float).ravel() for _, leaf in sorted(naive.leaves(sample).items())]
     return zlib.crc32(np.concatenate(leaves).tobytes())
 
 
@@ -80,7 +79,7 @@ class Oracle:
         return self.space.sample(), {"memory": self.memory}
 
     def final_info(self, observations, mask):
-        return {"memory": np.array([self.memory + checksum(columns.take(observations, 0))])}
+        return {"memory": np.array([self.memory + checksum(naive.row(observations, 0))])}
 
 
 def naive_episode(env, policy, number, limit):
@@ -99,55 +98,64 @@ def naive_episode(env, policy, number, limit):
     return first_info, steps
 
 
-def naive_batch(batch, make, action_space, limit):
-    """The batch that the naive loop gives for the same parts of the same episodes."""
-    spec, rows, ends = batch.env_spec, [], []
-    observed = functools.partial(stack_samples, spec.observation_space)
-    acted = functools.partial(stack_samples, spec.action_space)
+def naive_fields(batch, make, action_space, limit):
+    """The fields that the naive loop gives for the same parts of the same episodes."""
+    rows, ends = [], []
     where = batch.provenance["lane"], batch.episode_infos["number"], batch.provenance["start_step"]
     for lane, number, start, length in zip(*where, batch.lengths):
         first_info, steps = naive_episode(make(lane), Oracle(action_space), number, limit)
-        blank = (*columns.take(columns.zeros((batch.observations, batch.actions), 1), 0), 0.0)
+        blank = (*naive.zeros_like(steps[0][:2]), 0.0)
         before = [blank, blank, *steps][start : start + 2]
         last = steps[start + length - 1]
         rows += steps[start : start + length]
         final = {"memory": last[4]["memory"] + checksum(last[6])}
-        frames = observed([step[0] for step in before])
+        frames = naive.stack([step[0] for step in before])
         ends.append((last[6], first_info, final, before[1][1], before[1][2], frames))
     observations, actions, rewards, env_infos, agent_infos, step_types, _ = zip(*rows)
     lasts, first_infos, finals, earlier_actions, earlier_rewards, frames = zip(*ends)
-    return TrajectoryBatch(
-        spec,
-        observed(observations),
-        observed(lasts),
-        acted(actions),
-        np.array(rewards),
-        stack_infos(env_infos),
-        stack_infos(agent_infos),
-        np.array(step_types),
-        batch.lengths,
-        episode_infos=stack_infos(first_infos),
-        last_agent_infos=stack_infos(finals),
-        history={
-            "action": acted(earlier_actions),
+    return {
+        "observations": naive.stack(observations),
+        "last_observations": naive.stack(lasts),
+        "actions": naive.stack(actions),
+        "rewards": np.array(rewards),
+        "env_infos": naive.stack_infos(env_infos),
+        "agent_infos": naive.stack_infos(agent_infos),
+        "step_types": np.array(step_types, np.int8),
+        "episode_infos": naive.stack_infos(first_infos),
+        "last_agent_infos": naive.stack_infos(finals),
+        "history": {
+            "action": naive.stack(earlier_actions),
             "reward": np.array(earlier_rewards),
-            "observations": columns.map_leaves(lambda *each: np.array(each), *frames),
+            "observations": naive.stack(frames),
         },
-    )
+    }
+
+
+def assert_has_fields(batch, fields):
+    found = {name: getattr(batch, name) for name in fields}
+    assert naive.plain(found) == naive.plain(fields)
+    expected = naive.leaves(fields)
+    for path, column in naive.leaves(found).items():
+        assert column.shape == expected[path].shape, path
+        # A column of text may be wider than its longest string.
+        is_text = column.dtype.kind == expected[path].dtype.kind == "U"
+        assert is_text or column.dtype == expected[path].dtype, path
+    batch.replace()  # validates
 
 
 def assert_nothing_is_skipped(batches, may_skip_episodes):
     following, ids = {}, {}
-    for part in TrajectoryBatch.concatenate(*batches):
-        lane, start = int(part.provenance["lane"][0]), int(part.provenance["start_step"][0])
-        number = int(part.episode_infos["number"][0])
-        assert (number, start) == following.get(lane, (0, 0)) or (may_skip_episodes and not start)
-        is_over = part.step_types[-1] >= StepType.TERMINAL
-        following[lane] = (number + 1, 0) if is_over else (number, start + part.n_steps)
-        assert ids.setdefault(int(part.provenance["episode_id"][0]), (lane, number)) == (
-            lane,
-            number,
-        )
+    for batch in batches:
+        lasts = batch.step_types[np.cumsum(batch.lengths) - 1]
+        origins = [batch.provenance[key] for key in ("lane", "start_step", "episode_id")]
+        for lane, start, episode_id, number, length, last in zip(
+            *origins, batch.episode_infos["number"], batch.lengths, lasts, strict=True
+        ):
+            is_next = (number, start) == following.get(lane, (0, 0))
+            assert is_next or (may_skip_episodes and not start)
+            is_over = last >= StepType.TERMINAL
+            following[lane] = (number + 1, 0) if is_over else (number, start + length)
+            assert ids.setdefault(episode_id, (lane, number)) == (lane, number)
     assert len(set(ids.values())) == len(ids)
 
 
@@ -171,13 +179,10 @@ def check(make, action_space, adapter, worker, n_lanes, ticks, limit, sizes, vec
         batches = [sampler.obtain_samples(0, size, None) for size in sizes]
     for batch, size in zip(batches, sizes):
         assert batch.n_steps >= size
-        expected = naive_batch(batch, make, action_space, limit)
-        assert_batches_equal(batch, expected)
-        # A column of text may be wider than its longest string.
-        bare = [each.replace(env_infos={}, episode_infos={}) for each in (batch, expected)]
-        assert_batches_equal(*bare, dtypes=True)
+        assert_has_fields(batch, naive_fields(batch, make, action_space, limit))
         if worker is not FragmentWorker:
             assert (batch.terminals | batch.timeouts).sum() == len(batch)
+    assert len(TrajectoryBatch.concatenate(*batches)) == sum(map(len, batches))
     assert_nothing_is_skipped(batches, adapter in MODES and worker is not FragmentWorker)
 
 

@@ -13,6 +13,7 @@ pytest.importorskip("pettingzoo")
 from pettingzoo.utils import BaseParallelWrapper, BaseWrapper
 
 import trajkit
+from tests.data.naive import row
 from tests.sampler.games import (
     NAMES,
     Scripted,
@@ -39,12 +40,6 @@ from trajkit.sampler import (
 from trajkit.testing import assert_batches_equal
 
 FIRST, MID, TERMINAL, TIMEOUT = StepType
-
-
-def row_of(columns, row):
-    if isinstance(columns, dict):
-        return {key: row_of(column, row) for key, column in columns.items()}
-    return columns[row]
 
 
 def assert_naive(batches, naive, make_game):
@@ -81,7 +76,7 @@ def assert_episode(trajectory, episode):
             (trajectory.next_observations, episode["observations"][step + 1]),
             (trajectory.env_infos, episode["infos"][step + 1]),
         ]:
-            np.testing.assert_equal(row_of(column, step), expected)
+            np.testing.assert_equal(row(column, step), expected)
     trajectory.replace()  # validates
 
 

@@ -1,15 +1,17 @@
 """Pickles that version 0.1 wrote open, and go on as they did in that version."""
 
 import json
-import pickle
 import pkgutil
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.pickles_0_1.cases import CASES
+from tests.pickles_0_1 import paths
+from tests.pickles_0_1.cases import CASES, FILES
 from tests.pickles_0_1.uses import flatten
+from tests.sampler.conftest import local_ray  # noqa: F401
 from trajkit import TrajectoryBatch
 
 HERE = Path(__file__).parent
@@ -25,21 +27,17 @@ PICKLED_AS = {
     "Worker": "own_worker",
 }
 NO_PICKLE = {
-    "MultiAgentWorker": "It held local functions. The samplers that use it have pickles.",
-    "CsvOutput": "It holds an absolute path.",
-    "Dataset": "It holds an absolute path.",
-    "RaySampler": "It needs Ray.",
+    "MultiAgentWorker": "In 0.1 it holds lambdas, which pickle refuses. Its samplers have pickles.",
 }
 
 
 def load(name):
     if "torch" in name:
         pytest.importorskip("torch")
-    return pickle.loads((PICKLES / f"{name}.pickle").read_bytes())
+    return paths.loads((PICKLES / f"{name}.pickle").read_bytes())
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "RaySampler"])
-def test_it_goes_on_as_in_version_0_1(name):
+def assert_goes_on(name):
     _, use = CASES[name]
     results = dict(flatten(use(load(name))))
     expected = json.loads((PICKLES / f"{name}.json").read_text(encoding="utf-8"))
@@ -51,6 +49,20 @@ def test_it_goes_on_as_in_version_0_1(name):
             np.testing.assert_allclose(results[path][2], values, 1e-5, 1e-6, err_msg=path)
         else:
             assert results[path][2] == values, path
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "RaySampler"])
+def test_it_goes_on_as_in_version_0_1(name, tmp_path, monkeypatch):
+    if name in FILES:
+        shutil.copy(PICKLES / FILES[name], tmp_path)
+        monkeypatch.chdir(tmp_path)
+    assert_goes_on(name)
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("local_ray")
+def test_a_ray_sampler_goes_on_as_in_version_0_1():
+    assert_goes_on("RaySampler")
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
@@ -65,14 +77,14 @@ def test_a_sampler_and_a_batch_pickled_by_version_0_1_open(name):
 
 
 def test_every_pickle_is_tested():
-    assert {path.stem for path in PICKLES.glob("*.pickle")} == {*CASES, *SAMPLERS} - {"RaySampler"}
+    assert {path.stem for path in PICKLES.glob("*.pickle")} == {*CASES, *SAMPLERS}
 
 
 def test_every_public_class_has_a_pickle_or_a_reason():
     pytest.importorskip("torch")
     lines = (HERE / "public_api.txt").read_text(encoding="utf-8").splitlines()
-    paths = [line.partition("(")[0] for line in lines]
-    named = [pkgutil.resolve_name(path) for path in paths if path.split(".")[-1][0].isupper()]
+    names = [line.partition("(")[0] for line in lines]
+    named = [pkgutil.resolve_name(name) for name in names if name.split(".")[-1][0].isupper()]
     classes = {each.__name__ for each in named if isinstance(each, type)}
     pickled = {path.stem for path in PICKLES.glob("*.pickle")}
     missing = {name for name in classes if PICKLED_AS.get(name, name) not in pickled}

@@ -11,7 +11,7 @@ import trajkit
 from tests.pickles_0_1 import parts, uses
 from trajkit import envs, performance, policies, replay, sampler
 from trajkit.evaluation import MetaEvaluator
-from trajkit.io import FormatError
+from trajkit.io import Dataset, FormatError
 from trajkit.returns import RewardScaler
 from trajkit.spaces import to_akro
 from trajkit.testing import probes
@@ -74,6 +74,12 @@ def akro_space():
     return to_akro(spaces.Dict(box=spaces.Box(0, 2, (2,)), pair=pair))
 
 
+def tensors():
+    from trajkit.torch import to_torch
+
+    return to_torch(fragments())
+
+
 def prioritized():
     buffer, batch = fed("add", replay.PrioritizedReplayBuffer, SPEC, 12, n_step=2, seed=0)
     buffer.update_priorities(buffer.sample(3).indices, np.array([1.0, 5.0, 9.0]))
@@ -100,8 +106,29 @@ case("SequenceSample", uses.itself, lambda: buffer()[0].sample_sequences(2, 2))
 case("RewardScaler", uses.scale, fed, "update", RewardScaler, 0.9)
 case("EpisodeTracker", uses.track, fed, "update", performance.EpisodeTracker, 0.9)
 case("EpisodeStatistics", uses.itself, lambda: uses.track(CASES["EpisodeTracker"][0]()))
+case("torch_tensors", uses.tensors, tensors)
 case("WorkerError", str, sampler.WorkerError, "Worker 1 was lost")
 case("FormatError", str, FormatError, "Not a trajkit file")
+
+
+# Objects that hold a path. They are made and used in a directory of their own.
+
+
+def dataset():
+    made = Dataset("dataset.traj", "a")
+    made.append(fragments())
+    return made, fragments(1)
+
+
+def csv_output():
+    output = performance.CsvOutput("log.csv")
+    uses.record(output, {"a": 1})
+    return output
+
+
+case("Dataset", uses.append, dataset)
+case("CsvOutput", lambda output: uses.record(output, {"a": 2, "b": 3}), csv_output)
+FILES = {"Dataset": "dataset.traj", "CsvOutput": "log.csv"}
 
 
 # Policies
@@ -187,8 +214,9 @@ def env_case(name, use, make, action=None):
     case(name, use, make_and_step)
 
 
-def vector_env():
-    return SyncVectorEnv([parts.Walk] * 3)
+def vector_env(mode="NextStep"):
+    """A pickle names this function."""
+    return SyncVectorEnv([parts.Walk] * 3, autoreset_mode=mode)
 
 
 def named_task():
@@ -270,6 +298,12 @@ case(
     uses.finish_rollout,
     *(equipped, FACTORIES["FragmentWorker"], stacking, vector_env, True),
 )
+for mode in ("SameStep", "Disabled"):
+    case(
+        f"FragmentWorker_{mode}",
+        uses.roll,
+        *(equipped, FACTORIES["FragmentWorker"], stacking, partial(vector_env, mode)),
+    )
 DOUBLING = partial(factory, parts.Doubling, n_envs=2, timesteps_per_call=2)
 case("worker_subclass", uses.roll, equipped, DOUBLING, parts.Counting, parts.Walk)
 case("own_worker", uses.roll, replaying)

@@ -1,6 +1,7 @@
 """Ways to go on with an opened object, each of which returns what came of it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
@@ -152,6 +153,26 @@ def meta_evaluate(evaluator):
     finally:
         tabular.mark_all()
         tabular.clear()
+
+
+def tensors(batch):
+    return [column.numpy() for column in (batch.observations, batch.env_infos["left"])]
+
+
+def append(pair):
+    dataset, batch = pair
+    dataset.append(batch)
+    return dataset.n_steps, dataset[:]
+
+
+def record(output, values):
+    from dowel import TabularInput
+
+    table = TabularInput()
+    for key, value in values.items():
+        table.record(key, value)
+    output.record(table)
+    return Path("log.csv").read_text(encoding="utf-8")
 
 
 def padded(batch):

@@ -2,15 +2,20 @@
 
 Run it with the source of version 0.1 (commit 805c3de) on the path, and never with a later one:
 
-    PYTHONPATH=path/to/0.1/src python -m tests.pickles_0_1.write NAME...
+    PYTHONPATH=/path/to/0.1/src python -m tests.pickles_0_1.write NAME...
+
+The pickles named after the three samplers without Ray are older, and have a test of their own.
 """
 
 import json
-import pickle
+import os
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-from tests.pickles_0_1.cases import CASES
+from tests.pickles_0_1 import paths
+from tests.pickles_0_1.cases import CASES, FILES
 from tests.pickles_0_1.uses import flatten
 from trajkit.sampler import Sampler
 
@@ -19,14 +24,18 @@ HERE = Path(__file__).parent
 
 def write(name):
     make, use = CASES[name]
-    data = pickle.dumps(value := make(), protocol=4)
+    data = paths.dumps(value := make())
     if isinstance(value, Sampler):
         value.close()
-    results = dict(flatten(use(pickle.loads(data))))
+    if name in FILES:
+        shutil.copy(FILES[name], HERE)
+    results = dict(flatten(use(paths.loads(data))))
     (HERE / f"{name}.pickle").write_bytes(data)
     (HERE / f"{name}.json").write_text(json.dumps(results, separators=(",", ":")) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        write(name)
+    with tempfile.TemporaryDirectory() as directory:
+        os.chdir(directory)
+        for name in sys.argv[1:]:
+            write(name)

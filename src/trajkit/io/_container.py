@@ -1,19 +1,16 @@
 """A file: a preamble, then records. Opening one safely, and writing one atomically."""
 
 import contextlib
-import errno
-import io
 import os
 import stat
 import struct
 import time
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from trajkit._util.files import Path, atomic_write, describe_special, sync
 from trajkit.io._records import NewRecord, Record
-
-Path = str | os.PathLike[str]
 
 MAGIC = b"\x89TRAJKIT"
 VERSION = 1
@@ -27,7 +24,6 @@ KINDS = {
 
 _FIELDS = struct.Struct("<8sIQ8s")  # magic, version, end, identity; a CRC follows
 _NO_IDENTITY = bytes(8)
-_EAGER_BYTES = 8 << 20
 _OTHER_FORMATS = {
     b"\x93NUMPY": "a .npy file",
     b"PK\x03\x04": "a zip archive, such as a .npz or a torch checkpoint",
@@ -75,13 +71,9 @@ def reading(path: Path) -> Iterator[tuple[BinaryIO, Preamble]]:
     # Opening a pipe would wait for a writer.
     mode = os.stat(path).st_mode
     if not stat.S_ISREG(mode):
-        raise FormatError(f"{path} is not a trajkit file: it is {_special_kind(mode)}")
+        raise FormatError(f"{path} is not a trajkit file: it is {describe_special(mode)}")
     with open(path, "rb", buffering=0) as file, parsing(path):
         yield file, read_preamble(file, path)
-
-
-def _special_kind(mode: int) -> str:
-    return "a directory" if stat.S_ISDIR(mode) else "a device or a pipe"
 
 
 def read_preamble(file: BinaryIO, path: Path) -> Preamble:
@@ -129,93 +121,21 @@ def first_record(file: BinaryIO, preamble: Preamble) -> Record:
     return record
 
 
-def temporary_beside(target: Path) -> str:
-    """A fresh hidden name in the same directory, and so on the same file system."""
-    directory, name = os.path.split(target)
-    return os.path.join(directory, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
-
-
 def replace_file(path: Path, record: NewRecord) -> None:
     """Put a file of one record at `path`, all or nothing."""
-    target = os.path.realpath(path)  # write through a link, as open() does
-    old = os.stat(target) if os.path.exists(target) else None
-    if old is not None and not stat.S_ISREG(old.st_mode):
-        # Renaming would put a plain file in the place of a device or a pipe.
-        raise ValueError(f"Cannot save to {path}: it is {_special_kind(old.st_mode)}")
-    if old is not None and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
-    # A good file is never traded for one that a power cut could still take.
-    with _written(path, target, record, _NO_IDENTITY, sync=old is not None) as temporary:
-        if old is not None:
-            os.chmod(temporary, stat.S_IMODE(old.st_mode))
-        os.replace(temporary, target)
+    _write_file(path, record, _NO_IDENTITY, overwrite=True)
 
 
 def create_file(path: Path, record: NewRecord) -> None:
     """Put a file with a new identity at `path`, unless another process gets there first."""
-    target = os.path.realpath(path)
-    with _written(path, target, record, os.urandom(8), sync=True) as temporary:
-        try:
-            os.link(temporary, target)
-        except OSError:
-            if not os.path.exists(target):  # a file system without hard links
-                os.replace(temporary, target)
-    with contextlib.suppress(OSError):  # not every system can sync a directory
-        directory = os.open(os.path.dirname(target), os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+    _write_file(path, record, os.urandom(8), overwrite=False)
 
 
-@contextlib.contextmanager
-def _written(
-    path: Path, target: str, record: NewRecord, identity: bytes, *, sync: bool
-) -> Iterator[str]:
-    """The name of a finished temporary file beside `target`. It is removed afterwards."""
-    temporary = temporary_beside(target)
+def _write_file(path: Path, record: NewRecord, identity: bytes, *, overwrite: bool) -> None:
     preamble = Preamble(PREAMBLE_BYTES + record.size, identity)
-    try:
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        with io.BufferedWriter((_EagerFile if sync else io.FileIO)(temporary, "xb")) as file:
-            _reserve(file, preamble.end)
-            file.write(preamble.pack())
-            record.write(file)
-            if sync:
-                _sync(file)
-        yield temporary
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(temporary)
-
-
-class _EagerFile(io.FileIO):
-    """Starts the disk on what has been written, so that a sync at the end has little left to do."""
-
-    _started = 0
-
-    def write(self, data: Any) -> int:
-        count = super().write(data)
-        stop = self.tell() // _EAGER_BYTES * _EAGER_BYTES
-        if stop > self._started and hasattr(os, "posix_fadvise"):
-            # Linux answers this by writing dirty pages back, without waiting for them.
-            with contextlib.suppress(OSError):
-                span = self._started, stop - self._started
-                os.posix_fadvise(self.fileno(), *span, os.POSIX_FADV_DONTNEED)
-            self._started = stop
-        return count
-
-
-def _reserve(file: BinaryIO, size: int) -> None:
-    """Claim the room at once: writing is quicker, and a full disk shows before it starts."""
-    if hasattr(os, "posix_fallocate"):
-        try:
-            os.posix_fallocate(file.fileno(), 0, size)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
+    with atomic_write(path, size=preamble.end, overwrite=overwrite) as file:
+        file.write(preamble.pack())
+        record.write(file)
 
 
 @contextlib.contextmanager
@@ -245,7 +165,7 @@ def append_record(file: BinaryIO, preamble: Preamble, record: NewRecord) -> Prea
         with open(file.fileno(), "r+b", closefd=False) as buffered:
             buffered.seek(preamble.end)
             record.write(buffered)
-            _sync(buffered)
+            sync(buffered)
     except BaseException:
         with contextlib.suppress(OSError):
             file.truncate(preamble.end)
@@ -253,10 +173,5 @@ def append_record(file: BinaryIO, preamble: Preamble, record: NewRecord) -> Prea
     moved = preamble._replace(end=preamble.end + record.size)
     file.seek(0)
     file.write(moved.pack())
-    _sync(file)
+    sync(file)
     return moved
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())

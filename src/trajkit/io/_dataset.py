@@ -10,12 +10,13 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from trajkit._util.arguments import check_count, refuse_agents
+from trajkit._util.files import Path
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import columns, common_spec, validation
 from trajkit.io import _container as container
 from trajkit.io import _shuffle
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
-from trajkit.io._container import Path, Preamble
+from trajkit.io._container import Preamble
 from trajkit.io._records import NewRecord, Record, stored_arrays
 
 _REMEMBERED = 256  # parsed headers; the rest are read again when they are needed

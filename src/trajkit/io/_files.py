@@ -4,11 +4,11 @@ import os
 from typing import Any, BinaryIO
 
 from trajkit._util.arguments import refuse_agents
+from trajkit._util.files import Path
 from trajkit.data import TimeStepBatch, TrajectoryBatch
 from trajkit.io import _container as container
 from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps
-from trajkit.io._container import Path
 from trajkit.io._dataset import Dataset
 from trajkit.io._records import Record, read_tree, stored_arrays
 

@@ -5,8 +5,9 @@ import warnings
 from typing import Any
 
 from trajkit._util.arguments import check_limit
+from trajkit._util.files import Path
 from trajkit.data import EnvSpec
-from trajkit.io._container import FormatError, Path
+from trajkit.io._container import FormatError
 from trajkit.io._records import NewRecord
 from trajkit.io._spaces import describe_spaces
 from trajkit.policies import LinearSchedule

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trajkit._util.arguments import refuse_agents
+from trajkit._util.files import atomic_directory
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     TERMINAL,
@@ -19,7 +19,6 @@ from trajkit.data._shared import (
     kind_of,
     starts_mid_episode,
 )
-from trajkit.io._container import temporary_beside
 from trajkit.io._dataset import Dataset
 from trajkit.io._episodes import join_fragments
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
@@ -69,9 +68,7 @@ def to_minari(
         )
     episodes = _Episodes(batches)
     # Minari's own functions write in place, so a failure would leave the id taken.
-    temporary = temporary_beside(minari.storage.get_dataset_path() / target.name)
-    try:
-        os.mkdir(temporary)
+    with atomic_directory(target, build_in=minari.storage.get_dataset_path()) as temporary:
         storage = minari.dataset.minari_storage.MinariStorage.new(
             os.path.join(temporary, "data"),
             _minari_space(minari, episodes.env_spec, "observation_space"),
@@ -94,9 +91,6 @@ def to_minari(
             )
         if namespace and namespace not in minari.namespace.list_local_namespaces():
             minari.namespace.create_namespace(namespace)
-        os.rename(temporary, target)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
     return minari.load_dataset(dataset_id)
 
 

@@ -6,15 +6,15 @@ import csv
 import enum
 import os
 import re
-import shutil
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from dowel import LogOutput, TabularInput
 
+from trajkit._util.files import atomic_write
 from trajkit.data._shared import as_array
 from trajkit.performance._csv_cells import to_cell, unguard
 from trajkit.performance._statistics import as_text
@@ -47,6 +47,7 @@ class CsvOutput(LogOutput):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Resolved, so that neither a change of directory nor a link misleads the replacement.
         self._path = Path(path).resolve()
+        # A fixed temporary name, so that resuming can remove what a killed writer left.
         self._spare = self._path.with_name(f".{self._path.name}.tmp")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._resume()
@@ -141,24 +142,16 @@ class CsvOutput(LogOutput):
 
     def _widen(self, names: list[str], row: bytes) -> None:
         """Replace the file with one that has the columns `names`, and `row` at its end."""
-        try:
-            with self._path.open("rb") as old, self._spare.open("wb") as new:
-                new.write(_line(map(to_cell, names)))
-                records = _records(old)
-                next(records, None)
-                for record in filter(bytes.strip, records):
-                    new.write(record.rstrip(b"\r\n") + b"," * (len(names) - _width(record)) + b"\n")
-                new.write(row)
-                new.flush()
-                # Without this, a power cut could leave the new name on an empty file.
-                os.fsync(new.fileno())
-            shutil.copymode(self._path, self._spare)
-            os.replace(self._spare, self._path)
-        finally:
-            self._spare.unlink(missing_ok=True)
+        with atomic_write(self._path, temporary=self._spare) as new, self._path.open("rb") as old:
+            new.write(_line(map(to_cell, names)))
+            records = _records(old)
+            next(records, None)
+            for record in filter(bytes.strip, records):
+                new.write(record.rstrip(b"\r\n") + b"," * (len(names) - _width(record)) + b"\n")
+            new.write(row)
 
 
-def as_scalar(value: Any) -> Any:
+def as_scalar(value: object) -> object:
     """The number or text in a 0-d array, a 0-d tensor or an enum; anything else as it is."""
     if isinstance(value, enum.Enum):
         return value.value
@@ -167,7 +160,7 @@ def as_scalar(value: Any) -> Any:
     return value
 
 
-def _format(value: Any) -> str:
+def _format(value: object) -> str:
     if isinstance(value, str | bytes):
         return to_cell(as_text(value))
     return "" if value is None else str(value)

@@ -62,3 +62,15 @@ def test_bad_extra_columns(trajectory_batch):
         trajectory_batch.to_time_major(valids=np.zeros(142))
     with pytest.raises(AttributeError, match="no column 'advantages'"):
         _ = trajectory_batch.to_padded().advantages
+
+
+@pytest.mark.parametrize("layout", ["to_padded", "to_time_major"])
+def test_extra_columns_can_be_read_by_name(trajectory_batch, layout):
+    rows = np.arange(trajectory_batch.n_steps)
+    padded = getattr(trajectory_batch, layout)(row=rows)
+    assert sorted(padded["row"][padded.valids]) == rows.tolist()
+    assert padded["row"] is padded.row
+    with pytest.raises(KeyError, match=r"No extra column 'rewards'.*\['row'\].*padded\.rewards"):
+        padded["rewards"]
+    with pytest.raises(TypeError, match="by an extra column's name"):
+        list(padded)

@@ -47,7 +47,7 @@ def check_fraction(name: str, value: Any) -> float:
     return float(number)
 
 
-def refuse_agents(batch: Any, advice: str) -> None:
+def refuse_agents(batch: object, advice: str) -> None:
     """Raise TypeError if a multi-agent sampler's mapping came in place of one batch."""
     if isinstance(batch, Mapping):
         raise TypeError(

@@ -2,18 +2,20 @@
 
 import copy
 import random
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 
-def global_generator(name: str) -> Any:
+
+def global_generator(name: str) -> random.Random | np.random.RandomState:
     """The object behind `random`'s or `np.random`'s functions. Pickles name this function."""
     function: Any = random.randint if name == "random" else np.random.get_state
     return function.__self__
 
 
-def deep_copy(value: Any) -> Any:
+def deep_copy(value: T) -> T:
     """As `copy.deepcopy`, but what refers to a global generator goes on referring to it.
 
     A frozen scipy distribution does, and so does `np.random.randint` kept as an attribute. With

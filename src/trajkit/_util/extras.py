@@ -1,10 +1,10 @@
 """Importing optional dependencies."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def require(module: str, extra: str) -> Any:
+def require(module: str, extra: str) -> ModuleType:
     """Import `module`, or say which extra installs it."""
     try:
         return importlib.import_module(module)

@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
-def kernel(function: Callable[..., Any], *, fused: bool = False) -> Callable[..., Any]:
+def kernel(function: Function, *, fused: bool = False) -> Function:
     """Decorate a function of arrays and numbers, which numba compiles at its first call.
 
     The machine code is cached beside the source or, failing that, in the user's cache directory.
@@ -16,7 +18,7 @@ def kernel(function: Callable[..., Any], *, fused: bool = False) -> Callable[...
     compiled = None
 
     @functools.wraps(function)
-    def call(*args: Any) -> Any:
+    def call(*args: object) -> object:
         nonlocal compiled
         if compiled is None:
             try:
@@ -29,10 +31,10 @@ def kernel(function: Callable[..., Any], *, fused: bool = False) -> Callable[...
             compiled = _compile(function, fused, cache=False)
             return compiled(*args)
 
-    return call
+    return cast(Function, call)
 
 
-def _compile(function: Callable[..., Any], fused: bool, *, cache: bool) -> Any:
+def _compile(function: Callable[..., object], fused: bool, *, cache: bool) -> Callable[..., object]:
     import numba
 
     fastmath = {"contract"} if fused else False

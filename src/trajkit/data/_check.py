@@ -1,17 +1,15 @@
-"""The deep pass over a batch's values."""
+"""Finding NaN, infinite and out-of-bounds values in a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._spec import bounds_of, flat_dim, kind_of
-
-if TYPE_CHECKING:
-    from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.data._spec import Bounds, bounds_of, flat_dim, kind_of
+from trajkit.data._trajectory_columns import TrajectoryColumns
 
 _BLOCK = 1 << 22  # values looked at in one go, so that a mapped file is never all in memory
 
@@ -31,7 +29,7 @@ class Finding(NamedTuple):
         return f"{self.field} is {self.problem} at {where}{more}"
 
 
-def find_problems(batch: TrajectoryBatch) -> list[Finding]:
+def find_problems(batch: TrajectoryColumns) -> list[Finding]:
     """All findings, in order of trajectory and step. A final observation is at step `length`."""
     spec = batch.env_spec
     findings = []
@@ -63,7 +61,7 @@ def find_problems(batch: TrajectoryBatch) -> list[Finding]:
     return sorted(findings, key=lambda finding: (finding.trajectory, finding.step))
 
 
-def _bounds(space: Any, path: tuple[Any, ...], column: np.ndarray) -> tuple[Any, Any] | None:
+def _bounds(space: Any, path: columns.KeyPath, column: np.ndarray) -> Bounds | None:
     """Bounds that broadcast against `column`, which may be in the flat form."""
     if space is None:
         return None
@@ -74,12 +72,15 @@ def _bounds(space: Any, path: tuple[Any, ...], column: np.ndarray) -> tuple[Any,
     return _flat_bounds(space)
 
 
-def _flat_bounds(space: Any) -> tuple[Any, Any] | None:
+def _flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
     kind = kind_of(space)
     if kind in ("dict", "tuple"):
         children = space.spaces.values() if kind == "dict" else space.spaces
-        bounds: list[Any] = [_flat_bounds(child) for child in children]
-        return tuple(map(np.concatenate, zip(*bounds))) if all(bounds) else None  # type: ignore[return-value]
+        bounds = [_flat_bounds(child) for child in children]
+        if not all(bounds):
+            return None
+        lows, highs = zip(*filter(None, bounds))
+        return np.concatenate(lows), np.concatenate(highs)
     if kind == "box":
         return space.low.ravel(), space.high.ravel()
     return (
@@ -87,12 +88,10 @@ def _flat_bounds(space: Any) -> tuple[Any, Any] | None:
     )
 
 
-def _bad_rows(
-    column: np.ndarray, bounds: tuple[Any, Any] | None
-) -> Iterator[tuple[str, np.ndarray]]:
+def _bad_rows(column: np.ndarray, bounds: Bounds | None) -> Iterator[tuple[str, np.ndarray]]:
     if column.dtype.kind not in "biuf" or not column.size:
         return
-    tests: dict[str, Any] = {}
+    tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
     if column.dtype.kind == "f":
         tests["NaN"] = np.isnan
     if bounds is not None:

@@ -5,12 +5,22 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Columns: TypeAlias = np.ndarray | Mapping[Any, "Columns"] | tuple["Columns", ...]
 """An array, or a dict or tuple of Columns."""
 
 InfoColumns: TypeAlias = dict[Any, Columns]
 """Infos with a column for each key."""
+
+InfoMapping: TypeAlias = Mapping[Any, Columns]
+"""InfoColumns as an argument that is only read, so that a `dict[str, np.ndarray]` fits too."""
+
+ColumnsLike: TypeAlias = ArrayLike | Mapping[Any, "ColumnsLike"] | Sequence["ColumnsLike"]
+"""What the validator turns into Columns: also tensors, lists of numbers and lists of samples."""
+
+BatchIndex: TypeAlias = int | np.integer | slice | np.ndarray | list[int] | list[bool] | range
+"""What chooses trajectories from a batch."""
 
 Info: TypeAlias = Mapping[Any, object]
 """One step's info, as an env or a policy gives it."""
@@ -197,7 +207,7 @@ def slices(columns: None, bounds: Sequence[slice] | int) -> Sequence[None]: ...
 def slices(columns: Columns | None, bounds: Sequence[slice] | int) -> Sequence[Columns | None]:
     """A view of frozen `columns` for each slice or, given their row count, for each row.
 
-    Goes leaf by leaf, which is quick for many.
+    It walks the structure once, which is faster than a `take` for each view.
     """
     if isinstance(columns, np.ndarray):
         if isinstance(bounds, int):

@@ -1,49 +1,20 @@
-"""What came before a step: `history`, the `prev_*` columns, and cutting trajectories."""
-
-from __future__ import annotations
+"""What came before a trajectory: keeping `history` right as batches are joined and cut."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, ColumnsT
 from trajkit.data._infos import concatenate_infos, mask_key
-from trajkit.data._step_type import MID
-
-if TYPE_CHECKING:
-    from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.data._trajectory_columns import TrajectoryColumns, known_history, starts_mid_episode
 
 SOURCES = {"action": "actions", "reward": "rewards", "observations": "observations"}
 """The flat column that each part of a history leads up to."""
 
 
-def starts_mid_episode(batch: TrajectoryBatch) -> np.ndarray:
-    """bool `[N]`: the trajectories that are known not to start at a reset."""
-    first_types = batch.step_types[batch._starts]
-    mid_episode = first_types == MID
-    if batch.provenance is not None:
-        mid_episode |= batch.provenance["start_step"] > 0
-    elif batch.history and len(lone := np.flatnonzero(first_types > MID)):
-        # A lone ending may be a whole episode, but not if something came before it.
-        for _, before in columns.leaves(columns.take(batch.history, lone)):
-            blank = columns.zeros(before, 1)
-            mid_episode[lone] |= (before != blank).reshape(len(lone), -1).any(1)
-    return mid_episode
-
-
-def known_history(batch: TrajectoryBatch) -> dict[str, Columns]:
-    """The batch's history, with zeros for a missing action or reward where those are right."""
-    history = batch.history or {}
-    if ("action" in history and "reward" in history) or starts_mid_episode(batch).any():
-        return history
-    blank = columns.zeros({"action": batch.actions, "reward": batch.rewards}, len(batch))
-    return {**blank, **history}
-
-
 def without_blanks(history: dict[str, Columns] | None) -> dict[str, Columns]:
-    """The parts that are not all zeros, which say no more than missing ones."""
+    """The parts that are not all zeros. For `==`, an all-zero part is the same as a missing one."""
     return {
         key: part
         for key, part in (history or {}).items()
@@ -51,20 +22,7 @@ def without_blanks(history: dict[str, Columns] | None) -> dict[str, Columns]:
     }
 
 
-def previous(batch: TrajectoryBatch, key: str, flat: ColumnsT) -> ColumnsT:
-    """The action or the reward (`key`) before each step, given the batch's column of them."""
-    history = known_history(batch)
-    if key not in history:
-        raise ValueError(
-            f"prev_{key}s is unknown: trajectory {starts_mid_episode(batch).argmax()} is a "
-            f"fragment that starts in mid-episode, and the batch has no history[{key!r}]. Give "
-            f"history=; replace({key}s=...) drops the old one."
-        )
-    shifted = columns.map_leaves(lambda leaf: np.roll(leaf, 1, 0), flat)
-    return columns.put(shifted, batch._starts, history[key])
-
-
-def concatenate(batches: Sequence[TrajectoryBatch]) -> dict[str, Columns] | None:
+def concatenate(batches: Sequence[TrajectoryColumns]) -> dict[str, Columns] | None:
     """The history of the batches end to end, as far as it is known for all of them."""
     histories = [batch.history or columns.EMPTY for batch in batches]
     joined: dict[str, Columns] = {}
@@ -112,7 +70,7 @@ def frames_before(
     )
 
 
-def chunk(batch: TrajectoryBatch, length: int) -> dict[str, Columns | None]:
+def chunk(batch: TrajectoryColumns, length: int) -> dict[str, Columns | None]:
     """The `[N, ...]` fields of the batch cut into pieces of at most `length` steps."""
     counts = -(-batch.lengths.astype(np.int64) // length)
     owners = np.repeat(np.arange(len(batch)), counts)

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard, overload
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns, Info, InfoColumns
+from trajkit.data._columns import Columns, Info, InfoColumns, InfoMapping
 from trajkit.data._spec import kind_of
 
 _FLOATS = frozenset({float, np.float16, np.float32, np.float64})
@@ -125,7 +125,7 @@ def stack_samples(space: Any, samples: Sequence[Any]) -> Columns:
     return np.array(samples)
 
 
-def concatenate_infos(parts: Sequence[InfoColumns], sizes: Sequence[int]) -> InfoColumns:
+def concatenate_infos(parts: Sequence[InfoMapping], sizes: Sequence[int]) -> InfoColumns:
     """Join info columns whose keys, shapes and dtypes may differ. Part i has `sizes[i]` rows."""
     if not any(parts):
         return {}

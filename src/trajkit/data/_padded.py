@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._columns import Columns, ColumnsLike, InfoColumns
+from trajkit.data._spec import EnvSpec
+from trajkit.data._trajectory_columns import TrajectoryColumns
 from trajkit.data._validation import check_infos
 
-if TYPE_CHECKING:
-    from trajkit.data._trajectory_batch import TrajectoryBatch
+Extra_co = TypeVar("Extra_co", bound=Columns, covariant=True)
 
 _PER_STEP = (
     "observations",
@@ -36,51 +38,78 @@ _PER_TRAJECTORY = (
 )
 
 
-class PaddedBatch:
+class PaddedBatch(Generic[Extra_co]):
     """What `to_padded` and `to_time_major` give: read-only columns with two leading axes.
 
     The attributes are the batch's per-step columns, the extra ones, and `valids`, which is False
     on padding. Padding is zeros. Each column is laid out when first read. `to_padded` also passes
     on the batch's `[N, ...]` fields as they are.
+
+    A type checker cannot know the extra columns' names, so typed code reads them as
+    `padded["advantages"]`. That is an array, or Columns if some extra column is nested.
     """
 
-    _batch: TrajectoryBatch
+    env_spec: EnvSpec
+    valids: np.ndarray
+    observations: Columns
+    next_observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    env_infos: InfoColumns
+    agent_infos: InfoColumns
+    step_types: np.ndarray
+    terminals: np.ndarray
+    timeouts: np.ndarray
+    prev_actions: Columns
+    prev_rewards: np.ndarray
+    # Only from `to_padded`.
+    lengths: np.ndarray
+    last_observations: Columns
+    episode_infos: InfoColumns
+    last_agent_infos: InfoColumns
+    history: dict[str, Columns] | None
+    provenance: dict[str, np.ndarray] | None
+
+    _batch: TrajectoryColumns
     _cells: tuple[np.ndarray, np.ndarray]
     _extra: dict[str, Columns]
     _passed_on: tuple[str, ...]
-    valids: np.ndarray
 
     def __init__(
         self,
-        batch: TrajectoryBatch,
+        batch: TrajectoryColumns,
         cells: tuple[np.ndarray, np.ndarray],
-        extra: dict[str, Columns],
+        extra: Mapping[str, ColumnsLike],
         passed_on: tuple[str, ...],
     ) -> None:
         """`cells` hold the position of each flat row along the two axes."""
         if taken := extra.keys() & {*_PER_STEP, *_PER_TRAJECTORY, "valids", "env_spec"}:
             raise ValueError(f"Give the extra column {min(taken)!r} a name that the batch lacks")
-        extra = check_infos("extra", columns.snapshot(extra), batch.n_steps)
+        checked = check_infos("extra", columns.snapshot(extra), batch.n_steps)
         valids = np.zeros([axis.max() + 1 for axis in cells], bool)
         valids[cells] = True
         self.__dict__.update(
             _batch=batch,
             _cells=cells,
-            _extra=extra,
+            _extra=checked,
             _passed_on=passed_on,
             valids=columns.freeze(valids),
             env_spec=batch.env_spec,
         )
 
     @classmethod
-    def by_trajectory(cls, batch: TrajectoryBatch, extra: dict[str, Columns]) -> PaddedBatch:
+    def by_trajectory(
+        cls, batch: TrajectoryColumns, extra: Mapping[str, ColumnsLike]
+    ) -> PaddedBatch[Extra_co]:
         lengths = batch.lengths.astype(np.int64)
         owners = np.repeat(np.arange(len(batch)), lengths)
         cells = owners, columns.ranges(np.zeros_like(lengths), lengths)
         return cls(batch, cells, extra, _PER_TRAJECTORY)
 
     @classmethod
-    def by_time(cls, batch: TrajectoryBatch, extra: dict[str, Columns]) -> PaddedBatch:
+    def by_time(
+        cls, batch: TrajectoryColumns, extra: Mapping[str, ColumnsLike]
+    ) -> PaddedBatch[Extra_co]:
         lanes = np.arange(len(batch)) if batch.provenance is None else batch.provenance["lane"]
         lanes = np.repeat(np.unique(lanes, return_inverse=True)[1], batch.lengths.astype(np.int64))
         counts = np.bincount(lanes)
@@ -98,7 +127,7 @@ class PaddedBatch:
         padded[self._cells] = flat
         return padded
 
-    def __getattr__(self, name: str) -> Any:
+    def _read_column(self, name: str) -> object:
         if "_extra" not in self.__dict__ or name not in self._names():
             raise AttributeError(f"PaddedBatch has no column {name!r}")
         if name in self._passed_on:
@@ -107,10 +136,24 @@ class PaddedBatch:
         self.__dict__[name] = columns.freeze(columns.map_leaves(self._lay_out, flat))
         return self.__dict__[name]
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+        __getattr__ = _read_column
+
+    def __getitem__(self, name: str) -> Extra_co:
+        """The extra column that was given under this name."""
+        if not isinstance(name, str):
+            raise TypeError(f"Index a padded batch by an extra column's name, not by {name!r}")
+        if name not in self._extra:
+            raise KeyError(
+                f"No extra column {name!r}: the extra ones are {list(self._extra)}. The batch's "
+                "own columns are attributes, as in padded.rewards."
+            )
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"PaddedBatch is immutable: cannot set {name!r}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return PaddedBatch, (self._batch, self._cells, self._extra, self._passed_on)
 
     def __dir__(self) -> list[str]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,15 +12,15 @@ from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
 from trajkit.data._infos import snapshot_columns, snapshot_info, stack_infos
 from trajkit.data._spec import EnvSpec
+from trajkit.data._trajectory_columns import TrajectoryColumns
 
-if TYPE_CHECKING:
-    from trajkit.data._trajectory_batch import TrajectoryBatch
+Batch = TypeVar("Batch", bound=TrajectoryColumns)
 
 
 def read_paths(
-    cls: type[TrajectoryBatch], env_spec: EnvSpec, paths: Sequence[Mapping[str, Any]]
-) -> list[TrajectoryBatch]:
-    """A one-trajectory batch for each path."""
+    cls: Callable[..., Batch], env_spec: EnvSpec, paths: Sequence[Mapping[str, object]]
+) -> list[Batch]:
+    """A one-trajectory batch for each path, made by the constructor `cls`."""
     validation.check_spec(env_spec)
     if not len(paths):
         raise ValueError("Give at least one path to from_trajectory_list")
@@ -44,8 +44,8 @@ def read_paths(
 
 
 def _read_path(
-    cls: type[TrajectoryBatch], env_spec: EnvSpec, path: Mapping[str, Any]
-) -> tuple[TrajectoryBatch, bool]:
+    cls: Callable[..., Batch], env_spec: EnvSpec, path: Mapping[str, Any]
+) -> tuple[Batch, bool]:
     """The batch, and whether the path had its true final observation."""
     if missing := [key for key in ("observations", "actions", "rewards") if key not in path]:
         raise ValueError(f"expected {', '.join(missing)}, but got only {list(path)}")
@@ -81,7 +81,7 @@ def _read_path(
     return batch, has_final
 
 
-def _read_infos(infos: Any) -> Any:
+def _read_infos(infos: object) -> object:
     """Columns, from a dict of columns or lists, or from a list of dicts."""
     if isinstance(infos, list):
         return stack_infos([snapshot_info(info) for info in infos])

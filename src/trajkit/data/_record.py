@@ -17,7 +17,7 @@ class Record:
     env_spec: EnvSpec
 
     @classmethod
-    def _trusted(cls: type[R], env_spec: EnvSpec, **fields: Any) -> R:
+    def _trusted(cls: type[R], env_spec: EnvSpec, **fields: object) -> R:
         """Build from all of `_FIELDS`, known to be valid and never to be written again."""
         self = object.__new__(cls)
         freeze = columns.freeze
@@ -46,7 +46,7 @@ class Record:
             if collecting:
                 gc.enable()
 
-    def _adopt(self, env_spec: EnvSpec, fields: dict[str, Any]) -> None:
+    def _adopt(self, env_spec: EnvSpec, fields: Mapping[str, object]) -> None:
         """Take the caller's checked objects themselves, and mark their arrays read-only."""
         for value in fields.values():
             columns.freeze(value)
@@ -55,13 +55,13 @@ class Record:
     def _fields(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self._FIELDS}
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: cannot set {name!r}")
 
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: cannot delete {name!r}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _restore, (type(self), self.env_spec, self._fields())
 
     def __eq__(self, other: object) -> bool:
@@ -71,17 +71,17 @@ class Record:
             self._compared(), other._compared()
         )
 
-    def _compared(self) -> dict[str, Any]:
+    def _compared(self) -> dict[str, object]:
         """The fields that `==` looks at."""
         return self._fields()
 
 
-def _restore(cls: type[R], env_spec: EnvSpec, fields: dict[str, Any]) -> R:
+def _restore(cls: type[R], env_spec: EnvSpec, fields: Mapping[str, object]) -> R:
     """Unpickle. Stored pickles name this function, so it keeps its name and place."""
     return cls._trusted(env_spec, **fields)
 
 
-def check_batches(cls: type, batches: tuple[Any, ...]) -> None:
+def check_batches(cls: type, batches: Sequence[object]) -> None:
     """Check the arguments of `concatenate`."""
     if not batches:
         raise ValueError(f"Give at least one {cls.__name__} to concatenate")

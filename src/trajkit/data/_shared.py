@@ -6,16 +6,19 @@ from trajkit.data import _infos as infos
 from trajkit.data import _validation as validation
 from trajkit.data._columns import (
     MAX_DEPTH,
+    BatchIndex,
     Columns,
+    ColumnsLike,
     ColumnsT,
     FrozenDict,
     Info,
     InfoColumns,
+    InfoMapping,
     KeyPath,
     Rows,
     as_array,
 )
-from trajkit.data._history import frames_before, starts_mid_episode
+from trajkit.data._history import frames_before
 from trajkit.data._infos import (
     concatenate_infos,
     is_mask,
@@ -40,7 +43,7 @@ from trajkit.data._spec import (
     spaces_equal,
 )
 from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
-from trajkit.data._trajectory_batch import STEP_FIELDS, TRAJECTORY_FIELDS
+from trajkit.data._trajectory_columns import STEP_FIELDS, TRAJECTORY_FIELDS, starts_mid_episode
 from trajkit.data._validation import (
     check_infos,
     check_lengths,
@@ -58,11 +61,14 @@ __all__ = [
     "TERMINAL",
     "TIMEOUT",
     "TRAJECTORY_FIELDS",
+    "BatchIndex",
     "Columns",
+    "ColumnsLike",
     "ColumnsT",
     "FrozenDict",
     "Info",
     "InfoColumns",
+    "InfoMapping",
     "KeyPath",
     "PaddedBatch",
     "Rows",

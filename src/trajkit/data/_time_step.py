@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
-from trajkit.data._columns import Columns, InfoColumns
+from trajkit.data._columns import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._record import Record, check_batches
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, StepType
-
-if TYPE_CHECKING:
-    from trajkit.data._trajectory_batch import TrajectoryBatch
+from trajkit.data._trajectory_columns import TrajectoryColumns
 
 
 class TimeStep(Record):
@@ -32,23 +31,24 @@ class TimeStep(Record):
         "agent_info",
         "step_type",
     )
+    # A sample's type depends on its space.
     observation: Any
     action: Any
-    reward: Any
+    reward: float | np.ndarray
     next_observation: Any
-    env_info: dict[Any, Any]
-    agent_info: dict[Any, Any]
+    env_info: Info
+    agent_info: Info
     step_type: StepType
 
     def __init__(
         self,
         env_spec: EnvSpec,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        env_info: dict[Any, Any],
-        agent_info: dict[Any, Any],
+        observation: object,
+        action: object,
+        reward: float | np.number | np.ndarray,
+        next_observation: object,
+        env_info: Info,
+        agent_info: Info,
         step_type: StepType,
     ) -> None:
         validation.check_spec(env_spec)
@@ -126,17 +126,17 @@ class TimeStepBatch(Record):
     def __init__(
         self,
         env_spec: EnvSpec,
-        observations: Columns,
-        actions: Columns,
-        rewards: np.ndarray,
-        next_observations: Columns,
-        env_infos: InfoColumns,
-        agent_infos: InfoColumns,
-        step_types: np.ndarray,
+        observations: ColumnsLike,
+        actions: ColumnsLike,
+        rewards: ArrayLike,
+        next_observations: ColumnsLike,
+        env_infos: InfoMapping,
+        agent_infos: InfoMapping,
+        step_types: ArrayLike,
     ) -> None:
         validation.check_spec(env_spec)
         rows = _usual_length(rewards, step_types, observations, actions, next_observations)
-        fields: dict[str, Any] = {"rewards": validation.check_rewards(rewards, rows)}
+        fields: dict[str, Columns] = {"rewards": validation.check_rewards(rewards, rows)}
         for field, value, side in (
             ("observations", observations, "observation_space"),
             ("next_observations", next_observations, "observation_space"),
@@ -162,7 +162,7 @@ class TimeStepBatch(Record):
         check_batches(TimeStepBatch, batches)
         env_spec = common_spec([batch.env_spec for batch in batches])
         sizes = [len(batch) for batch in batches]
-        fields = {}
+        fields: dict[str, Columns] = {}
         for name in cls._FIELDS:
             parts = [batch.__dict__[name] for batch in batches]
             if name.endswith("_infos"):
@@ -195,8 +195,8 @@ class TimeStepBatch(Record):
         return cls.concatenate(*batches)
 
     @classmethod
-    def from_trajectory_batch(cls, batch: TrajectoryBatch) -> TimeStepBatch:
-        """The steps of `batch`, in its order."""
+    def from_trajectory_batch(cls, batch: TrajectoryColumns) -> TimeStepBatch:
+        """The steps of a TrajectoryBatch, in its order."""
         return cls._trusted(batch.env_spec, **{name: getattr(batch, name) for name in cls._FIELDS})
 
     def __len__(self) -> int:

@@ -4,36 +4,27 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit._util.arguments import check_count
 from trajkit.data import _columns as columns
 from trajkit.data import _history, _paths
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
-from trajkit.data._columns import Columns, InfoColumns
+from trajkit.data._columns import BatchIndex, Columns, ColumnsLike, InfoMapping
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._padded import PaddedBatch
-from trajkit.data._record import Record, check_batches
+from trajkit.data._record import check_batches
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, TIMEOUT
 from trajkit.data._time_step import TimeStepBatch
-
-STEP_FIELDS = ("observations", "actions", "rewards", "env_infos", "agent_infos", "step_types")
-TRAJECTORY_FIELDS = (
-    "last_observations",
-    "lengths",
-    "episode_infos",
-    "last_agent_infos",
-    "history",
-    "provenance",
-)
+from trajkit.data._trajectory_columns import STEP_FIELDS, TrajectoryColumns
 
 
-class TrajectoryBatch(Record):
+class TrajectoryBatch(TrajectoryColumns):
     """N trajectories with S steps in all, as flat columns. Immutable and validated.
 
     Dict and Tuple spaces give dicts and tuples of columns. The constructor adopts its arguments
@@ -59,118 +50,60 @@ class TrajectoryBatch(Record):
         copy: Copy the arrays, and leave the caller's as they are.
     """
 
-    _FIELDS = STEP_FIELDS + TRAJECTORY_FIELDS
-    observations: Columns
-    last_observations: Columns
-    actions: Columns
-    rewards: np.ndarray
-    env_infos: InfoColumns
-    agent_infos: InfoColumns
-    step_types: np.ndarray
-    lengths: np.ndarray
-    episode_infos: InfoColumns
-    last_agent_infos: InfoColumns
-    history: dict[str, Columns] | None
-    provenance: dict[str, np.ndarray] | None
-
     def __init__(
         self,
         env_spec: EnvSpec,
-        observations: Columns,
-        last_observations: Columns,
-        actions: Columns,
-        rewards: np.ndarray,
-        env_infos: InfoColumns,
-        agent_infos: InfoColumns,
-        step_types: np.ndarray | None = None,
-        lengths: np.ndarray | None = None,
+        observations: ColumnsLike,
+        last_observations: ColumnsLike,
+        actions: ColumnsLike,
+        rewards: ArrayLike,
+        env_infos: InfoMapping,
+        agent_infos: InfoMapping,
+        step_types: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
         *,
-        terminals: np.ndarray | None = None,
-        episode_infos: InfoColumns | None = None,
-        last_agent_infos: InfoColumns | None = None,
-        history: dict[str, Columns] | None = None,
+        terminals: ArrayLike | None = None,
+        episode_infos: InfoMapping | None = None,
+        last_agent_infos: InfoMapping | None = None,
+        history: Mapping[str, Columns] | None = None,
         provenance: dict[str, np.ndarray] | None = None,
         copy: bool = False,
     ) -> None:
         validation.check_spec(env_spec)
         lengths = validation.check_lengths(lengths)
         count, steps = len(lengths), int(lengths.sum())
-        fields: dict[str, Any] = {"lengths": lengths}
+        checked: dict[str, Columns] = {"lengths": lengths}
         for name, value, side, rows in (
             ("observations", observations, "observation_space", steps),
             ("last_observations", last_observations, "observation_space", count),
             ("actions", actions, "action_space", steps),
         ):
-            fields[name] = validation.check_samples(name, value, env_spec, side, rows)
+            checked[name] = validation.check_samples(name, value, env_spec, side, rows)
         validation.check_same_form(
-            "last_observations", fields["last_observations"], "observations", fields["observations"]
+            "last_observations",
+            checked["last_observations"],
+            "observations",
+            checked["observations"],
         )
-        fields["rewards"] = validation.check_rewards(rewards, steps)
+        checked["rewards"] = validation.check_rewards(rewards, steps)
         for name, infos, rows in (
             ("env_infos", env_infos, steps),
             ("agent_infos", agent_infos, steps),
             ("episode_infos", episode_infos, count),
             ("last_agent_infos", last_agent_infos, count),
         ):
-            fields[name] = validation.check_infos(name, infos, rows)
-        fields["history"] = validation.check_history(history, count, fields)
-        fields["provenance"] = validation.check_provenance(provenance, count)
+            checked[name] = validation.check_infos(name, infos, rows)
+        fields: dict[str, Columns | None] = {
+            **checked,
+            "history": validation.check_history(history, count, checked),
+            "provenance": validation.check_provenance(provenance, count),
+        }
         fields["step_types"], terminals = validation.check_endings(
             step_types, terminals, lengths, env_spec.max_episode_length
         )
         if terminals is not None:
             fields["terminals"] = terminals
         self._adopt(env_spec, dict(columns.freeze(columns.copy_arrays(fields))) if copy else fields)
-
-    @property
-    def n_steps(self) -> int:
-        """S, the number of steps. `len(batch)` is N, the number of trajectories."""
-        return len(self.rewards)
-
-    @cached_property
-    def terminals(self) -> np.ndarray:
-        """bool `[S]`: the TERMINAL rows."""
-        return columns.freeze(self.step_types == TERMINAL)
-
-    @cached_property
-    def timeouts(self) -> np.ndarray:
-        """bool `[S]`: the TIMEOUT rows."""
-        return columns.freeze(self.step_types == TIMEOUT)
-
-    @cached_property
-    def next_observations(self) -> Columns:
-        """`[S, ...]`: what followed each action."""
-
-        def shift(flat: np.ndarray, last: np.ndarray) -> np.ndarray:
-            shifted = np.empty(flat.shape, np.result_type(flat, last))
-            shifted[:-1] = flat[1:]
-            shifted[self._stops - 1] = last
-            return shifted
-
-        return columns.freeze(columns.map_leaves(shift, self.observations, self.last_observations))
-
-    @cached_property
-    def prev_actions(self) -> Columns:
-        """`[S, ...]`: the action before each step; zeros at an episode's start.
-
-        Raises ValueError if a trajectory starts in mid-episode and there is no `history`.
-        """
-        return columns.freeze(_history.previous(self, "action", self.actions))
-
-    @cached_property
-    def prev_rewards(self) -> np.ndarray:
-        """The reward before each step, as `prev_actions` is the action."""
-        return columns.freeze(_history.previous(self, "reward", self.rewards))
-
-    @cached_property
-    def _stops(self) -> np.ndarray:
-        """`[N]`: one past each trajectory's last row."""
-        return columns.freeze(np.cumsum(self.lengths, dtype=np.int64))
-
-    @cached_property
-    def _starts(self) -> np.ndarray:
-        """`[N]`: each trajectory's first row."""
-        return columns.freeze(np.concatenate([[0], self._stops[:-1]]))
 
     @classmethod
     def concatenate(cls, *batches: TrajectoryBatch) -> TrajectoryBatch:
@@ -186,7 +119,7 @@ class TrajectoryBatch(Record):
             for name in ("env_spec", *cls._FIELDS)
         }
         env_spec = common_spec(parts.pop("env_spec"))
-        fields: dict[str, Any] = {}
+        fields: dict[str, Columns | None] = {}
         for name, values in parts.items():
             if name.endswith("_infos"):
                 counted = parts["rewards" if name in STEP_FIELDS else "lengths"]
@@ -218,7 +151,7 @@ class TrajectoryBatch(Record):
 
     @classmethod
     def from_trajectory_list(
-        cls, env_spec: EnvSpec, paths: Sequence[Mapping[str, Any]]
+        cls, env_spec: EnvSpec, paths: Sequence[Mapping[str, object]]
     ) -> TrajectoryBatch:
         """A batch from one dict for each trajectory. The data is copied.
 
@@ -229,7 +162,7 @@ class TrajectoryBatch(Record):
         """
         return cls.concatenate(*_paths.read_paths(cls, env_spec, paths))
 
-    def replace(self, **fields: Any) -> TrajectoryBatch:
+    def replace(self, **fields: ColumnsLike | EnvSpec | None) -> TrajectoryBatch:
         """A batch with some constructor arguments changed, validated and adopted likewise.
 
         New `rewards`, `actions` or `observations` outdate their part of `history`, which is
@@ -247,7 +180,8 @@ class TrajectoryBatch(Record):
                 if _history.SOURCES[key] not in fields
             }
             kept["history"] = columns.freeze(valid) or None
-        return type(self)(**{"env_spec": self.env_spec, **kept, **fields})
+        arguments: dict[str, Any] = {"env_spec": self.env_spec, **kept, **fields}
+        return type(self)(**arguments)
 
     def chunk(self, length: int) -> TrajectoryBatch:
         """Cut the trajectories into pieces of at most `length` steps. The flat columns stay.
@@ -257,18 +191,28 @@ class TrajectoryBatch(Record):
         fields = _history.chunk(self, check_count("length", length))
         return self._trusted(self.env_spec, **{**self._fields(), **fields})
 
-    def to_padded(self, **extra: Columns) -> PaddedBatch:
+    @overload
+    def to_padded(self, **extra: ArrayLike) -> PaddedBatch[np.ndarray]: ...
+    @overload
+    def to_padded(self, **extra: ColumnsLike) -> PaddedBatch[Columns]: ...
+    def to_padded(self, **extra: ColumnsLike) -> PaddedBatch[Columns]:
         """The columns as `[N, T, ...]`, zeros after each trajectory's end, with `valids`.
 
-        `extra` are flat `[S, ...]` columns of your own, to be laid out alike.
+        `extra` are flat `[S, ...]` columns of your own, to be laid out alike. Read one as
+        `padded["name"]` or, where no type checker objects, as `padded.name`.
         """
         return PaddedBatch.by_trajectory(self, extra)
 
-    def to_time_major(self, **extra: Columns) -> PaddedBatch:
+    @overload
+    def to_time_major(self, **extra: ArrayLike) -> PaddedBatch[np.ndarray]: ...
+    @overload
+    def to_time_major(self, **extra: ColumnsLike) -> PaddedBatch[Columns]: ...
+    def to_time_major(self, **extra: ColumnsLike) -> PaddedBatch[Columns]:
         """The columns as `[T, lanes, ...]`, each lane's trajectories end to end, with `valids`.
 
         Lanes are those in `provenance`, in ascending order; without it, each trajectory is one.
-        `extra` are flat `[S, ...]` columns of your own, to be laid out alike.
+        `extra` are flat `[S, ...]` columns of your own, to be laid out alike. Read one as
+        `padded["name"]` or, where no type checker objects, as `padded.name`.
         """
         return PaddedBatch.by_time(self, extra)
 
@@ -290,25 +234,22 @@ class TrajectoryBatch(Record):
         )
 
     def check(self) -> list[Finding]:
-        """The deep pass: NaN, infinite and out-of-bounds values. Empty if there are none.
+        """Find NaN, infinite and out-of-bounds values. Empty if there are none.
 
         A finding has `field`, `problem`, `trajectory`, `step` (the first such step) and `count`
         (of such steps in that trajectory), and prints as a sentence.
         """
         return find_problems(self)
 
-    def __len__(self) -> int:
-        return len(self.lengths)
-
     def __iter__(self) -> Iterator[TrajectoryBatch]:
         return iter(self.split())
 
-    def __getitem__(self, index: Any) -> TrajectoryBatch:
+    def __getitem__(self, index: BatchIndex) -> TrajectoryBatch:
         """The trajectories chosen by an int, a slice, a bool mask or an index array."""
         if isinstance(index, bool | np.bool_ | tuple | str) or index is None:
             raise TypeError(f"Index a batch by int, slice, mask or index array, not {index!r}")
-        chosen: Any
-        rows: Any
+        chosen: slice | np.ndarray
+        rows: slice | np.ndarray
         if isinstance(index, int | np.integer):
             if not -len(self) <= index < len(self):
                 raise IndexError(f"No trajectory {index} in a batch of {len(self)}")
@@ -327,7 +268,7 @@ class TrajectoryBatch(Record):
         }
         return self._trusted(self.env_spec, **fields)
 
-    def _compared(self) -> dict[str, Any]:
+    def _compared(self) -> dict[str, object]:
         return {
             **self._fields(),
             "provenance": None,

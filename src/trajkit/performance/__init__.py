@@ -4,7 +4,7 @@ dowel takes seconds to import, so it loads only when something is logged or an o
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trajkit.performance._log import log_multitask_performance, log_performance
 from trajkit.performance._read_log import read_log
@@ -28,10 +28,14 @@ __all__ = [
 _NEED_DOWEL = {"CsvOutput": "_csv_output", "log_to": "_log_to"}
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> object:
     if name in _NEED_DOWEL:
         return getattr(importlib.import_module(f"{__name__}.{_NEED_DOWEL[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from trajkit.performance._curves import ROW, Band, Run, band, choose_x, choose_y, curve
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.typing import ColorType
+
 _MOST_PANELS = 200
 
 
-def draw(groups: Mapping[str, Sequence[Run]], ys: Sequence[str], x: str | None, smooth: int) -> Any:
+def draw(
+    groups: Mapping[str, Sequence[Run]], ys: Sequence[str], x: str | None, smooth: int
+) -> Figure:
     """A matplotlib Figure with a curve for each label in `groups`, whose runs are its seeds."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
@@ -70,13 +77,13 @@ def draw(groups: Mapping[str, Sequence[Run]], ys: Sequence[str], x: str | None, 
     return figure
 
 
-def _colour(number: int, count: int) -> Any:
+def _colour(number: int, count: int) -> ColorType:
     from matplotlib import colormaps
 
     return f"C{number}" if count <= 10 else colormaps["turbo"](number / (count - 1))
 
 
-def _draw_band(axes: Any, average: Band, n_runs: int, colour: Any) -> None:
+def _draw_band(axes: Axes, average: Band, n_runs: int, colour: ColorType) -> None:
     x, mean, std = average.x, average.mean, average.std
     is_full = average.counts == n_runs
     marker = "o" if np.count_nonzero(is_full) == 1 or len(x) == 1 else None
@@ -89,7 +96,7 @@ def _draw_band(axes: Any, average: Band, n_runs: int, colour: Any) -> None:
         axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
 
 
-def _label(axes: Any, x: str, y: str) -> None:
+def _label(axes: Axes, x: str, y: str) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     task, _, figure = y.rpartition("/")

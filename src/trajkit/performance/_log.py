@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Mapping
-from typing import Any, overload
+from collections.abc import Hashable, Mapping
+from typing import TypeAlias, overload
 
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.performance._statistics import (
     EpisodeStatistics,
+    NameMap,
     as_text,
     check_discount,
     check_name_map,
     measure,
 )
-from trajkit.performance._tracker import fragments
+from trajkit.performance._tracker import Agent, fragments
 
-Episodes = TrajectoryBatch | EpisodeStatistics
+Episodes: TypeAlias = TrajectoryBatch | EpisodeStatistics
+Returns: TypeAlias = list[float] | list[list[float]]
+"""Each episode's return, which is a list for vector rewards."""
 
 _POOLED, _BY_TASK = "Average", "TaskAverage"
 
@@ -28,12 +31,12 @@ _warned: weakref.WeakValueDictionary[int, EnvSpec] = weakref.WeakValueDictionary
 
 
 @overload
-def log_performance(itr: int, batch: Episodes, discount: float, prefix: str = ...) -> list[Any]: ...
+def log_performance(itr: int, batch: Episodes, discount: float, prefix: str = ...) -> Returns: ...
 @overload
 def log_performance(
-    itr: int, batch: Mapping[Any, Episodes], discount: float, prefix: str = ...
-) -> dict[Any, list[Any]]: ...
-def log_performance(itr: int, batch: Any, discount: float, prefix: str = "Evaluation") -> Any:
+    itr: int, batch: Mapping[Agent, Episodes], discount: float, prefix: str = ...
+) -> dict[Agent, Returns]: ...
+def log_performance(itr: int, batch: object, discount: float, prefix: str = "Evaluation") -> object:
     """Record the performance of some episodes in `dowel.tabular`, under `prefix/`.
 
     The keys are Iteration, NumTrajs, AverageDiscountedReturn, AverageReturn, StdReturn (of the
@@ -60,18 +63,18 @@ def log_performance(itr: int, batch: Any, discount: float, prefix: str = "Evalua
 
 @overload
 def log_multitask_performance(
-    itr: int, batch: Episodes, discount: float, name_map: Mapping[Any, str] | None = ...
-) -> list[Any]: ...
+    itr: int, batch: Episodes, discount: float, name_map: NameMap | None = ...
+) -> Returns: ...
 @overload
 def log_multitask_performance(
     itr: int,
-    batch: Mapping[Any, Episodes],
+    batch: Mapping[Agent, Episodes],
     discount: float,
-    name_map: Mapping[Any, str] | None = ...,
-) -> dict[Any, list[Any]]: ...
+    name_map: NameMap | None = ...,
+) -> dict[Agent, Returns]: ...
 def log_multitask_performance(
-    itr: int, batch: Any, discount: float, name_map: Mapping[Any, str] | None = None
-) -> Any:
+    itr: int, batch: object, discount: float, name_map: NameMap | None = None
+) -> object:
     """Record what `log_performance` does for each task, under the task's name.
 
     An episode's task is its info `task_name`, else its `task_id` through `name_map` (unmapped:
@@ -100,7 +103,9 @@ def log_multitask_performance(
     return returns if isinstance(batch, Mapping) else returns[""]
 
 
-def _by_agent(batch: Any, discount: Any, *, with_tasks: bool) -> dict[Any, EpisodeStatistics]:
+def _by_agent(
+    batch: object, discount: float, *, with_tasks: bool
+) -> dict[Hashable, EpisodeStatistics]:
     """Checked statistics for each agent. A lone batch is that of the agent ""."""
     discount = check_discount(discount)
     measured = {}
@@ -137,9 +142,7 @@ def _warn_of_fragments(batch: TrajectoryBatch) -> None:
     )
 
 
-def _group_by_task(
-    episodes: EpisodeStatistics, name_map: Mapping[Any, str]
-) -> tuple[list[str], np.ndarray]:
+def _group_by_task(episodes: EpisodeStatistics, name_map: NameMap) -> tuple[list[str], np.ndarray]:
     """The tasks' names, `name_map`'s first, and `[N]` indices into them."""
     tasks = episodes.tasks(name_map)
     names = list(dict.fromkeys([*map(as_text, name_map.values()), *sorted(set(tasks))]))
@@ -204,7 +207,7 @@ def _average_over_tasks(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {**means, "NumTrajs": table["NumTrajs"].sum(keepdims=True)}
 
 
-def _join(*parts: Any) -> str:
+def _join(*parts: Hashable) -> str:
     return "/".join(str(part) for part in parts if part != "")
 
 

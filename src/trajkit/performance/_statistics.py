@@ -5,14 +5,25 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trajkit._util.arguments import check_fraction
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import TERMINAL, check_batches, columns, is_mask, mask_key
+from trajkit.data._shared import (
+    TERMINAL,
+    BatchIndex,
+    InfoMapping,
+    check_batches,
+    columns,
+    is_mask,
+    mask_key,
+)
+
+NameMap: TypeAlias = Mapping[Any, str]
+"""From task id to name."""
 
 UNNAMED_TASK = "__unnamed_task__"
 
@@ -79,10 +90,10 @@ class EpisodeStatistics:
         flags = np.zeros(0, bool)
         return cls(discount, sums, sums, counts, flags, None, tasks, tasks, counts, counts)
 
-    def _arrays(self) -> dict[str, Any]:
+    def _arrays(self) -> dict[str, np.ndarray | None]:
         return {name: getattr(self, name) for name in _ARRAYS}
 
-    def tasks(self, name_map: Mapping[Any, str] | None = None) -> list[str]:
+    def tasks(self, name_map: NameMap | None = None) -> list[str]:
         """Each episode's task, as `log_multitask_performance` names it."""
         name_map = check_name_map(name_map)
         pairs = list(zip(self.task_names.tolist(), self.task_ids.tolist()))
@@ -92,14 +103,14 @@ class EpisodeStatistics:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: Any) -> EpisodeStatistics:
+    def __getitem__(self, index: BatchIndex) -> EpisodeStatistics:
         chosen = np.arange(len(self))[index].reshape(-1)
         arrays: dict[str, Any] = {
             name: None if array is None else array[chosen] for name, array in self._arrays().items()
         }
         return EpisodeStatistics(self.discount, **arrays)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return EpisodeStatistics, (self.discount, *self._arrays().values())
 
     def __repr__(self) -> str:
@@ -109,11 +120,11 @@ class EpisodeStatistics:
 _ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:]]
 
 
-def check_discount(discount: Any) -> float:
+def check_discount(discount: object) -> float:
     return check_fraction("discount", discount)
 
 
-def check_name_map(name_map: Any) -> Mapping[Any, str]:
+def check_name_map(name_map: object) -> NameMap:
     if name_map is None:
         return {}
     if not isinstance(name_map, Mapping):
@@ -196,7 +207,7 @@ def _first_values(batch: TrajectoryBatch, key: str) -> np.ndarray:
     return found
 
 
-def _info(infos: Mapping[Any, Any], key: str) -> tuple[np.ndarray | None, np.ndarray | None]:
+def _info(infos: InfoMapping, key: str) -> tuple[np.ndarray | None, np.ndarray | None]:
     """An info that has one value a row, and its mask. Either may be None."""
     values = infos.get(key)
     if values is None:
@@ -216,7 +227,7 @@ def _ignore(key: str, expected: str, found: str) -> None:
     )
 
 
-def _task_label(name: Any, task_id: Any, name_map: Mapping[Any, str]) -> str:
+def _task_label(name: object, task_id: Hashable, name_map: NameMap) -> str:
     if name is not None and (text := as_text(name)):
         return text
     if task_id is None or task_id != task_id:
@@ -224,9 +235,10 @@ def _task_label(name: Any, task_id: Any, name_map: Mapping[Any, str]) -> str:
     if task_id in name_map:
         return as_text(name_map[task_id])
     # An id is a float where its column was promoted.
-    is_whole = isinstance(task_id, float) and task_id.is_integer()
-    return f"Task #{as_text(int(task_id) if is_whole else task_id)}"
+    if isinstance(task_id, float) and task_id.is_integer():
+        task_id = int(task_id)
+    return f"Task #{as_text(task_id)}"
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)

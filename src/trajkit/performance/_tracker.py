@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
-from typing import Any, overload
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TERMINAL, Columns, columns, starts_mid_episode
 from trajkit.performance._statistics import EpisodeStatistics, check_discount, measure
+
+Agent = TypeVar("Agent", bound=Hashable)
+"""An agent's name."""
 
 
 class EpisodeTracker:
@@ -28,14 +31,14 @@ class EpisodeTracker:
 
     def __init__(self, discount: float) -> None:
         self._discount = check_discount(discount)
-        self._open: dict[Any, _Open] = {}  # by agent; None stands for a lone batch's
+        self._open: dict[Hashable, _Open] = {}  # by agent; None stands for a lone batch's
         self._has_warned = False
 
     @overload
     def update(self, batch: TrajectoryBatch) -> EpisodeStatistics: ...
     @overload
-    def update(self, batch: Mapping[Any, TrajectoryBatch]) -> dict[Any, EpisodeStatistics]: ...
-    def update(self, batch: Any) -> Any:
+    def update(self, batch: Mapping[Agent, TrajectoryBatch]) -> dict[Agent, EpisodeStatistics]: ...
+    def update(self, batch: Any) -> object:
         """Take the next batch, and return the episodes that end in it, in batch order.
 
         Give every batch, in the order sampled. A mapping from agent name to batch gives a dict
@@ -65,7 +68,7 @@ class EpisodeTracker:
         return finished if isinstance(batch, Mapping) else finished[None]
 
     @property
-    def unfinished(self) -> Any:
+    def unfinished(self) -> EpisodeStatistics | dict[Hashable, EpisodeStatistics]:
         """EpisodeStatistics of the episodes under way, so far, by lane. For agents, a dict of them.
 
         An abandoned episode stays here until a batch shows that its lane has moved on.
@@ -93,7 +96,7 @@ def _ends(batch: TrajectoryBatch) -> np.ndarray:
     return batch.step_types[batch._stops - 1] >= TERMINAL
 
 
-def _check_batch(batch: Any) -> None:
+def _check_batch(batch: object) -> None:
     if not isinstance(batch, TrajectoryBatch):
         raise TypeError(
             "batch must be a TrajectoryBatch, or a mapping from agent name to one, but got a "

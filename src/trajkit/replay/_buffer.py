@@ -2,10 +2,11 @@
 
 import threading
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit._util.arguments import check_count, check_fraction, refuse_agents
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
@@ -14,6 +15,8 @@ from trajkit.replay import _format, _runs
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._samples import ReplaySample, SequenceSample
 from trajkit.replay._store import Store
+
+Sample = TypeVar("Sample", ReplaySample, SequenceSample)
 
 
 class ReplayBuffer:
@@ -40,6 +43,13 @@ class ReplayBuffer:
         *("_env_spec", "_accepted", "_n_step", "_discount", "_env_keys", "_agent_keys"),
         *("_keep_prev", "_rng", "_store", "_last_indices", "_lock"),
     )
+    _CLASS_OF_KIND: ClassVar[dict[str, type["ReplayBuffer"]]] = {}
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Register a class that declares a `_KIND`, so that `_from_state` can make one."""
+        super().__init_subclass__(**options)
+        if "_KIND" in vars(cls):
+            cls._CLASS_OF_KIND[cls._KIND] = cls
 
     def __init__(
         self,
@@ -49,8 +59,8 @@ class ReplayBuffer:
         n_step: int = 1,
         discount: float = 0.99,
         frame_stack: int = 1,
-        env_infos: Iterable[Any] = (),
-        agent_infos: Iterable[Any] = (),
+        env_infos: Iterable[Hashable] = (),
+        agent_infos: Iterable[Hashable] = (),
         keep_prev: bool = False,
         seed: int | None = None,
     ) -> None:
@@ -143,9 +153,9 @@ class ReplayBuffer:
         with self._lock:
             self._check_not_empty()
             ids, weights = self._draw(batch_size)
-            fields = self._store.windows(ids, self._n_step, self._discount)
+            sample = self._store.windows(ids, weights, self._n_step, self._discount)
             self._last_indices = ids.copy()
-        return ReplaySample(**self._hand_over(fields, weights), indices=ids)
+        return _copy_objects(sample) if self._store.has_objects else sample
 
     def sample_sequences(self, batch_size: int, length: int, burn_in: int = 0) -> SequenceSample:
         """`batch_size` runs of consecutive steps, for recurrent learners.
@@ -158,9 +168,9 @@ class ReplayBuffer:
         with self._lock:
             self._check_not_empty()
             ids, weights = self._draw(batch_size)
-            fields = _runs.sequences(self._store, ids, length, burn_in, self._discount)
+            sample = _runs.sequences(self._store, ids, weights, length, burn_in, self._discount)
             self._last_indices = ids.copy()
-        return SequenceSample(**self._hand_over(fields, weights), indices=ids)
+        return _copy_objects(sample) if self._store.has_objects else sample
 
     def sample_trajectories(self, n: int) -> TrajectoryBatch:
         """`n` trajectories, chosen uniformly and with replacement, whatever the priorities.
@@ -174,7 +184,7 @@ class ReplayBuffer:
             fields = _runs.trajectories(self._store, n, self._rng)
         return TrajectoryBatch._trusted(self._env_spec, **fields)
 
-    def update_priorities(self, indices: Any, priorities: Any) -> None:
+    def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> None:
         """Set the priorities of a sample's `indices`. Steps since overwritten are ignored.
 
         A uniform buffer only checks the arguments, so that one learner serves both kinds.
@@ -212,7 +222,7 @@ class ReplayBuffer:
                 )
             self._prioritize(ids, values)
 
-    def update_batch_priorities(self, priorities: Any) -> None:
+    def update_batch_priorities(self, priorities: ArrayLike) -> None:
         """`update_priorities` for the last `sample` or `sample_sequences`, by whichever thread."""
         if self._last_indices is None:
             raise ValueError("There is no batch to update: call sample or sample_sequences first")
@@ -228,19 +238,12 @@ class ReplayBuffer:
         if not self._store.added:
             raise ValueError("Cannot sample from an empty buffer: add a batch first")
 
-    def _hand_over(self, fields: dict[str, Any], weights: np.ndarray) -> dict[str, Any]:
-        """A sample's columns with its weights, sharing nothing with the store."""
-        if self._store.has_objects:
-            fields = columns.map_leaves(_with_own_objects, fields)
-        fields["weights"] = weights.astype(fields["rewards"].dtype, copy=False)
-        return fields
-
     def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The ids of `count` steps, and their importance weights."""
         return self._rng.integers(self._store.oldest, self._store.added, count), np.ones(count)
 
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        """Take checked priorities, of which a uniform buffer has no use."""
+        """Take checked priorities, which a uniform buffer ignores."""
 
     def _state(self) -> dict[str, Any]:
         """A copy of everything but the spec, in the stored format that `_format.py` describes."""
@@ -256,20 +259,16 @@ class ReplayBuffer:
             }
 
     @classmethod
-    def _from_state(cls, env_spec: EnvSpec, state: Any) -> "ReplayBuffer":
+    def _from_state(cls, env_spec: EnvSpec, state: dict[str, Any]) -> "ReplayBuffer":
         """The buffer, of either kind, that gave `state`. Its arrays are copied, not kept.
 
         Raises ValueError if `state` is not valid, and MemoryError if the capacity cannot fit.
         """
-        from trajkit.replay._prioritized import PrioritizedReplayBuffer
-
-        is_prioritized = _format.check_header(state) == PrioritizedReplayBuffer._KIND
-        kind = PrioritizedReplayBuffer if is_prioritized else ReplayBuffer
-        self = object.__new__(kind)
+        self = object.__new__(cls._CLASS_OF_KIND.get(_format.check_header(state), ReplayBuffer))
         self._restore(env_spec, state)
         return self
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, object]:
         """The constructor's arguments, but for the spec and the seed."""
         return {
             "capacity": self.capacity,
@@ -283,10 +282,11 @@ class ReplayBuffer:
 
     def _restore(self, env_spec: EnvSpec, state: dict[str, Any]) -> None:
         """In place of `__init__`, which a subclass may have given other arguments."""
-        ReplayBuffer.__init__(self, env_spec, **_format.read_options(state, _format.OPTIONS))
+        options = {name: state["options"][name] for name in _format.OPTIONS}
+        ReplayBuffer.__init__(self, env_spec, **options)
         _format.load_store(self._store, env_spec, state, self._keep_prev)
         _format.load_generator(self._rng, state["generator"])
-        self._last_indices = _format.read_last_indices(state)
+        self._last_indices = _format.read_last_indices(state["last_indices"], state["total_steps"])
 
     def __getstate__(self) -> dict[str, Any]:
         others = {name: value for name, value in vars(self).items() if name not in self._OWN}
@@ -298,14 +298,19 @@ class ReplayBuffer:
         vars(self).update(pickled["attributes"])
 
 
-def _with_own_objects(column: Any) -> Any:
+def _copy_objects(sample: Sample) -> Sample:
+    """The sample, with object columns that share nothing with the store."""
+    return type(sample)(**columns.map_leaves(_with_own_objects, vars(sample)))
+
+
+def _with_own_objects(column: np.ndarray | None) -> np.ndarray | None:
     """Taking rows of an object column copies only references, to graphs or ragged arrays."""
     if column is None or column.dtype != object:
         return column
     return np.fromiter(map(snapshot_info, column.flat), object, column.size).reshape(column.shape)
 
 
-def _check_keys(name: str, keys: Any) -> tuple[Any, ...]:
+def _check_keys(name: str, keys: Iterable[Hashable]) -> tuple[Hashable, ...]:
     try:
         return (keys,) if isinstance(keys, str) else tuple(dict.fromkeys(keys))
     except TypeError:

@@ -1,4 +1,4 @@
-"""A buffer as plain data. Pickles and saved files hold this, so version 1 must load for good.
+"""A buffer as plain data. Pickles and saved files hold this, so version 1 must always load.
 
 It says what the buffer holds, and nothing of how: no slots, pool rows, digests or sums. With S
 steps, oldest first, and M distinct observations, it is a dict of:
@@ -24,14 +24,14 @@ steps, oldest first, and M distinct observations, it is a dict of:
         top_mass     the mass at which new steps enter
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec
-from trajkit.data._shared import FIRST, TERMINAL, columns, validation
+from trajkit.data._shared import FIRST, TERMINAL, Columns, columns, validation
 from trajkit.replay import _layout, _links
 from trajkit.replay._links import BLANK, EPISODE, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, RESUMES_AT
 from trajkit.replay._pool import assign
@@ -58,7 +58,7 @@ def slots_by_age(store: Store) -> np.ndarray:
     return np.arange(store.oldest, store.added) % store.capacity
 
 
-def dump_store(store: Store) -> dict[str, Any]:
+def dump_store(store: Store) -> dict[str, Columns | None]:
     """The state's `observations` and `steps`."""
     if not store.added:
         return {"observations": None, "steps": None}
@@ -90,6 +90,7 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
     size, given = min(total, store.capacity), state["steps"]
     _check_keys("steps", given, _STEP_KEYS + ("prev_actions", "prev_rewards") * keep_prev)
     steps = _read_columns(env_spec, given, size)
+    steps["step_types"] = step_types = validation.check_step_types(given["step_types"], size)
     frames = _array("frames", given["frames"], np.int64, (size, store.frame_stack + 1))
     following, episodes, numbers = (
         _array(name, given[name], np.int64, (size,)) for name in ("next", "episode_id", "step")
@@ -105,7 +106,7 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
         "observations", state["observations"], env_spec, "observation_space", n_observations
     )
     _require(numbers.min() >= -1 and numbers.max() < _MOST_STEPS, "step is out of range")
-    linked = _check_links(following, frames, steps["step_types"])
+    linked = _check_links(following, frames, step_types)
 
     store.shape_for(steps, [observations])
     if (lacking := RESERVED + n_observations - len(store.users)) > 0:
@@ -131,7 +132,7 @@ def dump_generator(rng: np.random.Generator) -> np.ndarray:
     return np.array([*words, state["has_uint32"], state["uinteger"]], np.uint64)
 
 
-def load_generator(rng: np.random.Generator, saved: Any) -> None:
+def load_generator(rng: np.random.Generator, saved: object) -> None:
     """Check the state's `generator`, and put `rng` in that state."""
     words = _array("generator", saved, np.uint64, (6,)).tolist()
     _require(words[3] % 2 and words[4] < 2 and words[5] < 2**32, "generator is not PCG64's state")
@@ -161,19 +162,13 @@ def check_header(state: Any) -> str:
     return kind
 
 
-def read_options(state: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """Some of the options, for a constructor to check."""
-    return {name: state["options"][name] for name in names}
-
-
-def read_last_indices(state: dict[str, Any]) -> np.ndarray | None:
+def read_last_indices(given: object, total_steps: int) -> np.ndarray | None:
     """A checked copy of the state's `last_indices`."""
-    given = state["last_indices"]
     if given is None:
         return None
     ids = _array("last_indices", given, np.int64, (getattr(given, "size", 0),))
     _require(
-        len(ids) and ids.min() >= 0 and ids.max() < state["total_steps"],
+        len(ids) and ids.min() >= 0 and ids.max() < total_steps,
         "last_indices must be below total_steps",
     )
     return ids
@@ -189,8 +184,9 @@ def read_priorities(state: dict[str, Any], size: int, greatest: float) -> tuple[
     return masses, top
 
 
-def _read_columns(env_spec: EnvSpec, given: dict[str, Any], size: int) -> dict[str, Any]:
-    steps: dict[str, Any] = {}
+def _read_columns(env_spec: EnvSpec, given: Mapping[str, object], size: int) -> dict[str, Columns]:
+    """The checked actions, rewards and infos."""
+    steps: dict[str, Columns] = {}
     for name, value in given.items():
         if name.endswith("actions"):
             steps[name] = validation.check_samples(name, value, env_spec, "action_space", size)
@@ -198,7 +194,6 @@ def _read_columns(env_spec: EnvSpec, given: dict[str, Any], size: int) -> dict[s
             steps[name] = _layout.as_rewards(validation.check_rewards(value, size, name))
         elif name.endswith("_infos"):
             steps[name] = validation.check_infos(name, value, size)
-    steps["step_types"] = validation.check_step_types(given["step_types"], size)
     for name in ("actions", "rewards"):
         if f"prev_{name}" in steps:
             validation.check_same_form(f"prev_{name}", steps[f"prev_{name}"], name, steps[name])
@@ -224,7 +219,7 @@ def _check_links(following: np.ndarray, frames: np.ndarray, step_types: np.ndarr
     return linked
 
 
-def _array(name: str, value: Any, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
+def _array(name: str, value: object, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
     """A copy in this machine's byte order."""
     _require(
         isinstance(value, np.ndarray)
@@ -235,11 +230,11 @@ def _array(name: str, value: Any, dtype: type, shape: tuple[int, ...]) -> np.nda
     return np.array(value, dtype, order="C")
 
 
-def _check_keys(name: str, value: Any, keys: Collection[str]) -> None:
+def _check_keys(name: str, value: object, keys: Collection[str]) -> None:
     is_right = isinstance(value, dict) and value.keys() == set(keys)
     _require(is_right, f"{name} must be a dict with the keys {', '.join(keys)}")
 
 
-def _require(condition: Any, problem: str) -> None:
+def _require(condition: object, problem: str) -> None:
     if not condition:
         raise ValueError(f"Not a valid replay buffer: {problem}")

@@ -1,5 +1,6 @@
 """Either kind of batch, in the one form that the store takes."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ class Incoming:
         first_observations: `[N, ...]`.
         last_observations: `[N, ...]`.
         earlier: `[N, frame_stack - 1, ...]` observations, if the batch's history has so many.
+        trajectories: The batch, if it is a TrajectoryBatch. Only frame stacks need it.
         plan: `[PLAN_ROWS, N]`, as `_links` describes, with lengths and provenance filled in.
     """
 
@@ -27,12 +29,11 @@ class Incoming:
         self,
         batch: TrajectoryBatch | TimeStepBatch,
         frame_stack: int,
-        env_keys: tuple[Any, ...],
-        agent_keys: tuple[Any, ...],
+        env_keys: tuple[Hashable, ...],
+        agent_keys: tuple[Hashable, ...],
         keep_prev: bool,
     ) -> None:
-        self.batch: Any = batch
-        self.steps = {
+        self.steps: dict[str, Any] = {
             "actions": batch.actions,
             "rewards": _layout.as_rewards(batch.rewards),
             "step_types": batch.step_types,
@@ -53,6 +54,7 @@ class Incoming:
             plan[LENGTH], plan[START_STEP] = 1, NONE
             return
 
+        self.trajectories = batch
         self.last_observations = batch.last_observations
         plan[LENGTH] = batch.lengths
         if plan.shape[1] < len(batch.rewards):
@@ -76,19 +78,21 @@ class Incoming:
         return kinds if self.earlier is None else [*kinds, columns.take(self.earlier, np.s_[:, 0])]
 
     def joined(self) -> np.ndarray:
-        """bool `[N]`: the trajectories that the plan has continue an earlier step."""
+        """bool `[N]`: the trajectories that, by the plan, continue an earlier step."""
         return (self.plan[SOURCE] != NONE) & (self.plan[START_STEP] != NONE)
 
     def frames_up_to(self, rows: np.ndarray) -> Columns:
         """The `frame_stack - 1` observations that end with each of `rows`. Needs `earlier`."""
-        owners = np.searchsorted(self.batch._stops, rows, "right")
-        starts = self.batch._starts[owners]
+        assert self.earlier is not None
+        owners = np.searchsorted(self.trajectories._stops, rows, "right")
+        starts = self.trajectories._starts[owners]
         return _history.frames_before(self.observations, self.earlier, owners, starts, rows + 1)
 
     def contradicted(self, trajectories: np.ndarray, frames: Columns) -> np.ndarray:
         """Those of `trajectories` whose `earlier` is not their row of `frames`."""
-        told = columns.take(self.earlier, trajectories)
-        if columns.equal(told, frames):
+        assert self.earlier is not None
+        claimed = columns.take(self.earlier, trajectories)
+        if columns.equal(claimed, frames):
             return trajectories[:0]
-        pairs = (columns.take((told, frames), row) for row in range(len(trajectories)))
+        pairs = (columns.take((claimed, frames), row) for row in range(len(trajectories)))
         return trajectories[[not columns.equal(*pair) for pair in pairs]]

@@ -1,14 +1,21 @@
 """Stored columns take the first batch's layout, and widen to lose nothing of later ones."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, check_same_form, columns, concatenate_infos, mask_key
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    check_same_form,
+    columns,
+    concatenate_infos,
+    mask_key,
+)
 
 
-def fits(stored: Columns, new: Columns) -> bool:
+def fits(stored: Any, new: object) -> bool:
     """Whether `new` has exactly the structure, row shapes and dtypes of `stored`."""
     if type(stored) is np.ndarray:
         return (
@@ -42,16 +49,17 @@ def cast(stored: Columns, model: Columns) -> Columns:
     return columns.map_leaves(lambda old, new: old.astype(new.dtype, copy=False), stored, model)
 
 
-def choose(infos: dict[Any, Any], keys: Sequence[Any]) -> dict[Any, Any]:
+def choose(infos: InfoColumns, keys: Sequence[Hashable]) -> InfoColumns:
     """The columns of those `keys` that `infos` has, and their masks."""
     return {name: infos[name] for key in keys for name in (key, mask_key(key)) if name in infos}
 
 
 def merge_infos(
-    stored: dict[Any, Any], capacity: int, new: dict[Any, Any], steps: int
-) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    stored: InfoColumns, capacity: int, new: InfoColumns, steps: int
+) -> tuple[InfoColumns, InfoColumns]:
     """Both in the layout that concatenating them gives. `stored` is copied only if it changes."""
-    joined = concatenate_infos([columns.take(stored, slice(1)), new], [1, steps])
+    first_row = columns.take(stored, slice(1))
+    joined = concatenate_infos([first_row, new], [1, steps])
     if not fits(stored, joined):
         joined = concatenate_infos([stored, new], [capacity, steps])
         stored = columns.take(joined, slice(capacity))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trajkit.data._shared import Columns, columns, map_space
+from trajkit.data._shared import Columns, Space, columns, map_space
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -45,11 +45,12 @@ def row_bytes(values: Columns) -> int:
     return sum(leaf.itemsize * math.prod(leaf.shape[1:]) for _, leaf in columns.leaves(values))
 
 
-def sample_bytes(space: object) -> int:
+def sample_bytes(space: Space) -> int:
     """The size of one sample of `space`, as far as it says."""
 
     def size(leaf: object) -> int:
         shape, dtype = getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
         return 0 if shape is None or dtype is None else math.prod(shape) * np.dtype(dtype).itemsize
 
-    return sum(n_bytes for _, n_bytes in columns.leaves(map_space(size, space)))
+    sizes: object = map_space(size, space)
+    return sum(n_bytes for _, n_bytes in columns.leaves(sizes))

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ class Pool:
         assign(self.main, rows, values)
 
 
-def assign(target: Columns, rows: np.ndarray | slice, values: Columns) -> None:
+def assign(target: Columns, rows: np.ndarray | slice, values: Any) -> None:
     """`target[rows] = values`, leaf by leaf, in place."""
     if type(target) is np.ndarray:
         target[rows] = values
@@ -60,7 +61,7 @@ def assign(target: Columns, rows: np.ndarray | slice, values: Columns) -> None:
             assign(target[key], rows, values[key])
 
 
-def digest(model: Columns, values: Columns, digests: np.ndarray) -> None:
+def digest(model: Columns, values: Any, digests: np.ndarray) -> None:
     """Mix each row of `values`, in the dtypes of `model`, into its entry of `digests`."""
     if type(model) is not np.ndarray:
         for key in model if isinstance(model, dict) else range(len(model)):

@@ -3,7 +3,7 @@
 import numbers
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         n_step: int = 1,
         discount: float = 0.99,
         frame_stack: int = 1,
-        env_infos: Iterable[Any] = (),
-        agent_infos: Iterable[Any] = (),
+        env_infos: Iterable[Hashable] = (),
+        agent_infos: Iterable[Hashable] = (),
         keep_prev: bool = False,
         seed: int | None = None,
         alpha: float = 0.6,
@@ -78,7 +78,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def beta(self, beta: float | Callable[[int], float]) -> None:
         self._beta = beta if callable(beta) else check_fraction("beta", beta)
 
-    def _start_priorities(self, alpha: Any, beta: Any) -> None:
+    def _start_priorities(self, alpha: float, beta: float | Callable[[int], float]) -> None:
         is_number = isinstance(alpha, numbers.Real) and not isinstance(alpha, bool)
         if not is_number or not 0 <= alpha <= sys.float_info.max:
             raise ValueError(f"alpha must be a finite number of at least 0, but got {alpha!r}")
@@ -129,10 +129,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._top = max(self._top, float(top))
         self._tree.set(ids % self.capacity, masses)
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self) -> dict[str, object]:
         return {**super()._options(), "alpha": self._alpha, "beta": self._beta}
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, object]:
         with self._lock:
             self._enter_new_steps()
             masses = self._tree.masses[_format.slots_by_age(self._store)]
@@ -140,12 +140,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _restore(self, env_spec: EnvSpec, state: dict[str, Any]) -> None:
         super()._restore(env_spec, state)
-        self._start_priorities(**_format.read_options(state, _format.PRIORITY_OPTIONS))
+        self._start_priorities(state["options"]["alpha"], state["options"]["beta"])
         masses, self._top = _format.read_priorities(state, len(self), self._greatest_mass)
         self._tree.set(_format.slots_by_age(self._store), masses)
         self._entered = self._store.added
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         pickled = super().__getstate__()
         options = pickled["state"]["options"]
         try:
@@ -164,7 +164,7 @@ class _ByValue:
     def __call__(self, total_steps: int) -> float:
         return self.function(total_steps)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         import cloudpickle
 
         return pickle.loads, (cloudpickle.dumps(self.function),)

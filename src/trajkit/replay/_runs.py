@@ -1,20 +1,19 @@
 """Reading runs of consecutive steps from the store: sequences and trajectories."""
 
-from typing import Any
-
 import numpy as np
 
-from trajkit.data._shared import TERMINAL, columns
+from trajkit.data._shared import TERMINAL, Columns, columns
 from trajkit.replay._links import BLANK, FRAMES
+from trajkit.replay._samples import SequenceSample
 from trajkit.replay._store import Store
 
 _MOST_DRAWS = 2**16
 
 
 def sequences(
-    store: Store, ids: np.ndarray, length: int, burn_in: int, discount: float
-) -> dict[str, Any]:
-    """The columns of a SequenceSample, for the runs around `ids`."""
+    store: Store, ids: np.ndarray, weights: np.ndarray, length: int, burn_in: int, discount: float
+) -> SequenceSample:
+    """The runs around `ids`."""
     times = np.arange(burn_in + length)
     slots, leads, sizes = store.runs(ids, burn_in, length)
     valids = times < sizes[:, None]
@@ -26,26 +25,31 @@ def sequences(
         blank[valids] = stored.take(slots, 0)
         return blank
 
-    fields = columns.map_leaves(padded, store.steps)
-    terminals = fields.pop("step_types") == TERMINAL
-    state = fields["agent_infos"].get("state")
-    return {
-        "prev_actions": None,
-        "prev_rewards": None,
-        **fields,
-        "observations": store.stacks(frames[..., :-1]),
-        "next_observations": store.stacks(frames[..., 1:]),
-        "terminals": terminals,
-        "discounts": np.where(valids & ~terminals, discount, 0).astype(fields["rewards"].dtype),
-        "valids": valids,
-        "loss_mask": valids & (times >= leads[:, None]),
-        "initial_state": None
+    steps = columns.map_leaves(padded, store.steps)
+    terminals, dtype = steps["step_types"] == TERMINAL, steps["rewards"].dtype
+    state = steps["agent_infos"].get("state")
+    return SequenceSample(
+        observations=store.stacks(frames[..., :-1]),
+        actions=steps["actions"],
+        rewards=steps["rewards"],
+        next_observations=store.stacks(frames[..., 1:]),
+        terminals=terminals,
+        discounts=np.where(valids & ~terminals, discount, 0).astype(dtype),
+        valids=valids,
+        loss_mask=valids & (times >= leads[:, None]),
+        initial_state=None
         if state is None
         else columns.map_leaves(lambda leaf: leaf[:, 0].copy(), state),
-    }
+        prev_actions=steps.get("prev_actions"),
+        prev_rewards=steps.get("prev_rewards"),
+        weights=weights.astype(dtype, copy=False),
+        indices=ids,
+        env_infos=steps["env_infos"],
+        agent_infos=steps["agent_infos"],
+    )
 
 
-def trajectories(store: Store, count: int, rng: np.random.Generator) -> dict[str, Any]:
+def trajectories(store: Store, count: int, rng: np.random.Generator) -> dict[str, Columns | None]:
     """The fields of a TrajectoryBatch of `count` whole runs, each as likely as any other."""
     # Draw steps, and keep those that start a run. It takes about a draw for each step returned.
     ids, draws = np.empty(0, np.int64), count
@@ -57,7 +61,7 @@ def trajectories(store: Store, count: int, rng: np.random.Generator) -> dict[str
     stops = np.cumsum(lengths)
     starts = stops - lengths
     fields = columns.take(store.steps, slots)
-    history = {}
+    history: dict[str, Columns] = {}
     if "prev_actions" in fields:
         history["action"] = columns.take(fields.pop("prev_actions"), starts)
         history["reward"] = fields.pop("prev_rewards")[starts]

@@ -1,11 +1,10 @@
 """What replay buffers give. The arrays are copies, which the caller may change."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns
+from trajkit.data._shared import Columns, InfoColumns
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -36,8 +35,8 @@ class ReplaySample:
     discounts: np.ndarray
     weights: np.ndarray
     indices: np.ndarray
-    env_infos: dict[Any, Any]
-    agent_infos: dict[Any, Any]
+    env_infos: InfoColumns
+    agent_infos: InfoColumns
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -84,8 +83,8 @@ class SequenceSample:
     prev_rewards: np.ndarray | None
     weights: np.ndarray
     indices: np.ndarray
-    env_infos: dict[Any, Any]
-    agent_infos: dict[Any, Any]
+    env_infos: InfoColumns
+    agent_infos: InfoColumns
 
     def __len__(self) -> int:
         return len(self.indices)

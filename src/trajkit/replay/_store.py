@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import EnvSpec
-from trajkit.data._shared import TERMINAL, Columns, columns
-from trajkit.data._shared import history as _history
+from trajkit.data._shared import TERMINAL, Columns, columns, starts_mid_episode
 from trajkit.replay import _layout, _links, _memory
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._links import ADDED, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, TOUCHED
 from trajkit.replay._pool import Pool, assign, digest
+from trajkit.replay._samples import ReplaySample
 
-_BYTES_A_POOL_ROW = 12  # in `users` and `free`
-_BYTES_TO_SPARE = 24  # a step: its reward, step type, bucket and priority
+_BYTES_PER_POOL_ROW = 12  # in `users` and `free`
+_OTHER_BYTES_PER_STEP = 24  # its reward, step type, bucket and priority
 _DIGESTS_AT_ONCE = 1024
 
 
@@ -72,7 +72,7 @@ class Store:
                     self.index_open_steps()
             raise
 
-    def shape_for(self, steps: dict[str, Any], observations: list[Columns]) -> None:
+    def shape_for(self, steps: dict[str, Columns], observations: list[Columns]) -> None:
         """Make or widen the columns to hold these. The infos in `steps` get the stored layout."""
         is_first = not self.steps
         model = _layout.common(
@@ -97,8 +97,8 @@ class Store:
         stored = columns.leaves((self.steps, self.pool.main))
         self.has_objects = any(leaf.dtype.hasobject for _, leaf in stored)
 
-    def _widen(self, steps: dict[str, Any], models: dict[str, Any], model: Columns) -> None:
-        widened = {}
+    def _widen(self, steps: dict[str, Any], models: dict[str, Columns], model: Columns) -> None:
+        widened: dict[str, Columns] = {}
         for name, stored in self.steps.items():
             if name.endswith("_infos"):
                 widened[name], steps[name] = _layout.merge_infos(
@@ -133,8 +133,10 @@ class Store:
             digest(self.pool.main, self.pool.read(self.links[some % self.capacity, -1]), digests)
             _links.reopen(self.links, self.buckets, some, digests)
 
-    def windows(self, ids: np.ndarray, n_step: int, discount: float) -> dict[str, Any]:
-        """The columns of a ReplaySample, for the windows that start at `ids`."""
+    def windows(
+        self, ids: np.ndarray, weights: np.ndarray, n_step: int, discount: float
+    ) -> ReplaySample:
+        """The windows that start at `ids`."""
         steps, count, slots = self.steps, len(ids), ids % self.capacity
         rewards = steps["rewards"]
         frames = np.empty((2, count, self.frame_stack), np.int64)
@@ -152,16 +154,18 @@ class Store:
             discounts,
             terminals,
         )
-        return {
-            "observations": self.stacks(frames[0]),
-            "next_observations": self.stacks(frames[1]),
-            "actions": columns.take(steps["actions"], slots),
-            "rewards": sums.astype(rewards.dtype, copy=False),
-            "terminals": terminals,
-            "discounts": discounts,
-            "env_infos": columns.take(steps["env_infos"], slots),
-            "agent_infos": columns.take(steps["agent_infos"], slots),
-        }
+        return ReplaySample(
+            observations=self.stacks(frames[0]),
+            next_observations=self.stacks(frames[1]),
+            actions=columns.take(steps["actions"], slots),
+            rewards=sums.astype(rewards.dtype, copy=False),
+            terminals=terminals,
+            discounts=discounts,
+            env_infos=columns.take(steps["env_infos"], slots),
+            agent_infos=columns.take(steps["agent_infos"], slots),
+            weights=weights.astype(rewards.dtype, copy=False),
+            indices=ids,
+        )
 
     def stacks(self, frames: np.ndarray) -> Columns:
         """Observations from `[..., frame_stack]` pool rows. A stack of 1 adds no axis."""
@@ -229,11 +233,11 @@ class Store:
         """Mark the trajectories whose earlier frames are neither zeros nor in the store."""
         plan = new.plan
         if new.earlier is not None:
-            self._unjoin_other_pasts(new)
+            self._undo_contradicted_joins(new)
         joined = new.joined()
         if joined.all():
             return
-        lacking = _history.starts_mid_episode(new.batch) & ~joined
+        lacking = starts_mid_episode(new.trajectories) & ~joined
         if new.earlier is None and lacking.any():
             depth = self.frame_stack - 1
             raise ValueError(
@@ -245,7 +249,7 @@ class Store:
             )
         plan[_links.USES_HISTORY] = lacking
 
-    def _unjoin_other_pasts(self, new: Incoming) -> None:
+    def _undo_contradicted_joins(self, new: Incoming) -> None:
         """Undo joins that `history` contradicts: two runs can meet in one id, step and state."""
         sources, joined = new.plan[_links.SOURCE], new.joined()
         in_batch = sources >= self.added
@@ -273,8 +277,8 @@ class Store:
             assign(self.steps, slots, columns.take(new.steps, slice(first_kept, None)))
 
     def _check_fits(self, step_bytes: int, observation_bytes: int, pool_size: int) -> None:
-        step_bytes += 8 * (FRAMES + self.frame_stack + 1) + _BYTES_TO_SPARE
+        step_bytes += 8 * (FRAMES + self.frame_stack + 1) + _OTHER_BYTES_PER_STEP
         _memory.check_fits(
             self.capacity,
-            self.capacity * step_bytes + pool_size * (observation_bytes + _BYTES_A_POOL_ROW),
+            self.capacity * step_bytes + pool_size * (observation_bytes + _BYTES_PER_POOL_ROW),
         )

@@ -1,16 +1,17 @@
 """The estimators. The package's docstring has the rules that they share."""
 
-from typing import Any
-
 import numpy as np
 
 from trajkit._util.arguments import check_count, check_fraction
 from trajkit.data import TrajectoryBatch
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
+from trajkit.returns._types import Array, Numbers, Tensor, Trajectories
 
 
-def discount_cumsum(x: Any, discount: Any, lengths: Any = None) -> Any:
+def discount_cumsum(
+    x: Array | Numbers, discount: Tensor | Numbers, lengths: Tensor | Numbers | None = None
+) -> Array:
     """`y[t] = x[t] + discount * y[t + 1]`, along the first axis.
 
     Args:
@@ -32,13 +33,13 @@ def discount_cumsum(x: Any, discount: Any, lengths: Any = None) -> Any:
 
 
 def discounted_returns(
-    batch: TrajectoryBatch,
-    discount: Any,
-    last_values: Any = None,
+    batch: TrajectoryBatch | Trajectories[Array],
+    discount: Tensor | Numbers,
+    last_values: Array | Numbers | None = None,
     *,
-    rewards: Any = None,
+    rewards: Array | Numbers | None = None,
     episodic: bool = True,
-) -> Any:
+) -> Array:
     """`[S]`: the discounted sum of the rewards from each step on.
 
     `G[t] = r[t] + discount * G[t + 1]`. After a TIMEOUT or a cut, G is `last_values` (`[N]`).
@@ -52,15 +53,15 @@ def discounted_returns(
 
 
 def gae(
-    batch: TrajectoryBatch,
-    values: Any,
-    last_values: Any,
-    discount: Any,
+    batch: TrajectoryBatch | Trajectories[Array],
+    values: Array | Numbers,
+    last_values: Array | Numbers,
+    discount: Tensor | Numbers,
     gae_lambda: float,
     *,
-    rewards: Any = None,
+    rewards: Array | Numbers | None = None,
     episodic: bool = True,
-) -> tuple[Any, Any]:
+) -> tuple[Array, Array]:
     """`(advantages, returns)`, each `[S]`, by generalized advantage estimation.
 
     From Schulman et al., "High-Dimensional Continuous Control Using Generalized Advantage
@@ -81,15 +82,15 @@ def gae(
 
 
 def n_step_returns(
-    batch: TrajectoryBatch,
-    values: Any,
-    last_values: Any,
-    discount: Any,
+    batch: TrajectoryBatch | Trajectories[Array],
+    values: Array | Numbers,
+    last_values: Array | Numbers,
+    discount: Tensor | Numbers,
     n_step: int,
     *,
-    rewards: Any = None,
+    rewards: Array | Numbers | None = None,
     episodic: bool = True,
-) -> Any:
+) -> Array:
     """`[S]`: the next `n_step` rewards, and then the value.
 
         G[t] = r[t] + ... + discount**(n - 1) * r[t + n - 1] + discount**n * V[t + n]
@@ -105,19 +106,19 @@ def n_step_returns(
 
 
 def vtrace(
-    batch: TrajectoryBatch,
-    values: Any,
-    last_values: Any,
-    discount: Any,
-    log_ratios: Any,
+    batch: TrajectoryBatch | Trajectories[Array],
+    values: Array | Numbers,
+    last_values: Array | Numbers,
+    discount: Tensor | Numbers,
+    log_ratios: Array | Numbers,
     *,
     trace_lambda: float = 1.0,
     max_rho: float = 1.0,
     max_c: float = 1.0,
     max_advantage_rho: float = 1.0,
-    rewards: Any = None,
+    rewards: Array | Numbers | None = None,
     episodic: bool = True,
-) -> tuple[Any, Any]:
+) -> tuple[Array, Array]:
     """`(advantages, returns)`, each `[S]`, corrected for steps that another policy took.
 
     From Espeholt et al., "IMPALA: Scalable Distributed Deep-RL with Importance Weighted
@@ -145,7 +146,7 @@ def vtrace(
     return runs.result(advantages, values), runs.result(returns, values)
 
 
-def _required(last_values: Any) -> Any:
+def _required(last_values: object) -> object:
     if last_values is None:
         raise ValueError(
             "last_values must be [N], the values of batch.last_observations, but got None. "

@@ -3,12 +3,13 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from trajkit._util.arguments import refuse_agents
 from trajkit.data._shared import TERMINAL, columns
 
 
-def as_floats(name: str, value: Any) -> np.ndarray:
+def as_floats(name: str, value: object) -> np.ndarray:
     """`value` as float32 or float64, which are what the scans are compiled for."""
     array = columns.as_array(value)
     if array.dtype.kind not in "biuf":
@@ -22,7 +23,7 @@ def as_columns(array: np.ndarray) -> np.ndarray:
     return columns.freeze(np.ascontiguousarray(array).reshape(len(array), array[:1].size))
 
 
-def check_discounts(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+def check_discounts(value: object, shape: tuple[int, ...]) -> np.ndarray:
     """A number from 0 to 1, or one for each element of `shape`, as flat float64."""
     array = as_floats("discount", value)
     if array.shape not in ((), shape) or not ((array >= 0) & (array <= 1)).all():
@@ -31,7 +32,7 @@ def check_discounts(value: Any, shape: tuple[int, ...]) -> np.ndarray:
     return np.full(shape, array, np.float64).reshape(-1)
 
 
-def edges_of(lengths: Any, n_rows: int) -> np.ndarray:
+def edges_of(lengths: object, n_rows: int) -> np.ndarray:
     """`[N + 1]`: where each trajectory starts, and `n_rows`. The scans trust these."""
     lengths = columns.as_array(lengths)
     if lengths.ndim == 1 and lengths.dtype.kind in "iu":
@@ -63,7 +64,7 @@ class Runs:
     """
 
     def __init__(
-        self, batch: Any, rewards: Any, last_values: Any, discount: Any, episodic: bool
+        self, batch: Any, rewards: object, last_values: object, discount: object, episodic: bool
     ) -> None:
         if not hasattr(batch, "lengths") or np.ndim(batch.step_types) != 1:
             refuse_agents(batch, "Give each agent's batch on its own.")
@@ -94,16 +95,18 @@ class Runs:
         discounts = check_discounts(discount, self.shape[1:])
         self.common = edges, self._laid_out(rewards), as_columns(tails), discounts
 
-    def per_step(self, name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    def per_step(
+        self, name: str, value: object, shape: tuple[int, ...] | None = None
+    ) -> np.ndarray:
         """A column of the rewards' shape, or of `shape`, ready for a scan."""
         self._given.append(value)
         return self._laid_out(_shaped(name, value, shape or self.shape, "step"))
 
-    def output(self, dtype: Any) -> np.ndarray:
-        """Room for a scan's result."""
+    def output(self, dtype: DTypeLike) -> np.ndarray:
+        """An empty array for a scan's result."""
         return np.empty(self.common[1].shape, dtype)
 
-    def result(self, output: np.ndarray, like: Any) -> Any:
+    def result(self, output: np.ndarray, like: object) -> Any:
         """A scan's result in the batch's order, as the kind of thing that the caller gave."""
         if self._order is not None:
             output[self._order] = output.copy()
@@ -114,7 +117,7 @@ class Runs:
         return as_columns(flat if self._order is None else flat[self._order])
 
 
-def _shaped(name: str, value: Any, shape: tuple[int, ...], unit: str) -> np.ndarray:
+def _shaped(name: str, value: object, shape: tuple[int, ...], unit: str) -> np.ndarray:
     array = as_floats(name, value)
     if array.shape != shape:
         hint = ". Remove its last axis with squeeze(-1)" if array.shape == (*shape, 1) else ""
@@ -132,9 +135,9 @@ def _along_lanes(
     lanes = columns.as_array(provenance["lane"])
     if "game_id" in infos and hasattr(infos.get("agent"), "shape"):
         # A team's agents play in one lane at the same time, so each gets a lane of its own here.
-        seats: dict[tuple[int, str], int] = {}
+        lane_of: dict[tuple[int, str], int] = {}
         pairs = zip(lanes.tolist(), map(repr, infos["agent"]))
-        lanes = np.array([seats.setdefault(pair, len(seats)) for pair in pairs])
+        lanes = np.array([lane_of.setdefault(pair, len(lane_of)) for pair in pairs])
     order = np.argsort(lanes, kind="stable")
     at_reset = columns.as_array(provenance["start_step"])[order] == 0
     runs_on = (np.diff(lanes[order]) == 0) & (endings[order[:-1]] >= TERMINAL) & at_reset[1:]

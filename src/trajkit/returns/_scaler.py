@@ -1,14 +1,16 @@
 """RewardScaler."""
 
-from typing import Any
-
 import numpy as np
 
 from trajkit._util.moments import Moments
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import TERMINAL, columns
+from trajkit.data._shared import TERMINAL, Columns, columns
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
+from trajkit.returns._types import Array, Numbers, Tensor
+
+_OpenEpisode = tuple[tuple[int, int], Columns, np.ndarray]
+"""For a lane in mid-episode: (episode id, next step), the next observation, and G."""
 
 
 class RewardScaler:
@@ -24,14 +26,15 @@ class RewardScaler:
         epsilon: Added to the variance, for returns that never vary.
     """
 
-    def __init__(self, discount: Any, *, clip: float | None = 10.0, epsilon: float = 1e-8) -> None:
-        inputs.check_discounts(discount, np.shape(discount)[:1])
+    def __init__(
+        self, discount: Tensor | Numbers, *, clip: float | None = 10.0, epsilon: float = 1e-8
+    ) -> None:
+        inputs.check_discounts(discount, columns.as_array(discount).shape[:1])
         if not (epsilon > 0 and (clip is None or clip > 0)):
             raise ValueError(f"clip and epsilon must be positive, but got {clip} and {epsilon}")
         self._discount, self._clip, self._epsilon = columns.snapshot(discount), clip, epsilon
         self._moments = Moments.empty(())
-        # For each lane in mid-episode: (episode id, next step), the next observation, and G.
-        self._open: dict[int, tuple[tuple[int, int], Any, np.ndarray]] = {}
+        self._open: dict[int, _OpenEpisode] = {}  # by lane
 
     @property
     def count(self) -> int:
@@ -43,7 +46,7 @@ class RewardScaler:
         """The spread, shaped like one reward. At first 1."""
         return np.sqrt(self._moments.variance)
 
-    def update(self, batch: TrajectoryBatch, *, rewards: Any = None) -> None:
+    def update(self, batch: TrajectoryBatch, *, rewards: Tensor | Numbers | None = None) -> None:
         """Add a batch to the statistics. `rewards` stands in for `batch.rewards`.
 
         The sum goes on from the previous fragment of the same episode, which `batch.provenance`
@@ -64,7 +67,7 @@ class RewardScaler:
             raise ValueError("rewards must be finite, and so must the squares of their sums")
         self._moments, self._open = moments, still_open
 
-    def scale(self, rewards: Any) -> Any:
+    def scale(self, rewards: Array | Numbers) -> Array:
         """`rewards / std`, clipped, as an array or a tensor like `rewards`. Any leading axes."""
         array = inputs.as_floats("rewards", rewards)
         own = self._moments.mean.shape
@@ -82,7 +85,7 @@ class RewardScaler:
 
     def _continue_episodes(
         self, batch: TrajectoryBatch, edges: np.ndarray, discounts: np.ndarray, sums: np.ndarray
-    ) -> dict[int, Any]:
+    ) -> dict[int, _OpenEpisode]:
         """Add to `sums` what earlier fragments left, and return what these leave."""
         still_open = dict(self._open)
         if batch.provenance is None:

@@ -1,16 +1,20 @@
 """Converting spaces between Gymnasium, gym and akro, keeping dtypes, bounds and key order."""
 
 from collections import OrderedDict
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trajkit.data._shared import kind_of
+from trajkit.data._shared import Space, kind_of
+
+if TYPE_CHECKING:
+    import gymnasium
 
 __all__ = ["to_akro", "to_gymnasium"]
 
 
-def to_akro(space: Any) -> Any:
+def to_akro(space: Space) -> Any:
     """An akro space equal to `space`, which may come from Gymnasium, gym or akro.
 
     The result is hashable, and its `flatten_n` and `unflatten_n` work on a batch's columns.
@@ -22,14 +26,14 @@ def to_akro(space: Any) -> Any:
     return _convert(space, _akro)
 
 
-def to_gymnasium(space: Any) -> Any:
+def to_gymnasium(space: Space) -> "gymnasium.Space[Any]":
     """A Gymnasium space equal to `space`, which may come from akro, gym or Gymnasium."""
     from gymnasium import spaces
 
     return _convert(space, spaces)
 
 
-def _convert(space: Any, library: Any) -> Any:
+def _convert(space: Any, library: ModuleType) -> Any:
     kind = kind_of(space)
     if kind == "dict":
         # From a plain dict, the keys would be sorted.

@@ -7,24 +7,36 @@ import contextlib
 import io
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
-from trajkit.data._shared import columns, flat_dim, kind_of, spaces_equal, stack_samples
+from trajkit.data._shared import (
+    Columns,
+    Space,
+    columns,
+    flat_dim,
+    kind_of,
+    spaces_equal,
+    stack_samples,
+)
 
 # gym, on import, prints that it is unmaintained. Users of trajkit do not use it.
 with contextlib.redirect_stderr(io.StringIO()):
     import akro
     import gym.spaces
 
+_Rows = np.ndarray | Sequence[ArrayLike]
+"""A column of a leaf space's samples, or a list of them."""
+
 
 class _Space:
     """Everything that follows from `flatten_n` and `unflatten_n`."""
 
-    flatten_n: Any
-    unflatten_n: Any
+    flatten_n: Callable[..., np.ndarray]
+    unflatten_n: Callable[[np.ndarray], Columns]
 
     @property
     def flat_dim(self) -> int:
@@ -33,10 +45,10 @@ class _Space:
             raise TypeError(f"{self} has a part with no flat form")
         return size
 
-    def flatten(self, x: Any) -> np.ndarray:
+    def flatten(self, x: object) -> np.ndarray:
         return self.flatten_n([x])[0]
 
-    def unflatten(self, x: Any) -> Any:
+    def unflatten(self, x: ArrayLike) -> Any:
         return columns.take(self.unflatten_n(np.asarray(x)[None]), 0)
 
     def __eq__(self, other: object) -> bool:
@@ -49,57 +61,59 @@ class _Space:
 class _WithoutAkroTwin(_Space):
     """akro.Space's remaining abstract methods."""
 
-    def concat(self, other: Any) -> Any:
+    def concat(self, other: Space) -> NoReturn:
         raise NotImplementedError(f"{type(self).__name__} spaces cannot be concatenated")
 
-    def to_tf_placeholder(self, name: str, batch_dims: int) -> Any:
+    def to_tf_placeholder(self, name: str, batch_dims: int) -> object:
         return akro.Box(0, 1, (self.flat_dim,)).to_tf_placeholder(name, batch_dims)
 
-    def to_theano_tensor(self, name: str, batch_dims: int) -> Any:
+    def to_theano_tensor(self, name: str, batch_dims: int) -> object:
         return akro.Box(0, 1, (self.flat_dim,)).to_theano_tensor(name, batch_dims)
 
 
 class Box(_Space, akro.Box):
-    def __init__(self, low: np.ndarray, high: np.ndarray, shape: Any, dtype: Any) -> None:
+    def __init__(
+        self, low: np.ndarray, high: np.ndarray, shape: Sequence[int], dtype: DTypeLike
+    ) -> None:
         # gym's constructor passes integer bounds through floats, which rounds the largest.
         super().__init__(0, 1, shape, dtype)
         self.low, self.high = low.astype(dtype), high.astype(dtype)
         self.bounded_below, self.bounded_above = -np.inf < self.low, self.high < np.inf
         self.low_repr, self.high_repr = _short(self.low), _short(self.high)
 
-    def flatten_n(self, xs: Any) -> np.ndarray:
+    def flatten_n(self, xs: _Rows) -> np.ndarray:
         return np.asarray(xs).reshape(len(xs), self.flat_dim)
 
-    def unflatten_n(self, xs: Any) -> np.ndarray:
+    def unflatten_n(self, xs: _Rows) -> np.ndarray:
         return np.asarray(xs).reshape(len(xs), *self.shape)
 
 
 class Discrete(_Space, akro.Discrete):
-    def flatten_n(self, xs: Any) -> np.ndarray:
+    def flatten_n(self, xs: _Rows) -> np.ndarray:
         return _one_hot(self, xs, np.array([self.n]), self.start)
 
-    def unflatten_n(self, xs: Any) -> np.ndarray:
-        return (np.argmax(xs, 1) + self.start).astype(self.dtype)
+    def unflatten_n(self, xs: _Rows) -> np.ndarray:
+        return (np.asarray(xs).argmax(1) + self.start).astype(self.dtype)
 
-    def weighted_sample(self, weights: Any) -> int:
+    def weighted_sample(self, weights: ArrayLike) -> int:
         return self.start + super().weighted_sample(weights)
 
 
 class MultiDiscrete(_WithoutAkroTwin, gym.spaces.MultiDiscrete, akro.Space):
-    def __init__(self, nvec: Any, dtype: Any, start: Any = None) -> None:
+    def __init__(self, nvec: ArrayLike, dtype: DTypeLike, start: ArrayLike | None = None) -> None:
         super().__init__(nvec, dtype)
         self.start = np.zeros_like(self.nvec) if start is None else np.array(start, dtype)
 
-    def sample(self, mask: Any = None) -> np.ndarray:
+    def sample(self, mask: tuple[object, ...] | None = None) -> np.ndarray:
         return super().sample(mask) + self.start
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: ArrayLike) -> bool:
         return np.shape(x) == self.shape and super().contains(np.asarray(x) - self.start)
 
-    def flatten_n(self, xs: Any) -> np.ndarray:
+    def flatten_n(self, xs: _Rows) -> np.ndarray:
         return _one_hot(self, xs, self.nvec.ravel(), self.start.ravel())
 
-    def unflatten_n(self, xs: Any) -> np.ndarray:
+    def unflatten_n(self, xs: _Rows) -> np.ndarray:
         parts = np.split(np.asarray(xs), np.cumsum(self.nvec, dtype=np.int64)[:-1], 1)
         values = np.stack([part.argmax(1) for part in parts], 1).reshape(len(xs), *self.shape)
         return (values + self.start).astype(self.dtype)
@@ -111,7 +125,7 @@ class MultiBinary(_WithoutAkroTwin, gym.spaces.MultiBinary, akro.Space):
 
 
 class Dict(_Space, akro.Dict):
-    def __init__(self, spaces: Mapping[Any, Any]) -> None:
+    def __init__(self, spaces: Mapping[Hashable, Space]) -> None:
         # akro's constructor would convert the children, and gym's refuses foreign ones.
         self.spaces = OrderedDict(spaces)
         gym.spaces.Space.__init__(self, None, None)
@@ -121,13 +135,13 @@ class Dict(_Space, akro.Dict):
         xs = xs if isinstance(xs, Mapping) else stack_samples(self, xs)
         return _flatten_parts(self, self.spaces.values(), [xs[key] for key in self.spaces])
 
-    def unflatten_n(self, xs: Any) -> dict[Any, Any]:
+    def unflatten_n(self, xs: _Rows) -> dict[Hashable, Columns]:
         """A dict of columns, each in its space's dtype."""
         return dict(zip(self.spaces, _unflatten_parts(list(self.spaces.values()), xs)))
 
 
 class Tuple(_Space, akro.Tuple):
-    def __init__(self, spaces: Iterable[Any]) -> None:
+    def __init__(self, spaces: Iterable[Space]) -> None:
         self.spaces = tuple(spaces)
         gym.spaces.Space.__init__(self, None, None)
 
@@ -137,18 +151,18 @@ class Tuple(_Space, akro.Tuple):
             self, self.spaces, xs if isinstance(xs, tuple) else stack_samples(self, xs)
         )
 
-    def unflatten_n(self, xs: Any) -> tuple[Any, ...]:
+    def unflatten_n(self, xs: _Rows) -> tuple[Columns, ...]:
         """A tuple of columns, each in its space's dtype."""
         return tuple(_unflatten_parts(self.spaces, xs))
 
 
-def _flatten_parts(whole: Any, spaces: Iterable[Any], parts: Iterable[Any]) -> np.ndarray:
+def _flatten_parts(whole: _Space, spaces: Iterable[Any], parts: Iterable[object]) -> np.ndarray:
     if flat_dim(whole) is None:
         raise TypeError(f"{whole} has a part with no flat form")
     return np.concatenate([space.flatten_n(part) for space, part in zip(spaces, parts)], 1)
 
 
-def _unflatten_parts(spaces: Any, flat: Any) -> list[Any]:
+def _unflatten_parts(spaces: Sequence[Any], flat: _Rows) -> list[Columns]:
     edges = np.cumsum([space.flat_dim for space in spaces])[:-1]
     parts = [
         space.unflatten_n(part) for space, part in zip(spaces, np.split(np.asarray(flat), edges, 1))
@@ -159,7 +173,9 @@ def _unflatten_parts(spaces: Any, flat: Any) -> list[Any]:
     ]
 
 
-def _one_hot(space: Any, xs: Any, counts: np.ndarray, start: Any) -> np.ndarray:
+def _one_hot(
+    space: Discrete | MultiDiscrete, xs: _Rows, counts: np.ndarray, start: np.ndarray | int
+) -> np.ndarray:
     counts = counts.astype(np.int64)
     xs = np.asarray(xs)
     if xs.size != len(xs) * math.prod(space.shape):

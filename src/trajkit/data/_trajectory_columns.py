@@ -1,0 +1,130 @@
+"""The fields of a TrajectoryBatch, and the columns that are derived from them."""
+
+from functools import cached_property
+
+import numpy as np
+
+from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns, ColumnsT, InfoColumns
+from trajkit.data._record import Record
+from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
+
+STEP_FIELDS = ("observations", "actions", "rewards", "env_infos", "agent_infos", "step_types")
+TRAJECTORY_FIELDS = (
+    "last_observations",
+    "lengths",
+    "episode_infos",
+    "last_agent_infos",
+    "history",
+    "provenance",
+)
+
+
+class TrajectoryColumns(Record):
+    """What can be read from a TrajectoryBatch, which is the only subclass.
+
+    The modules that implement the batch's methods depend on this class, and not on the batch.
+    """
+
+    _FIELDS = STEP_FIELDS + TRAJECTORY_FIELDS
+    observations: Columns
+    last_observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    env_infos: InfoColumns
+    agent_infos: InfoColumns
+    step_types: np.ndarray
+    lengths: np.ndarray
+    episode_infos: InfoColumns
+    last_agent_infos: InfoColumns
+    history: dict[str, Columns] | None
+    provenance: dict[str, np.ndarray] | None
+
+    @property
+    def n_steps(self) -> int:
+        """S, the number of steps. `len(batch)` is N, the number of trajectories."""
+        return len(self.rewards)
+
+    @cached_property
+    def terminals(self) -> np.ndarray:
+        """bool `[S]`: the TERMINAL rows."""
+        return columns.freeze(self.step_types == TERMINAL)
+
+    @cached_property
+    def timeouts(self) -> np.ndarray:
+        """bool `[S]`: the TIMEOUT rows."""
+        return columns.freeze(self.step_types == TIMEOUT)
+
+    @cached_property
+    def next_observations(self) -> Columns:
+        """`[S, ...]`: what followed each action."""
+
+        def shift(flat: np.ndarray, last: np.ndarray) -> np.ndarray:
+            shifted = np.empty(flat.shape, np.result_type(flat, last))
+            shifted[:-1] = flat[1:]
+            shifted[self._stops - 1] = last
+            return shifted
+
+        return columns.freeze(columns.map_leaves(shift, self.observations, self.last_observations))
+
+    @cached_property
+    def prev_actions(self) -> Columns:
+        """`[S, ...]`: the action before each step; zeros at an episode's start.
+
+        Raises ValueError if a trajectory starts in mid-episode and there is no `history`.
+        """
+        return columns.freeze(_previous(self, "action", self.actions))
+
+    @cached_property
+    def prev_rewards(self) -> np.ndarray:
+        """The reward before each step, as `prev_actions` is the action."""
+        return columns.freeze(_previous(self, "reward", self.rewards))
+
+    @cached_property
+    def _stops(self) -> np.ndarray:
+        """`[N]`: one past each trajectory's last row."""
+        return columns.freeze(np.cumsum(self.lengths, dtype=np.int64))
+
+    @cached_property
+    def _starts(self) -> np.ndarray:
+        """`[N]`: each trajectory's first row."""
+        return columns.freeze(np.concatenate([[0], self._stops[:-1]]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+
+def starts_mid_episode(batch: TrajectoryColumns) -> np.ndarray:
+    """bool `[N]`: the trajectories that are known not to start at a reset."""
+    first_types = batch.step_types[batch._starts]
+    mid_episode = first_types == MID
+    if batch.provenance is not None:
+        mid_episode |= batch.provenance["start_step"] > 0
+    elif batch.history and len(lone := np.flatnonzero(first_types > MID)):
+        # A lone ending may be a whole episode, but not if something came before it.
+        for _, before in columns.leaves(columns.take(batch.history, lone)):
+            blank = columns.zeros(before, 1)
+            mid_episode[lone] |= (before != blank).reshape(len(lone), -1).any(1)
+    return mid_episode
+
+
+def known_history(batch: TrajectoryColumns) -> dict[str, Columns]:
+    """The batch's history, with zeros for a missing action or reward where those are right."""
+    history = batch.history or {}
+    if ("action" in history and "reward" in history) or starts_mid_episode(batch).any():
+        return history
+    blank = columns.zeros({"action": batch.actions, "reward": batch.rewards}, len(batch))
+    return {**blank, **history}
+
+
+def _previous(batch: TrajectoryColumns, key: str, flat: ColumnsT) -> ColumnsT:
+    """The action or the reward (`key`) before each step, given the batch's column of them."""
+    history = known_history(batch)
+    if key not in history:
+        raise ValueError(
+            f"prev_{key}s is unknown: trajectory {starts_mid_episode(batch).argmax()} is a "
+            f"fragment that starts in mid-episode, and the batch has no history[{key!r}]. Give "
+            f"history=; replace({key}s=...) drops the old one."
+        )
+    shifted = columns.map_leaves(lambda leaf: np.roll(leaf, 1, 0), flat)
+    return columns.put(shifted, batch._starts, history[key])

@@ -6,11 +6,22 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn that a plugin's package was imp
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trajkit.data import EnvSpec, StepType, TimeStep, TimeStepBatch, TrajectoryBatch
 
 if TYPE_CHECKING:
+    from trajkit import envs as envs
+    from trajkit import evaluation as evaluation
+    from trajkit import io as io
+    from trajkit import performance as performance
+    from trajkit import policies as policies
+    from trajkit import replay as replay
+    from trajkit import returns as returns
+    from trajkit import sampler as sampler
+    from trajkit import spaces as spaces
+    from trajkit import testing as testing
+    from trajkit import torch as torch
     from trajkit.evaluation import evaluate
     from trajkit.io import load, save
     from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
@@ -54,12 +65,14 @@ _SUBMODULES = (
 )
 
 
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"trajkit.{_HOMES[name]}"), name)
-    if name in _SUBMODULES:
-        return importlib.import_module(f"trajkit.{name}")
-    raise AttributeError(f"module 'trajkit' has no attribute {name!r}")
+if not TYPE_CHECKING:  # a type checker would accept every misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"trajkit.{_HOMES[name]}"), name)
+        if name in _SUBMODULES:
+            return importlib.import_module(f"trajkit.{name}")
+        raise AttributeError(f"module 'trajkit' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -84,3 +84,16 @@ def test_columns_go_to_cuda():
     padded = to_torch(batch.to_padded(), "cuda")
     assert padded.env_infos["goal"].is_cuda
     assert_array_equal(padded.rewards[padded.valids].cpu().numpy(), batch.rewards)
+
+
+def test_an_extra_column_can_be_read_by_key():
+    batch = make_trajectory_batch([2, 1])
+    converted = to_torch(batch.to_padded(advantages=np.array([1.0, 2, 3])))
+    assert converted["advantages"].tolist() == [[1, 2], [3, 0]]
+    assert converted["advantages"] is converted.advantages
+    with pytest.raises(KeyError, match="advantagez"):
+        converted["advantagez"]
+    with pytest.raises(TypeError, match="Cannot index the tensors of a TrajectoryBatch"):
+        to_torch(batch)[0]
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(converted)

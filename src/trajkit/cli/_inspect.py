@@ -3,13 +3,13 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import columns, starts_mid_episode
+from trajkit.data._shared import Columns, columns, starts_mid_episode
 from trajkit.io import Dataset, load
 from trajkit.io._shared import OpenEpisodes, map_buffer_state, verify
 
@@ -73,7 +73,7 @@ class _Summary:
         self._returns: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
 
-    def add_columns(self, fields: dict[str, Any]) -> None:
+    def add_columns(self, fields: Mapping[str, Columns | None]) -> None:
         for field, tree in fields.items():
             for path, leaf in columns.leaves({} if tree is None else tree):
                 dtype = "text" if leaf.dtype.kind == "U" else leaf.dtype.name
@@ -190,7 +190,7 @@ def _size(nbytes: float) -> str:
     return f"{nbytes:.3g} TB"
 
 
-def _print(label: str, value: Any) -> None:
+def _print(label: str, value: object) -> None:
     """Text from a file must not move the cursor, nor fail in a terminal that lacks its script."""
     text = str(value)
     if len(text) > _LONGEST_VALUE:

@@ -11,7 +11,6 @@ import sysconfig
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec, TrajectoryBatch
@@ -20,7 +19,7 @@ from trajkit.evaluation._shared import play_in_blocks
 from trajkit.performance import log_performance
 from trajkit.performance._shared import check_discount
 from trajkit.policies import RandomPolicy
-from trajkit.policies._shared import is_policy
+from trajkit.policies._shared import Policy, is_policy
 from trajkit.sampler import RaySampler, WorkerError
 from trajkit.sampler._batches import join
 
@@ -108,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load_policy(reference: str, spec: EnvSpec) -> Any:
+def _load_policy(reference: str, spec: EnvSpec) -> Policy:
     module_name, _, name = reference.rpartition(":")
     if not module_name or not name:
         raise ValueError(f"--policy must have the form module:name, but got {reference!r}")
@@ -116,7 +115,7 @@ def _load_policy(reference: str, spec: EnvSpec) -> Any:
         sys.path.insert(0, str(Path(module_name).resolve().parent))
         module_name = Path(module_name).stem
     try:
-        policy = importlib.import_module(module_name)
+        policy: object = importlib.import_module(module_name)
         for part in name.split("."):
             policy = getattr(policy, part)
         if isinstance(policy, type):
@@ -160,5 +159,5 @@ def _check_writable(path: str) -> None:
 
 def _without_observations(batch: TrajectoryBatch) -> TrajectoryBatch:
     """Enough of a batch for its statistics. Many episodes of images would not fit in memory."""
-    emptied: dict[str, Any] = {"observations": {}, "last_observations": {}, "history": None}
+    emptied: dict[str, object] = {"observations": {}, "last_observations": {}, "history": None}
     return TrajectoryBatch._trusted(batch.env_spec, **{**batch._fields(), **emptied})

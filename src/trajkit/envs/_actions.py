@@ -1,17 +1,26 @@
 """Keeping actions within an env's bounds."""
 
 from collections import OrderedDict
-from typing import Any
+from typing import Any, overload
 
 import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
+from numpy.typing import ArrayLike
 
-from trajkit.data._shared import columns, kind_of, map_space
+from trajkit.data._shared import Space, columns, kind_of, map_space
 from trajkit.spaces import to_gymnasium
 
 
-def bound_actions(env: Any, *, rescale: bool = False) -> Any:
+@overload
+def bound_actions(env: str | gymnasium.Env, *, rescale: bool = False) -> gymnasium.Env: ...
+@overload
+def bound_actions(
+    env: gymnasium.vector.VectorEnv, *, rescale: bool = False
+) -> gymnasium.vector.VectorEnv: ...
+@overload
+def bound_actions(env: object, *, rescale: bool = False) -> Any: ...
+def bound_actions(env: object, *, rescale: bool = False) -> object:
     """Wrap `env` so that it only gets actions within its bounds.
 
     Batches still record each action as the policy gave it, so its log-probability stays right.
@@ -39,7 +48,7 @@ def bound_actions(env: Any, *, rescale: bool = False) -> Any:
 class _Bounds:
     """Maps actions, with any leading axes, from `self.space` to the env's `space`."""
 
-    def __init__(self, space: Any, rescale: bool) -> None:
+    def __init__(self, space: gymnasium.Space, rescale: bool) -> None:
         self._leaves = map_space(lambda leaf: leaf if _is_continuous(leaf) else None, space)
         self._rescale = rescale
         boxes = [leaf for _, leaf in columns.leaves(self._leaves) if leaf is not None]
@@ -49,10 +58,10 @@ class _Bounds:
             raise ValueError(f"rescale needs finite bounds, but the action space is {space}")
         self.space = _unit_space(to_gymnasium(space)) if rescale else space
 
-    def __call__(self, actions: Any) -> Any:
+    def __call__(self, actions: object) -> object:
         return columns.map_leaves(self._bound, self._leaves, actions)
 
-    def _bound(self, box: Any, action: Any) -> Any:
+    def _bound(self, box: gymnasium.spaces.Box | None, action: ArrayLike) -> ArrayLike:
         if box is None:
             return action
         action = np.asarray(action)
@@ -65,11 +74,11 @@ class _Bounds:
         return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)
 
 
-def _is_continuous(space: Any) -> bool:
+def _is_continuous(space: Space) -> bool:
     return kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
 
 
-def _unit_space(space: Any) -> Any:
+def _unit_space(space: Any) -> gymnasium.Space:
     if kind_of(space) == "dict":
         children = OrderedDict((key, _unit_space(child)) for key, child in space.spaces.items())
         return gymnasium.spaces.Dict(children)
@@ -87,7 +96,7 @@ class BoundActions(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArg
         self._bounds = _Bounds(env.action_space, rescale)
         self.action_space = self._bounds.space
 
-    def action(self, action: Any) -> Any:
+    def action(self, action: object) -> object:
         return self._bounds(action)
 
 
@@ -101,7 +110,7 @@ class BoundVectorActions(gymnasium.vector.VectorActionWrapper):
             self.single_action_space = self._bounds.space
             self.action_space = batch_space(self._bounds.space, env.num_envs)
 
-    def actions(self, actions: Any) -> Any:
+    def actions(self, actions: object) -> Any:
         return self._bounds(actions)
 
 
@@ -113,10 +122,10 @@ class _BoundDuckActions:
         self._bounds = _Bounds(env.action_space, rescale)
         self.action_space = self._bounds.space
 
-    def step(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self, action: object, *args: object, **kwargs: object) -> object:
         return self.env.step(self._bounds(action), *args, **kwargs)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         # Copying and pickling look up special methods, and do so before there is an `env`.
         if name == "env" or name.startswith("__"):
             raise AttributeError(name)

@@ -1,7 +1,7 @@
 """GridWorldEnv."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsInt
 
 import gymnasium
 
@@ -55,15 +55,15 @@ class GridWorldEnv(gymnasium.Env):
         self._steps = 0
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[int, dict[str, object]]:
         """Go back to the start."""
         super().reset(seed=seed)
         self._cell = self._cells.index("S")
         self._steps = 0
         return self._cell, {}
 
-    def step(self, action: Any) -> tuple[int, float, bool, bool, dict[str, Any]]:
+    def step(self, action: SupportsInt) -> tuple[int, float, bool, bool, dict[str, object]]:
         """Move one cell."""
         if action not in range(len(_MOVES)):
             raise ValueError(f"The action must be 0, 1, 2 or 3, but got {action!r}")

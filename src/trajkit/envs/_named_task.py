@@ -1,7 +1,7 @@
 """NamedTask."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -23,7 +23,7 @@ class NamedTask(gymnasium.Wrapper):
         self, env: gymnasium.Env, name: str, *, one_hot_of: Sequence[str] | None = None
     ) -> None:
         super().__init__(env)
-        self._labels: dict[str, Any] = {"task_name": name}
+        self._labels: dict[str, str | int] = {"task_name": name}
         self._one_hot: np.ndarray | None = None
         if one_hot_of is None:
             return
@@ -50,18 +50,18 @@ class NamedTask(gymnasium.Wrapper):
             )
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Reset the env, and label the result."""
         observation, info = self.env.reset(seed=seed, options=options)
         return self._extend(observation), {**info, **self._labels}
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         """Step the env, and label the result."""
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._extend(observation), reward, terminated, truncated, {**info, **self._labels}
 
-    def _extend(self, observation: Any) -> Any:
+    def _extend(self, observation: np.ndarray | dict[str, object]) -> object:
         if self._one_hot is None:
             return observation
         if isinstance(observation, dict):

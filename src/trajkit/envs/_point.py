@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit._util.arguments import check_count, check_limit
 
@@ -50,7 +51,7 @@ class PointEnv(gymnasium.Env):
         goals = self.np_random.uniform(-reach, reach, (check_count("num_tasks", num_tasks, 0), 2))
         return [{"goal": goal} for goal in goals]
 
-    def set_task(self, task: Mapping[str, Any]) -> None:
+    def set_task(self, task: Mapping[str, ArrayLike]) -> None:
         """Move the goal."""
         goal = np.array(task["goal"], np.float64)
         if goal.shape != (2,) or not (np.abs(goal) <= self._arena_size).all():
@@ -61,15 +62,15 @@ class PointEnv(gymnasium.Env):
         self._goal = goal
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Go back to the origin."""
         super().reset(seed=seed)
         self._point = np.zeros(2)
         self._steps = 0
         return self._observe()[0], {"goal": self._goal.copy()}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         """Move."""
         if np.shape(action) != (2,):
             raise ValueError(f"The action must have shape (2,), but got {action!r}")

@@ -11,13 +11,16 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from trajkit.io import _values as values
 
 PAGE = 4096
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 WORD = np.dtype("<u8")
 _CHUNK = 512 * PAGE
 _WORTH_THREADS = 4 * _CHUNK
@@ -73,7 +76,7 @@ def _read_and_sum(file: BinaryIO, position: int, pages: np.ndarray) -> list[np.n
     return first + second
 
 
-def _map(function: Callable[[Any], Any], items: Iterable[Any], nbytes: int) -> list[Any]:
+def _map(function: Callable[[Item], Result], items: Iterable[Item], nbytes: int) -> list[Result]:
     """On two threads, if the work is on enough bytes."""
     # At exit, where a checkpoint may well be saved, a pool takes no more work.
     if nbytes < _WORTH_THREADS or not threading.main_thread().is_alive():
@@ -141,7 +144,7 @@ class StoredArray:
         # A few rows should not keep whole pages alive.
         return array.copy() if len(pages) > 1.125 * array.nbytes else array
 
-    def map(self, mapping: Any) -> np.ndarray:
+    def map(self, mapping: mmap.mmap) -> np.ndarray:
         """A read-only view of a mapping of the whole file. Nothing is read or verified."""
         # Unlike np.ndarray(buffer=), this holds the buffer, so it cannot be closed under the view.
         flat = np.frombuffer(mapping, self.dtype, math.prod(self.shape), self.position)
@@ -201,7 +204,7 @@ class StoredObjects:
         self._bounds.verify(file)
         self._text.verify(file)
 
-    def _parse(self, text: bytes, bounds: list[int]) -> Iterator[Any]:
+    def _parse(self, text: bytes, bounds: list[int]) -> Iterator[object]:
         for start, stop in pairwise(bounds):
             if start >= stop:
                 raise ValueError(f"the objects of {self.name} overlap")

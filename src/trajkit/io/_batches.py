@@ -16,7 +16,7 @@ _NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance")  # small, and
 
 
 def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = True) -> NewRecord:
-    summary: dict[str, Any] = {"kind": "time_steps", "steps": len(batch.rewards)}
+    summary: dict[str, object] = {"kind": "time_steps", "steps": len(batch.rewards)}
     if isinstance(batch, TrajectoryBatch):
         summary.update(kind="batch", trajectories=len(batch))
     summary["max_episode_length"] = check_limit(batch.env_spec.max_episode_length)
@@ -46,7 +46,7 @@ def read_time_steps(file: BinaryIO, record: Record, mapped: bool) -> TimeStepBat
     return TimeStepBatch(read_spec(file, record), **_read_fields(file, fields, mapped))
 
 
-def _check_rows(tree: Any, rows: int) -> None:
+def _check_rows(tree: object, rows: int) -> None:
     """Anything but an array would be read whole, whichever rows were asked for."""
     for _, leaf in columns.leaves(tree):
         if not isinstance(leaf, StoredArray | StoredObjects):
@@ -55,7 +55,7 @@ def _check_rows(tree: Any, rows: int) -> None:
             raise ValueError(f"{leaf.name} has shape {leaf.shape}, not {rows} rows")
 
 
-def _read_fields(file: BinaryIO, fields: dict[str, Any], mapped: bool) -> dict[str, Any]:
+def _read_fields(file: BinaryIO, fields: dict[str, object], mapped: bool) -> dict[str, Any]:
     mapping = map_file(file) if mapped else None
     return {
         name: columns.freeze(

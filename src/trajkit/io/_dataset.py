@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,11 @@ from trajkit.io import _shuffle
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
 from trajkit.io._container import Preamble
 from trajkit.io._records import NewRecord, Record, stored_arrays
+
+if TYPE_CHECKING:
+    from trajkit.io._torch import Minibatches
+
+Index: TypeAlias = int | np.integer | slice | Sequence[int] | np.ndarray
 
 _REMEMBERED = 256  # parsed headers; the rest are read again when they are needed
 _SHUFFLE_BYTES = 256 << 20
@@ -133,7 +138,7 @@ class Dataset:
 
     def torch_minibatches(
         self, size: int, *, max_bytes: int = _SHUFFLE_BYTES, shard: tuple[int, int] = (0, 1)
-    ) -> Any:
+    ) -> Minibatches:
         """`minibatches` as a torch IterableDataset, for `DataLoader(..., batch_size=None)`.
 
         Workers share the steps out, and each uses up to `max_bytes`. Each epoch has a new order,
@@ -155,7 +160,7 @@ class Dataset:
     def __iter__(self) -> Iterator[TrajectoryBatch]:
         return (trajectory for batch in self.batches() for trajectory in batch)
 
-    def __getitem__(self, index: Any) -> TrajectoryBatch:
+    def __getitem__(self, index: Index) -> TrajectoryBatch:
         runs: list[tuple[int, range]] = []
         for trajectory in self._choose(index):
             append = bisect.bisect_right(self._starts, trajectory, key=lambda start: start[1]) - 1
@@ -170,13 +175,13 @@ class Dataset:
             ]
         return parts[0] if len(parts) == 1 else TrajectoryBatch.concatenate(*parts)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_stored": {}, "_starts": list(self._starts)}
 
     def __repr__(self) -> str:
         return f"Dataset({self._path!r}, {len(self)} trajectories, {self.n_steps} steps)"
 
-    def _choose(self, index: Any) -> Sequence[int]:
+    def _choose(self, index: Index) -> Sequence[int]:
         count = len(self)
         if isinstance(index, slice):
             chosen = np.arange(*index.indices(count))

@@ -1,7 +1,10 @@
 """save and load."""
 
+from __future__ import annotations
+
 import os
-from typing import Any, BinaryIO
+from types import UnionType
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trajkit._util.arguments import refuse_agents
 from trajkit._util.files import Path
@@ -12,14 +15,17 @@ from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_
 from trajkit.io._dataset import Dataset
 from trajkit.io._records import Record, read_tree, stored_arrays
 
-_HINTS: tuple[tuple[Any, str], ...] = (
+if TYPE_CHECKING:
+    from trajkit.replay import ReplayBuffer
+
+_HINTS: tuple[tuple[type | UnionType, str], ...] = (
     (str | os.PathLike, " The order is save(batch, path)."),
     (list | tuple, " Join batches with concatenate, or append them to a Dataset."),
     (Dataset, " A dataset is a file already: copy that."),
 )
 
 
-def save(batch: Any, path: Path) -> None:
+def save(batch: TrajectoryBatch | TimeStepBatch | ReplayBuffer, path: Path) -> None:
     """Write a TrajectoryBatch, a TimeStepBatch or a replay buffer to one file, all or nothing.
 
     Missing directories are made, and no suffix is added. Whatever goes wrong, a file that was at
@@ -40,10 +46,13 @@ def save(batch: Any, path: Path) -> None:
     container.replace_file(path, buffer_record(batch))
 
 
-def load(path: Path, mmap: bool = False) -> Any:
+def load(
+    path: Path, mmap: bool = False
+) -> TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset:
     """Read what `save` wrote. Nothing is unpickled or run. A dataset gives a read-only Dataset.
 
     A truncated, damaged, foreign or newer file raises FormatError, which says which it is.
+    The file decides the result's class, so typed code narrows it with `isinstance`.
 
     Args:
         path: The file.

@@ -1,10 +1,12 @@
 """Reading a local Minari dataset into a batch."""
 
+from __future__ import annotations
+
 import json
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,8 +16,13 @@ from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import read_infos
 from trajkit.spaces import to_akro
 
+if TYPE_CHECKING:
+    from minari import EpisodeData, MinariDataset
 
-def from_minari(dataset: Any, episodes: Iterable[int] | None = None) -> TrajectoryBatch:
+
+def from_minari(
+    dataset: str | MinariDataset, episodes: Iterable[int] | None = None
+) -> TrajectoryBatch:
     """Read episodes of a local Minari dataset into one batch.
 
     Args:
@@ -75,7 +82,7 @@ def _in_written_order(space: Any, written: dict[str, Any]) -> Any:
     )
 
 
-def _read_episode(env_spec: EnvSpec, episode: Any, *, is_ours: bool) -> TrajectoryBatch:
+def _read_episode(env_spec: EnvSpec, episode: EpisodeData, *, is_ours: bool) -> TrajectoryBatch:
     steps = len(episode.rewards)
     seen, actions = (
         columns.map_leaves(np.asarray, samples)

@@ -1,13 +1,13 @@
 """What writing and reading Minari's local datasets share. Nothing downloads or uploads."""
 
-from typing import Any
+from types import ModuleType
 
 from trajkit._util.extras import require
 
 OUR_METADATA = "trajkit"
 
 
-def import_minari() -> Any:
+def import_minari() -> ModuleType:
     minari = require("minari", "minari")
     require("h5py", "minari")
     require("PIL", "minari")  # Minari's HDF5 storage imports it, whether or not there are images
@@ -19,7 +19,7 @@ def import_minari() -> Any:
     return minari
 
 
-def namespace_of(minari: Any, dataset_id: Any) -> str | None:
+def namespace_of(minari: ModuleType, dataset_id: str) -> str | None:
     try:
         return minari.dataset.minari_dataset.parse_dataset_id(dataset_id)[0]
     except (ValueError, TypeError):

@@ -11,7 +11,16 @@ from urllib.parse import unquote
 import numpy as np
 
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import columns, concatenate_infos, is_mask, mask_key, tidy_infos
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    KeyPath,
+    columns,
+    concatenate_infos,
+    is_mask,
+    mask_key,
+    tidy_infos,
+)
 from trajkit.io._records import how_to_leave_out
 
 _AGENT_KEY = "agent_infos"
@@ -21,7 +30,7 @@ _SPECIAL = re.compile(r"[%/\0]|\A\.\Z|\A_(?=index_\d+\Z)")
 _EMPTY_KEY = "%"
 
 
-def write_infos(episode: TrajectoryBatch) -> dict[str, Any]:
+def write_infos(episode: TrajectoryBatch) -> dict[str, Columns]:
     """All the infos of a one-trajectory batch. Raises ValueError for what HDF5 cannot hold."""
     parts = {name: _without_none(getattr(episode, name)) for name in _FIELDS}
     for name, infos in parts.items():
@@ -38,16 +47,16 @@ def write_infos(episode: TrajectoryBatch) -> dict[str, Any]:
     return encoded
 
 
-def read_infos(infos: Any, steps: int, *, is_ours: bool) -> dict[str, dict[Any, Any]]:
+def read_infos(infos: object, steps: int, *, is_ours: bool) -> dict[str, InfoColumns]:
     """The four info fields of one episode. `is_ours` says that `write_infos` made `infos`."""
-    infos = _decode(infos or {}, is_ours)
-    agent = infos.pop(_AGENT_KEY, {}) if is_ours else {}
-    at_reset, at_steps = _split(infos, steps)
+    decoded = _decode(infos or {}, is_ours)
+    agent: InfoColumns = decoded.pop(_AGENT_KEY, {}) if is_ours else {}
+    at_reset, at_steps = _split(decoded, steps)
     parts = at_reset, at_steps, columns.take(agent, slice(-1)), columns.take(agent, slice(-1, None))
     return dict(zip(_FIELDS, map(tidy_infos, parts)))
 
 
-def _without_none(infos: dict[Any, Any]) -> dict[Any, Any]:
+def _without_none(infos: InfoColumns) -> InfoColumns:
     """Mark each None as absent, which may leave values that a plain array can hold."""
     marked = dict(infos)
     for key, column in infos.items():
@@ -63,7 +72,7 @@ def _without_none(infos: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-def _encode(tree: Any, path: tuple[Any, ...], beside: str | None = None) -> Any:
+def _encode(tree: Any, path: KeyPath, beside: str | None = None) -> Any:
     """`beside` names the field whose row has been joined to those of `tree`."""
     if isinstance(tree, tuple):
         return tuple(_encode(child, (*path, index), beside) for index, child in enumerate(tree))
@@ -85,18 +94,18 @@ def _encode(tree: Any, path: tuple[Any, ...], beside: str | None = None) -> Any:
     return tree.astype(object)
 
 
-def _escape(key: Any, path: tuple[Any, ...]) -> str:
+def _escape(key: object, path: KeyPath) -> str:
     if not isinstance(key, str):
         raise _refusal(path, "its key is not text")
     return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", str(key)) or _EMPTY_KEY
 
 
-def _refusal(path: tuple[Any, ...], reason: str) -> ValueError:
-    name = columns.path_name(path[0], path[1:])
+def _refusal(path: KeyPath, reason: str) -> ValueError:
+    name = columns.path_name(str(path[0]), path[1:])
     return ValueError(f"Minari cannot hold {name}: {reason}. {how_to_leave_out(path)}")
 
 
-def _decode(tree: Any, is_ours: bool) -> Any:
+def _decode(tree: object, is_ours: bool) -> Any:
     if not isinstance(tree, dict):
         array = np.asarray(tree)
         if array.dtype == object and all(isinstance(item, bytes | str) for item in array.flat):
@@ -118,7 +127,7 @@ def _unescape(key: str) -> str:
     return "" if key == _EMPTY_KEY else unquote(key)
 
 
-def _split(infos: dict[Any, Any], steps: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
+def _split(infos: InfoColumns, steps: int) -> tuple[InfoColumns, InfoColumns]:
     """The reset's infos and the steps'. Minari does not check rows, so any count may come."""
     at_reset, at_steps = {}, {}
     for key, value in infos.items():

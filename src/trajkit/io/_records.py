@@ -1,13 +1,15 @@
 """A record: a JSON header that describes nested dicts and tuples, then the arrays in them."""
 
+import mmap
 import struct
 import zlib
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from trajkit.data._shared import columns
+from trajkit.data._shared import KeyPath, columns
 from trajkit.io import _arrays as arrays
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects
@@ -27,7 +29,7 @@ class NewRecord:
         content: A dict of nested dicts and tuples of arrays and plain data.
     """
 
-    def __init__(self, summary: dict[str, Any], content: dict[str, Any]) -> None:
+    def __init__(self, summary: Mapping[str, object], content: Mapping[str, object]) -> None:
         self._arrays: list[np.ndarray] = []
         self._data_bytes = 0
         header = values.to_json({**summary, "content": self._encode(content, ())})
@@ -45,7 +47,7 @@ class NewRecord:
         for array in self._arrays:
             arrays.write_array(file, array)
 
-    def _encode(self, tree: Any, path: tuple[Any, ...]) -> Any:
+    def _encode(self, tree: object, path: KeyPath) -> object:
         try:
             if len(path) > MAX_TREE_DEPTH:
                 raise values.NotStorable(f"data nested more than {MAX_TREE_DEPTH} deep")
@@ -68,33 +70,34 @@ class NewRecord:
         except values.NotStorable as error:
             raise ValueError(cannot_store(path, error)) from None
 
-    def _place(self, array: np.ndarray) -> dict[str, Any]:
+    def _place(self, array: np.ndarray) -> dict[str, object]:
         place = {**values.describe_layout(array), "offset": self._data_bytes}
         self._arrays.append(array)
         self._data_bytes += arrays.extent(array.nbytes)
         return place
 
 
-def _encode_key(key: Any, path: tuple[Any, ...]) -> Any:
+def _encode_key(key: object, path: KeyPath) -> object:
     try:
         return values.encode(key)
     except values.NotStorable as error:
         raise ValueError(cannot_store((*path, key), f"{error} as its key")) from None
 
 
-def cannot_store(path: tuple[Any, ...], what: object) -> str:
+def cannot_store(path: KeyPath, what: object) -> str:
     """The message for a column that is not plain data."""
+    name = columns.path_name(str(path[0]), path[1:])
     return (
-        f"Cannot store {columns.path_name(path[0], path[1:])}: it has {what}, and only plain data "
+        f"Cannot store {name}: it has {what}, and only plain data "
         "is stored (numbers, text, bytes, None, arrays, and lists, tuples, sets and dicts of "
         f"them). {how_to_leave_out(path)}"
     )
 
 
-def how_to_leave_out(path: tuple[Any, ...]) -> str:
+def how_to_leave_out(path: KeyPath) -> str:
     """Advice for the column at `path`, which begins with its field."""
     field, *keys = path
-    if not field.endswith("_infos") or not keys:
+    if not str(field).endswith("_infos") or not keys:
         return "Convert it first."
     return (
         f"Convert it, or leave it out: batch.replace({field}={{key: column for key, "
@@ -140,7 +143,7 @@ class Record:
             raise ValueError("a record's arrays do not fill it")
         return content
 
-    def _decode(self, node: Any, path: tuple[Any, ...]) -> Any:
+    def _decode(self, node: object, path: KeyPath) -> object:
         if len(path) > MAX_TREE_DEPTH:
             raise ValueError(f"its content is nested deeper than the limit of {MAX_TREE_DEPTH}")
         if not isinstance(node, dict):
@@ -153,7 +156,7 @@ class Record:
             return tuple(self._decode(child, (*path, index)) for index, child in enumerate(body))
         if tag not in ("column", "object_column"):
             return values.decode(node)
-        name = columns.path_name(path[0], path[1:])
+        name = columns.path_name(str(path[0]), path[1:])
         if tag == "column":
             return self._locate(name, body)
         bounds, text = self._locate(name, body["bounds"]), self._locate(name, body["text"])
@@ -171,10 +174,12 @@ class Record:
         return stored
 
 
-def read_tree(file: BinaryIO, tree: Any, rows: range | None = None, mapping: Any = None) -> Any:
+def read_tree(
+    file: BinaryIO, tree: object, rows: range | None = None, mapping: mmap.mmap | None = None
+) -> Any:
     """Part of a record's content with its arrays read, or only their `rows`, or mapped."""
 
-    def read(leaf: Any) -> Any:
+    def read(leaf: object) -> object:
         if mapping is not None and isinstance(leaf, StoredArray):
             return leaf.map(mapping)
         return leaf.read(file, rows) if isinstance(leaf, StoredArray | StoredObjects) else leaf
@@ -182,7 +187,7 @@ def read_tree(file: BinaryIO, tree: Any, rows: range | None = None, mapping: Any
     return columns.map_leaves(read, tree)
 
 
-def stored_arrays(tree: Any) -> list[StoredArray | StoredObjects]:
+def stored_arrays(tree: object) -> list[StoredArray | StoredObjects]:
     """The arrays in part of a record's content."""
     return [
         leaf for _, leaf in columns.leaves(tree) if isinstance(leaf, StoredArray | StoredObjects)

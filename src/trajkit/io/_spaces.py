@@ -1,16 +1,20 @@
 """A spec's spaces as nested dicts of arrays and plain data, and back."""
 
 import math
+from collections.abc import Iterable
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec
-from trajkit.data._shared import MAX_DEPTH, kind_of
+from trajkit.data._shared import MAX_DEPTH, Space, kind_of
 from trajkit.io import _values as values
 from trajkit.spaces import to_akro, to_gymnasium
+
+if TYPE_CHECKING:
+    import gymnasium
 
 # These two bound what Gymnasium allocates for a Sequence or a Graph, which copies its parts.
 MAX_BINARY_VALUES = 1 << 24
@@ -20,7 +24,7 @@ _SIDES = ("observation_space", "action_space")
 _LIBRARIES = {"akro": to_akro, "gymnasium": to_gymnasium}
 
 
-def describe_spaces(env_spec: EnvSpec) -> dict[str, Any]:
+def describe_spaces(env_spec: EnvSpec) -> dict[str, dict[str, object]]:
     """Raises ValueError for a space that only its own code could rebuild."""
     described = {}
     for side in _SIDES:
@@ -61,11 +65,11 @@ def _binary_shape(node: dict[str, Any]) -> tuple[int, ...]:
     return values.parse_shape(node["n"] if isinstance(node["n"], list) else [node["n"]])
 
 
-def _is_gymnasium(space: Any) -> bool:
+def _is_gymnasium(space: object) -> bool:
     return any(kind.__module__.startswith("gymnasium.") for kind in type(space).__mro__)
 
 
-def _describe(space: Any, depth: int) -> dict[str, Any]:
+def _describe(space: Any, depth: int) -> dict[str, object]:
     if depth > MAX_DEPTH:
         raise values.NotStorable(f"spaces nested more than {MAX_DEPTH} deep")
     kind = kind_of(space)
@@ -106,11 +110,11 @@ def _describe(space: Any, depth: int) -> dict[str, Any]:
     raise values.NotStorable(f"a {type(space).__module__}.{type(space).__qualname__}")
 
 
-def _describe_all(spaces: Any, depth: int) -> tuple[dict[str, Any], ...]:
+def _describe_all(spaces: Iterable[Space], depth: int) -> tuple[dict[str, object], ...]:
     return tuple(_describe(space, depth) for space in spaces)
 
 
-def _outline(node: dict[str, Any], depth: int) -> Any:
+def _outline(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.Space":
     """An object with a space's attributes, which `to_akro` and `to_gymnasium` make real."""
     if depth > MAX_DEPTH:
         raise ValueError(f"its spaces are nested deeper than the limit of {MAX_DEPTH}")

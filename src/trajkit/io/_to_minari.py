@@ -1,10 +1,13 @@
 """Writing episodes as a local Minari dataset."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +28,11 @@ from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import write_infos
 from trajkit.spaces import to_akro, to_gymnasium
 
+if TYPE_CHECKING:
+    import gymnasium
+    from gymnasium.envs.registration import EnvSpec as GymnasiumSpec
+    from minari import MinariDataset
+
 _METADATA = (
     "algorithm_name",
     "author",
@@ -41,9 +49,9 @@ def to_minari(
     batches: TrajectoryBatch | Dataset | Iterable[TrajectoryBatch],
     dataset_id: str,
     *,
-    env: Any = None,
-    **metadata: Any,
-) -> Any:
+    env: str | GymnasiumSpec | gymnasium.Env | None = None,
+    **metadata: str | float | Iterable[str] | None,
+) -> MinariDataset:
     """Write a local Minari dataset, all or nothing, and return its MinariDataset.
 
     Fragments are joined into episodes by their provenance. One whose ending never comes is marked
@@ -59,7 +67,7 @@ def to_minari(
     """
     minari = import_minari()
     namespace = namespace_of(minari, dataset_id)
-    metadata = _check_metadata(metadata)
+    checked = _check_metadata(metadata)
     target = minari.storage.get_dataset_path(dataset_id)
     if target.exists():
         raise FileExistsError(
@@ -77,7 +85,7 @@ def to_minari(
             jpeg_encoding=False,
         )
         storage.update_metadata(
-            {**metadata, "dataset_id": dataset_id, "minari_version": minari.__version__}
+            {**checked, "dataset_id": dataset_id, "minari_version": minari.__version__}
         )
         storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
         limit = episodes.env_spec.max_episode_length
@@ -94,8 +102,8 @@ def to_minari(
     return minari.load_dataset(dataset_id)
 
 
-def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    checked: dict[str, Any] = {}
+def _check_metadata(metadata: dict[str, Any]) -> dict[str, object]:
+    checked: dict[str, object] = {}
     for key, value in metadata.items():
         if key not in _METADATA:
             raise TypeError(f"to_minari takes the metadata {', '.join(_METADATA)}, not {key!r}")
@@ -113,7 +121,7 @@ def _check_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def _gymnasium_spec(env: Any) -> Any:
+def _gymnasium_spec(env: object) -> object:
     import gymnasium
 
     spec = gymnasium.spec(env) if isinstance(env, str) else getattr(env, "spec", env)
@@ -122,7 +130,7 @@ def _gymnasium_spec(env: Any) -> Any:
     return spec
 
 
-def _minari_space(minari: Any, env_spec: EnvSpec, side: str) -> Any:
+def _minari_space(minari: ModuleType, env_spec: EnvSpec, side: str) -> gymnasium.Space:
     space = to_gymnasium(getattr(env_spec, side))
     try:
         minari.serialization.serialize_space(space)
@@ -152,7 +160,7 @@ class _Episodes:
         n_partial: The episodes so far that lack their start or their ending.
     """
 
-    def __init__(self, batches: Any) -> None:
+    def __init__(self, batches: object) -> None:
         if isinstance(batches, Dataset):
             batches = batches.batches()
         elif isinstance(batches, TrajectoryBatch | Mapping | str) or not isinstance(
@@ -167,7 +175,7 @@ class _Episodes:
         self.env_spec = first.env_spec
         self.n_partial = 0
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, object]]:
         for episode in self._episodes:
             spec = self.env_spec = common_spec([self.env_spec, episode.env_spec])
             truncations = np.zeros(episode.n_steps, bool)
@@ -185,7 +193,7 @@ class _Episodes:
             }
 
     @staticmethod
-    def _check(batch: Any) -> TrajectoryBatch:
+    def _check(batch: object) -> TrajectoryBatch:
         if not isinstance(batch, TrajectoryBatch):
             refuse_agents(batch, "Write each agent's batches to a dataset of their own.")
             raise TypeError(
@@ -195,9 +203,9 @@ class _Episodes:
         return batch
 
 
-def _unflattened(field: str, samples: Columns, space: Any) -> Columns:
+def _unflattened(field: str, samples: Columns, space: Any) -> object:
     """Samples in the space's own form. Minari knows no flat one."""
-    if isinstance(samples, dict):
+    if isinstance(samples, Mapping):
         return {key: _unflattened(field, samples[key], space.spaces[key]) for key in samples}
     if isinstance(samples, tuple):
         return tuple(_unflattened(field, *pair) for pair in zip(samples, space.spaces))

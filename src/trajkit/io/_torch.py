@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -12,16 +12,22 @@ from trajkit.data import TimeStepBatch
 
 if TYPE_CHECKING:
     import torch
-
-    from trajkit.io._dataset import Dataset
 else:
     torch = require("torch", "torch")
+
+
+class _Source(Protocol):
+    """The method of Dataset that is used here."""
+
+    def minibatches(
+        self, size: int, rng: np.random.Generator, /, *, max_bytes: int, shard: tuple[int, int]
+    ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]: ...
 
 
 class Minibatches(torch.utils.data.IterableDataset):
     """What `Dataset.torch_minibatches` returns."""
 
-    def __init__(self, dataset: Dataset, size: int, max_bytes: int, shard: tuple[int, int]) -> None:
+    def __init__(self, dataset: _Source, size: int, max_bytes: int, shard: tuple[int, int]) -> None:
         self._dataset, self._size, self._max_bytes, self._shard = dataset, size, max_bytes, shard
         self._epoch = 0
 

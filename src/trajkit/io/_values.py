@@ -28,7 +28,7 @@ class NotStorable(ValueError):
     """The format has no exact form for a value. The message is a noun phrase that describes it."""
 
 
-def to_json(encoded: Any) -> bytes:
+def to_json(encoded: object) -> bytes:
     # JSON's escapes would merge two lone surrogates into one character.
     text = json.dumps(encoded, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return text.encode("utf-8", "surrogatepass")
@@ -45,7 +45,7 @@ def from_json(data: bytes) -> Any:
     return json.loads(data.decode("utf-8", "surrogatepass"))
 
 
-def describe_layout(array: np.ndarray) -> dict[str, Any]:
+def describe_layout(array: np.ndarray) -> dict[str, object]:
     """The dtype and shape of an array whose bytes are its values."""
     if isinstance(array, np.ma.MaskedArray):
         raise NotStorable("a masked array")
@@ -60,25 +60,25 @@ def describe_shape(array: np.ndarray) -> list[int]:
     return list(array.shape)
 
 
-def parse_dtype(text: Any) -> np.dtype:
+def parse_dtype(text: object) -> np.dtype:
     if not isinstance(text, str) or not _DTYPE.fullmatch(text):
         raise ValueError(f"{text!r:.40} is not a dtype of the format")
     return np.dtype(text)
 
 
-def parse_shape(sizes: Any) -> tuple[int, ...]:
+def parse_shape(sizes: object) -> tuple[int, ...]:
     if not isinstance(sizes, list) or len(sizes) > MAX_AXES:
         raise ValueError(f"a shape must be a list of at most {MAX_AXES} sizes")
     return tuple(map(parse_size, sizes))
 
 
-def parse_size(size: Any) -> int:
+def parse_size(size: object) -> int:
     if type(size) is not int or not 0 <= size < 2**63:
         raise ValueError(f"{size!r:.40} is not a size")
     return size
 
 
-def check_text(data: Any, dtype: np.dtype) -> None:
+def check_text(data: bytearray | np.ndarray, dtype: np.dtype) -> None:
     """Refuse a text array's bytes if a code is past Unicode's last: numpy would make a bad str."""
     if dtype.kind == "U":
         codes = np.frombuffer(data, dtype.str[0] + "u4")
@@ -86,7 +86,7 @@ def check_text(data: Any, dtype: np.dtype) -> None:
             raise ValueError("a text array holds a code that is not a character")
 
 
-def encode(value: Any, depth: int = 0) -> Any:
+def encode(value: Any, depth: int = 0) -> object:
     """`value` in terms that JSON has. Types must be exact: a subclass would not come back."""
     kind = type(value)
     if depth > MAX_DEPTH:
@@ -120,7 +120,7 @@ def encode(value: Any, depth: int = 0) -> Any:
     raise NotStorable(f"an object of type {kind.__qualname__}")
 
 
-def decode(node: Any, depth: int = 0) -> Any:
+def decode(node: object, depth: int = 0) -> Any:
     """The inverse of `encode`."""
     if depth > MAX_DEPTH:
         raise ValueError(f"a value is nested deeper than the limit of {MAX_DEPTH}")

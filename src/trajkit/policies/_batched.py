@@ -6,19 +6,21 @@ The stepping loop and the policy wrappers call `batched(policy)` and need no oth
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trajkit._util.copying import deep_copy
-from trajkit.data._shared import Columns, columns, infos
-from trajkit.policies._protocol import is_policy
+from trajkit.data._shared import Columns, Info, InfoColumns, columns, infos
+from trajkit.policies._protocol import Policy, is_policy
+
+T = TypeVar("T")
 
 _SPACE_METHODS = ("sample", "contains", "seed")
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
 
 
-def batched(policy: Any) -> "BatchedPolicy":
+def batched(policy: Policy) -> "BatchedPolicy":
     """`policy`, which is not copied, with `get_actions` and every optional method."""
     if not is_policy(policy):
         raise TypeError(
@@ -35,7 +37,7 @@ def batched(policy: Any) -> "BatchedPolicy":
     return BatchedPolicy(policy)
 
 
-def copy_policy(policy: Any) -> Any:
+def copy_policy(policy: T) -> T:
     """A deep copy, or an error that names the policy."""
     try:
         return deep_copy(policy)
@@ -62,14 +64,16 @@ class BatchedPolicy:
     Actions and infos come back as arrays that share no memory with the policy.
     """
 
-    def __init__(self, policy: Any) -> None:
+    policy: Any  # which methods it has is found out at run time
+
+    def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._is_function = not hasattr(policy, "get_actions")
         # A subclass, or a proxy, may have the flag and a get_actions of its own without `live`.
         self.uses_live = (
             not self._is_function
             and getattr(policy, "_takes_live", False)
-            and "live" in inspect.signature(policy.get_actions).parameters
+            and "live" in inspect.signature(self.policy.get_actions).parameters
         )
 
     def has(self, method: str) -> bool:
@@ -82,7 +86,7 @@ class BatchedPolicy:
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
         if self._is_function:
             try:
@@ -121,7 +125,7 @@ class BatchedPolicy:
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         self._call("observe", actions, rewards)
 
-    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         return infos.snapshot_columns(self._call("final_info", observations, mask) or {})
 
     def get_state(self) -> Columns | None:
@@ -148,11 +152,11 @@ class BatchedPolicy:
     def set_total_steps(self, steps: int) -> None:
         self._call("set_total_steps", steps)
 
-    def get_param_values(self) -> Any:
+    def get_param_values(self) -> object:
         """None if the policy has no parameters."""
         return self._call("get_param_values")
 
-    def set_param_values(self, values: Any) -> None:
+    def set_param_values(self, values: object) -> None:
         if not self.has("set_param_values"):
             raise TypeError(
                 f"Got parameters (a {type(values).__name__}), but the policy "
@@ -160,7 +164,7 @@ class BatchedPolicy:
             )
         self.policy.set_param_values(values)
 
-    def _call(self, method: str, *args: Any) -> Any:
+    def _call(self, method: str, *args: object) -> Any:
         function = getattr(self.policy, method, None)
         return None if function is None else function(*args)
 
@@ -194,7 +198,7 @@ class PolicyGroup(BatchedPolicy):
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         actions, info = zip(
             *[
                 member.get_actions(
@@ -217,14 +221,14 @@ class PolicyGroup(BatchedPolicy):
         for member, lanes in self._shares():
             member.observe(columns.take(actions, lanes), rewards[lanes])
 
-    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         parts = [
             member.final_info(columns.take(observations, lanes), mask[lanes])
             if mask[lanes].any()
             else None
             for member, lanes in self._shares()
         ]
-        # Rows outside the mask are never read; a stand-in keeps them from adding masks.
+        # Rows outside the mask are never read; a placeholder keeps them from adding masks.
         stand_in = next((part for part in parts if part is not None), {})
         filled = [stand_in if part is None else part for part in parts]
         return infos.concatenate_infos(filled, [self._width] * len(filled))
@@ -250,7 +254,7 @@ class PolicyGroup(BatchedPolicy):
         for member in self.members:
             member.set_total_steps(steps)
 
-    def set_param_values(self, values: Any) -> None:
+    def set_param_values(self, values: object) -> None:
         for member in self.members:
             member.set_param_values(values)
 
@@ -258,7 +262,7 @@ class PolicyGroup(BatchedPolicy):
 class _PerLane(PolicyGroup):
     """A policy with only `get_action`: itself in lane 0, and a copy in each further lane."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Policy) -> None:
         super().__init__([BatchedPolicy(policy)], 1)
         self._seed = 0
 
@@ -272,10 +276,10 @@ class _PerLane(PolicyGroup):
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         n_lanes = columns.n_rows(observations)
         self._fit(n_lanes)
-        rows: list[Any] = [None] * n_lanes
+        rows: list[tuple[Columns, Info] | None] = [None] * n_lanes
         asked = range(n_lanes) if live is None else np.flatnonzero(live).tolist()
         if not asked:  # every lane is in its reset tick, and any valid actions will do
             return self._spare
@@ -285,7 +289,7 @@ class _PerLane(PolicyGroup):
             rows[lane] = columns.snapshot(action), infos.snapshot_info(info) if info else {}
         actions, info_rows = zip(*[row or rows[asked[0]] for row in rows])
         stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
-        self._spare: tuple[Columns, dict[Any, Any]] = stacked, infos.stack_infos(info_rows)
+        self._spare: tuple[Columns, InfoColumns] = stacked, infos.stack_infos(info_rows)
         return self._spare
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
@@ -303,11 +307,11 @@ class _PerLane(PolicyGroup):
         super().seed(seed)
 
 
-def _is_no_info(value: Any) -> bool:
+def _is_no_info(value: object) -> bool:
     return value is None or (isinstance(value, dict) and not value)
 
 
-def _pair(result: Any, method: str) -> tuple[Any, Any]:
+def _pair(result: object, method: str) -> tuple[object, Info | None]:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(
             f"{method} must return a pair of action and info dict, but returned a "
@@ -320,7 +324,7 @@ def _pair(result: Any, method: str) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-def _snapshot_actions(actions: Any) -> Columns:
+def _snapshot_actions(actions: object) -> Columns:
     if type(actions) is np.ndarray and not actions.dtype.hasobject:
         return actions.copy()
     if isinstance(actions, list) and actions and isinstance(actions[0], dict | tuple):

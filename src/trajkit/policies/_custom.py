@@ -15,10 +15,10 @@ class PolicyWrapper(Wrapper):
     wrapped one. If you change the observations, do so in `final_info` too.
 
     Args:
-        policy: Any policy. It is not copied.
+        policy: The policy to wrap. It is not copied.
     """
 
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
         # So that a replacement never takes over the state of another kind of wrapper.
         cls._STATE = f"{cls.__name__}.state"
@@ -36,9 +36,10 @@ class PolicyWrapper(Wrapper):
     def state(self, state: Columns | None) -> None:
         self._state = state
 
+    # The types are left open, so that a subclass can name those of its own spaces.
     def get_actions(
-        self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+        self, observations: Any, live: np.ndarray | None = None
+    ) -> tuple[Any, dict[Any, Any]]:
         """The wrapped policy's `[lanes, ...]` actions and infos, which are yours to change.
 
         Args:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, columns, kind_of
+from trajkit.data._shared import Columns, InfoColumns, columns, kind_of
 from trajkit.policies._batched import child_seeds
+from trajkit.policies._protocol import Policy
 from trajkit.policies._simple import RandomPolicy
-from trajkit.policies._wrapper import Wrapper, check_lanes, space_of
+from trajkit.policies._wrapper import SpaceSource, Wrapper, check_lanes, space_of
 
-Level = float | np.ndarray | Callable[[int], Any]
+Level = float | np.ndarray | Callable[[int], float | np.ndarray]
 """A constant, or a function of the total number of env steps."""
 
 
@@ -39,7 +40,9 @@ class LinearSchedule:
 class _Exploration(Wrapper):
     """Changes the wrapped policy's actions, by an amount that follows a schedule."""
 
-    def __init__(self, policy: Any, env_spec: Any, schedule: Level, seed: int | None) -> None:
+    def __init__(
+        self, policy: Policy, env_spec: SpaceSource, schedule: Level, seed: int | None
+    ) -> None:
         super().__init__(policy)
         self._space = space_of(env_spec, "action_space")
         self._schedule = schedule
@@ -48,7 +51,7 @@ class _Exploration(Wrapper):
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         """The changed actions, and the wrapped policy's infos with `proposed_action`."""
         proposed, infos = self._inner.get_actions(observations, live)
         added = {"proposed_action": proposed}
@@ -73,7 +76,7 @@ class _Exploration(Wrapper):
         schedule = self._schedule
         self._level = self._checked(schedule(steps) if callable(schedule) else schedule)
 
-    def _checked(self, level: Any) -> Any:
+    def _checked(self, level: float | np.ndarray) -> Any:
         raise NotImplementedError
 
     def _explore(self, proposed: Columns, observations: Columns) -> Columns:
@@ -86,7 +89,7 @@ class EpsilonGreedy(_Exploration):
     `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
 
     Args:
-        policy: Any policy.
+        policy: The policy to wrap.
         env_spec: An EnvSpec, an env, or an action space of any kind.
         epsilon: A probability, or a function of the total env steps such as `LinearSchedule`.
         mask_key: For Discrete actions, the entry of a Dict observation that is nonzero for the
@@ -96,8 +99,8 @@ class EpsilonGreedy(_Exploration):
 
     def __init__(
         self,
-        policy: Any,
-        env_spec: Any,
+        policy: Policy,
+        env_spec: SpaceSource,
         epsilon: float | Callable[[int], float] = 0.1,
         *,
         mask_key: str | None = None,
@@ -117,12 +120,12 @@ class EpsilonGreedy(_Exploration):
         super()._seed_own(seed)
         self._random = RandomPolicy(self._space, int(self._rng.integers(2**63)))
 
-    def _checked(self, level: Any) -> float:
+    def _checked(self, level: float | np.ndarray) -> float:
         if np.ndim(level) or not 0 <= level <= 1:
             raise ValueError(f"epsilon must be a number from 0 to 1, but got {level!r}")
         return float(level)
 
-    def _explore(self, proposed: Columns, observations: Columns) -> Columns:
+    def _explore(self, proposed: Columns, observations: Any) -> Columns:
         chosen = np.flatnonzero(self._rng.random(columns.n_rows(proposed)) < self._level)
         actions = columns.snapshot(proposed)
         if not len(chosen):
@@ -145,7 +148,7 @@ class _AdditiveNoise(_Exploration):
         """The scale now. A sampler moves its copies along the schedule, not the original."""
         return self._level
 
-    def _checked(self, level: Any) -> float | np.ndarray:
+    def _checked(self, level: float | np.ndarray) -> float | np.ndarray:
         space = self._space
         if kind_of(space) != "box" or np.dtype(space.dtype).kind != "f":
             raise ValueError(
@@ -162,7 +165,7 @@ class _AdditiveNoise(_Exploration):
 
     def _explore(self, proposed: Columns, observations: Columns) -> np.ndarray:
         space = self._space
-        _check_shape(proposed, space.shape)
+        proposed = _check_shape(proposed, space.shape)
         noisy = proposed + self._noise(self._level * self._rng.standard_normal(proposed.shape))
         return np.minimum(np.maximum(noisy, space.low), space.high).astype(space.dtype)
 
@@ -176,7 +179,7 @@ class GaussianNoise(_AdditiveNoise):
     `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
 
     Args:
-        policy: Any policy.
+        policy: The policy to wrap.
         env_spec: An EnvSpec, an env, or an action space.
         sigma: The standard deviation, in the actions' units: a number, an array with an action's
             shape, or a function of the total env steps such as `LinearSchedule`.
@@ -184,7 +187,7 @@ class GaussianNoise(_AdditiveNoise):
     """
 
     def __init__(
-        self, policy: Any, env_spec: Any, sigma: Level = 0.1, *, seed: int | None = None
+        self, policy: Policy, env_spec: SpaceSource, sigma: Level = 0.1, *, seed: int | None = None
     ) -> None:
         super().__init__(policy, env_spec, sigma, seed)
 
@@ -197,7 +200,7 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
     `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
 
     Args:
-        policy: Any policy.
+        policy: The policy to wrap.
         env_spec: An EnvSpec, an env, or an action space.
         sigma: In the actions' units: a number, an array with an action's shape, or a function of
             the total env steps such as `LinearSchedule`.
@@ -207,11 +210,12 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
     """
 
     _STATE = "ornstein_uhlenbeck"
+    _state: np.ndarray | None
 
     def __init__(
         self,
-        policy: Any,
-        env_spec: Any,
+        policy: Policy,
+        env_spec: SpaceSource,
         sigma: Level = 0.2,
         *,
         theta: float = 0.15,
@@ -235,9 +239,10 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
         return noise
 
 
-def _check_shape(actions: Any, shape: tuple[int, ...]) -> None:
+def _check_shape(actions: Columns, shape: tuple[int, ...]) -> np.ndarray:
     if not isinstance(actions, np.ndarray) or actions.shape[1:] != shape:
         raise ValueError(
             f"The wrapped policy must give actions of the action space's shape, {list(shape)}, "
             f"but gave {columns.describe(actions)}"
         )
+    return actions

@@ -1,13 +1,12 @@
 """FrameStack."""
 
-from typing import Any
-
 import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import Columns, columns
+from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.data._shared import history as _history
+from trajkit.policies._protocol import Policy
 from trajkit.policies._wrapper import Wrapper, check_lanes
 
 
@@ -21,7 +20,7 @@ class FrameStack(Wrapper):
 
     _STATE = "stacked_frames"
 
-    def __init__(self, policy: Any, n_frames: int) -> None:
+    def __init__(self, policy: Policy, n_frames: int) -> None:
         super().__init__(policy)
         self._n_frames = check_count("n_frames", n_frames)
 
@@ -32,7 +31,7 @@ class FrameStack(Wrapper):
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         """The wrapped policy's actions and infos for the stacks that end in `observations`."""
         stacks = self._ending_in(observations)
         if self._n_frames > 1:
@@ -40,7 +39,7 @@ class FrameStack(Wrapper):
             self._state = columns.map_leaves(lambda stack: stack[:, 1:].copy(), stacks)
         return self._inner.get_actions(stacks, live)
 
-    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's values at an ending or a cut. No state advances."""
         if not self._inner.has("final_info"):
             return {}

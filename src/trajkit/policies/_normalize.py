@@ -1,13 +1,16 @@
 """NormalizeObservations."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trajkit._util.moments import Moments
-from trajkit.data._shared import Columns, columns, kind_of, map_space
-from trajkit.policies._wrapper import Wrapper, space_of
+from trajkit.data._shared import Columns, InfoColumns, KeyPath, Space, columns, kind_of, map_space
+from trajkit.policies._protocol import Policy
+from trajkit.policies._wrapper import SpaceSource, Wrapper, space_of
+
+T = TypeVar("T")
 
 
 class NormalizeObservations(Wrapper):
@@ -17,7 +20,7 @@ class NormalizeObservations(Wrapper):
     workers in `get_param_values()`, so all use the same ones and no step is counted twice.
 
     Args:
-        policy: Any policy.
+        policy: The policy to wrap.
         env_spec: An EnvSpec, an env, or an observation space.
         clip: Normalised values are kept within plus and minus this. None for no limit.
         keys: The top-level entries of a Dict or Tuple observation whose Boxes to normalise. By
@@ -27,11 +30,11 @@ class NormalizeObservations(Wrapper):
 
     def __init__(
         self,
-        policy: Any,
-        env_spec: Any,
+        policy: Policy,
+        env_spec: SpaceSource,
         *,
         clip: float | None = 10.0,
-        keys: Collection[Any] | None = None,
+        keys: Collection[Hashable] | None = None,
         epsilon: float = 1e-8,
     ) -> None:
         super().__init__(policy)
@@ -56,7 +59,7 @@ class NormalizeObservations(Wrapper):
             if keys is not None:
                 wanted = f"a Box under each of the top-level keys {list(keys)}"
             raise ValueError(f"Expected {wanted} to normalise, but the space is {space}")
-        self._adopt({key: Moments.empty(leaf.shape) for key, (_, leaf) in chosen.items()})
+        self._set_moments({key: Moments.empty(leaf.shape) for key, (_, leaf) in chosen.items()})
 
     @property
     def count(self) -> int:
@@ -73,7 +76,7 @@ class NormalizeObservations(Wrapper):
         """The population standard deviation, as `mean` is the mean. At first 1."""
         return self._nested({key: moments.variance**0.5 for key, moments in self._moments.items()})
 
-    def update(self, batch: Any) -> None:
+    def update(self, batch: object) -> None:
         """Add a batch's `observations`, or `[S, ...]` observations, to the statistics.
 
         Raises ValueError, and changes nothing, if one is not finite.
@@ -89,9 +92,9 @@ class NormalizeObservations(Wrapper):
                     f"{self._names[key]} must be finite to be normalised. batch.check() says where "
                     "it is not."
                 )
-        self._adopt(updated)
+        self._set_moments(updated)
 
-    def normalize(self, observations: Columns) -> Columns:
+    def normalize(self, observations: T) -> T:
         """What the policy is shown, for the learner. Any leading axes; integers become float32.
 
         Arrays give arrays. Tensors give tensors, on their device and with their gradients.
@@ -106,11 +109,11 @@ class NormalizeObservations(Wrapper):
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         """The wrapped policy's actions and infos for the normalised observations."""
         return self._inner.get_actions(self.normalize(observations), live)
 
-    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's values at an ending or a cut. No state advances."""
         if not self._inner.has("final_info"):
             return {}
@@ -124,7 +127,7 @@ class NormalizeObservations(Wrapper):
         }
         return {"normalizer": statistics, "policy": super().get_param_values()}
 
-    def set_param_values(self, values: Any) -> None:
+    def set_param_values(self, values: object) -> None:
         """Take what `get_param_values` gave. Per-lane state stays."""
         if not isinstance(values, dict) or values.keys() != {"normalizer", "policy"}:
             raise ValueError(
@@ -141,13 +144,13 @@ class NormalizeObservations(Wrapper):
             mean, variance = (np.array(entry[name], np.float64) for name in ("mean", "variance"))
             moments[key] = Moments(int(entry["count"]), mean, variance)
         super().set_param_values(values["policy"])
-        self._adopt(moments)
+        self._set_moments(moments)
 
-    def _adopt(self, moments: dict[int, Moments]) -> None:
+    def _set_moments(self, moments: dict[int, Moments]) -> None:
         self._moments = moments
         self._scales = {key: np.sqrt(own.variance + self._epsilon) for key, own in moments.items()}
 
-    def _arrays(self, observations: Columns) -> list[Any]:
+    def _arrays(self, observations: object) -> list[object]:
         """The leaves of `observations`, in the space's order."""
         self._check_structure(self._layout, observations)
         ordered = columns.map_leaves(lambda _, leaf: leaf, self._layout, observations)
@@ -156,8 +159,8 @@ class NormalizeObservations(Wrapper):
     def _nested(self, values: dict[int, np.ndarray]) -> Columns:
         return columns.map_leaves(values.get, self._layout)
 
-    def _check_structure(self, layout: Columns, given: Any, path: tuple[Any, ...] = ()) -> None:
-        parts: Collection[Any]
+    def _check_structure(self, layout: Any, given: Any, path: KeyPath = ()) -> None:
+        parts: Collection[Hashable]
         if isinstance(layout, dict):
             parts = layout.keys()
             fits = isinstance(given, dict | Mapping) and given.keys() >= layout.keys()
@@ -176,7 +179,7 @@ class NormalizeObservations(Wrapper):
             if type(layout[part]) is not int:
                 self._check_structure(layout[part], given[part], (*path, part))
 
-    def _checked(self, key: int, values: Any) -> Any:
+    def _checked(self, key: int, values: np.ndarray) -> np.ndarray:
         shape = self._scales[key].shape
         if values.shape[max(0, values.ndim - len(shape)) :] != shape:
             raise ValueError(
@@ -185,7 +188,7 @@ class NormalizeObservations(Wrapper):
             )
         return values
 
-    def _normalize_array(self, key: int, values: Any) -> Any:
+    def _normalize_array(self, key: int, values: Any) -> object:
         if key not in self._moments:
             return values
         if hasattr(values, "detach"):
@@ -196,7 +199,7 @@ class NormalizeObservations(Wrapper):
             scaled = np.minimum(np.maximum(scaled, -self._clip), self._clip)
         return scaled.astype(values.dtype if values.dtype.kind == "f" else np.float32, copy=False)
 
-    def _normalize_tensor(self, key: int, values: Any) -> Any:
+    def _normalize_tensor(self, key: int, values: Any) -> object:
         # In float64, as for arrays, so that the learner sees the bits that the workers saw.
         wide = values.float() if values.is_mps else values.double()  # Apple's GPUs have none
         mean, scale = map(wide.new_tensor, (self._moments[key].mean, self._scales[key]))
@@ -206,7 +209,7 @@ class NormalizeObservations(Wrapper):
         return scaled.to(values.dtype) if values.is_floating_point() else scaled.float()
 
 
-def _is_chosen(path: tuple[Any, ...], space: Any, keys: Collection[Any] | None) -> bool:
+def _is_chosen(path: KeyPath, space: Space, keys: Collection[Hashable] | None) -> bool:
     if kind_of(space) != "box":
         return False
     if keys is None:

@@ -1,11 +1,15 @@
 """PerAgentPolicy."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
+from trajkit.data._shared import Columns, InfoColumns
 from trajkit.policies._batched import batched
+from trajkit.policies._protocol import Policy
+
+Name = TypeVar("Name", bound=Hashable)
 
 
 class PerAgentPolicy:
@@ -18,18 +22,20 @@ class PerAgentPolicy:
         policies: By the name of the agent, or of its team. One policy may have several names.
     """
 
-    def __init__(self, policies: Mapping[Any, Any]) -> None:
+    def __init__(self, policies: Mapping[Any, Policy]) -> None:
         if not isinstance(policies, Mapping) or not policies:
             raise TypeError(f"Expected a dict from agent or team to policy, but got {policies!r}")
         adapted = {id(policy): batched(policy) for policy in policies.values()}
         self._policies = {name: adapted[id(policy)] for name, policy in policies.items()}
 
     @property
-    def policies(self) -> dict[Any, Any]:
+    def policies(self) -> dict[Hashable, Any]:
         """The policies, by name."""
         return {name: each.policy for name, each in self._policies.items()}
 
-    def get_actions(self, observations: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    def get_actions(
+        self, observations: Mapping[Name, Columns]
+    ) -> tuple[dict[Name, Columns], dict[Name, InfoColumns]]:
         """Actions and infos by name, for the `[lanes, ...]` observations under each name given."""
         if not isinstance(observations, Mapping) or observations.keys() - self._policies.keys():
             raise ValueError(
@@ -47,12 +53,12 @@ class PerAgentPolicy:
         for each in self._policies.values():
             each.reset(do_resets)
 
-    def get_param_values(self) -> dict[Any, Any]:
+    def get_param_values(self) -> dict[Hashable, object]:
         """The parameters of the policies that have any, each under its first name."""
-        values = {name: self._policies[name].get_param_values() for name in self._firsts()}
+        values = {name: self._policies[name].get_param_values() for name in self._first_names()}
         return {name: own for name, own in values.items() if not _is_nothing(own)}
 
-    def set_param_values(self, values: Mapping[Any, Any]) -> None:
+    def set_param_values(self, values: Mapping[Name, object]) -> None:
         """Take parameters for every policy that has any, under one of its names.
 
         None may be left out, since a sampler keeps only the latest update for replacing a worker.
@@ -63,27 +69,27 @@ class PerAgentPolicy:
                 f"Expected a dict of parameters for {list(self._policies)}, but got {given}"
             )
         shares = self._shares(values)
-        for name in self._firsts():
+        for name in self._first_names():
             if name not in shares and not _is_nothing(self._policies[name].get_param_values()):
                 raise ValueError(
                     f"The update has no parameters for {name!r}. Send all that get_param_values "
                     "gives, changed or not."
                 )
-        for name in self._firsts():
+        for name in self._first_names():
             if name in shares:
                 self._policies[name].set_param_values(shares[name])
 
     def __repr__(self) -> str:
         return f"PerAgentPolicy({self.policies!r})"
 
-    def _firsts(self) -> list[Any]:
+    def _first_names(self) -> list[Hashable]:
         """One name for each policy."""
-        firsts: dict[int, Any] = {}
+        firsts: dict[int, Hashable] = {}
         for name, policy in self.policies.items():
             firsts.setdefault(id(policy), name)
         return list(firsts.values())
 
-    def _shares(self, values: Mapping[Any, Any]) -> dict[Any, Any]:
+    def _shares(self, values: Mapping[Name, object]) -> dict[Hashable, object]:
         """`values` under every name of the policies that they are for."""
         policies = self.policies
         given = {id(policies[name]): own for name, own in values.items()}
@@ -95,5 +101,5 @@ class PerAgentPolicy:
         return {name: given[id(each)] for name, each in policies.items() if id(each) in given}
 
 
-def _is_nothing(parameters: Any) -> bool:
+def _is_nothing(parameters: object) -> bool:
     return parameters is None or (isinstance(parameters, tuple | Mapping) and not parameters)

@@ -9,13 +9,22 @@ from trajkit.policies._batched import (
 )
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._simple import sample_leaf
-from trajkit.policies._wrapper import SingleActionMixin, Wrapper, check_lanes, space_of
+from trajkit.policies._wrapper import (
+    HasSpaces,
+    SingleActionMixin,
+    SpaceSource,
+    Wrapper,
+    check_lanes,
+    space_of,
+)
 
 __all__ = [
     "BatchedPolicy",
+    "HasSpaces",
     "Policy",
     "PolicyGroup",
     "SingleActionMixin",
+    "SpaceSource",
     "Wrapper",
     "batched",
     "check_lanes",

@@ -1,12 +1,21 @@
 """Policies that do not learn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from trajkit.data._shared import Columns, bounds_of, columns, kind_of, map_space, stack_samples
-from trajkit.policies._wrapper import space_of
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    bounds_of,
+    columns,
+    kind_of,
+    map_space,
+    stack_samples,
+)
+from trajkit.policies._wrapper import SpaceSource, space_of
 
 
 class _WithoutParameters:
@@ -16,7 +25,7 @@ class _WithoutParameters:
         """No parameters."""
         return ()
 
-    def set_param_values(self, values: Any) -> None:
+    def set_param_values(self, values: Sized) -> None:
         """Accept what `get_param_values` gave."""
         if len(values):
             raise ValueError(f"{type(self).__name__} has no parameters, but got {len(values)}")
@@ -30,7 +39,7 @@ class RandomPolicy(_WithoutParameters):
         seed: For use outside a sampler, which seeds each of its copies.
     """
 
-    def __init__(self, env_spec: Any, seed: int | None = None) -> None:
+    def __init__(self, env_spec: SpaceSource, seed: int | None = None) -> None:
         self._space = space_of(env_spec, "action_space")
         self.seed(seed)
 
@@ -38,11 +47,11 @@ class RandomPolicy(_WithoutParameters):
         """Restart the policy's own generator."""
         self._rng = np.random.default_rng(seed)
 
-    def get_action(self, observation: Any) -> tuple[Any, dict[str, Any]]:
+    def get_action(self, observation: object) -> tuple[Any, dict[str, object]]:
         """One action."""
         return columns.take(self._sample(1), 0), {}
 
-    def get_actions(self, observations: Columns) -> tuple[Columns, dict[str, Any]]:
+    def get_actions(self, observations: Columns) -> tuple[Columns, InfoColumns]:
         """An action for each row of `observations`."""
         return self._sample(columns.n_rows(observations)), {}
 
@@ -82,7 +91,9 @@ class FixedPolicy(_WithoutParameters):
         scripted_actions: One action for each step of the longest episode.
     """
 
-    def __init__(self, env_spec: Any, scripted_actions: Sequence[Any]) -> None:
+    def __init__(
+        self, env_spec: SpaceSource | None, scripted_actions: Sequence[object] | np.ndarray
+    ) -> None:
         self.env_spec = env_spec
         self._actions = scripted_actions
         self._step = 0
@@ -92,7 +103,7 @@ class FixedPolicy(_WithoutParameters):
         if do_resets is None or np.any(do_resets):
             self._step = 0
 
-    def get_action(self, observation: Any) -> tuple[Any, dict[str, Any]]:
+    def get_action(self, observation: object) -> tuple[Any, dict[str, object]]:
         """The next action of the script."""
         if self._step >= len(self._actions):
             raise IndexError(
@@ -119,10 +130,12 @@ class ScriptedPolicy(_WithoutParameters):
             as a tuple.
     """
 
-    def __init__(self, scripted_actions: Sequence[Any] | Mapping[Any, Any]) -> None:
+    def __init__(
+        self, scripted_actions: Sequence[object] | np.ndarray | Mapping[Any, object]
+    ) -> None:
         self._actions: Any = scripted_actions
 
-    def get_action(self, observation: Any) -> tuple[Any, dict[str, Any]]:
+    def get_action(self, observation: ArrayLike) -> tuple[Any, dict[str, object]]:
         """The action scripted for `observation`."""
         values = np.ravel(observation).tolist()
         key = values[0] if len(values) == 1 else tuple(values)

@@ -1,19 +1,35 @@
 """What the policy wrappers share."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from trajkit.data._shared import Columns, columns
+from trajkit.data._shared import Columns, Info, InfoColumns, Space, columns
 from trajkit.policies._batched import batched, child_seeds
+from trajkit.policies._protocol import Policy
+
+
+class HasSpaces(Protocol):
+    """An EnvSpec or an env."""
+
+    @property
+    def observation_space(self) -> object: ...
+
+    @property
+    def action_space(self) -> object: ...
+
+
+SpaceSource: TypeAlias = HasSpaces | Space
+"""What a policy takes as `env_spec`: an EnvSpec, an env, or the one space that it needs."""
 
 
 class SingleActionMixin:
     """`get_action` for a policy that has `get_actions`."""
 
-    get_actions: Any
+    get_actions: Callable[..., Any]
 
-    def get_action(self, observation: Any) -> tuple[Any, dict[Any, Any]]:
+    def get_action(self, observation: object) -> tuple[Any, Info]:
         """One action and its info, as a policy with one lane."""
         row = columns.map_leaves(lambda leaf: columns.as_array(leaf)[None], observation)
         return columns.take(self.get_actions(row), 0)
@@ -30,7 +46,7 @@ class Wrapper(SingleActionMixin):
     _STATE: str | None = None
     _takes_live = True
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Policy) -> None:
         self._inner = batched(policy)
         self._state: Columns | None = None
 
@@ -54,7 +70,7 @@ class Wrapper(SingleActionMixin):
         """Pass on the executed actions and their rewards."""
         self._inner.observe(actions, rewards)
 
-    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[Any, Any]:
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's values at an ending or a cut. No state advances."""
         return self._inner.final_info(observations, mask)
 
@@ -70,7 +86,7 @@ class Wrapper(SingleActionMixin):
         """What to send as `agent_update`. None if there are no parameters."""
         return self._inner.get_param_values()
 
-    def set_param_values(self, values: Any) -> None:
+    def set_param_values(self, values: object) -> None:
         """Take what `get_param_values` gave. Per-lane state stays."""
         if values is not None:
             self._inner.set_param_values(values)
@@ -113,7 +129,7 @@ def check_lanes(state: Columns, n_lanes: int) -> None:
         )
 
 
-def space_of(env_spec: Any, name: str) -> Any:
+def space_of(env_spec: SpaceSource, name: str) -> Any:
     """One env's `action_space` or `observation_space`, from a spec, an env or the space itself."""
     space = getattr(env_spec, f"single_{name}", None)
     if space is None:

@@ -5,7 +5,7 @@ Installing trajkit also offers the builders to pytest as fixtures. Only those ne
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trajkit.testing._builders import (
     make_env_spec,
@@ -39,11 +39,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # The checks need Gymnasium, and every pytest run imports this package.
-    if name in ("check_env", "check_policy", "check_worker"):
-        return getattr(importlib.import_module(f"{__name__}._{name}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if not TYPE_CHECKING:  # a type checker would accept every misspelt name
+
+    def __getattr__(name: str) -> object:
+        # The checks need Gymnasium, and every pytest run imports this package.
+        if name in ("check_env", "check_policy", "check_worker"):
+            return getattr(importlib.import_module(f"{__name__}._{name}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

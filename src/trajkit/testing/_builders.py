@@ -2,22 +2,39 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Columns, bounds_of, check_lengths, check_spec, columns, map_space
+from trajkit.data._shared import (
+    Columns,
+    Space,
+    bounds_of,
+    check_lengths,
+    check_spec,
+    columns,
+    map_space,
+)
 from trajkit.data._shared import history as _history
 from trajkit.policies._shared import sample_leaf
+
+Ending: TypeAlias = str | StepType
+Endings: TypeAlias = Ending | Sequence[Ending] | np.ndarray
+Integers: TypeAlias = int | Sequence[int] | np.ndarray
+Tasks: TypeAlias = Integers | str | Sequence[str]
+Lengths: TypeAlias = Sequence[int] | np.ndarray
 
 _LENGTHS = (10, 20, 7, 25, 25, 40, 10, 5)
 _ENDINGS = {"terminal": StepType.TERMINAL, "timeout": StepType.TIMEOUT, "fragment": StepType.MID}
 
 
 def make_env_spec(
-    observation_space: Any = None, action_space: Any = None, max_episode_length: int | None = None
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    max_episode_length: int | None = None,
 ) -> EnvSpec:
     """A new spec of akro spaces, as a sampler's are.
 
@@ -36,19 +53,19 @@ def make_env_spec(
 
 
 def make_trajectory_batch(
-    lengths: Sequence[int] | np.ndarray | None = None,
-    endings: Any = "terminal",
+    lengths: Lengths | None = None,
+    endings: Endings = "terminal",
     env_spec: EnvSpec | None = None,
-    rewards: Any = None,
-    tasks: Any = None,
+    rewards: ArrayLike | None = None,
+    tasks: Tasks | None = None,
     seed: int = 0,
     *,
-    start_steps: Any = 0,
-    lanes: Any = None,
-    provenance: bool | dict[str, Any] = False,
-    history: bool | dict[str, Any] = False,
+    start_steps: Integers = 0,
+    lanes: Integers | None = None,
+    provenance: bool | dict[str, Integers] = False,
+    history: bool | dict[str, Columns] = False,
     frame_stack: int = 1,
-    **fields: Any,
+    **fields: object,
 ) -> TrajectoryBatch:
     """A valid batch whose values differ from row to row, so that off-by-one errors show.
 
@@ -97,19 +114,19 @@ def make_trajectory_batch(
 
 
 def make_traj_data(
-    lengths: Sequence[int] | np.ndarray | None = None,
-    endings: Any = "terminal",
+    lengths: Lengths | None = None,
+    endings: Endings = "terminal",
     env_spec: EnvSpec | None = None,
-    rewards: Any = None,
-    tasks: Any = None,
+    rewards: ArrayLike | None = None,
+    tasks: Tasks | None = None,
     seed: int = 0,
     *,
-    start_steps: Any = 0,
-    lanes: Any = None,
-    provenance: bool | dict[str, Any] = False,
-    history: bool | dict[str, Any] = False,
+    start_steps: Integers = 0,
+    lanes: Integers | None = None,
+    provenance: bool | dict[str, Integers] = False,
+    history: bool | dict[str, Columns] = False,
     frame_stack: int = 1,
-    **fields: Any,
+    **fields: object,
 ) -> dict[str, Any]:
     """What `make_trajectory_batch` passes to TrajectoryBatch: plain dicts, writable arrays."""
     rng = np.random.default_rng(seed)
@@ -176,16 +193,16 @@ def make_single_step_data(**options: Any) -> dict[str, Any]:
     return {"env_spec": spec, **step, "step_type": StepType(step["step_type"])}
 
 
-def distinct_samples(space: Any, count: int, rng: np.random.Generator) -> Columns:
+def distinct_samples(space: Space, count: int, rng: np.random.Generator) -> Columns:
     """`count` samples as columns. Neighbours differ in every leaf that has two values."""
     return map_space(lambda leaf: _distinct_leaf(leaf, count, rng), space)
 
 
-def _distinct_leaf(space: Any, count: int, rng: np.random.Generator) -> Columns:
+def _distinct_leaf(space: Space, count: int, rng: np.random.Generator) -> Columns:
     bounds = bounds_of(space)
     if bounds is None:  # such a space is sampled by reseeding it
         return sample_leaf(copy.deepcopy(space), count, rng)
-    values = sample_leaf(space, count, rng)
+    values = np.asarray(sample_leaf(space, count, rng))
     if values.dtype.kind == "f" or not values.size:
         return values
     # Integers repeat by chance, so the element with the most values never stands still.
@@ -213,7 +230,7 @@ def _each(name: str, value: Any, count: int) -> list[Any]:
 
 
 def _lengths_and_rewards(
-    lengths: Any, rewards: Any, limit: int | None
+    lengths: Lengths | None, rewards: Any, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     is_sequence = isinstance(rewards, list | tuple)
     nested = is_sequence and len(rewards) > 0 and all(np.ndim(part) for part in rewards)
@@ -235,7 +252,7 @@ def _lengths_and_rewards(
 
 
 def _step_types(
-    starts: np.ndarray, stops: np.ndarray, start_steps: np.ndarray, endings: list[Any]
+    starts: np.ndarray, stops: np.ndarray, start_steps: np.ndarray, endings: list[Ending]
 ) -> np.ndarray:
     step_types = np.full(stops[-1], StepType.MID, np.int8)
     step_types[starts[start_steps == 0]] = StepType.FIRST
@@ -257,7 +274,7 @@ def _prev_actions(actions: Columns, starts: np.ndarray, before: Columns) -> Colu
 
 def _made_up_history(
     data: dict[str, Any], start_steps: np.ndarray, frame_stack: int, rng: np.random.Generator
-) -> dict[str, Any]:
+) -> dict[str, Columns]:
     """Random where the episode had begun, and zeros before that."""
     spec, count = data["env_spec"], len(start_steps)
     history = {
@@ -279,7 +296,7 @@ def _made_up_history(
     }
 
 
-def _task_column(tasks: Any, lengths: np.ndarray) -> dict[str, np.ndarray]:
+def _task_column(tasks: Tasks, lengths: np.ndarray) -> dict[str, np.ndarray]:
     tasks = _each("tasks", tasks, len(lengths))
     for key, kind in (("task_name", str), ("task_id", int | np.integer)):
         if all(isinstance(task, kind) for task in tasks):

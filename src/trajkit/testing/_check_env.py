@@ -4,23 +4,25 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
 
 from trajkit._util.arguments import check_count
-from trajkit.data._shared import columns, snapshot_info
+from trajkit.data._shared import KeyPath, columns, snapshot_info
 from trajkit.envs._shared import SingleEnv, close, construct, is_constructor, limits_of
 from trajkit.policies import RandomPolicy
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
 from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators
 
+Env = TypeVar("Env")
+
 _REPLAYED = 100  # steps in each of the runs that are compared
 
 
-def check_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
+def check_env(env: object, *, steps: int = 1000, seed: int = 0) -> None:
     """Play random actions in `env`, and raise one AssertionError with all the faults found.
 
     It checks what `reset` and `step` return (shapes, dtypes, bounds, NaN), that the seed alone
@@ -36,7 +38,7 @@ def check_env(env: Any, *, steps: int = 1000, seed: int = 0) -> None:
     env_report(env, steps, seed).conclude()
 
 
-def env_report(source: Any, steps: int, seed: int) -> Report:
+def env_report(source: object, steps: int, seed: int) -> Report:
     """The result of each of `check_env`'s checks."""
     steps, seed = check_count("steps", steps), check_count("seed", seed, 0)
     with contextlib.ExitStack() as opened:
@@ -57,7 +59,7 @@ class _Event(NamedTuple):
     episode: int
     step: int
     values: dict[str, Any]
-    original: dict[str, Any]  # the env's own objects, which it may have changed since
+    original: dict[str, object]  # the env's own objects, which it may have changed since
 
     def __str__(self) -> str:
         call = f"step {self.step - 1}" if self.step else "the reset"
@@ -186,14 +188,14 @@ class _Checks:
         if difference := _difference(self._replay(restored), self._events):
             raise problem(f"an unpickled env differs, under one seed, at {difference}. {advice}")
 
-    def _replay(self, env: Any, global_seed: int = 0) -> list[_Event]:
+    def _replay(self, env: object, global_seed: int = 0) -> list[_Event]:
         return list(_play(env, self._seed, min(self._steps, _REPLAYED), global_seed))
 
     def _another(self) -> Any:
         make = copy.deepcopy if self._is_instance else construct
         return self._own(make(self._source))
 
-    def _own(self, env: Any) -> Any:
+    def _own(self, env: Env) -> Env:
         self._opened.callback(close, env)
         return env
 
@@ -205,7 +207,9 @@ def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Ev
     adapted, episode, step = SingleEnv(env), 0, 0
     for _ in range(steps):
         if not step:
-            given = dict(zip(("observation", "info"), _reset(env, None if episode else seed)))
+            given: dict[str, Any] = dict(
+                zip(("observation", "info"), _reset(env, None if episode else seed))
+            )
             yield _Event(episode, 0, snapshot_info(given), given)
         action = policy.get_action(None)[0]
         chosen = copy.deepcopy(action)
@@ -216,7 +220,7 @@ def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Ev
             episode, step = episode + 1, 0
 
 
-def _reset(env: Any, seed: int | None) -> tuple[Any, Any]:
+def _reset(env: Any, seed: int | None) -> tuple[object, object]:
     if not isinstance(env, gymnasium.Env):
         adapted = SingleEnv(env)
         if seed is not None:
@@ -228,14 +232,14 @@ def _reset(env: Any, seed: int | None) -> tuple[Any, Any]:
     return result
 
 
-def _named(result: Any) -> dict[str, Any]:
+def _named(result: object) -> dict[str, object]:
     names = "observation", "reward", "terminated", "truncated", "info"
     if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[-1], Mapping)):
         raise Fault(f"step must return ({', '.join(names)} dict), but returned {result!r}")
     return dict(zip(names, result))
 
 
-def _plain(value: Any) -> dict[Any, Any]:
+def _plain(value: object) -> dict[KeyPath, object]:
     """The numbers, text and arrays in `value`. Copies of other objects need not be equal."""
     kinds = np.ndarray, np.generic, int, float, str
     return {

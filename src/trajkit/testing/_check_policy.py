@@ -11,8 +11,15 @@ import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import Columns, columns
-from trajkit.policies._shared import BatchedPolicy, batched, copy_policy, space_of
+from trajkit.data._shared import Columns, Rows, columns
+from trajkit.policies._shared import (
+    BatchedPolicy,
+    HasSpaces,
+    Policy,
+    batched,
+    copy_policy,
+    space_of,
+)
 from trajkit.testing._builders import distinct_samples
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
@@ -23,8 +30,10 @@ _TICKS = 12
 _BEFORE, _AFTER = range(_TICKS), range(_TICKS, 2 * _TICKS)
 _TOLERANCE = 1e-5
 
+_Tick = dict[str, Columns]  # "actions" and "infos"
 
-def check_policy(policy: Any, env_spec: Any, *, seed: int = 0) -> None:
+
+def check_policy(policy: Policy, env_spec: HasSpaces | TrajectoryBatch, *, seed: int = 0) -> None:
     """Drive copies of `policy` as a sampler would, and raise one AssertionError with all faults.
 
     It checks the shapes and dtypes of actions and infos, seeding and pickling, that lanes are
@@ -48,7 +57,7 @@ def check_policy(policy: Any, env_spec: Any, *, seed: int = 0) -> None:
 
 
 class _Checks:
-    def __init__(self, policy: Any, source: Any, seed: int) -> None:
+    def __init__(self, policy: Policy, source: HasSpaces | TrajectoryBatch, seed: int) -> None:
         self._policy, self._seed = policy, seed
         spec = source.env_spec if isinstance(source, TrajectoryBatch) else source
         if not hasattr(spec, "action_space"):
@@ -123,7 +132,7 @@ class _Checks:
     def reset(self) -> None:
         chosen = np.arange(_LANES) % 2 == 1
 
-        def after(player: BatchedPolicy, past: np.ndarray, mask: np.ndarray | None) -> list[Any]:
+        def after(player: BatchedPolicy, past: np.ndarray, mask: np.ndarray | None) -> list[_Tick]:
             self._play(player, past)
             self._reseed(player)
             if mask is not None:
@@ -194,7 +203,9 @@ class _Checks:
         if found := _difference(self._run(restored), self._run()):
             raise Fault(f"an unpickled policy differs at {found}")
 
-    def _start(self, policy: Any = None, offset: int = 0, lanes: int = _LANES) -> BatchedPolicy:
+    def _start(
+        self, policy: Policy | None = None, offset: int = 0, lanes: int = _LANES
+    ) -> BatchedPolicy:
         """A copy, as a worker has it before its first action."""
         player = batched(copy_policy(self._policy if policy is None else policy))
         self._reseed(player, offset)
@@ -206,11 +217,11 @@ class _Checks:
         seed_generators(self._seed + offset)
         player.seed(self._seed + offset)
 
-    def _run(self, policy: Any = None) -> list[dict[str, Any]]:
+    def _run(self, policy: Policy | None = None) -> list[_Tick]:
         return self._play(self._start(policy), self._rows[_BEFORE])
 
-    def _play(self, player: BatchedPolicy, ticks: Iterable[np.ndarray]) -> list[dict[str, Any]]:
-        played = []
+    def _play(self, player: BatchedPolicy, ticks: Iterable[np.ndarray]) -> list[_Tick]:
+        played: list[_Tick] = []
         for rows in ticks:
             actions, infos = player.get_actions(columns.take(self._observations, rows))
             player.observe(columns.snapshot(actions), self._rewards[rows])
@@ -236,7 +247,7 @@ def _check_rows(name: str, values: Columns, lanes: int) -> None:
             )
 
 
-def _difference(got: list[Any], wanted: list[Any], lanes: Any = slice(None)) -> str | None:
+def _difference(got: list[_Tick], wanted: list[_Tick], lanes: Rows = slice(None)) -> str | None:
     for step, ticks in enumerate(zip(got, wanted)):
         for name in ("actions", "infos"):
             ours, theirs = (columns.take(tick[name], lanes) for tick in ticks)
@@ -245,9 +256,9 @@ def _difference(got: list[Any], wanted: list[Any], lanes: Any = slice(None)) -> 
     return None
 
 
-def _private_generators(policy: Any) -> set[bytes]:
+def _private_generators(policy: Policy) -> set[bytes]:
     """The state of each generator that a copy of `policy` would take with it."""
-    copied: dict[int, Any] = {}
+    copied: dict[int, object] = {}
     copy.deepcopy(policy, copied)
     states = set()
     torch = sys.modules.get("torch")
@@ -259,11 +270,11 @@ def _private_generators(policy: Any) -> set[bytes]:
     return states
 
 
-def _halve(leaf: Any) -> Any:
+def _halve(leaf: Any) -> object:
     return leaf * 0.5 if "float" in str(getattr(leaf, "dtype", "")) else leaf
 
 
-def _arrays(values: Any) -> dict[Any, np.ndarray]:
+def _arrays(values: object) -> object:
     """The parameters that `_halve` changes."""
     return columns.map_leaves(
         lambda leaf: columns.as_array(leaf) if "float" in str(getattr(leaf, "dtype", "")) else 0,

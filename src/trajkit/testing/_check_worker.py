@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from trajkit.data import StepType, TrajectoryBatch
-from trajkit.data._shared import columns
+from trajkit.data._shared import InfoColumns, columns
 from trajkit.sampler import LocalSampler, WorkerFactory
 from trajkit.testing._compare import differences, first_difference, place
 from trajkit.testing._report import Fault, Report, repickled
@@ -16,7 +16,7 @@ _LIMIT = 4
 _SAMPLES = 150
 
 
-def check_worker(worker_class: type, worker_args: dict[str, Any] | None = None) -> None:
+def check_worker(worker_class: type, worker_args: dict[str, object] | None = None) -> None:
     """Run a Worker class in a LocalSampler, and raise one AssertionError with all the faults found.
 
     The env and the policy are ones whose every step is known, and both reuse their buffers. It
@@ -46,14 +46,16 @@ class _Env(gymnasium.Env):
         self.observation_space = gymnasium.spaces.Box(0, np.inf, (4,), np.float64)
         self.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float32)
         self._state = np.array([0.0, 0, 0, task])
-        self._info: dict[str, Any] = {}
+        self._info: dict[str, object] = {}
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, Any]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         super().reset(seed=seed)
         self._state[:3] = 0, self.np_random.integers(1, _LIMIT + 3), self.np_random.random()
         return self._state, {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         self._state[0] += 1
         self._info["steps"] = self._state[0]
         reward = float(action[0] + self._state[2])
@@ -73,14 +75,16 @@ class _Policy:
         elif len(self._calls):
             self._calls[np.asarray(do_resets, bool)] = 0
 
-    def get_actions(self, observations: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    def get_actions(
+        self, observations: np.ndarray | list[np.ndarray]
+    ) -> tuple[np.ndarray, InfoColumns]:
         if len(self._calls) != len(observations):
             self._calls = np.zeros(len(observations), int)
         self._calls += 1
         actions = (np.asarray(observations)[:, :1] + self._offset).astype(np.float32)
         return actions, {"calls": self._calls}
 
-    def get_action(self, observation: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    def get_action(self, observation: np.ndarray) -> tuple[np.ndarray, dict[str, object]]:
         return columns.take(self.get_actions([observation]), 0)
 
     def get_param_values(self) -> np.ndarray:
@@ -91,7 +95,7 @@ class _Policy:
 
 
 class _Checks:
-    def __init__(self, worker_class: type, worker_args: dict[str, Any] | None) -> None:
+    def __init__(self, worker_class: type, worker_args: dict[str, object] | None) -> None:
         self._make_factory = functools.partial(
             WorkerFactory,
             max_episode_length=_LIMIT,
@@ -105,13 +109,13 @@ class _Checks:
         self._batch = self._sample()
 
     def observations(self) -> None:
-        batch = self._batch
-        if batch.observations.dtype != np.float64:
-            raise Fault(f"the env gave float64, but they are {batch.observations.dtype}")
-        expected = batch.observations[batch._starts].repeat(batch.lengths, 0)
+        batch, seen = self._batch, np.asarray(self._batch.observations)
+        if seen.dtype != np.float64:
+            raise Fault(f"the env gave float64, but they are {seen.dtype}")
+        expected = seen[batch._starts].repeat(batch.lengths, 0)
         expected[:, 0] += np.arange(batch.n_steps) - batch._starts.repeat(batch.lengths)
         advice = "Record the one that the action was chosen on, and copy it: envs reuse buffers."
-        self._expect("observations", batch.observations, expected, advice)
+        self._expect("observations", seen, expected, advice)
         if np.any(expected[:, 0] >= np.minimum(expected[:, 1], _LIMIT)):
             raise Fault(
                 "some come from an episode's end or after it. Record the one that the action was "
@@ -123,15 +127,15 @@ class _Checks:
 
     def steps(self) -> None:
         batch = self._batch
-        taken, _, label, _ = batch.observations.T
+        taken, _, label, _ = np.asarray(batch.observations).T
         advice = "Record each unchanged, with the observation that it followed."
-        self._expect("actions", batch.actions[:, 0], taken + 10, advice)
+        self._expect("actions", np.asarray(batch.actions)[:, 0], taken + 10, advice)
         self._expect("rewards", batch.rewards, taken + 10 + label, advice)
         advice = "Keep a copy of each step's info: envs reuse their dicts."
         self._expect("env_infos['steps']", batch.env_infos.get("steps"), taken + 1, advice)
 
     def endings(self) -> None:
-        taken, length, _, _ = self._batch.observations.T
+        taken, length, _, _ = np.asarray(self._batch.observations).T
         expected = np.select(
             [taken + 1 == length, taken + 1 == _LIMIT, taken == 0],
             [StepType.TERMINAL, StepType.TIMEOUT, StepType.FIRST],
@@ -145,7 +149,7 @@ class _Checks:
         self._expect(
             "agent_infos['calls']",
             self._batch.agent_infos.get("calls"),
-            self._batch.observations[:, 0] + 1,
+            np.asarray(self._batch.observations)[:, 0] + 1,
             "The policy counts its calls since its lane was reset. Reset it as each episode "
             "starts, in that lane alone; call it once a step; and keep a copy of its info.",
         )
@@ -159,15 +163,18 @@ class _Checks:
                 (_Policy(30), 30, "a new policy"),
             ):
                 batch = sampler.obtain_samples(0, 20, update)
-                if np.any(batch.actions[:, 0] != batch.observations[:, 0] + offset):
+                if np.any(
+                    np.asarray(batch.actions)[:, 0] != np.asarray(batch.observations)[:, 0] + offset
+                ):
                     raise Fault(f"after update_agent with {name}, another policy acted")
-            if np.any(sampler.obtain_samples(0, 20, None, _Env(task=1)).observations[:, 3] != 1):
+            batch = sampler.obtain_samples(0, 20, None, _Env(task=1))
+            if np.any(np.asarray(batch.observations)[:, 3] != 1):
                 raise Fault("after update_env, steps still came from the old env")
 
     def seeding(self) -> None:
         if found := differences(self._sample(), self._batch):
             raise Fault(f"two runs with one seed differ, in {found[0]}. Seed the env from `seed`.")
-        starts = [batch.observations for batch in (self._batch, self._sample(seed=1))]
+        starts = [np.asarray(batch.observations) for batch in (self._batch, self._sample(seed=1))]
         ours, theirs = (rows[rows[:, 0] == 0, 2] for rows in starts)
         if len(set(ours)) < len(ours):
             raise Fault(

@@ -1,11 +1,14 @@
 """Saying where two batches differ."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from trajkit.data import StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import STEP_FIELDS, columns
+from trajkit.data._shared import STEP_FIELDS, Columns, KeyPath, columns
+
+Batch: TypeAlias = TrajectoryBatch | TimeStepBatch
 
 
 def assert_batches_equal(
@@ -39,7 +42,7 @@ def assert_batches_equal(
 
 def differences(
     actual: Any,
-    expected: Any,
+    expected: Batch,
     *,
     rtol: float = 0.0,
     atol: float = 0.0,
@@ -63,7 +66,7 @@ def differences(
     if provenance and isinstance(expected, TrajectoryBatch):
         ours["provenance"], theirs["provenance"] = actual.provenance, expected.provenance
 
-    def compare(field: str, path: tuple[Any, ...], got: Any, wanted: Any) -> None:
+    def compare(field: str, path: KeyPath, got: Any, wanted: Any) -> None:
         name = columns.path_name(field, path)
         if _outline(got) != _outline(wanted):
             found.append(f"{name}: got {_outline(got)}, expected {_outline(wanted)}")
@@ -91,7 +94,7 @@ def differences(
     return found
 
 
-def first_difference(name: str, got: Any, wanted: Any, tolerance: float = 0.0) -> str | None:
+def first_difference(name: str, got: object, wanted: object, tolerance: float = 0.0) -> str | None:
     """Where two values, or dicts and tuples of them, first differ. None if they do not."""
     ours, theirs = dict(columns.leaves(got)), dict(columns.leaves(wanted))
     for path in {**theirs, **ours}:
@@ -106,7 +109,7 @@ def first_difference(name: str, got: Any, wanted: Any, tolerance: float = 0.0) -
     return None
 
 
-def _misaligned(actual: Any, expected: Any) -> str | None:
+def _misaligned(actual: Any, expected: Batch) -> str | None:
     """Why the rows of the two cannot be paired, if they cannot."""
     if isinstance(expected, TimeStepBatch):
         same = len(actual) == len(expected)
@@ -121,15 +124,15 @@ def _misaligned(actual: Any, expected: Any) -> str | None:
     return None
 
 
-def _outline(value: Any) -> str:
-    if isinstance(value, dict):
+def _outline(value: Columns | None) -> str:
+    if isinstance(value, Mapping):
         return f"the keys [{', '.join(sorted(map(_show, value)))}]"
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
     return "None" if value is None else f"shape {value.shape}"
 
 
-def _show(key: Any) -> str:
+def _show(key: object) -> str:
     return repr(key.item() if isinstance(key, np.generic) else key)
 
 
@@ -140,7 +143,7 @@ def _mismatches(got: np.ndarray, wanted: np.ndarray, rtol: float, atol: float) -
     return (got != wanted) & ((got == got) | (wanted == wanted))
 
 
-def _are_numbers(*values: Any) -> bool:
+def _are_numbers(*values: object) -> bool:
     return all(isinstance(value, np.ndarray) and value.dtype.kind in "biufc" for value in values)
 
 
@@ -150,14 +153,14 @@ def _different_rows(got: np.ndarray, wanted: np.ndarray, rtol: float, atol: floa
     return np.flatnonzero([not same for same in map(columns.equal, got, wanted)])
 
 
-def _both_values(got: Any, wanted: Any, rtol: float, atol: float) -> str:
+def _both_values(got: np.ndarray, wanted: np.ndarray, rtol: float, atol: float) -> str:
     if _are_numbers(got, wanted) and got.shape == wanted.shape and got.ndim:
         index = tuple(np.argwhere(_mismatches(got, wanted, rtol, atol))[0].tolist())
         return f", element {list(index)}: got {got[index]}, expected {wanted[index]}"
     return f": got {_show(got)}, expected {_show(wanted)}"
 
 
-def place(batch: Any, field: str, row: int) -> str:
+def place(batch: Batch, field: str, row: int) -> str:
     """Where a row of `field` is, in words."""
     if isinstance(batch, TimeStepBatch):
         return f"step {row}"

@@ -10,6 +10,7 @@ import pytest
 
 from trajkit import testing
 from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.testing._builders import Endings, Lengths
 
 if TYPE_CHECKING:
     from trajkit.testing._log import PerformanceLog
@@ -55,8 +56,8 @@ def make_trajectory_batch(env_spec: EnvSpec) -> Callable[..., TrajectoryBatch]:
     default = env_spec
 
     def make(
-        lengths: Any = None,
-        endings: Any = "terminal",
+        lengths: Lengths | None = None,
+        endings: Endings = "terminal",
         env_spec: EnvSpec | None = None,
         *args: Any,
         **options: Any,

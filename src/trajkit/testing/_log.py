@@ -15,7 +15,7 @@ class _Table(dict):
 
     pending = False
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         super().__setitem__(key, value)
         self.pending = True
 
@@ -31,7 +31,7 @@ class _Output(dowel.CsvOutput):
     def types_accepted(self) -> tuple[type, ...]:
         return dowel.TabularInput, str
 
-    def record(self, data: Any, prefix: str = "") -> None:
+    def record(self, data: dowel.TabularInput | str, prefix: str = "") -> None:
         if isinstance(data, str):
             self.messages.append(prefix + data)
             return
@@ -70,7 +70,7 @@ class PerformanceLog:
             ]
 
 
-def _number(cell: str) -> Any:
+def _number(cell: str) -> int | float | str:
     for parse in (int, float):
         with contextlib.suppress(ValueError):
             return parse(cell)

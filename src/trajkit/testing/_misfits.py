@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import bounds_of, kind_of
+from trajkit.data._shared import Space, bounds_of, kind_of
 
 
-def misfits(name: str, space: Any, sample: Any) -> Iterator[tuple[str, str]]:
+def misfits(name: str, space: Any, sample: object) -> Iterator[tuple[str, str]]:
     """How one sample fails to be of `space`: (shape, dtype or value; a sentence) for each way.
 
     A Box's `bounds`, and its floats' `precision`, are kinds of their own.
@@ -33,14 +33,14 @@ def misfits(name: str, space: Any, sample: Any) -> Iterator[tuple[str, str]]:
         yield "value", f"{name} must be in {space}, but got {sample!r}"
 
 
-def _leaf_misfits(name: str, space: Any, sample: Any) -> Iterator[tuple[str, str]]:
+def _leaf_misfits(name: str, space: Space, sample: object) -> Iterator[tuple[str, str]]:
     array, dtype, shape = np.asarray(sample), np.dtype(space.dtype), tuple(space.shape or ())
     is_box = kind_of(space) == "box"
     if array.shape != shape or array.dtype.kind not in "biuf":
         found = f"shape {array.shape}" if array.shape != shape else f"a {type(sample).__name__}"
         yield "shape", f"{name} must be numbers of shape {shape}, but got {found}"
         return
-    # Any integers will do for a choice, and a Python number has no width to get wrong.
+    # Integers of every width will do for a choice, and a Python number has no width to get wrong.
     any_width = not is_box or not hasattr(sample, "dtype")
     same_kind = (array.dtype.kind == "f") == (dtype.kind == "f")
     if array.dtype != dtype and not (any_width and same_kind):

@@ -1,13 +1,14 @@
 """What the probe envs share: their spaces, and judging what a learner made of one."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import gymnasium
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit.data._shared import columns
-from trajkit.policies._shared import batched, copy_policy
+from trajkit.policies._shared import Policy, batched, copy_policy
 
 _N_STATES = 4
 _LANES, _ROUNDS = 16, 8  # a policy is judged on their product of episodes
@@ -35,14 +36,14 @@ class ProbeEnv(gymnasium.Env):
         self._start = self._state = 0
 
     def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+        self, *, seed: int | None = None, options: dict[str, object] | None = None
+    ) -> tuple[np.ndarray, dict[str, object]]:
         """Start an episode."""
         super().reset(seed=seed)
         self._start = self._state = int(self.np_random.integers(self._N_STARTS))
         return self.observations[self._state], {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         """Take one step. A terminal step shows its own observation again."""
         reward, following = self._transition(self._direction(action))
         self._state = self._state if following is None else following
@@ -61,9 +62,9 @@ class ProbeEnv(gymnasium.Env):
         self,
         *,
         discount: float,
-        value: Callable[[np.ndarray], Any] | None = None,
-        q_value: Callable[[np.ndarray, np.ndarray], Any] | None = None,
-        policy: Any = None,
+        value: Callable[[np.ndarray], object] | None = None,
+        q_value: Callable[[np.ndarray, np.ndarray], object] | None = None,
+        policy: Policy | None = None,
         atol: float = 0.05,
         accuracy: float = 0.9,
     ) -> None:
@@ -109,14 +110,14 @@ class ProbeEnv(gymnasium.Env):
         """The reward, and the next state or None for a terminal step."""
         raise NotImplementedError
 
-    def _mistakes(self, discount: float) -> dict[str, Any]:
+    def _mistakes(self, discount: float) -> dict[str, ArrayLike]:
         """The values that each known mistake leads to."""
         raise NotImplementedError
 
     def _true_q_values(self, discount: float) -> np.ndarray:
         return self.true_values(discount).repeat(2)
 
-    def _direction(self, action: Any) -> float:
+    def _direction(self, action: ArrayLike) -> float:
         """An action as a number from -1 to 1."""
         values = np.ravel(action)
         if values.size == 1 and self._continuous and not np.isnan(values[0]):
@@ -139,7 +140,7 @@ class ProbeEnv(gymnasium.Env):
             "longer.": 0 * truth,
             "a sign is flipped, in the rewards or in the targets.": -truth,
             **{
-                cause: np.repeat(values, len(truth) // len(values))
+                cause: np.repeat(values, len(truth) // np.size(values))
                 for cause, values in self._mistakes(discount).items()
             },
         }
@@ -159,7 +160,7 @@ class ProbeEnv(gymnasium.Env):
         cause = _likeliest(found, truth, mistakes)
         return f"{name} is off by more than {atol}.{table}\nMost likely, {cause}"
 
-    def _judge_policy(self, policy: Any, accuracy: float) -> str | None:
+    def _judge_policy(self, policy: Policy, accuracy: float) -> str | None:
         player = batched(copy_policy(policy))
         player.seed(0)
         envs = [type(self)(self._continuous) for _ in range(_LANES)]
@@ -172,11 +173,11 @@ class ProbeEnv(gymnasium.Env):
             player.reset(np.ones(_LANES, bool))
             observations, ended = self.observations[starts], False
             while not ended:  # the episodes are all of one length
-                actions, _ = player.get_actions(observations)
-                if np.shape(actions)[:1] != (_LANES,):
+                actions = np.asarray(player.get_actions(observations)[0])
+                if actions.shape[:1] != (_LANES,):
                     raise ValueError(
                         f"The policy must give an action for each of {_LANES} observations, but "
-                        f"gave shape {np.shape(actions)}"
+                        f"gave shape {actions.shape}"
                     )
                 steps = [env.step(action)[:3] for env, action in zip(envs, actions)]
                 observations, rewards, terminals = map(np.array, zip(*steps))
@@ -202,7 +203,7 @@ class ProbeEnv(gymnasium.Env):
         )
 
 
-def _estimates(function: Callable[..., Any], *inputs: np.ndarray) -> np.ndarray:
+def _estimates(function: Callable[..., object], *inputs: np.ndarray) -> np.ndarray:
     found, count = columns.as_array(function(*inputs)), len(inputs[0])
     if found.shape not in ((count,), (count, 1)):
         raise ValueError(

@@ -6,12 +6,14 @@ import random
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import cloudpickle
 import numpy as np
 
 from trajkit._util.streams import GlobalStreams, torch_generators
+
+T = TypeVar("T")
 
 
 class Fault(Exception):
@@ -78,7 +80,7 @@ def seed_generators(seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def repickled(value: Any) -> Any:
+def repickled(value: T) -> T:
     """`value` as another process would get it.
 
     Its classes are kept by reference. Loading a class that cloudpickle sent by value, as it does
@@ -88,7 +90,7 @@ def repickled(value: Any) -> Any:
     classes: dict[int, type] = {}
 
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, part: Any) -> int | None:
+        def persistent_id(self, part: object) -> int | None:
             return id(classes.setdefault(id(part), part)) if isinstance(part, type) else None
 
     class Unpickler(pickle.Unpickler):

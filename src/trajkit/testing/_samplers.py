@@ -1,20 +1,27 @@
 """A sampler in one call."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trajkit.policies._shared import Policy
+    from trajkit.sampler import Sampler
 
 
 def make_sampler(
-    policy: Any,
-    env: Any,
-    sampler_class: Any = None,
+    policy: Policy | Sequence[Policy],
+    env: object,
+    sampler_class: type[Sampler] | None = None,
     *,
     seed: int | None = 0,
     n_workers: int = 1,
     max_episode_length: int | None = None,
-    worker_class: Any = None,
-    worker_args: dict[str, Any] | None = None,
+    worker_class: type | None = None,
+    worker_args: dict[str, object] | None = None,
     **options: Any,
-) -> Any:
+) -> Sampler:
     """A seeded sampler with one worker. Close it, or use the fixture of this name.
 
     Args:

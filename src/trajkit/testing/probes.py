@@ -6,9 +6,8 @@ Box of one value from -1 to 1. Each probe relies on what those before it test, s
 failure: ConstantProbe, ObservationProbe, DiscountProbe, TimeoutProbe, ActionProbe, MemoryProbe.
 """
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trajkit.testing._probe_env import ProbeEnv
 
@@ -39,7 +38,7 @@ class ConstantProbe(ProbeEnv):
     def _transition(self, direction: float) -> tuple[float, int | None]:
         return 1.0, None
 
-    def _mistakes(self, discount: float) -> dict[str, Any]:
+    def _mistakes(self, discount: float) -> dict[str, ArrayLike]:
         return {_PAST_TERMINAL: [1 / (1 - discount)]}
 
 
@@ -56,7 +55,7 @@ class ObservationProbe(ProbeEnv):
     def _transition(self, direction: float) -> tuple[float, int | None]:
         return 2.0 * self._state - 1, None
 
-    def _mistakes(self, discount: float) -> dict[str, Any]:
+    def _mistakes(self, discount: float) -> dict[str, ArrayLike]:
         return {
             "targets are paired with the wrong observations: rows are shifted or shuffled apart, "
             "or the loss broadcasts [B] against [B, 1].": [0, 0],
@@ -76,7 +75,7 @@ class DiscountProbe(ProbeEnv):
     def _transition(self, direction: float) -> tuple[float, int | None]:
         return (1.0, None) if self._state == 3 else (0.0, self._state + 1)
 
-    def _mistakes(self, discount: float) -> dict[str, Any]:
+    def _mistakes(self, discount: float) -> dict[str, ArrayLike]:
         truth = self.true_values(discount)
         return {
             "the discount is not applied.": [1, 1, 1, 1],
@@ -102,7 +101,7 @@ class TimeoutProbe(ProbeEnv):
         """`[1 + discount, 1]`."""
         return np.array([1 + discount, 1])
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: ArrayLike) -> tuple[np.ndarray, float, bool, bool, dict[str, object]]:
         """Take the episode's one step."""
         observation, reward, terminated, _, info = super().step(action)
         return observation, reward, terminated, not terminated, info
@@ -110,7 +109,7 @@ class TimeoutProbe(ProbeEnv):
     def _transition(self, direction: float) -> tuple[float, int | None]:
         return 1.0, None if self._state else 1
 
-    def _mistakes(self, discount: float) -> dict[str, Any]:
+    def _mistakes(self, discount: float) -> dict[str, ArrayLike]:
         endless = 1 / (1 - discount)
         return {
             "a TIMEOUT is treated as TERMINAL. After a timeout, bootstrap from "
@@ -147,7 +146,7 @@ class ActionProbe(ProbeEnv):
     def _transition(self, direction: float) -> tuple[float, int | None]:
         return direction if self._state else -direction, None
 
-    def _mistakes(self, discount: float) -> dict[str, Any]:
+    def _mistakes(self, discount: float) -> dict[str, ArrayLike]:
         return {
             "rewards are paired with the wrong actions, or the action recorded is not the one "
             "executed.": [0, 0],

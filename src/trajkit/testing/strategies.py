@@ -17,8 +17,8 @@ from gymnasium import spaces as gymnasium_spaces
 from trajkit._util.arguments import check_count
 from trajkit._util.extras import require
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import stack_infos
-from trajkit.testing._builders import make_env_spec, make_trajectory_batch
+from trajkit.data._shared import InfoColumns, Space, stack_infos
+from trajkit.testing._builders import Ending, make_env_spec, make_trajectory_batch
 
 if TYPE_CHECKING:
     from hypothesis import strategies as st
@@ -28,7 +28,7 @@ else:
 __all__ = ["env_specs", "infos", "spaces", "time_step_batches", "trajectory_batches"]
 
 _SHAPES = [(1,), (3,), (), (2, 3)]
-_FLOATS: list[Any] = [np.float32, np.float64]
+_FLOATS: list[type[np.floating]] = [np.float32, np.float64]
 _KEYS = st.sampled_from(["a", "b", "c"])
 _REWARDS = st.floats(-100, 100, width=32, allow_subnormal=False)
 # Each takes two choices, of kind and of variant. Hypothesis prefers whichever takes fewest.
@@ -54,7 +54,7 @@ _INFO_VALUES = (
 
 
 @cache
-def spaces(max_depth: int = 2) -> st.SearchStrategy[Any]:
+def spaces(max_depth: int = 2) -> st.SearchStrategy[gymnasium_spaces.Space]:
     """Gymnasium's Discrete, Box, MultiDiscrete and MultiBinary, alone or in Dicts and Tuples.
 
     Args:
@@ -72,7 +72,9 @@ def spaces(max_depth: int = 2) -> st.SearchStrategy[Any]:
 
 
 def env_specs(
-    observation_space: Any = None, action_space: Any = None, max_episode_length: Any = None
+    observation_space: Space | st.SearchStrategy[Space] | None = None,
+    action_space: Space | st.SearchStrategy[Space] | None = None,
+    max_episode_length: int | st.SearchStrategy[int | None] | None = None,
 ) -> st.SearchStrategy[EnvSpec]:
     """Specs of akro spaces. Each argument is a value or a strategy; any space by default."""
     return st.builds(
@@ -84,9 +86,9 @@ def env_specs(
 
 
 @st.composite
-def infos(draw: st.DrawFn, n_rows: int) -> dict[str, Any]:
+def infos(draw: st.DrawFn, n_rows: int) -> InfoColumns:
     """Info columns with `n_rows` rows: numbers, flags, text, arrays and dicts, some with masks."""
-    rows: list[dict[str, Any]] = [{} for _ in range(n_rows)]
+    rows: list[dict[str, object]] = [{} for _ in range(n_rows)]
     for key in draw(st.lists(_KEYS, max_size=2, unique=True)):
         values = draw(st.sampled_from(_INFO_VALUES))
         is_sparse = draw(st.booleans())
@@ -103,7 +105,7 @@ def trajectory_batches(
     *,
     max_trajectories: int = 4,
     max_length: int = 6,
-    endings: Sequence[Any] = ("terminal", "timeout", "fragment"),
+    endings: Sequence[Ending] = ("terminal", "timeout", "fragment"),
     rewards: st.SearchStrategy[float] = _REWARDS,
     with_infos: bool = True,
 ) -> TrajectoryBatch:
@@ -157,5 +159,5 @@ def time_step_batches(*args: Any, **options: Any) -> st.SearchStrategy[TimeStepB
     return trajectory_batches(*args, **options).map(TimeStepBatch.from_trajectory_batch)
 
 
-def _strategy(value: Any) -> st.SearchStrategy[Any]:
+def _strategy(value: object) -> st.SearchStrategy[Any]:
     return value if isinstance(value, st.SearchStrategy) else st.just(value)

@@ -2,21 +2,76 @@
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
 import torch
 
 from trajkit.data import TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import PaddedBatch, columns
+from trajkit.data._shared import Columns, PaddedBatch, columns
+from trajkit.torch._types import (
+    HasArray,
+    PaddedTensors,
+    ReplayTensors,
+    SequenceTensors,
+    TensorColumns,
+    TimeStepTensors,
+    TrajectoryTensors,
+)
 
-_NUMPY_FLOATS = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+if TYPE_CHECKING:
+    from trajkit.replay import ReplaySample, SequenceSample
+
+Device: TypeAlias = torch.device | str | int | None
+Key = TypeVar("Key")
+
+_NUMPY_FLOATS: dict[torch.dtype, np.dtype] = {
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
 # torch has few operations on the wider unsigned integers, and no long double.
 _SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
 _PLAIN = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
 
 
-def to_torch(batch: Any, device: Any = None, dtype: torch.dtype | None = None) -> Any:
+@overload
+def to_torch(
+    batch: TrajectoryBatch, device: Device = None, dtype: torch.dtype | None = None
+) -> TrajectoryTensors: ...
+@overload
+def to_torch(
+    batch: TimeStepBatch, device: Device = None, dtype: torch.dtype | None = None
+) -> TimeStepTensors: ...
+@overload
+def to_torch(
+    batch: PaddedBatch[np.ndarray], device: Device = None, dtype: torch.dtype | None = None
+) -> PaddedTensors[torch.Tensor]: ...
+@overload
+def to_torch(
+    batch: PaddedBatch[Columns], device: Device = None, dtype: torch.dtype | None = None
+) -> PaddedTensors[TensorColumns]: ...
+@overload
+def to_torch(
+    batch: "ReplaySample", device: Device = None, dtype: torch.dtype | None = None
+) -> ReplayTensors: ...
+@overload
+def to_torch(
+    batch: "SequenceSample", device: Device = None, dtype: torch.dtype | None = None
+) -> SequenceTensors: ...
+@overload
+def to_torch(
+    batch: HasArray, device: Device = None, dtype: torch.dtype | None = None
+) -> torch.Tensor: ...
+@overload
+def to_torch(
+    batch: Mapping[Key, object], device: Device = None, dtype: torch.dtype | None = None
+) -> dict[Key, TensorColumns]: ...
+@overload
+def to_torch(
+    batch: tuple[object, ...], device: Device = None, dtype: torch.dtype | None = None
+) -> tuple[TensorColumns, ...]: ...
+def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = None) -> object:
     """The same columns as tensors. They are copies: writing to them never reaches `batch`.
 
     Text and object columns, which no tensor can hold, stay numpy arrays.
@@ -26,6 +81,7 @@ def to_torch(batch: Any, device: Any = None, dtype: torch.dtype | None = None) -
 
             - A TrajectoryBatch, a TimeStepBatch, or what `to_padded` or `to_time_major` gave. The
               result has the same columns as attributes, each converted when it is first read.
+              Type checkers know an extra column only by key, as in `result["advantages"]`.
             - A replay sample. The result is of its class; `indices` stay as they are.
             - An array, or dicts and tuples of arrays.
         device: Where the tensors go. By default, the CPU.
@@ -52,7 +108,7 @@ def to_torch(batch: Any, device: Any = None, dtype: torch.dtype | None = None) -
     return convert(batch)
 
 
-def tensors(value: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+def tensors(value: object, device: torch.device | None, dtype: torch.dtype | None) -> Any:
     """Copies, as tensors, of the numeric arrays in nested columns. Floats become `dtype`."""
     if isinstance(value, np.ndarray):
         return _tensor(value, device, dtype)
@@ -63,8 +119,10 @@ def tensors(value: Any, device: torch.device | None, dtype: torch.dtype | None) 
     return _tensor(np.asarray(value), device, dtype) if hasattr(value, "__array__") else value
 
 
-def _tensor(array: np.ndarray, device: torch.device | None, dtype: torch.dtype | None) -> Any:
-    target: Any = array.dtype
+def _tensor(
+    array: np.ndarray, device: torch.device | None, dtype: torch.dtype | None
+) -> torch.Tensor | np.ndarray:
+    target = array.dtype
     if target not in _PLAIN:
         code = target.str[1:]
         if target.kind not in "biufc" or (code == "u8" and (array >= 2**63).any()):
@@ -81,10 +139,18 @@ def _tensor(array: np.ndarray, device: torch.device | None, dtype: torch.dtype |
 class TensorBatch:
     """A batch's columns as tensors, each converted when it is first read."""
 
-    def __init__(self, source: Any, convert: Any) -> None:
+    _source: TrajectoryBatch | TimeStepBatch | PaddedBatch
+    _convert: Callable[[object], object]
+    __iter__ = None  # or Python would iterate by calling __getitem__ with 0, 1, ...
+
+    def __init__(
+        self,
+        source: TrajectoryBatch | TimeStepBatch | PaddedBatch,
+        convert: Callable[[object], object],
+    ) -> None:
         self.__dict__.update(_source=source, _convert=convert)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         value = getattr(self._source, name)
@@ -93,11 +159,21 @@ class TensorBatch:
         self.__dict__[name] = self._convert(value)
         return self.__dict__[name]
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
+    def __getitem__(self, name: str) -> object:
+        """An extra column of a padded batch."""
+        if not isinstance(self._source, PaddedBatch):
+            raise TypeError(
+                f"Cannot index the tensors of a {type(self._source).__name__}. Its columns are "
+                "attributes, as in tensors.rewards. To choose rows, index one of those."
+            )
+        self._source[name]  # refuses any other name
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"Cannot set {name!r}: keep the tensor in a variable of your own")
 
     def __len__(self) -> int:
-        return len(getattr(self._source, "valids", self._source))
+        return len(self._source.valids if isinstance(self._source, PaddedBatch) else self._source)
 
     def __dir__(self) -> list[str]:
         kind = type(self._source)

@@ -6,12 +6,15 @@ few rows; an instance gives the learner differentiable log-probabilities and ent
 
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from trajkit.data._shared import kind_of
+
+if TYPE_CHECKING:
+    from gymnasium.spaces import Box
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -117,7 +120,7 @@ class Gaussian:
 
     @staticmethod
     def act(
-        mean: np.ndarray, log_std: np.ndarray, space: Any, rng: np.random.Generator | None
+        mean: np.ndarray, log_std: np.ndarray, space: "Box", rng: np.random.Generator | None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Actions, the mean if there is no `rng`, and their infos."""
         _check_gaussian(mean.shape, log_std.shape, space.shape)
@@ -126,7 +129,7 @@ class Gaussian:
         if rng is None:
             noise = np.zeros_like(in_full)
         else:
-            precision: Any = np.float64 if mean.itemsize == 8 else np.float32
+            precision = np.float64 if mean.itemsize == 8 else np.float32
             noise = rng.standard_normal(mean.shape, precision)
         actions = (mean + np.exp(in_full) * noise).astype(space.dtype, copy=False)
         terms = (0.5 * noise * noise + in_full).reshape(len(mean), -1)

@@ -1,7 +1,5 @@
 """What a recurrent policy carries from one step of a lane to the next."""
 
-from typing import Any
-
 import numpy as np
 
 from trajkit.data._shared import Columns, columns
@@ -25,7 +23,7 @@ class Memory:
         check_lanes(self.current, n_lanes)
         return self.current
 
-    def keep(self, n_lanes: int, **values: Any) -> None:
+    def keep(self, n_lanes: int, **values: object) -> None:
         """Replace some of the columns with copies of `values`. Unknown names are ignored."""
         kept = dict(self.recall(n_lanes))
         for name in values.keys() & kept.keys():
@@ -47,5 +45,5 @@ class Memory:
         self.current = columns.put(columns.snapshot(fresh), do_resets, self.initial)
 
 
-def _shapes(value: Columns) -> Any:
+def _shapes(value: Columns) -> object:
     return columns.map_leaves(lambda leaf: list(leaf.shape), value)

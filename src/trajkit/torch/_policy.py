@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import operator
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from trajkit.data._shared import Columns, columns, kind_of, map_space
-from trajkit.policies._shared import SingleActionMixin, space_of
-from trajkit.torch._convert import tensors
+from trajkit.data._shared import Columns, InfoColumns, columns, kind_of, map_space
+from trajkit.policies._shared import SingleActionMixin, SpaceSource, space_of
+from trajkit.torch._convert import Device, tensors
 from trajkit.torch._heads import Categorical, Choices, Gaussian
 from trajkit.torch._memory import Memory
+from trajkit.torch._types import TensorColumns
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
 _NO_MODE = (
@@ -60,11 +62,11 @@ class TorchPolicy(SingleActionMixin):
     def __init__(
         self,
         module: torch.nn.Module,
-        env_spec: Any,
+        env_spec: SpaceSource,
         *,
         deterministic: bool = False,
-        device: Any = None,
-        initial_state: Any = None,
+        device: Device = None,
+        initial_state: TensorColumns | None = None,
         prev_action: bool = False,
         prev_reward: bool = False,
         reward_shape: tuple[int, ...] = (),
@@ -103,7 +105,7 @@ class TorchPolicy(SingleActionMixin):
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[str, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         """An action for each lane, and the infos, as arrays.
 
         Raises ValueError if a lane's distribution is not valid, unless it is idle: False in `live`.
@@ -146,7 +148,7 @@ class TorchPolicy(SingleActionMixin):
                 infos["state"] = memory["state"]
         return actions, infos
 
-    def final_info(self, observations: Columns, mask: np.ndarray) -> dict[str, Any]:
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The module's outputs at an ending or a cut, such as `value`. No state advances."""
         if not self._bootstraps:
             return {}
@@ -158,24 +160,24 @@ class TorchPolicy(SingleActionMixin):
             infos["log_std"] = np.broadcast_to(infos["log_std"], infos["mean"].shape)
         return infos
 
-    def distribution(self, outputs: Any) -> Categorical | Gaussian:
+    def distribution(self, outputs: torch.Tensor | Mapping[str, object]) -> Categorical | Gaussian:
         """The action distribution, for a loss, from the module's outputs or recorded agent infos.
 
         It has `log_prob(actions)`, `entropy()` and `kl(other)`. They take any leading axes, give
         one differentiable number for each action, and stay finite where logits are -inf.
         """
-        outputs = self._named(outputs)
-        if "logits" in outputs:
-            return Categorical(outputs["logits"], self._require_choices())
-        self._require_gaussian(outputs)
-        return Gaussian(outputs["mean"], outputs["log_std"], self._space.shape)
+        named = self._named(outputs)
+        if "logits" in named:
+            return Categorical(named["logits"], self._require_choices())
+        self._require_gaussian(named)
+        return Gaussian(named["mean"], named["log_std"], self._space.shape)
 
     def unroll(
         self,
-        observations: Any,
-        state: Any = None,
-        prev_actions: Any = None,
-        prev_rewards: Any = None,
+        observations: TensorColumns,
+        state: TensorColumns | None = None,
+        prev_actions: TensorColumns | None = None,
+        prev_rewards: torch.Tensor | None = None,
     ) -> dict[str, Any]:
         """Run the module along sequences, with gradients. Gives its outputs as `[N, T, ...]`.
 
@@ -186,7 +188,11 @@ class TorchPolicy(SingleActionMixin):
             prev_actions: `[N, T, ...]`, if the policy takes them.
             prev_rewards: `[N, T]`, if the policy takes them.
         """
-        given = {"state": state, "prev_action": prev_actions, "prev_reward": prev_rewards}
+        given: dict[str, Any] = {
+            "state": state,
+            "prev_action": prev_actions,
+            "prev_reward": prev_rewards,
+        }
         inputs = {name: given[name] for name in (self._memory.initial if self._memory else ())}
         n_sequences, n_steps = leading = next(columns.leaves(observations))[1].shape[:2]
         for name, value in inputs.items():
@@ -199,10 +205,12 @@ class TorchPolicy(SingleActionMixin):
                     f"This policy takes {name}, so unroll needs it for {n_sequences} sequences of "
                     f"{n_steps} steps, as {expected}, but got {_shapes(value)}"
                 )
-        steps: list[dict[str, Any]] = []
+        steps = []
         state = columns.take(inputs.pop("state", ()), np.s_[:, 0])
         for step in range(n_steps):
-            now, keywords = columns.take((observations, inputs), np.s_[:, step])
+            now, keywords = columns.map_leaves(
+                operator.itemgetter(np.s_[:, step]), (observations, inputs)
+            )
             if self._is_recurrent:
                 keywords["state"] = state
             outputs = self._named(self._module(now, **keywords), stepping=True)
@@ -229,7 +237,7 @@ class TorchPolicy(SingleActionMixin):
         current = self._memory and self._memory.current
         return columns.snapshot(current) if current else None
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: Columns | None) -> None:
         """Go on from what `get_state` gave. What it lacks starts from its initial value."""
         if self._memory is not None and isinstance(state, dict) and state:
             self._memory.reset(None)
@@ -242,7 +250,7 @@ class TorchPolicy(SingleActionMixin):
             for name, value in self._module.state_dict().items()
         }
 
-    def set_param_values(self, values: Mapping[str, Any]) -> None:
+    def set_param_values(self, values: Mapping[str, object]) -> None:
         """Take what `get_param_values` gave, or a `state_dict`. Per-lane state stays."""
         own = self._module.state_dict()
         if not isinstance(values, Mapping):
@@ -279,7 +287,7 @@ class TorchPolicy(SingleActionMixin):
     def _is_recurrent(self) -> bool:
         return self._memory is not None and "state" in self._memory.initial
 
-    def _run(self, observations: Columns) -> tuple[dict[str, Any], dict[str, Columns]]:
+    def _run(self, observations: Columns) -> tuple[dict[str, TensorColumns], dict[str, Columns]]:
         """The module's outputs, with no gradients, and the memory that it was given."""
         if self._anchor is None:
             device, dtype = self._device, torch.get_default_dtype()
@@ -297,7 +305,7 @@ class TorchPolicy(SingleActionMixin):
             _set_training(training, True)
         return self._named(outputs, stepping=True), memory
 
-    def _named(self, outputs: Any, stepping: bool = False) -> dict[str, Any]:
+    def _named(self, outputs: object, stepping: bool = False) -> dict[str, Any]:
         if isinstance(outputs, torch.Tensor):
             outputs = {"action" if self._choices is None else "logits": outputs}
         elif isinstance(outputs, dict | Mapping):
@@ -325,7 +333,7 @@ class TorchPolicy(SingleActionMixin):
             )
         return self._choices
 
-    def _require_gaussian(self, outputs: dict[str, Any]) -> None:
+    def _require_gaussian(self, outputs: Mapping[str, object]) -> None:
         if "mean" not in outputs or "log_std" not in outputs:
             raise ValueError(
                 "Expected 'logits', or 'mean' and 'log_std' (or, to act with no distribution, "
@@ -355,7 +363,8 @@ def _set_training(layers: list[torch.nn.Module], training: bool) -> None:
             layer.training = training
 
 
-def _arrays(value: Any) -> Columns:
+def _arrays(value: Any) -> Any:
+    """A module's output as numpy, nested as the module nested it."""
     try:
         if value.requires_grad:  # a parameter, which the next update will change
             return value.detach().numpy().copy()
@@ -366,7 +375,7 @@ def _arrays(value: Any) -> Columns:
     return columns.snapshot(value)
 
 
-def _shapes(value: Any) -> Any:
+def _shapes(value: object) -> object:
     return columns.map_leaves(lambda leaf: leaf if leaf is None else list(leaf.shape), value)
 
 

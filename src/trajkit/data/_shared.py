@@ -18,7 +18,8 @@ from trajkit.data._columns import (
     Rows,
     as_array,
 )
-from trajkit.data._history import frames_before
+from trajkit.data._history import SOURCES as HISTORY_SOURCES
+from trajkit.data._history import frames_before, n_frames
 from trajkit.data._infos import (
     concatenate_infos,
     is_mask,
@@ -47,14 +48,17 @@ from trajkit.data._trajectory_columns import STEP_FIELDS, TRAJECTORY_FIELDS, sta
 from trajkit.data._validation import (
     check_infos,
     check_lengths,
+    check_rewards,
     check_same_form,
     check_samples,
     check_spec,
+    check_step_types,
     first_non_finite,
 )
 
 __all__ = [
     "FIRST",
+    "HISTORY_SOURCES",
     "MAX_DEPTH",
     "MID",
     "STEP_FIELDS",
@@ -78,9 +82,11 @@ __all__ = [
     "check_batches",
     "check_infos",
     "check_lengths",
+    "check_rewards",
     "check_same_form",
     "check_samples",
     "check_spec",
+    "check_step_types",
     "columns",
     "common_spec",
     "concatenate_infos",
@@ -93,6 +99,7 @@ __all__ = [
     "kind_of",
     "map_space",
     "mask_key",
+    "n_frames",
     "same_spaces",
     "snapshot_columns",
     "snapshot_info",

@@ -31,7 +31,17 @@ import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec
-from trajkit.data._shared import FIRST, TERMINAL, Columns, columns, validation
+from trajkit.data._shared import (
+    FIRST,
+    TERMINAL,
+    Columns,
+    check_infos,
+    check_rewards,
+    check_same_form,
+    check_samples,
+    check_step_types,
+    columns,
+)
 from trajkit.replay import _layout, _links
 from trajkit.replay._links import BLANK, EPISODE, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, RESUMES_AT
 from trajkit.replay._pool import assign
@@ -90,7 +100,7 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
     size, given = min(total, store.capacity), state["steps"]
     _check_keys("steps", given, _STEP_KEYS + ("prev_actions", "prev_rewards") * keep_prev)
     steps = _read_columns(env_spec, given, size)
-    steps["step_types"] = step_types = validation.check_step_types(given["step_types"], size)
+    steps["step_types"] = step_types = check_step_types(given["step_types"], size)
     frames = _array("frames", given["frames"], np.int64, (size, store.frame_stack + 1))
     following, episodes, numbers = (
         _array(name, given[name], np.int64, (size,)) for name in ("next", "episode_id", "step")
@@ -102,7 +112,7 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
     users = np.bincount(frames.ravel() + 1)
     _require(users[1:].all(), "every observation must belong to a step")
     n_observations = len(users) - 1
-    observations = validation.check_samples(
+    observations = check_samples(
         "observations", state["observations"], env_spec, "observation_space", n_observations
     )
     _require(numbers.min() >= -1 and numbers.max() < _MOST_STEPS, "step is out of range")
@@ -189,14 +199,14 @@ def _read_columns(env_spec: EnvSpec, given: Mapping[str, object], size: int) -> 
     steps: dict[str, Columns] = {}
     for name, value in given.items():
         if name.endswith("actions"):
-            steps[name] = validation.check_samples(name, value, env_spec, "action_space", size)
+            steps[name] = check_samples(name, value, env_spec, "action_space", size)
         elif name.endswith("rewards"):
-            steps[name] = _layout.as_rewards(validation.check_rewards(value, size, name))
+            steps[name] = _layout.as_rewards(check_rewards(value, size, name))
         elif name.endswith("_infos"):
-            steps[name] = validation.check_infos(name, value, size)
+            steps[name] = check_infos(name, value, size)
     for name in ("actions", "rewards"):
         if f"prev_{name}" in steps:
-            validation.check_same_form(f"prev_{name}", steps[f"prev_{name}"], name, steps[name])
+            check_same_form(f"prev_{name}", steps[f"prev_{name}"], name, steps[name])
     return steps
 
 

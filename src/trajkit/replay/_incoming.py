@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Columns, columns
-from trajkit.data._shared import history as _history
+from trajkit.data._shared import Columns, columns, frames_before, n_frames
 from trajkit.replay import _layout
 from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, SOURCE, START_STEP
 
@@ -69,7 +68,7 @@ class Incoming:
             self.steps["prev_rewards"] = _layout.as_rewards(batch.prev_rewards)
         if frame_stack > 1:
             earlier = (batch.history or {}).get("observations")
-            if earlier is not None and _history.n_frames(earlier) >= frame_stack - 1:
+            if earlier is not None and n_frames(earlier) >= frame_stack - 1:
                 self.earlier = columns.take(earlier, np.s_[:, 1 - frame_stack :])
 
     def all_observations(self) -> list[Columns]:
@@ -86,7 +85,7 @@ class Incoming:
         assert self.earlier is not None
         owners = np.searchsorted(self.trajectories._stops, rows, "right")
         starts = self.trajectories._starts[owners]
-        return _history.frames_before(self.observations, self.earlier, owners, starts, rows + 1)
+        return frames_before(self.observations, self.earlier, owners, starts, rows + 1)
 
     def contradicted(self, trajectories: np.ndarray, frames: Columns) -> np.ndarray:
         """Those of `trajectories` whose `earlier` is not their row of `frames`."""

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 PACKAGES = [
@@ -79,8 +80,9 @@ def prose(value):
 
 
 def section(name, value, listed):
-    if not callable(value):
-        return [f"### `{name}`", f"`{value!r}`"]
+    if not callable(value) or typing.get_origin(value):
+        text = re.sub(r"[a-z_.]+\.(?=[A-Z])", "", repr(value))  # a type, without its modules
+        return [f"### `{name}`", f"`{text}`"]
     parts = [f"### `{name}`", f"`{name}{signature(value)}`", prose(value)]
     if isinstance(value, type):
         own = members(value)

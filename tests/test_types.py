@@ -58,3 +58,9 @@ def test_a_marked_line_gets_its_type_or_error(reported, line, expected):
 
 def test_the_other_lines_have_no_errors(reported):
     assert {line: found for line, found in reported.items() if line not in EXPECTED} == {}
+
+
+def test_the_source_seldom_says_any():
+    files = list((Path(__file__).parents[1] / "src").rglob("*.py"))
+    count = sum(len(re.findall(r"\bAny\b", file.read_text(encoding="utf-8"))) for file in files)
+    assert files and count <= 750

@@ -14,6 +14,7 @@ from trajkit import TimeStepBatch, TrajectoryBatch
 from trajkit.envs import bound_actions, spec_of
 from trajkit.policies import EpsilonGreedy, FrameStack, PerAgentPolicy, PolicyWrapper, RandomPolicy
 from trajkit.replay import ReplayBuffer
+from trajkit.sampler import LocalSampler, MultiAgentWorker, MultiprocessingSampler, WorkerFactory
 from trajkit.testing import check_policy, make_trajectory_batch
 from trajkit.torch import TorchPolicy, to_torch
 
@@ -104,3 +105,17 @@ def files(batch: TrajectoryBatch) -> None:
     reveal_type(loaded)  # type is TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset
     reveal_type(trajkit.io.Dataset("data.traj")[0])  # type is TrajectoryBatch
     trajkit.lod("batch.traj")  # error attr-defined
+
+
+def sampling(make_game: object) -> None:
+    factory = WorkerFactory(seed=0, max_episode_length=100, n_workers=2)
+    with MultiprocessingSampler.from_worker_factory(factory, OfArrays(), "Pendulum-v1") as sampler:
+        reveal_type(sampler.obtain_samples(0, 100, None))  # type is TrajectoryBatch
+        reveal_type(sampler.obtain_exact_trajectories(1, None))  # type is TrajectoryBatch
+        reveal_type(sampler.request(100, None))  # type is Future[TrajectoryBatch]
+        print(sampler.obtain_samples(0, 100, function).rewardz)  # error attr-defined
+    teams = WorkerFactory(seed=0, max_episode_length=100, worker_class=MultiAgentWorker)
+    games = LocalSampler.from_worker_factory(teams, function, make_game)
+    reveal_type(games.obtain_samples(0, 100, None))  # type is Mapping[Any, TrajectoryBatch]
+    by_agent: trajkit.sampler.MultiAgentBatch = games.obtain_samples(0, 100, None)
+    print(by_agent["red"].rewards.sum())

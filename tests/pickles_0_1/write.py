@@ -29,7 +29,10 @@ def write(name):
         value.close()
     if name in FILES:
         shutil.copy(FILES[name], HERE)
-    results = dict(flatten(use(paths.loads(data))))
+    # 0.1 went on with stale rows from a pickle made in mid-rollout, so there the original counts.
+    results = dict(
+        flatten(use(value if name.endswith("Worker_mid_rollout") else paths.loads(data)))
+    )
     (HERE / f"{name}.pickle").write_bytes(data)
     (HERE / f"{name}.json").write_text(json.dumps(results, separators=(",", ":")) + "\n", "utf-8")
 

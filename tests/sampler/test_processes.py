@@ -26,13 +26,13 @@ from tests.sampler.faults import (
     pids_in,
     wait_until,
 )
+from trajkit._processes import pool
 from trajkit.sampler import (
     FragmentWorker,
     LocalSampler,
     MultiprocessingSampler,
     SetTaskUpdate,
     WorkerError,
-    _multiprocessing,
 )
 from trajkit.testing import assert_batches_equal
 
@@ -190,7 +190,7 @@ def test_close_ends_a_pending_request(start, tmp_path):
 
 
 def test_close_closes_the_envs_and_does_not_wait_for_ever(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(_multiprocessing, "SECONDS_TO_LEAVE", 1)
+    monkeypatch.setattr(pool, "SECONDS_TO_EXIT", 1)
     sampler = start(2)
     arm(tmp_path, "spawn")
     workers = pids_in(one_each(sampler))

@@ -21,7 +21,7 @@ from trajkit.performance._shared import check_discount
 from trajkit.policies import RandomPolicy
 from trajkit.policies._shared import Policy, is_policy
 from trajkit.sampler import RaySampler, WorkerError
-from trajkit.sampler._batches import join
+from trajkit.sampler._shared import join
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -194,7 +194,13 @@ def freeze(columns: object) -> object:
     if isinstance(columns, dict):
         if not columns:
             return EMPTY
-        return FrozenDict({key: freeze(value) for key, value in columns.items()})
+        frozen = FrozenDict(columns)
+        for key, value in columns.items():
+            if type(value) is np.ndarray:
+                value.setflags(False)  # type: ignore[call-arg]
+            else:
+                dict.__setitem__(frozen, key, freeze(value))
+        return frozen
     if isinstance(columns, tuple):
         return tuple([freeze(value) for value in columns])
     return columns

@@ -1,11 +1,7 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.data import _columns as columns
-from trajkit.data import _history as history
-from trajkit.data import _infos as infos
-from trajkit.data import _validation as validation
 from trajkit.data._columns import (
-    MAX_DEPTH,
     BatchIndex,
     Columns,
     ColumnsLike,
@@ -16,7 +12,6 @@ from trajkit.data._columns import (
     InfoMapping,
     KeyPath,
     Rows,
-    as_array,
 )
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
@@ -59,7 +54,6 @@ from trajkit.data._validation import (
 __all__ = [
     "FIRST",
     "HISTORY_SOURCES",
-    "MAX_DEPTH",
     "MID",
     "STEP_FIELDS",
     "TERMINAL",
@@ -77,7 +71,6 @@ __all__ = [
     "PaddedBatch",
     "Rows",
     "Space",
-    "as_array",
     "bounds_of",
     "check_batches",
     "check_infos",
@@ -93,8 +86,6 @@ __all__ = [
     "first_non_finite",
     "flat_dim",
     "frames_before",
-    "history",
-    "infos",
     "is_mask",
     "kind_of",
     "map_space",
@@ -109,5 +100,4 @@ __all__ = [
     "stack_values",
     "starts_mid_episode",
     "tidy_infos",
-    "validation",
 ]

@@ -9,7 +9,9 @@ from numpy import ndarray
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
-    Columns,
+    TERMINAL,
+    TIMEOUT,
+    Info,
     check_samples,
     columns,
     common_spec,
@@ -17,15 +19,15 @@ from trajkit.data._shared import (
     stack_infos,
     stack_samples,
 )
-from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv, Infos, smallest
+from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import SingleEnv
 from trajkit.spaces import to_akro
 
 _SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
 
 
-class EnvList(BatchedEnv):
-    """One env a lane. Lanes can idle, and any limit can be honoured."""
+class EnvList(LocalEnv):
+    """A BatchedEnv with one env a lane. Lanes can idle, and any limit can be honoured."""
 
     def __init__(self, envs: Sequence[SingleEnv], limit: int | None) -> None:
         self._envs = list(envs)
@@ -41,7 +43,7 @@ class EnvList(BatchedEnv):
         self.spec = EnvSpec(
             to_akro(spec.observation_space), to_akro(spec.action_space), spec.max_episode_length
         )
-        self._no_infos: list[Any] = [columns.EMPTY] * len(envs)
+        self._no_infos: list[Info] = [columns.EMPTY] * len(envs)
         self.restart()
 
     def seed(self, seeds: Sequence[int]) -> None:
@@ -49,12 +51,12 @@ class EnvList(BatchedEnv):
             env.seed(seed)
 
     def restart(self) -> None:
-        self._observations: Columns = None
+        self._observations: Any = None  # columns, from the first reset on
         # Of one observation, where they are plain arrays.
-        self._dtype: Any = None
+        self._dtype: np.dtype | None = None
         self._shape: tuple[int, ...] = ()
 
-    def reset(self, lanes: np.ndarray) -> tuple[Columns, np.ndarray, dict[Any, Any]]:
+    def reset(self, lanes: np.ndarray) -> ResetResult:
         others, infos = {}, {}
         for lane in lanes.tolist():
             observation, info = self._envs[lane].reset()
@@ -70,13 +72,12 @@ class EnvList(BatchedEnv):
                 infos[lane] = snapshot_info(info)
         if others:
             self._write(list(others), list(others.values()))
-        if infos:
-            infos = stack_infos([infos.get(lane, {}) for lane in lanes.tolist()])
-        return self._observations, lanes, infos
+        stacked = stack_infos([infos.get(lane, {}) for lane in lanes.tolist()]) if infos else {}
+        return ResetResult(self._observations, lanes, stacked)
 
-    def step(
-        self, actions: Columns, lanes: np.ndarray | None
-    ) -> tuple[Columns, np.ndarray, np.ndarray, Any, Infos]:
+    def finish_step(self) -> StepResult:
+        lanes = self._stepped_lanes
+        actions: Any = self._actions  # columns at first, and then one action a lane
         steps, infos, dtype = self._steps, self._no_infos, self._dtype
         if lanes is not None:
             steps, infos = [steps[lane] for lane in lanes.tolist()], infos[: len(lanes)]
@@ -90,8 +91,8 @@ class EnvList(BatchedEnv):
 
         # Each result is copied before the next env steps, since all may write into one buffer.
         # Bytes are the quickest copy of a small array.
-        rewards: list[Any] = []
-        pieces, others, rows, terminals = [], {}, [], []
+        rewards: list[object] = []
+        pieces, others, rows, end_types = [], {}, [], []
         for step, action in zip(steps, actions):
             observation, reward, terminated, truncated, info = step(action)
             if type(observation) is ndarray and observation.dtype is dtype:
@@ -103,16 +104,16 @@ class EnvList(BatchedEnv):
                 infos[len(rewards)] = snapshot_info(info)
             if terminated or truncated:
                 rows.append(len(rewards))
-                terminals.append(bool(terminated))
+                end_types.append(TERMINAL if terminated else TIMEOUT)
             rewards.append(reward if type(reward) is float else _snapshot(reward))
 
-        plain: Any = ()
+        plain: np.ndarray | tuple[()] = ()
         if pieces:
             data, shape = bytearray().join(pieces), (len(pieces), *self._shape)
             if len(data) != len(pieces) * self._n_bytes or (
                 not others and observation.shape != self._shape
             ):
-                raise self._misfit(f"got shape {np.shape(observation)} after {self._shape}")
+                raise self._shape_error(f"got shape {np.shape(observation)} after {self._shape}")
             plain = ndarray(shape, dtype, data)
         if lanes is None and not others:
             self._observations = plain
@@ -123,7 +124,7 @@ class EnvList(BatchedEnv):
             self._observations = columns.map_leaves(ndarray.copy, self._observations)
             rest = iter(plain)
             self._write(
-                slice(None) if lanes is None else lanes,
+                np.arange(len(steps)) if lanes is None else lanes,
                 [others[row] if row in others else next(rest) for row in range(len(steps))],
             )
         paid, ended = np.array(rewards), np.array(rows) if rows else NO_LANES
@@ -132,9 +133,9 @@ class EnvList(BatchedEnv):
                 columns.put(columns.zeros(paid, len(self._steps)), lanes, paid),
                 lanes[ended],
             )
-        return self._observations, paid, ended, terminals, infos
+        return StepResult(self._observations, paid, ended, end_types, infos)
 
-    def _write(self, lanes: Any, samples: Sequence[Any]) -> None:
+    def _write(self, lanes: list[int] | np.ndarray, samples: Sequence[object]) -> None:
         """Put samples of any form into those rows of the observations, or make the first ones."""
         old = self._observations
         try:
@@ -142,7 +143,7 @@ class EnvList(BatchedEnv):
             if old is not None:
                 new = columns.map_leaves(lambda leaf, own: _put(leaf, lanes, own), old, new)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise self._misfit(str(error)) from None
+            raise self._shape_error(str(error)) from None
         if old is None:
             check_samples("observations", new, self.spec, "observation_space", len(lanes))
             # A lane that has not begun shows a real observation, which any policy can take.
@@ -157,20 +158,20 @@ class EnvList(BatchedEnv):
                 new.nbytes // len(new),
             )
 
-    def _misfit(self, detail: str) -> ValueError:
+    def _shape_error(self, detail: str) -> ValueError:
         return ValueError(
             f"The env's observations must conform to observation_space, "
             f"{self.spec.observation_space}, and keep their shape: {detail}"
         )
 
 
-def _put(old: np.ndarray, rows: Any, new: np.ndarray) -> np.ndarray:
+def _put(old: np.ndarray, rows: list[int] | np.ndarray, new: np.ndarray) -> np.ndarray:
     if new.shape[1:] != old.shape[1:]:  # numpy would broadcast some
         raise ValueError(f"got shape {new.shape[1:]} after shape {old.shape[1:]}")
     return columns.put(old, rows, new)
 
 
-def _snapshot(observation: Any) -> Any:
+def _snapshot(observation: Any) -> object:
     if type(observation) in _SCALARS:
         return observation
     if type(observation) in (dict, tuple):

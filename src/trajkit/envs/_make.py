@@ -2,7 +2,8 @@
 
 import contextlib
 import importlib.util
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias, TypeGuard
 
 import gymnasium
 
@@ -11,8 +12,11 @@ from trajkit.envs._list import EnvList
 from trajkit.envs._single import SingleEnv
 from trajkit.envs._vector import batched_vector_env, is_vector_env
 
+EnvConstructor: TypeAlias = str | Callable[[], object]
+"""A Gymnasium id, or what makes an env when it is called."""
 
-def make_env(env_id: str) -> Any:
+
+def make_env(env_id: str) -> gymnasium.Env:
     """`gymnasium.make`, which also finds Atari games. Any failure raises ValueError."""
     if env_id not in gymnasium.registry and ":" not in env_id:
         if importlib.util.find_spec("ale_py") is not None:
@@ -29,23 +33,23 @@ def make_env(env_id: str) -> Any:
         raise ValueError(f"Cannot make the env {env_id!r}: {kind}{error}") from error
 
 
-def is_constructor(value: Any) -> bool:
+def is_constructor(value: object) -> TypeGuard[EnvConstructor]:
     """Whether `value` makes an env, as an id or a callable does, rather than being one."""
     return isinstance(value, str | type) or (callable(value) and not hasattr(value, "step"))
 
 
-def construct(constructor: Any) -> Any:
+def construct(constructor: EnvConstructor) -> object:
     """A new env from a Gymnasium id or a callable."""
     return make_env(constructor) if isinstance(constructor, str) else constructor()
 
 
-def close(env: Any) -> None:
+def close(env: object) -> None:
     """Close an env, if it can be closed."""
     if hasattr(env, "close"):
         env.close()
 
 
-def spec_of(env: Any) -> EnvSpec:
+def spec_of(env: object) -> EnvSpec:
     """The EnvSpec that batches from `env` have, unless a sampler sets a smaller limit.
 
     Args:

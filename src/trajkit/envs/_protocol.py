@@ -1,66 +1,97 @@
 """The one interface that the stepping loop sees, whatever kind of env is behind it."""
 
-import abc
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from trajkit.data import EnvSpec
-from trajkit.data._shared import Columns
+from trajkit.data._shared import Columns, Info, InfoColumns
 
 NO_LIMIT = 2**62
 NO_LANES = np.zeros(0, np.int64)
 
-Infos = list[dict[Any, Any]] | dict[Any, Any]
+StepInfos: TypeAlias = list[Info] | InfoColumns
 """One dict a lane, or columns in which Gymnasium's masks may stand."""
 
 
-class BatchedEnv(abc.ABC):
+@dataclasses.dataclass(slots=True)
+class StepResult:
+    """What one step of a batched env gave.
+
+    Attributes:
+        observations: `[lanes, ...]`, the true next ones. Where an episode ended, its final one.
+        rewards: `[lanes]`, or `[lanes, K]`.
+        ended: The stepped lanes whose episode ended, ascending.
+        end_types: TERMINAL or TIMEOUT, for each of `ended`.
+        infos: Those of the stepped lanes only.
+    """
+
+    observations: Columns
+    rewards: np.ndarray
+    ended: np.ndarray
+    end_types: np.ndarray | list[int]
+    infos: StepInfos
+
+
+@dataclasses.dataclass(slots=True)
+class ResetResult:
+    """What a batched env shows after a reset.
+
+    Attributes:
+        observations: `[lanes, ...]`, of all lanes.
+        ready: The lanes that now stand at the start of an episode.
+        infos: The reset infos of `ready`.
+    """
+
+    observations: Columns
+    ready: np.ndarray
+    infos: InfoColumns
+
+
+class BatchedEnv(Protocol):
     """Several lanes, which reset only when asked and always show their true next observation.
 
-    Lanes are given as int arrays. What is returned shares no memory with the envs, and is never
-    written again, except that `reset` may write into the observations of the last `step`.
-    What is passed in is not changed.
+    Lanes are given as int arrays. Arguments are not changed, and results share no memory with the
+    envs. The latest observations are the exception: `reset` may write into them, and a step of
+    only some lanes reads the other lanes' rows. Before a step of all lanes, the caller may
+    overwrite them.
 
     Attributes:
         spec: One lane's spaces, and the longest limit that applies.
         limits: `[lanes]`: the step at which the caller must cut an episode, or `NO_LIMIT`.
-        resetting: The lanes that will spend the next `step` on their reset.
+        resetting: The lanes that spend the next step on their reset. They are `ready` at the
+            `reset` that follows it.
     """
 
     spec: EnvSpec
     limits: np.ndarray
-    resetting = NO_LANES
+    resetting: np.ndarray
 
-    @abc.abstractmethod
     def seed(self, seeds: Sequence[int]) -> None:
         """Seed each lane's spaces now, and its env at its next reset."""
 
-    @abc.abstractmethod
     def restart(self) -> None:
-        """Drop the open episodes. The next `reset` comes before any `step`."""
+        """Drop the open episodes. The next `reset` comes before any step."""
 
-    @abc.abstractmethod
-    def reset(self, lanes: np.ndarray) -> tuple[Columns, np.ndarray, dict[Any, Any]]:
-        """Ask for new episodes in `lanes`.
+    def reset(self, lanes: np.ndarray) -> ResetResult:
+        """Ask for new episodes in `lanes`. Those that are not ready at once are `resetting`."""
 
-        Returns:
-            The `[lanes, ...]` observations of all lanes; the lanes whose new episode is ready;
-            and the columns of their reset infos. The others are in `resetting`, and are ready at
-            the call that follows the next `step`.
-        """
+    def start_step(self, actions: Columns, lanes: np.ndarray | None) -> None:
+        """Begin to step `lanes` (ascending; None for all) with their rows of `actions`."""
 
-    @abc.abstractmethod
-    def step(
-        self, actions: Columns, lanes: np.ndarray | None
-    ) -> tuple[Columns, np.ndarray, np.ndarray, Any, Infos]:
-        """Step `lanes` (ascending; None for all) with their rows of `actions`.
+    def finish_step(self) -> StepResult:
+        """Wait for the step that was begun."""
 
-        Returns:
-            The next observations and the rewards of all lanes; those of `lanes` whose episode
-            ended; for each of those, whether it terminated; and the infos of `lanes`.
-        """
+
+class LocalEnv:
+    """The base of batched envs in this process, which do a step's work when it is waited for."""
+
+    resetting = NO_LANES
+
+    def start_step(self, actions: Columns, lanes: np.ndarray | None) -> None:
+        self._actions, self._stepped_lanes = actions, lanes
 
 
 def smallest(*limits: int | None) -> int | None:

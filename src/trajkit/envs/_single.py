@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from trajkit._util.arguments import check_limit
-from trajkit.data._shared import kind_of
+from trajkit.data._shared import Info, kind_of
 from trajkit.envs._protocol import smallest
 
 
@@ -38,7 +38,7 @@ class SingleEnv:
         _own_spaces(self.env)
         seed_spaces(seed, self.env.action_space, self.env.observation_space)
 
-    def reset(self) -> tuple[Any, Any]:
+    def reset(self) -> tuple[object, Info | None]:
         """The first observation and the info."""
         if self._seed is None:
             result = self.env.reset()
@@ -54,7 +54,7 @@ class SingleEnv:
         self._is_modern = self._has_info(result)
         return result if self._is_modern else (result, {})
 
-    def _has_info(self, result: Any) -> bool:
+    def _has_info(self, result: object) -> bool:
         if not isinstance(result, tuple) or len(result) != 2:
             return False
         if not isinstance(result[1], Mapping):
@@ -66,7 +66,7 @@ class SingleEnv:
         last = space.spaces[-1]
         return not (kind_of(last) == "dict" and last.spaces.keys() == result[1].keys())
 
-    def _step_any(self, action: Any) -> tuple[Any, ...]:
+    def _step_any(self, action: object) -> tuple[Any, object, object, object, Info | None]:
         result = self.env.step(action)
         if len(result) != 4:
             return result
@@ -75,7 +75,7 @@ class SingleEnv:
         return observation, reward, done and not truncated, truncated, info
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: object) -> Iterator[Any]:
     """The env, and each env that it wraps, outermost first."""
     while env is not None:
         yield env
@@ -84,12 +84,12 @@ def layers(env: Any) -> Iterator[Any]:
         env = inner if inner is not env and hasattr(inner, "step") else None
 
 
-def find_method(env: Any, name: str) -> Any:
+def find_method(env: object, name: str) -> Any:
     """The outermost layer's method of that name, or None. Gymnasium's wrappers hide them."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
-def limits_of(env: Any) -> tuple[int | None, int | None]:
+def limits_of(env: object) -> tuple[int | None, int | None]:
     """The episode limit that an env declares, and the one that its caller must apply.
 
     A TimeLimit applies its own, and a wrapper around it may play several of its episodes as one.
@@ -105,14 +105,14 @@ def limits_of(env: Any) -> tuple[int | None, int | None]:
     return own or inner, own
 
 
-def _limit(holder: Any, name: str) -> int | None:
+def _limit(holder: object, name: str) -> int | None:
     try:
         return check_limit(getattr(holder, name, None))
     except ValueError as error:
         raise ValueError(f"{type(holder).__name__}.{name} is not a limit: {error}") from None
 
 
-def takes_seed(env: Any) -> bool:
+def takes_seed(env: object) -> bool:
     """Whether `reset(seed=...)` works, as it has since gym 0.22."""
     for layer in layers(env):
         parameters = inspect.signature(layer.reset).parameters
@@ -123,7 +123,7 @@ def takes_seed(env: Any) -> bool:
     return not callable(getattr(env, "seed", None))
 
 
-def _own_spaces(env: Any) -> None:
+def _own_spaces(env: object) -> None:
     """Copy spaces that belong to the env's class, since each lane seeds its own."""
     for layer in layers(env):
         for name in ("action_space", "observation_space"):
@@ -133,7 +133,7 @@ def _own_spaces(env: Any) -> None:
                     setattr(layer, name, copy.deepcopy(shared))
 
 
-def seed_spaces(seed: int, *spaces: Any) -> None:
+def seed_spaces(seed: int, *spaces: object) -> None:
     """Give each space a stream of its own, unlike that of an env with this seed."""
     for offset, space in enumerate(spaces, 1):
         if hasattr(space, "seed"):

@@ -1,5 +1,6 @@
 """A Gymnasium VectorEnv as lanes, in each autoreset mode."""
 
+import abc
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
+    TERMINAL,
+    TIMEOUT,
     Columns,
+    Info,
+    InfoColumns,
     check_samples,
     columns,
     concatenate_infos,
@@ -19,17 +24,20 @@ from trajkit.data._shared import (
     stack_infos,
     stack_samples,
 )
-from trajkit.envs._protocol import NO_LANES, NO_LIMIT, BatchedEnv, Infos, smallest
+from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import limits_of, seed_spaces, takes_seed
 from trajkit.spaces import to_akro
 
 _BOOL = np.dtype(bool)
+_END_TYPES = np.array([TIMEOUT, TERMINAL], np.int8)  # by whether the episode terminated
 _FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
 
+_GivenInfos = Mapping[Any, Any] | Sequence[Info]
 
-def is_vector_env(value: Any) -> bool:
+
+def is_vector_env(value: object) -> bool:
     """Whether `value` is an env that steps a batch."""
     if isinstance(value, gymnasium.vector.VectorEnv):
         return True
@@ -57,11 +65,11 @@ def batched_vector_env(env: Any, limit: int | None) -> "VectorLanes":
     return adapters[AutoresetMode(mode)](env, limit)
 
 
-class VectorLanes(BatchedEnv):
-    """What the modes share. Lanes cannot idle: those not asked for step on, unrecorded.
+class VectorLanes(LocalEnv, abc.ABC):
+    """A BatchedEnv over a VectorEnv. Lanes not asked to step do so unrecorded.
 
-    A subclass's `_settle` takes a step's results, and leaves in `_ready` and `_ready_infos` the
-    lanes that now stand at the start of an episode.
+    A subclass's `_undo_autoreset` takes a step's results, and leaves in `_ready` and `_ready_infos`
+    the lanes that now stand at the start of an episode.
     """
 
     def __init__(self, env: Any, limit: int | None) -> None:
@@ -99,53 +107,53 @@ class VectorLanes(BatchedEnv):
                 seed_spaces(seed, env.action_space, env.observation_space)
 
     def restart(self) -> None:
-        self._observations: Columns = None
+        self._observations: Columns | None = None
         self._ended = self._ready = self.resetting = NO_LANES
-        self._ready_infos: dict[Any, Any] = {}
+        self._ready_infos: InfoColumns = {}
 
-    def reset(self, lanes: np.ndarray) -> tuple[Columns, np.ndarray, dict[Any, Any]]:
+    def reset(self, lanes: np.ndarray) -> ResetResult:
         if self._observations is None:
-            infos = self._reset_all()
-            return self._observations, lanes, columns.take(infos, lanes)
+            self._observations, infos = self._reset_all()
+            return ResetResult(self._observations, lanes, columns.take(infos, lanes))
         cut = NO_LANES
         if lanes is not self._ended:
-            is_natural = np.isin(lanes, self._ended)
-            lanes, cut = lanes[is_natural], lanes[~is_natural]
-        ready, infos = self._begin(lanes)
+            has_ended = np.isin(lanes, self._ended)
+            lanes, cut = lanes[has_ended], lanes[~has_ended]
+        ready, infos = self._start_episodes(lanes)
         if len(cut):
             infos = concatenate_infos([infos, self._reset_some(cut)], [len(ready), len(cut)])
             ready = np.concatenate([ready, cut])
-        return self._observations, ready, infos
+        return ResetResult(self._observations, ready, infos)
 
-    def step(
-        self, actions: Columns, lanes: np.ndarray | None
-    ) -> tuple[Columns, np.ndarray, np.ndarray, Any, Infos]:
-        actions = columns.snapshot(actions)
+    def finish_step(self) -> StepResult:
+        actions, lanes = columns.snapshot(self._actions), self._stepped_lanes
         observations, rewards, terminated, truncated, infos = self._env.step(actions)
         if type(terminated) is not np.ndarray or terminated.dtype is not _BOOL:
             terminated = columns.as_array(terminated).astype(bool)
             truncated = columns.as_array(truncated).astype(bool)
-        self._observations = columns.snapshot(observations)
+        self._observations = observations = columns.snapshot(observations)
         self._ended = ended = (terminated | truncated).nonzero()[0]
-        rewards, terminals = columns.snapshot(rewards), terminated[ended]
-        observations, infos = self._settle(infos)
+        rewards, end_types = columns.snapshot(rewards), _END_TYPES.take(terminated[ended])
+        observations, infos = self._undo_autoreset(observations, infos)
         if lanes is not None:
             asked = np.isin(ended, lanes, kind="table")
-            ended, terminals, infos = ended[asked], terminals[asked], columns.take(infos, lanes)
-        return observations, rewards, ended, terminals, infos
+            ended, end_types, infos = ended[asked], end_types[asked], columns.take(infos, lanes)
+        return StepResult(observations, rewards, ended, end_types, infos)
 
-    def _settle(self, infos: Any) -> tuple[Columns, dict[Any, Any]]:
+    @abc.abstractmethod
+    def _undo_autoreset(
+        self, observations: Columns, infos: _GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
         """The step's true next observations and its infos, for all lanes."""
-        raise NotImplementedError
 
-    def _begin(self, lanes: np.ndarray) -> tuple[np.ndarray, dict[Any, Any]]:
+    def _start_episodes(self, lanes: np.ndarray) -> tuple[np.ndarray, InfoColumns]:
         """The lanes that are ready, and their infos, now that `lanes` of `_ended` are wanted."""
         if lanes is self._ready or not len(lanes):
             return lanes, self._ready_infos if len(lanes) else {}
         return lanes, columns.take(self._ready_infos, np.searchsorted(self._ready, lanes))
 
-    def _reset_all(self) -> dict[Any, Any]:
-        options: dict[str, Any] = {}
+    def _reset_all(self) -> tuple[Columns, InfoColumns]:
+        options: dict[str, int | list[int]] = {}
         if self._seeds is not None and takes_seed(self._env):
             base = getattr(self._env, "unwrapped", None)
             has_sub_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
@@ -153,15 +161,16 @@ class VectorLanes(BatchedEnv):
         observations, infos = self._env.reset(**options)
         self._seeds = None
         observations = columns.snapshot(observations)
-        self._observations = check_samples(
+        observations = check_samples(
             "observations", observations, self.spec, "observation_space", self._n_lanes
         )
-        return self._as_columns(infos)
+        return observations, self._as_columns(infos)
 
-    def _reset_some(self, lanes: np.ndarray) -> dict[Any, Any]:
+    def _reset_some(self, lanes: np.ndarray) -> InfoColumns:
         mask = np.zeros(self._n_lanes, bool)
         mask[lanes] = True
         observations, infos = self._env.reset(options={"reset_mask": mask})
+        assert self._observations is not None
         self._observations = columns.put(
             columns.snapshot(self._observations),
             lanes,
@@ -169,7 +178,7 @@ class VectorLanes(BatchedEnv):
         )
         return columns.take(self._as_columns(infos), lanes)
 
-    def _as_columns(self, infos: Any) -> dict[Any, Any]:
+    def _as_columns(self, infos: _GivenInfos | None) -> InfoColumns:
         """A copy with a row for each lane. A value for the whole env is repeated."""
         if not infos:
             return {}
@@ -186,7 +195,9 @@ class VectorLanes(BatchedEnv):
 class _NextStep(VectorLanes):
     """The step after an ending is a reset, whatever its action."""
 
-    def _settle(self, infos: Any) -> tuple[Columns, dict[Any, Any]]:
+    def _undo_autoreset(
+        self, observations: Columns, infos: _GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
         self._ready = self.resetting
         if not infos:
             self._ready_infos = infos = {}
@@ -198,9 +209,9 @@ class _NextStep(VectorLanes):
         else:
             infos = self._as_columns(infos)
             self._ready_infos = columns.take(infos, self._ready) if len(self._ready) else {}
-        return self._observations, infos
+        return observations, infos
 
-    def _begin(self, lanes: np.ndarray) -> tuple[np.ndarray, dict[Any, Any]]:
+    def _start_episodes(self, lanes: np.ndarray) -> tuple[np.ndarray, InfoColumns]:
         self.resetting = lanes
         return self._ready, self._ready_infos
 
@@ -208,13 +219,15 @@ class _NextStep(VectorLanes):
 class _SameStep(VectorLanes):
     """An ending shows the next episode's start, and keeps its own end in the infos."""
 
-    def _settle(self, infos: Any) -> tuple[Columns, dict[Any, Any]]:
+    def _undo_autoreset(
+        self, observations: Columns, infos: _GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
         self._ready = ended = self._ended
         if not isinstance(infos, Mapping):
             raise ValueError("With same-step autoreset, infos must be a dict: drop DictInfoToList")
         plain = self._as_columns({key: infos[key] for key in infos if key not in _FINAL_KEYS})
         if not len(ended):
-            return self._observations, plain
+            return observations, plain
         if "final_obs" not in infos:
             raise ValueError(
                 f"{type(self._env).__name__} resets in the same step, but its infos have no "
@@ -225,7 +238,7 @@ class _SameStep(VectorLanes):
             final = stack_samples(self.spec.observation_space, list(final[ended]))
         else:  # dense, as in ale-py
             final = columns.take(columns.map_leaves(columns.as_array, final), ended)
-        observations = columns.put(columns.snapshot(self._observations), ended, final)
+        observations = columns.put(columns.snapshot(observations), ended, final)
 
         self._ready_infos = columns.take(plain, ended)
         last = columns.take(self._as_columns(infos.get("final_info")), ended)
@@ -241,8 +254,10 @@ class _SameStep(VectorLanes):
 class _Disabled(VectorLanes):
     """Lanes reset only when told, and must be told before they step again."""
 
-    def _settle(self, infos: Any) -> tuple[Columns, dict[Any, Any]]:
-        observations, infos = self._observations, self._as_columns(infos)
+    def _undo_autoreset(
+        self, observations: Columns, infos: _GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
+        infos = self._as_columns(infos)
         self._ready = self._ended
         if len(self._ended):
             self._ready_infos = self._reset_some(self._ended)

@@ -1,21 +1,19 @@
 """Acting on a policy's best guess."""
 
-from typing import Any
-
 import numpy as np
 
-from trajkit.data._shared import Columns
-from trajkit.policies._shared import BatchedPolicy, Wrapper, batched
+from trajkit.data._shared import Columns, InfoColumns
+from trajkit.policies._shared import BatchedPolicy, Policy, Wrapper, batched
 
 
 class _Deterministic(Wrapper):
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, dict[Any, Any]]:
+    ) -> tuple[Columns, InfoColumns]:
         actions, infos = self._inner.get_actions(observations, live)
         return infos.get("mode", infos.get("mean", actions)), infos
 
 
-def acting(policy: Any, deterministic: bool) -> BatchedPolicy:
+def acting(policy: Policy, deterministic: bool) -> BatchedPolicy:
     """The policy; if `deterministic`, executing its info's `mode`, else `mean`, else its action."""
     return batched(_Deterministic(policy) if deterministic else policy)

@@ -1,45 +1,35 @@
 """evaluate."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.streams import (
-    ENVS,
-    EPISODE,
-    GLOBALS,
-    POLICY,
-    GlobalStreams,
-    derived_seed,
     seed_sequence,
 )
 from trajkit.data import TrajectoryBatch
-from trajkit.evaluation._deterministic import acting
-from trajkit.evaluation._single import check_single, single_env
-from trajkit.evaluation._tasks import join_tasks, widest_spec
-from trajkit.policies._shared import batched
-from trajkit.sampler import LocalSampler, MultiprocessingSampler, Worker, WorkerFactory
-from trajkit.sampler._lanes import Lanes
-from trajkit.sampler._ledger import Origin
-from trajkit.sampler._loop import RUNAWAY, Loop
+from trajkit.evaluation._single import check_single
+from trajkit.evaluation._tasks import join_tasks
+from trajkit.evaluation._worker import EpisodeWorker, PlayBlocks
+from trajkit.policies._shared import Policy, batched
+from trajkit.sampler import LocalSampler, MultiprocessingSampler, Sampler, WorkerFactory
+from trajkit.sampler._shared import run_jobs
 
 # With a progress bar, the work is dealt in about this many parts.
 _N_WAVES = 20
 
 
 def evaluate(
-    policy: Any,
-    env: Any,
+    policy: Policy,
+    env: object,
     n_episodes: int,
     *,
     seed: int | None,
     n_workers: int = 1,
     deterministic: bool = True,
     max_episode_length: int | None = None,
-    sampler_class: Any = None,
+    sampler_class: Callable[..., Sampler] | None = None,
     progress: bool = False,
     **sampler_options: Any,
 ) -> TrajectoryBatch:
@@ -49,7 +39,7 @@ def evaluate(
     from `(seed, k)`. The policy and the env are copied, and stay as they were.
 
     Args:
-        policy: Any policy.
+        policy: Policy policy.
         env: An env, a constructor, a Gymnasium id or an EnvUpdate. With a list of them, episode k
             is in `env[k % len(env)]`. Their spaces must agree, except in the bounds of Boxes, of
             which the batch's spec has the widest.
@@ -80,8 +70,8 @@ def evaluate(
 
 
 def play_in_blocks(
-    policy: Any,
-    env: Any,
+    policy: Policy,
+    env: object,
     n_episodes: int,
     *,
     seed: int | None,
@@ -89,7 +79,7 @@ def play_in_blocks(
     deterministic: bool,
     max_episode_length: int | None,
     n_workers: int = 1,
-    sampler_class: Any = None,
+    sampler_class: Callable[..., Sampler] | None = None,
     progress: bool = False,
     **sampler_options: Any,
 ) -> Iterator[TrajectoryBatch]:
@@ -113,7 +103,7 @@ def play_in_blocks(
         seed=0,
         max_episode_length=max_episode_length,
         n_workers=n_workers,
-        worker_class=_EpisodeWorker,
+        worker_class=EpisodeWorker,
         # Apart from the factory's seed, which changes when a worker is replaced.
         worker_args={
             "entropy": seed_sequence(check_seed(seed)).entropy,
@@ -129,9 +119,10 @@ def play_in_blocks(
         for start in range(0, len(blocks), size):
             wave = blocks[start : start + size]
             shares = filter(None, [wave[worker::n_workers] for worker in range(n_workers)])
-            jobs = {worker: ("call", ("play", share)) for worker, share in enumerate(shares)}
-            batch: Any = join_tasks(sampler._scheduler.run(jobs))
+            jobs = {worker: PlayBlocks(share) for worker, share in enumerate(shares)}
+            batch = join_tasks(run_jobs(sampler, jobs))
             advance(len(batch))
+            assert batch.provenance is not None
             yield batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
 
 
@@ -144,61 +135,3 @@ def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[int], object
 
     with tqdm(total=total, unit="episode", leave=False) as bar:
         yield bar.update
-
-
-class _EpisodeWorker(Worker):
-    """Plays the episodes that it is told to, each from its own seeds."""
-
-    def __init__(
-        self, *, entropy: int, n_lanes: int, deterministic: bool, **arguments: Any
-    ) -> None:
-        super().__init__(**arguments)
-        self._entropy = entropy
-        self._n_lanes = n_lanes
-        self._deterministic = deterministic
-        self._made: dict[int, tuple[Lanes, Loop]] = {}
-
-    def update_agent(self, agent_update: Any) -> None:
-        self._policy = acting(agent_update, self._deterministic)
-
-    def update_env(self, env_update: Any) -> None:
-        self._envs = env_update
-
-    def play(self, blocks: Sequence[range]) -> TrajectoryBatch:
-        return join_tasks([self._play(block) for block in blocks])
-
-    def shutdown(self) -> None:
-        for lanes, _ in self._made.values():
-            lanes.close()
-
-    def _play(self, block: range) -> TrajectoryBatch:
-        loop = self._loop(block[0] % len(self._envs))
-        with GlobalStreams(seed_sequence(self._entropy, block[0], EPISODE, GLOBALS)):
-            loop.env.seed([self._seed_of(episode, ENVS) for episode in block])
-            self._policy.seed(self._seed_of(block[0], POLICY))
-            loop.start((np.arange(self._n_lanes) < len(block)).astype(np.int64))
-            loop.set_policy(self._policy)  # so that all its lanes are reset, whatever came before
-            while not loop.run(RUNAWAY):
-                pass
-            batch = loop.collect(Origin(self._worker_number))
-        provenance = {**(batch.provenance or {}), "episode_id": np.array(block)}
-        return TrajectoryBatch._trusted(
-            batch.env_spec, **{**batch._fields(), "provenance": provenance}
-        )
-
-    def _loop(self, index: int) -> Loop:
-        if index not in self._made:
-            seeds = seed_sequence(self._entropy, index, ENVS)
-            lanes = Lanes(self._max_episode_length, np.random.default_rng(seeds))
-            lanes.wrap = single_env
-            with GlobalStreams(seeds):  # a constructor may draw, too
-                env = lanes.update(self._envs[index], self._n_lanes)
-            self._made[index] = lanes, Loop(env, self._policy)
-            check_single(lanes.envs[0])
-            # Spaces that cannot be joined are refused now, not after the last episode.
-            _, first_loop = next(iter(self._made.values()))
-            widest_spec([first_loop.env.spec, env.spec])
-        return self._made[index][1]
-
-    def _seed_of(self, episode: int, purpose: int) -> int:
-        return derived_seed(self._entropy, episode, EPISODE, purpose)

@@ -7,20 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._stepping.assembly import Origin
+from trajkit._stepping.loop import ENDLESS, Loop
 from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import TrajectoryBatch
 from trajkit.envs._shared import EnvList, close, construct, is_constructor
 from trajkit.evaluation._deterministic import acting
 from trajkit.evaluation._single import single_env
-from trajkit.sampler._ledger import Origin
-from trajkit.sampler._loop import RUNAWAY, Loop
+from trajkit.policies._shared import Policy
 
 _SECONDS_A_FRAME = 0.05
 
 
 def rollout(
-    env: Any,
-    agent: Any,
+    env: object,
+    agent: Policy,
     *,
     max_episode_length: float | None = None,
     animated: bool = False,
@@ -33,7 +34,7 @@ def rollout(
 
     Args:
         env: An env, a constructor or a Gymnasium id.
-        agent: Any policy.
+        agent: Policy policy.
         max_episode_length: The episode times out at this or the env's own limit.
         animated: Call `env.render()` after each step, at 20 frames a second.
         speedup: Multiplies that rate.
@@ -41,19 +42,19 @@ def rollout(
     """
     if not speedup > 0:
         raise ValueError(f"speedup must be above 0, but got {speedup!r}")
-    with _started(env, agent, deterministic, max_episode_length, 1) as (env, loop):
+    with _started(env, agent, deterministic, max_episode_length, 1) as (played, loop):
         is_done = False
         while not is_done:
             is_done = loop.run(1)
             if animated:
-                env.render()
+                played.render()
                 time.sleep(_SECONDS_A_FRAME / speedup)
         batch = loop.collect(Origin())
     return {**batch.to_trajectory_list()[0], "dones": batch.terminals}
 
 
 def obtain_evaluation_samples(
-    policy: Any, env: Any, max_episode_length: int | None = 1000, num_trajs: int = 100
+    policy: Policy, env: object, max_episode_length: int | None = 1000, num_trajs: int = 100
 ) -> TrajectoryBatch:
     """`num_trajs` deterministic episodes, one after another, in the env and policy as they are.
 
@@ -61,14 +62,14 @@ def obtain_evaluation_samples(
     """
     count = check_count("num_trajs", num_trajs)
     with _started(env, policy, True, max_episode_length, count) as (_, loop):
-        while not loop.run(RUNAWAY):
+        while not loop.run(ENDLESS):
             pass
         return loop.collect(Origin())
 
 
 @contextlib.contextmanager
 def _started(
-    env: Any, policy: Any, deterministic: bool, limit: Any, n_episodes: int
+    env: object, policy: Policy, deterministic: bool, limit: float | None, n_episodes: int
 ) -> Iterator[tuple[Any, Loop]]:
     with contextlib.ExitStack() as stack:
         if is_constructor(env):

@@ -1,11 +1,9 @@
 """The envs that evaluation takes: one lane, one agent."""
 
-from typing import Any
-
 from trajkit.envs._shared import SingleEnv, is_vector_env
 
 
-def check_single(env: Any) -> None:
+def check_single(env: object) -> None:
     """Refuse a VectorEnv or a multi-agent env, and say what does take them."""
     if is_vector_env(env):
         raise ValueError(
@@ -19,7 +17,7 @@ def check_single(env: Any) -> None:
         )
 
 
-def single_env(env: Any) -> SingleEnv:
+def single_env(env: object) -> SingleEnv:
     """`env`, checked and adapted."""
     check_single(env)
     return SingleEnv(env)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import common_spec, kind_of, same_spaces
-from trajkit.sampler._batches import join
+from trajkit.sampler._shared import join
 from trajkit.spaces import to_akro, to_gymnasium
 
 

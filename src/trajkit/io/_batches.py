@@ -6,7 +6,7 @@ import numpy as np
 
 from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import STEP_FIELDS, TRAJECTORY_FIELDS, columns, validation
+from trajkit.data._shared import STEP_FIELDS, TRAJECTORY_FIELDS, check_lengths, columns
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects, map_file
 from trajkit.io._records import NewRecord, Record, read_tree
@@ -75,7 +75,7 @@ class StoredBatch:
         for name, tree in self.fields.items():
             if tree is not None:
                 _check_rows(tree, self.steps if name in STEP_FIELDS else self.count)
-        lengths = validation.check_lengths(self.fields["lengths"].read(file))
+        lengths = check_lengths(self.fields["lengths"].read(file))
         self._bounds = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
         # Checking the greatest too, since a sum can wrap around.
         if int(lengths.max()) > self.steps or self._bounds[-1] != self.steps:

@@ -12,7 +12,7 @@ import numpy as np
 from trajkit._util.arguments import check_count, refuse_agents
 from trajkit._util.files import Path
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import columns, common_spec, validation
+from trajkit.data._shared import check_same_form, columns, common_spec
 from trajkit.io import _container as container
 from trajkit.io import _shuffle
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
@@ -246,7 +246,7 @@ class Dataset:
             model = columns.map_leaves(
                 lambda stored: np.empty((0, *stored.shape[1:])), first.fields[name]
             )
-            validation.check_same_form(name, getattr(batch, name), f"the dataset's {name}", model)
+            check_same_form(name, getattr(batch, name), f"the dataset's {name}", model)
 
     def _step_bytes(self) -> np.ndarray:
         """`[appends]`: about the memory that one step takes, with its next observation."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, columns, validation
+from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, check_lengths, columns
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import read_infos
 from trajkit.spaces import to_akro
@@ -93,7 +93,7 @@ def _read_episode(env_spec: EnvSpec, episode: EpisodeData, *, is_ours: bool) -> 
             f"{steps} steps need {steps + 1} observations, the final one included, but there are "
             f"{columns.n_rows(seen)}"
         )
-    validation.check_lengths([steps])
+    check_lengths([steps])
     step_types = np.full(steps, MID, np.int8)
     step_types[0] = FIRST
     if episode.terminations[-1] or episode.truncations[-1]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec
-from trajkit.data._shared import MAX_DEPTH, Space, kind_of
+from trajkit.data._shared import Space, columns, kind_of
 from trajkit.io import _values as values
 from trajkit.spaces import to_akro, to_gymnasium
 
@@ -70,8 +70,8 @@ def _is_gymnasium(space: object) -> bool:
 
 
 def _describe(space: Any, depth: int) -> dict[str, object]:
-    if depth > MAX_DEPTH:
-        raise values.NotStorable(f"spaces nested more than {MAX_DEPTH} deep")
+    if depth > columns.MAX_DEPTH:
+        raise values.NotStorable(f"spaces nested more than {columns.MAX_DEPTH} deep")
     kind = kind_of(space)
     if kind == "dict":
         parts = {key: _describe(part, depth + 1) for key, part in space.spaces.items()}
@@ -116,8 +116,8 @@ def _describe_all(spaces: Iterable[Space], depth: int) -> tuple[dict[str, object
 
 def _outline(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.Space":
     """An object with a space's attributes, which `to_akro` and `to_gymnasium` make real."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"its spaces are nested deeper than the limit of {MAX_DEPTH}")
+    if depth > columns.MAX_DEPTH:
+        raise ValueError(f"its spaces are nested deeper than the limit of {columns.MAX_DEPTH}")
     name = node["type"]
     if name == "Dict":
         parts = {key: _outline(part, depth + 1) for key, part in node["spaces"].items()}

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import MAX_DEPTH, FrozenDict
+from trajkit.data._shared import FrozenDict, columns
 
 MAX_JSON_DEPTH = 384
 MAX_AXES = 32
@@ -89,8 +89,8 @@ def check_text(data: bytearray | np.ndarray, dtype: np.dtype) -> None:
 def encode(value: Any, depth: int = 0) -> object:
     """`value` in terms that JSON has. Types must be exact: a subclass would not come back."""
     kind = type(value)
-    if depth > MAX_DEPTH:
-        raise NotStorable(f"a value nested more than {MAX_DEPTH} deep")
+    if depth > columns.MAX_DEPTH:
+        raise NotStorable(f"a value nested more than {columns.MAX_DEPTH} deep")
     if value is None or kind in (bool, str):
         return value
     if kind is int:
@@ -122,8 +122,8 @@ def encode(value: Any, depth: int = 0) -> object:
 
 def decode(node: object, depth: int = 0) -> Any:
     """The inverse of `encode`."""
-    if depth > MAX_DEPTH:
-        raise ValueError(f"a value is nested deeper than the limit of {MAX_DEPTH}")
+    if depth > columns.MAX_DEPTH:
+        raise ValueError(f"a value is nested deeper than the limit of {columns.MAX_DEPTH}")
     depth += 1
     if isinstance(node, list):
         return [decode(item, depth) for item in node]

@@ -15,7 +15,7 @@ import numpy as np
 from dowel import LogOutput, TabularInput
 
 from trajkit._util.files import atomic_write
-from trajkit.data._shared import as_array
+from trajkit.data._shared import columns
 from trajkit.performance._csv_cells import to_cell, unguard
 from trajkit.performance._statistics import as_text
 
@@ -156,7 +156,7 @@ def as_scalar(value: object) -> object:
     if isinstance(value, enum.Enum):
         return value.value
     if getattr(value, "ndim", None) == 0:
-        return as_array(value)[()]
+        return columns.as_array(value)[()]
     return value
 
 

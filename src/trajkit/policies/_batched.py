@@ -11,7 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trajkit._util.copying import deep_copy
-from trajkit.data._shared import Columns, Info, InfoColumns, columns, infos
+from trajkit.data._shared import (
+    Columns,
+    Info,
+    InfoColumns,
+    columns,
+    concatenate_infos,
+    snapshot_columns,
+    snapshot_info,
+    stack_infos,
+)
 from trajkit.policies._protocol import Policy, is_policy
 
 T = TypeVar("T")
@@ -112,7 +121,7 @@ class BatchedPolicy:
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
             result = _pair(result, "get_actions")
         actions, info = result
-        return _snapshot_actions(actions), infos.snapshot_columns(info) if info else {}
+        return _snapshot_actions(actions), snapshot_columns(info) if info else {}
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         if not self.has("reset"):
@@ -126,7 +135,7 @@ class BatchedPolicy:
         self._call("observe", actions, rewards)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        return infos.snapshot_columns(self._call("final_info", observations, mask) or {})
+        return snapshot_columns(self._call("final_info", observations, mask) or {})
 
     def get_state(self) -> Columns | None:
         """None if the policy has no state."""
@@ -208,7 +217,7 @@ class PolicyGroup(BatchedPolicy):
             ]
         )
         sizes = [self._width] * len(info)
-        return columns.concatenate(actions, "actions"), infos.concatenate_infos(info, sizes)
+        return columns.concatenate(actions, "actions"), concatenate_infos(info, sizes)
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         for member, lanes in self._shares():
@@ -231,7 +240,7 @@ class PolicyGroup(BatchedPolicy):
         # Rows outside the mask are never read; a placeholder keeps them from adding masks.
         stand_in = next((part for part in parts if part is not None), {})
         filled = [stand_in if part is None else part for part in parts]
-        return infos.concatenate_infos(filled, [self._width] * len(filled))
+        return concatenate_infos(filled, [self._width] * len(filled))
 
     def get_state(self) -> Columns | None:
         states = [member.get_state() for member in self.members]
@@ -286,10 +295,10 @@ class _PerLane(PolicyGroup):
         for lane in asked:
             result = self.members[lane].policy.get_action(columns.take(observations, lane))
             action, info = _pair(result, "get_action")
-            rows[lane] = columns.snapshot(action), infos.snapshot_info(info) if info else {}
+            rows[lane] = columns.snapshot(action), snapshot_info(info) if info else {}
         actions, info_rows = zip(*[row or rows[asked[0]] for row in rows])
         stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
-        self._spare: tuple[Columns, InfoColumns] = stacked, infos.stack_infos(info_rows)
+        self._spare: tuple[Columns, InfoColumns] = stacked, stack_infos(info_rows)
         return self._spare
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:

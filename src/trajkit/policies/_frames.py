@@ -4,8 +4,14 @@ import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import Columns, InfoColumns, columns
-from trajkit.data._shared import history as _history
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    columns,
+    frames_before,
+    n_frames,
+    starts_mid_episode,
+)
 from trajkit.policies._protocol import Policy
 from trajkit.policies._wrapper import Wrapper, check_lanes
 
@@ -48,8 +54,8 @@ class FrameStack(Wrapper):
     def set_state(self, state: Columns | None) -> None:
         """Go on from what `get_state` gave, or from the state of the bare policy."""
         super().set_state(state)
-        if self._state is not None and _history.n_frames(self._state) != self._n_frames - 1:
-            depth, self._state = _history.n_frames(self._state) + 1, None
+        if self._state is not None and n_frames(self._state) != self._n_frames - 1:
+            depth, self._state = n_frames(self._state) + 1, None
             raise ValueError(
                 f"Cannot go on with stacks of {self._n_frames} frames from stacks of {depth}. "
                 "Make a new sampler."
@@ -65,9 +71,9 @@ class FrameStack(Wrapper):
         if not depth:
             return newest
         earlier = (batch.history or {}).get("observations")
-        if earlier is not None and _history.n_frames(earlier) >= depth:
+        if earlier is not None and n_frames(earlier) >= depth:
             earlier = columns.take(earlier, np.s_[:, -depth:])
-        elif (mid_episode := _history.starts_mid_episode(batch)).any():
+        elif (mid_episode := starts_mid_episode(batch)).any():
             raise ValueError(
                 f"Trajectory {mid_episode.argmax()} starts in mid-episode, and "
                 f"history['observations'] lacks the {depth} frames before it. Sample with this "
@@ -79,9 +85,7 @@ class FrameStack(Wrapper):
         if not last:
             owners = owners.repeat(batch.lengths.astype(np.int64))
         rows = batch._stops if last else np.arange(batch.n_steps)
-        before = _history.frames_before(
-            batch.observations, earlier, owners, batch._starts[owners], rows
-        )
+        before = frames_before(batch.observations, earlier, owners, batch._starts[owners], rows)
         return columns.map_leaves(_append, before, newest)
 
     def _ending_in(self, observations: Columns) -> Columns:

@@ -1,19 +1,21 @@
 """Samplers, which turn a policy and envs into TrajectoryBatches, and the workers in them."""
 
+from trajkit.sampler._batches import MultiAgentBatch
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._local import LocalSampler, VecSampler
 from trajkit.sampler._multi_agent import MultiAgentWorker
 from trajkit.sampler._multiprocessing import MultiprocessingSampler
+from trajkit.sampler._old_modules import register_old_modules
 from trajkit.sampler._ray import RaySampler
 from trajkit.sampler._sampler import Sampler
+from trajkit.sampler._scheduling.messages import WorkerError
 from trajkit.sampler._task_samplers import (
     ConstructEnvsSampler,
     EnvPoolSampler,
     SetTaskSampler,
     TaskSampler,
 )
-from trajkit.sampler._transport import WorkerError
 from trajkit.sampler._workers import DefaultWorker, FragmentWorker, VecWorker, Worker
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "ExistingEnvUpdate",
     "FragmentWorker",
     "LocalSampler",
+    "MultiAgentBatch",
     "MultiAgentWorker",
     "MultiprocessingSampler",
     "NewEnvUpdate",
@@ -38,3 +41,5 @@ __all__ = [
     "WorkerError",
     "WorkerFactory",
 ]
+
+register_old_modules()

@@ -5,10 +5,10 @@ import uuid
 import weakref
 from typing import Any
 
-from trajkit.envs._shared import construct, find_method, is_constructor, layers
+from trajkit.envs._shared import EnvConstructor, construct, find_method, is_constructor, layers
 
 _SOURCE = "_trajkit_source"
-_tokens: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_tokens: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 class EnvUpdate:
@@ -30,11 +30,11 @@ class NewEnvUpdate(EnvUpdate):
         env_constructor: A callable or a Gymnasium id.
     """
 
-    def __init__(self, env_constructor: Any) -> None:
+    def __init__(self, env_constructor: EnvConstructor) -> None:
         self._constructor = _checked(env_constructor)
         self._source = _token(env_constructor)
 
-    def __call__(self, old_env: Any = None) -> Any:
+    def __call__(self, old_env: object = None) -> object:
         """A new env."""
         return construct_marked(self._constructor, self._source)
 
@@ -50,12 +50,12 @@ class SetTaskUpdate(EnvUpdate):
         task: Whatever the env's `set_task` takes.
     """
 
-    def __init__(self, env_constructor: Any, task: Any) -> None:
+    def __init__(self, env_constructor: EnvConstructor, task: object) -> None:
         self._constructor = _checked(env_constructor)
         self._source = _token(env_constructor)
         self._task = task
 
-    def __call__(self, old_env: Any = None) -> Any:
+    def __call__(self, old_env: object = None) -> object:
         """The old env or a new one, with the task set."""
         env = old_env
         if not self._suits(env):
@@ -66,7 +66,7 @@ class SetTaskUpdate(EnvUpdate):
         set_task(self._task)
         return env
 
-    def _suits(self, env: Any) -> bool:
+    def _suits(self, env: object) -> bool:
         if find_method(env, "set_task") is None:
             return False
         if isinstance(self._constructor, type):
@@ -83,15 +83,15 @@ class ExistingEnvUpdate(EnvUpdate):
     It is copied after all if it goes to several lanes, or to another process.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: object) -> None:
         self._env = env
 
-    def __call__(self, old_env: Any = None) -> Any:
+    def __call__(self, old_env: object = None) -> object:
         """The env."""
         return self._env
 
 
-def construct_marked(constructor: Any, source: str | None = None) -> Any:
+def construct_marked(constructor: EnvConstructor, source: str | None = None) -> object:
     """A new env, which tells SetTaskUpdate where it came from."""
     env = construct(constructor)
     if find_method(env, "set_task") is not None:
@@ -100,7 +100,7 @@ def construct_marked(constructor: Any, source: str | None = None) -> Any:
     return env
 
 
-def _checked(constructor: Any) -> Any:
+def _checked(constructor: object) -> EnvConstructor:
     if not is_constructor(constructor):
         raise TypeError(
             f"env_constructor must be a callable or a Gymnasium id, but got {constructor!r}"
@@ -108,7 +108,7 @@ def _checked(constructor: Any) -> Any:
     return constructor
 
 
-def _token(constructor: Any) -> str:
+def _token(constructor: EnvConstructor) -> str:
     """A name for this constructor that its copies in other processes share."""
     if isinstance(constructor, str):
         return constructor

@@ -4,14 +4,15 @@ import copy
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic
 
 from trajkit._util.arguments import check_count, check_limit, check_seed
 from trajkit._util.streams import RESTART, derived_seed
+from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._workers import DefaultWorker, Worker
 
 
-class WorkerFactory:
+class WorkerFactory(Generic[SamplesT]):
     """Says how many workers a sampler has, and makes them.
 
     Args:
@@ -28,8 +29,8 @@ class WorkerFactory:
         seed: int | None,
         max_episode_length: int | None = None,
         n_workers: int | None = None,
-        worker_class: type[Worker] = DefaultWorker,
-        worker_args: Mapping[str, Any] | None = None,
+        worker_class: type[Worker[SamplesT]] = DefaultWorker,  # type: ignore[assignment]
+        worker_args: Mapping[str, object] | None = None,
     ) -> None:
         self._seed = check_seed(seed)
         self._max_episode_length = check_limit(max_episode_length)
@@ -46,7 +47,7 @@ class WorkerFactory:
                 f"Cannot make a {name} with worker_args={worker_args}: {error}"
             ) from None
 
-    def __call__(self, worker_number: int) -> Worker:
+    def __call__(self, worker_number: int) -> Worker[SamplesT]:
         """A new worker, with no policy or env yet."""
         if not 0 <= worker_number < self.n_workers:
             raise ValueError(
@@ -55,7 +56,7 @@ class WorkerFactory:
         return self._worker_class(**self._arguments(worker_number))
 
     def prepare_worker_messages(
-        self, objs: Any, preprocess: Callable[[Any], Any] | None = None
+        self, objs: object, preprocess: Callable[..., object] | None = None
     ) -> list[Any]:
         """One message for each worker, from a list with one each, or from one for all.
 
@@ -79,11 +80,22 @@ class WorkerFactory:
             **self._worker_args,
         )
 
-    def _reseeded(self, *key: int) -> "WorkerFactory":
-        """A copy whose workers have other streams, for each `key`."""
-        factory = copy.copy(self)
-        factory._seed = derived_seed(self._seed, 0, RESTART, *key)
-        return factory
+
+def seed_of(factory: WorkerFactory[Samples]) -> int | None:
+    """The seed that the factory was given."""
+    return factory._seed
+
+
+def limit_of(factory: WorkerFactory[Samples]) -> int | None:
+    """The `max_episode_length` that the factory was given."""
+    return factory._max_episode_length
+
+
+def reseeded(factory: WorkerFactory[SamplesT], *key: int) -> WorkerFactory[SamplesT]:
+    """A copy whose workers have other streams, for each `key`."""
+    factory = copy.copy(factory)
+    factory._seed = derived_seed(factory._seed, 0, RESTART, *key)
+    return factory
 
 
 def usable_cores() -> int:

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import Counter
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from trajkit.envs._shared import (
 )
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, construct_marked
 
+T = TypeVar("T")
+
 # By the id of an unwrapped env, the lanes that last took it.
-_holders: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()
+_last_users: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()
 
 
 class Lanes:
@@ -31,18 +34,19 @@ class Lanes:
         rng: Where seeds come from.
 
     Attributes:
-        wrap: Makes a SingleEnv of an env.
+        envs: The user's env in each lane, or the one VectorEnv.
+        adapt: Makes a SingleEnv of one of them.
     """
 
     def __init__(self, limit: int | None, rng: np.random.Generator) -> None:
-        self.envs: list[Any] = []
+        self.envs: list[object] = []
         self._singles: dict[int, SingleEnv] = {}
-        self._borrowed: list[Any] = []  # unwrapped
+        self._borrowed: list[object] = []  # the envs that stay the caller's, unwrapped
         self._limit = limit
         self._rng = rng
-        self.wrap: Any = SingleEnv
+        self.adapt: Callable[[object], SingleEnv] = SingleEnv
 
-    def update(self, update: Any, n_envs: int) -> BatchedEnv:
+    def update(self, update: object, n_envs: int) -> BatchedEnv:
         """Apply one update to all lanes, or a list with one for each. Changed envs are reseeded."""
         is_list = isinstance(update, list | tuple)
         updates = per_lane(update, n_envs)
@@ -57,8 +61,8 @@ class Lanes:
                     if is_list and n_envs > 1:
                         raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
                     break
-            self._separate(updates)
-            batched = self._batch(updates)
+            self._copy_duplicates(updates)
+            batched = self._batched_env(updates)
         except BaseException:
             self.envs, old = old, self.envs
             raise
@@ -75,25 +79,25 @@ class Lanes:
         """Whether another worker has used one of the borrowed envs since this one last did."""
         if not self._borrowed:
             return False
-        taken = [core for core in self._borrowed if _holders.get(id(core)) is not self]
-        for core in taken:
-            _holders[id(core)] = self
+        taken = [inner for inner in self._borrowed if _last_users.get(id(inner)) is not self]
+        for inner in taken:
+            _last_users[id(inner)] = self
         return bool(taken)
 
-    def _separate(self, updates: list[Any]) -> None:
+    def _copy_duplicates(self, updates: list[object]) -> None:
         """Give a copy to each lane that has just got an env which another lane has."""
         seen = set()
         for lane in sorted(range(len(self.envs)), key=lambda lane: updates[lane] is not None):
-            if id(_core(self.envs[lane])) in seen:
+            if id(_unwrapped(self.envs[lane])) in seen:
                 self.envs[lane] = copy_env(self.envs[lane])
-            seen.add(id(_core(self.envs[lane])))
+            seen.add(id(_unwrapped(self.envs[lane])))
 
-    def _apply(self, update: Any, old: Any) -> Any:
+    def _apply(self, update: object, old: object) -> object:
         if update is None:
             env = old
         elif is_borrowed(update):
             env = update(old) if isinstance(update, EnvUpdate) else update
-            self._borrowed.append(_core(env))
+            self._borrowed.append(_unwrapped(env))
         elif isinstance(update, EnvUpdate):
             env = copy_env(update)(old)
         else:
@@ -101,14 +105,16 @@ class Lanes:
         if env is None:
             raise ValueError(f"A lane has no env, after the update {update!r}")
         # A constructor such as `lambda: env` hands out one env again and again.
-        holder = _holders.get(id(core := _core(env)))
-        is_taken = holder is not None and any(_core(other) is core for other in holder.envs)
+        last_user = _last_users.get(id(inner := _unwrapped(env)))
+        is_taken = last_user is not None and any(
+            _unwrapped(other) is inner for other in last_user.envs
+        )
         if is_taken and update is not None and not is_borrowed(update):
             env = copy_env(env)
-        _holders[id(_core(env))] = self
+        _last_users[id(_unwrapped(env))] = self
         return env
 
-    def _batch(self, updates: list[Any]) -> BatchedEnv:
+    def _batched_env(self, updates: list[object]) -> BatchedEnv:
         if is_vector_env(self.envs[0]):
             vector = batched_vector_env(self.envs[0], self._limit)
             vector.seed(self._seeds(len(vector.limits)))
@@ -116,7 +122,7 @@ class Lanes:
         singles = dict(self._singles)
         for lane, seed in enumerate(self._seeds(len(self.envs))):
             if updates[lane] is not None:
-                singles[lane] = self.wrap(self.envs[lane])
+                singles[lane] = self.adapt(self.envs[lane])
                 singles[lane].seed(seed)
         batched = EnvList(list(singles.values()), self._limit)
         self._singles = singles
@@ -126,18 +132,18 @@ class Lanes:
         # Some simulators take only an int32, and add the lane to it.
         return self._rng.integers(2**31 - 2**20, size=count).tolist()
 
-    def _close_unused(self, envs: list[Any]) -> None:
+    def _close_unused(self, envs: list[object]) -> None:
         in_use = {id(layer) for env in self.envs for layer in layers(env)}
         spared = in_use.union(map(id, self._borrowed))
         self._borrowed = [env for env in self._borrowed if id(env) in in_use]
         for env in envs:
-            if id(core := _core(env)) not in in_use and _holders.get(id(core)) is self:
-                del _holders[id(core)]
+            if id(inner := _unwrapped(env)) not in in_use and _last_users.get(id(inner)) is self:
+                del _last_users[id(inner)]
             if spared.isdisjoint(map(id, layers(env))):
                 close(env)
 
 
-def per_lane(update: Any, n_lanes: int) -> list[Any]:
+def per_lane(update: object, n_lanes: int) -> list[object]:
     """An update for each of a worker's lanes, from one for all or a list with one each."""
     if not isinstance(update, list | tuple):
         return [update] * n_lanes
@@ -149,16 +155,16 @@ def per_lane(update: Any, n_lanes: int) -> list[Any]:
     return list(update)
 
 
-def _core(env: Any) -> Any:
+def _unwrapped(env: object) -> object:
     return list(layers(env))[-1]
 
 
-def is_borrowed(update: Any) -> bool:
+def is_borrowed(update: object) -> bool:
     """Whether the update is, or holds, an env that is used as given and not copied."""
     return isinstance(update, ExistingEnvUpdate) or is_vector_env(update)
 
 
-def unshare(updates: list[Any]) -> list[Any]:
+def unshare(updates: Sequence[object]) -> list[object]:
     """Where several ExistingEnvUpdates hold one env, put the env itself, which gets copied."""
     existing = [update() for update in updates if isinstance(update, ExistingEnvUpdate)]
     uses = Counter(map(id, existing))
@@ -168,7 +174,14 @@ def unshare(updates: list[Any]) -> list[Any]:
     ]
 
 
-def copy_env(env: Any) -> Any:
+def is_no_update(env_update: object) -> bool:
+    """Whether an env update, or a list of them, changes no lane."""
+    if isinstance(env_update, list | tuple) and env_update:
+        return all(each is None for each in env_update)
+    return env_update is None
+
+
+def copy_env(env: T) -> T:
     """A deep copy of an env or an update, or an error that names it."""
     try:
         return deep_copy(env)

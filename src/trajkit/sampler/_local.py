@@ -1,25 +1,26 @@
 """The samplers that work in the calling process."""
 
 import copy
-from typing import Any
 
 from trajkit.envs._shared import is_vector_env
 from trajkit.policies._shared import copy_policy
+from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._lanes import is_borrowed, per_lane, unshare
+from trajkit.sampler._runner import ForEachGroup
 from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._scheduler import Scheduler
-from trajkit.sampler._transport import InProcess, Transport
-from trajkit.sampler._workers import ForEachGroup, takes_quotas
+from trajkit.sampler._scheduling.scheduler import Scheduler
+from trajkit.sampler._scheduling.transport import InProcess, Transport
+from trajkit.sampler._workers import runner_of, takes_quotas
 
 
-class _InProcessSampler(Sampler):
+class _InProcessSampler(Sampler[SamplesT]):
     def __init__(
         self,
-        worker_factory: WorkerFactory,
-        agents: Any,
-        envs: Any,
+        worker_factory: WorkerFactory[SamplesT],
+        agents: object,
+        envs: object,
         *,
         progress: bool = False,
         timeout: None = None,
@@ -35,7 +36,7 @@ class _InProcessSampler(Sampler):
         return InProcess()
 
 
-class LocalSampler(_InProcessSampler):
+class LocalSampler(_InProcessSampler[SamplesT]):
     """Runs the workers in turn, in this process. Their exceptions come through as they are.
 
     It gives the same batches as MultiprocessingSampler and RaySampler. See Sampler for its methods.
@@ -48,7 +49,9 @@ class LocalSampler(_InProcessSampler):
         timeout: Refused unless None.
     """
 
-    def _for_workers(self, agents: Any, envs: Any) -> tuple[Any, Any]:
+    def _for_workers(
+        self, agents: object, envs: object
+    ) -> tuple[list[object] | None, list[object] | None]:
         agents, envs = super()._for_workers(agents, envs)
         if envs is None:
             return agents, None
@@ -70,7 +73,7 @@ class LocalSampler(_InProcessSampler):
         ]
 
 
-class VecSampler(_InProcessSampler):
+class VecSampler(_InProcessSampler[SamplesT]):
     """Runs all the factory's lanes, or a VectorEnv's, side by side, with one policy call a tick.
 
     It takes LocalSampler's arguments, and trajkit's own workers only. Where a list gives the
@@ -78,8 +81,9 @@ class VecSampler(_InProcessSampler):
     """
 
     def _make_scheduler(self, max_restarts: int) -> Scheduler:
-        worker: Any = self._factory(0)
-        if not takes_quotas(worker):
+        worker = self._factory(0)
+        runner = runner_of(worker)
+        if runner is None or not takes_quotas(worker):
             raise TypeError(
                 f"VecSampler cannot merge the lanes of {type(worker).__name__}, which has a "
                 "rollout of its own. Use LocalSampler."
@@ -89,27 +93,31 @@ class VecSampler(_InProcessSampler):
             and type(self._factory).__call__ is not WorkerFactory.__call__
         ):
             raise TypeError("VecSampler cannot merge workers that may differ. Use LocalSampler.")
-        self._lanes_per_worker = worker._n_envs
+        self._lanes_per_worker = runner.n_envs
         merged = copy.copy(self._factory)
         merged.n_workers = 1
         return Scheduler(merged, self._make_transport(), max_restarts, self._factory.n_workers)
 
-    def _for_workers(self, agents: Any, envs: Any) -> tuple[Any, Any]:
+    def _for_workers(
+        self, agents: object, envs: object
+    ) -> tuple[list[object] | None, list[object] | None]:
         if not isinstance(agents, list) and envs is None:
             return [agents], None
         agents, envs = super()._for_workers(agents, envs)
         if agents is not None:
-            agents = [agents[0] if _all_one(agents) else ForEachGroup(map(copy_policy, agents))]
+            agents = [
+                agents[0] if _are_all_one_object(agents) else ForEachGroup(map(copy_policy, agents))
+            ]
         if envs is not None:
-            is_plain = _all_one(envs) and not isinstance(envs[0], list | tuple)
+            is_plain = _are_all_one_object(envs) and not isinstance(envs[0], list | tuple)
             envs = [envs[0] if is_plain else [each for own in envs for each in self._by_lane(own)]]
         return agents, envs
 
-    def _by_lane(self, update: Any) -> list[Any]:
+    def _by_lane(self, update: object) -> list[object]:
         if is_vector_env(update):
             raise ValueError("VecSampler takes one VectorEnv, not a list of them")
         return per_lane(update, self._lanes_per_worker)
 
 
-def _all_one(updates: list[Any]) -> bool:
+def _are_all_one_object(updates: list[object]) -> bool:
     return all(update is updates[0] for update in updates)

@@ -1,24 +1,21 @@
 """MultiprocessingSampler."""
 
 import os
-import select
-import time
-from collections.abc import Generator
-from typing import Any
 
+from trajkit._processes.channel import Message
+from trajkit._processes.pickling import dumps_apart
+from trajkit._processes.pool import ProcessPool, Request
 from trajkit._util.arguments import check_count
-from trajkit.sampler import _channel as channel
-from trajkit.sampler._batches import size_of
+from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._host import Order, Reply, Report
-from trajkit.sampler._pickling import dumps_apart, load_reply
-from trajkit.sampler._process import Process
-from trajkit.sampler._remote import POLL_SECONDS, SECONDS_TO_LEAVE, Remote
+from trajkit.sampler._runner import Report
 from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._transport import Lost, Transport
+from trajkit.sampler._scheduling.messages import Lost, Order, Reply
+from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
+from trajkit.sampler._scheduling.transport import Transport, steps_in
 
 
-class MultiprocessingSampler(Sampler):
+class MultiprocessingSampler(Sampler[SamplesT]):
     """Runs each worker, policy and all, in a process of its own. For Linux and macOS.
 
     It gives the same batches as LocalSampler. See Sampler for its methods. An exception in a worker
@@ -39,9 +36,9 @@ class MultiprocessingSampler(Sampler):
 
     def __init__(
         self,
-        worker_factory: WorkerFactory,
-        agents: Any,
-        envs: Any,
+        worker_factory: WorkerFactory[SamplesT],
+        agents: object,
+        envs: object,
         *,
         timeout: float | None = None,
         max_restarts: int = 3,
@@ -64,117 +61,60 @@ class MultiprocessingSampler(Sampler):
         return Processes(**self._options)
 
 
-class _Exchange:
-    """One order on its way."""
-
-    def __init__(self, process: Process) -> None:
-        self.process = process
-        self.deadline = float("inf")
-        self.awaits = select.POLLIN
-        self.n_steps = 0
-        self.steps: Generator[None, None, Reply]
-
-
 class Processes(Remote):
     """A child process for each slot."""
 
     def __init__(self, timeout: float | None, n_threads: int) -> None:
         super().__init__(timeout)
-        self._n_threads = n_threads
-        self._processes: dict[int, Process] = {}
+        self._pool = ProcessPool(WorkerProcess, n_threads)
 
     def run(self, orders: dict[int, Order], report: Report | None) -> dict[int, Reply | Lost]:
-        exchanges: dict[int, _Exchange] = {}
+        phases = {slot: self._phases(order) for slot, order in orders.items()}
         replies: dict[int, Reply | Lost] = {}
+        waiting: dict[int, Request] = {}
+
+        def send_next_phase(slot: int) -> None:
+            order, seconds = phases[slot].pop(0)
+            message = Message(*dumps_apart((order, report is not None)))
+            waiting[slot] = self._pool.send(slot, message, seconds, self._setup)
+
+        unanswered = set(orders)
         try:
-            self._stop([slot for slot, order in orders.items() if order.birth is not None])
-            for slot, order in orders.items():
-                if order.birth is not None:
-                    self._processes[slot] = Process(slot, self._n_threads)
-                exchange = exchanges[slot] = _Exchange(self._processes[slot])
-                exchange.steps = self._converse(exchange, order, report is not None)
-            waiting, ready = dict(exchanges), list(exchanges)
-            while True:
-                for slot in ready:
-                    if (reply := self._advance(slot, waiting[slot])) is not None:
-                        replies[slot] = reply
-                        del waiting[slot]
+            self._pool.start([slot for slot, order in orders.items() if order.create is not None])
+            for slot in orders:
+                send_next_phase(slot)
+            while waiting:
+                self._pool.poll(waiting)
+                self._check_open()
+                for slot in [slot for slot, request in waiting.items() if request.is_done]:
+                    reply = replies[slot] = self._reply_to(waiting.pop(slot), replies.get(slot))
+                    if phases[slot] and isinstance(reply, Reply) and reply.error is None:
+                        send_next_phase(slot)
+                    else:
+                        unanswered.remove(slot)
                 if report is not None:
-                    report(sum(exchange.n_steps for exchange in exchanges.values()))
-                if not waiting:
-                    return {slot: replies[slot] for slot in orders}
-                ready = self._wait(waiting)
+                    under_way = sum(request.progress for request in waiting.values())
+                    report(steps_in(replies.values()) + under_way)
         except BaseException:
-            for slot in exchanges.keys() - replies.keys():
-                if slot in self._processes:
-                    self._processes.pop(slot).end()
+            for slot in unanswered:
+                self._pool.kill(slot)
             raise
+        return {slot: replies[slot] for slot in orders}
 
     def stop_workers(self) -> None:
-        self._stop(list(self._processes))
+        self._pool.stop()
 
-    def _stop(self, slots: list[int]) -> None:
-        leaving = [self._processes.pop(slot) for slot in slots if slot in self._processes]
-        for process in leaving:
-            process.hang_up()
-        deadline = time.monotonic() + SECONDS_TO_LEAVE
-        try:
-            while leaving:
-                leaving.pop().end(deadline - time.monotonic())
-        finally:
-            for process in leaving:
-                process.end()
+    def _reply_to(self, request: Request, earlier: Reply | Lost | None) -> Reply | Lost:
+        """The reply to an order, with the layout from its `earlier` phase."""
+        if request.reply is None:
+            return Lost(self._timeout_reason() if request.timed_out else str(request.loss))
+        reply = load_reply(request.reply)
+        return reply._replace(layout=earlier.layout) if isinstance(earlier, Reply) else reply
 
-    def _converse(
-        self, exchange: _Exchange, order: Order, wants_reports: bool
-    ) -> Generator[None, None, Reply]:
-        process, layout = exchange.process, None
-        for message, seconds in self._phases(order):
-            exchange.deadline = time.monotonic() + seconds
-            news = None if process.surroundings is self._surroundings else self._surroundings
-            process.surroundings = self._surroundings
-            exchange.awaits = select.POLLOUT
-            yield from channel.send(
-                process.connection, *dumps_apart((news, message, wants_reports))
-            )
-            exchange.awaits = select.POLLIN
-            while True:
-                yield
-                reply = load_reply(*(yield from channel.receive(process.connection)))
-                if isinstance(reply, Reply):
-                    break
-                exchange.n_steps = reply
-            layout = reply.layout or layout
-            if reply.error is not None:
-                break
-        if wants_reports and reply.batch is not None:
-            exchange.n_steps = size_of(reply.batch)
-        return reply._replace(layout=layout)
 
-    def _advance(self, slot: int, exchange: _Exchange) -> Reply | Lost | None:
-        """Go as far as the socket allows. Returns None if there is more to wait for."""
-        # Asked first: what it wrote before it ended is then still read.
-        has_ended = exchange.process.has_ended()
-        try:
-            next(exchange.steps)
-        except StopIteration as stop:
-            return stop.value
-        except (EOFError, ConnectionError):
-            return Lost(self._processes.pop(slot).end(patience=1))
-        if has_ended:  # and a child of its own still holds the socket
-            return Lost(self._processes.pop(slot).end())
-        if time.monotonic() > exchange.deadline:
-            self._processes.pop(slot).end()
-            return Lost(self._too_slow())
-        return None
+class WorkerProcess(RemoteHost):
+    """The handler in each child process."""
 
-    def _wait(self, waiting: dict[int, _Exchange]) -> list[int]:
-        """Sleep until some exchanges are worth advancing, and return their slots."""
-        poller, slots = select.poll(), {}
-        for slot, exchange in waiting.items():
-            poller.register(exchange.process.connection, exchange.awaits)
-            slots[exchange.process.connection.fileno()] = slot
-        left = min(exchange.deadline for exchange in waiting.values()) - time.monotonic()
-        events = poller.poll(1000 * max(0, min(left, POLL_SECONDS)))
-        self._check_open()
-        return [slots[fd] for fd, _ in events] if events and left > 0 else list(waiting)
+    def answer(self, request: Message, report: Report) -> Message:
+        order, wants_reports = request.load()
+        return self.execute(order, report if wants_reports else None)

@@ -3,24 +3,33 @@
 import contextlib
 import time
 from collections.abc import Generator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajkit._processes.channel import Message
+from trajkit._processes.parent_setup import ParentSetup
+from trajkit._processes.pool import POLL_SECONDS, SECONDS_TO_EXIT
 from trajkit._util.arguments import check_seconds
 from trajkit._util.extras import require
+from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._host import Host, Order, Reply, Report
-from trajkit.sampler._pickling import dump_reply, load_reply
 from trajkit.sampler._ray_cluster import check_room, current_job, join_ray, leave_ray, with_threads
-from trajkit.sampler._remote import POLL_SECONDS, SECONDS_TO_LEAVE, Remote
+from trajkit.sampler._runner import Report
 from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._transport import Lost, Transport, WorkerError, steps_in
+from trajkit.sampler._scheduling.messages import Lost, Order, Packed, Reply, WorkerError
+from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
+from trajkit.sampler._scheduling.transport import Transport, steps_in
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
 
 _SECONDS_TO_PLACE = 60.0
+_Pickle = tuple[bytes, list[np.ndarray]]  # with the large arrays that it leaves out
 
 
-class RaySampler(Sampler):
+class RaySampler(Sampler[SamplesT]):
     """Runs each worker as a Ray actor. Needs the extra `ray`, and trajkit on every node.
 
     It uses the Ray that this program has initialised, or that RAY_ADDRESS names. Otherwise it
@@ -45,11 +54,11 @@ class RaySampler(Sampler):
 
     def __init__(
         self,
-        worker_factory: WorkerFactory,
-        agents: Any,
-        envs: Any,
+        worker_factory: WorkerFactory[SamplesT],
+        agents: object,
+        envs: object,
         *,
-        actor_options: Mapping[str, Any] | None = None,
+        actor_options: Mapping[str, object] | None = None,
         timeout: float | None = None,
         max_restarts: int = 3,
         placement_timeout: float | None = None,
@@ -74,23 +83,21 @@ class TrajkitWorker:
     """The actor."""
 
     def __init__(self, worker_number: int) -> None:
-        self._host = Host()
-        self._worker_number = worker_number
+        self._host = RemoteHost(worker_number)
 
-    def greet(self, surroundings: Any) -> None:
-        surroundings.install()
+    def install(self, setup: ParentSetup) -> None:
+        setup.install()
 
-    def execute(self, order: Order, n_envs: int, *parcels: Any) -> tuple[bytes, list[np.ndarray]]:
-        order = order._replace(envs=parcels[:n_envs], agents=parcels[n_envs:])
-        data, buffers = dump_reply(self._host.execute(order), self._worker_number)
-        return data, [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+    def execute(self, order: Order, n_envs: int, *updates: Packed) -> _Pickle:
+        message = self._host.execute(order._replace(envs=updates[:n_envs], agents=updates[n_envs:]))
+        return bytes(message.data), [np.frombuffer(buffer, np.uint8) for buffer in message.buffers]
 
     def close(self) -> None:
         self._host.close()
 
 
 # Yields each object to wait for and its deadline, and is sent that object's value.
-_Conversation = Generator[tuple[Any, float], Any, Reply]
+_Exchange = Generator[tuple["ObjectRef", float], _Pickle, Reply]
 
 
 class Actors(Remote):
@@ -105,9 +112,9 @@ class Actors(Remote):
     ) -> None:
         super().__init__(timeout)
         self._ray = ray = require("ray", "ray")
-        self._actors: dict[int, Any] = {}
-        self._greeted: dict[int, Any] = {}
-        self._patience = placement_timeout or _SECONDS_TO_PLACE
+        self._actors: dict[int, ActorHandle] = {}
+        self._installed: dict[int, ParentSetup | None] = {}
+        self._placement_seconds = placement_timeout or _SECONDS_TO_PLACE
         is_our_own = join_ray(ray)
         try:
             self._job = current_job(ray)
@@ -125,12 +132,12 @@ class Actors(Remote):
     def run(self, orders: dict[int, Order], report: Report | None) -> dict[int, Reply | Lost]:
         ray = self._ray
         self._check_open()
-        self._stop([slot for slot, order in orders.items() if order.birth is not None])
-        stored: dict[int, Any] = {}
-        talks = {slot: self._converse(slot, order, stored) for slot, order in orders.items()}
+        self._stop([slot for slot, order in orders.items() if order.create is not None])
+        stored: dict[int, ObjectRef] = {}
+        exchanges = {slot: self._exchange(slot, order, stored) for slot, order in orders.items()}
         replies: dict[int, Reply | Lost] = {}
         try:
-            waiting = {slot: next(talk) for slot, talk in talks.items()}
+            waiting = {slot: next(each) for slot, each in exchanges.items()}
             while waiting:
                 references = [reference for reference, _ in waiting.values()]
                 left = min(deadline for _, deadline in waiting.values()) - time.monotonic()
@@ -140,9 +147,9 @@ class Actors(Remote):
                 for slot, (reference, deadline) in list(waiting.items()):
                     try:
                         if reference in ready:
-                            waiting[slot] = talks[slot].send(ray.get(reference))
+                            waiting[slot] = exchanges[slot].send(ray.get(reference))
                         elif time.monotonic() > deadline:
-                            talks[slot].throw(TimeoutError)
+                            exchanges[slot].throw(TimeoutError)
                     except StopIteration as stop:
                         replies[slot] = stop.value
                     except ray.exceptions.RayTaskError as error:
@@ -150,10 +157,10 @@ class Actors(Remote):
                     except (TimeoutError, ray.exceptions.RayError) as error:
                         self._kill(slot)
                         is_late = isinstance(error, TimeoutError)
-                        replies[slot] = Lost(self._too_slow() if is_late else _cause(error))
+                        replies[slot] = Lost(self._timeout_reason() if is_late else _cause(error))
                 waiting = {slot: wait for slot, wait in waiting.items() if slot not in replies}
                 if report is not None:
-                    report(steps_in(replies))
+                    report(steps_in(replies.values()))
         except BaseException:
             for slot in orders.keys() - replies.keys():
                 self._kill(slot)
@@ -179,38 +186,39 @@ class Actors(Remote):
                 "Ray was shut down, and this sampler's workers with it. Make a new sampler."
             )
 
-    def _converse(self, slot: int, order: Order, stored: dict[int, Any]) -> _Conversation:
-        def store(value: Any) -> Any:
+    def _exchange(self, slot: int, order: Order, stored: dict[int, "ObjectRef"]) -> _Exchange:
+        def store(value: object) -> "ObjectRef":
             """Each object goes into the object store once, however many workers get it."""
             if id(value) not in stored:
                 stored[id(value)] = self._ray.put(value)
             return stored[id(value)]
 
-        if order.birth is not None:
+        if order.create is not None:
             self._actors[slot] = self._class.remote(slot)
         actor, layout = self._actors[slot], None
-        if self._greeted.get(slot) is not self._surroundings:
-            self._greeted[slot] = self._surroundings
+        if self._installed.get(slot) is not self._setup:
+            self._installed[slot] = self._setup
             try:
                 yield (
-                    actor.greet.remote(store(self._surroundings)),
-                    time.monotonic() + self._patience,
+                    actor.install.remote(store(self._setup)),
+                    time.monotonic() + self._placement_seconds,
                 )
             except TimeoutError:
-                if order.birth is None:
+                if order.create is None:
                     raise
                 raise WorkerError(
-                    f"Ray did not place worker {slot}, with {self._options}, in {self._patience:g} "
-                    f"seconds. The cluster has {self._ray.available_resources()} free. Ask for "
-                    "less, or raise placement_timeout."
+                    f"Ray did not place worker {slot}, with {self._options}, in "
+                    f"{self._placement_seconds:g} seconds. The cluster has "
+                    f"{self._ray.available_resources()} free. Ask for less, or raise "
+                    "placement_timeout."
                 ) from None
         for message, seconds in self._phases(order):
-            parcels = map(store, [*message.envs, *message.agents])
+            updates = map(store, [*message.envs, *message.agents])
             bare = message._replace(envs=(), agents=())
-            reference = actor.execute.remote(bare, len(message.envs), *parcels)
+            reference = actor.execute.remote(bare, len(message.envs), *updates)
             data, buffers = yield reference, time.monotonic() + seconds
             # Copies, because the arrays lie in the object store, which ends with Ray.
-            reply = load_reply(data, [buffer.copy() for buffer in buffers])
+            reply = load_reply(Message(data, [buffer.copy() for buffer in buffers]))
             layout = reply.layout or layout
             if reply.error is not None:
                 break
@@ -222,13 +230,13 @@ class Actors(Remote):
             if leaving and self._has_ray():
                 with contextlib.suppress(Exception):  # the cluster may be gone
                     closing = [actor.close.remote() for actor in leaving]
-                    self._ray.wait(closing, num_returns=len(closing), timeout=SECONDS_TO_LEAVE)
+                    self._ray.wait(closing, num_returns=len(closing), timeout=SECONDS_TO_EXIT)
         finally:
             for slot in slots:
                 self._kill(slot)
 
     def _kill(self, slot: int) -> None:
-        self._greeted.pop(slot, None)
+        self._installed.pop(slot, None)
         actor = self._actors.pop(slot, None)
         if actor is not None and self._has_ray():
             with contextlib.suppress(Exception):

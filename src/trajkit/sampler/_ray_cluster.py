@@ -2,18 +2,21 @@
 
 import os
 import threading
+from types import ModuleType
 from typing import Any
 
+from trajkit._processes.child import thread_settings
 from trajkit._util.streams import GlobalStreams, seed_sequence
-from trajkit.sampler._process import thread_settings
 
 _lock = threading.RLock()
 _n_samplers = 0
-_our_job: Any = None  # what `current_job` gave for the Ray that was initialised here
+_our_job: tuple[str, str] | None = (
+    None  # what `current_job` gave for the Ray that was initialised here
+)
 _is_local = False
 
 
-def join_ray(ray: Any) -> bool:
+def join_ray(ray: ModuleType) -> bool:
     """Make sure that Ray is there. Returns whether it is a local one that trajkit started."""
     global _n_samplers, _our_job, _is_local
     with _lock:
@@ -25,7 +28,7 @@ def join_ray(ray: Any) -> bool:
         return _is_local and _our_job == current_job(ray)
 
 
-def leave_ray(ray: Any) -> None:
+def leave_ray(ray: ModuleType) -> None:
     """After the last sampler, undo what `join_ray` did."""
     global _n_samplers
     with _lock:
@@ -34,7 +37,7 @@ def leave_ray(ray: Any) -> None:
             ray.shutdown()
 
 
-def _initialise(ray: Any, options: dict[str, Any]) -> None:
+def _initialise(ray: ModuleType, options: dict[str, object]) -> None:
     name = "RAY_USAGE_STATS_ENABLED"
     before, os.environ[name] = os.environ.get(name), "0"
     try:
@@ -47,7 +50,7 @@ def _initialise(ray: Any, options: dict[str, Any]) -> None:
             os.environ[name] = before
 
 
-def current_job(ray: Any) -> tuple[str, str] | None:
+def current_job(ray: ModuleType) -> tuple[str, str] | None:
     """Tells one `ray.init` from another. Ask first, since other calls start a Ray if none runs."""
     if not ray.is_initialized():
         return None
@@ -63,7 +66,7 @@ def with_threads(options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "runtime_env": runtime_env}
 
 
-def check_room(ray: Any, n_workers: int, options: dict[str, Any]) -> None:
+def check_room(ray: ModuleType, n_workers: int, options: dict[str, Any]) -> None:
     """Raise ValueError if the nodes could not hold the workers even with nothing else on them."""
     needs = {
         "CPU": options.get("num_cpus"),

@@ -4,23 +4,27 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any, Generic, cast
 
 import cloudpickle
+from typing_extensions import Self
 
 from trajkit._util.arguments import check_count
+from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
+from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._host import Report
-from trajkit.sampler._scheduler import Scheduler
-from trajkit.sampler._transport import Transport
+from trajkit.sampler._runner import Report
+from trajkit.sampler._scheduling.messages import Job
+from trajkit.sampler._scheduling.scheduler import Scheduler
+from trajkit.sampler._scheduling.transport import Transport
 
-S = TypeVar("S", bound="Sampler")
+_Requests = list[tuple[Future[Any], threading.Thread]]
 
 
-class Sampler:
+class Sampler(Generic[SamplesT]):
     """The methods of LocalSampler, VecSampler, MultiprocessingSampler and RaySampler.
 
     In all of them, `agent_update` is a policy, which replaces the workers' copies; a dict, tuple or
@@ -36,33 +40,37 @@ class Sampler:
 
     def _start(
         self,
-        worker_factory: WorkerFactory,
-        agents: Any,
-        envs: Any,
+        worker_factory: WorkerFactory[SamplesT],
+        agents: object,
+        envs: object,
         *,
         progress: bool,
         max_restarts: int = 0,
-        **options: Any,
+        **options: object,
     ) -> None:
         if not isinstance(worker_factory, WorkerFactory):
             raise TypeError(f"worker_factory must be a WorkerFactory, but got {worker_factory!r}")
         self._factory = worker_factory
         self._progress = progress
-        self._options = options
+        self._options: dict[str, Any] = options
         self._scheduler = self._make_scheduler(check_count("max_restarts", max_restarts, 0))
-        self._watch()
+        self._close_when_dropped()
         try:
             self._prepare(agents, envs)
             self._scheduler.policy_version = 0
-            self._scheduler.settle()
+            self._scheduler.refresh_layouts()
         except BaseException:
             self.close()
             raise
 
     @classmethod
     def from_worker_factory(
-        cls: type[S], worker_factory: WorkerFactory, agents: Any, envs: Any, **options: Any
-    ) -> S:
+        cls,
+        worker_factory: WorkerFactory[SamplesT],
+        agents: object,
+        envs: object,
+        **options: object,
+    ) -> Self:
         """The same as the constructor."""
         return cls(worker_factory, agents, envs, **options)  # type: ignore[call-arg]
 
@@ -75,11 +83,11 @@ class Sampler:
     def env_spec(self) -> Any:
         """The batches' EnvSpec; one for each agent with MultiAgentWorker; None with your own."""
         specs = [slot.layout.spec for slot in self._scheduler.slots]
-        return specs[0] if specs[0] is None or isinstance(specs[0], dict) else common_spec(specs)
+        return common_spec(cast(list[EnvSpec], specs)) if type(specs[0]) is EnvSpec else specs[0]
 
     def obtain_samples(
-        self, itr: int, num_samples: int, agent_update: Any, env_update: Any = None
-    ) -> Any:
+        self, itr: int, num_samples: int, agent_update: object, env_update: object = None
+    ) -> SamplesT:
         """A TrajectoryBatch of at least `num_samples` steps, all from this call's policy and envs.
 
         It has every episode that was started, whole; or, with FragmentWorker, whole rounds of all
@@ -90,8 +98,8 @@ class Sampler:
         return self._serve(self._scheduler.samples, count, count)
 
     def obtain_exact_trajectories(
-        self, n_traj_per_worker: int, agent_update: Any, env_update: Any = None
-    ) -> Any:
+        self, n_traj_per_worker: int, agent_update: object, env_update: object = None
+    ) -> SamplesT:
         """A TrajectoryBatch of just so many whole episodes from each worker, in worker order.
 
         A FragmentWorker drops its open episodes for this.
@@ -100,7 +108,9 @@ class Sampler:
         self._prepare(agent_update, env_update)
         return self._serve(self._scheduler.exactly, count, None)
 
-    def request(self, num_samples: int, agent_update: Any, env_update: Any = None) -> Future[Any]:
+    def request(
+        self, num_samples: int, agent_update: object, env_update: object = None
+    ) -> Future[SamplesT]:
         """Begin `obtain_samples`, and return a future whose `result()` is the batch.
 
         The updates are copied first, so the learner may go on changing them. Any other call raises
@@ -108,7 +118,7 @@ class Sampler:
         """
         count = _check_samples(num_samples)
         self._prepare(agent_update, env_update)
-        future: Future[Any] = Future()
+        future: Future[SamplesT] = Future()
         future.set_running_or_notify_cancel()
 
         def work() -> None:
@@ -133,13 +143,13 @@ class Sampler:
         """The same as `shutdown_worker`."""
         self.shutdown_worker()
 
-    def __enter__(self: S) -> S:
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.shutdown_worker()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, bytes]:
         wait([future for future, _ in self._requests])
         kept = {
             name: value
@@ -147,14 +157,14 @@ class Sampler:
             if name not in ("_scheduler", "_finalizer", "_requests")
         }
         # Through cloudpickle, so that plain pickle copes with lambdas too.
-        return {"sampler": cloudpickle.dumps((kept, self._scheduler.state()))}
+        return {"sampler": cloudpickle.dumps((kept, self._scheduler.saved()))}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, bytes]) -> None:
         kept, saved = cloudpickle.loads(state["sampler"])
         vars(self).update(kept)
         self._scheduler = self._make_scheduler(saved["max_restarts"])
         self._scheduler.restore(saved)
-        self._watch()
+        self._close_when_dropped()
 
     def _make_transport(self) -> Transport:
         raise NotImplementedError
@@ -162,7 +172,9 @@ class Sampler:
     def _make_scheduler(self, max_restarts: int) -> Scheduler:
         return Scheduler(self._factory, self._make_transport(), max_restarts)
 
-    def _for_workers(self, agents: Any, envs: Any) -> tuple[Any, Any]:
+    def _for_workers(
+        self, agents: object, envs: object
+    ) -> tuple[list[object] | None, list[object] | None]:
         """Each update as a list with one entry for each worker, or None."""
         messages = self._factory.prepare_worker_messages
         return (
@@ -170,14 +182,14 @@ class Sampler:
             None if envs is None else messages(list(envs) if type(envs) is tuple else envs),
         )
 
-    def _watch(self) -> None:
+    def _close_when_dropped(self) -> None:
         """Close when dropped, or at exit."""
-        self._requests: list[tuple[Future[Any], threading.Thread]] = []
+        self._requests: _Requests = []
         self._finalizer = weakref.finalize(
             self, _close, self._scheduler.transport, self._requests, os.getpid()
         )
 
-    def _prepare(self, agents: Any, envs: Any) -> None:
+    def _prepare(self, agents: object, envs: object) -> None:
         if not self._finalizer.alive:
             raise RuntimeError(f"This {type(self).__name__} is closed")
         if self._requests and not self._requests[0][0].done():
@@ -185,23 +197,33 @@ class Sampler:
         self._scheduler.prepare(*self._for_workers(agents, envs))
 
     def _serve(
-        self, work: Callable[[int, Report | None], Any], count: int, total: int | None
-    ) -> Any:
+        self, work: Callable[[int, Report | None], Samples], count: int, total: int | None
+    ) -> SamplesT:
         if not self._progress:
-            return work(count, None)
+            return cast(SamplesT, work(count, None))
         from tqdm.auto import tqdm
 
         with tqdm(total=total, desc="Sampling", unit="step", leave=False) as bar:
-            return work(count, lambda steps: bar.update(max(0, min(steps, total or steps) - bar.n)))
+
+            def report(steps: int) -> None:
+                bar.update(max(0, min(steps, total or steps) - bar.n))
+
+            return cast(SamplesT, work(count, report))
 
 
-def _check_samples(count: Any) -> int:
+def run_jobs(sampler: Sampler[SamplesT], jobs: Mapping[int, Job]) -> list[SamplesT]:
+    """Have the workers with these numbers do jobs of your own, and return what each gave."""
+    return cast(list[SamplesT], sampler._scheduler.run(jobs))
+
+
+def _check_samples(count: object) -> int:
     # Sizes such as 1e4 are common.
-    is_whole = isinstance(count, float) and count.is_integer()
-    return check_count("num_samples", int(count) if is_whole else count)
+    if isinstance(count, float) and count.is_integer():
+        count = int(count)
+    return check_count("num_samples", count)
 
 
-def _close(transport: Transport, requests: list[Any], pid: int) -> None:
+def _close(transport: Transport, requests: _Requests, pid: int) -> None:
     if os.getpid() != pid:  # a fork's copy: the workers are its parent's
         return
     for future, thread in requests:

@@ -2,15 +2,17 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.streams import GlobalStreams, seed_sequence
-from trajkit.envs._shared import construct, find_method, is_constructor
+from trajkit.envs._shared import EnvConstructor, construct, find_method, is_constructor
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._lanes import copy_env
+
+T = TypeVar("T")
 
 
 class TaskSampler(abc.ABC):
@@ -34,8 +36,10 @@ class ConstructEnvsSampler(TaskSampler):
         seed: By default, draws come from numpy's global generator.
     """
 
-    def __init__(self, env_constructors: Sequence[Any], *, seed: int | None = None) -> None:
-        self._updates = [NewEnvUpdate(each) for each in _some(env_constructors)]
+    def __init__(
+        self, env_constructors: Sequence[EnvConstructor], *, seed: int | None = None
+    ) -> None:
+        self._updates = [NewEnvUpdate(each) for each in _non_empty(env_constructors)]
         self._rng = _generator(seed)
 
     @property
@@ -57,7 +61,7 @@ class SetTaskSampler(TaskSampler):
         seed: By default, draws come from numpy's global generator.
     """
 
-    def __init__(self, env_constructor: Any, *, seed: int | None = None) -> None:
+    def __init__(self, env_constructor: EnvConstructor, *, seed: int | None = None) -> None:
         if not is_constructor(env_constructor):
             raise TypeError(f"Expected a callable or a Gymnasium id, but got {env_constructor!r}")
         self._constructor = env_constructor
@@ -77,7 +81,7 @@ class SetTaskSampler(TaskSampler):
         seed = int((self._rng or np.random).choice(2**31))
         base = getattr(self._env, "unwrapped", self._env)
         if hasattr(type(base), "np_random"):
-            base.np_random = np.random.default_rng(seed)
+            base.np_random = np.random.default_rng(seed)  # type: ignore[attr-defined]
         with GlobalStreams(seed_sequence(seed)):
             tasks = list(find_method(self._env, "sample_tasks")(count))
         if len(tasks) != count:
@@ -93,8 +97,8 @@ class EnvPoolSampler(TaskSampler):
         seed: By default, draws come from numpy's global generator.
     """
 
-    def __init__(self, envs: Sequence[Any], *, seed: int | None = None) -> None:
-        self._envs = _some(envs)
+    def __init__(self, envs: Sequence[object], *, seed: int | None = None) -> None:
+        self._envs = _non_empty(envs)
         if any(map(is_constructor, self._envs)):
             raise TypeError(
                 "EnvPoolSampler takes envs. For constructors, use ConstructEnvsSampler."
@@ -127,19 +131,21 @@ class EnvPoolSampler(TaskSampler):
         self._envs += [copy_env(self._envs[index % known]) for index in extra]
 
 
-def _some(tasks: Sequence[Any]) -> list[Any]:
+def _non_empty(tasks: Iterable[T]) -> list[T]:
     if isinstance(tasks, str) or not isinstance(tasks, Iterable) or not (tasks := list(tasks)):
         raise ValueError(f"Expected a list with at least one task, but got {tasks!r}")
     return tasks
 
 
-def _generator(seed: int | None) -> Any:
+def _generator(seed: int | None) -> np.random.Generator | None:
     return None if check_seed(seed) is None else np.random.default_rng(seed)
 
 
-def _choose(rng: Any, count: int, total: int, with_replacement: bool) -> list[int]:
-    count, rng = check_count("n_tasks", count), rng or np.random
+def _choose(
+    rng: np.random.Generator | None, count: int, total: int, with_replacement: bool
+) -> list[int]:
+    count, source = check_count("n_tasks", count), rng or np.random
     if with_replacement:
-        return rng.choice(total, count).tolist()
-    rounds = [rng.permutation(total) for _ in range(-(-count // total))]
+        return source.choice(total, count).tolist()
+    rounds = [source.permutation(total) for _ in range(-(-count // total))]
     return np.concatenate(rounds)[:count].tolist()

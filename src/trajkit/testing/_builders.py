@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import (
+    HISTORY_SOURCES,
     Columns,
     Space,
     bounds_of,
@@ -18,7 +19,6 @@ from trajkit.data._shared import (
     columns,
     map_space,
 )
-from trajkit.data._shared import history as _history
 from trajkit.policies._shared import sample_leaf
 
 Ending: TypeAlias = str | StepType
@@ -291,7 +291,7 @@ def _made_up_history(
         )
         blank["observations"] = start_steps[:, None] + np.arange(-depth, 0) < 0
     return {
-        key: columns.put(part, blank[key], columns.zeros(data[_history.SOURCES[key]], 1))
+        key: columns.put(part, blank[key], columns.zeros(data[HISTORY_SOURCES[key]], 1))
         for key, part in history.items()
     }
 

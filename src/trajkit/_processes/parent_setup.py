@@ -1,0 +1,68 @@
+"""What the parent has set up at run time and a new process lacks: import paths and env ids."""
+
+import copy
+import sys
+import warnings
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec
+
+from trajkit._processes.pickling import Pickled
+
+_CONSTRUCTORS = ("entry_point", "vector_entry_point")
+
+
+class ParentSetup:
+    """A snapshot of the parent, to `install` in a worker's process."""
+
+    def __init__(self) -> None:
+        self._paths = list(sys.path)
+        self._specs = list(gymnasium.registry.values())
+        self._registry = []
+        for spec in self._specs:
+            try:
+                self._registry.append(Pickled(_deferred(spec), "env"))
+            except TypeError:
+                continue  # it matters only if a worker asks for it, and then its id is unknown
+
+    def is_outdated(self) -> bool:
+        """Whether the parent has changed since."""
+        specs = gymnasium.registry.values()
+        return self._paths != sys.path or list(map(id, specs)) != list(map(id, self._specs))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_paths": self._paths, "_registry": self._registry}
+
+    def install(self) -> None:
+        """Make this process like the parent."""
+        sys.path += [path for path in self._paths if path not in sys.path]
+        # A package that registers its ids when it is imported will find them there already.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
+        for pickled in self._registry:
+            try:
+                spec = pickled.open()
+            except TypeError:
+                continue
+            gymnasium.registry[spec.id] = spec
+
+
+def _deferred(spec: EnvSpec) -> EnvSpec:
+    spec = copy.copy(spec)
+    for name in _CONSTRUCTORS:
+        if callable(getattr(spec, name)):
+            setattr(spec, name, _Deferred(getattr(spec, name)))
+    return spec
+
+
+class _Deferred:
+    """A constructor that is unpickled only if it is used, since that may import a great deal."""
+
+    def __init__(self, constructor: object) -> None:
+        self._constructor = Pickled(constructor, "env")
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._constructor.open()(*args, **kwargs)
+
+    @property
+    def metadata(self) -> object:
+        return self._constructor.open().metadata

@@ -1,0 +1,103 @@
+"""Pickling policies, envs and messages for another process."""
+
+import io
+import math
+import pickle
+import sys
+import types
+from typing import Any, SupportsIndex
+
+import cloudpickle
+import numpy as np
+
+from trajkit._processes.tensors import TensorPacker
+from trajkit._util.copying import global_generator
+
+_GENERATORS = {id(global_generator(name)): name for name in ("random", "numpy")}
+_LARGE = 32 * 1024
+
+
+def dumps(value: object) -> bytes:
+    """As cloudpickle, but torch tensors and devices arrive on the CPU."""
+    return dumps_apart(value, math.inf)[0]
+
+
+def dumps_apart(value: object, large: float = _LARGE) -> tuple[bytes, list[memoryview]]:
+    """A pickle, and the memory of the arrays of `large` bytes or more, which it leaves out."""
+    buffers: list[memoryview] = []
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes >= large:
+            buffers.append(view)
+        return view.nbytes < large
+
+    def dump(tensors: TensorPacker) -> bytes:
+        buffers.clear()
+        file = io.BytesIO()
+        pickler = _Pickler(file, 5, keep_in_band)
+        pickler.tensors = tensors
+        pickler.dump(value)
+        return file.getvalue()
+
+    data = dump(first := TensorPacker())
+    return dump(TensorPacker(first.shared)) if first.shared else data, buffers
+
+
+class _Pickler(cloudpickle.Pickler):
+    tensors: TensorPacker
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is np.ndarray or _is_importable(value):
+            return NotImplemented
+        if id(value) in _GENERATORS:  # a worker has its own
+            return global_generator, (_GENERATORS[id(value)],)
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, getattr(torch, "Tensor", ())):
+            return self.tensors.reduce(torch, value)
+        if isinstance(value, getattr(torch, "device", ())):
+            return type(value), ("cpu",)
+        return super().reducer_override(value)
+
+
+def _is_importable(value: object) -> bool:
+    """A quick yes for the classes and functions in every message. cloudpickle is slow to say it."""
+    return (
+        (type(value) is type or type(value) is types.FunctionType)
+        and str(value.__module__).startswith(("trajkit.", "numpy."))
+        and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+    )
+
+
+class Pickled:
+    """A snapshot of a value, which `open` gives a copy of in any process.
+
+    Args:
+        value: What to pickle.
+        kind: What to call it in errors: "policy", "env" or "worker factory".
+    """
+
+    def __init__(self, value: object, kind: str) -> None:
+        named = value if isinstance(value, type | types.FunctionType) else type(value)
+        self._name = f"{kind} ({named.__name__})"
+        if getattr(main := sys.modules.get("__main__"), "__name__", None) == "__mp_main__":
+            # In a process that multiprocessing spawned, cloudpickle takes the script for a module.
+            cloudpickle.register_pickle_by_value(main)
+        try:
+            self.data: bytes = dumps(value)
+        except Exception as error:
+            hint = " Give a function that makes it." if kind == "env" else ""
+            raise TypeError(
+                f"Cannot pickle the {self._name} to send it to the workers: {error}.{hint}"
+            ) from error
+
+    def open(self) -> Any:
+        try:
+            return pickle.loads(self.data)
+        except Exception as error:
+            raise TypeError(f"Cannot unpickle the {self._name} in a worker: {error!r}") from error
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        # As a buffer, the bytes can go to each worker without being copied for each.
+        data = pickle.PickleBuffer(self.data) if int(protocol) >= 5 else bytes(self.data)
+        return object.__new__, (Pickled,), {"_name": self._name, "data": data}

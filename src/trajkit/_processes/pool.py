@@ -1,0 +1,175 @@
+"""Numbered child processes, which are sent requests and waited for together."""
+
+import dataclasses
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable
+
+from trajkit._processes import channel
+from trajkit._processes.channel import Message
+from trajkit._processes.child import Child
+from trajkit._processes.parent_setup import ParentSetup
+from trajkit._processes.pickling import dumps_apart
+
+SECONDS_TO_EXIT = 3.0
+"""How long children have to close their envs."""
+POLL_SECONDS = 0.25
+"""Poll interval for detecting dead children, and a sampler that was closed."""
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Request:
+    """One message to a child, and what came of it.
+
+    Attributes:
+        number: The child's.
+        seconds_left: How much longer the parent will wait, once the earlier requests are answered.
+        progress: What the child last reported.
+        reply: Its answer, when that has come whole.
+        loss: In place of a reply: how the child ended, as in "exited with status 1".
+        timed_out: Whether it was killed for taking too long.
+    """
+
+    number: int
+    seconds_left: float
+    progress: int = 0
+    reply: Message | None = None
+    loss: str | None = None
+    timed_out: bool = False
+
+    @property
+    def is_done(self) -> bool:
+        return self.reply is not None or self.loss is not None
+
+
+class _Link:
+    """A child, and the messages on their way to it and from it."""
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self.setup: ParentSetup | None = None
+        self.unanswered: deque[Request] = deque()
+        self.unsent: deque[Generator[None, None, None]] = deque()
+        self._incoming = channel.receive(child.connection)
+
+    def write(self) -> None:
+        """Send as much as the socket takes."""
+        try:
+            while self.unsent:
+                for _ in self.unsent[0]:
+                    return  # it would block
+                self.unsent.popleft()
+        except ConnectionError:  # `read` finds that too, after any reply that came before
+            self.unsent.clear()
+
+    def read(self) -> None:
+        """Receive what has come, up to one reply. Raises as `channel.receive` does."""
+        while True:
+            try:
+                return next(self._incoming)
+            except StopIteration as stop:
+                message: Message = stop.value
+            self._incoming = channel.receive(self.child.connection)
+            if message.kind != channel.PROGRESS:
+                self.unanswered.popleft().reply = message
+                return
+            self.unanswered[0].progress = message.load()
+
+
+class ProcessPool:
+    """Each child answers its requests in order. One that is lost fails all that it has.
+
+    Args:
+        handler: The importable class that answers, in each child. See `serve.Handler`.
+        n_threads: For each child's math libraries.
+    """
+
+    def __init__(self, handler: type, n_threads: int) -> None:
+        self._handler = handler
+        self._n_threads = n_threads
+        self._links: dict[int, _Link] = {}
+
+    def __contains__(self, number: int) -> bool:
+        """Whether that child has been started, and is not known to have ended."""
+        return number in self._links
+
+    def start(self, numbers: Collection[int]) -> None:
+        """Start these children, in place of any that have their numbers."""
+        self.stop(numbers)
+        for number in numbers:
+            self._links[number] = _Link(Child(self._handler, number, self._n_threads))
+
+    def send(
+        self, number: int, message: Message, seconds: float, setup: ParentSetup | None = None
+    ) -> Request:
+        """Begin to send, without waiting. The child installs `setup` first, if it is new to it."""
+        link, request = self._links[number], Request(number, seconds)
+        link.unanswered.append(request)
+        if setup is not None and setup is not link.setup:
+            link.setup = setup
+            setup_message = Message(*dumps_apart(setup), kind=channel.SETUP)
+            link.unsent.append(channel.send(link.child.connection, setup_message))
+        link.unsent.append(channel.send(link.child.connection, message))
+        link.write()
+        return request
+
+    def wait(self, requests: Collection[Request], on_wake: Callable[[], None]) -> None:
+        """Sleep until all are done. `on_wake` is called at each poll, and may raise."""
+        while numbers := {request.number for request in requests if not request.is_done}:
+            self.poll(numbers)
+            on_wake()
+
+    def poll(self, numbers: Collection[int]) -> None:
+        """Sleep until one of these children can be read or written, or for one poll interval."""
+        poller, links = select.poll(), {number: self._links[number] for number in numbers}
+        seconds = POLL_SECONDS
+        for link in links.values():
+            events = select.POLLIN | select.POLLOUT if link.unsent else select.POLLIN
+            poller.register(link.child.connection, events)
+            seconds = min(seconds, link.unanswered[0].seconds_left)
+        start = time.monotonic()
+        ready = dict(poller.poll(1000 * max(seconds, 0)))
+        # Any longer, and this process was suspended, perhaps while the children waited for it.
+        waited = min(time.monotonic() - start, POLL_SECONDS)
+        for number, link in links.items():
+            request = link.unanswered[0]
+            request.seconds_left -= waited
+            if link.child.connection.fileno() in ready:
+                self._transfer(number)
+            elif not ready and link.child.has_ended():  # a child of its own holds the socket
+                self._transfer(number)
+                if not request.is_done:
+                    self.kill(number)
+            if request.seconds_left <= 0 and not request.is_done:
+                for each in link.unanswered:
+                    each.timed_out = True
+                self.kill(number)
+
+    def kill(self, number: int, grace_seconds: float = 0) -> None:
+        """End a child and its own children, if there is one of that number."""
+        if (link := self._links.pop(number, None)) is not None:
+            loss = link.child.kill(grace_seconds)
+            for request in link.unanswered:
+                request.loss = loss
+
+    def stop(self, numbers: Iterable[int] | None = None) -> None:
+        """Ask these children, or all, to exit, and kill those that do not."""
+        leaving = [n for n in list(self._links if numbers is None else numbers) if n in self]
+        for number in leaving:
+            self._links[number].child.ask_to_exit()
+        deadline = time.monotonic() + SECONDS_TO_EXIT
+        try:
+            for number in leaving:
+                self.kill(number, deadline - time.monotonic())
+        finally:
+            for number in leaving:
+                self.kill(number)
+
+    def _transfer(self, number: int) -> None:
+        link = self._links[number]
+        try:
+            link.write()
+            link.read()
+        except (EOFError, ConnectionError):
+            self.kill(number, grace_seconds=1)  # time to exit, so that its own status is reported

@@ -1,0 +1,85 @@
+"""The main function of a child process."""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import pickle
+import pkgutil
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+from trajkit._processes import channel
+from trajkit._processes.channel import Message
+
+_SECONDS_BETWEEN_REPORTS = 0.1
+_BYTES_WORTH_RETURNING = 2**24
+
+
+class Handler(Protocol):
+    """What a child process is for. Its class is called with the child's number."""
+
+    def answer(self, request: Message, report: Callable[[int], None]) -> Message:
+        """Carry out one request. `report` tells the parent how far it has come."""
+
+    def close(self) -> None:
+        """The parent has closed the channel."""
+
+
+def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) -> None:
+    """Answer requests, in order, until the parent closes the socket."""
+    _die_with_parent(parent_pipe_fd)
+    connection = socket.socket(fileno=socket_fd)
+    connection.set_inheritable(False)
+    handler: Handler = pkgutil.resolve_name(handler_name)(number)
+    last_report = 0.0
+
+    def report(progress: int) -> None:
+        nonlocal last_report
+        if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
+            last_report = time.monotonic()
+            message = Message(pickle.dumps(progress), kind=channel.PROGRESS)
+            channel.finish(channel.send(connection, message))
+
+    def answer(request: Message) -> int:
+        """Returns the size of the reply's buffers, which are free by then."""
+        if request.kind == channel.SETUP:
+            request.load().install()
+            return 0
+        reply = handler.answer(request, report)
+        sys.stdout.flush()
+        channel.finish(channel.send(connection, reply))
+        return sum(map(len, reply.buffers))
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            if answer(channel.finish(channel.receive(connection))) > _BYTES_WORTH_RETURNING:
+                _return_free_memory()
+    handler.close()
+
+
+def _return_free_memory() -> None:
+    """glibc would keep what a large batch took, just when the parent needs as much again."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _die_with_parent(pipe: int) -> None:
+    """Kill this process and its children when the pipe, which only the parent holds, closes."""
+    os.set_inheritable(pipe, False)
+    if hasattr(fcntl, "F_SETSIG"):
+        # On Linux the kernel does it, so it works even while an env holds the interpreter's lock.
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,197 @@
+"""Turning a recording into a batch, for all rows at once."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trajkit._stepping.recording import CUT, Endings, Recording, Steps
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.data._shared import (
+    MID,
+    Columns,
+    InfoColumns,
+    columns,
+    concatenate_infos,
+    first_non_finite,
+    frames_before,
+    tidy_infos,
+)
+
+
+class Origin(NamedTuple):
+    """What a worker adds to the loop's own numbers, to make a batch's provenance."""
+
+    worker_number: int = 0
+    first_id: int = 0
+    first_lane: int = 0
+    policy_version: int = 0
+
+
+def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin) -> TrajectoryBatch:
+    """The batch of all trajectories that have ended or been cut, lane by lane.
+
+    The recording then holds only what the next batch needs of the episodes that go on.
+
+    Args:
+        recording: With at least one ending.
+        spec: The batch's.
+        n_frames: How many earlier observations `history` is to have.
+        origin: For provenance and messages.
+    """
+    ends = _take_endings(recording)
+    lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
+    start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
+    start_steps = start_ticks - ends.episode_start_ticks
+    is_continued = start_steps.astype(bool)
+    lengths = ends.stop_ticks - start_ticks
+    steps = recording.steps.read(lanes, start_ticks, lengths)
+    rewards = _as_floats(steps.rewards, origin)
+
+    # A first row is FIRST (0), or MID (1) if its episode began earlier. An ending outranks both.
+    if len(rewards) == len(lanes):
+        last_rows = np.arange(len(lanes))
+        step_types = np.maximum(is_continued, end_types)
+    else:
+        last_rows = lengths.cumsum() - 1
+        step_types = np.full(len(rewards), MID, np.int8)
+        step_types[last_rows - lengths + 1] = is_continued
+        step_types[last_rows] = np.maximum(step_types[last_rows], end_types)
+
+    if (row := first_non_finite(rewards)) is not None:
+        index = np.searchsorted(last_rows, row)
+        step = start_steps[index] + lengths[index] - 1 - (last_rows[index] - row)
+        raise ValueError(
+            f"Rewards must be finite, but got {rewards[row]} in worker {origin.worker_number}, "
+            f"lane {lanes[index]}, step {step} of the episode"
+        )
+
+    steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
+    history = _history(recording.history, steps, lanes, is_continued, n_frames)
+    recording.history = _next_history(recording.n_lanes, steps, history, lanes, lengths, last_rows)
+    episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
+    has_reset_infos = bool(recording.reset_infos)
+    return TrajectoryBatch._trusted(
+        spec,
+        observations=steps.observations,
+        actions=steps.actions,
+        rewards=rewards,
+        agent_infos=steps.agent_infos,
+        env_infos=steps.env_infos,
+        step_types=step_types,
+        last_observations=ends.last_observations,
+        lengths=lengths,
+        episode_infos=_take_reset_infos(recording, episodes, end_types) if has_reset_infos else {},
+        last_agent_infos=ends.last_agent_infos,
+        history=history,
+        provenance={
+            "episode_id": episodes + origin.first_id,
+            "start_step": start_steps,
+            "lane": lanes + origin.first_lane,
+            "policy_version": np.array(origin.policy_version).repeat(len(lanes)),
+        },
+    )
+
+
+def _take_endings(recording: Recording) -> Endings:
+    """All the endings, lane by lane and then in time."""
+    endings, recording.endings = recording.endings, []
+    if len(endings) == 1:
+        return endings[0]
+    stop_ticks, lanes, start_ticks, end_types, observations, infos = zip(*endings)
+    sizes = list(map(len, lanes))
+    all_lanes = np.concatenate(lanes)
+    # numpy sorts small integers by radix, which is several times as fast.
+    order = all_lanes.astype(np.min_scalar_type(recording.n_lanes)).argsort(kind="stable")
+    return Endings(
+        np.repeat(stop_ticks, sizes)[order],
+        all_lanes[order],
+        np.concatenate(start_ticks)[order],
+        np.concatenate(end_types, dtype=np.int8)[order],
+        columns.take(columns.concatenate(observations, "observations"), order),
+        columns.take(concatenate_infos(infos, sizes), order),
+    )
+
+
+def _take_reset_infos(
+    recording: Recording, episodes: np.ndarray, end_types: np.ndarray
+) -> InfoColumns:
+    """The reset infos of `episodes`. Those of episodes that go on stay in the recording."""
+    numbers, parts = zip(*recording.reset_infos)
+    known = np.concatenate(numbers)
+    order = known.argsort()
+    rows = order[np.searchsorted(known, episodes, sorter=order).clip(max=len(known) - 1)]
+    has_none = known[rows] != episodes
+    sizes = list(map(len, numbers))
+    if has_none.any():
+        rows[has_none] = len(known)
+        parts, sizes = (*parts, {}), [*sizes, 1]
+    infos = tidy_infos(columns.take(concatenate_infos(parts, sizes), rows))
+    going_on = np.flatnonzero((end_types == CUT) & ~has_none)
+    recording.reset_infos = []
+    if infos and len(going_on):
+        recording.reset_infos.append((episodes[going_on], columns.take(infos, going_on)))
+    return infos
+
+
+def _history(
+    by_lane: dict[str, Columns],
+    steps: Steps,
+    lanes: np.ndarray,
+    is_continued: np.ndarray,
+    n_frames: int,
+) -> dict[str, Columns]:
+    """`[N, ...]`: what came before each trajectory. Zeros where an episode starts."""
+    if not by_lane:
+        count = len(lanes)
+        history: dict[str, Columns] = {
+            "action": columns.zeros(steps.actions, count),
+            "reward": columns.zeros(steps.rewards, count),
+        }
+        if n_frames:
+            history["observations"] = columns.map_leaves(
+                lambda leaf: np.zeros((count, n_frames, *leaf.shape[1:]), leaf.dtype),
+                steps.observations,
+            )
+        return history
+    history = {key: columns.take(part, lanes) for key, part in by_lane.items()}
+    if len(starting := (~is_continued).nonzero()[0]):
+        for part in history.values():
+            if type(part) is np.ndarray and part.dtype.kind in "biuf":
+                part[starting] = 0
+            else:
+                columns.put(part, starting, columns.zeros(part, 1))
+    return history
+
+
+def _next_history(
+    n_lanes: int,
+    steps: Steps,
+    history: dict[str, Columns],
+    lanes: np.ndarray,
+    lengths: np.ndarray,
+    last_rows: np.ndarray,
+) -> dict[str, Columns]:
+    """`[lanes, ...]`: what will have come before each lane's first trajectory in the next batch."""
+    latest: dict[str, Columns] = {"action": steps.actions, "reward": steps.rewards}
+    if len(steps.rewards) == len(lanes) == n_lanes and lanes.tobytes() == last_rows.tobytes():
+        last_of_lane = lanes  # each lane has one step
+    else:
+        # A lane without a trajectory has no episode to go on with, so any row will do for it.
+        last_of_lane = np.searchsorted(lanes, np.arange(n_lanes), "right") - 1
+        latest = columns.take(latest, last_rows[last_of_lane])
+    if "observations" in history:
+        stops = last_rows[last_of_lane] + 1
+        starts = stops - lengths[last_of_lane]
+        latest["observations"] = frames_before(
+            steps.observations, history["observations"], last_of_lane, starts, stops
+        )
+    return latest
+
+
+def _as_floats(rewards: np.ndarray, origin: Origin) -> np.ndarray:
+    if rewards.dtype.kind not in "biuf" or rewards.ndim > 2 or not rewards.size:
+        raise ValueError(
+            f"A reward must be a number or a vector of numbers, but the env in worker "
+            f"{origin.worker_number} gave {rewards[0]!r}, in a column of dtype {rewards.dtype}"
+        )
+    return rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)

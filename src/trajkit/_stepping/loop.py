@@ -1,0 +1,302 @@
+"""The one stepping loop."""
+
+import numpy as np
+
+from trajkit._stepping.assembly import Origin, assemble
+from trajkit._stepping.recorder import ArrayRecorder
+from trajkit._stepping.recording import CUT, Endings, Recording
+from trajkit._stepping.state import IDLE, RESETTING, STEPPING, LoopState
+from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import (
+    TIMEOUT,
+    Columns,
+    InfoColumns,
+    check_infos,
+    check_samples,
+    columns,
+    kind_of,
+)
+from trajkit.envs._shared import NO_LANES, NO_LIMIT, BatchedEnv
+from trajkit.policies._shared import BatchedPolicy
+
+ENDLESS = 1_000_000
+"""The step at which a whole episode with no limit is taken to be endless."""
+
+
+class Loop:
+    """Steps a policy in the lanes of an env: `start`, `run` until it is enough, and `collect`.
+
+    A lane is reset just before its next step, not when its episode ends, so that an update between
+    two batches reaches the new episode. After an exception, call `drop_open_episodes`.
+
+    Args:
+        env: The lanes.
+        policy: Acts in all of them.
+        state: That of another loop, to go on from, whose env and policy these are.
+    """
+
+    def __init__(
+        self, env: BatchedEnv, policy: BatchedPolicy, state: LoopState | None = None
+    ) -> None:
+        self.env = env
+        self._n_lanes = len(env.limits)
+        self._all_lanes = np.arange(self._n_lanes)
+        self._all_cut = np.full(self._n_lanes, CUT, np.int8)
+        self._use(policy)
+        self.state = state or self._restart(first_tick=0)
+
+    @property
+    def n_ids(self) -> int:
+        """Every episode so far has an id below this."""
+        return (self.state.tick + 1) * self.state.recording.n_lanes
+
+    @property
+    def n_ticks(self) -> int:
+        """The ticks since `start`."""
+        return self.state.tick - self.state.recording.first_tick
+
+    @property
+    def n_steps(self) -> int:
+        """About how many steps there are since `start`: reset ticks count too."""
+        return self.state.recording.steps.n_rows
+
+    @property
+    def has_steps(self) -> bool:
+        """Whether `collect` would find any. A tick in which every lane resets has none."""
+        n_ticks = self.n_ticks
+        return n_ticks > 1 or (n_ticks == 1 and len(self.env.resetting) < self._n_lanes)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether every lane has played its quota of whole episodes."""
+        return self.state.active is not None and not len(self.state.active)
+
+    def set_policy(self, policy: BatchedPolicy) -> None:
+        """Go on with another policy, which takes over the state of the open episodes."""
+        old, n_frames = self._policy, self._n_frames
+        self._use(policy)
+        self.state.policy_is_new = True
+        if self._n_frames != n_frames:  # the frames that it would look back on are not known
+            self.drop_open_episodes()
+        elif self.state.has_open_episodes:
+            carried = old.get_state()
+            self._reset_policy(self._all_lanes)
+            if _can_take_over(policy, old, carried):
+                policy.set_state(carried)
+
+    def drop_open_episodes(self) -> None:
+        """Drop them, and the steps that were not collected. Their ids are not used again."""
+        old = self.state
+        self.state = self._restart(old.tick)
+        self.state.policy_is_new = old.policy_is_new
+        self.state.quotas = old.quotas
+
+    def start(self, quotas: np.ndarray | None = None) -> None:
+        """Begin a batch of `quotas[i]` whole episodes in lane i; by default, of fragments."""
+        if quotas is not None or self.state.quotas is not None or self.n_ticks:
+            self.drop_open_episodes()
+            self.state.quotas = None
+        if quotas is not None:
+            self.state.quotas = np.array(quotas)
+            self.state.to_reset = self._idle_lanes_without_quota(self.state.quotas)
+
+    def run(self, n_ticks: int) -> bool:
+        """Take that many ticks, or fewer if the quotas are met. Returns whether they are."""
+        if self.is_done:
+            return True
+        for _ in range(n_ticks):
+            self.choose_actions()
+            if self.take_results():
+                return True
+        return False
+
+    def choose_actions(self) -> None:
+        """The first half of a tick: ask the policy, and let the env begin its step."""
+        state, policy = self.state, self._policy
+        if state.to_reset is not None:
+            self._reset_finished_lanes(state.to_reset)
+        observations, active = state.observations, state.active
+        if active is None:
+            # The recorder copies them and the env replaces them, so the policy may overwrite them.
+            state.recording.steps.add_observations(state.tick, self._all_lanes, observations)
+        else:
+            own = columns.take(observations, active)
+            state.recording.steps.add_observations(state.tick, active, own)
+            observations = columns.snapshot(observations)
+        if type(observations) is not np.ndarray:
+            observations = columns.map_leaves(lambda leaf: leaf, observations)  # its own dicts
+        live = self._stepping_mask() if policy.uses_live else None
+        actions, agent_infos = state.chosen = policy.get_actions(observations, live)
+        if type(actions) is not np.ndarray or actions.shape != self._action_shape:
+            self._check_actions(actions, agent_infos)
+        self.env.start_step(actions, active)
+
+    def take_results(self) -> bool:
+        """The second half: wait for the env, and record. Returns whether the quotas are met."""
+        state = self.state
+        assert state.chosen is not None, "choose_actions comes first"
+        (actions, agent_infos), state.chosen = state.chosen, None
+        result, steps, active = self.env.finish_step(), state.recording.steps, state.active
+        state.observations = result.observations
+        state.ended, state.end_types = result.ended, result.end_types
+        if active is None:
+            steps.add_results(actions, result.rewards, agent_infos, result.infos)
+        else:
+            own_actions, own_infos = (
+                columns.take(actions, active),
+                columns.take(agent_infos, active),
+            )
+            steps.add_results(own_actions, result.rewards[active], own_infos, result.infos)
+        if self._policy_observes:
+            self._policy.observe(columns.snapshot(actions), result.rewards.copy())
+        state.tick += 1
+        if state.tick >= state.next_limit_tick:
+            self._apply_limits()
+        if len(state.ended):
+            state.to_reset = state.ended
+            return state.quotas is not None and self._decrement_quotas(state.quotas)
+        if len(self.env.resetting):
+            state.to_reset = state.ended
+        return False
+
+    def collect(self, origin: Origin) -> TrajectoryBatch:
+        """The steps since `start`. Episodes that are still open are cut, and can go on."""
+        state = self.state
+        end_types, lanes = self._all_cut.copy(), self._stepping_mask()
+        if len(state.ended):
+            end_types[state.ended] = state.end_types
+        if lanes is None:
+            self._record_endings(self._all_lanes, end_types)
+        else:
+            lanes[state.ended] = True
+            if lanes.any():
+                self._record_endings(lanes.nonzero()[0], end_types[lanes])
+        state.ended, state.end_types = NO_LANES, []
+        state.has_open_episodes = state.quotas is None
+        batch = assemble(state.recording, self.env.spec, self._n_frames, origin)
+        state.recording.first_tick = state.tick
+        return batch
+
+    def _use(self, policy: BatchedPolicy) -> None:
+        self._policy = policy
+        self._n_frames = policy.frame_stack - 1
+        self._policy_resets = policy.has("reset")
+        self._policy_observes = policy.has("observe")
+        self._policy_has_final_info = policy.has("final_info")
+        self._action_shape: tuple[int, ...] | None = None  # of the last actions that were checked
+
+    def _restart(self, first_tick: int) -> LoopState:
+        self.env.restart()
+        recording = Recording(ArrayRecorder(self._n_lanes), self._n_lanes, first_tick)
+        return LoopState.before_reset(recording, self._n_lanes)
+
+    def _reset_finished_lanes(self, lanes: np.ndarray) -> None:
+        """Record the endings of the last tick, and start the episodes that follow them."""
+        state, env = self.state, self.env
+        if len(state.ended):
+            self._record_endings(state.ended, state.end_types)
+        had_resetting = len(env.resetting)
+        result = env.reset(lanes)
+        state.observations, ready = result.observations, result.ready
+        state.to_reset, state.has_open_episodes = None, True
+        if len(ready):
+            state.episode_start_ticks[ready] = state.tick
+            if had_resetting:
+                state.lanes[ready] = STEPPING
+            if result.infos:
+                episodes = state.recording.episode_numbers(state.tick, ready)
+                state.recording.reset_infos.append((episodes, result.infos))
+            if self._policy_resets:
+                self._reset_policy(self._all_lanes if state.policy_is_new else ready)
+        if len(env.resetting):
+            state.lanes[env.resetting] = RESETTING
+
+    def _stepping_mask(self) -> np.ndarray | None:
+        """bool `[lanes]`: the STEPPING ones. None if that is all."""
+        if self.state.active is None and not len(self.env.resetting):
+            return None
+        return self.state.lanes == STEPPING
+
+    def _record_endings(self, lanes: np.ndarray, end_types: np.ndarray | list[int]) -> None:
+        state = self.state
+        infos: InfoColumns = {}
+        if self._policy_has_final_info:
+            infos = self._policy.final_info(columns.snapshot(state.observations), self._mask(lanes))
+            infos = columns.take(check_infos("final_info", infos, self._n_lanes), lanes)
+        start_ticks, last = (
+            state.episode_start_ticks[lanes],
+            columns.take(state.observations, lanes),
+        )
+        state.recording.endings.append(
+            Endings(state.tick, lanes, start_ticks, end_types, last, infos)
+        )
+
+    def _reset_policy(self, lanes: np.ndarray) -> None:
+        self._policy.reset(self._mask(lanes))
+        self.state.policy_is_new = False
+
+    def _apply_limits(self) -> None:
+        """End the episodes that have reached their limit, and work out when the next one can."""
+        state, limits = self.state, self.env.limits
+        if state.quotas is not None:
+            longest = max(ENDLESS, self.env.spec.max_episode_length or 0)
+            limits = np.where(limits == NO_LIMIT, longest, limits)
+        steps_left = state.episode_start_ticks + limits - state.tick
+        going_on = state.lanes == STEPPING
+        going_on[state.ended] = False
+        due = np.flatnonzero(going_on & (steps_left <= 0))
+        if (self.env.limits[due] == NO_LIMIT).any():
+            raise ValueError(
+                f"An episode has not ended after {ENDLESS:,} steps. Set a limit, as in "
+                "max_episode_length=1000, or sample with FragmentWorker."
+            )
+        if len(due):
+            going_on[due] = False
+            ended = np.concatenate([state.ended, due])
+            end_types = np.array([*state.end_types, *[TIMEOUT] * len(due)], np.int8)
+            order = ended.argsort()
+            state.ended, state.end_types = ended[order], end_types[order]
+        state.next_limit_tick = state.tick + int(np.where(going_on, steps_left, limits).min())
+
+    def _decrement_quotas(self, quotas: np.ndarray) -> bool:
+        """Count the episodes that ended. Returns whether that was the last of all."""
+        ended = self.state.ended
+        if len(ended) == 1 and quotas[lane := ended[0]] > 1:  # the usual case, quickly
+            quotas[lane] -= 1
+            return False
+        left = quotas[ended] = quotas[ended] - 1
+        if np.count_nonzero(left) == len(left):
+            return False
+        self.state.to_reset = ended[left > 0]
+        return not len(self._idle_lanes_without_quota(quotas))
+
+    def _idle_lanes_without_quota(self, quotas: np.ndarray) -> np.ndarray:
+        """Returns the other lanes."""
+        lanes = np.flatnonzero(quotas)
+        if len(lanes) < self._n_lanes:
+            self.state.active = lanes
+            self.state.lanes[quotas == 0] = IDLE
+        return lanes
+
+    def _check_actions(self, actions: Columns, agent_infos: InfoColumns) -> None:
+        space = self.env.spec.action_space
+        if isinstance(actions, tuple) and kind_of(space) != "tuple":
+            raise ValueError(
+                f"actions must conform to action_space: {space} takes arrays, not tuples"
+            )
+        check_samples("actions", actions, self.env.spec, "action_space", self._n_lanes)
+        check_infos("agent_infos", agent_infos, self._n_lanes)
+        self._action_shape = getattr(actions, "shape", None)
+
+    def _mask(self, lanes: np.ndarray) -> np.ndarray:
+        mask = np.zeros(self._n_lanes, bool)
+        mask[lanes] = True
+        return mask
+
+
+def _can_take_over(new: BatchedPolicy, old: BatchedPolicy, state: Columns | None) -> bool:
+    """False where the state is plainly that of another kind of policy."""
+    if state is None or type(new.policy).__qualname__ == type(old.policy).__qualname__:
+        return True
+    own = new.get_state()
+    return own is None or columns.describe(own) == columns.describe(state)

@@ -1,0 +1,141 @@
+"""The recorder that keeps steps in numpy arrays."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from trajkit._stepping.buffers import ColumnBuffer
+from trajkit._stepping.recording import Steps
+from trajkit.data._shared import (
+    Columns,
+    Info,
+    InfoColumns,
+    check_infos,
+    columns,
+    concatenate_infos,
+    stack_infos,
+    tidy_infos,
+)
+from trajkit.envs._shared import StepInfos
+
+# Results are joined this often, since a small dict or array costs more than the numbers in it.
+_TICKS_IN_BLOCK = 1024
+
+# Actions, rewards, agent infos and env infos.
+_Tick = tuple[Columns, np.ndarray, InfoColumns, StepInfos]
+_Block = tuple[Columns, np.ndarray, InfoColumns, InfoColumns]
+
+
+class _Span(NamedTuple):
+    """From `first_row` to the next span, each tick from `first_tick` on has rows for `lanes`."""
+
+    first_row: int
+    first_tick: int
+    lanes: np.ndarray
+
+
+class ArrayRecorder:
+    """A Recorder whose columns are `[ticks * lanes, ...]`, less the rows of idle lanes."""
+
+    n_rows: int
+    _latest_lanes: np.ndarray | None
+
+    def __init__(self, n_lanes: int) -> None:
+        self._n_lanes = n_lanes
+        self._observations = ColumnBuffer("observations")
+        self._clear()
+
+    def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
+        if lanes is not self._latest_lanes:
+            self._latest_lanes = lanes
+            self._spans.append(_Span(self.n_rows, tick, lanes))
+        self._observations.append(observations)
+        self.n_rows += len(lanes)
+
+    def add_results(
+        self, actions: Columns, rewards: np.ndarray, agent_infos: InfoColumns, env_infos: StepInfos
+    ) -> None:
+        self._ticks.append((actions, rewards, agent_infos, env_infos))
+        if len(self._ticks) == _TICKS_IN_BLOCK:
+            self._end_block()
+
+    def read(self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray) -> Steps:
+        if len(lanes) == self.n_rows == self._n_lanes == len(self._spans[0].lanes):
+            # One tick of all lanes, whose rows are in order already.
+            observations = self._observations.take(None)
+            actions, rewards, agent_infos, given = self._ticks[0]
+            env_infos = self._as_columns([given], [len(rewards)])
+            if agent_infos:
+                check_infos("agent_infos", agent_infos, len(rewards))
+        else:
+            rows = self._rows_of(lanes, start_ticks, lengths)
+            observations = self._observations.take(rows)
+            actions, rewards, agent_infos, env_infos = columns.take(self._take_results(), rows)
+        if self._has_vector_masks and env_infos:
+            env_infos = tidy_infos(env_infos)
+        self._clear()
+        return Steps(observations, actions, rewards, agent_infos, env_infos)
+
+    def _clear(self) -> None:
+        self.n_rows = 0
+        self._spans: list[_Span] = []
+        self._latest_lanes = None
+        self._ticks: list[_Tick] = []
+        self._blocks: list[_Block] = []
+        self._has_vector_masks = False
+
+    def _rows_of(
+        self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray
+    ) -> np.ndarray:
+        """`[S]`: where each step of these trajectories is stored."""
+        # First its cell in a full [ticks, lanes] table: one tick after the cell of the step
+        # before, except that it jumps where a trajectory starts.
+        width, first_tick = self._n_lanes, self._spans[0].first_tick
+        stops = lengths.cumsum()
+        jumps = (start_ticks - first_tick) * width + lanes
+        jumps[1:] -= jumps[:-1] + (lengths[:-1] - 1) * width
+        cells = np.full(stops[-1], width)
+        cells[stops - lengths] = jumps
+        cells.cumsum(out=cells)
+        if len(self._spans) == 1 and len(self._spans[0].lanes) == width:
+            return cells
+        stored = []
+        for span, stop in zip(self._spans, [*(s.first_row for s in self._spans[1:]), self.n_rows]):
+            ticks = np.arange((stop - span.first_row) // len(span.lanes)) + span.first_tick
+            stored.append(((ticks[:, None] - first_tick) * width + span.lanes).ravel())
+        stored_cells = np.concatenate(stored)
+        order = stored_cells.argsort(kind="stable")
+        return order[np.searchsorted(stored_cells[order], cells)]
+
+    def _take_results(self) -> _Block:
+        if self._ticks:
+            self._end_block()
+        blocks, self._blocks = self._blocks, []
+        return blocks[0] if len(blocks) == 1 else _joined(blocks, concatenate_infos)
+
+    def _end_block(self) -> None:
+        self._blocks.append(_joined(self._ticks, self._as_columns))
+        self._ticks = []
+
+    def _as_columns(self, ticks: Sequence[StepInfos], sizes: Sequence[int]) -> InfoColumns:
+        """The env infos of several ticks. An env gives the same form in every tick."""
+        if not isinstance(ticks[0], list):
+            self._has_vector_masks = True
+            return concatenate_infos(cast("Sequence[InfoColumns]", ticks), sizes)
+        if not any(ticks[0]) and ticks.count(ticks[0]) == len(ticks):
+            return {}
+        rows: list[Info] = list(itertools.chain.from_iterable(ticks))
+        return stack_infos(rows)
+
+
+def _joined(parts: Sequence[_Tick], join_env_infos: Callable[..., InfoColumns]) -> _Block:
+    actions, rewards, agent_infos, env_infos = zip(*parts)
+    sizes = list(map(len, rewards))
+    return (
+        columns.concatenate(actions, "actions"),
+        columns.concatenate(rewards, "rewards"),
+        check_infos("agent_infos", concatenate_infos(agent_infos, sizes), sum(sizes)),
+        join_env_infos(env_infos, sizes),
+    )

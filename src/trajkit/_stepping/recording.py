@@ -1,0 +1,91 @@
+"""What the stepping loop writes down: steps, and where trajectories begin and end."""
+
+import dataclasses
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trajkit.data._shared import Columns, InfoColumns
+from trajkit.envs._shared import StepInfos
+
+CUT = -1
+"""In place of TERMINAL or TIMEOUT: the batch ends here, and the episode goes on."""
+
+
+class Steps(NamedTuple):
+    """The recorded `[S, ...]` columns of a batch."""
+
+    observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    agent_infos: InfoColumns
+    env_infos: InfoColumns
+
+
+class Recorder(Protocol):
+    """Stores steps tick by tick, and gives them back trajectory by trajectory.
+
+    Attributes:
+        n_rows: The rows since the last `read`. A lane's reset ticks have rows too.
+    """
+
+    n_rows: int
+
+    def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
+        """Copy in what `lanes` show at the start of `tick`.
+
+        While the lanes stay the same from one tick to the next, `lanes` is the same object.
+        """
+
+    def add_results(
+        self, actions: Columns, rewards: np.ndarray, agent_infos: InfoColumns, env_infos: StepInfos
+    ) -> None:
+        """Complete the earliest rows that have only observations. The recorder may keep these."""
+
+    def read(self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray) -> Steps:
+        """The steps of these `[N]` trajectories, end to end. The recorder is then empty."""
+
+
+class Endings(NamedTuple):
+    """Trajectories that ended, or were cut. Each field has a row for each.
+
+    Attributes:
+        stop_ticks: The tick after the last step. One int may stand for all.
+        lanes: Where they were played.
+        episode_start_ticks: The tick of the episode's first step, perhaps in an earlier batch.
+        end_types: TERMINAL, TIMEOUT or CUT.
+        last_observations: What followed the last action.
+        last_agent_infos: What the policy's `final_info` gave.
+    """
+
+    stop_ticks: np.ndarray | int
+    lanes: np.ndarray
+    episode_start_ticks: np.ndarray
+    end_types: np.ndarray | list[int]
+    last_observations: Columns
+    last_agent_infos: InfoColumns
+
+
+@dataclasses.dataclass(slots=True)
+class Recording:
+    """One batch in the making, and what the episodes in it need from earlier batches.
+
+    Attributes:
+        steps: Holds the steps.
+        n_lanes: The number of lanes.
+        first_tick: The tick at which the batch starts.
+        endings: In the order of time. Steps that lead to no ending never reach the batch.
+        reset_infos: Episode numbers, and the columns of those episodes' reset infos.
+        history: `[lanes, ...]`: each lane's latest action, reward and frames before `first_tick`.
+    """
+
+    steps: Recorder
+    n_lanes: int
+    first_tick: int
+    endings: list[Endings] = dataclasses.field(default_factory=list)
+    reset_infos: list[tuple[np.ndarray, InfoColumns]] = dataclasses.field(default_factory=list)
+    history: dict[str, Columns] = dataclasses.field(default_factory=dict)
+
+    def episode_numbers(self, start_ticks: np.ndarray | int, lanes: np.ndarray) -> np.ndarray:
+        """A number for each episode that no other episode of this loop has."""
+        return start_ticks * self.n_lanes + lanes

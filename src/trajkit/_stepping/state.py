@@ -1,0 +1,76 @@
+"""Everything that the stepping loop knows, apart from its env and its policy."""
+
+import dataclasses
+import enum
+from typing import Final
+
+import numpy as np
+
+from trajkit._stepping.recording import Recording
+from trajkit.data._shared import Columns, InfoColumns
+from trajkit.envs._shared import NO_LANES
+
+
+class LaneState(enum.IntEnum):
+    """What a lane does with a tick."""
+
+    STEPPING = 0
+    """It takes a step of its episode."""
+    RESETTING = 1
+    """It spends the tick on a reset, as in a VectorEnv with next-step autoreset."""
+    IDLE = 2
+    """It has played its share of whole episodes."""
+
+
+# numpy is several times as quick with plain ints.
+STEPPING: Final = LaneState.STEPPING.value
+RESETTING: Final = LaneState.RESETTING.value
+IDLE: Final = LaneState.IDLE.value
+
+
+@dataclasses.dataclass(slots=True)
+class LoopState:
+    """Saved with the env and the policy, it lets a new loop go on where this one is.
+
+    Attributes:
+        recording: The batch so far.
+        lanes: int8 `[lanes]` LaneStates, in the latest tick.
+        episode_start_ticks: `[lanes]`: the tick of the first step of each lane's episode.
+        to_reset: The lanes to reset before the next tick. None if no reset is due or under way.
+        tick: The number of ticks so far, in all batches.
+        observations: `[lanes, ...]`, for the next actions. Empty before the first reset.
+        ended: The lanes whose episode ended in the latest tick, until that is recorded.
+        end_types: TERMINAL or TIMEOUT, for each of `ended`.
+        quotas: `[lanes]`: the whole episodes still to play. None when sampling fragments.
+        active: The lanes that are not IDLE. None for all.
+        next_limit_tick: No episode reaches its limit before this tick.
+        has_open_episodes: Whether the policy's state belongs to episodes that will go on.
+        policy_is_new: Whether the policy is yet to be reset in all lanes.
+        chosen: The actions and agent infos, between the two halves of a tick.
+    """
+
+    recording: Recording
+    lanes: np.ndarray
+    episode_start_ticks: np.ndarray
+    to_reset: np.ndarray | None
+    tick: int = 0
+    observations: Columns = ()
+    ended: np.ndarray = dataclasses.field(default_factory=lambda: NO_LANES)
+    end_types: np.ndarray | list[int] = dataclasses.field(default_factory=list)
+    quotas: np.ndarray | None = None
+    active: np.ndarray | None = None
+    next_limit_tick: int = 0
+    has_open_episodes: bool = False
+    policy_is_new: bool = True
+    chosen: tuple[Columns, InfoColumns] | None = None
+
+    @classmethod
+    def before_reset(cls, recording: Recording, n_lanes: int) -> "LoopState":
+        """The state in which no lane has an episode yet, at the recording's first tick."""
+        return cls(
+            recording,
+            lanes=np.full(n_lanes, STEPPING, np.int8),
+            episode_start_ticks=np.zeros(n_lanes, np.int64),
+            to_reset=np.arange(n_lanes),
+            tick=recording.first_tick,
+        )

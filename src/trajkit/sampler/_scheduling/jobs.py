@@ -1,0 +1,49 @@
+"""The jobs that samplers deal to workers."""
+
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from trajkit.data import TrajectoryBatch
+from trajkit.sampler._batches import Samples, join, size_of
+from trajkit.sampler._runner import Report
+from trajkit.sampler._scheduling.hosted import HostedWorker
+
+
+class Episodes(NamedTuple):
+    """`quotas[i]` whole episodes in lane i, for a worker that takes quotas."""
+
+    quotas: np.ndarray
+
+    def run(self, worker: HostedWorker, report: Report | None) -> Samples:
+        assert worker.runner is not None
+        return worker.runner.episodes(self.quotas, report)
+
+
+class Rollouts(NamedTuple):
+    """So many of the worker's rollouts."""
+
+    n_rollouts: int
+
+    def run(self, worker: HostedWorker, report: Report | None) -> Samples:
+        if self.n_rollouts == 1:
+            return worker.rollout()
+        batches, steps = [], 0
+        for _ in range(self.n_rollouts):
+            batches.append(worker.rollout())
+            if report is not None:
+                report(steps := steps + size_of(batches[-1]))
+        return join(batches)
+
+
+class Trajectories(NamedTuple):
+    """The first so many trajectories of as many rollouts as that takes."""
+
+    n_trajectories: int
+
+    def run(self, worker: HostedWorker, report: Report | None) -> Samples:
+        batches: list[TrajectoryBatch] = []
+        while (missing := self.n_trajectories - sum(map(len, batches))) > 0:
+            batch = cast(TrajectoryBatch, worker.rollout())
+            batches.append(batch if len(batch) <= missing else batch[:missing])
+        return join(batches)

@@ -1,0 +1,102 @@
+"""What a scheduler and the host of a worker say to each other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from trajkit.data import EnvSpec
+from trajkit.sampler._batches import MultiAgentSpec, Samples
+from trajkit.sampler._runner import Report
+from trajkit.sampler._scheduling.hosted import HostedWorker, JobContext
+
+
+class WorkerError(RuntimeError):
+    """A worker in another process raised, or was lost more often than `max_restarts` allows.
+
+    The message has the worker's traceback. The sampler can be used again.
+    """
+
+
+class Packed(Protocol):
+    """A snapshot of a policy, an env or a factory, in a form that can reach a worker."""
+
+    def open(self) -> Any:
+        """A new copy."""
+
+
+class Job(Protocol):
+    """Something for a worker to sample."""
+
+    def run(self, worker: HostedWorker, report: Report | None) -> Samples:
+        """Do it, where the worker is."""
+
+
+class CreateWorker(NamedTuple):
+    """How to make a worker.
+
+    Attributes:
+        factory: A WorkerFactory.
+        worker_number: Its place.
+        incarnation: No other worker of this sampler, past or present, has this number.
+        n_merged: How many of the user's workers it stands in for.
+    """
+
+    factory: Packed
+    worker_number: int
+    incarnation: int
+    n_merged: int
+
+
+class Order(NamedTuple):
+    """One message to a worker. The parts are carried out in this order."""
+
+    create: CreateWorker | None = None
+    envs: Sequence[Packed] = ()
+    agents: Sequence[Packed] = ()
+    job: Job | None = None
+    context: JobContext = JobContext()
+
+
+class Layout(NamedTuple):
+    """What the scheduler must know of a worker to deal it work.
+
+    Attributes:
+        n_lanes: 1 if unknown.
+        spec: None if unknown.
+        steps_per_round: None unless it samples fragments.
+        takes_quotas: Whether it can be told each lane's episodes, rather than only to roll out.
+    """
+
+    n_lanes: int = 1
+    spec: EnvSpec | MultiAgentSpec | None = None
+    steps_per_round: int | None = None
+    takes_quotas: bool = False
+
+
+class BatchFields(NamedTuple):
+    """A batch from another process, less the spec in its worker's Layout, which is slow to send."""
+
+    fields: dict[str, object]
+
+
+class Reply(NamedTuple):
+    """The answer to an order.
+
+    Attributes:
+        samples: What the job gave.
+        n_steps: Their number.
+        layout: The worker's, if the order may have changed it.
+        error: What the worker raised.
+        updates_applied: False if it raised before all the updates were in place.
+    """
+
+    samples: Samples | BatchFields | None = None
+    n_steps: int = 0
+    layout: Layout | None = None
+    error: BaseException | None = None
+    updates_applied: bool = True
+
+
+class Lost(NamedTuple):
+    """In place of a Reply: the worker is gone."""
+
+    reason: str

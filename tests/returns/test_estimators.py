@@ -166,7 +166,7 @@ def test_a_return_that_is_not_episodic_runs_on_in_its_lane():
 
 def test_a_return_never_runs_into_a_teammate_s_episode():
     pytest.importorskip("pettingzoo")
-    from tests.sampler import games
+    from tests.sampler.multi_agent import games
 
     team = {"both": ["player_1", "player_2"]}
     batch = games.play(games.legal, games.classic("tictactoe").env, 3, n_envs=2, teams=team)["both"]

@@ -91,7 +91,8 @@ def test_time_step_batches():
 @given(trajectory_batches(), st.data())
 def test_agrees_with_equality(batch, data):
     field = data.draw(st.sampled_from(["observations", "actions", "env_infos", "episode_infos"]))
-    other = batch.replace(**{field: columns.take(getattr(batch, field), np.s_[::-1])})
+    backwards = columns.take(getattr(batch, field), np.s_[::-1])
+    other = batch.replace(**{field: backwards}, history=batch.history)
     if other == batch:
         assert_batches_equal(other, batch)
     else:

@@ -72,7 +72,9 @@ class ArrayRecorder:
         else:
             rows = self._rows_of(lanes, start_ticks, lengths)
             observations = self._observations.take(rows)
-            actions, rewards, agent_infos, env_infos = columns.take(self._take_results(), rows)
+            actions, rewards, agent_infos, env_infos = self._take_results()
+            actions, rewards = columns.take(actions, rows), columns.take(rewards, rows)
+            agent_infos, env_infos = columns.take(agent_infos, rows), columns.take(env_infos, rows)
         if self._has_vector_masks and env_infos:
             env_infos = tidy_infos(env_infos)
         self._clear()

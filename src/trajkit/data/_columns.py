@@ -1,4 +1,8 @@
-"""Nested columns: arrays that share a leading axis, alone or in dicts and tuples."""
+"""Nested columns: arrays that share a leading axis, alone or in dicts and tuples.
+
+Inside trajkit, a torch tensor may stand where an array would. These functions leave it on its
+device, except `as_array`, `snapshot` and `fetch`, whose job is to give arrays.
+"""
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -6,6 +10,9 @@ from typing import Any, NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from trajkit.data import _tensors as tensors
+from trajkit.data._tensors import Device, is_tensor
 
 Columns: TypeAlias = np.ndarray | Mapping[Any, "Columns"] | tuple["Columns", ...]
 """An array, or a dict or tuple of Columns."""
@@ -116,21 +123,46 @@ def take(columns: ColumnsT, rows: Rows) -> ColumnsT: ...
 def take(columns: Columns, rows: int | np.integer) -> Any: ...
 def take(columns: Columns, rows: Rows | int | np.integer) -> object:
     """Copies of the rows in an index array; views for a slice; one row for an int."""
-    if type(rows) is np.ndarray and rows.dtype.kind != "b":
-        if type(columns) is np.ndarray:
-            return columns.take(rows, 0)
+    by_position = type(rows) is np.ndarray and rows.dtype.kind != "b"
+    if type(columns) is np.ndarray:
+        return columns.take(rows, 0) if by_position else columns[rows]  # type: ignore[arg-type]
+    if type(columns) is dict and not columns:
+        return {}
+    if has_tensors(columns):
+        return _take_from_tensors(columns, rows)
+    if by_position:
         return map_leaves(lambda leaf: leaf.take(rows, 0), columns)
     return map_leaves(lambda leaf: leaf[rows], columns)
+
+
+def _take_from_tensors(columns: Columns, rows: Any) -> object:
+    # index_select is several times as fast as indexing on a CPU, but takes no negative rows.
+    is_plain = isinstance(rows, np.ndarray) and rows.dtype.kind != "b" and rows.min(initial=0) >= 0
+    uploaded = {}
+
+    def take_leaf(leaf: Any) -> object:
+        if not is_tensor(leaf):
+            return take(leaf, as_array(rows) if is_tensor(rows) else rows)
+        if leaf.device not in uploaded:
+            uploaded[leaf.device] = tensors.index_on(rows, leaf.device)
+        index = uploaded[leaf.device]
+        if is_plain:
+            return leaf.index_select(0, index.view(-1)).view(rows.shape + leaf.shape[1:])
+        return leaf[index]
+
+    return map_leaves(take_leaf, columns)
 
 
 @overload
 def zeros(columns: np.ndarray, count: int) -> np.ndarray: ...
 @overload
 def zeros(columns: ColumnsT, count: int) -> ColumnsT: ...
-def zeros(columns: Columns, count: int) -> Columns:
+def zeros(columns: Any, count: int) -> Columns:
     """`count` blank rows of the same shapes and dtypes: 0, False, "" or None."""
     if not isinstance(columns, np.ndarray):
-        return map_leaves(lambda leaf: zeros(leaf, count), columns)
+        if isinstance(columns, dict | tuple):
+            return map_leaves(lambda leaf: zeros(leaf, count), columns)
+        return columns.new_zeros((count, *columns.shape[1:]))
     make = np.empty if columns.dtype.kind == "O" else np.zeros
     return make((count, *columns.shape[1:]), columns.dtype)
 
@@ -139,14 +171,17 @@ def zeros(columns: Columns, count: int) -> Columns:
 def put(columns: np.ndarray, rows: Rows | int, values: Columns) -> np.ndarray: ...
 @overload
 def put(columns: ColumnsT, rows: Rows | int, values: Columns) -> ColumnsT: ...
-def put(columns: Columns, rows: Rows | int, values: Any) -> Columns:
+def put(columns: Columns, rows: Rows | int, values: Any) -> object:
     """Write `values`, of the same structure, into `rows`.
 
     Use the result: a leaf whose dtype cannot hold the values is replaced by a wider copy.
     """
     if not isinstance(columns, np.ndarray):
+        if is_tensor(columns):
+            return tensors.put(columns, rows, values)
         return map_leaves(lambda leaf, new: put(leaf, rows, new), columns, values)
     if columns.dtype != values.dtype:
+        values = as_array(values)
         columns = columns.astype(np.result_type(columns, values), copy=False)
     columns[rows] = values
     return columns
@@ -172,6 +207,55 @@ def snapshot(columns: object) -> Columns:
             return map_leaves(snapshot, columns)
         columns = as_array(columns)
     return copy.deepcopy(columns) if columns.dtype.hasobject else columns.copy()
+
+
+@overload
+def clone(columns: ColumnsT) -> ColumnsT: ...
+@overload
+def clone(columns: object) -> Columns: ...
+def clone(columns: object) -> object:
+    """As `snapshot`, but a tensor's copy is a tensor on its device."""
+    return map_leaves(
+        lambda leaf: leaf.detach().clone() if is_tensor(leaf) else snapshot(leaf), columns
+    )
+
+
+def has_tensors(columns: object) -> bool:
+    """Whether any leaf is a tensor."""
+    if isinstance(columns, dict):
+        columns = columns.values()
+    elif not isinstance(columns, tuple):
+        return type(columns) is not np.ndarray and is_tensor(columns)
+    for child in columns:  # noqa: SIM110  # any() takes twice as long
+        if type(child) is not np.ndarray and has_tensors(child):
+            return True
+    return False
+
+
+def device_of(columns: object) -> Device | None:
+    """Where the first tensor is. None if there is none."""
+    return next((leaf.device for _, leaf in leaves(columns) if is_tensor(leaf)), None)
+
+
+def to_device(columns: T, device: Device) -> T:
+    """With tensors on `device` for all numeric leaves. Those that are there are not copied."""
+    return map_leaves(lambda leaf: tensors.move(leaf, device), columns)
+
+
+def fetch(columns: T) -> T:
+    """With an array in place of each tensor. That of a CPU tensor shares its memory."""
+    return map_leaves(lambda leaf: as_array(leaf) if is_tensor(leaf) else leaf, columns)
+
+
+def placeholders(columns: T) -> T:
+    """For checks of shapes and dtypes: each tensor as an array of zeros that takes no memory."""
+
+    def placeholder(leaf: Any) -> object:
+        if not is_tensor(leaf):
+            return leaf
+        return np.broadcast_to(np.zeros((), tensors.numpy_dtype(leaf)), leaf.shape)
+
+    return map_leaves(placeholder, columns)
 
 
 def copy_arrays(value: T) -> T:
@@ -215,7 +299,7 @@ def slices(columns: Columns | None, bounds: Sequence[slice] | int) -> Sequence[C
 
     It walks the structure once, which is faster than a `take` for each view.
     """
-    if isinstance(columns, np.ndarray):
+    if columns is not None and not isinstance(columns, Mapping | tuple):
         if isinstance(bounds, int):
             return list(columns[:, None])
         return [columns[rows] for rows in bounds]
@@ -237,16 +321,24 @@ def concatenate(parts: Sequence[np.ndarray], name: str = ...) -> np.ndarray: ...
 @overload
 def concatenate(parts: Sequence[ColumnsT], name: str = ...) -> ColumnsT: ...
 def concatenate(parts: Sequence[Any], name: str = "columns") -> Columns:
-    """Join parts of one structure along the leading axis. dtypes promote."""
+    """Join parts of one structure along the leading axis. dtypes promote.
+
+    A leaf of the result is where that of the first part is.
+    """
     first = parts[0]
     try:
         if isinstance(first, np.ndarray):
-            return np.concatenate(parts)
+            try:
+                return np.concatenate(parts)
+            except TypeError:  # a later part is on a GPU
+                return np.concatenate(fetch(tuple(parts)))
+        if is_tensor(first):
+            return tensors.concatenate(parts)
         if len(set(map(len, parts))) > 1 or np.ndarray in map(type, parts):
             raise ValueError("their entries differ")
         keys = first if isinstance(first, dict) else range(len(first))
         joined = {key: concatenate([part[key] for part in parts], name) for key in keys}
-    except (ValueError, KeyError, IndexError, TypeError) as error:
+    except (ValueError, KeyError, IndexError, TypeError, AttributeError) as error:
         layouts = list(dict.fromkeys(describe(part) for part in parts))
         raise ValueError(
             f"{name} must have one structure and shape throughout, but got "

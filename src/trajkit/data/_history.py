@@ -7,6 +7,7 @@ import numpy as np
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, ColumnsT
 from trajkit.data._infos import concatenate_infos, mask_key
+from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import TrajectoryColumns, known_history, starts_mid_episode
 
 SOURCES = {"action": "actions", "reward": "rewards", "observations": "observations"}
@@ -24,7 +25,7 @@ def without_blanks(history: dict[str, Columns] | None) -> dict[str, Columns]:
 
 def concatenate(batches: Sequence[TrajectoryColumns]) -> dict[str, Columns] | None:
     """The history of the batches end to end, as far as it is known for all of them."""
-    histories = [batch.history or columns.EMPTY for batch in batches]
+    histories = [stored(batch, "history") or columns.EMPTY for batch in batches]
     joined: dict[str, Columns] = {}
     for key in SOURCES:
         parts = [history[key] for history in histories if key in history]
@@ -79,21 +80,26 @@ def chunk(batch: TrajectoryColumns, length: int) -> dict[str, Columns | None]:
     stops = np.minimum(starts + length, batch._stops[owners])
     later = np.flatnonzero(offsets)  # pieces that start at a new cut; `later - 1` end at one
     cuts = starts[later]
+    own = batch._stored_fields()
 
     fields: dict[str, Columns] = {
         "lengths": stops - starts,
         "last_observations": columns.put(
-            columns.take(batch.last_observations, owners),
+            columns.take(own["last_observations"], owners),
             later - 1,
-            columns.take(batch.observations, cuts),
+            columns.take(own["observations"], cuts),
         ),
-        "episode_infos": columns.take(batch.episode_infos, owners),
+        "episode_infos": columns.take(own["episode_infos"], owners),
     }
-    if batch.last_agent_infos and len(cuts):
-        wanted = {*batch.last_agent_infos, *map(mask_key, batch.last_agent_infos)}
-        shared = {key: column for key, column in batch.agent_infos.items() if key in wanted}
+    if "last_observation_known" in own:
+        known = own["last_observation_known"][owners]
+        known[later - 1] = True
+        fields["last_observation_known"] = known
+    if (last_infos := own["last_agent_infos"]) and len(cuts):
+        wanted = {*last_infos, *map(mask_key, last_infos)}
+        shared = {key: column for key, column in own["agent_infos"].items() if key in wanted}
         joined = concatenate_infos(
-            [batch.last_agent_infos, columns.take(shared, cuts)], [len(batch), len(cuts)]
+            [last_infos, columns.take(shared, cuts)], [len(batch), len(cuts)]
         )
         source = owners.copy()
         source[later - 1] = len(batch) + np.arange(len(cuts))
@@ -104,7 +110,7 @@ def chunk(batch: TrajectoryColumns, length: int) -> dict[str, Columns | None]:
         fields["provenance"] = {**provenance, "start_step": start_steps}
     history: dict[str, Columns] = {}
     for key, before in known_history(batch).items():
-        flat = getattr(batch, SOURCES[key])
+        flat = own[SOURCES[key]]
         if key == "observations":
             history[key] = frames_before(flat, before, owners, batch._starts[owners], starts)
         else:

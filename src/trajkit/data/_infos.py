@@ -12,6 +12,7 @@ import numpy as np
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, Info, InfoColumns, InfoMapping
 from trajkit.data._spec import kind_of
+from trajkit.data._tensors import is_tensor, numpy_dtype
 
 _FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 _BOOLS = frozenset({bool, np.bool_})
@@ -44,18 +45,18 @@ def snapshot_info(info: object, depth: int = 0) -> object:
         return info
 
 
-def snapshot_columns(infos: Info) -> InfoColumns:
-    """A copy, as arrays, of infos that already have one row a lane."""
+def snapshot_columns(infos: Info, keep_tensors: bool = False) -> InfoColumns:
+    """A copy of infos that already have one row a lane: as arrays, unless `keep_tensors`."""
     copied: InfoColumns = {}
     for key, value in infos.items():
         if type(value) is np.ndarray:
             copied[key] = columns.snapshot(value)
         elif isinstance(value, Mapping):
-            copied[key] = snapshot_columns(value)
+            copied[key] = snapshot_columns(value, keep_tensors)
         elif isinstance(value, list):
             copied[key] = stack_values([snapshot_info(row) for row in value])
         else:
-            copied[key] = columns.snapshot(value)
+            copied[key] = columns.clone(value) if keep_tensors else columns.snapshot(value)
     return copied
 
 
@@ -140,7 +141,7 @@ def concatenate_infos(parts: Sequence[InfoMapping], sizes: Sequence[int]) -> Inf
         joined[key] = _join(pieces, sizes)
         name = mask_key(key)
         if name in masks:
-            joined[name] = np.concatenate(
+            joined[name] = columns.concatenate(
                 [
                     part[name] if name in part else np.full(size, key in part)
                     for part, size in zip(parts, sizes)
@@ -168,12 +169,15 @@ def tidy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
     for key, column in infos.items():
         if key in masks:
             continue
-        mask = infos[mask_key(key)] if mask_key(key) in masks else None
+        mask = columns.as_array(infos[mask_key(key)]) if mask_key(key) in masks else None
         if mask is not None and not mask.any():
             continue
         present = None if mask is None or mask.all() else np.flatnonzero(mask)
         if isinstance(column, dict):
             column = tidy_infos(column)
+        elif present is not None and is_tensor(column):
+            kept = columns.take(column, present)
+            column = columns.put(columns.zeros(column, len(column)), present, kept)
         elif isinstance(column, np.ndarray) and (present is not None or column.dtype == object):
             rows = column if present is None else column[present]
             values = stack_values(list(rows)) if rows.dtype == object and rows.ndim == 1 else rows
@@ -181,8 +185,8 @@ def tidy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
                 values = columns.put(columns.zeros(values, len(column)), present, values)
             column = values
         tidy[key] = column
-        if present is not None:
-            tidy[mask_key(key)] = infos[mask_key(key)]
+        if mask is not None and present is not None:
+            tidy[mask_key(key)] = mask
     return tidy
 
 
@@ -191,8 +195,9 @@ def mask_key(key: Hashable) -> str:
     return f"_{key}"
 
 
-def is_mask(column: object) -> TypeGuard[np.ndarray]:
-    return isinstance(column, np.ndarray) and column.dtype == bool and column.ndim == 1
+def is_mask(column: Any) -> TypeGuard[np.ndarray]:
+    is_leaf = isinstance(column, np.ndarray) or is_tensor(column)
+    return is_leaf and column.ndim == 1 and numpy_dtype(column).kind == "b"
 
 
 def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
@@ -210,6 +215,10 @@ def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
         elif types == {tuple} and len(set(map(len, present))) == 1:
             own_sizes = [size for piece, size in zip(pieces, sizes) if piece is not None]
             values = tuple(_join(items, own_sizes) for items in zip(*present))
+        elif _join_on_device(present):
+            values = columns.concatenate(present)
+        elif columns.has_tensors(tuple(present)):
+            return _join(columns.fetch(tuple(pieces)), sizes)
         else:
             raise ValueError("dicts beside arrays")
     except ValueError:
@@ -225,6 +234,14 @@ def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
         return values
     mask = np.repeat([piece is not None for piece in pieces], sizes)
     return columns.put(columns.zeros(values, len(mask)), mask, values)
+
+
+def _join_on_device(pieces: Sequence[Any]) -> bool:
+    """Whether these are tensors of one shape, which promotion is sure not to change."""
+    return (
+        all(map(is_tensor, pieces))
+        and len({(piece.shape[1:], piece.is_floating_point()) for piece in pieces}) == 1
+    )
 
 
 def _join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:

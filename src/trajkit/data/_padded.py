@@ -9,6 +9,7 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, ColumnsLike, InfoColumns
+from trajkit.data._record import stored
 from trajkit.data._spec import EnvSpec
 from trajkit.data._trajectory_columns import TrajectoryColumns
 from trajkit.data._validation import check_infos
@@ -31,6 +32,7 @@ _PER_STEP = (
 _PER_TRAJECTORY = (
     "lengths",
     "last_observations",
+    "last_observation_known",
     "episode_infos",
     "last_agent_infos",
     "history",
@@ -65,6 +67,7 @@ class PaddedBatch(Generic[Extra_co]):
     # Only from `to_padded`.
     lengths: np.ndarray
     last_observations: Columns
+    last_observation_known: np.ndarray
     episode_infos: InfoColumns
     last_agent_infos: InfoColumns
     history: dict[str, Columns] | None
@@ -72,6 +75,7 @@ class PaddedBatch(Generic[Extra_co]):
 
     _batch: TrajectoryColumns
     _cells: tuple[np.ndarray, np.ndarray]
+    _flat_cells: np.ndarray
     _extra: dict[str, Columns]
     _passed_on: tuple[str, ...]
 
@@ -85,13 +89,16 @@ class PaddedBatch(Generic[Extra_co]):
         """`cells` hold the position of each flat row along the two axes."""
         if taken := extra.keys() & {*_PER_STEP, *_PER_TRAJECTORY, "valids", "env_spec"}:
             raise ValueError(f"Give the extra column {min(taken)!r} a name that the batch lacks")
-        checked = check_infos("extra", columns.snapshot(extra), batch.n_steps)
+        copies = {name: columns.clone(column) for name, column in extra.items()}
+        check_infos("extra", columns.placeholders(copies), batch.n_steps)
         valids = np.zeros([axis.max() + 1 for axis in cells], bool)
-        valids[cells] = True
+        flat_cells = cells[0] * valids.shape[1] + cells[1]
+        valids.reshape(-1)[flat_cells] = True
         self.__dict__.update(
             _batch=batch,
             _cells=cells,
-            _extra=checked,
+            _flat_cells=flat_cells,
+            _extra=copies,
             _passed_on=passed_on,
             valids=columns.freeze(valids),
             env_spec=batch.env_spec,
@@ -123,9 +130,18 @@ class PaddedBatch(Generic[Extra_co]):
 
     def _lay_out(self, flat: np.ndarray) -> np.ndarray:
         shape = self.valids.shape
-        padded = columns.zeros(flat, shape[0] * shape[1]).reshape(shape + flat.shape[1:])
-        padded[self._cells] = flat
-        return padded
+        padded = columns.put(columns.zeros(flat, self.valids.size), self._flat_cells, flat)
+        return padded.reshape(shape + flat.shape[1:])
+
+    def _stored(self, name: str) -> object:
+        """A column with no fetch. One that is laid out on a device is not kept."""
+        if name in self._passed_on:
+            return stored(self._batch, name)
+        if name in self._extra or name in _PER_STEP:
+            flat = self._extra[name] if name in self._extra else stored(self._batch, name)
+            if columns.has_tensors(flat):
+                return columns.map_leaves(self._lay_out, flat)
+        return getattr(self, name)
 
     def _read_column(self, name: str) -> object:
         if "_extra" not in self.__dict__ or name not in self._names():
@@ -133,7 +149,7 @@ class PaddedBatch(Generic[Extra_co]):
         if name in self._passed_on:
             return getattr(self._batch, name)
         flat = self._extra[name] if name in self._extra else getattr(self._batch, name)
-        self.__dict__[name] = columns.freeze(columns.map_leaves(self._lay_out, flat))
+        self.__dict__[name] = columns.freeze(columns.map_leaves(self._lay_out, columns.fetch(flat)))
         return self.__dict__[name]
 
     if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
@@ -141,6 +157,10 @@ class PaddedBatch(Generic[Extra_co]):
 
     def __getitem__(self, name: str) -> Extra_co:
         """The extra column that was given under this name."""
+        self._check_extra(name)
+        return getattr(self, name)
+
+    def _check_extra(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"Index a padded batch by an extra column's name, not by {name!r}")
         if name not in self._extra:
@@ -148,13 +168,12 @@ class PaddedBatch(Generic[Extra_co]):
                 f"No extra column {name!r}: the extra ones are {list(self._extra)}. The batch's "
                 "own columns are attributes, as in padded.rewards."
             )
-        return getattr(self, name)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"PaddedBatch is immutable: cannot set {name!r}")
 
     def __reduce__(self) -> tuple[object, ...]:
-        return PaddedBatch, (self._batch, self._cells, self._extra, self._passed_on)
+        return PaddedBatch, (self._batch, self._cells, columns.fetch(self._extra), self._passed_on)
 
     def __dir__(self) -> list[str]:
         return ["env_spec", *self._names()]

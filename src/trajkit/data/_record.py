@@ -2,18 +2,27 @@
 
 import gc
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
+
+import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._columns import Columns
 from trajkit.data._spec import EnvSpec
 
 R = TypeVar("R", bound="Record")
 
 
 class Record:
-    """An `env_spec` and named fields that cannot be set, with read-only arrays."""
+    """An `env_spec` and named fields that cannot be set, with read-only arrays.
+
+    A field that holds tensors is kept in `_on_device`. It becomes an attribute, as arrays, when it
+    is first read.
+    """
 
     _FIELDS: ClassVar[tuple[str, ...]]
+    _OPTIONAL_FIELDS: ClassVar[tuple[str, ...]] = ()  # kept only where they were given
+    _on_device: Mapping[str, Columns] = columns.EMPTY
     env_spec: EnvSpec
 
     @classmethod
@@ -24,7 +33,15 @@ class Record:
         attributes = self.__dict__
         attributes["env_spec"] = env_spec
         for name, value in fields.items():
-            attributes[name] = freeze(value)
+            if type(value) is np.ndarray:
+                value.setflags(False)  # type: ignore[call-arg]  # as in freeze, without a call
+                attributes[name] = value
+            elif type(value) is dict and not value:
+                attributes[name] = columns.EMPTY
+            elif columns.has_tensors(value):
+                attributes.setdefault("_on_device", {})[name] = freeze(value)
+            else:
+                attributes[name] = freeze(value)
         return self
 
     def _split(self: R, count: int, bounds: Mapping[str, Sequence[slice]]) -> list[R]:
@@ -37,10 +54,15 @@ class Record:
             attributes = [record.__dict__ for record in records]
             for attribute in attributes:
                 attribute["env_spec"] = self.env_spec
-            for name, value in self._fields().items():
+            on_device = []
+            if self._on_device:
+                on_device = [attribute.setdefault("_on_device", {}) for attribute in attributes]
+            for name, value in self._stored_fields().items():
                 views = columns.slices(columns.freeze(value), bounds.get(name, count))
-                for attribute, view in zip(attributes, views):
-                    attribute[name] = view
+                for holder, view in zip(
+                    on_device if name in self._on_device else attributes, views
+                ):
+                    holder[name] = view
             return records
         finally:
             if collecting:
@@ -53,7 +75,36 @@ class Record:
         self.__dict__.update(fields, env_spec=env_spec)
 
     def _fields(self) -> dict[str, Any]:
-        return {name: self.__dict__[name] for name in self._FIELDS}
+        """The fields as arrays, fetched if need be."""
+        fields = self._stored_fields()
+        for name in self._on_device:
+            fields[name] = getattr(self, name)
+        return fields
+
+    def _stored_fields(self) -> dict[str, Any]:
+        """The fields where they are kept, with no fetch."""
+        held = {**self.__dict__, **self._on_device} if self._on_device else self.__dict__
+        fields = {name: held[name] for name in self._FIELDS}
+        for name in self._OPTIONAL_FIELDS:
+            if name in held:
+                fields[name] = held[name]
+        return fields
+
+    def _stored(self, name: str) -> object:
+        return self._on_device[name] if name in self._on_device else getattr(self, name)
+
+    def _fetch(self, name: str) -> Columns:
+        if name not in self._on_device:
+            message = f"{type(self).__name__!r} object has no attribute {name!r}"
+            raise AttributeError(message, name=name, obj=self)
+        fetched = columns.freeze(columns.fetch(self._on_device[name]))
+        return self.__dict__.setdefault(name, fetched)
+
+    if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+        __getattr__ = _fetch
+
+    def __dir__(self) -> list[str]:
+        return list({*super().__dir__(), *self._on_device})
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: cannot set {name!r}")
@@ -74,6 +125,17 @@ class Record:
     def _compared(self) -> dict[str, object]:
         """The fields that `==` looks at."""
         return self._fields()
+
+
+class HasStored(Protocol):
+    """A batch or a padded batch."""
+
+    def _stored(self, name: str) -> object: ...
+
+
+def stored(batch: HasStored, name: str) -> Any:
+    """A batch's attribute with no fetch: it may hold tensors, which must not be written to."""
+    return batch._stored(name)
 
 
 def _restore(cls: type[R], env_spec: EnvSpec, fields: Mapping[str, object]) -> R:

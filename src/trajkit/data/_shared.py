@@ -1,6 +1,7 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.data import _columns as columns
+from trajkit.data import _tensors as tensors
 from trajkit.data._columns import (
     BatchIndex,
     Columns,
@@ -27,7 +28,7 @@ from trajkit.data._infos import (
     tidy_infos,
 )
 from trajkit.data._padded import PaddedBatch
-from trajkit.data._record import check_batches
+from trajkit.data._record import check_batches, stored
 from trajkit.data._spec import (
     Space,
     bounds_of,
@@ -39,7 +40,12 @@ from trajkit.data._spec import (
     spaces_equal,
 )
 from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
-from trajkit.data._trajectory_columns import STEP_FIELDS, TRAJECTORY_FIELDS, starts_mid_episode
+from trajkit.data._trajectory_columns import (
+    STEP_FIELDS,
+    TRAJECTORY_FIELDS,
+    starts_mid_episode,
+    unknown_bootstraps,
+)
 from trajkit.data._validation import (
     check_infos,
     check_lengths,
@@ -99,5 +105,8 @@ __all__ = [
     "stack_samples",
     "stack_values",
     "starts_mid_episode",
+    "stored",
+    "tensors",
     "tidy_infos",
+    "unknown_bootstraps",
 ]

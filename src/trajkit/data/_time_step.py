@@ -13,10 +13,10 @@ from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
 from trajkit.data._columns import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
 from trajkit.data._infos import concatenate_infos
-from trajkit.data._record import Record, check_batches
+from trajkit.data._record import Record, check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, StepType
-from trajkit.data._trajectory_columns import TrajectoryColumns
+from trajkit.data._trajectory_columns import TrajectoryColumns, rows_with_outcomes
 
 
 class TimeStep(Record):
@@ -164,7 +164,7 @@ class TimeStepBatch(Record):
         sizes = [len(batch) for batch in batches]
         fields: dict[str, Columns] = {}
         for name in cls._FIELDS:
-            parts = [batch.__dict__[name] for batch in batches]
+            parts = [stored(batch, name) for batch in batches]
             if name.endswith("_infos"):
                 fields[name] = concatenate_infos(parts, sizes)
             else:
@@ -196,8 +196,18 @@ class TimeStepBatch(Record):
 
     @classmethod
     def from_trajectory_batch(cls, batch: TrajectoryColumns) -> TimeStepBatch:
-        """The steps of a TrajectoryBatch, in its order."""
-        return cls._trusted(batch.env_spec, **{name: getattr(batch, name) for name in cls._FIELDS})
+        """The steps of a TrajectoryBatch, in its order.
+
+        A step is left out if its next observation was lost, unless it is TERMINAL.
+        """
+        fields = {name: stored(batch, name) for name in cls._FIELDS}
+        if (usable := rows_with_outcomes(batch)) is not None:
+            if not len(usable):
+                raise ValueError(
+                    "Every step lacks its next observation: see last_observation_known"
+                )
+            fields = columns.take(fields, usable)
+        return cls._trusted(batch.env_spec, **fields)
 
     def __len__(self) -> int:
         return len(self.rewards)

@@ -17,11 +17,11 @@ from trajkit.data._check import Finding, find_problems
 from trajkit.data._columns import BatchIndex, Columns, ColumnsLike, InfoMapping
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._padded import PaddedBatch
-from trajkit.data._record import check_batches
+from trajkit.data._record import check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, TIMEOUT
 from trajkit.data._time_step import TimeStepBatch
-from trajkit.data._trajectory_columns import STEP_FIELDS, TrajectoryColumns
+from trajkit.data._trajectory_columns import STEP_FIELDS, TrajectoryColumns, rows_with_outcomes
 
 
 class TrajectoryBatch(TrajectoryColumns):
@@ -29,6 +29,9 @@ class TrajectoryBatch(TrajectoryColumns):
 
     Dict and Tuple spaces give dicts and tuples of columns. The constructor adopts its arguments
     without copying and marks their arrays read-only. A bad field raises ValueError.
+
+    A sampler with `on_device=True` leaves the large columns on a device. Reading one then fetches
+    it, once, and `trajkit.torch.to_torch` takes it from there.
 
     Args:
         env_spec: The spaces that observations and actions belong to.
@@ -47,6 +50,8 @@ class TrajectoryBatch(TrajectoryColumns):
         history: What came before each trajectory, zeros at an episode's start: `action` and
             `reward`, `[N, ...]`, and for stacked frames `observations`, `[N, frames - 1, ...]`.
         provenance: `[N]` integers `episode_id`, `start_step`, `lane` and `policy_version`.
+        last_observation_known: bool `[N]`, False where the final observation was lost, and
+            `last_observations` holds zeros in its place. By default all True.
         copy: Copy the arrays, and leave the caller's as they are.
     """
 
@@ -67,6 +72,7 @@ class TrajectoryBatch(TrajectoryColumns):
         last_agent_infos: InfoMapping | None = None,
         history: Mapping[str, Columns] | None = None,
         provenance: dict[str, np.ndarray] | None = None,
+        last_observation_known: ArrayLike | None = None,
         copy: bool = False,
     ) -> None:
         validation.check_spec(env_spec)
@@ -98,6 +104,8 @@ class TrajectoryBatch(TrajectoryColumns):
             "history": validation.check_history(history, count, checked),
             "provenance": validation.check_provenance(provenance, count),
         }
+        if last_observation_known is not None:
+            fields["last_observation_known"] = validation.check_known(last_observation_known, count)
         fields["step_types"], terminals = validation.check_endings(
             step_types, terminals, lengths, env_spec.max_episode_length
         )
@@ -114,10 +122,15 @@ class TrajectoryBatch(TrajectoryColumns):
         """
         check_batches(TrajectoryBatch, batches)
         attributes = [batch.__dict__ for batch in batches]
+        given = set().union(*attributes)
+        if "_on_device" in given:
+            attributes = [{**batch.__dict__, **batch._on_device} for batch in batches]
         parts = {
             name: list(map(operator.itemgetter(name), attributes))
             for name in ("env_spec", *cls._FIELDS)
         }
+        if "last_observation_known" in given:
+            parts["last_observation_known"] = [batch.last_observation_known for batch in batches]
         env_spec = common_spec(parts.pop("env_spec"))
         fields: dict[str, Columns | None] = {}
         for name, values in parts.items():
@@ -168,20 +181,31 @@ class TrajectoryBatch(TrajectoryColumns):
         New `rewards`, `actions` or `observations` outdate their part of `history`, which is
         dropped unless `history` is given too.
         """
-        if unknown := fields.keys() - {"env_spec", "terminals", "copy", *self._FIELDS}:
+        names = {"env_spec", "terminals", "copy", *self._FIELDS, *self._OPTIONAL_FIELDS}
+        if unknown := fields.keys() - names:
             raise TypeError(f"TrajectoryBatch has no field {', '.join(sorted(unknown))}")
-        kept = dict(columns.freeze(self._fields()))
+        kept = dict(columns.freeze(self._stored_fields()))
         if "terminals" in fields:
             kept["step_types"] = None
-        if self.history is not None:
+        if kept["history"] is not None:
             valid = {
                 key: value
-                for key, value in self.history.items()
+                for key, value in kept["history"].items()
                 if _history.SOURCES[key] not in fields
             }
             kept["history"] = columns.freeze(valid) or None
         arguments: dict[str, Any] = {"env_spec": self.env_spec, **kept, **fields}
-        return type(self)(**arguments)
+        on_device = {
+            name: kept[name]
+            for name in self._on_device
+            if name not in fields and kept[name] is not None
+        }
+        if not on_device:
+            return type(self)(**arguments)
+        checked = type(self)(**{**arguments, **columns.placeholders(on_device)})
+        if fields.get("copy"):
+            on_device = {name: columns.clone(part) for name, part in on_device.items()}
+        return self._trusted(checked.env_spec, **{**checked._fields(), **on_device})
 
     def chunk(self, length: int) -> TrajectoryBatch:
         """Cut the trajectories into pieces of at most `length` steps. The flat columns stay.
@@ -189,7 +213,7 @@ class TrajectoryBatch(TrajectoryColumns):
         At a new cut, `last_agent_infos` takes the next row of the `agent_infos` of that name.
         """
         fields = _history.chunk(self, check_count("length", length))
-        return self._trusted(self.env_spec, **{**self._fields(), **fields})
+        return self._trusted(self.env_spec, **{**self._stored_fields(), **fields})
 
     @overload
     def to_padded(self, **extra: ArrayLike) -> PaddedBatch[np.ndarray]: ...
@@ -222,15 +246,16 @@ class TrajectoryBatch(TrajectoryColumns):
         """Yield `(rows, steps)` over one shuffle of all steps. The last may be smaller.
 
         `rows` index the flat columns, and so your own, such as advantages. `rng` is a numpy
-        generator or a seed.
+        generator or a seed. A step is left out if it needs a final observation that was lost.
         """
         size = check_count("size", size)
         shuffler = rng if hasattr(rng, "permutation") else np.random.default_rng(rng)
-        order = shuffler.permutation(self.n_steps)  # type: ignore[union-attr]
-        flat = TimeStepBatch.from_trajectory_batch(self)._fields()
+        usable = rows_with_outcomes(self)
+        order = shuffler.permutation(self.n_steps if usable is None else usable)  # type: ignore[union-attr]
+        flat = columns.freeze({name: stored(self, name) for name in TimeStepBatch._FIELDS})
         return (
             (rows, TimeStepBatch._trusted(self.env_spec, **columns.take(flat, rows)))
-            for rows in np.split(order, range(size, self.n_steps, size))
+            for rows in (order[start : start + size] for start in range(0, len(order), size))
         )
 
     def check(self) -> list[Finding]:
@@ -260,17 +285,16 @@ class TrajectoryBatch(TrajectoryColumns):
             if not len(chosen):
                 raise ValueError("A batch needs at least one trajectory, but the index chose none")
             rows = columns.ranges(self._starts[chosen], self.lengths[chosen])
-        fields = {
-            name: None
-            if value is None
-            else columns.take(value, rows if name in STEP_FIELDS else chosen)
-            for name, value in self._fields().items()
-        }
+        fields = self._stored_fields()
+        steps = {name: fields.pop(name) for name in STEP_FIELDS}
+        others = {name: value for name, value in fields.items() if value is not None}
+        fields.update(columns.take(steps, rows), **columns.take(others, chosen))
         return self._trusted(self.env_spec, **fields)
 
     def _compared(self) -> dict[str, object]:
         return {
             **self._fields(),
+            "last_observation_known": self.last_observation_known,
             "provenance": None,
             "history": _history.without_blanks(self.history),
         }

@@ -6,7 +6,7 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, ColumnsT, InfoColumns
-from trajkit.data._record import Record
+from trajkit.data._record import Record, stored
 from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
 
 STEP_FIELDS = ("observations", "actions", "rewards", "env_infos", "agent_infos", "step_types")
@@ -27,6 +27,7 @@ class TrajectoryColumns(Record):
     """
 
     _FIELDS = STEP_FIELDS + TRAJECTORY_FIELDS
+    _OPTIONAL_FIELDS = ("last_observation_known",)
     observations: Columns
     last_observations: Columns
     actions: Columns
@@ -45,6 +46,12 @@ class TrajectoryColumns(Record):
         """S, the number of steps. `len(batch)` is N, the number of trajectories."""
         return len(self.rewards)
 
+    @property
+    def last_observation_known(self) -> np.ndarray:
+        """bool `[N]`: False where the final observation was lost, and its row holds zeros."""
+        known = self.__dict__.get("last_observation_known")
+        return columns.freeze(np.ones(len(self), bool)) if known is None else known
+
     @cached_property
     def terminals(self) -> np.ndarray:
         """bool `[S]`: the TERMINAL rows."""
@@ -58,14 +65,7 @@ class TrajectoryColumns(Record):
     @cached_property
     def next_observations(self) -> Columns:
         """`[S, ...]`: what followed each action."""
-
-        def shift(flat: np.ndarray, last: np.ndarray) -> np.ndarray:
-            shifted = np.empty(flat.shape, np.result_type(flat, last))
-            shifted[:-1] = flat[1:]
-            shifted[self._stops - 1] = last
-            return shifted
-
-        return columns.freeze(columns.map_leaves(shift, self.observations, self.last_observations))
+        return columns.freeze(self._following(self.observations, self.last_observations))
 
     @cached_property
     def prev_actions(self) -> Columns:
@@ -90,6 +90,21 @@ class TrajectoryColumns(Record):
         """`[N]`: each trajectory's first row."""
         return columns.freeze(np.concatenate([[0], self._stops[:-1]]))
 
+    def _following(self, observations: Columns, last_observations: Columns) -> Columns:
+        def shift(flat: np.ndarray, last: np.ndarray) -> np.ndarray:
+            return columns.put(_rolled(flat, -1), self._stops - 1, last)
+
+        return columns.map_leaves(shift, observations, last_observations)
+
+    def _stored(self, name: str) -> object:
+        # These are not kept, since a device has little memory and builds them again quickly.
+        if name == "next_observations" and "observations" in self._on_device:
+            last = stored(self, "last_observations")
+            return self._following(self._on_device["observations"], last)
+        if name == "prev_actions" and "actions" in self._on_device:
+            return _previous(self, "action", self._on_device["actions"])
+        return super()._stored(name)
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -108,12 +123,26 @@ def starts_mid_episode(batch: TrajectoryColumns) -> np.ndarray:
     return mid_episode
 
 
+def unknown_bootstraps(batch: TrajectoryColumns) -> np.ndarray:
+    """The indices of the trajectories that lack a final observation and are not TERMINAL."""
+    if "last_observation_known" not in batch.__dict__:
+        return np.empty(0, np.int64)
+    goes_on = batch.step_types[batch._stops - 1] != TERMINAL
+    return np.flatnonzero(goes_on & ~batch.last_observation_known)
+
+
+def rows_with_outcomes(batch: TrajectoryColumns) -> np.ndarray | None:
+    """The rows whose next observation is known or not needed. None if that is all."""
+    unknown = unknown_bootstraps(batch)
+    return np.delete(np.arange(batch.n_steps), batch._stops[unknown] - 1) if len(unknown) else None
+
+
 def known_history(batch: TrajectoryColumns) -> dict[str, Columns]:
     """The batch's history, with zeros for a missing action or reward where those are right."""
-    history = batch.history or {}
+    history = stored(batch, "history") or {}
     if ("action" in history and "reward" in history) or starts_mid_episode(batch).any():
         return history
-    blank = columns.zeros({"action": batch.actions, "reward": batch.rewards}, len(batch))
+    blank = columns.zeros({"action": stored(batch, "actions"), "reward": batch.rewards}, len(batch))
     return {**blank, **history}
 
 
@@ -126,5 +155,9 @@ def _previous(batch: TrajectoryColumns, key: str, flat: ColumnsT) -> ColumnsT:
             f"fragment that starts in mid-episode, and the batch has no history[{key!r}]. Give "
             f"history=; replace({key}s=...) drops the old one."
         )
-    shifted = columns.map_leaves(lambda leaf: np.roll(leaf, 1, 0), flat)
+    shifted = columns.map_leaves(lambda leaf: _rolled(leaf, 1), flat)
     return columns.put(shifted, batch._starts, history[key])
+
+
+def _rolled(flat: np.ndarray, shift: int) -> np.ndarray:
+    return columns.concatenate([flat[-shift:], flat[:-shift]])

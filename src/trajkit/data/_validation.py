@@ -256,6 +256,16 @@ def check_endings(
     return step_types, terminals
 
 
+def check_known(known: object, rows: int) -> np.ndarray:
+    known = _array("last_observation_known", known)
+    if known.dtype != bool or known.shape != (rows,):
+        raise ValueError(
+            f"last_observation_known must be bool with shape ({rows},), one for each trajectory, "
+            f"but got dtype {known.dtype} and shape {known.shape}"
+        )
+    return known
+
+
 def check_provenance(
     provenance: dict[str, np.ndarray] | None, rows: int
 ) -> dict[str, np.ndarray] | None:

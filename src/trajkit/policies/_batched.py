@@ -3,9 +3,10 @@
 The stepping loop and the policy wrappers call `batched(policy)` and need no other case.
 """
 
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,12 +21,14 @@ from trajkit.data._shared import (
     snapshot_columns,
     snapshot_info,
     stack_infos,
+    tensors,
 )
 from trajkit.policies._protocol import Policy, is_policy
 
 T = TypeVar("T")
 
 _SPACE_METHODS = ("sample", "contains", "seed")
+_STEP_METHODS = ("get_actions", "get_tensor_actions", "final_info", "observe", "reset")
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
 
 
@@ -70,8 +73,11 @@ def child_seeds(seed: int, count: int) -> list[int]:
 class BatchedPolicy:
     """A policy with `get_actions`, or a plain function. Methods that it lacks do nothing.
 
-    Actions and infos come back as arrays that share no memory with the policy.
+    Actions and infos come back as arrays that share no memory with the policy, or from
+    `get_tensor_actions` as such tensors.
     """
+
+    _given_tensors = False  # whether the last actions came from get_tensor_actions
 
     policy: Any  # which methods it has is found out at run time
 
@@ -93,10 +99,80 @@ class BatchedPolicy:
     def frame_stack(self) -> int:
         return int(getattr(self.policy, "frame_stack", 1))
 
+    @functools.cached_property
+    def takes_tensors(self) -> bool:
+        """Whether it can act on tensors without a fetch."""
+        return _is_current(self.policy, "get_tensor_actions") and all(
+            inner.takes_tensors for inner in self._wrapped()
+        )
+
+    @property
+    def device(self) -> tensors.Device | None:
+        """Where it takes tensors. None if it takes none, or takes them anywhere."""
+        if not self.takes_tensors:
+            return None
+        for inner in self._wrapped():
+            return inner.device
+        device = getattr(self.policy, "device", None)
+        return None if device is None else tensors.as_device(device)
+
+    @property
+    def is_stateless(self) -> bool:
+        """Whether it is known to need no `reset` or `observe`, and `final_info` takes any rows."""
+        return (
+            _is_current(self.policy, "_is_stateless")
+            and self.policy._is_stateless
+            and all(inner.is_stateless for inner in self._wrapped())
+        )
+
+    def get_tensor_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, InfoColumns]:
+        """`get_actions` with no wait for the device, if the policy takes tensors.
+
+        Any other policy is shown arrays, and gives arrays. Call `check_actions` at the end.
+        """
+        observations = self._placed(observations)
+        if self.takes_tensors:
+            result = self._act_on_tensors(observations, live)
+        else:
+            result = self.get_actions(observations, live)
+        self._given_tensors = True
+        return result
+
+    def check_actions(self) -> None:
+        """Raise what `get_tensor_actions` could not raise without waiting."""
+        if self._given_tensors and self.takes_tensors:
+            self._call("check_actions")
+
+    def _act_on_tensors(
+        self, observations: Columns, live: np.ndarray | None
+    ) -> tuple[Columns, InfoColumns]:
+        device = columns.device_of(observations)
+        result = self.policy.get_tensor_actions(observations, live)
+        given, info = _pair(result, "get_tensor_actions")
+        actions = columns.clone(given) if columns.has_tensors(given) else _snapshot_actions(given)
+        if device is not None:
+            actions = columns.to_device(actions, device)
+        return actions, snapshot_columns(info, keep_tensors=True) if info else {}
+
+    def _placed(self, values: T) -> T:
+        """`values` where the policy takes them."""
+        if not self.takes_tensors:
+            return columns.fetch(values)
+        device = self.device
+        return values if device is None else columns.to_device(values, device)
+
+    def _wrapped(self) -> list["BatchedPolicy"]:
+        """The policy inside, if this is a wrapper."""
+        inner = getattr(self.policy, "_inner", None)
+        return [inner] if isinstance(inner, BatchedPolicy) else []
+
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
+        self._given_tensors = False
         if self._is_function:
             try:
                 actions = self.policy(observations)
@@ -132,10 +208,15 @@ class BatchedPolicy:
             self.policy.reset(do_resets)
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        if self._given_tensors and self.has("observe"):
+            actions, rewards = self._placed((actions, rewards))
         self._call("observe", actions, rewards)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        return snapshot_columns(self._call("final_info", observations, mask) or {})
+        if self._given_tensors and self.has("final_info"):
+            observations = self._placed(observations)
+        infos = self._call("final_info", observations, mask) or {}
+        return snapshot_columns(infos, self._given_tensors)
 
     def get_state(self) -> Columns | None:
         """None if the policy has no state."""
@@ -205,15 +286,50 @@ class PolicyGroup(BatchedPolicy):
     def frame_stack(self) -> int:
         return max(member.frame_stack for member in self.members)
 
+    @functools.cached_property
+    def takes_tensors(self) -> bool:
+        return all(member.takes_tensors for member in self.members)
+
+    @property
+    def device(self) -> tensors.Device | None:
+        return self.members[0].device if self.takes_tensors else None
+
+    @property
+    def is_stateless(self) -> bool:
+        return False  # a row's lane says whose it is
+
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
+        self._given_tensors = False
+        return self._act([member.get_actions for member in self.members], observations, live)
+
+    def check_actions(self) -> None:
+        errors = []
+        for member, lanes in self._shares():  # all of them, so that none raises in a later call
+            try:
+                member.check_actions()
+            except ValueError as error:
+                errors.append((lanes.start, error))
+        if errors:
+            start, first = errors[0]
+            raise ValueError(f"In the policy whose lanes start at {start}: {first}") from first
+
+    def _act_on_tensors(
+        self, observations: Columns, live: np.ndarray | None
+    ) -> tuple[Columns, InfoColumns]:
+        return self._act([member.get_tensor_actions for member in self.members], observations, live)
+
+    def _act(
+        self,
+        methods: Sequence[Callable[..., tuple[Columns, InfoColumns]]],
+        observations: Columns,
+        live: np.ndarray | None,
+    ) -> tuple[Columns, InfoColumns]:
         actions, info = zip(
             *[
-                member.get_actions(
-                    columns.take(observations, lanes), None if live is None else live[lanes]
-                )
-                for member, lanes in self._shares()
+                act(columns.take(observations, lanes), None if live is None else live[lanes])
+                for act, (_, lanes) in zip(methods, self._shares())
             ]
         )
         sizes = [self._width] * len(info)
@@ -227,10 +343,14 @@ class PolicyGroup(BatchedPolicy):
                 member.reset(do_resets[lanes])
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        if self._given_tensors:
+            actions, rewards = self._placed((actions, rewards))
         for member, lanes in self._shares():
             member.observe(columns.take(actions, lanes), rewards[lanes])
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
+        if self._given_tensors:
+            observations = self._placed(observations)
         parts = [
             member.final_info(columns.take(observations, lanes), mask[lanes])
             if mask[lanes].any()
@@ -271,6 +391,8 @@ class PolicyGroup(BatchedPolicy):
 class _PerLane(PolicyGroup):
     """A policy with only `get_action`: itself in lane 0, and a copy in each further lane."""
 
+    takes_tensors = False
+
     def __init__(self, policy: Policy) -> None:
         super().__init__([BatchedPolicy(policy)], 1)
         self._seed = 0
@@ -286,6 +408,7 @@ class _PerLane(PolicyGroup):
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
+        self._given_tensors = False
         n_lanes = columns.n_rows(observations)
         self._fit(n_lanes)
         rows: list[tuple[Columns, Info] | None] = [None] * n_lanes
@@ -314,6 +437,20 @@ class _PerLane(PolicyGroup):
     def seed(self, seed: int) -> None:
         self._seed = seed
         super().seed(seed)
+
+
+def _is_current(policy: object, name: str) -> bool:
+    """Whether `policy` has `name`, and no subclass below that overrides a method of a step.
+
+    A subclass with its own `get_actions` was written for arrays, and must not be bypassed.
+    """
+    for owner in (policy, *type(policy).__mro__):
+        attributes = getattr(owner, "__dict__", {})
+        if name in attributes:
+            return True
+        if any(method in attributes for method in _STEP_METHODS):
+            return False
+    return False
 
 
 def _is_no_info(value: object) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from trajkit.data import TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Columns, PaddedBatch, columns
+from trajkit.data._shared import Columns, PaddedBatch, columns, stored
+from trajkit.data._shared import tensors as tensor_columns
 from trajkit.torch._types import (
     HasArray,
     PaddedTensors,
@@ -30,9 +31,7 @@ _NUMPY_FLOATS: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
-# torch has few operations on the wider unsigned integers, and no long double.
-_SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
-_PLAIN = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
+_SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
 @overload
@@ -74,7 +73,8 @@ def to_torch(
 def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = None) -> object:
     """The same columns as tensors. They are copies: writing to them never reaches `batch`.
 
-    Text and object columns, which no tensor can hold, stay numpy arrays.
+    Text and object columns, which no tensor can hold, stay numpy arrays. Columns that a batch keeps
+    on a device are copied from there, and do not pass through the host.
 
     Args:
         batch: One of these.
@@ -84,7 +84,8 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
               Type checkers know an extra column only by key, as in `result["advantages"]`.
             - A replay sample. The result is of its class; `indices` stay as they are.
             - An array, or dicts and tuples of arrays.
-        device: Where the tensors go. By default, the CPU.
+        device: Where the tensors go. By default the CPU, though a tensor that is given, alone or
+            in a replay sample, then stays where it is.
         dtype: For the floating-point columns, such as `torch.float32`. By default each keeps its
             own. Integers and bools always do, except that uint16 to uint64 become signed.
     """
@@ -96,7 +97,10 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
         tensors, device=None if device is None else torch.device(device), dtype=dtype
     )
     if isinstance(batch, TrajectoryBatch | TimeStepBatch | PaddedBatch):
-        return TensorBatch(batch, convert)
+        return TensorBatch(
+            batch,
+            functools.partial(convert, device=torch.device("cpu" if device is None else device)),
+        )
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         names = [field.name for field in dataclasses.fields(batch) if field.name != "indices"]
         return dataclasses.replace(batch, **{name: convert(getattr(batch, name)) for name in names})
@@ -115,25 +119,25 @@ def tensors(value: object, device: torch.device | None, dtype: torch.dtype | Non
     if isinstance(value, dict | tuple):
         return columns.map_leaves(lambda leaf: tensors(leaf, device, dtype), value)
     if isinstance(value, torch.Tensor):
-        return value.to(device, dtype if value.is_floating_point() else None, copy=True)
+        if not value.is_floating_point():
+            dtype = _SIGNED.get(value.dtype)
+        return value.to(device, dtype, copy=True)
     return _tensor(np.asarray(value), device, dtype) if hasattr(value, "__array__") else value
 
 
 def _tensor(
     array: np.ndarray, device: torch.device | None, dtype: torch.dtype | None
 ) -> torch.Tensor | np.ndarray:
-    target = array.dtype
-    if target not in _PLAIN:
-        code = target.str[1:]
-        if target.kind not in "biufc" or (code == "u8" and (array >= 2**63).any()):
-            return columns.snapshot(array)
-        target = np.dtype(_SUBSTITUTES.get(code, code))
+    target = tensor_columns.upload_dtype(array)
+    if target is None:
+        return columns.snapshot(array)
     if target.kind == "f" and dtype is not None:
         if dtype not in _NUMPY_FLOATS:
             return torch.from_numpy(array.astype(target, "C")).to(device, dtype)
         target = _NUMPY_FLOATS[dtype]
-    tensor = torch.from_numpy(array.astype(target, "C"))
-    return tensor if device is None else tensor.to(device)
+    if device is None:
+        return torch.from_numpy(array.astype(target, "C"))
+    return tensor_columns.upload(array, device, target)
 
 
 class TensorBatch:
@@ -153,7 +157,7 @@ class TensorBatch:
     def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
-        value = getattr(self._source, name)
+        value = stored(self._source, name)
         if callable(value):
             raise AttributeError(f"Tensors have no {name}(): call it on the batch, before to_torch")
         self.__dict__[name] = self._convert(value)
@@ -166,7 +170,7 @@ class TensorBatch:
                 f"Cannot index the tensors of a {type(self._source).__name__}. Its columns are "
                 "attributes, as in tensors.rewards. To choose rows, index one of those."
             )
-        self._source[name]  # refuses any other name
+        self._source._check_extra(name)
         return getattr(self, name)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:

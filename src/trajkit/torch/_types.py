@@ -49,6 +49,7 @@ class _Trajectories(TimeStepTensors, Protocol):
     prev_rewards: torch.Tensor
     lengths: torch.Tensor
     last_observations: TensorColumns
+    last_observation_known: torch.Tensor
     episode_infos: TensorInfos
     last_agent_infos: TensorInfos
     history: dict[str, TensorColumns] | None

@@ -1,0 +1,138 @@
+"""One torch tensor as a column, without importing torch: whoever has a tensor has loaded it.
+
+Nothing here waits for a GPU, except a very large upload. Indexing a CUDA tensor with an array or a
+bool mask would, so every index is made into integers on the host and uploaded from pinned memory.
+"""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+
+class Device(Protocol):
+    """A `torch.device`."""
+
+    @property
+    def type(self) -> str: ...
+
+    def __hash__(self) -> int: ...
+
+
+# torch keeps pinned memory for good, so larger arrays go up directly, with a wait.
+_MOST_PINNED_BYTES = 1 << 26
+# torch has few operations on the wider unsigned integers, and no long double.
+_SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
+_PLAIN = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_device(device: object) -> Device:
+    """From a device, its name or a GPU's number."""
+    return sys.modules["torch"].device(device)
+
+
+def numpy_dtype(column: Any) -> np.dtype:
+    """The dtype of an array, or the one that a tensor would have as an array."""
+    dtype = column.dtype
+    if isinstance(dtype, np.dtype):
+        return dtype
+    return np.dtype(str(dtype).removeprefix("torch.").replace("bfloat16", "float32"))
+
+
+def torch_dtype(dtype: np.dtype) -> Any:
+    """The dtype of the tensors that hold numbers of this one."""
+    return getattr(sys.modules["torch"], np.dtype(_SUBSTITUTES.get(dtype.str[1:], dtype)).name)
+
+
+def upload_dtype(array: np.ndarray) -> np.dtype | None:
+    """The dtype in which a tensor can hold `array`. None for text, objects and huge integers."""
+    if array.dtype in _PLAIN:
+        return array.dtype
+    code = array.dtype.str[1:]
+    if array.dtype.kind not in "biufc" or (code == "u8" and (array >= 2**63).any()):
+        return None
+    return np.dtype(_SUBSTITUTES.get(code, code))
+
+
+def upload(array: np.ndarray, device: Device, dtype: np.dtype | None = None) -> Any:
+    """A copy of `array` on `device`, or `array` itself if no tensor can hold it."""
+    if dtype is None and (dtype := upload_dtype(array)) is None:
+        return array
+    torch = sys.modules["torch"]
+    if device.type != "cuda" or array.nbytes > _MOST_PINNED_BYTES:
+        return torch.from_numpy(array.astype(dtype, "C")).to(device)
+    # torch does not reuse this memory until the copy is done.
+    pinned = torch.empty(array.shape, dtype=torch_dtype(dtype), device="cpu", pin_memory=True)
+    pinned.numpy()[...] = array
+    return pinned.to(device, non_blocking=True)
+
+
+def move(column: Any, device: Device) -> Any:
+    """An array or a tensor as a tensor on `device`. A tensor that is there is not copied."""
+    if isinstance(column, np.ndarray | np.generic):
+        return upload(np.asarray(column), device)
+    if not is_tensor(column) or column.device == device:
+        return column
+    if column.is_cpu and device.type == "cuda" and column.nbytes <= _MOST_PINNED_BYTES:
+        # Always a new buffer: the owner of a pinned tensor may overwrite it during the copy.
+        pinned = column.new_empty(column.shape, pin_memory=True).copy_(column)
+        return pinned.to(device, non_blocking=True)
+    return column.to(device)
+
+
+def constant(array: np.ndarray, device: Device) -> Any:
+    """`upload` for a small array that is needed in every tick. Never write to the result."""
+    return _constant(array.tobytes(), array.dtype, array.shape, device)
+
+
+@functools.lru_cache(maxsize=64)
+def _constant(data: bytes, dtype: np.dtype, shape: tuple[int, ...], device: Device) -> object:
+    with sys.modules["torch"].inference_mode(False):  # or a later loss could not use it
+        return upload(np.frombuffer(data, dtype).reshape(shape), device)
+
+
+def index_on(rows: object, device: Device) -> Any:
+    """A numpy index, as one for a tensor on `device`."""
+    if isinstance(rows, tuple):
+        return tuple([index_on(axis, device) for axis in rows])
+    if isinstance(rows, list):
+        rows = np.array(rows)
+    if isinstance(rows, np.ndarray):
+        if rows.dtype.kind == "b":
+            return index_on(rows.nonzero(), device)
+        return upload(rows, device, np.dtype(np.int64))
+    return int(rows) if isinstance(rows, np.integer) else move(rows, device)
+
+
+def put(column: Any, rows: object, values: object) -> object:
+    """Write into `rows` of a tensor, or of a wider copy if its dtype cannot hold `values`."""
+    moved = move(values, column.device)
+    dtype = _common_dtype([column, moved])
+    column = column.to(dtype)
+    column[index_on(rows, column.device)] = moved.to(dtype)
+    return column
+
+
+def concatenate(parts: Sequence[Any], axis: int = 0) -> Any:
+    """Join tensors and numeric arrays on the device of the first, which is a tensor."""
+    device = parts[0].device
+    parts = [move(part, device) for part in parts]
+    if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
+        raise ValueError("their shapes differ")
+    dtype = _common_dtype(parts)
+    parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
+    return sys.modules["torch"].cat(parts, axis)
+
+
+def _common_dtype(parts: Sequence[Any]) -> object:
+    """As numpy promotes. torch would put int64 values into float32."""
+    by_dtype = {part.dtype: part for part in parts}
+    if len(by_dtype) == 1:
+        return parts[0].dtype
+    return torch_dtype(np.result_type(*map(numpy_dtype, by_dtype.values())))

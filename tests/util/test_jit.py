@@ -2,6 +2,9 @@ import os
 import subprocess
 import sys
 
+import numpy as np
+import pytest
+
 MODULE = """
 from trajkit._util.jit import kernel
 
@@ -41,3 +44,51 @@ def test_kernels_compile_late_and_run_with_a_cache_without_one_and_on_a_full_dis
         [sys.executable, "-c", SCRIPT], cwd=tmp_path, env=env, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+COUNTER = """
+from trajkit._util.jit import kernel
+
+@kernel
+def count(calls, fails):
+    calls[0] += 1
+    if fails:
+        raise ValueError("its own error")
+"""
+
+
+@pytest.fixture
+def import_kernel(tmp_path, monkeypatch):
+    """Each import gives a kernel that knows only what the cache holds, as in a new process."""
+    numba = pytest.importorskip("numba")
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "counter.py").write_text(COUNTER)
+
+    def import_kernel():
+        sys.modules.pop("counter", None)
+        return __import__("counter").count
+
+    yield import_kernel
+    del sys.modules["counter"]
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("damage", ["emptied", "cut", "zeroed"])
+def test_a_damaged_cache_is_written_anew(tmp_path, import_kernel, suffix, damage):
+    calls = np.zeros(1)
+    import_kernel()(calls, False)
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    whole = file.read_bytes()
+    damaged = {"emptied": b"", "cut": whole[: len(whole) // 2], "zeroed": bytes(len(whole))}[damage]
+    file.write_bytes(damaged)
+    import_kernel()(calls, False)
+    assert calls[0] == 2
+    assert file.read_bytes() != damaged
+
+
+def test_a_kernel_that_raises_is_not_run_again(import_kernel):
+    calls = np.zeros(1)
+    with pytest.raises(ValueError, match="its own error"):
+        import_kernel()(calls, True)
+    assert calls[0] == 1

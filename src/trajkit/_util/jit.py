@@ -2,7 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar, cast
+
+if TYPE_CHECKING:
+    from numba.core.dispatcher import Dispatcher
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -11,8 +14,9 @@ def kernel(function: Function, *, fused: bool = False) -> Function:
     """Decorate a function of arrays and numbers, which numba compiles at its first call.
 
     The machine code is cached beside the source or, failing that, in the user's cache directory.
-    Where neither can be written, each process compiles for itself. Indices are not checked,
-    division by zero follows numpy, arguments go by position, and one kernel cannot call another.
+    Where neither can be written, each process compiles for itself. A cache that cannot be read is
+    written anew. Indices are not checked, division by zero follows numpy, arguments go by position,
+    and one kernel cannot call another.
     With `fused`, `a * b + c` may be one instruction that rounds once, where the processor has it.
     """
     compiled = None
@@ -27,14 +31,31 @@ def kernel(function: Function, *, fused: bool = False) -> Function:
                 compiled = _compile(function, fused, cache=False)
         try:
             return compiled(*args)
-        except OSError:  # it found one, and then the disk was full or a file was another user's
+        except Exception as error:  # unpickling a damaged cache can raise anything
+            if not isinstance(error, OSError) and _has_run(compiled, args):
+                raise
+        try:
+            fresh = _compile(function, fused, cache=True)
+            fresh.recompile()  # empties the cache's index
+            compiled = fresh
+            return compiled(*args)
+        except OSError:  # the disk is full, or a file is another user's
             compiled = _compile(function, fused, cache=False)
             return compiled(*args)
 
     return cast(Function, call)
 
 
-def _compile(function: Callable[..., object], fused: bool, *, cache: bool) -> Callable[..., object]:
+def _has_run(compiled: "Dispatcher", args: tuple[object, ...]) -> bool:
+    """Whether an error came from the kernel itself, which must then not be run a second time."""
+    import numba
+
+    if not numba.extending.is_jitted(compiled):  # under NUMBA_DISABLE_JIT
+        return True
+    return tuple(map(numba.typeof, args)) in compiled.overloads
+
+
+def _compile(function: Callable[..., object], fused: bool, *, cache: bool) -> "Dispatcher":
     import numba
 
     fastmath = {"contract"} if fused else False

@@ -94,6 +94,14 @@ class ProcessPool:
         """Whether that child has been started, and is not known to have ended."""
         return number in self._links
 
+    def __len__(self) -> int:
+        return len(self._links)
+
+    def collect_ended(self) -> dict[int, str]:
+        """Remove the children that have ended, and say how each did."""
+        ended = [number for number, link in self._links.items() if link.child.has_ended()]
+        return {number: self.kill(number) for number in ended}
+
     def start(self, numbers: Collection[int]) -> None:
         """Start these children, in place of any that have their numbers."""
         self.stop(numbers)
@@ -146,12 +154,14 @@ class ProcessPool:
                     each.timed_out = True
                 self.kill(number)
 
-    def kill(self, number: int, grace_seconds: float = 0) -> None:
-        """End a child and its own children, if there is one of that number."""
-        if (link := self._links.pop(number, None)) is not None:
-            loss = link.child.kill(grace_seconds)
-            for request in link.unanswered:
-                request.loss = loss
+    def kill(self, number: int, grace_seconds: float = 0) -> str:
+        """End a child and its own children. Returns how it ended."""
+        if (link := self._links.pop(number, None)) is None:
+            return "was stopped"
+        loss = link.child.kill(grace_seconds)
+        for request in link.unanswered:
+            request.loss = loss
+        return loss
 
     def stop(self, numbers: Iterable[int] | None = None) -> None:
         """Ask these children, or all, to exit, and kill those that do not."""

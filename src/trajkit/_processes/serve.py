@@ -51,7 +51,11 @@ def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) ->
         if request.kind == channel.SETUP:
             request.load().install()
             return 0
+        for fd in request.fds:
+            os.set_inheritable(fd, False)
         reply = handler.answer(request, report)
+        for fd in request.fds:
+            os.close(fd)
         sys.stdout.flush()
         channel.finish(channel.send(connection, reply))
         return sum(map(len, reply.buffers))

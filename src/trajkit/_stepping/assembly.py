@@ -1,5 +1,6 @@
 """Turning a recording into a batch, for all rows at once."""
 
+import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +20,26 @@ from trajkit.data._shared import (
 
 
 class Origin(NamedTuple):
-    """What a worker adds to the loop's own numbers, to make a batch's provenance."""
+    """What a worker adds to the loop's own numbers, to make a batch's provenance.
+
+    Attributes:
+        worker_number: For messages.
+        first_id: Is added to the episode numbers.
+        first_lane: Is added to the lanes.
+        policy_version: That of the whole batch.
+        worker_starts: For messages: each worker's first lane, where the loop runs those of several.
+    """
 
     worker_number: int = 0
     first_id: int = 0
     first_lane: int = 0
     policy_version: int = 0
+    worker_starts: tuple[int, ...] = (0,)
+
+    def name_of(self, lane: int) -> str:
+        """As in "worker 1, lane 3"."""
+        index = bisect.bisect(self.worker_starts, lane) - 1
+        return f"worker {self.worker_number + index}, lane {lane - self.worker_starts[index]}"
 
 
 def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin) -> TrajectoryBatch:
@@ -61,8 +76,8 @@ def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin)
         index = np.searchsorted(last_rows, row)
         step = start_steps[index] + lengths[index] - 1 - (last_rows[index] - row)
         raise ValueError(
-            f"Rewards must be finite, but got {rewards[row]} in worker {origin.worker_number}, "
-            f"lane {lanes[index]}, step {step} of the episode"
+            f"Rewards must be finite, but got {rewards[row]} in {origin.name_of(lanes[index])}, "
+            f"step {step} of the episode"
         )
 
     steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)

@@ -32,7 +32,7 @@ class Loop:
     Args:
         env: The lanes.
         policy: Acts in all of them.
-        state: That of another loop, to go on from, whose env and policy these are.
+        state: To go on from: a new one, or that of another loop with this env and policy.
     """
 
     def __init__(
@@ -43,28 +43,30 @@ class Loop:
         self._all_lanes = np.arange(self._n_lanes)
         self._all_cut = np.full(self._n_lanes, CUT, np.int8)
         self._use(policy)
-        self.state = state or self._restart(first_tick=0)
+        if state is None:
+            env.restart()
+            state = LoopState.before_reset(new_recording(self._n_lanes), self._all_lanes)
+        self.state = state
+        self.recording = state.recording
+        self._shares_recording = self.recording.n_lanes > self._n_lanes
 
     @property
     def n_ids(self) -> int:
         """Every episode so far has an id below this."""
-        return (self.state.tick + 1) * self.state.recording.n_lanes
+        return (self.state.tick + 1) * self.recording.n_lanes
 
     @property
     def n_ticks(self) -> int:
         """The ticks since `start`."""
-        return self.state.tick - self.state.recording.first_tick
-
-    @property
-    def n_steps(self) -> int:
-        """About how many steps there are since `start`: reset ticks count too."""
-        return self.state.recording.steps.n_rows
+        return self.state.tick - self.recording.first_tick
 
     @property
     def has_steps(self) -> bool:
         """Whether `collect` would find any. A tick in which every lane resets has none."""
-        n_ticks = self.n_ticks
-        return n_ticks > 1 or (n_ticks == 1 and len(self.env.resetting) < self._n_lanes)
+        if self.recording.endings or len(self.state.ended):
+            return True
+        stepping = self._stepping_mask()
+        return self.n_ticks > 0 and (stepping is None or bool(stepping.any()))
 
     @property
     def is_done(self) -> bool:
@@ -73,10 +75,10 @@ class Loop:
 
     def set_policy(self, policy: BatchedPolicy) -> None:
         """Go on with another policy, which takes over the state of the open episodes."""
-        old, n_frames = self._policy, self._n_frames
+        old, n_frames = self._policy, self.n_frames
         self._use(policy)
         self.state.policy_is_new = True
-        if self._n_frames != n_frames:  # the frames that it would look back on are not known
+        if self.n_frames != n_frames:  # the frames that it would look back on are not known
             self.drop_open_episodes()
         elif self.state.has_open_episodes:
             carried = old.get_state()
@@ -87,7 +89,9 @@ class Loop:
     def drop_open_episodes(self) -> None:
         """Drop them, and the steps that were not collected. Their ids are not used again."""
         old = self.state
-        self.state = self._restart(old.tick)
+        self.env.restart()
+        self.recording.clear(old.tick)
+        self.state = LoopState.before_reset(self.recording, old.lane_numbers)
         self.state.policy_is_new = old.policy_is_new
         self.state.quotas = old.quotas
 
@@ -96,6 +100,8 @@ class Loop:
         if quotas is not None or self.state.quotas is not None or self.n_ticks:
             self.drop_open_episodes()
             self.state.quotas = None
+        if len(self.env.resetting) and self.state.to_reset is None:  # lost since the last batch
+            self.state.to_reset = NO_LANES
         if quotas is not None:
             self.state.quotas = np.array(quotas)
             self.state.to_reset = self._idle_lanes_without_quota(self.state.quotas)
@@ -104,24 +110,28 @@ class Loop:
         """Take that many ticks, or fewer if the quotas are met. Returns whether they are."""
         if self.is_done:
             return True
-        for _ in range(n_ticks):
-            self.choose_actions()
+        for ticks_left in range(n_ticks, 0, -1):
+            self.choose_actions(ticks_left == 1)
             if self.take_results():
                 return True
         return False
 
-    def choose_actions(self) -> None:
-        """The first half of a tick: ask the policy, and let the env begin its step."""
+    def choose_actions(self, is_last: bool = True) -> None:
+        """The first half of a tick: ask the policy, and let the env begin its step.
+
+        Args:
+            is_last: False promises that another tick follows this one at once.
+        """
         state, policy = self.state, self._policy
         if state.to_reset is not None:
             self._reset_finished_lanes(state.to_reset)
         observations, active = state.observations, state.active
         if active is None:
             # The recorder copies them and the env replaces them, so the policy may overwrite them.
-            state.recording.steps.add_observations(state.tick, self._all_lanes, observations)
+            self.recording.steps.add_observations(state.tick, state.recorded, observations)
         else:
             own = columns.take(observations, active)
-            state.recording.steps.add_observations(state.tick, active, own)
+            self.recording.steps.add_observations(state.tick, state.recorded, own)
             observations = columns.snapshot(observations)
         if type(observations) is not np.ndarray:
             observations = columns.map_leaves(lambda leaf: leaf, observations)  # its own dicts
@@ -129,14 +139,16 @@ class Loop:
         actions, agent_infos = state.chosen = policy.get_actions(observations, live)
         if type(actions) is not np.ndarray or actions.shape != self._action_shape:
             self._check_actions(actions, agent_infos)
-        self.env.start_step(actions, active)
+        # A limit would add lanes to the next reset, and a quota would take some away.
+        resets_follow = not is_last and state.tick + 1 < state.next_limit_tick
+        self.env.start_step(actions, active, resets_follow and state.quotas is None)
 
     def take_results(self) -> bool:
         """The second half: wait for the env, and record. Returns whether the quotas are met."""
         state = self.state
         assert state.chosen is not None, "choose_actions comes first"
         (actions, agent_infos), state.chosen = state.chosen, None
-        result, steps, active = self.env.finish_step(), state.recording.steps, state.active
+        result, steps, active = self.env.finish_step(), self.recording.steps, state.active
         state.observations = result.observations
         state.ended, state.end_types = result.ended, result.end_types
         if active is None:
@@ -150,17 +162,23 @@ class Loop:
         if self._policy_observes:
             self._policy.observe(columns.snapshot(actions), result.rewards.copy())
         state.tick += 1
+        if len(self.env.resetting):
+            state.lanes[self.env.resetting] = RESETTING
+            state.to_reset = state.ended
         if state.tick >= state.next_limit_tick:
             self._apply_limits()
         if len(state.ended):
             state.to_reset = state.ended
             return state.quotas is not None and self._decrement_quotas(state.quotas)
-        if len(self.env.resetting):
-            state.to_reset = state.ended
         return False
 
     def collect(self, origin: Origin) -> TrajectoryBatch:
         """The steps since `start`. Episodes that are still open are cut, and can go on."""
+        self.cut_open_episodes()
+        return self.assemble(origin)
+
+    def cut_open_episodes(self) -> None:
+        """The first half of `collect`: end each lane's trajectory here."""
         state = self.state
         end_types, lanes = self._all_cut.copy(), self._stepping_mask()
         if len(state.ended):
@@ -173,22 +191,20 @@ class Loop:
                 self._record_endings(lanes.nonzero()[0], end_types[lanes])
         state.ended, state.end_types = NO_LANES, []
         state.has_open_episodes = state.quotas is None
-        batch = assemble(state.recording, self.env.spec, self._n_frames, origin)
-        state.recording.first_tick = state.tick
+
+    def assemble(self, origin: Origin) -> TrajectoryBatch:
+        """The second half, for all the loops that share the recording."""
+        batch = assemble(self.recording, self.env.spec, self.n_frames, origin)
+        self.recording.first_tick = self.state.tick
         return batch
 
     def _use(self, policy: BatchedPolicy) -> None:
         self._policy = policy
-        self._n_frames = policy.frame_stack - 1
+        self.n_frames = policy.frame_stack - 1
         self._policy_resets = policy.has("reset")
         self._policy_observes = policy.has("observe")
         self._policy_has_final_info = policy.has("final_info")
         self._action_shape: tuple[int, ...] | None = None  # of the last actions that were checked
-
-    def _restart(self, first_tick: int) -> LoopState:
-        self.env.restart()
-        recording = Recording(ArrayRecorder(self._n_lanes), self._n_lanes, first_tick)
-        return LoopState.before_reset(recording, self._n_lanes)
 
     def _reset_finished_lanes(self, lanes: np.ndarray) -> None:
         """Record the endings of the last tick, and start the episodes that follow them."""
@@ -203,9 +219,11 @@ class Loop:
             state.episode_start_ticks[ready] = state.tick
             if had_resetting:
                 state.lanes[ready] = STEPPING
+                if state.active is not None:  # an env that replaces a process resets idle lanes too
+                    state.lanes[state.quotas == 0] = IDLE
             if result.infos:
-                episodes = state.recording.episode_numbers(state.tick, ready)
-                state.recording.reset_infos.append((episodes, result.infos))
+                episodes = self.recording.episode_numbers(state.tick, state.lane_numbers[ready])
+                self.recording.reset_infos.append((episodes, result.infos))
             if self._policy_resets:
                 self._reset_policy(self._all_lanes if state.policy_is_new else ready)
         if len(env.resetting):
@@ -227,8 +245,9 @@ class Loop:
             state.episode_start_ticks[lanes],
             columns.take(state.observations, lanes),
         )
-        state.recording.endings.append(
-            Endings(state.tick, lanes, start_ticks, end_types, last, infos)
+        numbers = state.lane_numbers[lanes] if self._shares_recording else lanes
+        self.recording.endings.append(
+            Endings(state.tick, numbers, start_ticks, end_types, last, infos)
         )
 
     def _reset_policy(self, lanes: np.ndarray) -> None:
@@ -274,7 +293,7 @@ class Loop:
         """Returns the other lanes."""
         lanes = np.flatnonzero(quotas)
         if len(lanes) < self._n_lanes:
-            self.state.active = lanes
+            self.state.active, self.state.recorded = lanes, self.state.lane_numbers[lanes]
             self.state.lanes[quotas == 0] = IDLE
         return lanes
 
@@ -292,6 +311,11 @@ class Loop:
         mask = np.zeros(self._n_lanes, bool)
         mask[lanes] = True
         return mask
+
+
+def new_recording(n_lanes: int) -> Recording:
+    """An empty one, at tick 0."""
+    return Recording(ArrayRecorder(n_lanes), n_lanes, first_tick=0)
 
 
 def _can_take_over(new: BatchedPolicy, old: BatchedPolicy, state: Columns | None) -> bool:

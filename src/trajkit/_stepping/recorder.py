@@ -7,11 +7,13 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from trajkit._stepping.buffers import ColumnBuffer
+from trajkit._stepping.destination import LaneTable, no_columns, with_leaf
 from trajkit._stepping.recording import Steps
 from trajkit.data._shared import (
     Columns,
     Info,
     InfoColumns,
+    KeyPath,
     check_infos,
     columns,
     concatenate_infos,
@@ -37,20 +39,32 @@ class _Span(NamedTuple):
 
 
 class ArrayRecorder:
-    """A Recorder whose columns are `[ticks * lanes, ...]`, less the rows of idle lanes."""
+    """A Recorder whose columns are `[ticks * lanes, ...]`, less the rows of idle lanes.
+
+    Large observations go straight to their place in the batch, if `record_into` offers one.
+    """
 
     n_rows: int
+    _tables: dict[KeyPath, LaneTable]
     _latest_lanes: np.ndarray | None
 
     def __init__(self, n_lanes: int) -> None:
         self._n_lanes = n_lanes
+        self.clear()
+
+    def clear(self) -> None:
         self._observations = ColumnBuffer("observations")
-        self._clear()
+        self._start_batch()
+
+    def record_into(self, tables: dict[KeyPath, np.ndarray]) -> None:
+        self._tables = {path: LaneTable(array) for path, array in tables.items()}
 
     def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
         if lanes is not self._latest_lanes:
             self._latest_lanes = lanes
             self._spans.append(_Span(self.n_rows, tick, lanes))
+        if self._tables:
+            observations = self._write_tables(tick, lanes, observations)
         self._observations.append(observations)
         self.n_rows += len(lanes)
 
@@ -75,18 +89,30 @@ class ArrayRecorder:
             actions, rewards, agent_infos, env_infos = self._take_results()
             actions, rewards = columns.take(actions, rows), columns.take(rewards, rows)
             agent_infos, env_infos = columns.take(agent_infos, rows), columns.take(env_infos, rows)
+        for path, table in self._tables.items():
+            leaf = table.read(lanes, start_ticks - self._spans[0].first_tick, lengths)
+            observations = with_leaf(observations, path, leaf)
         if self._has_vector_masks and env_infos:
             env_infos = tidy_infos(env_infos)
-        self._clear()
+        self._start_batch()
         return Steps(observations, actions, rewards, agent_infos, env_infos)
 
-    def _clear(self) -> None:
+    def _start_batch(self) -> None:
         self.n_rows = 0
+        self._tables = {}
         self._spans: list[_Span] = []
         self._latest_lanes = None
         self._ticks: list[_Tick] = []
         self._blocks: list[_Block] = []
         self._has_vector_masks = False
+
+    def _write_tables(self, tick: int, lanes: np.ndarray, observations: Columns) -> Columns:
+        """Returns the observations without the leaves that have a table."""
+        leaves = dict(columns.leaves(observations))
+        for path, table in self._tables.items():
+            table.write(tick - self._spans[0].first_tick, lanes, leaves[path])
+            observations = with_leaf(observations, path, no_columns(leaves[path]))
+        return observations
 
     def _rows_of(
         self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns
+from trajkit.data._shared import Columns, InfoColumns, KeyPath
 from trajkit.envs._shared import StepInfos
 
 CUT = -1
@@ -31,6 +31,9 @@ class Recorder(Protocol):
 
     n_rows: int
 
+    def record_into(self, tables: dict[KeyPath, np.ndarray]) -> None:
+        """Offer `[lanes, ticks, ...]` arrays for these leaves of the next batch's observations."""
+
     def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
         """Copy in what `lanes` show at the start of `tick`.
 
@@ -44,6 +47,9 @@ class Recorder(Protocol):
 
     def read(self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray) -> Steps:
         """The steps of these `[N]` trajectories, end to end. The recorder is then empty."""
+
+    def clear(self) -> None:
+        """Drop all rows."""
 
 
 class Endings(NamedTuple):
@@ -85,6 +91,11 @@ class Recording:
     endings: list[Endings] = dataclasses.field(default_factory=list)
     reset_infos: list[tuple[np.ndarray, InfoColumns]] = dataclasses.field(default_factory=list)
     history: dict[str, Columns] = dataclasses.field(default_factory=dict)
+
+    def clear(self, first_tick: int) -> None:
+        """Drop the batch so far, and all that is known of the open episodes."""
+        self.steps.clear()
+        self.first_tick, self.endings, self.reset_infos, self.history = first_tick, [], [], {}
 
     def episode_numbers(self, start_ticks: np.ndarray | int, lanes: np.ndarray) -> np.ndarray:
         """A number for each episode that no other episode of this loop has."""

@@ -34,6 +34,7 @@ class LoopState:
 
     Attributes:
         recording: The batch so far.
+        lane_numbers: `[lanes]`: this loop's lanes among the recording's, which it may share.
         lanes: int8 `[lanes]` LaneStates, in the latest tick.
         episode_start_ticks: `[lanes]`: the tick of the first step of each lane's episode.
         to_reset: The lanes to reset before the next tick. None if no reset is due or under way.
@@ -43,6 +44,7 @@ class LoopState:
         end_types: TERMINAL or TIMEOUT, for each of `ended`.
         quotas: `[lanes]`: the whole episodes still to play. None when sampling fragments.
         active: The lanes that are not IDLE. None for all.
+        recorded: The `lane_numbers` of the active lanes.
         next_limit_tick: No episode reaches its limit before this tick.
         has_open_episodes: Whether the policy's state belongs to episodes that will go on.
         policy_is_new: Whether the policy is yet to be reset in all lanes.
@@ -50,9 +52,11 @@ class LoopState:
     """
 
     recording: Recording
+    lane_numbers: np.ndarray
     lanes: np.ndarray
     episode_start_ticks: np.ndarray
     to_reset: np.ndarray | None
+    recorded: np.ndarray
     tick: int = 0
     observations: Columns = ()
     ended: np.ndarray = dataclasses.field(default_factory=lambda: NO_LANES)
@@ -65,12 +69,15 @@ class LoopState:
     chosen: tuple[Columns, InfoColumns] | None = None
 
     @classmethod
-    def before_reset(cls, recording: Recording, n_lanes: int) -> "LoopState":
+    def before_reset(cls, recording: Recording, lane_numbers: np.ndarray) -> "LoopState":
         """The state in which no lane has an episode yet, at the recording's first tick."""
+        n_lanes = len(lane_numbers)
         return cls(
             recording,
+            lane_numbers,
             lanes=np.full(n_lanes, STEPPING, np.int8),
             episode_start_ticks=np.zeros(n_lanes, np.int64),
             to_reset=np.arange(n_lanes),
+            recorded=lane_numbers,
             tick=recording.first_tick,
         )

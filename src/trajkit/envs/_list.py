@@ -24,6 +24,7 @@ from trajkit.envs._single import SingleEnv
 from trajkit.spaces import to_akro
 
 _SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
+_LARGE_BYTES = 4096
 
 
 class EnvList(LocalEnv):
@@ -90,15 +91,24 @@ class EnvList(LocalEnv):
             actions = actions.copy()
 
         # Each result is copied before the next env steps, since all may write into one buffer.
-        # Bytes are the quickest copy of a small array.
+        # Bytes are the quickest copy of a small array, and a large one goes straight to its row.
+        shape = self._shape
+        is_large = dtype is not None and self._n_bytes >= _LARGE_BYTES
+        plain = np.empty((len(steps), *shape), dtype) if is_large else NO_LANES
         rewards: list[object] = []
         pieces, others, rows, end_types = [], {}, [], []
         for step, action in zip(steps, actions):
             observation, reward, terminated, truncated, info = step(action)
-            if type(observation) is ndarray and observation.dtype is dtype:
-                pieces.append(observation.tobytes())
-            else:
+            if (
+                type(observation) is not ndarray
+                or observation.dtype is not dtype
+                or observation.shape != shape
+            ):
                 others[len(rewards)] = _snapshot(observation)
+            elif is_large:
+                plain[len(rewards) - len(others)] = observation
+            else:
+                pieces.append(observation.tobytes())
             if info:
                 infos = infos.copy() if infos is self._no_infos else infos
                 infos[len(rewards)] = snapshot_info(info)
@@ -107,14 +117,8 @@ class EnvList(LocalEnv):
                 end_types.append(TERMINAL if terminated else TIMEOUT)
             rewards.append(reward if type(reward) is float else _snapshot(reward))
 
-        plain: np.ndarray | tuple[()] = ()
         if pieces:
-            data, shape = bytearray().join(pieces), (len(pieces), *self._shape)
-            if len(data) != len(pieces) * self._n_bytes or (
-                not others and observation.shape != self._shape
-            ):
-                raise self._shape_error(f"got shape {np.shape(observation)} after {self._shape}")
-            plain = ndarray(shape, dtype, data)
+            plain = ndarray((len(pieces), *shape), dtype, bytearray().join(pieces))
         if lanes is None and not others:
             self._observations = plain
         elif not others:

@@ -61,13 +61,16 @@ class BatchedEnv(Protocol):
     Attributes:
         spec: One lane's spaces, and the longest limit that applies.
         limits: `[lanes]`: the step at which the caller must cut an episode, or `NO_LIMIT`.
-        resetting: The lanes that spend the next step on their reset. They are `ready` at the
-            `reset` that follows it.
+        resetting: The lanes that spend the next step, or spent the last, on their reset. They are
+            `ready` at the `reset` that follows it. An env that has lost open episodes, with the
+            process that held them, lists their lanes here or among the `ready` ones.
+        has_reset_ticks: Whether it is usual for lanes to be `resetting`.
     """
 
     spec: EnvSpec
     limits: np.ndarray
     resetting: np.ndarray
+    has_reset_ticks: bool
 
     def seed(self, seeds: Sequence[int]) -> None:
         """Seed each lane's spaces now, and its env at its next reset."""
@@ -78,8 +81,12 @@ class BatchedEnv(Protocol):
     def reset(self, lanes: np.ndarray) -> ResetResult:
         """Ask for new episodes in `lanes`. Those that are not ready at once are `resetting`."""
 
-    def start_step(self, actions: Columns, lanes: np.ndarray | None) -> None:
-        """Begin to step `lanes` (ascending; None for all) with their rows of `actions`."""
+    def start_step(self, actions: Columns, lanes: np.ndarray | None, resets_follow: bool) -> None:
+        """Begin to step `lanes` (ascending; None for all) with their rows of `actions`.
+
+        `resets_follow` promises that just the lanes that end will be reset right after the step,
+        so that the env can do both in one go.
+        """
 
     def finish_step(self) -> StepResult:
         """Wait for the step that was begun."""
@@ -89,8 +96,9 @@ class LocalEnv:
     """The base of batched envs in this process, which do a step's work when it is waited for."""
 
     resetting = NO_LANES
+    has_reset_ticks = False
 
-    def start_step(self, actions: Columns, lanes: np.ndarray | None) -> None:
+    def start_step(self, actions: Columns, lanes: np.ndarray | None, resets_follow: bool) -> None:
         self._actions, self._stepped_lanes = actions, lanes
 
 

@@ -195,6 +195,8 @@ class VectorLanes(LocalEnv, abc.ABC):
 class _NextStep(VectorLanes):
     """The step after an ending is a reset, whatever its action."""
 
+    has_reset_ticks = True
+
     def _undo_autoreset(
         self, observations: Columns, infos: _GivenInfos
     ) -> tuple[Columns, InfoColumns]:

@@ -3,29 +3,12 @@
 Arrays of zeros take no memory until they are written, so allocating them proves nothing.
 """
 
-import contextlib
-import functools
 import math
-import os
-from pathlib import Path
 
 import numpy as np
 
+from trajkit._util.memory import memory_limit
 from trajkit.data._shared import Columns, Space, columns, map_space
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-@functools.cache
-def memory_limit() -> int:
-    """The bytes of memory in this machine or container."""
-    limits = [2**46]
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # Windows does not say
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limit for limit in limits if limit > 0)
 
 
 def check_fits(capacity: int, n_bytes: int) -> None:

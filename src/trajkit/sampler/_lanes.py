@@ -70,6 +70,15 @@ class Lanes:
             self._close_unused(old)
         return batched
 
+    def seed(self, batched: BatchedEnv, seeds: Sequence[int], update: object) -> None:
+        """Give the lanes that `update` changed these seeds, in place of the ones it drew."""
+        if is_vector_env(self.envs[0]):
+            batched.seed(seeds)
+            return
+        for lane, own in enumerate(per_lane(update, len(self.envs))):
+            if own is not None:
+                self._singles[lane].seed(seeds[lane])
+
     def close(self) -> None:
         """Close the envs that were made here."""
         old, self.envs = self.envs, []
@@ -117,20 +126,16 @@ class Lanes:
     def _batched_env(self, updates: list[object]) -> BatchedEnv:
         if is_vector_env(self.envs[0]):
             vector = batched_vector_env(self.envs[0], self._limit)
-            vector.seed(self._seeds(len(vector.limits)))
+            vector.seed(draw_seeds(self._rng, len(vector.limits)))
             return vector
         singles = dict(self._singles)
-        for lane, seed in enumerate(self._seeds(len(self.envs))):
+        for lane, seed in enumerate(draw_seeds(self._rng, len(self.envs))):
             if updates[lane] is not None:
                 singles[lane] = self.adapt(self.envs[lane])
                 singles[lane].seed(seed)
         batched = EnvList(list(singles.values()), self._limit)
         self._singles = singles
         return batched
-
-    def _seeds(self, count: int) -> list[int]:
-        # Some simulators take only an int32, and add the lane to it.
-        return self._rng.integers(2**31 - 2**20, size=count).tolist()
 
     def _close_unused(self, envs: list[object]) -> None:
         in_use = {id(layer) for env in self.envs for layer in layers(env)}
@@ -141,6 +146,11 @@ class Lanes:
                 del _last_users[id(inner)]
             if spared.isdisjoint(map(id, layers(env))):
                 close(env)
+
+
+def draw_seeds(rng: np.random.Generator, count: int) -> list[int]:
+    """Seeds for envs. Some simulators take only an int32, and add the lane to it."""
+    return rng.integers(2**31 - 2**20, size=count).tolist()
 
 
 def per_lane(update: object, n_lanes: int) -> list[object]:

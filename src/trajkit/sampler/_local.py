@@ -8,7 +8,8 @@ from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._lanes import is_borrowed, per_lane, unshare
-from trajkit.sampler._runner import ForEachGroup
+from trajkit.sampler._policy_holder import ForEachGroup
+from trajkit.sampler._runner import Options
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._scheduling.scheduler import Scheduler
 from trajkit.sampler._scheduling.transport import InProcess, Transport
@@ -24,12 +25,15 @@ class _InProcessSampler(Sampler[SamplesT]):
         *,
         progress: bool = False,
         timeout: None = None,
+        on_device: bool = False,
+        allow_missing_final: bool = False,
     ) -> None:
         if timeout is not None:
             raise ValueError(
                 f"{type(self).__name__} cannot honour timeout=, since it cannot stop an env in its "
                 "own process. Use MultiprocessingSampler."
             )
+        self._worker_options = Options(on_device, allow_missing_final)
         self._start(worker_factory, agents, envs, progress=progress)
 
     def _make_transport(self) -> Transport:
@@ -47,6 +51,9 @@ class LocalSampler(_InProcessSampler[SamplesT]):
         envs: As for `env_update`. An env is copied for each lane; a VectorEnv is used as given.
         progress: Show a progress bar in each call.
         timeout: Refused unless None.
+        on_device: Keep the large columns where a tensor env made them, or a CUDA policy took them.
+        allow_missing_final: Go on with a vector env that loses final observations. See
+            `TrajectoryBatch.last_observation_known`.
     """
 
     def _for_workers(
@@ -96,7 +103,13 @@ class VecSampler(_InProcessSampler[SamplesT]):
         self._lanes_per_worker = runner.n_envs
         merged = copy.copy(self._factory)
         merged.n_workers = 1
-        return Scheduler(merged, self._make_transport(), max_restarts, self._factory.n_workers)
+        return Scheduler(
+            merged,
+            self._make_transport(),
+            max_restarts,
+            self._worker_options,
+            self._factory.n_workers,
+        )
 
     def _for_workers(
         self, agents: object, envs: object

@@ -2,17 +2,13 @@
 
 import os
 
-from trajkit._processes.channel import Message
-from trajkit._processes.pickling import dumps_apart
-from trajkit._processes.pool import ProcessPool, Request
 from trajkit._util.arguments import check_count
 from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Options
 from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._scheduling.messages import Lost, Order, Reply
-from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
-from trajkit.sampler._scheduling.transport import Transport, steps_in
+from trajkit.sampler._scheduling.processes import Processes
+from trajkit.sampler._scheduling.transport import Transport
 
 
 class MultiprocessingSampler(Sampler[SamplesT]):
@@ -30,6 +26,7 @@ class MultiprocessingSampler(Sampler[SamplesT]):
         max_restarts: How often in one call a worker may be replaced, before WorkerError.
         threads_per_worker: For torch and the other math libraries.
         progress: Show a progress bar in each call.
+        allow_missing_final: As for LocalSampler.
     """
 
     _works_in_background = True
@@ -44,9 +41,11 @@ class MultiprocessingSampler(Sampler[SamplesT]):
         max_restarts: int = 3,
         threads_per_worker: int = 1,
         progress: bool = False,
+        allow_missing_final: bool = False,
     ) -> None:
         if os.name != "posix":
             raise OSError("MultiprocessingSampler needs Linux or macOS. Use RaySampler.")
+        self._worker_options = Options(allow_missing_final=allow_missing_final)
         self._start(
             worker_factory,
             agents,
@@ -59,62 +58,3 @@ class MultiprocessingSampler(Sampler[SamplesT]):
 
     def _make_transport(self) -> Transport:
         return Processes(**self._options)
-
-
-class Processes(Remote):
-    """A child process for each slot."""
-
-    def __init__(self, timeout: float | None, n_threads: int) -> None:
-        super().__init__(timeout)
-        self._pool = ProcessPool(WorkerProcess, n_threads)
-
-    def run(self, orders: dict[int, Order], report: Report | None) -> dict[int, Reply | Lost]:
-        phases = {slot: self._phases(order) for slot, order in orders.items()}
-        replies: dict[int, Reply | Lost] = {}
-        waiting: dict[int, Request] = {}
-
-        def send_next_phase(slot: int) -> None:
-            order, seconds = phases[slot].pop(0)
-            message = Message(*dumps_apart((order, report is not None)))
-            waiting[slot] = self._pool.send(slot, message, seconds, self._setup)
-
-        unanswered = set(orders)
-        try:
-            self._pool.start([slot for slot, order in orders.items() if order.create is not None])
-            for slot in orders:
-                send_next_phase(slot)
-            while waiting:
-                self._pool.poll(waiting)
-                self._check_open()
-                for slot in [slot for slot, request in waiting.items() if request.is_done]:
-                    reply = replies[slot] = self._reply_to(waiting.pop(slot), replies.get(slot))
-                    if phases[slot] and isinstance(reply, Reply) and reply.error is None:
-                        send_next_phase(slot)
-                    else:
-                        unanswered.remove(slot)
-                if report is not None:
-                    under_way = sum(request.progress for request in waiting.values())
-                    report(steps_in(replies.values()) + under_way)
-        except BaseException:
-            for slot in unanswered:
-                self._pool.kill(slot)
-            raise
-        return {slot: replies[slot] for slot in orders}
-
-    def stop_workers(self) -> None:
-        self._pool.stop()
-
-    def _reply_to(self, request: Request, earlier: Reply | Lost | None) -> Reply | Lost:
-        """The reply to an order, with the layout from its `earlier` phase."""
-        if request.reply is None:
-            return Lost(self._timeout_reason() if request.timed_out else str(request.loss))
-        reply = load_reply(request.reply)
-        return reply._replace(layout=earlier.layout) if isinstance(earlier, Reply) else reply
-
-
-class WorkerProcess(RemoteHost):
-    """The handler in each child process."""
-
-    def answer(self, request: Message, report: Report) -> Message:
-        order, wants_reports = request.load()
-        return self.execute(order, report if wants_reports else None)

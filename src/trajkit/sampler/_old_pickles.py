@@ -31,7 +31,7 @@ def upgraded_worker_state(old: dict[str, Any], runner: Runner | None = None) -> 
     runner.ticks_per_rollout = state.pop("_ticks_per_rollout", None)
     runner.lanes, runner.env = state.pop("_lanes"), state.pop("_env")
     runner.lanes.adapt = vars(runner.lanes).pop("wrap")
-    runner.policy, runner.policy_seeds = state.pop("_policy"), state.pop("_policy_seeds")
+    runner.policy.current, runner.policy.seeds = state.pop("_policy"), state.pop("_policy_seeds")
     loop, runner.in_rollout = state.pop("_loop"), state.pop("_is_rolling")
     runner.loop = loop and Loop(loop.env, loop._policy, _loop_state(loop))
     return {**state, "_runner": runner}
@@ -50,8 +50,10 @@ def _loop_state(old: OldObject) -> LoopState:
         lanes[old._quotas == 0] = IDLE
     return LoopState(
         Recording(recorder, n_lanes, first_tick, endings, ledger._reset_infos, ledger._before),
+        old._all,
         lanes,
         old._births,
+        recorded=old._all if old._active is None else old._active,
         to_reset=old._waiting if old._has_turnover else None,
         tick=old._tick,
         observations=old._observations,

@@ -15,8 +15,9 @@ from trajkit._util.extras import require
 from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._ray_cluster import check_room, current_job, join_ray, leave_ray, with_threads
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Options, Report
 from trajkit.sampler._sampler import Sampler
+from trajkit.sampler._scheduling.batch_memory import BatchMemory
 from trajkit.sampler._scheduling.messages import Lost, Order, Packed, Reply, WorkerError
 from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
 from trajkit.sampler._scheduling.transport import Transport, steps_in
@@ -48,6 +49,7 @@ class RaySampler(Sampler[SamplesT]):
         placement_timeout: The seconds to wait for an actor to start, as on an autoscaler. By
             default, a cluster that is too small is an error at once, and a busy one after 60.
         progress: Show a progress bar in each call.
+        allow_missing_final: As for LocalSampler.
     """
 
     _works_in_background = True
@@ -63,7 +65,9 @@ class RaySampler(Sampler[SamplesT]):
         max_restarts: int = 3,
         placement_timeout: float | None = None,
         progress: bool = False,
+        allow_missing_final: bool = False,
     ) -> None:
+        self._worker_options = Options(allow_missing_final=allow_missing_final)
         self._start(
             worker_factory,
             agents,
@@ -89,7 +93,8 @@ class TrajkitWorker:
         setup.install()
 
     def execute(self, order: Order, n_envs: int, *updates: Packed) -> _Pickle:
-        message = self._host.execute(order._replace(envs=updates[:n_envs], agents=updates[n_envs:]))
+        order = order._replace(envs=updates[:n_envs], agents=updates[n_envs:])
+        message = self._host.dump(self._host.execute(order, None, None))
         return bytes(message.data), [np.frombuffer(buffer, np.uint8) for buffer in message.buffers]
 
     def close(self) -> None:
@@ -129,7 +134,9 @@ class Actors(Remote):
             leave_ray(ray)
             raise
 
-    def run(self, orders: dict[int, Order], report: Report | None) -> dict[int, Reply | Lost]:
+    def run(
+        self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None
+    ) -> dict[int, Reply | Lost]:
         ray = self._ray
         self._check_open()
         self._stop([slot for slot, order in orders.items() if order.create is not None])

@@ -16,7 +16,7 @@ from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Options, Report
 from trajkit.sampler._scheduling.messages import Job
 from trajkit.sampler._scheduling.scheduler import Scheduler
 from trajkit.sampler._scheduling.transport import Transport
@@ -25,7 +25,7 @@ _Requests = list[tuple[Future[Any], threading.Thread]]
 
 
 class Sampler(Generic[SamplesT]):
-    """The methods of LocalSampler, VecSampler, MultiprocessingSampler and RaySampler.
+    """The methods that every sampler has.
 
     In all of them, `agent_update` is a policy, which replaces the workers' copies; a dict, tuple or
     array, for their `set_param_values`; None, to keep them; or a list with one of those for each
@@ -37,6 +37,7 @@ class Sampler(Generic[SamplesT]):
     """
 
     _works_in_background = False
+    _worker_options = Options()
 
     def _start(
         self,
@@ -117,7 +118,7 @@ class Sampler(Generic[SamplesT]):
         RuntimeError until the future is done. LocalSampler and VecSampler finish the work here.
         """
         count = _check_samples(num_samples)
-        self._prepare(agent_update, env_update)
+        self._prepare(agent_update, env_update, self._works_in_background)
         future: Future[SamplesT] = Future()
         future.set_running_or_notify_cancel()
 
@@ -170,7 +171,7 @@ class Sampler(Generic[SamplesT]):
         raise NotImplementedError
 
     def _make_scheduler(self, max_restarts: int) -> Scheduler:
-        return Scheduler(self._factory, self._make_transport(), max_restarts)
+        return Scheduler(self._factory, self._make_transport(), max_restarts, self._worker_options)
 
     def _for_workers(
         self, agents: object, envs: object
@@ -189,11 +190,12 @@ class Sampler(Generic[SamplesT]):
             self, _close, self._scheduler.transport, self._requests, os.getpid()
         )
 
-    def _prepare(self, agents: object, envs: object) -> None:
+    def _prepare(self, agents: object, envs: object, in_background: bool = False) -> None:
         if not self._finalizer.alive:
             raise RuntimeError(f"This {type(self).__name__} is closed")
         if self._requests and not self._requests[0][0].done():
             raise RuntimeError("A request is pending. Wait for its result() first.")
+        self._scheduler.transport.begin_call(in_background)
         self._scheduler.prepare(*self._for_workers(agents, envs))
 
     def _serve(

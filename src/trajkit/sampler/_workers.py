@@ -8,7 +8,7 @@ from trajkit.data import TrajectoryBatch
 from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._old_pickles import upgraded_worker_state
-from trajkit.sampler._runner import ForEachGroup as ForEachGroup  # pickles of 0.1 name it here
+from trajkit.sampler._policy_holder import ForEachGroup as ForEachGroup  # 0.1's pickles name it
 from trajkit.sampler._runner import Runner
 
 _PHASES = ("start_rollout", "step_rollout", "collect_rollout")
@@ -77,7 +77,7 @@ class LoopWorker(Worker[SamplesT]):
     @property
     def agent(self) -> Any:
         """The policy, or None."""
-        return self._runner.agent
+        return self._runner.policy.agent
 
     @agent.setter
     def agent(self, policy: object) -> None:

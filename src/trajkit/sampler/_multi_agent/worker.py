@@ -1,9 +1,12 @@
 """MultiAgentWorker."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+import numpy as np
+
 from trajkit._stepping.loop import Loop
+from trajkit._stepping.overlap import OverlappedLoops
 from trajkit._util.arguments import check_count
 from trajkit.data._shared import FrozenDict
 from trajkit.envs._shared import SingleEnv
@@ -13,6 +16,7 @@ from trajkit.sampler._multi_agent.game import Game, GameObservations, Roster, Te
 from trajkit.sampler._multi_agent.splitting import agent_batch
 from trajkit.sampler._multi_agent.turns import TurnTaker
 from trajkit.sampler._old_pickles import upgraded_worker_state
+from trajkit.sampler._policy_holder import PolicyHolder
 from trajkit.sampler._runner import Runner
 from trajkit.sampler._workers import LoopWorker
 
@@ -64,10 +68,25 @@ class MultiAgentWorker(LoopWorker[MultiAgentBatch]):
             runner.next_id, runner.lanes.adapt = state.pop("_next_id"), runner.adapt
             if "_roster" in state:
                 runner.roster = state.pop("_roster")
-            if runner.policy is not None:
-                runner.policy.policy.get_roster = runner.get_roster
-                del runner.policy.policy._get_roster
+            if runner.policy.current is not None:
+                runner.policy.current.policy.get_roster = runner.get_roster
+                del runner.policy.current.policy._get_roster
         vars(self).update(state)
+
+
+class _TeamPolicies(PolicyHolder):
+    """Holds the user's policy inside a TurnTaker."""
+
+    def __init__(self, seeds: np.random.Generator, get_roster: Callable[[], Roster]) -> None:
+        super().__init__(seeds)
+        self._get_roster = get_roster
+
+    @property
+    def agent(self) -> Policy | None:
+        return self.current and self.current.policy.policy
+
+    def _seeded(self, policy: Policy) -> BatchedPolicy:
+        return super()._seeded(TurnTaker(policy, self._get_roster))
 
 
 class GameRunner(Runner):
@@ -86,14 +105,11 @@ class GameRunner(Runner):
         # Games apply the limit themselves: the loop would count ticks, and end no agent.
         super().__init__(seed, None, worker_number)
         self.lanes.adapt = self.adapt
+        self.policy = _TeamPolicies(self.policy.seeds, self.get_roster)
         self.next_id = 0  # of an agent's episode
         self._limit = limit
         self._teams = teams
         self._mask_from_info = mask_from_info
-
-    @property
-    def agent(self) -> object:
-        return self.policy and self.policy.policy.policy
 
     @property
     def spec(self) -> MultiAgentSpec:
@@ -131,10 +147,7 @@ class GameRunner(Runner):
     def _roster_of(self, game: object) -> Roster:
         return Roster(game, self._teams, self._limit, self._mask_from_info)
 
-    def _seeded(self, policy: Policy) -> BatchedPolicy:
-        return super()._seeded(TurnTaker(policy, self.get_roster))
-
-    def _collect(self, loop: Loop) -> MultiAgentBatch:
+    def _collect(self, loop: Loop | OverlappedLoops) -> MultiAgentBatch:
         games, roster = loop.collect(self.origin), self.roster
         if not games.terminals[games._stops - 1].all():
             raise RuntimeError(

@@ -1,11 +1,15 @@
 """The worker's side of a sampler: carrying out orders, in whichever process it is."""
 
+from contextlib import AbstractContextManager
+
+from trajkit._stepping.destination import Destination
 from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence
-from trajkit.sampler._batches import size_of
-from trajkit.sampler._factory import seed_of
+from trajkit.sampler._batches import Samples, size_of
+from trajkit.sampler._factory import WorkerFactory, seed_of
 from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.hosted import HostedWorker
 from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply
+from trajkit.sampler._workers import Worker
 
 
 class Host:
@@ -18,8 +22,13 @@ class Host:
     def __init__(self) -> None:
         self.hosted: HostedWorker | None = None
 
-    def execute(self, order: Order, report: Report | None = None) -> Reply:
-        """Carry out an order. An Exception is returned in the reply, not raised."""
+    def execute(
+        self, order: Order, report: Report | None, destination: Destination | None
+    ) -> Reply:
+        """Carry out an order. An Exception is returned in the reply, not raised.
+
+        `destination` is the order's share of the batch's memory, as this process sees it.
+        """
         updates_applied = False
         try:
             # Unpacking may import modules, whose draws must not come out of the worker's streams.
@@ -27,7 +36,7 @@ class Host:
             agents = [packed.open() for packed in order.agents]
             hosted = self.hosted if order.create is None else self._create(order.create)
             assert hosted is not None, "the first order creates the worker"
-            with self._streams:
+            with self._generators():
                 for update in envs:
                     hosted.worker.update_env(update)
                 for update in agents:
@@ -37,7 +46,11 @@ class Host:
                 if order.job is None:
                     return Reply(layout=layout)
                 hosted.begin_job(order.context)
-                samples = order.job.run(hosted, report)
+                hosted.destination = destination
+                try:
+                    samples = order.job.run(hosted, report)
+                finally:
+                    hosted.destination = None
                 return Reply(samples, size_of(samples), layout)
         except Exception as error:
             return Reply(error=error, updates_applied=updates_applied)
@@ -46,16 +59,24 @@ class Host:
         """Shut the worker down."""
         hosted, self.hosted = self.hosted, None
         if hosted is not None:
-            with self._streams:
+            with self._generators():
                 hosted.worker.shutdown()
 
     def _create(self, create: CreateWorker) -> HostedWorker:
         self.close()
         factory, number = create.factory.open(), create.worker_number
         self._streams = GlobalStreams(seed_sequence(seed_of(factory), number, GLOBALS))
-        with self._streams:
-            self.hosted = HostedWorker(factory(number), create.incarnation, create.n_merged)
+        with self._generators():
+            worker = self._make_worker(factory, number)
+            self.hosted = HostedWorker(worker, create.incarnation, create.n_merged, create.options)
         return self.hosted
+
+    def _make_worker(self, factory: WorkerFactory[Samples], number: int) -> Worker[Samples]:
+        return factory(number)
+
+    def _generators(self) -> AbstractContextManager[None]:
+        """Inside it, the global generators are the worker's."""
+        return self._streams
 
 
 def _layout_of(hosted: HostedWorker) -> Layout:
@@ -63,4 +84,10 @@ def _layout_of(hosted: HostedWorker) -> Layout:
     if runner is None or runner.env is None:
         return Layout()
     steps_per_round = runner.ticks_per_rollout and runner.ticks_per_rollout * runner.n_lanes
-    return Layout(runner.n_lanes, runner.spec, steps_per_round, hosted.takes_quotas)
+    return Layout(
+        runner.n_lanes,
+        runner.spec,
+        steps_per_round,
+        hosted.takes_quotas,
+        runner.env.has_reset_ticks,
+    )

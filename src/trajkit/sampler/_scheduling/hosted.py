@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajkit._stepping.assembly import Origin
+from trajkit._stepping.destination import Destination
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import starts_mid_episode
 from trajkit.sampler._batches import Samples
+from trajkit.sampler._runner import Options
 from trajkit.sampler._workers import Worker, runner_of, takes_quotas
 
 # The episode ids of one incarnation of a worker span at most 2 ** this.
@@ -40,17 +41,22 @@ class HostedWorker:
     Attributes:
         worker: The worker, whose public methods take updates.
         runner: What is inside it, if it is one of trajkit's or a subclass.
+        destination: Memory for the large columns of the present job, if it has any.
         takes_quotas: Whether jobs may use the runner directly: no rollout method is overridden.
     """
 
-    def __init__(self, worker: Worker[Samples], incarnation: int, n_merged: int) -> None:
+    def __init__(
+        self, worker: Worker[Samples], incarnation: int, n_merged: int, options: Options
+    ) -> None:
         self.worker = worker
         self.runner = runner_of(worker)
         self.takes_quotas = takes_quotas(worker)
         self._first_id = incarnation << _ID_BITS
         self._n_ids = 0
         self._context = JobContext()
+        self.destination: Destination | None = None
         if self.runner is not None:
+            self.runner.options = options
             self.runner.n_envs *= n_merged
             self.runner.origin = self.runner.origin._replace(first_id=self._first_id)
 
@@ -64,7 +70,7 @@ class HostedWorker:
             return
         old, (total_steps, first_lane, policy_version, has_gap) = runner.origin, context
         if old.first_lane != first_lane or old.policy_version != policy_version:
-            runner.origin = Origin(old.worker_number, old.first_id, first_lane, policy_version)
+            runner.origin = old._replace(first_lane=first_lane, policy_version=policy_version)
         if has_gap:
             runner.drop_open_episodes()
         runner.set_total_steps(total_steps)
@@ -72,7 +78,7 @@ class HostedWorker:
     def rollout(self) -> Samples:
         """One of the worker's rollouts, with provenance."""
         if self.takes_quotas and self.runner is not None:
-            return self.runner.rollout()
+            return self.runner.rollout(self.destination)
         batch = self.worker.rollout()
         if isinstance(batch, Mapping):
             return batch

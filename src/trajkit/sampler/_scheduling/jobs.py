@@ -1,13 +1,19 @@
 """The jobs that samplers deal to workers."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import numpy as np
 
+from trajkit._stepping.destination import Destination, join_in_place
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._batches import Samples, join, size_of
 from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.hosted import HostedWorker
+
+# Rollouts are joined this often, since a small batch takes more memory than the steps in it.
+_BATCHES_IN_BLOCK = 64
 
 
 class Episodes(NamedTuple):
@@ -28,12 +34,18 @@ class Rollouts(NamedTuple):
     def run(self, worker: HostedWorker, report: Report | None) -> Samples:
         if self.n_rollouts == 1:
             return worker.rollout()
-        batches, steps = [], 0
+        join_batches = _joiner(worker.destination)
+        blocks: list[Samples] = []
+        batches: list[Samples] = []
+        steps = 0
         for _ in range(self.n_rollouts):
+            if len(batches) == _BATCHES_IN_BLOCK:
+                blocks.append(join_batches(batches))
+                batches = []
             batches.append(worker.rollout())
             if report is not None:
                 report(steps := steps + size_of(batches[-1]))
-        return join(batches)
+        return join_batches(blocks + batches)
 
 
 class Trajectories(NamedTuple):
@@ -47,3 +59,10 @@ class Trajectories(NamedTuple):
             batch = cast(TrajectoryBatch, worker.rollout())
             batches.append(batch if len(batch) <= missing else batch[:missing])
         return join(batches)
+
+
+def _joiner(destination: Destination | None) -> Callable[..., Samples]:
+    """How to join batches that will have been put in `destination`, which is still empty."""
+    if destination is None:
+        return join
+    return functools.partial(join_in_place, arrays=dict(destination.free))

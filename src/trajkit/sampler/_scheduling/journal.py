@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from trajkit.policies._shared import is_policy
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
-from trajkit.sampler._runner import ForEachGroup
+from trajkit.sampler._policy_holder import ForEachGroup
 from trajkit.sampler._scheduling.messages import Packed
 
 # What an update does to one lane, or one policy. None is nothing, and any other value names

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from trajkit.data import EnvSpec
+from trajkit.data._shared import Columns, KeyPath
 from trajkit.sampler._batches import MultiAgentSpec, Samples
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Options, Report
+from trajkit.sampler._scheduling.batch_memory import Share
 from trajkit.sampler._scheduling.hosted import HostedWorker, JobContext
 
 
@@ -38,12 +40,14 @@ class CreateWorker(NamedTuple):
         worker_number: Its place.
         incarnation: No other worker of this sampler, past or present, has this number.
         n_merged: How many of the user's workers it stands in for.
+        options: The sampler's.
     """
 
     factory: Packed
     worker_number: int
     incarnation: int
     n_merged: int
+    options: Options
 
 
 class Order(NamedTuple):
@@ -54,6 +58,8 @@ class Order(NamedTuple):
     agents: Sequence[Packed] = ()
     job: Job | None = None
     context: JobContext = JobContext()
+    share: Share | None = None  # of the call's BatchMemory, for the job's large columns
+    delivers: bool = False  # in place of all else: send the batch that was held back
 
 
 class Layout(NamedTuple):
@@ -64,18 +70,26 @@ class Layout(NamedTuple):
         spec: None if unknown.
         steps_per_round: None unless it samples fragments.
         takes_quotas: Whether it can be told each lane's episodes, rather than only to roll out.
+        has_reset_ticks: Whether a round usually has fewer steps than `steps_per_round`.
     """
 
     n_lanes: int = 1
     spec: EnvSpec | MultiAgentSpec | None = None
     steps_per_round: int | None = None
     takes_quotas: bool = False
+    has_reset_ticks: bool = False
 
 
 class BatchFields(NamedTuple):
-    """A batch from another process, less the spec in its worker's Layout, which is slow to send."""
+    """A batch from another process, less the spec in its worker's Layout, which is slow to send.
 
-    fields: dict[str, object]
+    Attributes:
+        fields: All but `env_spec`.
+        shared: The leaves that are not in `fields` but in the call's BatchMemory, and their rows.
+    """
+
+    fields: dict[str, Columns]
+    shared: Sequence[tuple[KeyPath, slice]] = ()
 
 
 class Reply(NamedTuple):

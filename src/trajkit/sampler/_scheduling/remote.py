@@ -8,7 +8,6 @@ from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pickling import Pickled, dumps_apart
 from trajkit._util.arguments import check_seconds
 from trajkit.data import TrajectoryBatch
-from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.host import Host
 from trajkit.sampler._scheduling.messages import BatchFields, Order, Reply, WorkerError
 from trajkit.sampler._scheduling.transport import Kind, Transport
@@ -50,26 +49,22 @@ class Remote(Transport):
         return f"took longer than timeout={self._timeout:g} seconds"
 
 
-class RemoteHost:
+class RemoteHost(Host):
     """A Host in another process, whose replies are pickled."""
 
     def __init__(self, worker_number: int) -> None:
-        self._host = Host()
+        super().__init__()
         self._worker_number = worker_number
 
-    def execute(self, order: Order, report: Report | None = None) -> Message:
-        """The Reply, for `load_reply`. A batch that cannot be pickled becomes an error."""
-        reply, hosted = self._host.execute(order, report), self._host.hosted
-        if type(reply.samples) is TrajectoryBatch and hosted and hosted.takes_quotas:
+    def dump(self, reply: Reply) -> Message:
+        """The reply, for `load_reply`. A batch that cannot be pickled becomes an error."""
+        if type(reply.samples) is TrajectoryBatch and self.hosted and self.hosted.takes_quotas:
             reply = reply._replace(samples=BatchFields(reply.samples._fields()))
         try:
             return self._dump(reply)
         except Exception as error:
             cause = f"Cannot pickle the batch, most likely for a value in an info: {error}"
             return self._dump(reply._replace(samples=None, error=TypeError(cause)))
-
-    def close(self) -> None:
-        self._host.close()
 
     def _dump(self, reply: Reply) -> Message:
         if reply.error is not None:

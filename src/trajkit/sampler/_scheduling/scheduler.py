@@ -1,5 +1,6 @@
 """The one scheduler: keeps workers up to date, deals them work and replaces those that are lost."""
 
+import contextlib
 import dataclasses
 import enum
 import itertools
@@ -8,13 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import common_spec
+from trajkit.data._shared import KeyPath, common_spec
 from trajkit.sampler._batches import MultiAgentSpec, Samples, join, size_of
 from trajkit.sampler._factory import WorkerFactory, limit_of, reseeded, seed_of
 from trajkit.sampler._lanes import is_no_update
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Options, Report
+from trajkit.sampler._scheduling.batch_memory import BatchMemory, Form, Share, large_leaves
 from trajkit.sampler._scheduling.dealing import Dealer
 from trajkit.sampler._scheduling.hosted import JobContext
+from trajkit.sampler._scheduling.jobs import Rollouts
 from trajkit.sampler._scheduling.journal import (
     Effects,
     Update,
@@ -34,6 +37,8 @@ from trajkit.sampler._scheduling.messages import (
     WorkerError,
 )
 from trajkit.sampler._scheduling.transport import Kind, Transport, counting_from
+
+_NO_MEMORY = contextlib.nullcontext()
 
 
 class SlotState(enum.Enum):
@@ -97,6 +102,7 @@ class Scheduler:
         factory: Makes the workers.
         transport: Reaches them.
         max_restarts: How often in one call a worker may be replaced.
+        options: For the workers.
         n_merged: How many of the user's workers each stands in for.
     """
 
@@ -105,6 +111,7 @@ class Scheduler:
         factory: WorkerFactory[Samples],
         transport: Transport,
         max_restarts: int,
+        options: Options,
         n_merged: int = 1,
     ) -> None:
         self.transport = transport
@@ -113,7 +120,9 @@ class Scheduler:
         self.policy_version = -1
         self._factory = factory
         self._max_restarts = max_restarts
+        self._options = options
         self._n_merged = n_merged
+        self._large_leaves: dict[KeyPath, Form] = {}
         self._dealer = Dealer()
         # The call's updates that workers have yet to accept.
         self._envs: dict[int, Update] = {}
@@ -136,37 +145,47 @@ class Scheduler:
     def samples(self, count: int, report: Report | None) -> Samples:
         """A batch of at least `count` steps."""
         self.refresh_layouts()
-        batches, steps = [], 0
-        while steps < count:
-            jobs = self._dealer.wave(count - steps, limit_of(self._factory))
-            wave = self.run(jobs, report and counting_from(steps, report))
-            found = sum(map(size_of, wave))
-            if not found:
-                raise ValueError("The workers' episodes have no steps in them")
-            self._dealer.update_mean_length(found)
-            batches += wave
-            steps += found
+        with self._batch_memory() as memory:
+            batches, steps = [], 0
+            while steps < count:
+                jobs = self._dealer.wave(count - steps, limit_of(self._factory))
+                wave = self.run(jobs, report and counting_from(steps, report), memory)
+                found = sum(map(size_of, wave))
+                if not found:
+                    raise ValueError("The workers' episodes have no steps in them")
+                self._dealer.update_mean_length(found)
+                batches += wave
+                steps += found
+            samples = memory.join(batches) if memory else join(batches)
         self.total_steps += steps
-        return join(batches)
+        return samples
 
     def exactly(self, count: int, report: Report | None) -> Samples:
         """A batch of `count` episodes from each worker."""
         self.refresh_layouts()
-        batch = join(self.run(self._dealer.exactly(count, self._n_merged), report))
-        self.total_steps += size_of(batch)
-        return batch
+        with self._batch_memory() as memory:
+            batches = self.run(self._dealer.exactly(count, self._n_merged), report, memory)
+            samples = memory.join(batches) if memory else join(batches)
+        self.total_steps += size_of(samples)
+        return samples
 
-    def run(self, jobs: Mapping[int, Job], report: Report | None = None) -> list[Samples]:
+    def run(
+        self,
+        jobs: Mapping[int, Job],
+        report: Report | None = None,
+        memory: BatchMemory | None = None,
+    ) -> list[Samples]:
         """Deliver the call's updates, if that is still to do, and return each job's result."""
         answered: dict[int, Reply] = {}
         due = list(range(len(self.slots)))
         if self._dealer.knows_layouts and len(jobs) < len(due):
             due = sorted({*jobs, *self._agents, *self._envs})
         try:
+            shares = self._deal_memory(jobs, memory) if memory else {}
             while due:
-                orders = {number: self._order(number, jobs.get(number)) for number in due}
+                orders = {n: self._order(n, jobs.get(n), shares.get(n)) for n in due}
                 replies, lost = {}, {}
-                for number, reply in self.transport.run(orders, report).items():
+                for number, reply in self.transport.run(orders, report, memory).items():
                     if isinstance(reply, Lost):
                         lost[number] = reply.reason
                     else:
@@ -239,7 +258,25 @@ class Scheduler:
             if id(update) in packed
         }
 
-    def _order(self, number: int, job: Job | None) -> Order:
+    def _batch_memory(self) -> contextlib.AbstractContextManager[BatchMemory | None]:
+        memory = self._large_leaves and self.transport.batch_memory(self._large_leaves)
+        return contextlib.closing(memory) if memory else _NO_MEMORY
+
+    def _deal_memory(self, jobs: Mapping[int, Job], memory: BatchMemory) -> dict[int, Share | None]:
+        """Shares for jobs of fragments, whose size is known beforehand."""
+        layouts = [self.slots[number].layout for number in jobs]
+        rounds = [job.n_rollouts for job in jobs.values() if isinstance(job, Rollouts)]
+        sizes = [layout.steps_per_round for layout in layouts if layout.steps_per_round]
+        if not rounds or not sizes:
+            return {}
+        n_rows = [count * size for count, size in zip(rounds, sizes)]
+        # Ticks that go to resets leave the batch short, and further waves make up for them.
+        n_spare = sum(n_rows) if any(layout.has_reset_ticks for layout in layouts) else 0
+        return dict(
+            zip(jobs, memory.deal_fragments(n_rows, sizes[0] // layouts[0].n_lanes, n_spare))
+        )
+
+    def _order(self, number: int, job: Job | None, share: Share | None) -> Order:
         slot = self.slots[number]
         env, agent = self._envs.get(number), self._agents.get(number)
         create = None
@@ -258,6 +295,7 @@ class Scheduler:
             [update.packed for update in agents],
             job,
             JobContext(self.total_steps, slot.first_lane, self.policy_version, has_gap),
+            share,
         )
 
     def _create_worker(self, number: int) -> CreateWorker:
@@ -267,7 +305,7 @@ class Scheduler:
         incarnation = slot.n_incarnations * len(self.slots) + number
         slot.n_incarnations += 1
         packed = self.transport.pack(factory, "worker factory")
-        return CreateWorker(packed, number, incarnation, self._n_merged)
+        return CreateWorker(packed, number, incarnation, self._n_merged, self._options)
 
     def _accept(self, replies: dict[int, Reply]) -> None:
         """Note what became of each worker, and raise the first of their errors."""
@@ -322,6 +360,8 @@ class Scheduler:
         for slot, first_lane in zip(self.slots, itertools.accumulate(widths, initial=0)):
             slot.first_lane = first_lane
         self._dealer.set_layouts(layouts)
+        can_place = all(layout.takes_quotas for layout in layouts)
+        self._large_leaves = large_leaves(first) if can_place else {}
 
 
 def warn_of_loss(number: int, reason: str, n_losses: int, max_restarts: int) -> None:

@@ -1,0 +1,185 @@
+"""The transport to workers in child processes, which write large columns into shared memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trajkit._processes.channel import Message
+from trajkit._processes.pickling import dumps_apart
+from trajkit._processes.pool import ProcessPool, Request
+from trajkit._processes.shared_memory import map_memory
+from trajkit._stepping.destination import (
+    PLACED_FIELDS,
+    first_rows,
+    no_columns,
+    with_leaves,
+)
+from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import KeyPath, columns
+from trajkit.sampler._runner import Report
+from trajkit.sampler._scheduling.batch_memory import (
+    LARGE_COLUMN_BYTES,
+    BatchMemory,
+    Form,
+    as_rows,
+)
+from trajkit.sampler._scheduling.messages import BatchFields, Lost, Order, Reply
+from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
+from trajkit.sampler._scheduling.transport import steps_in
+
+
+class _Call(NamedTuple):
+    """A message to a WorkerProcess.
+
+    Attributes:
+        order: What to do.
+        wants_reports: Whether the parent shows progress.
+        forms: Those of the BatchMemory's arrays, whose descriptors come with the message.
+        holds_from: With so many steps or more, the worker replies with their number and keeps the
+            batch, until the parent knows where it goes. None for never.
+    """
+
+    order: Order
+    wants_reports: bool
+    forms: dict[KeyPath, Form]
+    holds_from: int | None
+
+
+class Processes(Remote):
+    """A child process for each slot."""
+
+    def __init__(self, timeout: float | None, n_threads: int) -> None:
+        super().__init__(timeout)
+        self._pool = ProcessPool(WorkerProcess, n_threads)
+
+    def batch_memory(self, forms: dict[KeyPath, Form]) -> BatchMemory:
+        return BatchMemory(forms, is_shared=True)
+
+    def run(
+        self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None
+    ) -> dict[int, Reply | Lost]:
+        self._pool.start([slot for slot, order in orders.items() if order.create is not None])
+        replies: dict[int, Reply | Lost] = {}
+        phases = {slot: self._phases(order) for slot, order in orders.items()}
+        self._exchange(phases, replies, report, memory)
+        held = {
+            slot: reply.n_steps
+            for slot in orders
+            if isinstance(reply := replies[slot], Reply) and _is_held(reply)
+        }
+        if memory is not None and held:
+            if not memory.is_allocated:  # with room for the waves that top the batch up
+                memory.allocate(PLACED_FIELDS[:1], sum(held.values()), 3 * sum(held.values()))
+            deliveries = {
+                slot: Order(share=memory.deal(size), delivers=True) for slot, size in held.items()
+            }
+            phases = {slot: self._phases(order) for slot, order in deliveries.items()}
+            self._exchange(phases, replies, None, memory)
+        return {slot: replies[slot] for slot in orders}
+
+    def stop_workers(self) -> None:
+        self._pool.stop()
+
+    def _exchange(
+        self,
+        phases: dict[int, list[tuple[Order, float]]],
+        replies: dict[int, Reply | Lost],
+        report: Report | None,
+        memory: BatchMemory | None,
+    ) -> None:
+        """Send each worker its phases, one after another, and put its last reply in `replies`."""
+        waiting: dict[int, Request] = {}
+        unanswered = set(phases)
+        try:
+            for slot in phases:
+                waiting[slot] = self._send(slot, *phases[slot].pop(0), report, memory)
+            while waiting:
+                self._pool.poll(waiting)
+                self._check_open()
+                for slot in [slot for slot, request in waiting.items() if request.is_done]:
+                    reply = self._reply_to(waiting.pop(slot), replies.get(slot), memory)
+                    replies[slot] = reply
+                    if phases[slot] and isinstance(reply, Reply) and reply.error is None:
+                        waiting[slot] = self._send(slot, *phases[slot].pop(0), report, memory)
+                    else:
+                        unanswered.remove(slot)
+                if report is not None:
+                    under_way = sum(request.progress for request in waiting.values())
+                    report(steps_in(replies.values()) + under_way)
+        except BaseException:
+            for slot in unanswered:
+                self._pool.kill(slot)
+            raise
+
+    def _send(
+        self,
+        slot: int,
+        order: Order,
+        seconds: float,
+        report: Report | None,
+        memory: BatchMemory | None,
+    ) -> Request:
+        forms, fds, holds_from = {}, [], None
+        if memory is not None and order.share is not None:
+            forms = {path: memory.forms[path[1:]] for path in memory.arrays}
+            fds = memory.fds
+        elif memory is not None and (memory.arrays or not memory.is_allocated):
+            # Once some of a batch is in the memory, all of it must be, or it is joined by copying.
+            largest = max(form.n_bytes for form in memory.forms.values())
+            holds_from = 0 if memory.arrays else LARGE_COLUMN_BYTES // largest // len(self._pool)
+        call = _Call(order, report is not None, forms, holds_from)
+        return self._pool.send(slot, Message(*dumps_apart(call), fds=fds), seconds, self._setup)
+
+    def _reply_to(
+        self, request: Request, earlier: Reply | Lost | None, memory: BatchMemory | None
+    ) -> Reply | Lost:
+        """The reply to an order, with the layout from its `earlier` phase."""
+        if request.reply is None:
+            return Lost(self._timeout_reason() if request.timed_out else str(request.loss))
+        reply = load_reply(request.reply)
+        if memory is not None and isinstance(reply.samples, BatchFields):
+            leaves = {path: memory.arrays[path][rows] for path, rows in reply.samples.shared}
+            reply = reply._replace(samples=BatchFields(with_leaves(reply.samples.fields, leaves)))
+        return reply._replace(layout=earlier.layout) if isinstance(earlier, Reply) else reply
+
+
+def _is_held(reply: Reply) -> bool:
+    return reply.n_steps > 0 and reply.samples is None and reply.error is None
+
+
+class WorkerProcess(RemoteHost):
+    """The handler in each child process."""
+
+    _held: TrajectoryBatch | None = None
+
+    def answer(self, request: Message, report: Report) -> Message:
+        call: _Call = request.load()
+        order, held, self._held = call.order, self._held, None
+        try:
+            arrays = {
+                path: as_rows(map_memory(fd), form)
+                for (path, form), fd in zip(call.forms.items(), request.fds, strict=True)
+            }
+        except MemoryError as error:
+            return self.dump(Reply(error=error, updates_applied=False))
+        destination = order.share and order.share.of(arrays)
+        if held is not None and order.delivers:
+            reply = Reply(destination.adopt(held) if destination else held, held.n_steps)
+        else:
+            del held
+            reply = self.execute(order, report if call.wants_reports else None, destination)
+            is_large = call.holds_from is not None and reply.n_steps >= call.holds_from
+            if is_large and isinstance(reply.samples, TrajectoryBatch):
+                self._held, reply = reply.samples, reply._replace(samples=None)
+        if arrays and isinstance(reply.samples, TrajectoryBatch):
+            reply = reply._replace(samples=_without_shared(reply.samples, arrays))
+        return self.dump(reply)
+
+
+def _without_shared(batch: TrajectoryBatch, arrays: dict[KeyPath, np.ndarray]) -> BatchFields:
+    fields, shared, blanks = batch._fields(), [], {}
+    for path, leaf in columns.leaves({name: fields[name] for name in PLACED_FIELDS}):
+        if path in arrays and (starts := first_rows([leaf], arrays[path])) is not None:
+            shared.append((path, slice(start := int(starts[0]), start + len(leaf))))
+            blanks[path] = no_columns(leaf)
+    return BatchFields(with_leaves(fields, blanks), shared)

@@ -11,6 +11,7 @@ from tests.sampler.parts import Constant, Counting, Drawing, Remembering, fragme
 from trajkit import StepType, TrajectoryBatch
 from trajkit.policies import RandomPolicy
 from trajkit.sampler import (
+    CentralSampler,
     DefaultWorker,
     EnvUpdate,
     ExistingEnvUpdate,
@@ -29,7 +30,15 @@ from trajkit.testing import assert_batches_equal
 
 FIRST, MID, TERMINAL, TIMEOUT = StepType
 REMOTE = [MultiprocessingSampler, pytest.param(RaySampler, marks=pytest.mark.ray)]
-every_sampler = pytest.mark.parametrize("kind", [LocalSampler, VecSampler, *REMOTE], indirect=True)
+
+
+class Lockstep(CentralSampler):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, overlap=False, **options)
+
+
+IN_PROCESS, CENTRAL = [LocalSampler, VecSampler], [CentralSampler, Lockstep]
+every_sampler = pytest.mark.parametrize("kind", [*IN_PROCESS, *CENTRAL, *REMOTE], indirect=True)
 two_lanes = {"n_workers": 2, "worker_class": VecWorker, "worker_args": {"n_envs": 2}}
 
 
@@ -40,8 +49,9 @@ def kind(request):
     return request.param
 
 
-def error_of(kind, error):
-    return error if kind in (LocalSampler, VecSampler) else WorkerError
+def error_of(kind, error, in_env=False):
+    """An exception comes through as it is, unless it is raised in another process."""
+    return error if kind in IN_PROCESS or (kind in CENTRAL and not in_env) else WorkerError
 
 
 @every_sampler
@@ -156,7 +166,7 @@ def test_errors_are_loud_and_the_sampler_goes_on(kind, make_sampler):
     # An update that one worker refuses takes effect in none.
     with pytest.raises(error_of(kind, KeyError), match="value"):
         sampler.obtain_samples(0, 1, [value(3), {}])
-    with pytest.raises(error_of(kind, ValueError), match="NoSuchEnv"):
+    with pytest.raises(error_of(kind, ValueError, in_env=True), match="NoSuchEnv"):
         sampler.obtain_samples(0, 1, value(3), [Counting(9, 4.0), "NoSuchEnv-v0"])
     after = sampler.obtain_samples(0, 1, None)
     assert (set(after.actions.ravel()), set(after.rewards)) == ({2}, {1})

@@ -171,6 +171,10 @@ def check(make, action_space, adapter, worker, n_lanes, ticks, limit, sizes, vec
         worker_args=arguments,
     ) as sampler:
         batches = [sampler.obtain_samples(0, size, None) for size in sizes]
+    assert_naive_agrees(batches, sizes, make, action_space, adapter, worker, limit)
+
+
+def assert_naive_agrees(batches, sizes, make, action_space, adapter, worker, limit):
     for batch, size in zip(batches, sizes):
         assert batch.n_steps >= size
         assert_has_fields(batch, naive_fields(batch, make, action_space, limit))

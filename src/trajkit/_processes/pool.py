@@ -28,7 +28,6 @@ class Request:
         progress: What the child last reported.
         reply: Its answer, when that has come whole.
         loss: In place of a reply: how the child ended, as in "exited with status 1".
-        timed_out: Whether it was killed for taking too long.
     """
 
     number: int
@@ -36,7 +35,6 @@ class Request:
     progress: int = 0
     reply: Message | None = None
     loss: str | None = None
-    timed_out: bool = False
 
     @property
     def is_done(self) -> bool:
@@ -83,9 +81,15 @@ class ProcessPool:
     Args:
         handler: The importable class that answers, in each child. See `serve.Handler`.
         n_threads: For each child's math libraries.
+        timeout_reason: What to say of a child that was killed for taking too long.
+
+    Attributes:
+        losses: The latest children that were lost, not stopped, and how. For the owner to take.
     """
 
-    def __init__(self, handler: type, n_threads: int) -> None:
+    def __init__(self, handler: type, n_threads: int, timeout_reason: str) -> None:
+        self.losses: deque[tuple[int, str]] = deque(maxlen=1024)
+        self._timeout_reason = timeout_reason
         self._handler = handler
         self._n_threads = n_threads
         self._links: dict[int, _Link] = {}
@@ -97,10 +101,10 @@ class ProcessPool:
     def __len__(self) -> int:
         return len(self._links)
 
-    def collect_ended(self) -> dict[int, str]:
-        """Remove the children that have ended, and say how each did."""
-        ended = [number for number, link in self._links.items() if link.child.has_ended()]
-        return {number: self.kill(number) for number in ended}
+    def find_ended(self) -> None:
+        """Look for children that have ended while nothing was asked of them."""
+        for number in [number for number, link in self._links.items() if link.child.has_ended()]:
+            self._lose(number)
 
     def start(self, numbers: Collection[int]) -> None:
         """Start these children, in place of any that have their numbers."""
@@ -148,20 +152,18 @@ class ProcessPool:
             elif not ready and link.child.has_ended():  # a child of its own holds the socket
                 self._transfer(number)
                 if not request.is_done:
-                    self.kill(number)
+                    self._lose(number)
             if request.seconds_left <= 0 and not request.is_done:
-                for each in link.unanswered:
-                    each.timed_out = True
-                self.kill(number)
+                self._lose(number, reason=self._timeout_reason)
 
-    def kill(self, number: int, grace_seconds: float = 0) -> str:
-        """End a child and its own children. Returns how it ended."""
+    def kill(self, number: int, grace_seconds: float = 0, reason: str | None = None) -> str:
+        """End a child and its own children. Returns `reason`, or else how it ended."""
         if (link := self._links.pop(number, None)) is None:
             return "was stopped"
-        loss = link.child.kill(grace_seconds)
+        ending = link.child.kill(grace_seconds)
         for request in link.unanswered:
-            request.loss = loss
-        return loss
+            request.loss = reason or ending
+        return reason or ending
 
     def stop(self, numbers: Iterable[int] | None = None) -> None:
         """Ask these children, or all, to exit, and kill those that do not."""
@@ -182,4 +184,7 @@ class ProcessPool:
             link.write()
             link.read()
         except (EOFError, ConnectionError):
-            self.kill(number, grace_seconds=1)  # time to exit, so that its own status is reported
+            self._lose(number, grace_seconds=1)  # time to exit, so that its own status is reported
+
+    def _lose(self, number: int, grace_seconds: float = 0, reason: str | None = None) -> None:
+        self.losses.append((number, self.kill(number, grace_seconds, reason)))

@@ -20,7 +20,7 @@ from trajkit.performance import log_performance
 from trajkit.performance._shared import check_discount
 from trajkit.policies import RandomPolicy
 from trajkit.policies._shared import Policy, is_policy
-from trajkit.sampler import RaySampler, WorkerError
+from trajkit.sampler import CentralSampler, RaySampler, WorkerError
 from trajkit.sampler._shared import join
 
 
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--episodes", type=int, default=10, metavar="N", help="how many to play (default: 10)")
     add("--envs", type=int, default=1, metavar="N", help="lanes in each worker (default: 1)")
     add("--workers", type=int, default=1, metavar="N", help="processes; figures stay the same")
-    add("--ray", action="store_true", help="run the workers on Ray")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--ray", action="store_true", help="run the workers on Ray")
+    where("--central", action="store_true", help="keep the policy here, and only envs in workers")
     add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
     add("--max-episode-length", type=int, metavar="N", help="time episodes out at N steps")
     add("--stochastic", action="store_true", help="take sampled actions, not the mode or mean")
@@ -87,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
             args.episodes,
             n_workers=args.workers,
             max_episode_length=args.max_episode_length,
-            sampler_class=RaySampler if args.ray else None,
+            sampler_class=RaySampler if args.ray else CentralSampler if args.central else None,
             progress=True,
         )
         try:

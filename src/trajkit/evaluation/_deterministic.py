@@ -14,6 +14,11 @@ class _Deterministic(Wrapper):
         return infos.get("mode", infos.get("mean", actions)), infos
 
 
-def acting(policy: Policy, deterministic: bool) -> BatchedPolicy:
+def executing(policy: Policy, deterministic: bool) -> Policy:
     """The policy; if `deterministic`, executing its info's `mode`, else `mean`, else its action."""
-    return batched(_Deterministic(policy) if deterministic else policy)
+    return _Deterministic(policy) if deterministic else policy
+
+
+def acting(policy: Policy, deterministic: bool) -> BatchedPolicy:
+    """The same, for a loop."""
+    return batched(executing(policy, deterministic))

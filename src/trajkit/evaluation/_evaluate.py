@@ -1,19 +1,33 @@
 """evaluate."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.streams import (
+    derived_seed,
     seed_sequence,
 )
 from trajkit.data import TrajectoryBatch
+from trajkit.evaluation._central import play_merged
+from trajkit.evaluation._deterministic import executing
 from trajkit.evaluation._single import check_single
 from trajkit.evaluation._tasks import join_tasks
 from trajkit.evaluation._worker import EpisodeWorker, PlayBlocks
 from trajkit.policies._shared import Policy, batched
-from trajkit.sampler import LocalSampler, MultiprocessingSampler, Sampler, WorkerFactory
+from trajkit.sampler import (
+    CentralSampler,
+    LocalSampler,
+    MultiprocessingSampler,
+    Sampler,
+    VecSampler,
+    VecWorker,
+    WorkerFactory,
+)
 from trajkit.sampler._shared import run_jobs
 
 # With a progress bar, the work is dealt in about this many parts.
@@ -50,6 +64,8 @@ def evaluate(
             The other infos, such as `log_prob`, still describe the sampled one.
         max_episode_length: Episodes time out at this or the env's own limit.
         sampler_class: By default, LocalSampler for one worker and MultiprocessingSampler for more.
+            CentralSampler and VecSampler act for all workers in one call. Their episodes are the
+            same too, unless the policy draws, or its rows depend on how many there are.
         progress: Show a progress bar.
         **sampler_options: For the sampler, such as `timeout`.
     """
@@ -66,7 +82,10 @@ def evaluate(
         progress=progress,
         **sampler_options,
     )
-    return join_tasks(list(waves))
+    batch = join_tasks(list(waves))
+    assert batch.provenance is not None
+    order = batch.provenance["episode_id"].argsort()
+    return batch if (order == np.arange(len(batch))).all() else batch[order]
 
 
 def play_in_blocks(
@@ -97,8 +116,25 @@ def play_in_blocks(
     batched(policy)  # refuses what is not a policy, before any worker starts
     n_lanes = min(n_lanes, n_episodes)
     blocks = [range(n_episodes)[start : start + n_lanes] for start in range(0, n_episodes, n_lanes)]
-    sampler_class = sampler_class or (LocalSampler if n_workers == 1 else MultiprocessingSampler)
+    if sampler_class is None:
+        sampler_class = LocalSampler if n_workers == 1 else MultiprocessingSampler
     n_workers = min(n_workers, len(blocks))
+    entropy = cast(int, seed_sequence(check_seed(seed)).entropy)
+    if _merges_workers(sampler_class):
+        merged = WorkerFactory(
+            seed=derived_seed(entropy),
+            max_episode_length=max_episode_length,
+            n_workers=n_workers,
+            worker_class=VecWorker,
+            worker_args={"n_envs": n_lanes},
+        )
+        agent = executing(policy, deterministic)
+        make = functools.partial(sampler_class, merged, agent, **sampler_options)
+        with _progress_bar(n_episodes, progress) as advance:
+            for batch in play_merged(make, envs, n_episodes, n_workers * n_lanes, entropy):
+                advance(len(batch))
+                yield batch
+        return
     factory = WorkerFactory(
         seed=0,
         max_episode_length=max_episode_length,
@@ -106,7 +142,7 @@ def play_in_blocks(
         worker_class=EpisodeWorker,
         # Apart from the factory's seed, which changes when a worker is replaced.
         worker_args={
-            "entropy": seed_sequence(check_seed(seed)).entropy,
+            "entropy": entropy,
             "n_lanes": n_lanes,
             "deterministic": deterministic,
         },
@@ -124,6 +160,12 @@ def play_in_blocks(
             advance(len(batch))
             assert batch.provenance is not None
             yield batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
+
+
+def _merges_workers(sampler_class: object) -> bool:
+    return isinstance(sampler_class, type) and issubclass(
+        sampler_class, CentralSampler | VecSampler
+    )
 
 
 @contextlib.contextmanager

@@ -19,7 +19,7 @@ from trajkit._util.streams import (
 from trajkit.data import TrajectoryBatch
 from trajkit.evaluation._deterministic import acting
 from trajkit.evaluation._single import check_single, single_env
-from trajkit.evaluation._tasks import join_tasks, widest_spec
+from trajkit.evaluation._tasks import join_tasks, widest_spec, with_episode_ids
 from trajkit.policies._shared import Policy
 from trajkit.sampler import Worker
 from trajkit.sampler._shared import HostedWorker, Lanes, Report
@@ -77,11 +77,7 @@ class EpisodeWorker(Worker):
             loop.set_policy(self._policy)  # so that all its lanes are reset, whatever came before
             while not loop.run(ENDLESS):
                 pass
-            batch = loop.collect(Origin(self._worker_number))
-        provenance = {**(batch.provenance or {}), "episode_id": np.array(block)}
-        return TrajectoryBatch._trusted(
-            batch.env_spec, **{**batch._fields(), "provenance": provenance}
-        )
+            return with_episode_ids(loop.collect(Origin(self._worker_number)), block)
 
     def _loop(self, index: int) -> Loop:
         if index not in self._made:

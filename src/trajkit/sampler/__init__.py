@@ -1,6 +1,7 @@
 """Samplers, which turn a policy and envs into TrajectoryBatches, and the workers in them."""
 
 from trajkit.sampler._batches import MultiAgentBatch
+from trajkit.sampler._central import CentralSampler
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._local import LocalSampler, VecSampler
@@ -19,6 +20,7 @@ from trajkit.sampler._task_samplers import (
 from trajkit.sampler._workers import DefaultWorker, FragmentWorker, VecWorker, Worker
 
 __all__ = [
+    "CentralSampler",
     "ConstructEnvsSampler",
     "DefaultWorker",
     "EnvPoolSampler",

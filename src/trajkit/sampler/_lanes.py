@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,13 @@ T = TypeVar("T")
 _last_users: "weakref.WeakValueDictionary[int, Lanes]" = weakref.WeakValueDictionary()
 
 
+class Options(NamedTuple):
+    """The sampler's options that change how a worker samples."""
+
+    on_device: bool = False
+    allow_missing_final: bool = False
+
+
 class Lanes:
     """`n_envs` separate envs, or one VectorEnv.
 
@@ -36,7 +43,10 @@ class Lanes:
     Attributes:
         envs: The user's env in each lane, or the one VectorEnv.
         adapt: Makes a SingleEnv of one of them.
+        options: The sampler's.
     """
+
+    options = Options()
 
     def __init__(self, limit: int | None, rng: np.random.Generator) -> None:
         self.envs: list[object] = []
@@ -78,6 +88,10 @@ class Lanes:
         for lane, own in enumerate(per_lane(update, len(self.envs))):
             if own is not None:
                 self._singles[lane].seed(seeds[lane])
+
+    def part(self, lanes: range) -> BatchedEnv:
+        """Some of the separate envs, as a batched env of their own."""
+        return EnvList([self._singles[lane] for lane in lanes], self._limit)
 
     def close(self) -> None:
         """Close the envs that were made here."""

@@ -1,19 +1,14 @@
 """The samplers that work in the calling process."""
 
-import copy
-
 from trajkit.envs._shared import is_vector_env
-from trajkit.policies._shared import copy_policy
 from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._env_updates import ExistingEnvUpdate
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._lanes import is_borrowed, per_lane, unshare
-from trajkit.sampler._policy_holder import ForEachGroup
-from trajkit.sampler._runner import Options
+from trajkit.sampler._lanes import Options, is_borrowed, per_lane, unshare
+from trajkit.sampler._merging import are_one_object, merged_agent_update, merged_factory
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._scheduling.scheduler import Scheduler
 from trajkit.sampler._scheduling.transport import InProcess, Transport
-from trajkit.sampler._workers import runner_of, takes_quotas
 
 
 class _InProcessSampler(Sampler[SamplesT]):
@@ -88,21 +83,8 @@ class VecSampler(_InProcessSampler[SamplesT]):
     """
 
     def _make_scheduler(self, max_restarts: int) -> Scheduler:
-        worker = self._factory(0)
-        runner = runner_of(worker)
-        if runner is None or not takes_quotas(worker):
-            raise TypeError(
-                f"VecSampler cannot merge the lanes of {type(worker).__name__}, which has a "
-                "rollout of its own. Use LocalSampler."
-            )
-        if (
-            self._factory.n_workers > 1
-            and type(self._factory).__call__ is not WorkerFactory.__call__
-        ):
-            raise TypeError("VecSampler cannot merge workers that may differ. Use LocalSampler.")
+        merged, runner = merged_factory(self._factory, "VecSampler", "LocalSampler")
         self._lanes_per_worker = runner.n_envs
-        merged = copy.copy(self._factory)
-        merged.n_workers = 1
         return Scheduler(
             merged,
             self._make_transport(),
@@ -118,11 +100,9 @@ class VecSampler(_InProcessSampler[SamplesT]):
             return [agents], None
         agents, envs = super()._for_workers(agents, envs)
         if agents is not None:
-            agents = [
-                agents[0] if _are_all_one_object(agents) else ForEachGroup(map(copy_policy, agents))
-            ]
+            agents = [merged_agent_update(agents)]
         if envs is not None:
-            is_plain = _are_all_one_object(envs) and not isinstance(envs[0], list | tuple)
+            is_plain = are_one_object(envs) and not isinstance(envs[0], list | tuple)
             envs = [envs[0] if is_plain else [each for own in envs for each in self._by_lane(own)]]
         return agents, envs
 
@@ -130,7 +110,3 @@ class VecSampler(_InProcessSampler[SamplesT]):
         if is_vector_env(update):
             raise ValueError("VecSampler takes one VectorEnv, not a list of them")
         return per_lane(update, self._lanes_per_worker)
-
-
-def _are_all_one_object(updates: list[object]) -> bool:
-    return all(update is updates[0] for update in updates)

@@ -5,7 +5,7 @@ import os
 from trajkit._util.arguments import check_count
 from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._runner import Options
+from trajkit.sampler._lanes import Options
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._scheduling.processes import Processes
 from trajkit.sampler._scheduling.transport import Transport

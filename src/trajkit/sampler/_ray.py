@@ -14,12 +14,13 @@ from trajkit._util.arguments import check_seconds
 from trajkit._util.extras import require
 from trajkit.sampler._batches import SamplesT
 from trajkit.sampler._factory import WorkerFactory
+from trajkit.sampler._lanes import Options
 from trajkit.sampler._ray_cluster import check_room, current_job, join_ray, leave_ray, with_threads
-from trajkit.sampler._runner import Options, Report
+from trajkit.sampler._runner import Report
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._scheduling.batch_memory import BatchMemory
 from trajkit.sampler._scheduling.messages import Lost, Order, Packed, Reply, WorkerError
-from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
+from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply, timeout_reason
 from trajkit.sampler._scheduling.transport import Transport, steps_in
 
 if TYPE_CHECKING:
@@ -164,7 +165,9 @@ class Actors(Remote):
                     except (TimeoutError, ray.exceptions.RayError) as error:
                         self._kill(slot)
                         is_late = isinstance(error, TimeoutError)
-                        replies[slot] = Lost(self._timeout_reason() if is_late else _cause(error))
+                        replies[slot] = Lost(
+                            timeout_reason(self._timeout) if is_late else _cause(error)
+                        )
                 waiting = {slot: wait for slot, wait in waiting.items() if slot not in replies}
                 if report is not None:
                     report(steps_in(replies.values()))

@@ -1,7 +1,7 @@
 """What is inside trajkit's own workers: a policy, lanes of envs, and the loop between them."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from trajkit._stepping.loop import Loop
 from trajkit._stepping.overlap import OverlappedLoops
 from trajkit._util.streams import ENVS, POLICY, seed_sequence
 from trajkit.data import EnvSpec
-from trajkit.envs._shared import BatchedEnv
+from trajkit.envs._shared import BatchedEnv, is_vector_env
 from trajkit.policies._shared import (
     BatchedPolicy,
 )
 from trajkit.sampler._batches import MultiAgentSpec, Samples
-from trajkit.sampler._lanes import Lanes, is_no_update
+from trajkit.sampler._lanes import Lanes, Options, is_no_update
 from trajkit.sampler._policy_holder import PolicyHolder
 
 T = TypeVar("T")
@@ -25,13 +25,6 @@ Report = Callable[[int], None]
 """Is told now and then how many steps there are so far."""
 
 _TICKS_BETWEEN_REPORTS = 256
-
-
-class Options(NamedTuple):
-    """The sampler's options that change how a worker samples."""
-
-    on_device: bool = False
-    allow_missing_final: bool = False
 
 
 class Runner:
@@ -71,6 +64,10 @@ class Runner:
         """That of its batches, once it has an env."""
         return None if self.env is None else self.env.spec
 
+    @property
+    def has_vector_env(self) -> bool:
+        return any(map(is_vector_env, self.lanes.envs))
+
     def update_agent(self, update: object) -> None:
         """Take a policy, which is used as given, or parameters. None changes nothing."""
         if self.policy.update(update, self.n_lanes) and isinstance(self.loop, Loop):
@@ -80,11 +77,17 @@ class Runner:
         """Take an env in any form, or a list with one for each lane. Open episodes are dropped."""
         if is_no_update(update):
             return
-        self.env = self.lanes.update(update, self.n_envs)
-        self.policy.resize(self.n_lanes)
-        if self.loop is not None:
-            self.origin = self.origin._replace(first_id=self.origin.first_id + self.loop.n_ids)
-        self.loop, self.in_rollout = None, False
+        self.lanes.options = self.options
+        self._use_env(self.lanes.update(update, self.n_envs))
+
+    def seed_envs(self, seeds: Sequence[int]) -> None:
+        """Seed the next episodes of the first so many lanes."""
+        if self.env is not None:
+            self.env.seed(seeds)
+
+    def seed_policy(self, seed: int) -> None:
+        if self.policy.current is not None:
+            self.policy.current.seed(seed)
 
     def set_total_steps(self, steps: int) -> None:
         """Tell the policy, for its schedules."""
@@ -153,6 +156,13 @@ class Runner:
         """Close the envs that were made or copied here."""
         self.env = self.loop = None
         self.lanes.close()
+
+    def _use_env(self, env: BatchedEnv) -> None:
+        self.env = env
+        self.policy.resize(self.n_lanes)
+        if self.loop is not None:
+            self.origin = self.origin._replace(first_id=self.origin.first_id + self.loop.n_ids)
+        self.loop, self.in_rollout = None, False
 
     def _collect(self, loop: Loop | OverlappedLoops) -> Samples:
         return loop.collect(self.origin)

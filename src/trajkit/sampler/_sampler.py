@@ -16,7 +16,8 @@ from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._runner import Options, Report
+from trajkit.sampler._lanes import Options
+from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.messages import Job
 from trajkit.sampler._scheduling.scheduler import Scheduler
 from trajkit.sampler._scheduling.transport import Transport

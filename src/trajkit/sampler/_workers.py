@@ -181,6 +181,13 @@ def runner_of(worker: Worker[Samples]) -> Runner | None:
     return worker._runner if isinstance(worker, LoopWorker) else None
 
 
+def with_runner(worker: Worker[SamplesT], runner: Runner) -> Worker[SamplesT]:
+    """A new built-in worker, with `runner` put inside it."""
+    assert isinstance(worker, LoopWorker)
+    worker._runner = runner
+    return worker
+
+
 def takes_quotas(worker: Worker[Samples]) -> bool:
     """Whether a sampler may use the worker's runner itself, rather than call its `rollout`."""
     return isinstance(worker, LoopWorker) and not _overrides(worker, "rollout", *_PHASES)

@@ -10,7 +10,7 @@ from trajkit._stepping.destination import Destination
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import starts_mid_episode
 from trajkit.sampler._batches import Samples
-from trajkit.sampler._runner import Options
+from trajkit.sampler._lanes import Options
 from trajkit.sampler._workers import Worker, runner_of, takes_quotas
 
 # The episode ids of one incarnation of a worker span at most 2 ** this.

@@ -1,6 +1,6 @@
 """The updates that would bring a new worker to where an old one is."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from trajkit.policies._shared import is_policy
@@ -32,7 +32,17 @@ def _agent_effect(update: object) -> Hashable:
     return None if update is None else _REPLACES if is_policy(update) else "parameters"
 
 
+class ByWorker(NamedTuple):
+    """Env updates for a worker that stands in for several: one for each, for its `n_lanes`."""
+
+    updates: Sequence[object]
+    n_lanes: int
+
+
 def env_effects(update: object) -> Effects:
+    if isinstance(update, ByWorker):
+        parts = map(env_effects, update.updates)
+        return sum((own * update.n_lanes if len(own) == 1 else own for own in parts), ())
     return tuple(map(_env_effect, update if isinstance(update, list | tuple) else [update]))
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from trajkit.data import EnvSpec
 from trajkit.data._shared import Columns, KeyPath
 from trajkit.sampler._batches import MultiAgentSpec, Samples
-from trajkit.sampler._runner import Options, Report
+from trajkit.sampler._lanes import Options
+from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.batch_memory import Share
 from trajkit.sampler._scheduling.hosted import HostedWorker, JobContext
 

@@ -24,7 +24,7 @@ from trajkit.sampler._scheduling.batch_memory import (
     as_rows,
 )
 from trajkit.sampler._scheduling.messages import BatchFields, Lost, Order, Reply
-from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply
+from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply, timeout_reason
 from trajkit.sampler._scheduling.transport import steps_in
 
 
@@ -50,7 +50,7 @@ class Processes(Remote):
 
     def __init__(self, timeout: float | None, n_threads: int) -> None:
         super().__init__(timeout)
-        self._pool = ProcessPool(WorkerProcess, n_threads)
+        self._pool = ProcessPool(WorkerProcess, n_threads, timeout_reason(self._timeout))
 
     def batch_memory(self, forms: dict[KeyPath, Form]) -> BatchMemory:
         return BatchMemory(forms, is_shared=True)
@@ -135,7 +135,7 @@ class Processes(Remote):
     ) -> Reply | Lost:
         """The reply to an order, with the layout from its `earlier` phase."""
         if request.reply is None:
-            return Lost(self._timeout_reason() if request.timed_out else str(request.loss))
+            return Lost(str(request.loss))
         reply = load_reply(request.reply)
         if memory is not None and isinstance(reply.samples, BatchFields):
             leaves = {path: memory.arrays[path][rows] for path, rows in reply.samples.shared}

@@ -45,8 +45,10 @@ class Remote(Transport):
             return [start]
         return [start, (order._replace(create=None, envs=(), agents=()), self._timeout)]
 
-    def _timeout_reason(self) -> str:
-        return f"took longer than timeout={self._timeout:g} seconds"
+
+def timeout_reason(timeout: float) -> str:
+    """What to say of a worker that passed it."""
+    return f"took longer than timeout={timeout:g} seconds"
 
 
 class RemoteHost(Host):

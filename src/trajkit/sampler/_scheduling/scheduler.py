@@ -12,8 +12,8 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, common_spec
 from trajkit.sampler._batches import MultiAgentSpec, Samples, join, size_of
 from trajkit.sampler._factory import WorkerFactory, limit_of, reseeded, seed_of
-from trajkit.sampler._lanes import is_no_update
-from trajkit.sampler._runner import Options, Report
+from trajkit.sampler._lanes import Options, is_no_update
+from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.batch_memory import BatchMemory, Form, Share, large_leaves
 from trajkit.sampler._scheduling.dealing import Dealer
 from trajkit.sampler._scheduling.hosted import JobContext

@@ -74,7 +74,7 @@ def test_a_dtype_that_is_not_the_spaces_loses_nothing(kind):
     with make_sampler(Constant(), env, kind, n_workers=2, **fragments(2, 5)) as sampler:
         for _ in range(2):
             expected = [0, 1, 2, 3 + 2**-30, 4 + 2**-30] * 4
-            assert (sampler.obtain_samples(0, 1, None).observations.T == expected).all()
+            assert (expected == sampler.obtain_samples(0, 1, None).observations.T).all()
 
 
 @pytest.mark.parametrize("kind", [LocalSampler, VecSampler, CentralSampler])
@@ -145,7 +145,8 @@ def test_memory_that_runs_out_is_an_error_and_the_sampler_goes_on(launch):
     program = launch(
         """
         import psutil, resource
-        workers = factory(2, worker_class=FragmentWorker, worker_args=dict(n_envs=1, timesteps_per_call=5))
+        arguments = dict(n_envs=1, timesteps_per_call=5)
+        workers = factory(2, worker_class=FragmentWorker, worker_args=arguments)
         for kind in MultiprocessingSampler, CentralSampler:
             with kind(workers, Constant(), lambda: Faulty(None, 100_000)) as sampler:
                 before = resource.getrlimit(resource.RLIMIT_AS)

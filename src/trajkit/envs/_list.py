@@ -178,8 +178,10 @@ def _put(old: np.ndarray, rows: list[int] | np.ndarray, new: np.ndarray) -> np.n
 def _snapshot(observation: Any) -> object:
     if type(observation) in _SCALARS:
         return observation
-    if type(observation) in (dict, tuple):
-        return columns.map_leaves(_snapshot, observation)
+    if type(observation) is dict:
+        return {key: _snapshot(value) for key, value in observation.items()}
+    if type(observation) is tuple:  # not a named one, such as a graph
+        return tuple(map(_snapshot, observation))
     if hasattr(observation, "__array__"):
         return columns.snapshot(observation)
     return copy.deepcopy(observation)

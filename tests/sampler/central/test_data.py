@@ -161,7 +161,7 @@ def test_text_and_graphs_cross_too():
     counts = [0, 1, 2, 0, 1, 2, 0, 1] * 4
     assert batch.observations["word"].tolist() == ["a" * count for count in counts]
     assert [len(graph.nodes) - 1 for graph in batch.observations["graph"]] == counts
-    assert (batch.observations["image"].T == np.array(counts) / 2).all()
+    assert (np.array(counts) / 2 == batch.observations["image"].T).all()
 
 
 def test_the_policy_stays_here_and_workers_import_no_torch():

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_BLOCK = 1 << 20  # values widened to float64 in one go, so that images do not take 8 times the room
+BLOCK = 1 << 20  # values widened to float64 in one go, so that images do not take 8 times the room
 
 
 class Moments(NamedTuple):
@@ -19,14 +19,17 @@ class Moments(NamedTuple):
         return cls(0, np.zeros(shape), np.ones(shape))
 
     def including(self, rows: np.ndarray) -> "Moments":
-        """The moments with `rows` added. Merging centred sums avoids cancellation."""
-        n, mean, variance = self
-        stride = max(1, _BLOCK // max(1, mean.size))
+        """The moments with `rows` added."""
+        moments = self
+        stride = max(1, BLOCK // max(1, self.mean.size))
         for start in range(0, len(rows), stride):
             block = rows[start : start + stride].astype(np.float64, copy=False)
-            n += len(block)
-            share = len(block) / n
-            shift = block.mean(0) - mean
-            mean = mean + share * shift
-            variance = (1 - share) * (variance + share * shift**2) + share * block.var(0)
-        return Moments(n, np.asarray(mean), np.asarray(variance))
+            moments = moments.merged(Moments(len(block), block.mean(0), block.var(0)))
+        return moments
+
+    def merged(self, other: "Moments") -> "Moments":
+        """The moments of the rows of both. Merging centred sums avoids cancellation."""
+        n = self.n + other.n
+        share, shift = other.n / n, other.mean - self.mean
+        variance = (1 - share) * (self.variance + share * shift**2) + share * other.variance
+        return Moments(n, np.asarray(self.mean + share * shift), np.asarray(variance))

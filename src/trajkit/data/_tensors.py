@@ -64,13 +64,21 @@ def upload(array: np.ndarray, device: Device, dtype: np.dtype | None = None) -> 
     """A copy of `array` on `device`, or `array` itself if no tensor can hold it."""
     if dtype is None and (dtype := upload_dtype(array)) is None:
         return array
-    torch = sys.modules["torch"]
-    if device.type != "cuda" or array.nbytes > _MOST_PINNED_BYTES:
-        return torch.from_numpy(array.astype(dtype, "C")).to(device)
-    # torch does not reuse this memory until the copy is done.
-    pinned = torch.empty(array.shape, dtype=torch_dtype(dtype), device="cpu", pin_memory=True)
-    pinned.numpy()[...] = array
-    return pinned.to(device, non_blocking=True)
+    if not _uploads_without_waiting(device, array.nbytes):
+        return sys.modules["torch"].from_numpy(array.astype(dtype, "C")).to(device)
+    staged = _staging_buffer(array.shape, torch_dtype(dtype), device)
+    staged.numpy()[...] = array
+    return staged.to(device, non_blocking=True)
+
+
+def _uploads_without_waiting(device: Device, n_bytes: int) -> bool:
+    return device.type in ("cuda", "meta") and n_bytes <= _MOST_PINNED_BYTES
+
+
+def _staging_buffer(shape: tuple[int, ...], dtype: object, device: Device) -> Any:
+    """Pinned memory, which torch does not reuse until the copies from it are done."""
+    pins = device.type == "cuda"
+    return sys.modules["torch"].empty(shape, dtype=dtype, device="cpu", pin_memory=pins)
 
 
 def move(column: Any, device: Device) -> Any:
@@ -79,10 +87,10 @@ def move(column: Any, device: Device) -> Any:
         return upload(np.asarray(column), device)
     if not is_tensor(column) or column.device == device:
         return column
-    if column.is_cpu and device.type == "cuda" and column.nbytes <= _MOST_PINNED_BYTES:
+    if column.is_cpu and _uploads_without_waiting(device, column.nbytes):
         # Always a new buffer: the owner of a pinned tensor may overwrite it during the copy.
-        pinned = column.new_empty(column.shape, pin_memory=True).copy_(column)
-        return pinned.to(device, non_blocking=True)
+        staged = _staging_buffer(column.shape, column.dtype, device).copy_(column)
+        return staged.to(device, non_blocking=True)
     return column.to(device)
 
 

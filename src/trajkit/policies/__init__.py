@@ -16,6 +16,11 @@ actions. It needs no base class. It may also have:
 - `seed(seed)`: called with a new seed on each copy that a worker receives.
 - `frame_stack`: the number of observations that it looks at. Batches then carry the earlier ones
   in `history`.
+- `get_tensor_actions(observations)`: `get_actions` for a sampler with `on_device=True`, with torch
+  tensors in and out. `final_info` and `observe` then get tensors too. They are on the policy's
+  `device`, if it has that attribute, and otherwise on the env's. A policy without this method is
+  shown arrays, and so is a subclass that inherits it and overrides how a step is taken.
+- `check_actions()`: at the end of such a sampler's call, for checks that would wait for the device.
 
 Row i is always lane i, idle or not. A policy with only `get_action` is copied for each lane.
 """

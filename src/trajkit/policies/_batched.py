@@ -77,7 +77,7 @@ class BatchedPolicy:
     `get_tensor_actions` as such tensors.
     """
 
-    _given_tensors = False  # whether the last actions came from get_tensor_actions
+    given_tensors = False  # whether the last actions came from get_tensor_actions
 
     policy: Any  # which methods it has is found out at run time
 
@@ -137,24 +137,33 @@ class BatchedPolicy:
             result = self._act_on_tensors(observations, live)
         else:
             result = self.get_actions(observations, live)
-        self._given_tensors = True
+        self.given_tensors = True
         return result
 
     def check_actions(self) -> None:
         """Raise what `get_tensor_actions` could not raise without waiting."""
-        if self._given_tensors and self.takes_tensors:
+        if self.given_tensors and self.takes_tensors:
             self._call("check_actions")
 
     def _act_on_tensors(
         self, observations: Columns, live: np.ndarray | None
     ) -> tuple[Columns, InfoColumns]:
         device = columns.device_of(observations)
-        result = self.policy.get_tensor_actions(observations, live)
+        if device is not None and self._wrapped():
+            self.policy._move_state(device)
+        if "live" in self._tensor_parameters:
+            result = self.policy.get_tensor_actions(observations, live=live)
+        else:
+            result = self.policy.get_tensor_actions(observations)
         given, info = _pair(result, "get_tensor_actions")
         actions = columns.clone(given) if columns.has_tensors(given) else _snapshot_actions(given)
         if device is not None:
             actions = columns.to_device(actions, device)
         return actions, snapshot_columns(info, keep_tensors=True) if info else {}
+
+    @functools.cached_property
+    def _tensor_parameters(self) -> list[str]:
+        return list(inspect.signature(self.policy.get_tensor_actions).parameters)
 
     def _placed(self, values: T) -> T:
         """`values` where the policy takes them."""
@@ -165,14 +174,13 @@ class BatchedPolicy:
 
     def _wrapped(self) -> list["BatchedPolicy"]:
         """The policy inside, if this is a wrapper."""
-        inner = getattr(self.policy, "_inner", None)
-        return [inner] if isinstance(inner, BatchedPolicy) else []
+        return [self.policy._inner] if hasattr(type(self.policy), "_move_state") else []
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
-        self._given_tensors = False
+        self.given_tensors = False
         if self._is_function:
             try:
                 actions = self.policy(observations)
@@ -208,15 +216,15 @@ class BatchedPolicy:
             self.policy.reset(do_resets)
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
-        if self._given_tensors and self.has("observe"):
+        if self.given_tensors and self.has("observe"):
             actions, rewards = self._placed((actions, rewards))
         self._call("observe", actions, rewards)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        if self._given_tensors and self.has("final_info"):
+        if self.given_tensors and self.has("final_info"):
             observations = self._placed(observations)
         infos = self._call("final_info", observations, mask) or {}
-        return snapshot_columns(infos, self._given_tensors)
+        return snapshot_columns(infos, self.given_tensors)
 
     def get_state(self) -> Columns | None:
         """None if the policy has no state."""
@@ -301,7 +309,7 @@ class PolicyGroup(BatchedPolicy):
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        self._given_tensors = False
+        self.given_tensors = False
         return self._act([member.get_actions for member in self.members], observations, live)
 
     def check_actions(self) -> None:
@@ -343,13 +351,13 @@ class PolicyGroup(BatchedPolicy):
                 member.reset(do_resets[lanes])
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
-        if self._given_tensors:
+        if self.given_tensors:
             actions, rewards = self._placed((actions, rewards))
         for member, lanes in self._shares():
             member.observe(columns.take(actions, lanes), rewards[lanes])
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        if self._given_tensors:
+        if self.given_tensors:
             observations = self._placed(observations)
         parts = [
             member.final_info(columns.take(observations, lanes), mask[lanes])
@@ -392,6 +400,7 @@ class _PerLane(PolicyGroup):
     """A policy with only `get_action`: itself in lane 0, and a copy in each further lane."""
 
     takes_tensors = False
+    _spare: tuple[Columns, InfoColumns] | None = None  # the last actions and infos
 
     def __init__(self, policy: Policy) -> None:
         super().__init__([BatchedPolicy(policy)], 1)
@@ -408,20 +417,26 @@ class _PerLane(PolicyGroup):
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        self._given_tensors = False
+        self.given_tensors = False
         n_lanes = columns.n_rows(observations)
         self._fit(n_lanes)
         rows: list[tuple[Columns, Info] | None] = [None] * n_lanes
         asked = range(n_lanes) if live is None else np.flatnonzero(live).tolist()
         if not asked:  # every lane is in its reset tick, and any valid actions will do
-            return self._spare
+            return self._spare or self._ask_a_copy(observations)
         for lane in asked:
             result = self.members[lane].policy.get_action(columns.take(observations, lane))
             action, info = _pair(result, "get_action")
             rows[lane] = columns.snapshot(action), snapshot_info(info) if info else {}
         actions, info_rows = zip(*[row or rows[asked[0]] for row in rows])
         stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
-        self._spare: tuple[Columns, InfoColumns] = stacked, stack_infos(info_rows)
+        self._spare = stacked, stack_infos(info_rows)
+        return self._spare
+
+    def _ask_a_copy(self, observations: Columns) -> tuple[Columns, InfoColumns]:
+        """Actions that advance no state of the policy, when it has given none yet."""
+        first_lane = np.arange(columns.n_rows(observations)) == 0
+        self._spare = _PerLane(copy_policy(self.policy)).get_actions(observations, first_lane)
         return self._spare
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:

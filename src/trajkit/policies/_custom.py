@@ -14,6 +14,9 @@ class PolicyWrapper(Wrapper):
     Override `get_actions`, or any optional method of a policy, and call `super()` to reach the
     wrapped one. If you change the observations, do so in `final_info` too.
 
+    Your methods are given arrays. To work on a tensor env's device instead, define
+    `get_tensor_actions` in the same class. The other methods and `state` then have tensors too.
+
     Args:
         policy: The policy to wrap. It is not copied.
     """
@@ -48,3 +51,9 @@ class PolicyWrapper(Wrapper):
                 it on, so that the wrapped policy may skip those lanes.
         """
         return self._inner.get_actions(observations, live)
+
+    def get_tensor_actions(
+        self, observations: Any, live: np.ndarray | None = None
+    ) -> tuple[Any, dict[Any, Any]]:
+        """`get_actions` for tensors. Samplers call it only if the wrapped policy has it too."""
+        return self._inner.get_tensor_actions(observations, live)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns, columns, kind_of
+from trajkit.data._shared import Columns, InfoColumns, columns, kind_of, tensors
+from trajkit.policies import _draws as draws
 from trajkit.policies._batched import child_seeds
 from trajkit.policies._protocol import Policy
 from trajkit.policies._simple import RandomPolicy
@@ -53,7 +54,21 @@ class _Exploration(Wrapper):
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """The changed actions, and the wrapped policy's infos with `proposed_action`."""
-        proposed, infos = self._inner.get_actions(observations, live)
+        return self._change(*self._inner.get_actions(observations, live), observations)
+
+    def get_tensor_actions(
+        self, observations: Any, live: np.ndarray | None = None
+    ) -> tuple[Any, dict[Any, Any]]:
+        """`get_actions` for tensors, on their device."""
+        return self._change(*self._inner.get_tensor_actions(observations, live), observations)
+
+    @property
+    def _is_stateless(self) -> bool:
+        return self._STATE is None
+
+    def _change(
+        self, proposed: Columns, infos: InfoColumns, observations: Columns
+    ) -> tuple[Columns, InfoColumns]:
         added = {"proposed_action": proposed}
         if "mean" not in infos:
             added["mode"] = proposed  # what deterministic evaluation executes
@@ -127,14 +142,22 @@ class EpsilonGreedy(_Exploration):
 
     def _explore(self, proposed: Columns, observations: Any) -> Columns:
         chosen = np.flatnonzero(self._rng.random(columns.n_rows(proposed)) < self._level)
-        actions = columns.snapshot(proposed)
+        actions = (
+            columns.clone(proposed) if self._inner.given_tensors else columns.snapshot(proposed)
+        )
         if not len(chosen):
             return actions
         if self._mask_key is None:
             random = self._random.get_actions(chosen)[0]
         else:
-            legal = np.asarray(observations[self._mask_key])[chosen] != 0
-            scores = np.where(legal, self._rng.random(legal.shape), -1)
+            masks = observations[self._mask_key]
+            on_device = self._inner.given_tensors and tensors.is_tensor(masks)
+            legal = columns.take(masks if on_device else np.asarray(masks), chosen) != 0
+            scores = self._rng.random(legal.shape)
+            if on_device:
+                scores = tensors.upload(scores, masks.device).where(legal, -1)
+            else:
+                scores = np.where(legal, scores, -1)
             random = scores.argmax(1) + int(getattr(self._space, "start", 0))
         columns.map_leaves(
             lambda given, drawn: _check_shape(given, drawn.shape[1:]), actions, random
@@ -166,11 +189,21 @@ class _AdditiveNoise(_Exploration):
     def _explore(self, proposed: Columns, observations: Columns) -> np.ndarray:
         space = self._space
         proposed = _check_shape(proposed, space.shape)
+        if not isinstance(proposed, np.ndarray):
+            return self._explore_tensor(proposed)
         noisy = proposed + self._noise(self._level * self._rng.standard_normal(proposed.shape))
         return np.minimum(np.maximum(noisy, space.low), space.high).astype(space.dtype)
 
-    def _noise(self, draws: np.ndarray) -> np.ndarray:
-        return draws
+    def _explore_tensor(self, proposed: Any) -> Any:
+        level, low, high = (
+            tensors.constant(np.asarray(values, np.float64), proposed.device)
+            for values in (self._level, self._space.low, self._space.high)
+        )
+        noisy = proposed + self._noise(level * draws.normal(self._rng, proposed, wide=True))
+        return noisy.clamp(low, high).to(tensors.torch_dtype(np.dtype(self._space.dtype)))
+
+    def _noise(self, normal: np.ndarray) -> np.ndarray:
+        return normal
 
 
 class GaussianNoise(_AdditiveNoise):
@@ -230,17 +263,19 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
         self._kept = 1 - theta * dt
         self._root_dt = math.sqrt(dt)
 
-    def _noise(self, draws: np.ndarray) -> np.ndarray:
-        noise = self._root_dt * draws
+    def _noise(self, normal: np.ndarray) -> np.ndarray:
+        noise = self._root_dt * normal
         if self._state is not None:
-            check_lanes(self._state, len(draws))
+            check_lanes(self._state, len(normal))
+            if type(self._state) is not np.ndarray or type(noise) is not np.ndarray:
+                self._move_state(columns.device_of(noise))
             noise += self._kept * self._state
         self._state = noise
         return noise
 
 
-def _check_shape(actions: Columns, shape: tuple[int, ...]) -> np.ndarray:
-    if not isinstance(actions, np.ndarray) or actions.shape[1:] != shape:
+def _check_shape(actions: Any, shape: tuple[int, ...]) -> np.ndarray:
+    if isinstance(actions, dict | tuple) or actions.shape[1:] != shape:
         raise ValueError(
             f"The wrapped policy must give actions of the action space's shape, {list(shape)}, "
             f"but gave {columns.describe(actions)}"

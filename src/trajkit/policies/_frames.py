@@ -1,5 +1,7 @@
 """FrameStack."""
 
+from typing import Any
+
 import numpy as np
 
 from trajkit._util.arguments import check_count
@@ -11,6 +13,7 @@ from trajkit.data._shared import (
     frames_before,
     n_frames,
     starts_mid_episode,
+    tensors,
 )
 from trajkit.policies._protocol import Policy
 from trajkit.policies._wrapper import Wrapper, check_lanes
@@ -39,17 +42,31 @@ class FrameStack(Wrapper):
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """The wrapped policy's actions and infos for the stacks that end in `observations`."""
+        if self._inner.given_tensors:
+            self._move_state(None)
         stacks = self._ending_in(observations)
         if self._n_frames > 1:
             # A copy, since the policy may keep its input or change it.
             self._state = columns.map_leaves(lambda stack: stack[:, 1:].copy(), stacks)
         return self._inner.get_actions(stacks, live)
 
+    def get_tensor_actions(
+        self, observations: Any, live: np.ndarray | None = None
+    ) -> tuple[Any, dict[Any, Any]]:
+        """`get_actions` for tensors. The stacks stay on their device."""
+        stacks = self._ending_in(observations, columns.device_of(observations))
+        if self._n_frames > 1:
+            self._state = columns.clone(columns.take(stacks, np.s_[:, 1:]))
+        return self._inner.get_tensor_actions(stacks, live)
+
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's values at an ending or a cut. No state advances."""
         if not self._inner.has("final_info"):
             return {}
-        return self._inner.final_info(self._ending_in(observations), mask)
+        device = None
+        if self._inner.given_tensors and (device := columns.device_of(observations)) is None:
+            self._move_state(None)
+        return self._inner.final_info(self._ending_in(observations, device), mask)
 
     def set_state(self, state: Columns | None) -> None:
         """Go on from what `get_state` gave, or from the state of the bare policy."""
@@ -88,20 +105,26 @@ class FrameStack(Wrapper):
         before = frames_before(batch.observations, earlier, owners, batch._starts[owners], rows)
         return columns.map_leaves(_append, before, newest)
 
-    def _ending_in(self, observations: Columns) -> Columns:
+    def _ending_in(self, observations: Columns, device: tensors.Device | None = None) -> Columns:
         if self._n_frames == 1:
             return observations
-        observations = columns.map_leaves(columns.as_array, observations)
+        if device is None:
+            observations = columns.map_leaves(columns.as_array, observations)
+        else:
+            observations = columns.to_device(observations, device)
+            self._move_state(device)
         earlier = self._blank(observations) if self._state is None else self._state
         check_lanes(earlier, columns.n_rows(observations))
         return columns.map_leaves(_append, earlier, observations)
 
     def _blank(self, observations: Columns) -> Columns:
-        return columns.map_leaves(
-            lambda leaf: np.zeros((len(leaf), self._n_frames - 1, *leaf.shape[1:]), leaf.dtype),
-            observations,
-        )
+        def blank(leaf: Any) -> object:
+            shape = (len(leaf), self._n_frames - 1, *leaf.shape[1:])
+            return leaf.new_zeros(shape) if tensors.is_tensor(leaf) else np.zeros(shape, leaf.dtype)
+
+        return columns.map_leaves(blank, observations)
 
 
 def _append(earlier: np.ndarray, newest: np.ndarray) -> np.ndarray:
-    return np.concatenate([earlier, newest[:, None]], 1)
+    join = np.concatenate if isinstance(earlier, np.ndarray) else tensors.concatenate
+    return join([earlier, newest[:, None]], 1)

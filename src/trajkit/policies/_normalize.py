@@ -5,8 +5,19 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trajkit._util.moments import Moments
-from trajkit.data._shared import Columns, InfoColumns, KeyPath, Space, columns, kind_of, map_space
+from trajkit._util.moments import BLOCK, Moments
+from trajkit.data import TimeStepBatch, TrajectoryBatch
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    KeyPath,
+    Space,
+    columns,
+    kind_of,
+    map_space,
+    stored,
+    tensors,
+)
 from trajkit.policies._protocol import Policy
 from trajkit.policies._wrapper import SpaceSource, Wrapper, space_of
 
@@ -27,6 +38,8 @@ class NormalizeObservations(Wrapper):
             default, every Box of floats, so that images, masks and indices pass as they are.
         epsilon: Added to the variance, for values that never vary.
     """
+
+    _is_stateless = True
 
     def __init__(
         self,
@@ -79,14 +92,16 @@ class NormalizeObservations(Wrapper):
     def update(self, batch: object) -> None:
         """Add a batch's `observations`, or `[S, ...]` observations, to the statistics.
 
-        Raises ValueError, and changes nothing, if one is not finite.
+        Raises ValueError, and changes nothing, if one is not finite. Observations on a device are
+        summed there.
         """
+        if isinstance(batch, TrajectoryBatch | TimeStepBatch):
+            batch = stored(batch, "observations")
         arrays = self._arrays(getattr(batch, "observations", batch))
         updated = {}
         for key, moments in self._moments.items():
-            rows = self._checked(key, columns.as_array(arrays[key]))
             with np.errstate(invalid="ignore", over="ignore"):
-                updated[key] = moments.including(rows.reshape(-1, *moments.mean.shape))
+                updated[key] = self._including(key, moments, arrays[key])
             if not np.isfinite(updated[key].variance).all():
                 raise ValueError(
                     f"{self._names[key]} must be finite to be normalised. batch.check() says where "
@@ -112,6 +127,12 @@ class NormalizeObservations(Wrapper):
     ) -> tuple[Columns, InfoColumns]:
         """The wrapped policy's actions and infos for the normalised observations."""
         return self._inner.get_actions(self.normalize(observations), live)
+
+    def get_tensor_actions(
+        self, observations: Any, live: np.ndarray | None = None
+    ) -> tuple[Any, dict[Any, Any]]:
+        """`get_actions` for tensors, on their device."""
+        return self._inner.get_tensor_actions(self.normalize(observations), live)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's values at an ending or a cut. No state advances."""
@@ -145,6 +166,19 @@ class NormalizeObservations(Wrapper):
             moments[key] = Moments(int(entry["count"]), mean, variance)
         super().set_param_values(values["policy"])
         self._set_moments(moments)
+
+    def _including(self, key: int, moments: Moments, values: Any) -> Moments:
+        on_device = tensors.is_tensor(values) and not (values.is_cpu or values.is_mps)
+        values = values.detach() if on_device else columns.as_array(values)
+        rows: Any = self._checked(key, values).reshape(-1, *moments.mean.shape)
+        if not on_device:
+            return moments.including(rows)
+        stride = max(1, 16 * BLOCK // max(1, moments.mean.size))
+        for start in range(0, len(rows), stride):
+            block = rows[start : start + stride].double()
+            mean, variance = columns.fetch((block.mean(0), block.var(0, correction=0)))
+            moments = moments.merged(Moments(len(block), mean, variance))
+        return moments
 
     def _set_moments(self, moments: dict[int, Moments]) -> None:
         self._moments = moments
@@ -202,7 +236,11 @@ class NormalizeObservations(Wrapper):
     def _normalize_tensor(self, key: int, values: Any) -> object:
         # In float64, as for arrays, so that the learner sees the bits that the workers saw.
         wide = values.float() if values.is_mps else values.double()  # Apple's GPUs have none
-        mean, scale = map(wide.new_tensor, (self._moments[key].mean, self._scales[key]))
+        statistics = self._moments[key].mean, self._scales[key]
+        if values.is_cpu or values.is_mps:
+            mean, scale = map(wide.new_tensor, statistics)
+        else:  # new_tensor would wait for the device
+            mean, scale = (tensors.constant(np.asarray(each), values.device) for each in statistics)
         scaled = (wide - mean) / scale
         if self._clip is not None:
             scaled = scaled.clamp(-self._clip, self._clip)

@@ -1,5 +1,6 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
+from trajkit.policies import _draws as draws
 from trajkit.policies._batched import (
     BatchedPolicy,
     PolicyGroup,
@@ -30,6 +31,7 @@ __all__ = [
     "check_lanes",
     "child_seeds",
     "copy_policy",
+    "draws",
     "is_policy",
     "sample_leaf",
     "space_of",

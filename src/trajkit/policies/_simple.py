@@ -39,6 +39,8 @@ class RandomPolicy(_WithoutParameters):
         seed: For use outside a sampler, which seeds each of its copies.
     """
 
+    _is_stateless = True
+
     def __init__(self, env_spec: SpaceSource, seed: int | None = None) -> None:
         self._space = space_of(env_spec, "action_space")
         self.seed(seed)
@@ -54,6 +56,14 @@ class RandomPolicy(_WithoutParameters):
     def get_actions(self, observations: Columns) -> tuple[Columns, InfoColumns]:
         """An action for each row of `observations`."""
         return self._sample(columns.n_rows(observations)), {}
+
+    def get_tensor_actions(self, observations: Columns) -> tuple[Columns, InfoColumns]:
+        """The same actions, as tensors beside `observations`, which are not fetched."""
+        actions, device = (
+            self._sample(columns.n_rows(observations)),
+            columns.device_of(observations),
+        )
+        return actions if device is None else columns.to_device(actions, device), {}
 
     def _sample(self, count: int) -> Columns:
         return map_space(lambda space: sample_leaf(space, count, self._rng), self._space)

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from trajkit.data._shared import Columns, Info, InfoColumns, Space, columns
+from trajkit.data._shared import Columns, Info, InfoColumns, Space, columns, tensors
 from trajkit.policies._batched import batched, child_seeds
 from trajkit.policies._protocol import Policy
 
@@ -74,6 +74,10 @@ class Wrapper(SingleActionMixin):
         """The wrapped policy's values at an ending or a cut. No state advances."""
         return self._inner.final_info(observations, mask)
 
+    def check_actions(self) -> None:
+        """Raise what the wrapped policy's `get_tensor_actions` could not raise without waiting."""
+        self._inner.check_actions()
+
     def set_total_steps(self, steps: int) -> None:
         """Move the schedules to this many env steps. Samplers call it."""
         self._inner.set_total_steps(steps)
@@ -106,6 +110,11 @@ class Wrapper(SingleActionMixin):
             state = state.get("policy")
         self._inner.set_state(state)
 
+    def _move_state(self, device: tensors.Device | None) -> None:
+        """Hold the state as tensors on `device`, or as arrays if it is None."""
+        state = self._state
+        self._state = columns.fetch(state) if device is None else columns.to_device(state, device)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.policy!r})"
 
@@ -116,7 +125,10 @@ def cleared(state: Columns | None, do_resets: np.ndarray | None) -> Columns | No
         return None
     check_lanes(state, len(do_resets))
     for _, leaf in columns.leaves(state):
-        leaf[do_resets] = 0
+        if tensors.is_tensor(leaf):
+            columns.put(leaf, do_resets, columns.zeros(leaf, 1))
+        else:
+            leaf[do_resets] = 0
     return state
 
 

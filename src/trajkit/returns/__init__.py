@@ -11,6 +11,9 @@ The estimators share these rules.
 - `episodic=False` ignores endings, as intrinsic returns do. The return runs on into the episode
   that follows in the same lane of `batch.provenance`, in batch order; in a team's batch, into that
   of the same agent. Where there is none, the last value is bootstrapped from, after TERMINAL too.
+- It is a ValueError to bootstrap where `batch.last_observation_known` is False. With
+  `allow_missing_final=True`, the value of the trajectory's last step stands in there.
+  `discounted_returns`, which has no such value, then takes `last_values` as they are.
 - Arrays give arrays. If any input is a torch tensor the results are too, on its device and with no
   gradient. They have the float dtype of the values, or else of the rewards; sums are float64.
 """

@@ -39,13 +39,14 @@ def discounted_returns(
     *,
     rewards: Array | Numbers | None = None,
     episodic: bool = True,
+    allow_missing_final: bool = False,
 ) -> Array:
     """`[S]`: the discounted sum of the rewards from each step on.
 
     `G[t] = r[t] + discount * G[t + 1]`. After a TIMEOUT or a cut, G is `last_values` (`[N]`).
     Without them it is 0, and only the rewards that were seen count.
     """
-    runs = inputs.Runs(batch, rewards, last_values, discount, episodic)
+    runs = inputs.Runs(batch, rewards, last_values, discount, episodic, allow_missing_final)
     like = runs.common[1] if last_values is None else inputs.as_floats("last_values", last_values)
     returns = runs.output(like.dtype)
     scans.sum_backward(*runs.common, returns)
@@ -61,6 +62,7 @@ def gae(
     *,
     rewards: Array | Numbers | None = None,
     episodic: bool = True,
+    allow_missing_final: bool = False,
 ) -> tuple[Array, Array]:
     """`(advantages, returns)`, each `[S]`, by generalized advantage estimation.
 
@@ -73,7 +75,9 @@ def gae(
 
     `values` is `[S]` and `last_values` is `[N]`.
     """
-    runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
+    runs = inputs.Runs(
+        batch, rewards, _required(last_values), discount, episodic, allow_missing_final, values
+    )
     column = runs.per_step("values", values)
     decay = check_fraction("gae_lambda", gae_lambda)
     advantages, returns = runs.output(column.dtype), runs.output(column.dtype)
@@ -90,6 +94,7 @@ def n_step_returns(
     *,
     rewards: Array | Numbers | None = None,
     episodic: bool = True,
+    allow_missing_final: bool = False,
 ) -> Array:
     """`[S]`: the next `n_step` rewards, and then the value.
 
@@ -98,7 +103,9 @@ def n_step_returns(
     n is `n_step`, or the steps left in the trajectory if those are fewer. `values` is `[S]` and
     `last_values` is `[N]`.
     """
-    runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
+    runs = inputs.Runs(
+        batch, rewards, _required(last_values), discount, episodic, allow_missing_final, values
+    )
     column = runs.per_step("values", values)
     returns = runs.output(column.dtype)
     scans.n_step(*runs.common, column, min(check_count("n_step", n_step), len(column)), returns)
@@ -118,6 +125,7 @@ def vtrace(
     max_advantage_rho: float = 1.0,
     rewards: Array | Numbers | None = None,
     episodic: bool = True,
+    allow_missing_final: bool = False,
 ) -> tuple[Array, Array]:
     """`(advantages, returns)`, each `[S]`, corrected for steps that another policy took.
 
@@ -132,7 +140,9 @@ def vtrace(
     `log_ratios` is `[S]`: each action's log-probability under the learner's policy, minus that
     under the policy that took it. Where they are all 0, this is `gae`.
     """
-    runs = inputs.Runs(batch, rewards, _required(last_values), discount, episodic)
+    runs = inputs.Runs(
+        batch, rewards, _required(last_values), discount, episodic, allow_missing_final, values
+    )
     column = runs.per_step("values", values)
     decay = check_fraction("trace_lambda", trace_lambda)
     limits = np.array([max_rho, max_c, max_advantage_rho], np.float64)

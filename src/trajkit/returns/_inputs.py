@@ -64,7 +64,14 @@ class Runs:
     """
 
     def __init__(
-        self, batch: Any, rewards: object, last_values: object, discount: object, episodic: bool
+        self,
+        batch: Any,
+        rewards: object,
+        last_values: object,
+        discount: object,
+        episodic: bool,
+        allow_missing_final: bool = False,
+        values: object = None,
     ) -> None:
         if not hasattr(batch, "lengths") or np.ndim(batch.step_types) != 1:
             refuse_agents(batch, "Give each agent's batch on its own.")
@@ -86,12 +93,19 @@ class Runs:
         if last_values is not None:
             tails[:] = _shaped("last_values", last_values, tails.shape, "trajectory")
         endings = step_types[edges[1:] - 1]
+        known = columns.as_array(getattr(batch, "last_observation_known", True))
+        missing = np.flatnonzero(~known) if last_values is not None else np.empty(0, np.int64)
+        if len(missing) and allow_missing_final and values is not None:
+            tails[missing] = _shaped("values", values, self.shape, "step")[edges[missing + 1] - 1]
         self._order: np.ndarray | None = None
         if episodic:
             tails[endings == TERMINAL] = 0
+            missing = missing[endings[missing] != TERMINAL]
         elif batch.provenance is not None:
             self._order, edges, lasts = _along_lanes(batch, edges, endings)
-            tails = tails[lasts]
+            tails, missing = tails[lasts], np.intersect1d(missing, lasts)
+        if len(missing) and not allow_missing_final:
+            raise ValueError(_describe_missing(missing, has_values=values is not None))
         discounts = check_discounts(discount, self.shape[1:])
         self.common = edges, self._laid_out(rewards), as_columns(tails), discounts
 
@@ -115,6 +129,20 @@ class Runs:
 
     def _laid_out(self, flat: np.ndarray) -> np.ndarray:
         return as_columns(flat if self._order is None else flat[self._order])
+
+
+def _describe_missing(missing: np.ndarray, has_values: bool) -> str:
+    way = "allow_missing_final=True"
+    if not has_values:
+        way += (
+            " and last_values=np.where(batch.last_observation_known, last_values, "
+            "values[batch.lengths.cumsum() - 1])"
+        )
+    return (
+        f"Cannot bootstrap trajectory {missing[0]} ({len(missing)} in all): the env lost its final "
+        "observation, so last_observation_known is False and its last value is that of zeros. To "
+        f"bootstrap from the last step's value instead, pass {way}."
+    )
 
 
 def _shaped(name: str, value: object, shape: tuple[int, ...], unit: str) -> np.ndarray:

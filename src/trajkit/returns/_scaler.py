@@ -4,10 +4,12 @@ import numpy as np
 
 from trajkit._util.moments import Moments
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import TERMINAL, Columns, columns
+from trajkit.data._shared import TERMINAL, Columns, columns, stored
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
 from trajkit.returns._types import Array, Numbers, Tensor
+
+_LEAST_SPREAD = 1e-3  # of the mean: below this, the returns count as all the same
 
 _OpenEpisode = tuple[tuple[int, int], Columns, np.ndarray]
 """For a lane in mid-episode: (episode id, next step), the next observation, and G."""
@@ -19,6 +21,9 @@ class RewardScaler:
     The spread is the standard deviation, over all steps so far, of each episode's running sum
     `G[t] = discount * G[t - 1] + r[t]`. Nothing is subtracted, so no reward changes sign. Batches
     keep their raw rewards: pass the scaled ones to an estimator as `rewards=`. It pickles.
+
+    While all sums so far are the same and not 0, as after one tick, there is no spread to divide by.
+    Rewards are then divided by the size of that sum, and kept within plus and minus 1.
 
     Args:
         discount: From 0 to 1. For vector rewards, which are scaled one by one, it may be `[K]`.
@@ -73,7 +78,11 @@ class RewardScaler:
         own = self._moments.mean.shape
         if own and array.shape[-1:] != own:
             raise ValueError(f"rewards must have shape [..., {own[0]}], but got {array.shape}")
-        scaled = array / np.sqrt(self._moments.variance + self._epsilon)
+        _, mean, variance = self._moments
+        scaled = array / np.sqrt(variance + self._epsilon)
+        if (no_spread := self.std < _LEAST_SPREAD * np.abs(mean)).any():
+            by_size = array / np.sqrt(mean**2 + self._epsilon)
+            scaled = np.where(no_spread, np.clip(by_size, -1, 1), scaled)
         if self._clip is not None:
             scaled = np.clip(scaled, -self._clip, self._clip)
         return inputs.like_inputs(np.asarray(scaled, array.dtype), rewards)
@@ -94,16 +103,26 @@ class RewardScaler:
             batch.provenance[key].tolist() for key in ("lane", "episode_id", "start_step")
         )
         is_open = (batch.step_types[edges[1:] - 1] < TERMINAL).tolist()
+        # Only these rows are fetched from a device.
+        firsts = _rows(batch, "observations", np.flatnonzero(steps), edges)
+        lasts = _rows(batch, "last_observations", np.flatnonzero(is_open), np.arange(len(lanes)))
         for index, (start, stop) in enumerate(zip(edges.tolist(), edges[1:].tolist())):
             position, observation, total = still_open.pop(lanes[index], (None, None, None))
-            if position == (ids[index], steps[index]) and columns.equal(
-                observation, columns.take(batch.observations, start)
-            ):
+            if position == (ids[index], steps[index]) and columns.equal(observation, firsts[index]):
                 sums[start:stop] += total * discounts ** np.arange(1, stop - start + 1)[:, None]
             if is_open[index]:
                 still_open[lanes[index]] = (
                     (ids[index], steps[index] + stop - start),
-                    columns.snapshot(columns.take(batch.last_observations, index)),
+                    columns.snapshot(lasts[index]),
                     sums[stop - 1].copy(),
                 )
         return still_open
+
+
+def _rows(
+    batch: TrajectoryBatch, name: str, trajectories: np.ndarray, rows: np.ndarray
+) -> dict[int, object]:
+    """For each of `trajectories`, its row in `rows` of a field, on the host."""
+    field = stored(batch, name) if isinstance(batch, TrajectoryBatch) else getattr(batch, name)
+    taken = columns.fetch(columns.take(field, rows[trajectories]))
+    return {index: columns.take(taken, row) for row, index in enumerate(trajectories.tolist())}

@@ -31,6 +31,7 @@ _NUMPY_FLOATS: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
+_ON_HOST = ("indices", "step_ids")  # of a replay sample, to be given back to its buffer
 _SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
@@ -82,7 +83,7 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
             - A TrajectoryBatch, a TimeStepBatch, or what `to_padded` or `to_time_major` gave. The
               result has the same columns as attributes, each converted when it is first read.
               Type checkers know an extra column only by key, as in `result["advantages"]`.
-            - A replay sample. The result is of its class; `indices` stay as they are.
+            - A replay sample. The result is of its class; `indices` and `step_ids` stay arrays.
             - An array, or dicts and tuples of arrays.
         device: Where the tensors go. By default the CPU, though a tensor that is given, alone or
             in a replay sample, then stays where it is.
@@ -102,7 +103,7 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
             functools.partial(convert, device=torch.device("cpu" if device is None else device)),
         )
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        names = [field.name for field in dataclasses.fields(batch) if field.name != "indices"]
+        names = [field.name for field in dataclasses.fields(batch) if field.name not in _ON_HOST]
         return dataclasses.replace(batch, **{name: convert(getattr(batch, name)) for name in names})
     if not isinstance(batch, dict | tuple) and not hasattr(batch, "__array__"):
         raise TypeError(

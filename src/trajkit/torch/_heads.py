@@ -1,7 +1,8 @@
 """Action distributions.
 
-Each has two halves: `act` samples, in numpy, which is several times quicker than torch on a tick's
-few rows; an instance gives the learner differentiable log-probabilities and entropies.
+`act` samples in numpy, which is several times quicker than torch on a tick's few rows, and
+`act_on_tensors` does the same on a device. An instance gives the learner differentiable
+log-probabilities and entropies.
 """
 
 import functools
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from trajkit.data._shared import kind_of
+from trajkit.data._shared import kind_of, tensors
+from trajkit.policies._shared import draws
 
 if TYPE_CHECKING:
     from gymnasium.spaces import Box
@@ -47,13 +49,21 @@ class Choices:
         if self._slots is None:
             return logits
         padded = torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
-        return padded[..., torch.from_numpy(self._slots.reshape(*self.shape, -1))]
+        slots = self._slots.reshape(*self.shape, -1)
+        if logits.is_cpu:
+            return padded[..., torch.from_numpy(slots)]
+        return padded[..., tensors.constant(slots, logits.device)]
 
     def actions(self, indices: np.ndarray) -> np.ndarray:
         """Actions from positions along the last axis of `by_part`."""
         if self.start is not None:
             indices = indices + self.start
         return indices.astype(self.dtype, copy=False)
+
+    def tensor_actions(self, indices: torch.Tensor) -> torch.Tensor:
+        if self.start is not None:
+            indices = indices + tensors.constant(self.start, indices.device)
+        return indices.to(tensors.torch_dtype(self.dtype))
 
 
 class Categorical:
@@ -82,6 +92,23 @@ class Categorical:
             log_prob = log_prob.reshape(len(logits), -1).sum(1)
         infos = {"logits": logits, "log_prob": log_prob, "mode": choices.actions(mode)}
         return choices.actions(chosen), infos
+
+    @staticmethod
+    def act_on_tensors(
+        logits: torch.Tensor,
+        log_probs: torch.Tensor,
+        choices: Choices,
+        rng: np.random.Generator | None,
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        mode = log_probs.argmax(-1)
+        chosen = mode if rng is None else (log_probs + draws.gumbel(rng, log_probs)).argmax(-1)
+        log_prob = log_probs.gather(-1, chosen.unsqueeze(-1)).squeeze(-1)
+        infos = {
+            "logits": logits,
+            "log_prob": _sum_last(log_prob, len(choices.shape)),
+            "mode": choices.tensor_actions(mode),
+        }
+        return choices.tensor_actions(chosen), infos
 
     def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
         """`[...]` from `[..., *action shape]`."""
@@ -136,6 +163,21 @@ class Gaussian:
         # A product with a vector sums short rows several times as fast as sum(1) does.
         minus_ones = _minus_ones(terms.shape[1], terms.dtype)
         log_prob = terms.dot(minus_ones) - terms.shape[1] * _LOG_ROOT_TWO_PI
+        return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
+
+    @staticmethod
+    def act_on_tensors(
+        mean: torch.Tensor, log_std: torch.Tensor, space: "Box", rng: np.random.Generator | None
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
+        in_full = log_std.to(mean.dtype).expand_as(mean)
+        if rng is None:
+            noise = torch.zeros_like(mean)
+        else:
+            noise = draws.normal(rng, mean, wide=mean.dtype == torch.float64)
+        actions = mean.addcmul(in_full.exp(), noise).to(tensors.torch_dtype(np.dtype(space.dtype)))
+        terms = in_full.addcmul(noise, noise, value=0.5).reshape(len(mean), -1)
+        log_prob = -terms.shape[1] * _LOG_ROOT_TWO_PI - terms.sum(1)
         return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
 
     def log_prob(self, actions: torch.Tensor) -> torch.Tensor:

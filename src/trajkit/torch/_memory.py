@@ -1,8 +1,10 @@
 """What a recurrent policy carries from one step of a lane to the next."""
 
+from typing import Any
+
 import numpy as np
 
-from trajkit.data._shared import Columns, columns
+from trajkit.data._shared import Columns, columns, tensors
 from trajkit.policies._shared import check_lanes
 
 
@@ -12,13 +14,25 @@ class Memory:
     Arrays are replaced and never written to, so those handed out stay as they were.
     """
 
+    _device: tensors.Device | None = None  # where the columns are tensors; None for arrays
+
     def __init__(self, initial: dict[str, Columns]) -> None:
         """`initial` holds one lane's values, with no leading axis."""
         self.initial = columns.snapshot(initial)
         self.current: dict[str, Columns] | None = None
 
+    def move(self, device: tensors.Device | None) -> None:
+        """From now on, keep tensors on `device`; or arrays, if it is None."""
+        if device != self._device:
+            self._device = device
+            self.current = self.current and self._copy(self.current)
+
     def recall(self, n_lanes: int) -> dict[str, Columns]:
         if self.current is None:
+            if self._device is not None:
+                return columns.map_leaves(
+                    lambda row: row.expand(n_lanes, *row.shape).clone(), self._initial_rows()
+                )
             return columns.map_leaves(lambda row: row[None].repeat(n_lanes, 0), self.initial)
         check_lanes(self.current, n_lanes)
         return self.current
@@ -27,7 +41,7 @@ class Memory:
         """Replace some of the columns with copies of `values`. Unknown names are ignored."""
         kept = dict(self.recall(n_lanes))
         for name in values.keys() & kept.keys():
-            new = columns.snapshot(values[name])
+            new = self._copy(values[name])
             if _shapes(new) != _shapes(kept[name]):
                 hint = {"state": "initial_state", "prev_reward": "reward_shape"}
                 raise ValueError(
@@ -42,7 +56,17 @@ class Memory:
             self.current = None  # the number of lanes may change
             return
         fresh = self.recall(len(do_resets))
-        self.current = columns.put(columns.snapshot(fresh), do_resets, self.initial)
+        self.current = columns.put(self._copy(fresh), do_resets, self._initial_rows())
+
+    def _initial_rows(self) -> dict[str, Columns]:
+        if (device := self._device) is None:
+            return self.initial
+        return columns.map_leaves(lambda row: tensors.constant(row, device), self.initial)
+
+    def _copy(self, values: object) -> Any:
+        if self._device is None:
+            return columns.snapshot(values)
+        return columns.to_device(columns.clone(values), self._device)
 
 
 def _shapes(value: Columns) -> object:

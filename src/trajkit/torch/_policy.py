@@ -1,10 +1,9 @@
 """TorchPolicy."""
 
-import copy
-import itertools
+import functools
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,9 @@ from trajkit.policies._shared import SingleActionMixin, SpaceSource, space_of
 from trajkit.torch._convert import Device, tensors
 from trajkit.torch._heads import Categorical, Choices, Gaussian
 from trajkit.torch._memory import Memory
+from trajkit.torch._modules import first_tensor, get_values, set_training, set_values
 from trajkit.torch._types import TensorColumns
+from trajkit.torch._validity import DeferredCheck, check_finite
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
 _NO_MODE = (
@@ -58,6 +59,8 @@ class TorchPolicy(SingleActionMixin):
     """
 
     _takes_live = True
+    _acts_on_tensors = False  # whether the last actions came from get_tensor_actions
+    _deferred: DeferredCheck | None = None
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class TorchPolicy(SingleActionMixin):
         self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
         self._is_continuous = kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
         self._layers = list(module.modules()) if eval_mode else []
-        self._anchor = _first_tensor(module)
+        self._anchor = first_tensor(module)
         self._device = torch.device(device or "cpu")  # for a module with no tensors
         self._bootstraps = True
 
@@ -110,54 +113,47 @@ class TorchPolicy(SingleActionMixin):
 
         Raises ValueError if a lane's distribution is not valid, unless it is idle: False in `live`.
         """
-        outputs, memory = self._run(observations)
-        self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
-        infos = {name: _arrays(value) for name, value in outputs.items()}
-        n_lanes = columns.n_rows(observations)
-        rng = None if self.deterministic else self._rng
-        if "action" in infos:
-            actions = infos.pop("action")
-            if "mean" in infos and "mode" not in infos:
-                warnings.warn(_NO_MODE, stacklevel=1)  # one place, so that it is shown once
-            if rng is None:
-                actions = infos.get("mode", infos.get("mean", actions))
-            if self._is_continuous:
-                _check_finite(actions, live, "action must be finite")
-        else:
-            if "logits" in infos:
-                choices = self._require_choices()
-                log_probs = _arrays(choices.by_part(outputs["logits"]).log_softmax(-1))
-                actions, added = Categorical.act(infos["logits"], log_probs, choices, rng)
-                rule = "logits must be finite or -inf, and not all -inf"
-            else:
-                self._require_gaussian(infos)
-                actions, added = Gaussian.act(infos["mean"], infos["log_std"], self._space, rng)
-                rule = "mean and log_std must be finite"
-            if actions.shape != (n_lanes, *self._space.shape):
-                raise ValueError(
-                    f"The module must give one distribution for each of {n_lanes} lanes, but its "
-                    f"outputs have the shapes {_shapes(outputs)}"
-                )
-            _check_finite(added["log_prob"], live, rule)
-            if self._is_continuous:
-                _check_finite(actions, live, rule)
-            infos.update(added)
-        if self._memory is not None:
-            self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
-            if "state" in memory:
-                infos["state"] = memory["state"]
-        return actions, infos
+        self._acts_on_tensors = False
+        return self._act(observations, live, _arrays, check_finite)
+
+    def get_tensor_actions(
+        self, observations: TensorColumns, live: np.ndarray | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """`get_actions` on the module's device: it gives tensors, and never waits for the device.
+
+        So it cannot raise for a distribution that is not valid: `check_actions` does that.
+        """
+        device = self.device
+        self._acts_on_tensors = True
+        if self._deferred is None:
+            self._deferred = DeferredCheck()
+        convert = functools.partial(_tensors, device=device)
+        return self._act(columns.to_device(observations, device), live, convert, self._deferred.add)
+
+    def check_actions(self) -> None:
+        """Raise ValueError if `get_tensor_actions` met an invalid lane since the last check."""
+        if self._deferred is not None:
+            self._deferred.finish()
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        """The module's outputs at an ending or a cut, such as `value`. No state advances."""
+        """The module's outputs at an ending or a cut, such as `value`. No state advances.
+
+        After `get_tensor_actions`, tensors give tensors.
+        """
         if not self._bootstraps:
             return {}
+        on_tensors = self._acts_on_tensors and columns.has_tensors(observations)
+        convert: Callable[[object], Any] = _arrays
+        if on_tensors:
+            observations = columns.to_device(observations, self.device)
+            convert = functools.partial(_tensors, device=self.device)
         outputs, memory = self._run(observations)
         if "state" in memory:
             outputs["state"] = memory["state"]
-        infos = {name: _arrays(value) for name, value in outputs.items() if name != "action"}
+        infos = {name: convert(value) for name, value in outputs.items() if name != "action"}
         if "mean" in infos and "log_std" in infos:
-            infos["log_std"] = np.broadcast_to(infos["log_std"], infos["mean"].shape)
+            broadcast = torch.broadcast_to if on_tensors else np.broadcast_to
+            infos["log_std"] = broadcast(infos["log_std"], infos["mean"].shape)
         return infos
 
     def distribution(self, outputs: torch.Tensor | Mapping[str, object]) -> Categorical | Gaussian:
@@ -229,7 +225,8 @@ class TorchPolicy(SingleActionMixin):
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         """Note the executed actions and their rewards, as the next step's previous ones."""
         if self._memory is not None and self._memory.initial.keys() != {"state"}:
-            rewards = np.asarray(rewards, np.float64)
+            if not (self._acts_on_tensors and isinstance(rewards, torch.Tensor)):
+                rewards = np.asarray(rewards, np.float64)
             self._memory.keep(len(rewards), prev_action=actions, prev_reward=rewards)
 
     def get_state(self) -> dict[str, Columns] | None:
@@ -245,36 +242,11 @@ class TorchPolicy(SingleActionMixin):
 
     def get_param_values(self) -> dict[str, Any]:
         """A copy of the module's `state_dict`, parameters and buffers, as arrays."""
-        return {
-            name: copy.deepcopy(value) if _is_extra_state(name) else columns.snapshot(value)
-            for name, value in self._module.state_dict().items()
-        }
+        return get_values(self._module)
 
     def set_param_values(self, values: Mapping[str, object]) -> None:
         """Take what `get_param_values` gave, or a `state_dict`. Per-lane state stays."""
-        own = self._module.state_dict()
-        if not isinstance(values, Mapping):
-            raise TypeError(
-                f"Expected a dict from get_param_values or state_dict, not {type(values).__name__}"
-            )
-        # load_state_dict would find these too, but only after it had loaded the rest.
-        if own.keys() != values.keys():
-            raise ValueError(
-                "The parameters and the module's differ in their names: missing "
-                f"{[name for name in own if name not in values]}, unexpected "
-                f"{[name for name in values if name not in own]}. Call get_param_values() on the "
-                "policy that the sampler was given, not on a wrapper of it or another network."
-            )
-        for name, tensor in own.items():
-            if _is_extra_state(name):
-                own[name] = copy.deepcopy(values[name])
-                continue
-            own[name] = tensors(values[name], None, None)
-            if not torch.nn.parameter.is_lazy(tensor) and own[name].shape != tensor.shape:
-                raise ValueError(
-                    f"{name} must have shape {list(tensor.shape)}, but got {list(own[name].shape)}"
-                )
-        self._module.load_state_dict(own)
+        set_values(self._module, values)
 
     def seed(self, seed: int | None) -> None:
         """Restart the generator that actions are sampled from. Samplers call it."""
@@ -287,6 +259,61 @@ class TorchPolicy(SingleActionMixin):
     def _is_recurrent(self) -> bool:
         return self._memory is not None and "state" in self._memory.initial
 
+    @property
+    def _is_stateless(self) -> bool:
+        return self._memory is None
+
+    def _act(
+        self,
+        observations: Any,
+        live: np.ndarray | None,
+        convert: Callable[[object], Any],
+        check: Callable[..., None],
+    ) -> tuple[Any, dict[str, Any]]:
+        """One tick, on arrays or on tensors: whichever `convert` makes of the module's outputs."""
+        on_tensors = self._acts_on_tensors
+        if self._memory is not None:
+            self._memory.move(self.device if on_tensors else None)
+        outputs, memory = self._run(observations)
+        self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
+        infos = {name: convert(value) for name, value in outputs.items()}
+        n_lanes = columns.n_rows(observations)
+        rng = None if self.deterministic else self._rng
+        if "action" in infos:
+            actions = infos.pop("action")
+            if "mean" in infos and "mode" not in infos:
+                warnings.warn(_NO_MODE, stacklevel=1)  # one place, so that it is shown once
+            if rng is None:
+                actions = infos.get("mode", infos.get("mean", actions))
+            if self._is_continuous:
+                check(actions, live, "action must be finite")
+        else:
+            if "logits" in infos:
+                choices = self._require_choices()
+                log_probs = convert(choices.by_part(outputs["logits"]).log_softmax(-1))
+                choose = Categorical.act_on_tensors if on_tensors else Categorical.act
+                actions, added = choose(infos["logits"], log_probs, choices, rng)
+                rule = "logits must be finite or -inf, and not all -inf"
+            else:
+                self._require_gaussian(infos)
+                draw = Gaussian.act_on_tensors if on_tensors else Gaussian.act
+                actions, added = draw(infos["mean"], infos["log_std"], self._space, rng)
+                rule = "mean and log_std must be finite"
+            if actions.shape != (n_lanes, *self._space.shape):
+                raise ValueError(
+                    f"The module must give one distribution for each of {n_lanes} lanes, but its "
+                    f"outputs have the shapes {_shapes(outputs)}"
+                )
+            check(added["log_prob"], live, rule)
+            if self._is_continuous:
+                check(actions, live, rule)
+            infos.update(added)
+        if self._memory is not None:
+            self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
+            if "state" in memory:
+                infos["state"] = memory["state"]
+        return actions, infos
+
     def _run(self, observations: Columns) -> tuple[dict[str, TensorColumns], dict[str, Columns]]:
         """The module's outputs, with no gradients, and the memory that it was given."""
         if self._anchor is None:
@@ -297,12 +324,12 @@ class TorchPolicy(SingleActionMixin):
         memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
         keywords = tensors(memory, device, dtype) if memory else memory
         training = [layer for layer in self._layers if layer.training]
-        _set_training(training, False)
+        set_training(training, False)
         try:
             with torch.set_grad_enabled(False):
                 outputs = self._module(tensors(observations, device, dtype), **keywords)
         finally:
-            _set_training(training, True)
+            set_training(training, True)
         return self._named(outputs, stepping=True), memory
 
     def _named(self, outputs: object, stepping: bool = False) -> dict[str, Any]:
@@ -345,24 +372,6 @@ class TorchPolicy(SingleActionMixin):
             )
 
 
-def _first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
-    """The owner and name of a float tensor. `module.to` may replace the tensor itself."""
-    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if tensor.is_floating_point():
-            path, _, attribute = name.rpartition(".")
-            return module.get_submodule(path), attribute
-    return None
-
-
-def _set_training(layers: list[torch.nn.Module], training: bool) -> None:
-    """`module.train` and even `setattr` would take longer than a small network does."""
-    for layer in layers:
-        if "training" in layer.__dict__:
-            layer.__dict__["training"] = training
-        else:  # TorchScript keeps it elsewhere
-            layer.training = training
-
-
 def _arrays(value: Any) -> Any:
     """A module's output as numpy, nested as the module nested it."""
     try:
@@ -379,16 +388,11 @@ def _shapes(value: object) -> object:
     return columns.map_leaves(lambda leaf: leaf if leaf is None else list(leaf.shape), value)
 
 
-def _is_extra_state(name: str) -> bool:
-    return name.rpartition(".")[2] == "_extra_state"
-
-
-def _check_finite(values: np.ndarray, live: np.ndarray | None, rule: str) -> None:
-    finite = np.isfinite(values)
-    if np.count_nonzero(finite) < finite.size:  # quicker than all()
-        bad = ~finite.reshape(len(values), -1).all(1) & (True if live is None else live)
-        if bad.any():
-            raise ValueError(
-                f"The module's {rule}, but lane {bad.argmax()} breaks that. Look for NaN in its "
-                "weights or its observations."
-            )
+def _tensors(value: object, device: torch.device) -> Any:
+    """A module's output on `device`, with the dtypes and the copies that `_arrays` gives."""
+    if not isinstance(value, torch.Tensor):
+        if isinstance(value, dict | tuple):
+            return columns.map_leaves(lambda leaf: _tensors(leaf, device), value)
+        return columns.to_device(columns.snapshot(value), device)
+    tensor = value.detach().clone() if value.requires_grad else value
+    return columns.to_device(tensor.float() if tensor.dtype == torch.bfloat16 else tensor, device)

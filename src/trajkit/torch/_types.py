@@ -84,6 +84,8 @@ class SequenceTensors(ReplayTensors, Protocol):
 
     valids: torch.Tensor
     loss_mask: torch.Tensor
+    is_first: torch.Tensor
+    step_ids: np.ndarray
     initial_state: TensorColumns | None
     prev_actions: TensorColumns | None
     prev_rewards: torch.Tensor | None

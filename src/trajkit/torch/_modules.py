@@ -1,0 +1,68 @@
+"""Reading and setting the tensors and the mode of a user's module."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from trajkit.data._shared import columns
+from trajkit.torch._convert import tensors
+
+
+def first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
+    """The owner and name of a float tensor. `module.to` may replace the tensor itself."""
+    for name, tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+        if tensor.is_floating_point():
+            path, _, attribute = name.rpartition(".")
+            return dict(module.named_modules())[path], attribute  # TorchScript has no get_submodule
+    return None
+
+
+def set_training(layers: list[torch.nn.Module], training: bool) -> None:
+    """`module.train` and even `setattr` would take longer than a small network does."""
+    for layer in layers:
+        if "training" in layer.__dict__:
+            layer.__dict__["training"] = training
+        else:  # TorchScript keeps it elsewhere
+            layer.training = training
+
+
+def get_values(module: torch.nn.Module) -> dict[str, Any]:
+    """A copy of the `state_dict`, as arrays."""
+    return {
+        name: copy.deepcopy(value) if _is_extra_state(name) else columns.snapshot(value)
+        for name, value in module.state_dict().items()
+    }
+
+
+def set_values(module: torch.nn.Module, values: Mapping[str, object]) -> None:
+    """Load all of `values`, or raise and load none."""
+    own = module.state_dict()
+    if not isinstance(values, Mapping):
+        raise TypeError(
+            f"Expected a dict from get_param_values or state_dict, not {type(values).__name__}"
+        )
+    # load_state_dict would find these too, but only after it had loaded the rest.
+    if own.keys() != values.keys():
+        raise ValueError(
+            "The parameters and the module's differ in their names: missing "
+            f"{[name for name in own if name not in values]}, unexpected "
+            f"{[name for name in values if name not in own]}. Call get_param_values() on the "
+            "policy that the sampler was given, not on a wrapper of it or another network."
+        )
+    for name, tensor in own.items():
+        if _is_extra_state(name):
+            own[name] = copy.deepcopy(values[name])
+            continue
+        own[name] = tensors(values[name], None, None)
+        if not torch.nn.parameter.is_lazy(tensor) and own[name].shape != tensor.shape:
+            raise ValueError(
+                f"{name} must have shape {list(tensor.shape)}, but got {list(own[name].shape)}"
+            )
+    module.load_state_dict(own)
+
+
+def _is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == "_extra_state"

@@ -1,7 +1,8 @@
 """Peak resident memory while sampling images, over the size of the batch. For Linux.
 
 Each row runs in a new process, and counts what the peak adds to the memory of a started sampler,
-in the parent and its workers together.
+in the parent and its workers together. The batch is read, so that it is resident in the parent
+wherever it was written.
 """
 
 import multiprocessing
@@ -18,21 +19,28 @@ from benchmarks._timing import arguments, report
 from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
 from trajkit.sampler import (
+    CentralSampler,
     FragmentWorker,
     LocalSampler,
     MultiprocessingSampler,
+    VecSampler,
     VecWorker,
     WorkerFactory,
 )
 
-LANES, STEPS, TARGET = 8, 8192, 2.2
+LANES, STEPS = 8, 8192
+FRAGMENTS_TARGET, EPISODES_TARGET = 1.3, 2.2
 # The sampler; its workers; the rollouts of fragments from each, or None for whole episodes.
 ROWS = [
     (LocalSampler, 1, 1),
     (LocalSampler, 1, 8),
     (LocalSampler, 1, None),
     (LocalSampler, 2, 1),
+    (LocalSampler, 2, 512),
+    (VecSampler, 2, 1),
+    (CentralSampler, 2, 1),
     (MultiprocessingSampler, 2, 1),
+    (MultiprocessingSampler, 2, 8),
     (MultiprocessingSampler, 2, None),
 ]
 
@@ -87,6 +95,7 @@ def peaks(sampler_class, n_workers, n_rollouts, n_steps):
         for _ in range(3):  # so that what one call leaves behind counts too
             batch = sampler.obtain_samples(0, n_steps, None)
             sizes.append(batch.observations.nbytes + batch.last_observations.nbytes)
+            batch.observations.max()
             del batch
         is_done.set()
         watcher.join()
@@ -105,9 +114,9 @@ def main():
         report(
             f"Peak memory, {sampler_class.__name__}, {n_workers} x {kind}",
             total,
-            at_most=TARGET,
+            at_most=FRAGMENTS_TARGET if n_rollouts else EPISODES_TARGET,
             note=note
-            if sampler_class is LocalSampler
+            if sampler_class in (LocalSampler, VecSampler)
             else f"{note}; the parent alone {parent:.2f}",
         )
 

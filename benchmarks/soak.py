@@ -1,4 +1,4 @@
-"""Many requests to a MultiprocessingSampler while its workers are killed at random moments.
+"""Many requests to each sampler with processes, while its workers are killed at random moments.
 
 It exits with an error on a hang, a wrong batch, a process left over, or growth in memory or files.
 """
@@ -6,6 +6,7 @@ It exits with an error on a hang, a wrong batch, a process left over, or growth 
 import argparse
 import ctypes
 import faulthandler
+import functools
 import gc
 import random
 import threading
@@ -18,6 +19,7 @@ import psutil
 
 from benchmarks._timing import report
 from trajkit.sampler import (
+    CentralSampler,
     FragmentWorker,
     MultiprocessingSampler,
     SetTaskUpdate,
@@ -26,6 +28,11 @@ from trajkit.sampler import (
 )
 
 N_WORKERS, STEPS, SECONDS_TO_HANG, MEGABYTES = 2, 256, 60, 10
+SAMPLERS = {
+    "processes": MultiprocessingSampler,
+    "central": CentralSampler,
+    "lockstep": functools.partial(CentralSampler, overlap=False),
+}
 
 
 class Counter(gymnasium.Env):
@@ -88,7 +95,7 @@ def usage():
     return np.array([me.memory_info().rss / 1e6, me.num_fds(), worker / 1e6])
 
 
-def soak(worker_class, worker_args, n_requests, n_kills, rng):
+def soak(name, make_sampler, worker_class, worker_args, n_requests, n_kills, rng):
     factory = WorkerFactory(
         seed=0, n_workers=N_WORKERS, worker_class=worker_class, worker_args=worker_args
     )
@@ -97,7 +104,7 @@ def soak(worker_class, worker_args, n_requests, n_kills, rng):
     doomed = set(rng.sample(range(warm + 1, n_requests - 2, 2), n_kills))
     progress, task, value, durations = {}, 0, 0, [0.0]
     with (
-        MultiprocessingSampler(factory, Constant(), Counter) as sampler,
+        make_sampler(factory, Constant(), Counter) as sampler,
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")
@@ -123,7 +130,9 @@ def soak(worker_class, worker_args, n_requests, n_kills, rng):
                 killer.join()
             check(batch, value, task, progress)
             if index == warm:
+                del batch
                 before = usage()
+        del batch
         memory, files, worker_memory = usage() - before
     faulthandler.cancel_dump_traceback_later()
     n_replaced = sum("takes over its share" in str(each.message) for each in caught)
@@ -136,8 +145,8 @@ def soak(worker_class, worker_args, n_requests, n_kills, rng):
         ("growth in open files", files, 0),
         ("processes left", n_left, 0),
     ]
-    for name, figure, limit in rows:
-        report(f"Soak, {worker_class.__name__}: {name}", figure, at_most=limit, note=note)
+    for row, figure, limit in rows:
+        report(f"Soak, {name}, {worker_class.__name__}: {row}", figure, at_most=limit, note=note)
         note = ""
     return all(figure <= limit for _, figure, limit in rows)
 
@@ -148,11 +157,13 @@ def main():
     parser.add_argument("--requests", type=int, default=2000, help="half of them for fragments")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
     args = parser.parse_args()
     size = args.requests * args.scale // 2, args.kills * args.scale // 2, random.Random(args.seed)
     passed = [
-        soak(FragmentWorker, {"n_envs": 4, "timesteps_per_call": 32}, *size),
-        soak(VecWorker, {"n_envs": 4}, *size),
+        soak(name, SAMPLERS[name], worker_class, {"n_envs": 4, **more}, *size)
+        for name in args.samplers
+        for worker_class, more in [(FragmentWorker, {"timesteps_per_call": 32}), (VecWorker, {})]
     ]
     raise SystemExit(not all(passed))
 

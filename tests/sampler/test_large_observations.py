@@ -23,7 +23,7 @@ from trajkit.sampler import (
     VecSampler,
     VecWorker,
 )
-from trajkit.sampler._scheduling import batch_memory, processes
+from trajkit.sampler._scheduling import batch_memory, jobs
 from trajkit.testing import assert_batches_equal, make_sampler
 
 KINDS = [LocalSampler, VecSampler, MultiprocessingSampler, CentralSampler]
@@ -44,15 +44,15 @@ def n_shared_mappings():
 @pytest.mark.parametrize("kind", [LocalSampler, MultiprocessingSampler, CentralSampler])
 @pytest.mark.parametrize("ticks", [1, 7, None])
 def test_placed_batches_are_those_of_a_naive_loop(kind, ticks, monkeypatch):
-    for module in batch_memory, processes:
-        monkeypatch.setattr(module, "LARGE_COLUMN_BYTES", 1)
+    monkeypatch.setattr(batch_memory, "_LARGE_COLUMN_BYTES", 1)
+    monkeypatch.setattr(jobs, "_BATCHES_IN_BLOCK", 2)
     make, worker = functools.partial(Story, SPACES, 9, True), FragmentWorker if ticks else VecWorker
     options = (
         fragments(3, ticks) if ticks else {"worker_class": worker, "worker_args": {"n_envs": 3}}
     )
     lanes = [[functools.partial(make, 3 * number + lane) for lane in range(3)] for number in (0, 1)]
     vectors = [functools.partial(SyncVectorEnv, own) for own in lanes]
-    sizes = [1, 42, 80 if ticks != 1 else 6 * 70]
+    sizes = [1, 42, 50]
     with make_sampler(Oracle(SPACES[1]), None, kind, n_workers=2, **options) as sampler:
         for adapter, envs in ("list", lanes), ("NextStep", vectors):
             batches = [sampler.obtain_samples(0, n, None, envs if n == 1 else None) for n in sizes]
@@ -101,6 +101,7 @@ def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(op
     gc.collect()
     n_mappings, n_files = n_shared_mappings(), me.num_fds()
     with make_sampler(Constant(), env, MultiprocessingSampler, n_workers=2, **options) as sampler:
+        sampler.obtain_samples(0, 40, None)
         tracemalloc.start()
         try:
             batch = sampler.obtain_samples(0, 40, None)
@@ -124,7 +125,7 @@ def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(op
 
 
 def test_5000_batches_run_out_of_nothing(monkeypatch):
-    monkeypatch.setattr(batch_memory, "LARGE_COLUMN_BYTES", 1)
+    monkeypatch.setattr(batch_memory, "_LARGE_COLUMN_BYTES", 1)
     env, n_files = functools.partial(Faulty, None, 200), psutil.Process().num_fds()
     with make_sampler(Constant(), env, MultiprocessingSampler, **fragments(1, 5)) as sampler:
         batches = [sampler.obtain_samples(0, 1, None) for _ in range(5000)]

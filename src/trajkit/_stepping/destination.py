@@ -69,7 +69,8 @@ class LaneTable:
         if rows.dtype != array.dtype:
             if self._is_empty:
                 array = np.empty(array.shape, rows.dtype)
-            array = array.astype(np.result_type(array, rows), copy=False)
+            with np.errstate(invalid="ignore"):  # the ticks to come hold anything
+                array = array.astype(np.result_type(array, rows), copy=False)
         if tick == array.shape[1]:
             array = np.concatenate([array, array[:, :1]], axis=1)
         array[lanes if len(lanes) < len(array) else slice(None), tick] = rows

@@ -16,7 +16,7 @@ from trajkit.sampler._batches import Samples, join
 
 # Below these sizes, a copy costs less than the bookkeeping or the mapping that would save it.
 _LARGE_ROW_BYTES = 512
-LARGE_COLUMN_BYTES = 1 << 20
+_LARGE_COLUMN_BYTES = 1 << 20
 _FEW_TICKS = 4
 
 
@@ -62,10 +62,11 @@ class Share(NamedTuple):
 class BatchMemory:
     """An array for each large column, dealt out in shares, in the order of the batch.
 
-    Nothing is allocated before `allocate`, and rows that are never written take no memory.
+    Nothing is allocated before the first share, and rows that are never written take no memory.
 
     Args:
         forms: What `large_leaves` gave.
+        n_wanted: The steps that the call asks for, or 0 if it asks for episodes.
         is_shared: Whether other processes are to write it.
 
     Attributes:
@@ -73,10 +74,11 @@ class BatchMemory:
         fds: The descriptor of each array, if they are shared.
     """
 
-    def __init__(self, forms: dict[KeyPath, Form], is_shared: bool) -> None:
+    def __init__(self, forms: dict[KeyPath, Form], n_wanted: int, is_shared: bool) -> None:
         self.forms = forms
         self.is_shared = is_shared
-        self.is_allocated = False
+        self._n_wanted = n_wanted
+        self._is_allocated = False
         self.arrays: dict[KeyPath, np.ndarray] = {}
         self._blocks: list[SharedMemory] = []
         self._n_dealt = self._capacity = 0
@@ -85,37 +87,29 @@ class BatchMemory:
     def fds(self) -> list[int]:
         return [block.fd for block in self._blocks]
 
-    def allocate(self, fields: Sequence[str], n_rows: int, n_spare: int) -> None:
-        """Make room in these fields for the rows that will come, and for some that may."""
-        needed = n_rows * sum(form.n_bytes for form in self.forms.values())
-        if needed > memory_limit():
-            raise MemoryError(
-                f"The observations of {n_rows:,} steps need {needed / 2**30:,.1f} GiB, but this "
-                f"machine has {memory_limit() / 2**30:,.1f} GiB. Ask for fewer steps."
-            )
-        self.is_allocated = True
-        self._capacity = min(n_rows + n_spare, n_rows * memory_limit() // needed)
-        for field in fields:
-            for path, form in self.forms.items():
-                if n_rows * form.n_bytes >= LARGE_COLUMN_BYTES and len(self.arrays) < MAX_FDS:
-                    self.arrays[(field, *path)] = self._new_array(form)
-
     def deal_fragments(
         self, n_rows: Sequence[int], n_ticks: int, n_spare: int
     ) -> list[Share | None]:
         """Shares for a wave of jobs with at most `n_rows` each, in rollouts of `n_ticks`."""
-        if not self.is_allocated:
+        if not self._is_allocated:
             # In rollouts this short, the last observations are much of the batch.
             fields = PLACED_FIELDS if n_ticks <= _FEW_TICKS else PLACED_FIELDS[:1]
-            self.allocate(fields, sum(n_rows), n_spare)
-        return list(map(self.deal, n_rows))
+            self._allocate(fields, sum(n_rows), n_spare)
+        return list(map(self._deal, n_rows))
 
-    def deal(self, n_rows: int) -> Share | None:
-        """The next rows. None if there is no room, and then the batch is joined by copying."""
-        if not self.arrays or self._n_dealt + n_rows > self._capacity:
-            return None
-        self._n_dealt += n_rows
-        return Share(self._n_dealt - n_rows, self._n_dealt)
+    def deal_episodes(self, n_rows: Sequence[int]) -> list[Share | None]:
+        """Shares for whole episodes that workers have sampled, and hold."""
+        if not self._is_allocated:
+            expected = max(sum(n_rows), self._n_wanted)
+            self._allocate(PLACED_FIELDS[:1], expected, n_spare=3 * expected)
+        return list(map(self._deal, n_rows))
+
+    def steps_worth_holding(self, n_workers: int) -> int | None:
+        """From how many steps of whole episodes a worker should wait for a share. None: never."""
+        if self._is_allocated:  # once some of a batch is here, all must be, or it is copied
+            return 0 if self.arrays else None
+        least = _LARGE_COLUMN_BYTES // max(form.n_bytes for form in self.forms.values())
+        return 0 if self._n_wanted > least else least // n_workers
 
     def join(self, batches: Sequence[Samples]) -> Samples:
         """The call's batch, from the workers' in order. It is then the memory's only owner."""
@@ -128,6 +122,28 @@ class BatchMemory:
         self.arrays = {}
         while self._blocks:
             self._blocks.pop().close()
+
+    def _allocate(self, fields: Sequence[str], n_rows: int, n_spare: int) -> None:
+        """Make room in these fields for the rows that will come, and for some that may."""
+        needed = n_rows * sum(form.n_bytes for form in self.forms.values())
+        if needed > memory_limit():
+            raise MemoryError(
+                f"The observations of {n_rows:,} steps need {needed / 2**30:,.1f} GiB, but this "
+                f"machine has {memory_limit() / 2**30:,.1f} GiB. Ask for fewer steps."
+            )
+        self._is_allocated = True
+        self._capacity = min(n_rows + n_spare, n_rows * memory_limit() // needed)
+        for field in fields:
+            for path, form in self.forms.items():
+                if n_rows * form.n_bytes >= _LARGE_COLUMN_BYTES and len(self.arrays) < MAX_FDS:
+                    self.arrays[(field, *path)] = self._new_array(form)
+
+    def _deal(self, n_rows: int) -> Share | None:
+        """The next rows. None if there is no room, and then the batch is joined by copying."""
+        if not self.arrays or self._n_dealt + n_rows > self._capacity:
+            return None
+        self._n_dealt += n_rows
+        return Share(self._n_dealt - n_rows, self._n_dealt)
 
     def _new_array(self, form: Form) -> np.ndarray:
         if not self.is_shared:

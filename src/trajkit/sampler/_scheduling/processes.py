@@ -18,7 +18,6 @@ from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import KeyPath, columns
 from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.batch_memory import (
-    LARGE_COLUMN_BYTES,
     BatchMemory,
     Form,
     as_rows,
@@ -52,8 +51,8 @@ class Processes(Remote):
         super().__init__(timeout)
         self._pool = ProcessPool(WorkerProcess, n_threads, timeout_reason(self._timeout))
 
-    def batch_memory(self, forms: dict[KeyPath, Form]) -> BatchMemory:
-        return BatchMemory(forms, is_shared=True)
+    def batch_memory(self, forms: dict[KeyPath, Form], n_wanted: int) -> BatchMemory:
+        return BatchMemory(forms, n_wanted, is_shared=True)
 
     def run(
         self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None
@@ -68,11 +67,8 @@ class Processes(Remote):
             if isinstance(reply := replies[slot], Reply) and _is_held(reply)
         }
         if memory is not None and held:
-            if not memory.is_allocated:  # with room for the waves that top the batch up
-                memory.allocate(PLACED_FIELDS[:1], sum(held.values()), 3 * sum(held.values()))
-            deliveries = {
-                slot: Order(share=memory.deal(size), delivers=True) for slot, size in held.items()
-            }
+            shares = memory.deal_episodes(list(held.values()))
+            deliveries = {slot: Order(share=own, delivers=True) for slot, own in zip(held, shares)}
             phases = {slot: self._phases(order) for slot, order in deliveries.items()}
             self._exchange(phases, replies, None, memory)
         return {slot: replies[slot] for slot in orders}
@@ -123,10 +119,8 @@ class Processes(Remote):
         if memory is not None and order.share is not None:
             forms = {path: memory.forms[path[1:]] for path in memory.arrays}
             fds = memory.fds
-        elif memory is not None and (memory.arrays or not memory.is_allocated):
-            # Once some of a batch is in the memory, all of it must be, or it is joined by copying.
-            largest = max(form.n_bytes for form in memory.forms.values())
-            holds_from = 0 if memory.arrays else LARGE_COLUMN_BYTES // largest // len(self._pool)
+        elif memory is not None:
+            holds_from = memory.steps_worth_holding(len(self._pool))
         call = _Call(order, report is not None, forms, holds_from)
         return self._pool.send(slot, Message(*dumps_apart(call), fds=fds), seconds, self._setup)
 

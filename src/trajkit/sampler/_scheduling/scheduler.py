@@ -145,7 +145,7 @@ class Scheduler:
     def samples(self, count: int, report: Report | None) -> Samples:
         """A batch of at least `count` steps."""
         self.refresh_layouts()
-        with self._batch_memory() as memory:
+        with self._batch_memory(count) as memory:
             batches, steps = [], 0
             while steps < count:
                 jobs = self._dealer.wave(count - steps, limit_of(self._factory))
@@ -163,7 +163,7 @@ class Scheduler:
     def exactly(self, count: int, report: Report | None) -> Samples:
         """A batch of `count` episodes from each worker."""
         self.refresh_layouts()
-        with self._batch_memory() as memory:
+        with self._batch_memory(0) as memory:
             batches = self.run(self._dealer.exactly(count, self._n_merged), report, memory)
             samples = memory.join(batches) if memory else join(batches)
         self.total_steps += size_of(samples)
@@ -258,8 +258,8 @@ class Scheduler:
             if id(update) in packed
         }
 
-    def _batch_memory(self) -> contextlib.AbstractContextManager[BatchMemory | None]:
-        memory = self._large_leaves and self.transport.batch_memory(self._large_leaves)
+    def _batch_memory(self, n_steps: int) -> contextlib.AbstractContextManager[BatchMemory | None]:
+        memory = self._large_leaves and self.transport.batch_memory(self._large_leaves, n_steps)
         return contextlib.closing(memory) if memory else _NO_MEMORY
 
     def _deal_memory(self, jobs: Mapping[int, Job], memory: BatchMemory) -> dict[int, Share | None]:

@@ -24,7 +24,7 @@ class Transport(abc.ABC):
     def begin_call(self, in_background: bool) -> None:  # noqa: B027 - most keep nothing by call
         """A call on the sampler begins, whose orders may be run in another thread."""
 
-    def batch_memory(self, forms: dict[KeyPath, Form]) -> BatchMemory | None:
+    def batch_memory(self, forms: dict[KeyPath, Form], n_wanted: int) -> BatchMemory | None:
         """Memory for these large columns of a batch, if the workers can write into it."""
         return None
 
@@ -64,8 +64,8 @@ class InProcess(Transport):
     def pack(self, value: object, kind: Kind) -> Packed:
         return Copied(value, kind)
 
-    def batch_memory(self, forms: dict[KeyPath, Form]) -> BatchMemory:
-        return BatchMemory(forms, is_shared=False)
+    def batch_memory(self, forms: dict[KeyPath, Form], n_wanted: int) -> BatchMemory:
+        return BatchMemory(forms, n_wanted, is_shared=False)
 
     def run(
         self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None

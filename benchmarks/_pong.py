@@ -1,0 +1,46 @@
+"""Pong as stacks of four 84x84 frames. Importing this does not import torch, so workers need not."""
+
+import multiprocessing
+
+import ale_py
+import gymnasium
+import numpy as np
+
+
+def make_pong():
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    env = gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ALE/Pong-v5", frameskip=1))
+    return gymnasium.wrappers.FrameStackObservation(env, 4)
+
+
+class EnvsAlone:
+    """Processes that step their envs with random actions, and wait for nothing."""
+
+    def __init__(self, n_workers, n_lanes):
+        context = multiprocessing.get_context("spawn")
+        self._pipes = []
+        for _ in range(n_workers):
+            ours, theirs = context.Pipe()
+            context.Process(target=_step_for_ever, args=(theirs, n_lanes), daemon=True).start()
+            self._pipes.append(ours)
+
+    def run(self, n_ticks):
+        for pipe in self._pipes:
+            pipe.send(n_ticks)
+        return sum(pipe.recv() for pipe in self._pipes)
+
+    def close(self):
+        for pipe in self._pipes:
+            pipe.send(0)
+
+
+def _step_for_ever(pipe, n_lanes):
+    envs, rng = [make_pong() for _ in range(n_lanes)], np.random.default_rng(0)
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    while n_ticks := pipe.recv():
+        for actions in rng.integers(6, size=(n_ticks, n_lanes)):
+            for env, action in zip(envs, actions):
+                if any(env.step(action)[2:4]):
+                    env.reset()
+        pipe.send(n_ticks * n_lanes)

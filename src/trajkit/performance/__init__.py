@@ -13,19 +13,20 @@ from trajkit.performance._tracker import EpisodeTracker
 
 if TYPE_CHECKING:
     from trajkit.performance._csv_output import CsvOutput
-    from trajkit.performance._log_to import log_to
+    from trajkit.performance._log_to import RowWriter, log_to
 
 __all__ = [
     "CsvOutput",
     "EpisodeStatistics",
     "EpisodeTracker",
+    "RowWriter",
     "log_multitask_performance",
     "log_performance",
     "log_to",
     "read_log",
 ]
 
-_NEED_DOWEL = {"CsvOutput": "_csv_output", "log_to": "_log_to"}
+_NEED_DOWEL = {"CsvOutput": "_csv_output", "RowWriter": "_log_to", "log_to": "_log_to"}
 
 
 def _load(name: str) -> object:

@@ -4,22 +4,35 @@ from __future__ import annotations
 
 import csv
 import enum
+import itertools
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from dowel import LogOutput, TabularInput
 
-from trajkit._util.files import atomic_write
+from trajkit._util.files import atomic_write, sync
+from trajkit._util.locks import Lock
 from trajkit.data._shared import columns
+from trajkit.performance import _file_lock as file_lock
 from trajkit.performance._csv_cells import to_cell, unguard
 from trajkit.performance._statistics import as_text
 
 _QUOTED = re.compile(rb'"[^"]*"')
+_LOCK = Lock()  # one for all outputs, since several may write to one file
+
+
+class Position(NamedTuple):
+    """How far a log has come. Pickles name this class."""
+
+    n_rows: int
+    n_columns: int
+    checksum: int  # of those rows, whatever columns are added later
 
 
 class CsvOutput(LogOutput):
@@ -28,7 +41,8 @@ class CsvOutput(LogOutput):
     Columns are in first-seen order, and a row is blank where it lacks a key. An existing log is
     continued. Each row is written at once, and a new column replaces the file atomically, so a
     killed process can tear only its last row; that row is dropped, with a warning, on resuming.
-    One process at a time may write to a file.
+    From its first row until `close`, the file is this process's: a row from any other, a forked
+    child included, raises RuntimeError there.
 
     0-d arrays and tensors are written as numbers. Text that a spreadsheet would run as a formula
     gets a leading apostrophe, which `read_log` removes.
@@ -50,7 +64,13 @@ class CsvOutput(LogOutput):
         # A fixed temporary name, so that resuming can remove what a killed writer left.
         self._spare = self._path.with_name(f".{self._path.name}.tmp")
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._resume()
+        with _LOCK:
+            # What looks like a killed writer's leftovers may be a live one's work in progress.
+            if self._scan(repair=False) and file_lock.acquire(self._path, self):
+                try:
+                    self._scan(repair=True)
+                finally:
+                    self.close()
 
     @property
     def types_accepted(self) -> tuple[type, ...]:
@@ -62,25 +82,87 @@ class CsvOutput(LogOutput):
         if not isinstance(data, TabularInput):
             raise ValueError(f"CsvOutput takes dowel.tabular, but got a {type(data).__name__}")
         cells = {}
-        for key, value in data.as_dict.items():
-            value = as_scalar(value)
-            if value is None or np.isscalar(value):
-                cells[_encodable(key)] = _format(value)
-                data.mark(key)
+        for key, value in scalars(data).items():
+            cells[_encodable(key)] = _format(value)
+            data.mark(key)
         if not cells:
             return
-        if self._stamp != self._current_stamp():  # another writer came between, or a write failed
-            self._resume()
-        names = list(dict.fromkeys([*self._names, *cells]))
-        row = _line(cells.get(name, "") for name in names)
-        if names == self._names:
+        with _LOCK:
+            self._claim()
+            names = list(dict.fromkeys([*self._names, *cells]))
+            row = _line(cells.get(name, "") for name in names)
+            if names == self._names:
+                with self._path.open("ab") as file:
+                    file.write(row)
+            else:
+                self._replace(names, itertools.chain(self._rows(), [row]))
+            self._names = names
+            self._n_rows += 1
+            self._stamp = self._current_stamp()
+
+    def close(self) -> None:
+        """Let other processes write to the file."""
+        if hasattr(self, "_path"):  # dowel also closes an output whose constructor failed
+            with _LOCK:
+                file_lock.release(self._path, self)
+
+    def _position(self) -> Position:
+        """Where the log is now. Its rows are synced, so that no checkpoint gets ahead of them."""
+        with _LOCK:
+            if self._stamp != self._current_stamp():
+                self._scan(repair=False)
             with self._path.open("ab") as file:
-                file.write(row)
-        else:
-            self._widen(names, row)
-        self._names = names
-        self._n_rows += 1
-        self._stamp = self._current_stamp()
+                sync(file)
+            return Position(self._n_rows, len(self._names), self._checksum(self._n_rows))
+
+    def _rewind(self, position: Position) -> None:
+        """Move the rows after `position` to a file beside the log."""
+        with _LOCK:
+            self._claim()
+            if self._n_rows < position.n_rows:
+                warnings.warn(
+                    f"{self._path} has {self._n_rows} rows, but had {position.n_rows} at the "
+                    "checkpoint. The log goes on without the others.",
+                    stacklevel=5,
+                )
+                return
+            if self._checksum(position.n_rows) != position.checksum:
+                raise ValueError(
+                    f"Cannot resume {self._path}: its first {position.n_rows} rows are not those "
+                    "that it had at the checkpoint. Give that run's directory or a new one, or "
+                    "leave out resume= to add to this log."
+                )
+            if self._n_rows == position.n_rows:
+                return
+            # Named by content, so that a kill between the two writes leads to no second copy.
+            name = f"discarded-{position.n_rows}-{self._checksum(self._n_rows):08x}"
+            aside = self._path.with_stem(f"{self._path.stem}.{name}")
+            with atomic_write(aside, overwrite=False, temporary=self._spare) as file:
+                file.write(_line(map(to_cell, self._names)))
+                file.writelines(itertools.islice(self._rows(), position.n_rows, None))
+            kept = itertools.islice(self._rows(), position.n_rows)
+            self._replace(self._names[: position.n_columns], kept)
+            self._scan(repair=True)
+
+    def _claim(self) -> None:
+        """Make the file this process's, and catch up with it."""
+        if not file_lock.acquire(self._path, self):
+            raise RuntimeError(
+                f"Another process is writing to {self._path}. Give each process a log of its "
+                "own, or write rows in one process only."
+            )
+        if self._stamp != self._current_stamp():  # another writer came between, or a write failed
+            self._scan(repair=True)
+
+    def _rows(self) -> Iterator[bytes]:
+        with self._path.open("rb") as file:
+            yield from filter(bytes.strip, itertools.islice(_records(file), 1, None))
+
+    def _checksum(self, n_rows: int) -> int:
+        checksum = 0
+        for row in itertools.islice(self._rows(), n_rows):
+            checksum = zlib.crc32(row.rstrip(b",\r\n") + b"\n", checksum)
+        return checksum
 
     def _current_stamp(self) -> tuple[int, ...] | None:
         try:
@@ -89,10 +171,11 @@ class CsvOutput(LogOutput):
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def _resume(self) -> None:
-        """Learn the file's columns, and clear up after a killed writer."""
+    def _scan(self, *, repair: bool) -> bool:
+        """Learn the file's columns and rows. Returns whether a killed writer left it unfinished."""
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{self._path} is not a file. Give CsvOutput the path of a CSV file.")
+        stamp, is_torn = self._current_stamp(), False
         with self._path.open("a+b") as file:
             file.seek(0)
             records = _records(file)
@@ -102,21 +185,28 @@ class CsvOutput(LogOutput):
             for record in records:
                 if not record.endswith(b"\n") or record.count(b'"') % 2:
                     self._check_torn(record, len(names), n_rows + 1)
-                    warnings.warn(
-                        f"Dropped the unfinished last row of {self._path}: {record!r}", stacklevel=3
-                    )
-                    file.truncate(size)
+                    is_torn = True
+                    if repair:
+                        message = f"Dropped the unfinished last row of {self._path}: {record!r}"
+                        warnings.warn(message, stacklevel=3)
+                        file.truncate(size)
                     break
                 if _width(record) > len(names):
                     self._refuse(f"row {n_rows + 1} has more cells than the first line has names")
                 size += len(record)
                 n_rows += bool(record.strip())
             if names and not header.endswith(b"\n"):
-                file.write(b"\n")
-        self._spare.unlink(missing_ok=True)
+                is_torn = True
+                if repair:
+                    file.write(b"\n")
+        is_unfinished = is_torn or self._spare.exists()
         self._names = names
         self._n_rows = n_rows
-        self._stamp = self._current_stamp()
+        self._stamp = None if is_unfinished else stamp
+        if repair:
+            self._spare.unlink(missing_ok=True)
+            self._stamp = self._current_stamp()
+        return is_unfinished
 
     def _read_header(self, header: bytes) -> list[str]:
         try:
@@ -140,15 +230,20 @@ class CsvOutput(LogOutput):
             "one as comma-separated UTF-8 with the column names on its first line."
         ) from None
 
-    def _widen(self, names: list[str], row: bytes) -> None:
-        """Replace the file with one that has the columns `names`, and `row` at its end."""
-        with atomic_write(self._path, temporary=self._spare) as new, self._path.open("rb") as old:
-            new.write(_line(map(to_cell, names)))
-            records = _records(old)
-            next(records, None)
-            for record in filter(bytes.strip, records):
-                new.write(record.rstrip(b"\r\n") + b"," * (len(names) - _width(record)) + b"\n")
-            new.write(row)
+    def _replace(self, names: list[str], rows: Iterable[bytes]) -> None:
+        """Replace the file with one that has the columns `names`. Only blank cells are cut off."""
+        with file_lock.replacing(self._path, self._spare) as new:
+            if names:
+                new.write(_line(map(to_cell, names)))
+            for row in rows:
+                filled = row.rstrip(b",\r\n")
+                new.write((filled + b"," * (len(names) - _width(filled)) or b'""') + b"\n")
+
+
+def scalars(table: TabularInput) -> dict[str, object]:
+    """The table's numbers, text and Nones, which are what a row of the file holds."""
+    values = {key: as_scalar(value) for key, value in table.as_dict.copy().items()}
+    return {key: value for key, value in values.items() if value is None or np.isscalar(value)}
 
 
 def as_scalar(value: object) -> object:

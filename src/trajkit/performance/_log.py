@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeAlias, overload
 
 import numpy as np
 
+from trajkit._util.locks import Lock
 from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.performance._games import sum_by_game
 from trajkit.performance._statistics import (
     EpisodeStatistics,
     NameMap,
     as_text,
     check_discount,
     check_name_map,
+    game_keys,
     measure,
 )
 from trajkit.performance._tracker import Agent, fragments
@@ -25,6 +29,10 @@ Returns: TypeAlias = list[float] | list[list[float]]
 """Each episode's return, which is a list for vector rewards."""
 
 _POOLED, _BY_TASK = "Average", "TaskAverage"
+_COUNTS = ("NumTrajs", "NumGames")
+
+TABLE_LOCK = Lock()
+"""Held while `dowel.tabular`, which all threads share, is filled or written."""
 
 # A sampler's batches share its spec, so this remembers the samplers that were warned about.
 _warned: weakref.WeakValueDictionary[int, EnvSpec] = weakref.WeakValueDictionary()
@@ -40,8 +48,10 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
     """Record the performance of some episodes in `dowel.tabular`, under `prefix/`.
 
     The keys are Iteration, NumTrajs, AverageDiscountedReturn, AverageReturn, StdReturn (of the
-    population), MaxReturn, MinReturn, TerminationRate, AverageLength and, where `env_infos` has
-    `success`, SuccessRate. Vector rewards give `AverageReturn_0`, `AverageReturn_1` and so on.
+    population), MaxReturn, MinReturn, TerminationRate and AverageLength. Vector rewards give
+    `AverageReturn_0`, `AverageReturn_1` and so on. The infos `success` or `is_success` add
+    SuccessRate, and Gymnasium's `episode` or EnvPool's `reward` add AverageScore. A multi-agent
+    sampler's batches add NumGames and AverageTeamReturn.
 
     Args:
         itr: Recorded as Iteration.
@@ -54,10 +64,12 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
         Each episode's undiscounted return (a list, for vector rewards), in batch order. For a
         mapping, a dict of such lists.
     """
-    returns = {}
-    for agent, episodes in _by_agent(batch, discount, with_tasks=False).items():
-        _record(itr, [_join(prefix, agent)], _summarise_all(episodes))
-        returns[agent] = episodes.returns.tolist()
+    measured = _by_agent(batch, discount, with_tasks=False)
+    row = _count_games(prefix, measured)
+    for agent, episodes in measured.items():
+        row |= _cells(itr, [_join(prefix, agent)], _summarise_all(episodes))
+    _record(row)
+    returns = {agent: episodes.returns.tolist() for agent, episodes in measured.items()}
     return returns if isinstance(batch, Mapping) else returns[""]
 
 
@@ -92,14 +104,15 @@ def log_multitask_performance(
         What `log_performance` returns.
     """
     name_map = check_name_map(name_map)
-    returns = {}
-    for agent, episodes in _by_agent(batch, discount, with_tasks=True).items():
-        names, groups = _group_by_task(episodes, name_map)
-        table = _summarise(episodes, groups, len(names))
-        _record(itr, [_join(agent, name) for name in names], table)
-        _record(itr, [_join(agent, _POOLED)], _summarise_all(episodes))
-        _record(itr, [_join(agent, _BY_TASK)], _average_over_tasks(table))
-        returns[agent] = episodes.returns.tolist()
+    measured = _by_agent(batch, discount, with_tasks=True)
+    row = _count_games("", measured)
+    for agent, episodes in measured.items():
+        names, table = _summarise_by_task(episodes, name_map)
+        row |= _cells(itr, [_join(agent, name) for name in names], table)
+        row |= _cells(itr, [_join(agent, _POOLED)], _summarise_all(episodes))
+        row |= _cells(itr, [_join(agent, _BY_TASK)], _average_over_tasks(table))
+    _record(row)
+    returns = {agent: episodes.returns.tolist() for agent, episodes in measured.items()}
     return returns if isinstance(batch, Mapping) else returns[""]
 
 
@@ -113,6 +126,8 @@ def _by_agent(
         if isinstance(episodes, TrajectoryBatch):
             _warn_of_fragments(episodes)
             episodes = measure(episodes, discount, with_tasks=with_tasks)
+            if episodes.game_ids is not None:
+                episodes = dataclasses.replace(episodes, games=sum_by_game(episodes))
         elif not isinstance(episodes, EpisodeStatistics):
             where = f" under the key {agent!r}" if isinstance(batch, Mapping) else ""
             raise TypeError(
@@ -142,20 +157,47 @@ def _warn_of_fragments(batch: TrajectoryBatch) -> None:
     )
 
 
-def _group_by_task(episodes: EpisodeStatistics, name_map: NameMap) -> tuple[list[str], np.ndarray]:
-    """The tasks' names, `name_map`'s first, and `[N]` indices into them."""
-    tasks = episodes.tasks(name_map)
-    names = list(dict.fromkeys([*map(as_text, name_map.values()), *sorted(set(tasks))]))
+def _summarise_by_task(
+    episodes: EpisodeStatistics, name_map: NameMap
+) -> tuple[list[str], dict[str, np.ndarray]]:
+    """The tasks' names, `name_map`'s first, and each figure for each of them."""
+    tasks = {own: own.tasks(name_map) for own in (episodes, episodes.games) if own is not None}
+    found = sorted(set().union(*tasks.values()))
+    names = list(dict.fromkeys([*map(as_text, name_map.values()), *found]))
     if taken := {_POOLED, _BY_TASK}.intersection(names):
         raise ValueError(
             f"A task is named {min(taken)!r}, which is where the averages go. Rename the task."
         )
     index = {name: position for position, name in enumerate(names)}
-    return names, np.fromiter(map(index.__getitem__, tasks), np.intp, len(tasks))
+
+    def group(own: EpisodeStatistics) -> np.ndarray:
+        return np.fromiter(map(index.__getitem__, tasks[own]), np.intp, len(own))
+
+    return names, _summarise_with_games(episodes, group, len(names))
+
+
+def _count_games(prefix: str, measured: Mapping[Hashable, EpisodeStatistics]) -> dict[str, object]:
+    """The number of games that any of the agents played in."""
+    games = [episodes.games for episodes in measured.values() if episodes.games is not None]
+    if not games or "" in measured:
+        return {}
+    return {_join(prefix, "NumGames"): len({key for own in games for key in game_keys(own)})}
 
 
 def _summarise_all(episodes: EpisodeStatistics) -> dict[str, np.ndarray]:
-    return _summarise(episodes, np.zeros(len(episodes), np.intp), 1)
+    return _summarise_with_games(episodes, lambda own: np.zeros(len(own), np.intp), 1)
+
+
+def _summarise_with_games(
+    episodes: EpisodeStatistics, group: Callable[[EpisodeStatistics], np.ndarray], n_groups: int
+) -> dict[str, np.ndarray]:
+    table = _summarise(episodes, group(episodes), n_groups)
+    if episodes.games is not None:
+        by_game = _summarise(episodes.games, group(episodes.games), n_groups)
+        table["NumGames"] = by_game["NumTrajs"]
+        for key in filter(lambda key: key.startswith("AverageReturn"), by_game):
+            table[key.replace("Return", "TeamReturn")] = by_game[key]
+    return table
 
 
 def _summarise(
@@ -189,6 +231,11 @@ def _summarise(
     }
     if episodes.successes is not None:
         figures["SuccessRate"] = mean(episodes.successes)
+    if episodes.scores is not None:
+        is_known = ~np.isnan(episodes.scores)
+        n_known = reduce(np.add, is_known)
+        totals = reduce(np.add, np.where(is_known, episodes.scores, 0))
+        figures["AverageScore"] = totals / np.where(n_known > 0, n_known, np.nan)
     table = {}
     for key, figure in figures.items():
         if figure.ndim == 1:
@@ -199,24 +246,33 @@ def _summarise(
 
 
 def _average_over_tasks(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    filled = table["NumTrajs"] > 0
-    means = {
-        key: figure[filled].mean(keepdims=True) if filled.any() else np.full(1, np.nan)
+    def mean(figure: np.ndarray) -> np.ndarray:
+        known = figure[~np.isnan(figure)]
+        return known.mean(keepdims=True) if len(known) else np.full(1, np.nan)
+
+    return {
+        key: figure.sum(keepdims=True) if key in _COUNTS else mean(figure)
         for key, figure in table.items()
     }
-    return {**means, "NumTrajs": table["NumTrajs"].sum(keepdims=True)}
 
 
 def _join(*parts: Hashable) -> str:
     return "/".join(str(part) for part in parts if part != "")
 
 
-def _record(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> None:
-    """Record position i of each figure under `prefixes[i]`."""
+def _cells(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> dict[str, object]:
+    """Position i of each figure, under `prefixes[i]`."""
+    rows = zip(*[figure.tolist() for figure in table.values()])
+    return {
+        _join(prefix, key): value
+        for prefix, values in zip(prefixes, rows)
+        for key, value in [("Iteration", itr), *zip(table, values)]
+    }
+
+
+def _record(row: Mapping[str, object]) -> None:
     from dowel import tabular
 
-    for prefix, values in zip(prefixes, zip(*[figure.tolist() for figure in table.values()])):
-        with tabular.prefix(prefix and f"{prefix}/"):
-            tabular.record("Iteration", itr)
-            for key, value in zip(table, values):
-                tabular.record(key, value)
+    with TABLE_LOCK:
+        for key, value in row.items():
+            tabular.record(key, value)

@@ -5,23 +5,63 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
-from dowel import LogOutput, StdOutput, TabularInput, TensorBoardOutput, logger, tabular
+from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
 from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._csv_output import CsvOutput, as_scalar
+from trajkit.performance._csv_output import CsvOutput, Position, as_scalar, scalars
+from trajkit.performance._log import TABLE_LOCK
+from trajkit.performance._read_log import read_log
+from trajkit.performance._tensorboard import TensorBoard
+
+RowFunction: TypeAlias = Callable[[dict[str, Any]], object]
+"""Takes a row. Whether a value is a number or text is up to the code that recorded it."""
+
+
+class RowWriter:
+    """What `log_to` gives. Pickled, it holds how far the log had come, for `log_to(resume=)`."""
+
+    def __init__(self, position: Position, next_step: int) -> None:
+        self._saved = position, next_step
+        self._csv: CsvOutput | None = None
+        self._tensorboard: TensorBoard | None = None
+
+    def __call__(self, step: int | None = None) -> None:
+        """Log the table as a row, flush the outputs and clear the table."""
+        if self._tensorboard is not None:
+            self._tensorboard.check_process()  # before any other output has written
+        _write_row(step)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RowWriter, self._progress()
+
+    def _progress(self) -> tuple[Position, int]:
+        with TABLE_LOCK:
+            if self._csv is None:
+                return self._saved
+            position = self._csv._position()
+            if self._tensorboard is None:
+                return position, position.n_rows
+            self._tensorboard.dump()
+            return position, self._tensorboard.next_step
 
 
 @contextlib.contextmanager
 def log_to(
-    directory: str | os.PathLike[str], *, console: bool = True, tensorboard: bool = False
-) -> Iterator[Callable[..., None]]:
+    directory: str | os.PathLike[str],
+    *,
+    console: bool = True,
+    tensorboard: bool | str = False,
+    outputs: Iterable[LogOutput | RowFunction] = (),
+    resume: RowWriter | None = None,
+) -> Iterator[RowWriter]:
     """Send `dowel.logger` to the console and to `directory/progress.csv` within a `with` block.
 
-    It gives a function `write_row(step=None)`, short for `logger.log(tabular)`,
+    It gives a writer, to call as `write_row(step=None)`: short for `logger.log(tabular)`,
     `logger.dump_all(step)` and `tabular.clear()`. An existing log is continued. Outputs that
     were added elsewhere stay as they are.
 
@@ -29,81 +69,117 @@ def log_to(
         directory: Made if it is missing.
         console: Print tables and messages, unless the logger already does.
         tensorboard: Write TensorBoard events in `directory` too. Their step is `step` if given,
-            else the row's number in the CSV, from 0.
+            else the row's number in the CSV, from 0. Give a column's name, such as
+            "TotalEnvSteps", to have that in place of the row's number.
+        outputs: More dowel outputs, which are closed at the end, or functions that take each
+            row as a dict of Python numbers and text.
+        resume: A writer from a checkpoint. Rows that were written after it was saved move to
+            `progress.discarded-*.csv`, and TensorBoard drops them. The block gives that writer.
+
+    Raises:
+        ValueError: The log does not begin with the rows that `resume` had written.
     """
-    csv_output = CsvOutput(Path(directory, LOG_NAME))
-    outputs: list[LogOutput] = [csv_output]
-    if console and not logger.has_output_type(StdOutput):
-        outputs.append(_Console())
-    if tensorboard:
-        outputs.append(_TensorBoard(os.fspath(directory), first_step=csv_output._n_rows))
-    for output in outputs:
-        logger.add_output(output)
-    try:
-        yield _write_row
-        if unwritten := [key for key in tabular.as_dict if key not in tabular._recorded]:
+    if resume is not None and not isinstance(resume, RowWriter):
+        raise TypeError(
+            "resume must be the writer that log_to gave, as loaded from a checkpoint, or None, "
+            f"but got {resume!r:.60}"
+        )
+    others = _as_outputs(outputs)
+    path = Path(directory, LOG_NAME)
+    csv_output = CsvOutput(path)
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(csv_output.close)
+        writer = resume or RowWriter(Position(0, 0, 0), csv_output._n_rows)
+        position, next_step = writer._progress()
+        if resume is not None:
+            csv_output._rewind(position)
+        events = None
+        if tensorboard:
+            column = tensorboard if isinstance(tensorboard, str) else None
+            next_step = _step_after(path, column) if column else next_step
+            events = TensorBoard(os.fspath(directory), next_step, column)
+            cleanup.callback(events.close)
+            if resume is not None:
+                events.drop_later_steps()
+        for output in others:
+            cleanup.callback(output.close)
+        writer._csv, writer._tensorboard = csv_output, events
+
+        added: list[LogOutput] = [csv_output]
+        if console and not logger.has_output_type(StdOutput):
+            added.append(_Console())
+        added += [events, *others] if events else others
+        with TABLE_LOCK:
+            logger._outputs = [*logger._outputs, *added]
+        cleanup.callback(_remove_outputs, added)
+        yield writer
+        if unwritten := [key for key in tabular.as_dict.copy() if key not in tabular._recorded]:
             warnings.warn(
                 f"{unwritten[0]!r} was recorded but never written. Write `with log_to(directory) "
                 "as write_row:`, and call write_row() at the end of each iteration.",
                 stacklevel=3,
             )
-    finally:
-        # dowel removes outputs only by type, which would take those of an outer block too.
-        logger._outputs = [output for output in logger._outputs if output not in outputs]
-        for output in outputs:
-            output.close()
 
 
 def _write_row(step: int | None = None) -> None:
-    logger.log(tabular)
-    logger.dump_all(step)
-    tabular.clear()
+    """Pickles of 0.1 name this function, which was its writer."""
+    with TABLE_LOCK:
+        logger.log(tabular)
+        logger.dump_all(step)
+        tabular.clear()
 
 
-def _plain_copy(data: TabularInput) -> TabularInput:
-    """The table with numbers for its 0-d arrays and tensors, which dowel's outputs pass over."""
-    copy = TabularInput()
-    for key, value in data.as_dict.items():
-        copy.record(key, as_scalar(value))
-    return copy
+def _remove_outputs(outputs: list[LogOutput]) -> None:
+    # dowel removes outputs only by type, which would take those of an outer block too.
+    with TABLE_LOCK:
+        logger._outputs = [output for output in logger._outputs if output not in outputs]
+
+
+def _as_outputs(outputs: Iterable[LogOutput | RowFunction]) -> list[LogOutput]:
+    if not isinstance(outputs, Iterable):
+        raise TypeError(f"outputs must be a list: write outputs=[...] around {outputs!r:.60}")
+    checked = []
+    for output in outputs:
+        is_output_class = isinstance(output, type) and issubclass(output, LogOutput)
+        if is_output_class or not (isinstance(output, LogOutput) or callable(output)):
+            raise TypeError(
+                "Each of outputs must be an instance of a dowel output, or a function of a row's "
+                f"dict, but got {output!r:.60}"
+            )
+        checked.append(output if isinstance(output, LogOutput) else _FunctionOutput(output))
+    return checked
+
+
+def _step_after(path: Path, column: str) -> int:
+    """One more than the column's last number in the log, or 0."""
+    steps = read_log(path, decimal=".").get(column, np.zeros(0))
+    steps = steps[:0] if steps.dtype == object else steps[np.isfinite(steps)]
+    return int(steps[-1]) + 1 if len(steps) else 0
 
 
 class _Console(StdOutput):
     def record(self, data: str | TabularInput, prefix: str = "") -> None:
-        super().record(_plain_copy(data) if isinstance(data, TabularInput) else data, prefix)
+        if isinstance(data, TabularInput):
+            # dowel passes over 0-d arrays and tensors.
+            values, data = data.as_dict.copy(), TabularInput()
+            for key, value in values.items():
+                data.record(key, as_scalar(value))
+        super().record(data, prefix)
 
 
-class _TensorBoard(TensorBoardOutput):
-    """dowel's output, which on its own fails on text and reads the table only when dumped."""
-
-    def __init__(self, directory: str, first_step: int) -> None:
-        super().__init__(directory)
-        self._default_step = first_step
-        self._is_dumped = True
+class _FunctionOutput(LogOutput):
+    def __init__(self, function: RowFunction) -> None:
+        self._function = function
 
     @property
     def types_accepted(self) -> tuple[type, ...]:
         return (TabularInput,)
 
     def record(self, data: TabularInput, prefix: str = "") -> None:
-        self.dump()
-        copy = _plain_copy(data)
-        for key, value in list(copy.as_dict.items()):
-            is_nan = isinstance(value, float | np.floating) and np.isnan(value)
-            if is_nan or isinstance(value, str | bytes):
-                del copy.as_dict[key]
-        data.mark_all()
-        super().record(copy, prefix)
-        self._is_dumped = False
-
-    def dump(self, step: int | None = None) -> None:
-        if not self._is_dumped:
-            self._is_dumped = True
-            if step is not None:
-                self._default_step = step  # given as an argument, 0 would count as none
-            super().dump()
-
-    def close(self) -> None:
-        if hasattr(self, "_is_dumped"):  # dowel also closes an output whose constructor failed
-            self.dump()
-            super().close()
+        row = {
+            key: value.item() if isinstance(value, np.generic) else value
+            for key, value in scalars(data).items()
+            if value is not None
+        }
+        if row:
+            self._function(row)

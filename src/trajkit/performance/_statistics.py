@@ -3,24 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
-import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from trajkit._util.arguments import check_fraction
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import (
-    TERMINAL,
-    BatchIndex,
-    InfoMapping,
-    check_batches,
-    columns,
-    is_mask,
-    mask_key,
-)
+from trajkit.data._shared import TERMINAL, BatchIndex, check_batches, columns
+from trajkit.performance import _infos as infos
 
 NameMap: TypeAlias = Mapping[Any, str]
 """From task id to name."""
@@ -43,12 +34,19 @@ class EpisodeStatistics:
         discounted_returns: Likewise, discounted from each episode's first step.
         lengths: `[N]` steps.
         terminated: bool `[N]`: whether the episode ended TERMINAL.
-        successes: bool `[N]`: whether the info `success` was true on any step. None if the env
-            has never reported it.
+        successes: bool `[N]`: whether the info `success` or `is_success` was true on any step.
+            None if the env has never reported either.
         task_names: object `[N]`: the info `task_name`, or None.
         task_ids: object `[N]`: the info `task_id`, or None.
         episode_ids: `[N]`, from the batch's provenance; -1 without one.
         lanes: `[N]`, likewise.
+        scores: float64 `[N]`: the returns before any clipping or scaling, from the infos; NaN for
+            an episode that has none. None if the env has never reported one.
+        stream_ids: `[N]`, from the batch's provenance, or None.
+        game_ids: `[N]`: the game that each was played in. None for single-agent data.
+        games: Statistics with an entry for each finished game, in which this agent's or team's
+            episodes are summed. Indexing keeps the games of the chosen episodes. None for
+            single-agent data.
     """
 
     discount: float
@@ -61,6 +59,10 @@ class EpisodeStatistics:
     task_ids: np.ndarray
     episode_ids: np.ndarray
     lanes: np.ndarray
+    scores: np.ndarray | None = None
+    stream_ids: np.ndarray | None = None
+    game_ids: np.ndarray | None = None
+    games: EpisodeStatistics | None = None
 
     def __post_init__(self) -> None:
         columns.freeze(self._arrays())
@@ -73,16 +75,13 @@ class EpisodeStatistics:
             raise ValueError(f"Cannot join statistics with the discounts {sorted(discounts)}")
         filled = [part for part in parts if len(part)] or parts[-1:]
         arrays: dict[str, Any] = {
-            name: columns.concatenate([getattr(part, name) for part in filled], name)
+            name: _join_optional(name, parts)
+            if name in _BLANKS
+            else columns.concatenate([getattr(part, name) for part in filled], name)
             for name in _ARRAYS
-            if name != "successes"
         }
-        arrays["successes"] = None
-        if any(part.successes is not None for part in parts):
-            arrays["successes"] = np.concatenate(
-                [np.zeros(len(p), bool) if p.successes is None else p.successes for p in parts]
-            )
-        return cls(parts[0].discount, **arrays)
+        games = [part.games for part in parts if part.games is not None]
+        return cls(parts[0].discount, **arrays, games=cls.concatenate(*games) if games else None)
 
     @classmethod
     def _empty(cls, discount: float) -> EpisodeStatistics:
@@ -108,16 +107,84 @@ class EpisodeStatistics:
         arrays: dict[str, Any] = {
             name: None if array is None else array[chosen] for name, array in self._arrays().items()
         }
-        return EpisodeStatistics(self.discount, **arrays)
+        part = EpisodeStatistics(self.discount, **arrays)
+        if self.games is None:
+            return part
+        return dataclasses.replace(part, games=self.games[in_games(self.games, game_keys(part))])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return EpisodeStatistics, (self.discount, *self._arrays().values())
+        return EpisodeStatistics, (self.discount, *self._arrays().values(), self.games)
 
     def __repr__(self) -> str:
         return f"EpisodeStatistics({len(self)} episodes, {self.lengths.sum()} steps)"
 
 
-_ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:]]
+_ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:-1]]
+# The arrays that may be None, and what stands for them beside episodes that have them.
+_BLANKS = {"successes": False, "scores": np.nan, "stream_ids": -1, "game_ids": -1}
+
+GameKey: TypeAlias = tuple[int, int]
+"""A game's stream and id."""
+
+
+def _join_optional(name: str, parts: Sequence[EpisodeStatistics]) -> np.ndarray | None:
+    arrays = [getattr(part, name) for part in parts]
+    model = next((array for array in arrays if array is not None), None)
+    if model is None:
+        return None
+    filled = [
+        np.full((len(part), *model.shape[1:]), _BLANKS[name]) if array is None else array
+        for part, array in zip(parts, arrays)
+    ]
+    return columns.concatenate(filled, name)
+
+
+def streams_of(episodes: EpisodeStatistics) -> np.ndarray:
+    """`stream_ids`, with -1 for data that has none."""
+    return np.full(len(episodes), -1) if episodes.stream_ids is None else episodes.stream_ids
+
+
+def game_keys(episodes: EpisodeStatistics) -> list[GameKey]:
+    ids = np.full(len(episodes), -1) if episodes.game_ids is None else episodes.game_ids
+    return list(zip(streams_of(episodes).tolist(), ids.tolist()))
+
+
+def in_games(episodes: EpisodeStatistics, games: Iterable[GameKey]) -> np.ndarray:
+    """bool `[N]`: the episodes that were played in one of `games`."""
+    return np.fromiter(map(set(games).__contains__, game_keys(episodes)), bool, len(episodes))
+
+
+def merge(episodes: EpisodeStatistics, groups: np.ndarray) -> EpisodeStatistics:
+    """One entry for each value of `groups`, ascending: its episodes' sums, the first's labels."""
+    if not len(episodes):
+        return episodes
+    order = np.argsort(groups, kind="stable")
+    cuts = np.flatnonzero(np.concatenate([[True], np.diff(groups[order]) != 0]))
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values[order], cuts, dtype=values.dtype)  # for bools, "any"
+
+    def total_known(values: np.ndarray) -> np.ndarray:
+        is_known = ~np.isnan(values)
+        return np.where(total(is_known), total(np.where(is_known, values, 0)), np.nan)
+
+    def first_known(values: np.ndarray) -> np.ndarray:
+        """The first value that is not None. The extra row stands for "none"."""
+        values = np.append(values[order], np.empty(1, object))
+        positions = np.where(values == None, len(order), np.arange(len(values)))  # noqa: E711
+        return values[np.minimum.reduceat(positions, cuts)]
+
+    return dataclasses.replace(
+        episodes[order[cuts]],
+        returns=total(episodes.returns),
+        discounted_returns=total(episodes.discounted_returns),
+        lengths=total(episodes.lengths),
+        terminated=total(episodes.terminated),
+        successes=None if episodes.successes is None else total(episodes.successes),
+        scores=None if episodes.scores is None else total_known(episodes.scores),
+        task_names=first_known(episodes.task_names),
+        task_ids=first_known(episodes.task_ids),
+    )
 
 
 def check_discount(discount: object) -> float:
@@ -146,11 +213,14 @@ def measure(batch: TrajectoryBatch, discount: float, *, with_tasks: bool) -> Epi
         discounted_returns=discounted_returns,
         lengths=batch.lengths.astype(np.int64),
         terminated=batch.step_types[batch._stops - 1] == TERMINAL,
-        successes=_successes(batch),
-        task_names=_first_values(batch, "task_name") if with_tasks else no_tasks,
-        task_ids=_first_values(batch, "task_id") if with_tasks else no_tasks,
+        successes=infos.successes(batch),
+        task_names=infos.first_values(batch, "task_name") if with_tasks else no_tasks,
+        task_ids=infos.first_values(batch, "task_id") if with_tasks else no_tasks,
         episode_ids=provenance["episode_id"].astype(np.int64),
         lanes=provenance["lane"].astype(np.int64),
+        scores=infos.scores(batch),
+        stream_ids=provenance["stream_id"].astype(np.int64) if "stream_id" in provenance else None,
+        game_ids=infos.game_ids(batch),
     )
 
 
@@ -169,62 +239,6 @@ def _sum_rewards(batch: TrajectoryBatch, discount: float) -> tuple[np.ndarray, n
         rewards *= powers.take(columns.ranges(np.zeros_like(offsets), lengths[block]), 0)
         discounted[block] = np.add.reduceat(rewards, offsets)
     return plain, discounted
-
-
-def _successes(batch: TrajectoryBatch) -> np.ndarray | None:
-    """bool `[N]`: whether `success` is present, non-zero and not NaN on any step."""
-    values, present = _info(batch.env_infos, "success")
-    if values is None:
-        return None
-    if values.dtype.kind not in "biuf":
-        kinds = set(map(type, values.tolist())) - {type(None)}
-        if not all(issubclass(kind, numbers.Real | np.bool_) for kind in kinds):
-            _ignore("success", "a bool or a number", " and ".join(k.__name__ for k in kinds))
-            return None
-        values = values.astype(np.float64)  # None becomes NaN
-    succeeded = values if values.dtype == bool else (values > 0) | (values < 0)
-    if present is not None:
-        succeeded = succeeded & present
-    return np.logical_or.reduceat(succeeded, batch._starts)
-
-
-def _first_values(batch: TrajectoryBatch, key: str) -> np.ndarray:
-    """object `[N]`: an info at the first step that has it, else at the reset, else None."""
-    found = np.empty(len(batch), object)
-    values, present = _info(batch.episode_infos, key)
-    if values is not None:
-        rows = slice(None) if present is None else present
-        found[rows] = values[rows]
-    values, present = _info(batch.env_infos, key)
-    if values is not None and present is None:
-        found[:] = values[batch._starts]
-    elif values is not None and present is not None:
-        # The extra row stands for "never", and is past every trajectory's end.
-        candidates = np.append(np.flatnonzero(present), batch.n_steps)
-        first = candidates[np.searchsorted(candidates, batch._starts)]
-        inside = first < batch._stops
-        found[inside] = values[first[inside]]
-    return found
-
-
-def _info(infos: InfoMapping, key: str) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """An info that has one value a row, and its mask. Either may be None."""
-    values = infos.get(key)
-    if values is None:
-        return None, None
-    if not isinstance(values, np.ndarray) or values.size != len(values):
-        _ignore(key, "a single value", f"the shape {columns.describe(values)}")
-        return None, None
-    mask = infos.get(mask_key(key))
-    return values.reshape(-1), mask if is_mask(mask) else None
-
-
-def _ignore(key: str, expected: str, found: str) -> None:
-    # Not an error: the env may mean something else by this key, and the rest is still of use.
-    warnings.warn(
-        f"The info {key!r} is left out of the statistics: expected {expected}, but got {found}",
-        stacklevel=2,
-    )
 
 
 def _task_label(name: object, task_id: Hashable, name_map: NameMap) -> str:

@@ -1,0 +1,127 @@
+"""Figures that come from the infos: scores and successes."""
+
+import math
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.wrappers import NormalizeReward, RecordEpisodeStatistics, TransformReward
+
+from tests.data.naive import stack_infos
+from tests.performance.test_tracker import track
+from trajkit import log_multitask_performance, log_performance
+from trajkit.performance import EpisodeStatistics, EpisodeTracker
+from trajkit.sampler import FragmentWorker, VecSampler
+from trajkit.testing import make_sampler, make_trajectory_batch
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def push_left(observations):
+    return np.zeros(len(observations), int)
+
+
+def normalised():
+    return NormalizeReward(RecordEpisodeStatistics(gymnasium.make("CartPole-v1")))
+
+
+def vector(mode):
+    def make():
+        envs = gymnasium.make_vec(
+            "CartPole-v1", 2, "sync", {"autoreset_mode": gymnasium.vector.AutoresetMode(mode)}
+        )
+        wrappers = gymnasium.wrappers.vector
+        return wrappers.ClipReward(wrappers.RecordEpisodeStatistics(envs), 0, 0.25)
+
+    return make
+
+
+def wrapped_lanes():
+    def make():
+        return TransformReward(RecordEpisodeStatistics(gymnasium.make("CartPole-v1")), np.tanh)
+
+    return gymnasium.vector.SyncVectorEnv([make] * 2, autoreset_mode="SameStep")
+
+
+@pytest.mark.parametrize("env", [normalised, vector("NextStep"), vector("SameStep"), wrapped_lanes])
+def test_a_cart_pole_s_score_is_its_length_whatever_its_rewards(env, performance_log):
+    options = {
+        "worker_class": FragmentWorker,
+        "worker_args": {"n_envs": 2, "timesteps_per_call": 3},
+    }
+    tracker = EpisodeTracker(1)
+    with make_sampler(push_left, env, VecSampler, n_workers=1, **options) as sampler:
+        parts = [tracker.update(sampler.obtain_samples(itr, 1, None)) for itr in range(15)]
+    episodes = EpisodeStatistics.concatenate(*parts)
+    assert len(episodes) > 3
+    assert episodes.scores.tolist() == episodes.lengths.tolist()
+    log_performance(0, episodes, 1, "")
+    (row,) = performance_log.rows()
+    assert row["AverageScore"] == row["AverageLength"] != row["AverageReturn"]
+
+
+@pytest.mark.parametrize("cut", [None, 1, 2])
+@pytest.mark.parametrize(
+    "infos",
+    [
+        {"reward": np.array([20, 0, 25, 275, 0, 7], np.float32)},
+        stack_infos([{"episode": {"r": r}} if r else {} for r in (0, 0, 45, 0, 275, 7)]),
+    ],
+)
+def test_scores_by_task(infos, cut, performance_log):
+    batch = make_trajectory_batch(
+        rewards=[[1, 0, 1], [1, 0], [1]], tasks=list("aab"), lanes=0, env_infos=infos
+    )
+    episodes = track(batch.chunk(cut), 1) if cut else batch
+    log_multitask_performance(0, episodes, 1, {0: "absent"})
+    (row,) = performance_log.rows()
+    found = [row[f"{task}/AverageScore"] for task in ("a", "b", "Average", "TaskAverage")]
+    assert found == [160, 7, 109, 83.5]
+    assert row["a/AverageReturn"] == 1.5
+    assert math.isnan(row["absent/AverageScore"])
+
+
+def test_an_episode_without_a_score_is_left_out_of_the_average(performance_log):
+    """As where each life is an episode, and only the game's last has the statistics."""
+    infos = stack_infos([{}, {}, {"episode": {"r": 30.0}}])
+    batch = make_trajectory_batch(rewards=[[1], [1], [1]], tasks=list("abb"), env_infos=infos)
+    log_multitask_performance(0, batch, 1)
+    (row,) = performance_log.rows()
+    assert math.isnan(row["a/AverageScore"])
+    assert [row[f"{task}/AverageScore"] for task in ("b", "Average", "TaskAverage")] == [30] * 3
+
+
+def test_raw_rewards_of_one_life_say_so(performance_log):
+    infos = {"reward": np.array([5.0, 7]), "terminated": np.array([0, 1])}
+    batch = make_trajectory_batch([1, 1], "terminal", env_infos=infos)
+    with pytest.warns(UserWarning, match="score of a life"):
+        log_performance(0, batch, 1)
+
+
+@pytest.mark.parametrize(
+    "infos",
+    [
+        {"episode": np.arange(2)},
+        {"reward": {"run": np.ones(2)}},
+        {"reward": np.ones((2, 3))},
+        {"reward": np.array(["a", "b"])},
+    ],
+)
+def test_infos_that_mean_something_else_give_no_score(infos, performance_log):
+    log_performance(0, make_trajectory_batch([2], env_infos=infos), 1, "")
+    assert "AverageScore" not in performance_log.rows()[0]
+
+
+def test_is_success_counts_as_success_does(performance_log):
+    steps = [{"is_success": 0.0}, {"is_success": 1.0}, {"is_success": 0.0}, {"success": True}]
+    both = {"success": False, "is_success": True}
+    batch = make_trajectory_batch(
+        [2, 1, 1, 1], tasks=list("aabc"), lanes=0, env_infos=stack_infos([*steps, both])
+    )
+    for episodes in (batch, track(batch.chunk(1), 1)):
+        log_multitask_performance(0, episodes, 1)
+        row = performance_log.rows()[-1]
+        assert [row[f"{task}/SuccessRate"] for task in "abc"] == [0.5, 1, 0]
+    only = make_trajectory_batch([1, 1], env_infos={"is_success": np.array([True, False])})
+    log_performance(0, only, 1, "")
+    assert performance_log.rows()[-1]["SuccessRate"] == 0.5

@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.io.helpers import assert_identical, objects
+from tests.performance.threads import in_threads
 from trajkit import TimeStepBatch, TrajectoryBatch, load, save
 from trajkit.data import _columns as columns
 from trajkit.io import Dataset, FormatError
@@ -260,3 +262,23 @@ def test_data_loaders(workers, path):
         first, second = two_epochs()
         assert first != second
         assert two_epochs() == [first, second]
+
+
+def test_threads_read_while_others_append(path):
+    batch = make_trajectory_batch([2, 3])
+    dataset = Dataset(path, "a")
+    dataset.append(batch)
+
+    def append():
+        for _ in range(40):
+            dataset.append(batch)
+
+    def read():
+        deadline = time.monotonic() + 60
+        while len(dataset) < 162 and time.monotonic() < deadline:
+            assert dataset[-1] == batch[1]
+            assert next(dataset.batches()) == batch
+            dataset.minibatches(4, 0)
+
+    in_threads(append, append, read, read)
+    assert (len(dataset), len(Dataset(path))) == (162, 162)

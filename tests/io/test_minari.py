@@ -271,3 +271,59 @@ def test_bad_arguments(trajectory_batch, root):
     with pytest.raises(FileNotFoundError, match="download_dataset"):
         from_minari("absent-v0")
     assert os.listdir(root) == []
+
+
+def with_agent_infos(seed, limit=10):
+    return make_trajectory_batch(
+        [3, 2],
+        env_spec=make_env_spec(
+            spaces.Dict(OrderedDict(b=spaces.Discrete(9), a=spaces.Discrete(5))), None, limit
+        ),
+        seed=seed,
+        env_infos={"a/b": np.arange(5), "word": np.array(list("abcde"))},
+        agent_infos={"value": np.arange(5.0) + seed},
+    )
+
+
+@pytest.mark.parametrize("deleted", [False, True])
+def test_combined_datasets_come_back_as_they_were(deleted):
+    batches = [with_agent_infos(0), with_agent_infos(1, 20), with_agent_infos(2)]
+    first, second, third = (to_minari(batch, f"part-v{n}") for n, batch in enumerate(batches))
+    minari.combine_datasets([minari.combine_datasets([first, second], "two-v0"), third], "all-v0")
+    expected = TrajectoryBatch.concatenate(*batches)
+    if deleted:
+        minari.delete_dataset("part-v1")
+    found = from_minari("all-v0")
+    assert_batches_equal(found.replace(env_spec=expected.env_spec), expected)
+    if not deleted:
+        assert found.env_spec.max_episode_length == 20
+        assert list(found.env_spec.observation_space.spaces) == ["b", "a"]
+
+
+def test_another_s_infos_stay_env_infos_when_combined_with_ours():
+    theirs = written_by_minari([counting_episode(infos={"agent_infos": {"x%2F": np.arange(4)}})])
+    spec = make_env_spec(spaces.Discrete(9), spaces.Discrete(2))
+    ours = make_trajectory_batch([2], env_spec=spec, agent_infos={"value": np.ones(2)})
+    combined = minari.combine_datasets([theirs, to_minari(ours, "ours-v0")], "all-v0")
+    assert from_minari(combined, [0]).env_infos["agent_infos"]["x%2F"].tolist() == [1, 2, 3]
+    assert from_minari(combined, [1]).agent_infos["value"].tolist() == [1, 1]
+
+
+def test_images_that_combining_made_lossy_are_reported():
+    spec = make_env_spec(spaces.Box(0, 255, (32, 32, 3), np.uint8))
+    batch = make_trajectory_batch([2], env_spec=spec)
+    combined = minari.combine_datasets([to_minari(batch, "a-v0")] * 2, "all-v0")
+    with pytest.warns(UserWarning, match="not exact"):
+        assert (from_minari(combined)[0].observations != batch.observations).any()
+
+
+@pytest.mark.parametrize("cut", [9, 2])
+def test_an_unknown_final_observation_is_never_written(cut):
+    batch = make_trajectory_batch([3, 1, 2], "terminal", lanes=0)
+    lost = batch.replace(last_observation_known=np.array([False, False, True])).chunk(cut)
+    with pytest.raises(ValueError, match=r"that of episode 0 is unknown.*drop_unknown=True"):
+        to_minari(lost, "lost-v0")
+    found = from_minari(to_minari(lost, "lost-v0", drop_unknown=True))
+    assert found.lengths.tolist() == [2, 2]
+    assert found.step_types[[1, 3]].tolist() == [StepType.TIMEOUT, StepType.TERMINAL]
+    assert np.array_equal(found.last_observations[0], batch.observations[2])

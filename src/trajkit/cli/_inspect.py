@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,6 +12,10 @@ from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import Columns, columns, starts_mid_episode
 from trajkit.io import Dataset, load
 from trajkit.io._shared import OpenEpisodes, map_buffer_state, verify
+from trajkit.performance._shared import games_of
+
+if TYPE_CHECKING:
+    from trajkit.replay import ReplayBuffer
 
 _BLOCK = 4096
 _FIGURES = ("mean", "std", "min", "median", "max")
@@ -32,9 +36,24 @@ def run(args: argparse.Namespace) -> int:
         content = load(args.path, mmap=True)
     except MemoryError as error:  # a replay buffer from a larger machine
         raise ValueError(f"Cannot open {args.path}: {error}") from None
-    rows = [
-        ("file", f"{args.path} ({type(content).__name__}, {_size(os.path.getsize(args.path))})")
-    ]
+    size = _size(os.path.getsize(args.path))
+    if not isinstance(content, Mapping):
+        _print("file", f"{args.path} ({type(content).__name__}, {size})")
+        return _describe(content, args.path)
+    _print("file", f"{args.path} (batches of {len(content)} agents, {size})")
+    statuses = [0]
+    for agent, batch in content.items():
+        print()
+        _print("agent", agent)
+        statuses.append(_describe(batch, args.path))
+    return max(statuses)
+
+
+def _describe(
+    content: "TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset", path: str
+) -> int:
+    """Print what there is to say of one agent's data, and return the exit status."""
+    rows: list[tuple[str, object]] = []
     summary = _Summary()
     if isinstance(content, Dataset):
         for batch in content.batches():
@@ -45,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
         summary.add_columns(content._fields())
         summary.add_steps(content)
     else:
-        state = map_buffer_state(args.path)
+        state = map_buffer_state(path)
         options = "  ".join(f"{name} {value}" for name, value in state["options"].items())
         rows += [("options", options), ("steps ever added", state["total_steps"])]
         if len(content):
@@ -68,7 +87,9 @@ class _Summary:
         self._step_types = np.zeros(len(StepType), np.int64)
         self._columns: dict[tuple[str, str], int] = {}
         # An EpisodeTracker follows one sampler, and several may have appended to a dataset.
-        self._open = OpenEpisodes[tuple[np.ndarray, int]]()  # each one's return and length so far
+        self._open = OpenEpisodes[tuple[np.ndarray, int, bool]]()  # return, length, has its start
+        self._games: set[tuple[int, int]] = set()
+        self._n_unknown = 0
         self._rewards: list[np.ndarray] = []  # of steps that are in no trajectory
         self._returns: list[np.ndarray] = []
         self._lengths: list[np.ndarray] = []
@@ -95,6 +116,8 @@ class _Summary:
             self._note(finding._replace(trajectory=finding.trajectory + self._trajectories))
         self._add_episodes(batch)
         self._trajectories += len(batch)
+        self._n_unknown += int(np.count_nonzero(~batch.last_observation_known))
+        self._games.update(games_of(batch))
 
     def rows(self) -> Rows:
         steps = self._step_types.sum()
@@ -104,6 +127,10 @@ class _Summary:
             unfinished = self._trajectories - terminal - timeout
             yield "steps", steps
             yield "trajectories", f"{self._trajectories} ({endings}, {unfinished} unfinished)"
+            if self._n_unknown:
+                yield "", f"{self._n_unknown} lack their final observation"
+            if self._games:
+                yield "games", len(self._games)
             yield from self._episode_rows(steps)
         else:
             yield "steps", f"{steps} ({endings})"
@@ -129,9 +156,10 @@ class _Summary:
                 if not has_start[index] and (earlier := self._open.claim(batch, index)):
                     returns[index] += earlier[0]
                     lengths[index] += earlier[1]
-                    has_start[index] = True
-                if has_start[index] and not ends[index]:
-                    self._open.leave(batch, index, (returns[index].copy(), lengths[index]))
+                    has_start[index] = earlier[2]
+                if not ends[index]:
+                    so_far = returns[index].copy(), lengths[index], has_start[index]
+                    self._open.leave(batch, index, so_far)
         self._returns.append(returns[has_start & ends])
         self._lengths.append(lengths[has_start & ends])
 

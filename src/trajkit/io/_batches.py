@@ -6,13 +6,17 @@ import numpy as np
 
 from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import STEP_FIELDS, TRAJECTORY_FIELDS, check_lengths, columns
+from trajkit.data._shared import STEP_FIELDS, TERMINAL, TRAJECTORY_FIELDS, check_lengths, columns
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects, map_file
 from trajkit.io._records import NewRecord, Record, read_tree
 from trajkit.io._spaces import build_spec, describe_spaces
 
-_NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance")  # small, and validated
+_KNOWN = "last_observation_known"
+_NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance", _KNOWN)  # small, and validated
+# Version 0.1 refuses other keys in `provenance`, and passes over a field that it does not know.
+_FORMAT_1_PROVENANCE = ("episode_id", "start_step", "lane", "policy_version")
+_MORE_PROVENANCE = "more_provenance"
 
 
 def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = True) -> NewRecord:
@@ -20,8 +24,16 @@ def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = 
     if isinstance(batch, TrajectoryBatch):
         summary.update(kind="batch", trajectories=len(batch))
     summary["max_episode_length"] = check_limit(batch.env_spec.max_episode_length)
-    spaces = {"spaces": describe_spaces(batch.env_spec)} if with_spaces else {}
-    return NewRecord(summary, {**spaces, **batch._fields()})
+    spaces = {"spaces": describe_spaces(batch.env_spec, batch)} if with_spaces else {}
+    fields = batch._fields()
+    if _KNOWN in fields and fields[_KNOWN].all():
+        del fields[_KNOWN]
+    provenance = fields.get("provenance") or {}
+    if more := {key: provenance[key] for key in provenance if key not in _FORMAT_1_PROVENANCE}:
+        fields["provenance"] = {key: provenance[key] for key in provenance if key not in more}
+        fields[_MORE_PROVENANCE] = more
+    # A reader of format 1 would take the zeros of a lost observation for a real one.
+    return NewRecord(summary, {**spaces, **fields}, 2 if _KNOWN in fields else 1)
 
 
 def read_spec(file: BinaryIO, record: Record) -> EnvSpec:
@@ -72,6 +84,10 @@ class StoredBatch:
         self.count, self.steps = read_counts(record)
         self._env_spec = env_spec
         self.fields = {name: record.content[name] for name in STEP_FIELDS + TRAJECTORY_FIELDS}
+        if _KNOWN in record.content:
+            self.fields[_KNOWN] = record.content[_KNOWN]
+        if _MORE_PROVENANCE in record.content:
+            self.fields["provenance"] = self.fields["provenance"] | record.content[_MORE_PROVENANCE]
         for name, tree in self.fields.items():
             if tree is not None:
                 _check_rows(tree, self.steps if name in STEP_FIELDS else self.count)
@@ -80,6 +96,11 @@ class StoredBatch:
         # Checking the greatest too, since a sum can wrap around.
         if int(lengths.max()) > self.steps or self._bounds[-1] != self.steps:
             raise ValueError(f"lengths do not add up to the {self.steps} steps")
+        # The steps that a learner would bootstrap from an observation that was lost.
+        self.rows_without_outcome = np.zeros(0, np.int64)
+        if _KNOWN in self.fields:
+            rows = self._bounds[1:][~self.fields[_KNOWN].read(file)] - 1
+            self.rows_without_outcome = rows[self.fields["step_types"].read(file)[rows] != TERMINAL]
 
     def read(self, file: BinaryIO, mapped: bool = False) -> TrajectoryBatch:
         return TrajectoryBatch(self._env_spec, **_read_fields(file, self.fields, mapped))

@@ -6,28 +6,30 @@ import stat
 import struct
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from trajkit._util.files import Path, atomic_write, describe_special, sync
 from trajkit.io._records import NewRecord, Record
 
 MAGIC = b"\x89TRAJKIT"
-VERSION = 1
+VERSION = 2
+"""The newest format. A file has the oldest that can hold its data."""
 PREAMBLE_BYTES = 32
 KINDS = {
     "batch": "TrajectoryBatch",
     "time_steps": "TimeStepBatch",
     "dataset": "dataset",
     "replay": "replay buffer",
+    "agents": "mapping of agents",
 }
 
 _FIELDS = struct.Struct("<8sIQ8s")  # magic, version, end, identity; a CRC follows
 _NO_IDENTITY = bytes(8)
 _OTHER_FORMATS = {
     b"\x93NUMPY": "a .npy file",
-    b"PK\x03\x04": "a zip archive, such as a .npz or a torch checkpoint",
-    b"\x89HDF": "an HDF5 file (from_minari reads Minari datasets)",
+    b"PK\x03\x04": "a zip archive, such as a .npz (see trajkit convert) or a torch checkpoint",
+    b"\x89HDF": "an HDF5 file (see trajkit convert, and from_minari)",
     b"\x1f\x8b": "a gzip file (decompress it first)",
     **{bytes([0x80, protocol]): "a pickle, which is never loaded" for protocol in range(2, 6)},
 }
@@ -45,9 +47,10 @@ class Preamble(NamedTuple):
 
     end: int
     identity: bytes
+    version: int
 
     def pack(self) -> bytes:
-        fields = _FIELDS.pack(MAGIC, VERSION, *self)
+        fields = _FIELDS.pack(MAGIC, self.version, self.end, self.identity)
         return fields + zlib.crc32(fields).to_bytes(4, "little")
 
 
@@ -107,7 +110,7 @@ def read_preamble(file: BinaryIO, path: Path) -> Preamble:
         raise FormatError(f"{path} is truncated: it has {status.st_size} of its {end} bytes")
     if identity == _NO_IDENTITY:  # left blank by `save`, so that equal data gives equal files
         identity = struct.pack("<Q", (status.st_mtime_ns ^ status.st_ino << 32) % 2**64)
-    return Preamble(end, identity)
+    return Preamble(end, identity, version)
 
 
 def first_record(file: BinaryIO, preamble: Preamble) -> Record:
@@ -116,26 +119,37 @@ def first_record(file: BinaryIO, preamble: Preamble) -> Record:
     kind = record.summary["kind"]
     if kind not in KINDS:
         raise ValueError(f"{kind!r:.40} is not a kind of file in format {VERSION}")
-    if kind != "dataset" and record.stop != preamble.end:
+    if kind not in ("dataset", "agents") and record.stop != preamble.end:
         raise ValueError("it declares more than its one record")
     return record
 
 
-def replace_file(path: Path, record: NewRecord) -> None:
-    """Put a file of one record at `path`, all or nothing."""
-    _write_file(path, record, _NO_IDENTITY, overwrite=True)
+def records_from(file: BinaryIO, preamble: Preamble, position: int) -> Iterator[Record]:
+    while position < preamble.end:
+        record = Record(file, position, preamble.end)
+        yield record
+        position = record.stop
+
+
+def replace_file(path: Path, *records: NewRecord) -> None:
+    """Put a file of these records at `path`, all or nothing."""
+    _write_file(path, records, _NO_IDENTITY, overwrite=True)
 
 
 def create_file(path: Path, record: NewRecord) -> None:
     """Put a file with a new identity at `path`, unless another process gets there first."""
-    _write_file(path, record, os.urandom(8), overwrite=False)
+    _write_file(path, [record], os.urandom(8), overwrite=False)
 
 
-def _write_file(path: Path, record: NewRecord, identity: bytes, *, overwrite: bool) -> None:
-    preamble = Preamble(PREAMBLE_BYTES + record.size, identity)
+def _write_file(
+    path: Path, records: Sequence[NewRecord], identity: bytes, *, overwrite: bool
+) -> None:
+    end = PREAMBLE_BYTES + sum(record.size for record in records)
+    preamble = Preamble(end, identity, max(record.version for record in records))
     with atomic_write(path, size=preamble.end, overwrite=overwrite) as file:
         file.write(preamble.pack())
-        record.write(file)
+        for record in records:
+            record.write(file)
 
 
 @contextlib.contextmanager
@@ -170,7 +184,9 @@ def append_record(file: BinaryIO, preamble: Preamble, record: NewRecord) -> Prea
         with contextlib.suppress(OSError):
             file.truncate(preamble.end)
         raise
-    moved = preamble._replace(end=preamble.end + record.size)
+    moved = preamble._replace(
+        end=preamble.end + record.size, version=max(preamble.version, record.version)
+    )
     file.seek(0)
     file.write(moved.pack())
     sync(file)

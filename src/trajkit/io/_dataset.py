@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 
 from trajkit._util.arguments import check_count, refuse_agents
 from trajkit._util.files import Path
+from trajkit._util.locks import Lock
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import check_same_form, columns, common_spec
 from trajkit.io import _container as container
@@ -18,6 +20,7 @@ from trajkit.io import _shuffle
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
 from trajkit.io._container import Preamble
 from trajkit.io._records import NewRecord, Record, stored_arrays
+from trajkit.io._text_spaces import with_text_spaces
 
 if TYPE_CHECKING:
     from trajkit.io._torch import Minibatches
@@ -42,10 +45,13 @@ class Dataset:
         mode: "r" to read. "a" to append as well; the file is created if there is none.
     """
 
+    _append_lock = Lock()  # for pickles of 0.1
+
     def __init__(self, path: Path, mode: str = "r") -> None:
         if mode not in ("r", "a"):
             raise ValueError(f'mode must be "r" or "a", but got {mode!r}')
         self._path, self._mode = os.path.abspath(path), mode
+        self._append_lock = Lock()
         if mode == "a" and not os.path.exists(path):
             container.create_file(path, NewRecord({"kind": "dataset"}, {}))
         self._env_spec: EnvSpec | None = None
@@ -89,7 +95,7 @@ class Dataset:
         if not isinstance(batch, TrajectoryBatch):
             refuse_agents(batch, "Append each agent's batch to a dataset of its own.")
             raise TypeError(f"Expected a TrajectoryBatch, but got a {type(batch).__name__}")
-        with container.appending(self._path) as file:
+        with self._append_lock, container.appending(self._path) as file:
             with container.parsing(self._path):
                 preamble = container.read_preamble(file, self._path)
                 self._catch_up(file, preamble)
@@ -102,7 +108,7 @@ class Dataset:
     def batches(self) -> Iterator[TrajectoryBatch]:
         """Yield each batch as it was appended."""
         for index in range(len(self._starts) - 1):
-            with container.reading(self._path) as (file, preamble):
+            with self._reading() as (file, preamble):
                 batch = self._batch(file, preamble, index).read(file)
             yield batch
 
@@ -117,7 +123,8 @@ class Dataset:
         """Yield `(rows, steps)` over one shuffle of all steps. The last may be smaller.
 
         Short runs of steps from all over the file are read into a pool and shuffled there. If the
-        dataset fits in the pool, every order is equally likely.
+        dataset fits in the pool, every order is equally likely. A step that is not TERMINAL and
+        whose next observation is unknown is left out.
 
         Args:
             size: Steps in a minibatch. `rows`, `[size]`, are their positions in the dataset.
@@ -130,8 +137,8 @@ class Dataset:
         if check_count("shard[0]", part, 0) >= check_count("shard[1]", parts):
             raise ValueError(f"shard must be (i, n) with i less than n, but got {shard}")
         pool_bytes = max_bytes // 2
-        bounds = np.array([step for _, _, step in self._starts])
-        runs = _shuffle.cut_runs(bounds, self._step_bytes(), pool_bytes)[part::parts]
+        starts = np.array(self._starts[:])  # as of now, whatever another thread appends
+        runs = _shuffle.cut_runs(starts[:, 2], self._step_bytes(starts), pool_bytes)[part::parts]
         return _shuffle.shuffled(
             runs, self._read_steps, size, pool_bytes, np.random.default_rng(rng)
         )
@@ -168,7 +175,7 @@ class Dataset:
             if runs and runs[-1][0] == append and runs[-1][1].stop == local:
                 first = runs.pop()[1].start
             runs.append((append, range(first, local + 1)))
-        with container.reading(self._path) as (file, preamble):
+        with self._reading() as (file, preamble):
             parts = [
                 self._batch(file, preamble, append).read_trajectories(file, chosen)
                 for append, chosen in runs
@@ -204,20 +211,25 @@ class Dataset:
 
     def _catch_up(self, file: BinaryIO, preamble: Preamble) -> None:
         """Index the appends that this object has not seen."""
-        self._check_same_file(preamble)
         position, trajectories, steps = self._starts[-1]
-        while position < preamble.end:
-            record = Record(file, position, preamble.end)
+        self._check_same_file(preamble, position)
+        for record in container.records_from(file, preamble, position):
             more_trajectories, more_steps = read_counts(record)
             if self._env_spec is None:
                 self._env_spec = read_spec(file, record)
             self._env_spec = common_spec([self._env_spec, self._spec_of(record)])
-            position = record.stop
             trajectories, steps = trajectories + more_trajectories, steps + more_steps
-            self._starts.append((position, trajectories, steps))
+            self._starts.append((record.stop, trajectories, steps))
 
-    def _check_same_file(self, preamble: Preamble) -> None:
-        if preamble.identity != self._identity or preamble.end < self._starts[-1][0]:
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[tuple[BinaryIO, Preamble]]:
+        end = self._starts[-1][0]  # before the preamble is read, since another thread may append
+        with container.reading(self._path) as (file, preamble):
+            self._check_same_file(preamble, end)
+            yield file, preamble
+
+    def _check_same_file(self, preamble: Preamble, end: int) -> None:
+        if preamble.identity != self._identity or preamble.end < end:
             raise FileNotFoundError(f"{self._path} was replaced after it was opened. Reopen it.")
 
     def _spec_of(self, record: Record) -> EnvSpec:
@@ -228,7 +240,6 @@ class Dataset:
         return EnvSpec(spec.observation_space, spec.action_space, limit)
 
     def _batch(self, file: BinaryIO, preamble: Preamble, append: int) -> StoredBatch:
-        self._check_same_file(preamble)
         stored = self._stored.get(append)
         if stored is None:
             record = Record(file, self._starts[append][0], preamble.end)
@@ -241,25 +252,29 @@ class Dataset:
     def _check_fits(self, batch: TrajectoryBatch, first: StoredBatch) -> None:
         """Refuse now what could not be joined when it is read."""
         assert self._env_spec is not None
-        common_spec([self._env_spec, batch.env_spec])
+        common_spec([self._env_spec, with_text_spaces(batch.env_spec, like=self._env_spec)])
         for name in ("observations", "actions", "rewards"):
             model = columns.map_leaves(
                 lambda stored: np.empty((0, *stored.shape[1:])), first.fields[name]
             )
             check_same_form(name, getattr(batch, name), f"the dataset's {name}", model)
 
-    def _step_bytes(self) -> np.ndarray:
+    def _step_bytes(self, starts: np.ndarray) -> np.ndarray:
         """`[appends]`: about the memory that one step takes, with its next observation."""
-        if not len(self):
+        if len(starts) == 1:
             return np.zeros(0)
-        with container.reading(self._path) as (file, preamble):
+        with self._reading() as (file, preamble):
             first = self._batch(file, preamble, 0)
         observation = sum(stored.nbytes for stored in stored_arrays(first.fields["observations"]))
-        sizes, _, steps = np.diff(self._starts, axis=0).T
+        sizes, _, steps = np.diff(starts, axis=0).T
         return sizes / steps + observation / first.steps
 
-    def _read_steps(self, append: int, rows: range) -> TimeStepBatch:
+    def _read_steps(self, append: int, rows: range) -> tuple[np.ndarray, TimeStepBatch]:
         start = self._starts[append][2]
-        with container.reading(self._path) as (file, preamble):
+        with self._reading() as (file, preamble):
             stored = self._batch(file, preamble, append)
-            return stored.read_steps(file, range(rows.start - start, rows.stop - start))
+            steps = stored.read_steps(file, range(rows.start - start, rows.stop - start))
+        numbers = np.arange(rows.start, rows.stop)
+        if not len(stored.rows_without_outcome):
+            return numbers, steps
+        return _shuffle.pick(numbers, steps, ~np.isin(numbers - start, stored.rows_without_outcome))

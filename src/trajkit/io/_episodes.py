@@ -14,40 +14,47 @@ T = TypeVar("T")
 class OpenEpisodes(Generic[T]):
     """A value for each episode that has stopped at a cut, until a fragment continues it.
 
-    A fragment continues another only where episode id and step continue and its first observation
-    is the other's last. Lanes play no part: a file may hold several runs, which repeat ids too.
+    A fragment continues another only where stream, episode id and step continue and its first
+    observation is the other's last. Lanes play no part: a file may hold several runs, which repeat
+    ids too. Runs with one seed may fit one fragment; it continues none unless they are equal.
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[tuple[int, int], list[tuple[Columns, T]]] = {}
+        self._waiting: dict[tuple[int, int, int], list[tuple[Columns, T]]] = {}
 
     def leave(self, batch: TrajectoryBatch, index: int, value: T) -> None:
         """Keep `value` for whatever continues trajectory `index` of a batch with provenance."""
-        episode, step = _start(batch, index)
+        stream, episode, step = _start(batch, index)
         # A copy, since a view would keep all of `batch` alive.
         last = columns.take(batch.last_observations, np.array([index]))
-        place = episode, step + int(batch.lengths[index])
+        place = stream, episode, step + int(batch.lengths[index])
         self._waiting.setdefault(place, []).append((last, value))
 
     def claim(self, batch: TrajectoryBatch, index: int) -> T | None:
         """Take the value of what trajectory `index` continues, or None if it continues nothing."""
         place = _start(batch, index)
         candidates = self._waiting.get(place, [])
-        for position, (last, value) in enumerate(candidates):
-            if columns.equal(last, columns.take(batch.observations, batch._starts[[index]])):
-                del candidates[position]
-                if not candidates:
-                    del self._waiting[place]
-                return value
-        return None
+        first = columns.take(batch.observations, batch._starts[[index]])
+        fitting = [at for at, (last, _) in enumerate(candidates) if columns.equal(last, first)]
+        if not fitting:
+            return None
+        value = candidates[fitting[0]][1]
+        if not all(columns.equal(value, candidates[other][1]) for other in fitting[1:]):
+            return None
+        del candidates[fitting[0]]
+        if not candidates:
+            del self._waiting[place]
+        return value
 
     def __iter__(self) -> Iterator[T]:
         return (value for candidates in self._waiting.values() for _, value in candidates)
 
 
-def _start(batch: TrajectoryBatch, index: int) -> tuple[int, int]:
-    assert batch.provenance is not None
-    return int(batch.provenance["episode_id"][index]), int(batch.provenance["start_step"][index])
+def _start(batch: TrajectoryBatch, index: int) -> tuple[int, int, int]:
+    provenance = batch.provenance
+    assert provenance is not None
+    stream = int(provenance["stream_id"][index]) if "stream_id" in provenance else -1
+    return stream, int(provenance["episode_id"][index]), int(provenance["start_step"][index])
 
 
 def join_fragments(batches: Iterable[TrajectoryBatch]) -> Iterator[TrajectoryBatch]:
@@ -81,4 +88,6 @@ def _join(pieces: list[TrajectoryBatch]) -> TrajectoryBatch:
         "last_observations": last.last_observations,
         "last_agent_infos": last.last_agent_infos,
     }
+    if not last.last_observation_known[0]:
+        fields["last_observation_known"] = last.last_observation_known
     return TrajectoryBatch._trusted(flat.env_spec, **fields)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Hashable, Mapping
 from types import UnionType
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from trajkit._util.arguments import refuse_agents
 from trajkit._util.files import Path
 from trajkit.data import TimeStepBatch, TrajectoryBatch
+from trajkit.data._shared import FrozenDict
 from trajkit.io import _container as container
 from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps
 from trajkit.io._dataset import Dataset
-from trajkit.io._records import Record, read_tree, stored_arrays
+from trajkit.io._records import NewRecord, Record, read_tree, stored_arrays
 
 if TYPE_CHECKING:
     from trajkit.replay import ReplayBuffer
+
+Agent = TypeVar("Agent", bound=Hashable)
 
 _HINTS: tuple[tuple[type | UnionType, str], ...] = (
     (str | os.PathLike, " The order is save(batch, path)."),
@@ -25,8 +28,11 @@ _HINTS: tuple[tuple[type | UnionType, str], ...] = (
 )
 
 
-def save(batch: TrajectoryBatch | TimeStepBatch | ReplayBuffer, path: Path) -> None:
-    """Write a TrajectoryBatch, a TimeStepBatch or a replay buffer to one file, all or nothing.
+def save(
+    batch: TrajectoryBatch | TimeStepBatch | ReplayBuffer | Mapping[Agent, TrajectoryBatch],
+    path: Path,
+) -> None:
+    """Write a batch, a replay buffer or a mapping of agents' batches to one file, all or nothing.
 
     Missing directories are made, and no suffix is added. Whatever goes wrong, a file that was at
     `path` stays whole. A value that the format cannot hold raises ValueError, naming its key.
@@ -34,21 +40,23 @@ def save(batch: TrajectoryBatch | TimeStepBatch | ReplayBuffer, path: Path) -> N
     if isinstance(batch, TrajectoryBatch | TimeStepBatch):
         container.replace_file(path, batch_record(batch))
         return
+    if isinstance(batch, Mapping):
+        container.replace_file(path, *_agent_records(batch))
+        return
     from trajkit.io._replay import ReplayBuffer, buffer_record
 
     if not isinstance(batch, ReplayBuffer):
-        refuse_agents(batch, "Save each agent's batch to a file of its own.")
         hint = next((hint for kinds, hint in _HINTS if isinstance(batch, kinds)), "")
         raise TypeError(
-            "Expected a TrajectoryBatch, a TimeStepBatch or a replay buffer, but got a "
-            f"{type(batch).__name__}.{hint}"
+            "Expected a TrajectoryBatch, a TimeStepBatch, a replay buffer or a mapping of agents, "
+            f"but got a {type(batch).__name__}.{hint}"
         )
     container.replace_file(path, buffer_record(batch))
 
 
 def load(
     path: Path, mmap: bool = False
-) -> TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset:
+) -> TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset | Mapping[Hashable, TrajectoryBatch]:
     """Read what `save` wrote. Nothing is unpickled or run. A dataset gives a read-only Dataset.
 
     A truncated, damaged, foreign or newer file raises FormatError, which says which it is.
@@ -67,6 +75,12 @@ def load(
             return StoredBatch(file, record, read_spec(file, record)).read(file, mmap)
         if kind == "time_steps":
             return read_time_steps(file, record, mmap)
+        if kind == "agents":
+            batches = [
+                StoredBatch(file, own, read_spec(file, own)).read(file, mmap)
+                for own in container.records_from(file, preamble, record.stop)
+            ]
+            return FrozenDict(zip(record.content["agents"], batches, strict=True))
         if kind == "replay":
             from trajkit.io._replay import build_buffer
 
@@ -77,13 +91,33 @@ def load(
 def verify(path: Path) -> None:
     """Check in bounded memory what `load(path, mmap=True)` leaves unchecked."""
     with container.reading(path) as (file, preamble):
-        _verify(file, container.first_record(file, preamble))
+        first = container.first_record(file, preamble)
+        _verify(file, first)
+        if first.summary["kind"] == "agents":
+            for record in container.records_from(file, preamble, first.stop):
+                _verify(file, record)
 
 
 def map_buffer_state(path: Path) -> dict[str, Any]:
     """A saved replay buffer's `_state()`, mapped. Only its checksums are checked."""
     with container.reading(path) as (file, preamble):
         return _buffer_state(file, container.first_record(file, preamble), True)
+
+
+def _agent_records(batches: Mapping[Agent, TrajectoryBatch]) -> list[NewRecord]:
+    """A record of the agents' names, and then one of each one's batch."""
+    records = [NewRecord({"kind": "agents"}, {"agents": list(batches)}, version=2)]
+    for agent, batch in batches.items():
+        if not isinstance(batch, TrajectoryBatch):
+            raise TypeError(
+                "A mapping must have a TrajectoryBatch for each agent, but got a "
+                f"{type(batch).__name__} under the key {agent!r}"
+            )
+        try:
+            records.append(batch_record(batch))
+        except ValueError as error:
+            raise ValueError(f"In the batch of {agent!r}: {error}") from None
+    return records
 
 
 def _buffer_state(file: BinaryIO, record: Record, mapped: bool) -> dict[str, Any]:

@@ -6,18 +6,30 @@ import json
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, check_lengths, columns
+from trajkit.data._shared import (
+    FIRST,
+    MID,
+    TERMINAL,
+    TIMEOUT,
+    check_lengths,
+    columns,
+    common_spec,
+    map_space,
+)
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
-from trajkit.io._minari_infos import read_infos
+from trajkit.io._minari_infos import look_like_ours, read_infos
 from trajkit.spaces import to_akro
 
 if TYPE_CHECKING:
     from minari import EpisodeData, MinariDataset
+
+_COMBINED = "combined_datasets"
 
 
 def from_minari(
@@ -45,19 +57,33 @@ def from_minari(
     if not len(ids):
         raise ValueError("A batch needs at least one trajectory, but there are no episodes to read")
 
-    raw = dataset.storage.read_raw_metadata(dataset.storage.data_path)
-    ours = raw.get(OUR_METADATA)
+    sources = _sources(minari, dataset.storage.read_raw_metadata(dataset.storage.data_path))
+    raw = sources[0]
     observation_space, action_space = (
         to_akro(_in_written_order(getattr(dataset, side), json.loads(raw.get(side, "{}"))))
         for side in ("observation_space", "action_space")
     )
     env_limit = getattr(dataset.env_spec, "max_episode_steps", None)
-    limit = ours["max_episode_length"] if ours else env_limit
-    env_spec = EnvSpec(observation_space, action_space, limit)
+    limits = [
+        source[OUR_METADATA]["max_episode_length"] if OUR_METADATA in source else env_limit
+        for source in sources
+    ]
+    env_spec = common_spec(EnvSpec(observation_space, action_space, limit) for limit in limits)
+    if OUR_METADATA in raw and dataset.storage.jpeg_encoding and _has_image(minari, dataset):
+        warnings.warn(
+            f"The images of {dataset.id} are not exact: Minari's combine_datasets stores them as "
+            "JPEG. To keep them, give to_minari the batches of all the datasets.",
+            stacklevel=2,
+        )
+    first_ids = np.cumsum([0, *[source["total_episodes"] for source in sources[:-1]]])
     batches, early = [], 0
     for episode in dataset.iterate_episodes(ids):
+        source = sources[np.searchsorted(first_ids, episode.id, "right") - 1]
+        is_ours = OUR_METADATA in source or (
+            _COMBINED in source and look_like_ours(episode.infos, len(episode.rewards))
+        )
         try:
-            batches.append(_read_episode(env_spec, episode, is_ours=bool(ours)))
+            batches.append(_read_episode(env_spec, episode, is_ours=is_ours))
         except ValueError as error:
             raise ValueError(f"In episode {episode.id} of {dataset.id}: {error}") from None
         early += bool(np.any(episode.terminations[:-1]) or np.any(episode.truncations[:-1]))
@@ -68,6 +94,30 @@ def from_minari(
             stacklevel=2,
         )
     return TrajectoryBatch.concatenate(*batches)
+
+
+def _sources(minari: ModuleType, raw: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
+    """The metadata of the datasets that one was combined from, which Minari does not pass on.
+
+    Where they are gone or have changed, or there are none, its own.
+    """
+    sources = []
+    for name in raw.get(_COMBINED, ()) if depth < columns.MAX_DEPTH else ():
+        try:
+            namespace_of(minari, name)
+            path = minari.storage.get_dataset_path(name) / "data"
+            own = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(path)
+        except (ValueError, OSError):
+            return [raw]
+        sources += _sources(minari, own, depth + 1)
+    totals = ("total_episodes", "total_steps")
+    adds_up = all(sum(source[key] for source in sources) == raw[key] for key in totals)
+    return sources if sources and adds_up else [raw]
+
+
+def _has_image(minari: ModuleType, dataset: MinariDataset) -> bool:
+    is_image = map_space(minari.dataset.minari_storage.is_image_space, dataset.observation_space)
+    return any(flag for _, flag in columns.leaves(is_image))
 
 
 def _in_written_order(space: Any, written: dict[str, Any]) -> Any:

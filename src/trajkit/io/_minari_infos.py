@@ -56,6 +56,17 @@ def read_infos(infos: object, steps: int, *, is_ours: bool) -> dict[str, InfoCol
     return dict(zip(_FIELDS, map(tidy_infos, parts)))
 
 
+def look_like_ours(infos: object, steps: int) -> bool:
+    """Whether `write_infos` can have made `infos`, for a dataset that does not say."""
+    if not isinstance(infos, dict) or not isinstance(infos.get(_AGENT_KEY, {}), dict):
+        return False
+    return all(
+        np.shape(leaf)[:1] == (steps + 1,)
+        and all(key == _escape(_unescape(key), path) for key in path if isinstance(key, str))
+        for path, leaf in columns.leaves(_decode(infos, False))
+    )
+
+
 def _without_none(infos: InfoColumns) -> InfoColumns:
     """Mark each None as absent, which may leave values that a plain array can hold."""
     marked = dict(infos)

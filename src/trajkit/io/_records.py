@@ -27,9 +27,13 @@ class NewRecord:
     Args:
         summary: JSON values that a reader needs before it looks at the content.
         content: A dict of nested dicts and tuples of arrays and plain data.
+        version: The oldest format whose readers would read it rightly.
     """
 
-    def __init__(self, summary: Mapping[str, object], content: Mapping[str, object]) -> None:
+    def __init__(
+        self, summary: Mapping[str, object], content: Mapping[str, object], version: int = 1
+    ) -> None:
+        self.version = version
         self._arrays: list[np.ndarray] = []
         self._data_bytes = 0
         header = values.to_json({**summary, "content": self._encode(content, ())})

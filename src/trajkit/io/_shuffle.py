@@ -30,12 +30,12 @@ def cut_runs(bounds: np.ndarray, step_bytes: np.ndarray, pool_bytes: int) -> np.
 
 def shuffled(
     runs: np.ndarray,
-    read: Callable[[int, range], TimeStepBatch],
+    read: Callable[[int, range], tuple[np.ndarray, TimeStepBatch]],
     size: int,
     pool_bytes: int,
     rng: np.random.Generator,
 ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]:
-    """Minibatches with every step of `runs` once. `read(append, rows)` fetches a run."""
+    """Minibatches with every step of `runs` once. `read(append, rows)` gives rows and steps."""
     if not len(runs):
         return
     runs = runs[rng.permutation(len(runs))]
@@ -46,7 +46,7 @@ def shuffled(
     rest: list[tuple[np.ndarray, TimeStepBatch]] = []
     for group in filter(len, groups):
         pieces = rest + [
-            (np.arange(start, stop), read(append, range(start, stop)))
+            read(append, range(start, stop))
             for append, start, stop, _ in np.sort(group, order="start").tolist()
         ]
         rows = np.concatenate([piece[0] for piece in pieces])
@@ -55,13 +55,13 @@ def shuffled(
         order = rng.permutation(len(rows))
         whole = len(order) - len(order) % size
         for start in range(0, whole, size):
-            yield _pick(rows, pool, order[start : start + size])
-        rest = [_pick(rows, pool, order[whole:])] if whole < len(order) else []
+            yield pick(rows, pool, order[start : start + size])
+        rest = [pick(rows, pool, order[whole:])] if whole < len(order) else []
         del rows, pool, order
     yield from rest
 
 
-def _pick(
+def pick(
     rows: np.ndarray, pool: TimeStepBatch, chosen: np.ndarray
 ) -> tuple[np.ndarray, TimeStepBatch]:
     steps = columns.take(pool._fields(), chosen)

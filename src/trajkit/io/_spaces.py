@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trajkit._util.arguments import check_count
-from trajkit.data import EnvSpec
+from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import Space, columns, kind_of
 from trajkit.io import _values as values
+from trajkit.io._text_spaces import with_text_spaces
 from trajkit.spaces import to_akro, to_gymnasium
 
 if TYPE_CHECKING:
@@ -24,8 +25,11 @@ _SIDES = ("observation_space", "action_space")
 _LIBRARIES = {"akro": to_akro, "gymnasium": to_gymnasium}
 
 
-def describe_spaces(env_spec: EnvSpec) -> dict[str, dict[str, object]]:
-    """Raises ValueError for a space that only its own code could rebuild."""
+def describe_spaces(
+    env_spec: EnvSpec, batch: TrajectoryBatch | TimeStepBatch | None = None
+) -> dict[str, dict[str, object]]:
+    """Raises ValueError for a space that only its own code could rebuild, unless it is of text."""
+    env_spec = with_text_spaces(env_spec, batch)
     described = {}
     for side in _SIDES:
         try:

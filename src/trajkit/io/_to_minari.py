@@ -16,6 +16,7 @@ from trajkit._util.files import atomic_directory
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     TERMINAL,
+    TIMEOUT,
     Columns,
     columns,
     common_spec,
@@ -26,6 +27,7 @@ from trajkit.io._dataset import Dataset
 from trajkit.io._episodes import join_fragments
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import write_infos
+from trajkit.io._text_spaces import with_text_spaces
 from trajkit.spaces import to_akro, to_gymnasium
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ def to_minari(
     dataset_id: str,
     *,
     env: str | GymnasiumSpec | gymnasium.Env | None = None,
+    drop_unknown: bool = False,
     **metadata: str | float | Iterable[str] | None,
 ) -> MinariDataset:
     """Write a local Minari dataset, all or nothing, and return its MinariDataset.
@@ -62,6 +65,8 @@ def to_minari(
         batches: A batch, a Dataset or an iterable of batches. Only open episodes stay in memory.
         dataset_id: As in "cartpole/expert-v0". It must not be taken.
         env: A Gymnasium id, spec or env, for Minari's `recover_environment`.
+        drop_unknown: Minari needs every final observation, so an episode whose last one is unknown
+            raises ValueError. With this, its last step is left out and it is marked truncated.
         **metadata: Minari's `algorithm_name`, `author`, `author_email`, `code_permalink`,
             `description`, `ref_max_score`, `ref_min_score` and `requirements`.
     """
@@ -74,7 +79,7 @@ def to_minari(
             f"Minari already has {dataset_id}, at {target}. Use another id, or call "
             f"minari.delete_dataset({dataset_id!r})."
         )
-    episodes = _Episodes(batches)
+    episodes = _Episodes(batches, drop_unknown)
     # Minari's own functions write in place, so a failure would leave the id taken.
     with atomic_directory(target, build_in=minari.storage.get_dataset_path()) as temporary:
         storage = minari.dataset.minari_storage.MinariStorage.new(
@@ -160,24 +165,26 @@ class _Episodes:
         n_partial: The episodes so far that lack their start or their ending.
     """
 
-    def __init__(self, batches: object) -> None:
+    def __init__(self, batches: object, drop_unknown: bool) -> None:
         if isinstance(batches, Dataset):
             batches = batches.batches()
         elif isinstance(batches, TrajectoryBatch | Mapping | str) or not isinstance(
             batches, Iterable
         ):
             batches = [batches]
-        self._episodes = join_fragments(map(self._check, batches))
+        self._drop_unknown = drop_unknown
+        self._episodes = self._with_final_observations(join_fragments(map(self._check, batches)))
         first = next(self._episodes, None)
         if first is None:
             raise ValueError("Give at least one TrajectoryBatch to to_minari")
         self._episodes = itertools.chain([first], self._episodes)
-        self.env_spec = first.env_spec
+        self.env_spec = with_text_spaces(first.env_spec, first)
         self.n_partial = 0
 
     def __iter__(self) -> Iterator[dict[str, object]]:
         for episode in self._episodes:
-            spec = self.env_spec = common_spec([self.env_spec, episode.env_spec])
+            own_spec = with_text_spaces(episode.env_spec, like=self.env_spec)
+            spec = self.env_spec = common_spec([self.env_spec, own_spec])
             truncations = np.zeros(episode.n_steps, bool)
             truncations[-1] = not episode.terminals[-1]
             if episode.step_types[-1] < TERMINAL or starts_mid_episode(episode)[0]:
@@ -191,6 +198,22 @@ class _Episodes:
                 "truncations": truncations,
                 "infos": write_infos(episode),
             }
+
+    def _with_final_observations(
+        self, episodes: Iterable[TrajectoryBatch]
+    ) -> Iterator[TrajectoryBatch]:
+        for number, episode in enumerate(episodes):
+            if episode.last_observation_known[0]:
+                yield episode
+            elif not self._drop_unknown:
+                raise ValueError(
+                    f"Minari needs every final observation, but that of episode {number} is "
+                    "unknown (see batch.last_observation_known). Give drop_unknown=True to leave "
+                    "out the last step of such episodes, with its reward, and mark them truncated."
+                )
+            elif episode.n_steps > 1:
+                shorter = episode.chunk(episode.n_steps - 1)[0]
+                yield shorter.replace(step_types=np.append(shorter.step_types[:-1], TIMEOUT))
 
     @staticmethod
     def _check(batch: object) -> TrajectoryBatch:

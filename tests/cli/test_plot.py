@@ -5,6 +5,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from trajkit.cli import main
+from trajkit.performance import read_log
 
 HEADER = "TotalEnvSteps,Evaluation/Iteration,Evaluation/AverageReturn\n"
 
@@ -83,6 +84,60 @@ def test_rows_that_were_logged_again_replace_the_first(plot, capsys):
     assert len(points(plot("resumed.csv", "--x", "Row").axes[0].lines[0])) == 4
 
 
+@pytest.mark.parametrize(
+    ("rows", "drawn", "has_note"),
+    [
+        ("1000,1 2000,nan 3000,999 2000,nan 3000,nan 4000,4", [(1000, 1), (4000, 4)], True),
+        ("1000,1 2000, 3000,999 2000, 3000, 4000,4", [(1000, 1), (4000, 4)], True),
+        ("1000,1 2000,999 2000,nan 3000,3", [(1000, 1), (3000, 3)], True),
+        ("1000,1 2000,999 3000,999 2000,inf", [(1000, 1)], True),
+        ("1000,1 1000, 2000, 2000,2", [(1000, 1), (2000, 2)], False),  # two rows a step
+    ],
+)
+def test_a_row_without_a_value_replaces_the_first_too(plot, capsys, rows, drawn, has_note):
+    Path("a.csv").write_text("\n".join(["TotalEnvSteps,AverageReturn", *rows.split(), ""]))
+    assert points(plot("a.csv").axes[0].lines[0]) == drawn
+    assert ("only the later rows" in capsys.readouterr().err) == has_note
+
+
+def test_x_may_be_the_end_of_a_name(plot, capsys):
+    Path("a.csv").write_text("rollout/mean,time/total_timesteps,a/n,b/n,a/m,b/m\n1,64,5,5,1,2\n")
+    for x, expected in [("total_timesteps", 64), ("n", 5)]:
+        assert points(plot("a.csv", "--y", "mean", "--x", x).axes[0].lines[0]) == [(expected, 1)]
+    assert main(["plot", "a.csv", "--y", "mean", "--x", "m"]) == 2
+    assert "Different columns end in 'm': a/m, b/m" in capsys.readouterr().err
+
+
+def test_the_legend_says_what_the_band_is(plot):
+    figure = plot("lr=1", "--band", "ci95")
+    (legend,) = figure.legends
+    assert legend.get_title().get_text() == "mean over seeds; band: 95% interval (Student's t)"
+    assert [text.get_text() for text in legend.texts] == ["2 runs"]
+    outline = figure.axes[0].collections[0].get_paths()[0].vertices
+    assert outline.max(0) == pytest.approx([20, 3 + 2 * 12.7062], abs=1e-3)
+    assert "one seed" not in figure.get_supxlabel()
+    assert "one seed has no interval" in plot("lr=1/a", "--band", "ci95").get_supxlabel()
+
+
+def test_tables(plot):
+    plot("@a|b=lr=1", "c=lr=1/a", "--table", "out/scores.csv")
+    assert Path("out/scores.csv").read_text().splitlines()[0].startswith("label,column,seeds,")
+    table = read_log("out/scores.csv")
+    assert table["label"].tolist() == ["@a|b", "c"]
+    assert (table["seeds"].tolist(), table["score"].tolist()) == ([2, 1], [5.5, 2])
+    np.testing.assert_allclose(table["high"], [5.5 + 3.5 * 12.7062, np.nan], 1e-5)
+
+    Path("more.csv").write_text("t10/SuccessRate,t2/SuccessRate\n0.5,0\n")
+    arguments = "--y SuccessRate --stat median --band minmax --table scores.md"
+    plot("a=tasks.csv", "a=more.csv", *arguments.split())
+    assert Path("scores.md").read_text().splitlines()[2:] == [
+        "| a | Average/SuccessRate | 1 | median | 1 |  |  | none for one seed | 1 |",
+        "| a | t2/SuccessRate | 2 | median | 0.5 | 0 | 1 | least to greatest | 0 to 1 |",
+        "| a | t10/SuccessRate | 2 | median | 0.75 | 0.5 | 1 | least to greatest | 0 |",
+        "| a | SuccessRate over 2 tasks | 2 | median | 0.75 | 0 | 1 | least to greatest | 0 to 1 |",
+    ]
+
+
 def test_decimal(plot):
     assert points(plot("ambiguous.csv", "--decimal", ",").axes[0].lines[0]) == [(1, 1234)]
 
@@ -100,6 +155,8 @@ def test_decimal(plot):
         ("lr=1 --x Time", "No column 'Time'"),
         ("lr=1 tasks.csv", "tasks.csv has no column"),
         ("vector.csv --y Phase", "row 1 has 'a'"),
+        ("lr=1 --table scores.xlsx", "must name a .csv or .md"),
+        ("resumed.csv --table resumed.csv", "would overwrite the log"),
         ("lr=1 --smooth 0", "at least 1"),
         ("lr=1 -o resumed.csv", "must name a picture"),
     ],

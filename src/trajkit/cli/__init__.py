@@ -15,6 +15,7 @@ _COMMANDS = {
     "rollout": "run a policy in an env and report its performance",
     "plot": "draw learning curves from CSV logs",
     "inspect": "describe a saved batch, dataset or replay buffer",
+    "convert": "turn an offline dataset's .npz or .hdf5 file into a trajkit file",
     "check": "test an env for mistakes that corrupt data",
 }
 

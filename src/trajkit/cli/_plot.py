@@ -7,8 +7,20 @@ import sys
 import warnings
 from pathlib import Path
 
-from trajkit.performance import read_log
-from trajkit.performance._shared import LOG_NAME, Run, draw
+from trajkit._util.files import atomic_write
+from trajkit.performance._shared import (
+    BANDS,
+    LOG_NAME,
+    STATISTICS,
+    Run,
+    as_csv,
+    as_markdown,
+    draw,
+    final_scores,
+    read_run,
+)
+
+_TABLES = {".csv": as_csv, ".md": as_markdown}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--smooth", type=int, default=1, metavar="N", help="average each run's last N points"
+    )
+    parser.add_argument(
+        "--stat",
+        choices=list(STATISTICS),
+        default="mean",
+        help="over seeds; iqm is the interquartile mean (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--band",
+        choices=BANDS,
+        help="a standard deviation, a 95%% interval or the range (default: std; in a table, ci95)",
+    )
+    parser.add_argument(
+        "--table", type=Path, metavar="FILE", help="write final scores to a .csv or .md file too"
     )
     parser.add_argument(
         "-o",
@@ -59,26 +85,36 @@ def run(args: argparse.Namespace) -> int:
         label, found = _find_logs(argument)
         # A log that is named twice is still one seed.
         paths.setdefault(label, {}).update({path.resolve(): path for path in found})
+    if args.table:
+        if args.table.suffix.lower() not in _TABLES:
+            raise ValueError(f"--table must name a .csv or .md file: got {args.table}")
+        if any(args.table.resolve() in found for found in paths.values()):
+            raise ValueError(f"--table would overwrite the log {args.table}. Give another name.")
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         groups = {
             label: [_read(path, args) for path in found.values()] for label, found in paths.items()
         }
-        figure = draw(groups, args.y, args.x, args.smooth)
+        choices = groups, args.y, args.x, args.smooth, args.stat
+        figure = draw(*choices, args.band or "std")
         args.output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(args.output, dpi=120)
+        if args.table:
+            text = _TABLES[args.table.suffix.lower()](final_scores(*choices, args.band or "ci95"))
+            with atomic_write(args.table) as file:
+                file.write(text.encode(errors="backslashreplace"))
     for message in dict.fromkeys(str(warning.message) for warning in caught):
         print(f"trajkit plot: {message}", file=sys.stderr)
-    print(f"Wrote {args.output}")
+    print(f"Wrote {args.output}" + (f" and {args.table}" if args.table else ""))
     return 0
 
 
 def _read(path: Path, args: argparse.Namespace) -> Run:
-    columns = read_log(path, decimal=args.decimal, encoding=args.encoding)
-    if not any(map(len, columns.values())):
+    log = read_run(path, decimal=args.decimal, encoding=args.encoding)
+    if not any(map(len, log.columns.values())):
         raise ValueError(f"{path} has no rows")
-    return Run(str(path), columns)
+    return log
 
 
 def _find_logs(argument: str) -> tuple[str, list[Path]]:

@@ -1,4 +1,4 @@
-"""Trajectories on disk: single files, datasets larger than memory, and Minari.
+"""Trajectories on disk: single files, datasets larger than memory, Minari and flat arrays.
 
 The format is versioned and numpy alone can read it. Loading never unpickles or runs anything.
 """
@@ -6,7 +6,8 @@ The format is versioned and numpy alone can read it. Loading never unpickles or 
 from trajkit.io._container import FormatError
 from trajkit.io._dataset import Dataset
 from trajkit.io._files import load, save
+from trajkit.io._from_arrays import from_arrays
 from trajkit.io._from_minari import from_minari
 from trajkit.io._to_minari import to_minari
 
-__all__ = ["Dataset", "FormatError", "from_minari", "load", "save", "to_minari"]
+__all__ = ["Dataset", "FormatError", "from_arrays", "from_minari", "load", "save", "to_minari"]

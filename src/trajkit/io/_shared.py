@@ -2,5 +2,7 @@
 
 from trajkit.io._episodes import OpenEpisodes
 from trajkit.io._files import map_buffer_state, verify
+from trajkit.io._from_arrays import convert
+from trajkit.io._layouts import LAYOUTS
 
-__all__ = ["OpenEpisodes", "map_buffer_state", "verify"]
+__all__ = ["LAYOUTS", "OpenEpisodes", "convert", "map_buffer_state", "verify"]

@@ -6,6 +6,7 @@ dowel takes seconds to import, so it loads only when something is logged or an o
 import importlib
 from typing import TYPE_CHECKING
 
+from trajkit.performance._aggregate import Aggregate, aggregate
 from trajkit.performance._log import log_multitask_performance, log_performance
 from trajkit.performance._read_log import read_log
 from trajkit.performance._statistics import EpisodeStatistics
@@ -16,10 +17,12 @@ if TYPE_CHECKING:
     from trajkit.performance._log_to import RowWriter, log_to
 
 __all__ = [
+    "Aggregate",
     "CsvOutput",
     "EpisodeStatistics",
     "EpisodeTracker",
     "RowWriter",
+    "aggregate",
     "log_multitask_performance",
     "log_performance",
     "log_to",

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trajkit.performance._curves import ROW, Band, Run, band, choose_x, choose_y, curve
+from trajkit.performance._aggregate import Aggregate, combine
+from trajkit.performance._curves import ROW, Run, choose_x, choose_y, curve
+from trajkit.performance._intervals import STATISTICS, describe_band
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,7 +21,12 @@ _MOST_PANELS = 200
 
 
 def draw(
-    groups: Mapping[str, Sequence[Run]], ys: Sequence[str], x: str | None, smooth: int
+    groups: Mapping[str, Sequence[Run]],
+    ys: Sequence[str],
+    x: str | None,
+    smooth: int,
+    statistic: str,
+    band: str,
 ) -> Figure:
     """A matplotlib Figure with a curve for each label in `groups`, whose runs are its seeds."""
     from matplotlib.figure import Figure
@@ -43,34 +50,40 @@ def draw(
     n_points, is_partial = 0, False
     for index, y in enumerate(names):
         axes = figure.add_subplot(n_rows, n_columns, index + 1)
-        x_name = choose_x([run for run in runs if y in run.columns], y, x)
+        x_name = choose_x(runs, y, x)
         for number, group in enumerate(groups.values()):
-            curves = [curve(run, x_name, y, smooth) for run in group if y in run.columns]
+            curves = [curve(run, x_name, y, smooth) for run in group]
             if curves := [(xs, values) for xs, values in curves if len(xs)]:
-                average = band(curves)
+                average = combine([[curves]], statistic, band)
                 _draw_band(axes, average, len(group), _colour(number, len(groups)))
                 n_points += len(average.x)
-                is_partial |= bool(average.counts.min() < len(group))
+                is_partial |= bool(average.n_seeds.min() < len(group))
         _label(axes, x_name or ROW, y)
     if not n_points:
         raise ValueError(f"Nothing to draw: {names[0]!r} has no values in {runs[0].name}")
 
     notes = [f"moving average of {smooth} points"] if smooth > 1 else []
-    if len(runs) > len(groups):
-        count = f" of {len(runs)} runs" if len(groups) == 1 else ""
-        notes.insert(0, f"mean{count} \u00b1 one standard deviation")
+    if any(len(group) == 1 for group in groups.values()):
+        notes.insert(0, "one seed has no interval")
     if is_partial:
         notes.append("dotted where runs are missing")
     if notes:
         figure.supxlabel("; ".join(notes), fontsize="small", color="0.35")
-    if any(groups):
-        labels = [
-            f"{label or 'unlabelled'} ({len(group)} run{'s' * (len(group) > 1)})"
-            for label, group in groups.items()
-        ]
+    title = None
+    if len(runs) > len(groups):
+        title = f"{STATISTICS[statistic]} over seeds; band: {describe_band(statistic, band)}"
+    if any(groups) or title:
+        labels = [f"{len(group)} run{'s' * (len(group) > 1)}" for group in groups.values()]
+        if any(groups):
+            labels = [f"{name or 'unlabelled'} ({count})" for name, count in zip(groups, labels)]
         handles = [Line2D([], [], color=_colour(n, len(groups))) for n in range(len(groups))]
         legend = figure.legend(
-            handles, labels, loc="outside upper center", ncols=n_columns + 2, frameon=False
+            handles,
+            labels,
+            loc="outside upper center",
+            ncols=n_columns + 2,
+            frameon=False,
+            title=title,
         )
         for text in legend.get_texts():
             text.set_parse_math(False)
@@ -83,17 +96,17 @@ def _colour(number: int, count: int) -> ColorType:
     return f"C{number}" if count <= 10 else colormaps["turbo"](number / (count - 1))
 
 
-def _draw_band(axes: Axes, average: Band, n_runs: int, colour: ColorType) -> None:
-    x, mean, std = average.x, average.mean, average.std
-    is_full = average.counts == n_runs
+def _draw_band(axes: Axes, average: Aggregate, n_runs: int, colour: ColorType) -> None:
+    x, center, low, high, _ = average
+    is_full = average.n_seeds == n_runs
     marker = "o" if np.count_nonzero(is_full) == 1 or len(x) == 1 else None
-    axes.plot(x, np.where(is_full, mean, np.nan), color=colour, marker=marker, markersize=4)
+    axes.plot(x, np.where(is_full, center, np.nan), color=colour, marker=marker, markersize=4)
     if not is_full.all():
-        axes.plot(x, mean, color=colour, linestyle=":", linewidth=1, marker=marker, markersize=2)
+        axes.plot(x, center, color=colour, linestyle=":", linewidth=1, marker=marker, markersize=2)
     if n_runs > 1 and len(x) == 1:
-        axes.vlines(x, mean - std, mean + std, color=colour, alpha=0.3, linewidth=4)
+        axes.vlines(x, low, high, color=colour, alpha=0.3, linewidth=4)
     elif n_runs > 1:
-        axes.fill_between(x, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
+        axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
 
 
 def _label(axes: Axes, x: str, y: str) -> None:

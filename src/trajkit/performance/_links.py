@@ -6,6 +6,7 @@ import dataclasses
 
 import numpy as np
 
+from trajkit._util.rows import equal_rows
 from trajkit.data._shared import Columns, columns
 from trajkit.performance._statistics import EpisodeStatistics, merge, streams_of
 
@@ -108,7 +109,4 @@ def _equal_rows(first: Columns, second: Columns, count: int) -> np.ndarray:
 def _equal_leaf_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     if first.dtype.hasobject or second.dtype.hasobject:
         return np.fromiter(map(columns.equal, first, second), bool, len(first))
-    same = first == second
-    if first.dtype.kind == "f":
-        same |= (first != first) & (second != second)
-    return same.all(tuple(range(1, same.ndim)))
+    return equal_rows(first, second)

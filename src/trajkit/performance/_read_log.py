@@ -10,6 +10,7 @@ import numpy as np
 from trajkit.performance._csv_cells import LOG_NAME, unguard
 from trajkit.performance._csv_numbers import MARKS, is_number, to_number, to_numbers
 from trajkit.performance._csv_rows import Table, read_table, warn
+from trajkit.performance._curves import Run
 
 _SAY_WHICH = "Give decimal='.' or decimal=',' (to trajkit plot, --decimal)."
 
@@ -32,6 +33,13 @@ def read_log(
     Raises:
         ValueError: The file is no table, or can be read in two ways. The message has the line.
     """
+    return dict(read_run(path, decimal=decimal, encoding=encoding).columns)
+
+
+def read_run(
+    path: str | os.PathLike[str], *, decimal: str | None = None, encoding: str | None = None
+) -> Run:
+    """`read_log`, with what a plot needs besides."""
     if decimal not in (None, *MARKS):
         raise ValueError(f"decimal must be '.' or ',', but got {decimal!r}")
     path = Path(path, LOG_NAME) if os.path.isdir(path) else Path(path)
@@ -44,10 +52,16 @@ def read_log(
         mark = decimal or _find_mark(table, readings["."], readings[","])
     except ValueError as error:
         raise ValueError(f"Cannot read the log {path}: {error}") from None
-    return {
+    columns = {
         name: _text_column(path, table, name, mark) if numbers is None else numbers
         for name, numbers in readings[mark].items()
     }
+    filled = {
+        name: np.array([bool(cell.strip()) for cell in table.columns[name]])
+        for name, numbers in readings[mark].items()
+        if numbers is not None and not np.isfinite(numbers).all()
+    }
+    return Run(str(path), columns, filled)
 
 
 def _text_column(path: Path, table: Table, name: str, mark: str) -> np.ndarray:

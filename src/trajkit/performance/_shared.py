@@ -4,6 +4,21 @@ from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._curves import Run
 from trajkit.performance._figure import draw
 from trajkit.performance._games import games_of
+from trajkit.performance._intervals import BANDS, STATISTICS
+from trajkit.performance._read_log import read_run
 from trajkit.performance._statistics import check_discount
+from trajkit.performance._table import as_csv, as_markdown, final_scores
 
-__all__ = ["LOG_NAME", "Run", "check_discount", "draw", "games_of"]
+__all__ = [
+    "BANDS",
+    "LOG_NAME",
+    "STATISTICS",
+    "Run",
+    "as_csv",
+    "as_markdown",
+    "check_discount",
+    "draw",
+    "final_scores",
+    "games_of",
+    "read_run",
+]

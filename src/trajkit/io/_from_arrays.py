@@ -1,0 +1,207 @@
+"""A batch from the flat arrays of an offline dataset."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from trajkit._util.files import Path
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.data._shared import (
+    FIRST,
+    MID,
+    Columns,
+    InfoColumns,
+    Space,
+    check_rewards,
+    check_same_form,
+    check_spec,
+    columns,
+)
+from trajkit.io._flat_arrays import read_arrays
+from trajkit.io._layouts import LAYOUTS, Cuts, Rows, name_rows
+from trajkit.spaces import to_akro
+
+_SYNONYMS = {"terminations": "terminals", "truncations": "timeouts"}
+
+
+def from_arrays(
+    arrays: Mapping[str, object] | Path, layout: str, *, env_spec: EnvSpec | None = None
+) -> TrajectoryBatch:
+    """A batch from flat arrays with a row for each step. They are copied, and nothing is unpickled.
+
+    A missing final observation is never made up. After a timeout the last row supplies it, and is
+    no step. After a terminal the step is kept, with `last_observation_known` False. Each kind of
+    doubtful flag gives a warning with its rows. Other arrays become `env_infos`.
+
+    Args:
+        arrays: A mapping of `[S, ...]` arrays, or the path of an .npz or HDF5 file.
+        layout: Each has `observations`, `actions` and `terminals`.
+            "d4rl": also `rewards`, often `timeouts`, and sometimes `next_observations`.
+            "ogbench": T + 1 rows an episode, with `terminals` on the last, which is a TIMEOUT.
+            Rewards are zeros unless there are `rewards`.
+            "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A break in
+            the next observations ends a trajectory too.
+        env_spec: By default, unbounded Boxes and no limit. For "d4rl" without `timeouts`, its
+            `max_episode_length` says where they are.
+    """
+    limit = None if env_spec is None else check_spec(env_spec).max_episode_length
+    batch, doubts = convert(arrays, layout, env_spec, limit)
+    for doubt in doubts:
+        warnings.warn(f"Doubtful {layout} data: {doubt}", stacklevel=2)
+    return batch
+
+
+def convert(
+    source: Mapping[str, object] | Path, layout: str, env_spec: EnvSpec | None, limit: int | None
+) -> tuple[TrajectoryBatch, list[str]]:
+    """The batch, and a sentence for each kind of doubt."""
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, but got {layout!r:.60}")
+    fields, others = _split_fields(read_arrays(source), layout)
+    count = columns.n_rows(fields["observations"])
+    rewards = check_rewards(_without_unit_axis(fields.get("rewards", np.zeros(count))), count)
+    flags = {
+        name: _as_flags(name, fields[name])
+        for name in ("terminals", "timeouts", "valids")
+        if name in fields
+    }
+    rows = Rows(
+        fields["observations"],
+        fields.get("next_observations"),
+        flags["terminals"],
+        flags.get("timeouts"),
+        flags.get("valids"),
+        limit,
+        doubts=[],
+    )
+    cuts = LAYOUTS[layout].cut(rows)
+    steps, last_rows, lengths = _trajectories(rows, cuts)
+
+    step_types = np.full(len(steps), MID, np.int8)
+    stops, endings = np.cumsum(lengths), cuts.endings[last_rows]
+    step_types[stops - lengths] = FIRST
+    step_types[stops[endings != MID] - 1] = endings[endings != MID]
+    is_unknown = cuts.is_unknown[last_rows]
+    batch = TrajectoryBatch(
+        env_spec or EnvSpec(_space_of(rows.observations), _space_of(fields["actions"]), limit),
+        columns.take(rows.observations, steps),
+        _last_observations(rows, cuts, last_rows),
+        columns.take(fields["actions"], steps),
+        rewards[steps],
+        columns.take(_as_infos(others, count, rows.doubts), steps),
+        {},
+        step_types,
+        lengths,
+        last_observation_known=~is_unknown if is_unknown.any() else None,
+    )
+    return batch, rows.doubts
+
+
+def _split_fields(arrays: InfoColumns, layout: str) -> tuple[dict[str, Any], InfoColumns]:
+    """The layout's own arrays, which have equally many rows, and the others."""
+    others = dict(arrays)
+    for synonym, name in _SYNONYMS.items():
+        if synonym in others and name not in others:
+            others[name] = others.pop(synonym)
+    required, optional = LAYOUTS[layout].required, LAYOUTS[layout].optional
+    if missing := [name for name in required if name not in others]:
+        raise ValueError(
+            f"The layout {layout!r} needs {', '.join(missing)}, but the arrays are "
+            f"{list(arrays)!r:.300}"
+        )
+    fields = {name: others.pop(name) for name in (*required, *optional) if name in others}
+    shapes = {
+        columns.path_name(name, path): leaf.shape
+        for name, tree in fields.items()
+        for path, leaf in columns.leaves(tree)
+    }
+    if len(counts := {shape[:1] for shape in shapes.values()}) > 1 or counts & {(), (0,)}:
+        raise ValueError(
+            f"The arrays must have equally many rows, and at least one, but got the shapes {shapes}"
+        )
+    if "next_observations" in fields:
+        following = fields["next_observations"]
+        check_same_form("next_observations", following, "observations", fields["observations"])
+    return fields, others
+
+
+def _without_unit_axis(values: np.ndarray) -> np.ndarray:
+    return values[:, 0] if np.shape(values)[1:] == (1,) else values
+
+
+def _as_flags(name: str, values: np.ndarray) -> np.ndarray:
+    values = _without_unit_axis(np.asarray(values))
+    if values.ndim != 1 or values.dtype.kind not in "biuf":
+        raise ValueError(
+            f"{name} must be bools, ints or floats with shape [S] or [S, 1], but got dtype "
+            f"{values.dtype} and shape {values.shape}"
+        )
+    if (bad := (values != 0) & (values != 1)).any():
+        raise ValueError(f"{name} must be 0 or 1, but has {values[bad][0]} in {name_rows(bad)}")
+    return values != 0
+
+
+def _trajectories(rows: Rows, cuts: Cuts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows that are steps, and each trajectory's last row and number of steps."""
+    last_rows = np.flatnonzero(cuts.is_last)
+    n_rows = np.diff(last_rows, prepend=-1)
+    lengths = n_rows - cuts.is_observation_only[last_rows]
+
+    def doubt(trajectories: np.ndarray, what: str) -> None:
+        rows.doubt(np.isin(np.arange(len(cuts.is_last)), last_rows[trajectories]), what)
+
+    doubt(lengths == 0, "a trajectory has one observation and no next one; it is left out")
+    if (limit := rows.max_episode_length) is not None:
+        doubt(
+            lengths > limit, f"a trajectory that ends here has more steps than the limit, {limit}"
+        )
+    if not lengths.any():
+        raise ValueError("The arrays hold no step: no row has a next observation or a terminal")
+    return np.flatnonzero(~cuts.is_observation_only), last_rows[lengths > 0], lengths[lengths > 0]
+
+
+def _last_observations(rows: Rows, cuts: Cuts, last_rows: np.ndarray) -> Columns:
+    last = columns.take(rows.observations, last_rows)
+    if rows.next_observations is not None:
+        is_step = ~cuts.is_observation_only[last_rows]
+        last = columns.put(last, is_step, columns.take(rows.next_observations, last_rows[is_step]))
+    is_unknown = cuts.is_unknown[last_rows]
+    return columns.put(last, is_unknown, columns.zeros(last, int(is_unknown.sum())))
+
+
+def _as_infos(others: InfoColumns, count: int, doubts: list[str]) -> InfoColumns:
+    """Those with `count` rows. D4RL's group `infos` is unpacked, where no name is taken."""
+    group = others.get("infos")
+    if isinstance(group, dict) and others.keys().isdisjoint(group):
+        others = {key: value for key, value in others.items() if key != "infos"} | group
+    infos: InfoColumns = {}
+    for key, value in others.items():
+        if isinstance(value, dict):
+            infos[key] = _as_infos(value, count, doubts)
+        elif isinstance(value, np.ndarray) and value.shape[:1] == (count,):
+            infos[key] = value
+        else:
+            doubts.append(f"{key!r} does not have {count} rows; it is left out")
+    return infos
+
+
+def _space_of(samples: Columns) -> Space:
+    """Boxes that hold any value of each array's dtype."""
+
+    def outline(tree: Columns) -> SimpleNamespace:
+        if not isinstance(tree, np.ndarray):
+            assert isinstance(tree, Mapping)
+            return SimpleNamespace(spaces={key: outline(child) for key, child in tree.items()})
+        if tree.dtype.kind not in "biuf":
+            raise ValueError(f"No Box holds the dtype {tree.dtype}. Give env_spec.")
+        bounds = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(tree.dtype.kind)
+        bounds = bounds or (np.iinfo(tree.dtype).min, np.iinfo(tree.dtype).max)
+        low, high = (np.full(tree.shape[1:], bound, tree.dtype) for bound in bounds)
+        return SimpleNamespace(low=low, high=high, shape=low.shape, dtype=low.dtype)
+
+    return to_akro(outline(samples))

@@ -1,0 +1,183 @@
+"""Where trajectories begin and end in the flat arrays of offline datasets."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from trajkit._util.rows import equal_rows
+from trajkit.data._shared import MID, TERMINAL, TIMEOUT, Columns, columns
+
+_ROWS_SHOWN = 10
+_ENOUGH_TIMEOUTS = 5  # to tell a continuous run from chance
+
+
+@dataclasses.dataclass
+class Rows:
+    """S rows as they were given. Flags are bool `[S]`, or None where there is no such array."""
+
+    observations: Columns
+    next_observations: Columns | None
+    terminals: np.ndarray
+    timeouts: np.ndarray | None
+    valids: np.ndarray | None
+    max_episode_length: int | None
+    doubts: list[str]
+
+    def doubt(self, rows: np.ndarray, what: str) -> None:
+        """Note something about the rows in a mask, if there are any."""
+        if rows.any():
+            self.doubts.append(f"{name_rows(rows)}: {what}")
+
+    def breaks(self) -> np.ndarray:
+        """bool `[S]`: where the next row does not start at this row's next observation."""
+        assert self.next_observations is not None
+        reached = columns.take(self.next_observations, slice(-1))
+        started = columns.take(self.observations, slice(1, None))
+        equal = [own for _, own in columns.leaves(columns.map_leaves(equal_rows, reached, started))]
+        return np.append(~np.all(equal, 0), True)
+
+
+@dataclasses.dataclass
+class Cuts:
+    """The meaning of each row, as `[S]` arrays.
+
+    Attributes:
+        is_last: The last row of a trajectory.
+        endings: There, TERMINAL, TIMEOUT, or MID if it is unfinished.
+        is_observation_only: A last row that is no step, and only supplies the final observation.
+        is_unknown: A last row whose next observation is nowhere in the data.
+    """
+
+    is_last: np.ndarray
+    endings: np.ndarray
+    is_observation_only: np.ndarray
+    is_unknown: np.ndarray
+
+
+def name_rows(mask: np.ndarray) -> str:
+    rows = np.flatnonzero(mask)
+    more = f" and {len(rows) - _ROWS_SHOWN} more" if len(rows) > _ROWS_SHOWN else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_SHOWN]))}{more}"
+
+
+def _d4rl(rows: Rows) -> Cuts:
+    if rows.timeouts is None and rows.max_episode_length is not None:
+        rows.timeouts = _timeouts_at_limit(rows, rows.max_episode_length)
+    elif rows.timeouts is None and rows.next_observations is None:
+        rows.doubts.append(
+            "there are no timeouts and no episode limit, so an episode that timed out runs on "
+            "into the next. Give max_episode_length."
+        )
+    cuts = _cut_at_endings(rows)
+    unmarked = cuts.is_last & (cuts.endings == MID)
+    unmarked[-1] = False
+    rows.doubt(unmarked, "the next observations break with no flag; cut there, with no ending")
+    return cuts
+
+
+def _timeouts_at_limit(rows: Rows, limit: int) -> np.ndarray:
+    """Older files have no timeouts, and D4RL's loader counts steps."""
+    ends = rows.terminals if rows.next_observations is None else rows.terminals | rows.breaks()
+    numbers = np.arange(len(ends))
+    starts = np.maximum.accumulate(np.where(np.append(True, ends[:-1]), numbers, 0))
+    return ((numbers - starts + 1) % limit == 0) & ~rows.terminals
+
+
+def _cut_at_endings(rows: Rows) -> Cuts:
+    terminals = rows.terminals
+    timeouts = np.zeros_like(terminals) if rows.timeouts is None else rows.timeouts
+    rows.doubt(terminals & timeouts, "both a terminal and a timeout; taken for a terminal")
+    rows.doubt(
+        terminals & np.append(False, terminals[:-1] & ~timeouts[:-1]),
+        "a terminal straight after another, as where a task marks every step at its goal; each "
+        "ends a trajectory, so these are not whole episodes",
+    )
+    timeouts = timeouts & ~terminals
+    endings = np.select([terminals, timeouts], [TERMINAL, TIMEOUT], MID)
+    is_last = terminals | timeouts
+    is_last[-1] = True
+    if rows.next_observations is None:
+        inner = timeouts[:-1]
+        smooth = _moves_smoothly(rows.observations, is_last, inner)
+        if len(smooth) >= _ENOUGH_TIMEOUTS and smooth.mean() > 0.9:
+            rows.doubt(
+                timeouts,
+                "the observations run on through these timeouts, as if they cut one "
+                "continuous run; each still ends a trajectory",
+            )
+        return Cuts(is_last, endings, is_last & ~terminals, terminals)
+
+    breaks = rows.breaks()
+    is_last |= breaks
+    paired = terminals & ~breaks
+    # The last row has no next one to show whether it was treated like the others.
+    paired[-1] = terminals[-1] and paired.any() and (paired == terminals)[:-1].all()
+    rows.doubt(
+        paired,
+        "a terminal's next observation is the start of the next trajectory, as D4RL's loader "
+        "pairs them; it is marked unknown",
+    )
+    runs_on = timeouts & ~breaks
+    is_reset = runs_on.copy()
+    is_reset[runs_on] = ~_moves_smoothly(rows.observations, is_last, runs_on[:-1])
+    rows.doubt(
+        runs_on & ~is_reset, "the run goes on through a timeout, which still ends a trajectory"
+    )
+    rows.doubt(
+        is_reset,
+        "a timeout's next observation is the start of the next trajectory, and may be from a "
+        "reset; the row supplies the final observation instead",
+    )
+    return Cuts(is_last, endings, is_reset, paired)
+
+
+def _moves_smoothly(observations: Columns, is_last: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """For each row in the mask `chosen`, `[S - 1]`: whether the move to the next looks like a step.
+
+    It does if no component moves further than in some step. That means something only for vectors
+    of floats with a component that never crosses half of its range at once.
+    """
+    smooth, is_telling = np.ones(np.count_nonzero(chosen), bool), False
+    inner = ~is_last[:-1]
+    for _, leaf in columns.leaves(observations):
+        if leaf.dtype.kind == "f" and leaf.ndim <= 2 and len(smooth) and inner.any():
+            leaf = leaf.reshape(len(leaf), -1)
+            moves = np.abs(np.diff(leaf, axis=0))
+            longest = moves[inner].max(0)
+            smooth &= (moves[chosen] <= 1.01 * longest).all(1)
+            is_telling |= bool((2 * longest < np.ptp(leaf, axis=0)).any())
+    return smooth & is_telling
+
+
+def _ogbench(rows: Rows) -> Cuts:
+    """The files, and the compact and regular forms that OGBench's loader makes of them."""
+    marked = rows.terminals if rows.valids is None else ~rows.valids
+    is_last = marked.copy()
+    is_last[-1] = True
+    if rows.next_observations is not None:
+        is_last |= rows.breaks()
+    rows.doubt(is_last & ~marked, "a trajectory stops with no flag; cut there, with no ending")
+    is_observation_only = is_last & (rows.next_observations is None)
+    return Cuts(is_last, np.where(marked, TIMEOUT, MID), is_observation_only, np.zeros_like(marked))
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The arrays that a layout must have and may have, and how it is cut."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    cut: Callable[[Rows], Cuts]
+
+
+_COMMON = ("observations", "actions", "terminals")
+LAYOUTS = {
+    "d4rl": Layout((*_COMMON, "rewards"), ("timeouts", "next_observations"), _d4rl),
+    "ogbench": Layout(_COMMON, ("rewards", "valids", "next_observations"), _ogbench),
+    "transitions": Layout(
+        (*_COMMON, "rewards", "next_observations"), ("timeouts",), _cut_at_endings
+    ),
+}

@@ -13,6 +13,7 @@ import contextlib
 import traceback
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 DEVICE = torch.device("meta")
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_SUBSCRIPTS = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 _READING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2)
 
 
@@ -46,6 +48,9 @@ class _OnDevice(torch.Tensor):
         is_parameter = isinstance(self, torch.nn.Parameter)
         return memo.setdefault(id(self), torch.nn.Parameter(copied) if is_parameter else copied)
 
+    def numpy(self):
+        raise TypeError("can't convert a tensor on the simulated device to numpy")
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -66,18 +71,16 @@ class _Constructors(TorchFunctionMode):
             if not isinstance(args[0], torch.Tensor):
                 del kwargs["device"]
                 return func(*args, **kwargs).to(DEVICE)
-        elif func in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
-            if isinstance(args[0], _OnDevice):
-                index = args[1] if isinstance(args[1], tuple) else (args[1],)
-                is_array = [isinstance(part, list) or hasattr(part, "flags") for part in index]
-                index = [torch.tensor(p) if array else p for p, array in zip(index, is_array)]
-                values = [
-                    torch.full((), value, dtype=args[0].dtype, device=DEVICE)
-                    if isinstance(value, int | float)
-                    else value
-                    for value in args[2:]
-                ]
-                args = args[0], tuple(index), *values
+        elif func in _SUBSCRIPTS and isinstance(args[0], _OnDevice):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            index = [torch.tensor(i) if isinstance(i, list | np.ndarray) else i for i in index]
+            values = [
+                torch.full((), value, dtype=args[0].dtype, device=DEVICE)
+                if isinstance(value, int | float)
+                else value
+                for value in args[2:]
+            ]
+            args = args[0], tuple(index), *values
         return func(*args, **kwargs)
 
 

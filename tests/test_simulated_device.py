@@ -35,7 +35,7 @@ def test_it_holds_data_that_the_host_cannot_touch():
         assert device.fetched == device.uploaded == [(2,)]
         with pytest.raises(RuntimeError, match="same device"):
             tensor + torch.ones(2)
-        with pytest.raises((RuntimeError, TypeError), match="numpy"):
+        with pytest.raises(TypeError, match="numpy"):
             np.asarray(tensor)
 
 

@@ -128,3 +128,40 @@ def test_atari_gives_the_same_frames_in_both_modes(make_sampler):
     known = second.env_infos["_episode_frame_number"]
     assert known.tolist() == (~second.timeouts).tolist()
     assert second.env_infos["episode_frame_number"][known].tolist() == frames[known].tolist()
+
+
+class Spelling(gymnasium.Env):
+    """Observes a word that grows by its action."""
+
+    action_space = gymnasium.spaces.Text(1)
+
+    def __init__(self, length, nested):
+        text = gymnasium.spaces.Text(9)
+        size = gymnasium.spaces.Discrete(10)
+        self.observation_space = gymnasium.spaces.Dict(word=text, size=size) if nested else text
+        self.length, self.nested = length, nested
+
+    def reset(self, *, seed=None, options=None):
+        self.word = ""
+        return self.step("a")[0], {}
+
+    def step(self, action):
+        self.word += action
+        shown = {"word": self.word, "size": len(self.word)} if self.nested else self.word
+        return shown, 1.0, len(self.word) > self.length, False, {}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_text_observations(mode, nested, make_sampler):
+    def policy(observations):
+        return np.array(["b", "c"])
+
+    makers = [lambda n=n: Spelling(n, nested) for n in (2, 4)]
+    env = SyncVectorEnv(makers, autoreset_mode=mode)
+    batch = make_sampler(policy, env, max_episode_length=3).obtain_exact_trajectories(4, None)
+    words = [
+        part["word"] if nested else part for part in (batch.observations, batch.last_observations)
+    ]
+    assert words[0].tolist() == ["a", "ab"] * 2 + ["a", "ac", "acc"] * 2
+    assert words[1].tolist() == ["abb"] * 2 + ["accc"] * 2

@@ -1,6 +1,7 @@
 """Turning a recording into a batch, for all rows at once."""
 
 import bisect
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,13 @@ class Origin(NamedTuple):
         return f"worker {self.worker_number + index}, lane {lane - self.worker_starts[index]}"
 
 
-def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin) -> TrajectoryBatch:
+def assemble(
+    recording: Recording,
+    spec: EnvSpec,
+    n_frames: int,
+    origin: Origin,
+    final_infos_of: Callable[[Columns], InfoColumns] | None = None,
+) -> TrajectoryBatch:
     """The batch of all trajectories that have ended or been cut, lane by lane.
 
     The recording then holds only what the next batch needs of the episodes that go on.
@@ -52,8 +59,13 @@ def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin)
         spec: The batch's.
         n_frames: How many earlier observations `history` is to have.
         origin: For provenance and messages.
+        final_infos_of: Gives the agent infos of last observations, if the endings lack them.
     """
     ends = _take_endings(recording)
+    if recording.device is not None:
+        last = columns.to_device(ends.last_observations, recording.device)
+        infos = final_infos_of(last) if final_infos_of else ends.last_agent_infos
+        ends = ends._replace(last_observations=last, last_agent_infos=infos)
     lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
     start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
     start_steps = start_ticks - ends.episode_start_ticks
@@ -85,6 +97,7 @@ def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin)
     recording.history = _next_history(recording.n_lanes, steps, history, lanes, lengths, last_rows)
     episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
     has_reset_infos = bool(recording.reset_infos)
+    optional = _mark_unknown_finals(recording, episodes, ends) if recording.without_final else {}
     return TrajectoryBatch._trusted(
         spec,
         observations=steps.observations,
@@ -104,6 +117,7 @@ def assemble(recording: Recording, spec: EnvSpec, n_frames: int, origin: Origin)
             "lane": lanes + origin.first_lane,
             "policy_version": np.array(origin.policy_version).repeat(len(lanes)),
         },
+        **optional,
     )
 
 
@@ -125,6 +139,18 @@ def _take_endings(recording: Recording) -> Endings:
         columns.take(columns.concatenate(observations, "observations"), order),
         columns.take(concatenate_infos(infos, sizes), order),
     )
+
+
+def _mark_unknown_finals(
+    recording: Recording, episodes: np.ndarray, ends: Endings
+) -> dict[str, Columns]:
+    """`last_observation_known`. What the policy said of the zeros in their place is erased."""
+    is_unknown = np.isin(episodes, np.concatenate(recording.without_final))
+    recording.without_final = []
+    if not is_unknown.any():
+        return {}
+    columns.put(ends.last_agent_infos, is_unknown, columns.zeros(ends.last_agent_infos, 1))
+    return {"last_observation_known": ~is_unknown}
 
 
 def _take_reset_infos(
@@ -164,7 +190,9 @@ def _history(
         }
         if n_frames:
             history["observations"] = columns.map_leaves(
-                lambda leaf: np.zeros((count, n_frames, *leaf.shape[1:]), leaf.dtype),
+                lambda leaf: columns.zeros(leaf, count * n_frames).reshape(
+                    count, n_frames, *leaf.shape[1:]
+                ),
                 steps.observations,
             )
         return history

@@ -37,7 +37,7 @@ class Destination:
 
         A column stays where it is if there is no room, or if its dtype is not its space's.
         """
-        fields, placed = batch._fields(), {}
+        fields, placed = batch._stored_fields(), {}
         for path, leaf in columns.leaves({name: fields[name] for name in PLACED_FIELDS}):
             free = self.free.get(path)
             if free is not None and _fits(leaf, free):
@@ -116,7 +116,7 @@ def join_in_place(
 
     The batches must not be used afterwards, since any gaps between them are closed.
     """
-    fields = [batch._fields() for batch in batches]
+    fields = [batch._stored_fields() for batch in batches]
     leaves = [dict(columns.leaves({name: own[name] for name in PLACED_FIELDS})) for own in fields]
     joined = {}
     for path, whole in arrays.items():
@@ -131,7 +131,7 @@ def join_in_place(
         for batch, own, found in zip(batches, fields, leaves)
     ]
     batch = TrajectoryBatch.concatenate(*rest)
-    return TrajectoryBatch._trusted(batch.env_spec, **with_leaves(batch._fields(), joined))
+    return TrajectoryBatch._trusted(batch.env_spec, **with_leaves(batch._stored_fields(), joined))
 
 
 def with_leaves(

@@ -1,8 +1,12 @@
 """The one stepping loop."""
 
+import contextlib
+import functools
+
 import numpy as np
 
 from trajkit._stepping.assembly import Origin, assemble
+from trajkit._stepping.devices import final_infos_of, place_batch
 from trajkit._stepping.recorder import ArrayRecorder
 from trajkit._stepping.recording import CUT, Endings, Recording
 from trajkit._stepping.state import IDLE, RESETTING, STEPPING, LoopState
@@ -15,6 +19,7 @@ from trajkit.data._shared import (
     check_samples,
     columns,
     kind_of,
+    tensors,
 )
 from trajkit.envs._shared import NO_LANES, NO_LIMIT, BatchedEnv
 from trajkit.policies._shared import BatchedPolicy
@@ -33,12 +38,18 @@ class Loop:
         env: The lanes.
         policy: Acts in all of them.
         state: To go on from: a new one, or that of another loop with this env and policy.
+        on_device: Record tensors, if the env gives them or the policy is on a GPU.
     """
 
     def __init__(
-        self, env: BatchedEnv, policy: BatchedPolicy, state: LoopState | None = None
+        self,
+        env: BatchedEnv,
+        policy: BatchedPolicy,
+        state: LoopState | None = None,
+        on_device: bool = False,
     ) -> None:
         self.env = env
+        self._on_device = on_device
         self._n_lanes = len(env.limits)
         self._all_lanes = np.arange(self._n_lanes)
         self._all_cut = np.full(self._n_lanes, CUT, np.int8)
@@ -75,10 +86,12 @@ class Loop:
 
     def set_policy(self, policy: BatchedPolicy) -> None:
         """Go on with another policy, which takes over the state of the open episodes."""
-        old, n_frames = self._policy, self.n_frames
+        old, n_frames, deferred = self._policy, self.n_frames, self._defers_final_info
+        old.check_actions()
         self._use(policy)
         self.state.policy_is_new = True
-        if self.n_frames != n_frames:  # the frames that it would look back on are not known
+        # The frames that it would look back on are not known, or the batch's final infos so far.
+        if self.n_frames != n_frames or (self.n_ticks and self._defers_final_info != deferred):
             self.drop_open_episodes()
         elif self.state.has_open_episodes:
             carried = old.get_state()
@@ -94,6 +107,8 @@ class Loop:
         self.state = LoopState.before_reset(self.recording, old.lane_numbers)
         self.state.policy_is_new = old.policy_is_new
         self.state.quotas = old.quotas
+        with contextlib.suppress(ValueError):  # so that the dropped steps fail no later batch
+            self._policy.check_actions()
 
     def start(self, quotas: np.ndarray | None = None) -> None:
         """Begin a batch of `quotas[i]` whole episodes in lane i; by default, of fragments."""
@@ -114,6 +129,8 @@ class Loop:
             self.choose_actions(ticks_left == 1)
             if self.take_results():
                 return True
+        if self.recording.device is not None:  # an episode of NaN actions may never end
+            self._policy.check_actions()
         return False
 
     def choose_actions(self, is_last: bool = True) -> None:
@@ -125,20 +142,30 @@ class Loop:
         state, policy = self.state, self._policy
         if state.to_reset is not None:
             self._reset_finished_lanes(state.to_reset)
-        observations, active = state.observations, state.active
+        observations, active, device = state.observations, state.active, None
+        if self._on_device:
+            if not self.recording.steps.n_rows:
+                place_batch(self.recording, observations, policy)
+            if (device := self.recording.device) is not None:
+                observations = columns.to_device(observations, device)
         if active is None:
             # The recorder copies them and the env replaces them, so the policy may overwrite them.
             self.recording.steps.add_observations(state.tick, state.recorded, observations)
         else:
             own = columns.take(observations, active)
             self.recording.steps.add_observations(state.tick, state.recorded, own)
-            observations = columns.snapshot(observations)
+            observations = self._copy(observations)
         if type(observations) is not np.ndarray:
             observations = columns.map_leaves(lambda leaf: leaf, observations)  # its own dicts
         live = self._stepping_mask() if policy.uses_live else None
-        actions, agent_infos = state.chosen = policy.get_actions(observations, live)
+        if device is None:
+            actions, agent_infos = state.chosen = policy.get_actions(observations, live)
+        else:
+            actions, agent_infos = state.chosen = policy.get_tensor_actions(observations, live)
         if type(actions) is not np.ndarray or actions.shape != self._action_shape:
             self._check_actions(actions, agent_infos)
+            if device is not None and not columns.has_tensors(state.observations):
+                actions = columns.fetch(actions)  # with a numpy env, this is the tick's one wait
         # A limit would add lanes to the next reset, and a quota would take some away.
         resets_follow = not is_last and state.tick + 1 < state.next_limit_tick
         self.env.start_step(actions, active, resets_follow and state.quotas is None)
@@ -148,19 +175,24 @@ class Loop:
         state = self.state
         assert state.chosen is not None, "choose_actions comes first"
         (actions, agent_infos), state.chosen = state.chosen, None
-        result, steps, active = self.env.finish_step(), self.recording.steps, state.active
+        try:
+            result, steps, active = self.env.finish_step(), self.recording.steps, state.active
+        except Exception:
+            self._policy.check_actions()  # its NaN actions may be the cause
+            raise
         state.observations = result.observations
         state.ended, state.end_types = result.ended, result.end_types
         if active is None:
             steps.add_results(actions, result.rewards, agent_infos, result.infos)
         else:
-            own_actions, own_infos = (
+            steps.add_results(
                 columns.take(actions, active),
+                columns.take(result.rewards, active),
                 columns.take(agent_infos, active),
+                result.infos,
             )
-            steps.add_results(own_actions, result.rewards[active], own_infos, result.infos)
         if self._policy_observes:
-            self._policy.observe(columns.snapshot(actions), result.rewards.copy())
+            self._policy.observe(self._copy(actions), self._copy(result.rewards))
         state.tick += 1
         if len(self.env.resetting):
             state.lanes[self.env.resetting] = RESETTING
@@ -169,6 +201,8 @@ class Loop:
             self._apply_limits()
         if len(state.ended):
             state.to_reset = state.ended
+            if result.without_final is not None:
+                self._note_unknown_finals(result.without_final)
             return state.quotas is not None and self._decrement_quotas(state.quotas)
         return False
 
@@ -180,6 +214,8 @@ class Loop:
     def cut_open_episodes(self) -> None:
         """The first half of `collect`: end each lane's trajectory here."""
         state = self.state
+        if self.recording.device is not None:
+            self._policy.check_actions()
         end_types, lanes = self._all_cut.copy(), self._stepping_mask()
         if len(state.ended):
             end_types[state.ended] = state.end_types
@@ -194,15 +230,25 @@ class Loop:
 
     def assemble(self, origin: Origin) -> TrajectoryBatch:
         """The second half, for all the loops that share the recording."""
-        batch = assemble(self.recording, self.env.spec, self.n_frames, origin)
+        deferred = None
+        if self._on_device and self._defers_final_info:
+            deferred = functools.partial(final_infos_of, self._policy, n_lanes=self._n_lanes)
+        batch = assemble(self.recording, self.env.spec, self.n_frames, origin, deferred)
         self.recording.first_tick = self.state.tick
         return batch
+
+    @property
+    def _defers_final_info(self) -> bool:
+        """With many lanes an episode ends in most ticks, and asking each time doubles the cost."""
+        return self._is_stateless and self.recording.device is not None
 
     def _use(self, policy: BatchedPolicy) -> None:
         self._policy = policy
         self.n_frames = policy.frame_stack - 1
-        self._policy_resets = policy.has("reset")
-        self._policy_observes = policy.has("observe")
+        self._is_stateless = self._on_device and policy.is_stateless
+        self._copy = columns.clone if self._on_device else columns.snapshot
+        self._policy_resets = policy.has("reset") and not self._is_stateless
+        self._policy_observes = policy.has("observe") and not self._is_stateless
         self._policy_has_final_info = policy.has("final_info")
         self._action_shape: tuple[int, ...] | None = None  # of the last actions that were checked
 
@@ -238,9 +284,11 @@ class Loop:
     def _record_endings(self, lanes: np.ndarray, end_types: np.ndarray | list[int]) -> None:
         state = self.state
         infos: InfoColumns = {}
-        if self._policy_has_final_info:
-            infos = self._policy.final_info(columns.snapshot(state.observations), self._mask(lanes))
-            infos = columns.take(check_infos("final_info", infos, self._n_lanes), lanes)
+        if self._policy_has_final_info and not self._defers_final_info:
+            infos = self._policy.final_info(self._copy(state.observations), self._mask(lanes))
+            if infos:
+                check_infos("final_info", columns.placeholders(infos), self._n_lanes)
+                infos = columns.take(infos, lanes)
         start_ticks, last = (
             state.episode_start_ticks[lanes],
             columns.take(state.observations, lanes),
@@ -249,6 +297,10 @@ class Loop:
         self.recording.endings.append(
             Endings(state.tick, numbers, start_ticks, end_types, last, infos)
         )
+
+    def _note_unknown_finals(self, lanes: np.ndarray) -> None:
+        start_ticks, numbers = self.state.episode_start_ticks[lanes], self.state.lane_numbers[lanes]
+        self.recording.without_final.append(self.recording.episode_numbers(start_ticks, numbers))
 
     def _reset_policy(self, lanes: np.ndarray) -> None:
         self._policy.reset(self._mask(lanes))
@@ -298,6 +350,10 @@ class Loop:
         return lanes
 
     def _check_actions(self, actions: Columns, agent_infos: InfoColumns) -> None:
+        if self._on_device:
+            if tensors.is_tensor(actions) and getattr(actions, "shape", ()) == self._action_shape:
+                return
+            actions, agent_infos = columns.placeholders((actions, agent_infos))
         space = self.env.spec.action_space
         if isinstance(actions, tuple) and kind_of(space) != "tuple":
             raise ValueError(

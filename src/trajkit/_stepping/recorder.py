@@ -30,7 +30,7 @@ _Tick = tuple[Columns, np.ndarray, InfoColumns, StepInfos]
 _Block = tuple[Columns, np.ndarray, InfoColumns, InfoColumns]
 
 
-class _Span(NamedTuple):
+class Span(NamedTuple):
     """From `first_row` to the next span, each tick from `first_tick` on has rows for `lanes`."""
 
     first_row: int
@@ -62,7 +62,7 @@ class ArrayRecorder:
     def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
         if lanes is not self._latest_lanes:
             self._latest_lanes = lanes
-            self._spans.append(_Span(self.n_rows, tick, lanes))
+            self._spans.append(Span(self.n_rows, tick, lanes))
         if self._tables:
             observations = self._write_tables(tick, lanes, observations)
         self._observations.append(observations)
@@ -100,7 +100,7 @@ class ArrayRecorder:
     def _start_batch(self) -> None:
         self.n_rows = 0
         self._tables = {}
-        self._spans: list[_Span] = []
+        self._spans: list[Span] = []
         self._latest_lanes = None
         self._ticks: list[_Tick] = []
         self._blocks: list[_Block] = []
@@ -161,9 +161,11 @@ class ArrayRecorder:
 def _joined(parts: Sequence[_Tick], join_env_infos: Callable[..., InfoColumns]) -> _Block:
     actions, rewards, agent_infos, env_infos = zip(*parts)
     sizes = list(map(len, rewards))
+    if joined_infos := concatenate_infos(agent_infos, sizes):
+        check_infos("agent_infos", columns.placeholders(joined_infos), sum(sizes))
     return (
         columns.concatenate(actions, "actions"),
         columns.concatenate(rewards, "rewards"),
-        check_infos("agent_infos", concatenate_infos(agent_infos, sizes), sum(sizes)),
+        joined_infos,
         join_env_infos(env_infos, sizes),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns, KeyPath
+from trajkit.data._shared import Columns, InfoColumns, KeyPath, tensors
 from trajkit.envs._shared import StepInfos
 
 CUT = -1
@@ -83,6 +83,9 @@ class Recording:
         endings: In the order of time. Steps that lead to no ending never reach the batch.
         reset_infos: Episode numbers, and the columns of those episodes' reset infos.
         history: `[lanes, ...]`: each lane's latest action, reward and frames before `first_tick`.
+        without_final: The numbers of the episodes whose final observation the env has lost.
+        device: Where the batch's observations are kept. None for numpy arrays.
+        expected_ticks: The length of the next batches, if all lanes are likely to step throughout.
     """
 
     steps: Recorder
@@ -91,11 +94,15 @@ class Recording:
     endings: list[Endings] = dataclasses.field(default_factory=list)
     reset_infos: list[tuple[np.ndarray, InfoColumns]] = dataclasses.field(default_factory=list)
     history: dict[str, Columns] = dataclasses.field(default_factory=dict)
+    without_final: list[np.ndarray] = dataclasses.field(default_factory=list)
+    device: tensors.Device | None = None
+    expected_ticks: int | None = None
 
     def clear(self, first_tick: int) -> None:
         """Drop the batch so far, and all that is known of the open episodes."""
         self.steps.clear()
         self.first_tick, self.endings, self.reset_infos, self.history = first_tick, [], [], {}
+        self.without_final = []
 
     def episode_numbers(self, start_ticks: np.ndarray | int, lanes: np.ndarray) -> np.ndarray:
         """A number for each episode that no other episode of this loop has."""

@@ -4,9 +4,18 @@ Samplers take Gymnasium envs, old gym envs and VectorEnvs as they are; none need
 """
 
 from trajkit.envs._actions import bound_actions
+from trajkit.envs._from_jax import from_brax, from_gymnax
 from trajkit.envs._grid_world import GridWorldEnv
 from trajkit.envs._make import spec_of
 from trajkit.envs._named_task import NamedTask
 from trajkit.envs._point import PointEnv
 
-__all__ = ["GridWorldEnv", "NamedTask", "PointEnv", "bound_actions", "spec_of"]
+__all__ = [
+    "GridWorldEnv",
+    "NamedTask",
+    "PointEnv",
+    "bound_actions",
+    "from_brax",
+    "from_gymnax",
+    "spec_of",
+]

@@ -6,9 +6,9 @@ from typing import Any, overload
 import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
-from numpy.typing import ArrayLike
 
-from trajkit.data._shared import Space, columns, kind_of, map_space
+from trajkit.data._shared import Space, columns, kind_of, map_space, tensors
+from trajkit.envs._arrays import is_jax_array
 from trajkit.spaces import to_gymnasium
 
 
@@ -61,17 +61,31 @@ class _Bounds:
     def __call__(self, actions: object) -> object:
         return columns.map_leaves(self._bound, self._leaves, actions)
 
-    def _bound(self, box: gymnasium.spaces.Box | None, action: ArrayLike) -> ArrayLike:
+    def _bound(self, box: gymnasium.spaces.Box | None, action: Any) -> object:
         if box is None:
             return action
-        action = np.asarray(action)
+        is_numpy = not tensors.is_tensor(action) and not is_jax_array(action)
+        action = np.asarray(action) if is_numpy else action
         if action.shape[max(0, action.ndim - len(box.shape)) :] != box.shape:
-            raise ValueError(f"An action must have shape {box.shape}, but got {action.shape}")
+            raise ValueError(
+                f"An action must have shape {box.shape}, but got {tuple(action.shape)}"
+            )
+        if not is_numpy:
+            return self._bound_on_device(box, action)
         if self._rescale:
             # In this form -1 and 1 give the bounds exactly, and wide bounds do not overflow.
             share = np.minimum(np.maximum(action, -1), 1, dtype=np.float64) / 2 + 0.5
             action = (1 - share) * box.low + share * box.high
         return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)
+
+    def _bound_on_device(self, box: gymnasium.spaces.Box, action: Any) -> object:
+        low, high = box.low, box.high
+        if tensors.is_tensor(action):
+            low, high = (tensors.constant(bound, action.device) for bound in (low, high))
+        if self._rescale:
+            share = action.clip(-1, 1) / 2 + 0.5
+            action = (1 - share) * low + share * high
+        return action.clip(low, high)
 
 
 def _is_continuous(space: Space) -> bool:

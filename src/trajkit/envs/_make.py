@@ -10,7 +10,8 @@ import gymnasium
 from trajkit.data import EnvSpec
 from trajkit.envs._list import EnvList
 from trajkit.envs._single import SingleEnv
-from trajkit.envs._vector import batched_vector_env, is_vector_env
+from trajkit.envs._vector import batched_vector_env
+from trajkit.envs._vector_traits import is_vector_env
 
 EnvConstructor: TypeAlias = str | Callable[[], object]
 """A Gymnasium id, or what makes an env when it is called."""
@@ -62,5 +63,5 @@ def spec_of(env: object) -> EnvSpec:
         finally:
             close(made)
     if is_vector_env(env):
-        return batched_vector_env(env, None).spec
+        return batched_vector_env(env, None, allow_missing_final=True).spec
     return EnvList([SingleEnv(env)], None).spec

@@ -26,6 +26,8 @@ class StepResult:
         ended: The stepped lanes whose episode ended, ascending.
         end_types: TERMINAL or TIMEOUT, for each of `ended`.
         infos: Those of the stepped lanes only.
+        without_final: Those of `ended` whose final observation the env has lost, and whose rows
+            hold zeros. None if there are none.
     """
 
     observations: Columns
@@ -33,6 +35,7 @@ class StepResult:
     ended: np.ndarray
     end_types: np.ndarray | list[int]
     infos: StepInfos
+    without_final: np.ndarray | None = None
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,6 +60,9 @@ class BatchedEnv(Protocol):
     envs. The latest observations are the exception: `reset` may write into them, and a step of
     only some lanes reads the other lanes' rows. Before a step of all lanes, the caller may
     overwrite them.
+
+    An env that gives its observations as tensors takes tensors as actions, and may give its rewards
+    and infos as tensors too. It waits for the device once in a step, to learn which lanes ended.
 
     Attributes:
         spec: One lane's spaces, and the longest limit that applies.

@@ -11,7 +11,8 @@ from trajkit.envs._protocol import (
     StepResult,
 )
 from trajkit.envs._single import SingleEnv, find_method, layers, limits_of
-from trajkit.envs._vector import batched_vector_env, is_vector_env
+from trajkit.envs._vector import batched_vector_env
+from trajkit.envs._vector_traits import is_vector_env
 
 __all__ = [
     "NO_LANES",

@@ -1,14 +1,13 @@
 """A Gymnasium VectorEnv as lanes, in each autoreset mode."""
 
 import abc
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     TERMINAL,
@@ -19,50 +18,47 @@ from trajkit.data._shared import (
     check_samples,
     columns,
     concatenate_infos,
+    kind_of,
+    map_space,
     snapshot_columns,
     snapshot_info,
     stack_infos,
     stack_samples,
+    tensors,
 )
+from trajkit.envs import _vector_traits as traits
+from trajkit.envs._arrays import EnvArrays, arrays_for, fetch_flags, is_on_accelerator
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import limits_of, seed_spaces, takes_seed
 from trajkit.spaces import to_akro
 
 _BOOL = np.dtype(bool)
 _END_TYPES = np.array([TIMEOUT, TERMINAL], np.int8)  # by whether the episode terminated
-_FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
+_FINAL_NAMES = ("final_obs", "final_observation", "final_info")
+_FINAL_KEYS = frozenset({*_FINAL_NAMES, *[f"_{name}" for name in _FINAL_NAMES]})
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
 
 _GivenInfos = Mapping[Any, Any] | Sequence[Info]
 
 
-def is_vector_env(value: object) -> bool:
-    """Whether `value` is an env that steps a batch."""
-    if isinstance(value, gymnasium.vector.VectorEnv):
-        return True
-    if isinstance(value, type) or not hasattr(value, "step"):
-        return False
-    is_pool = all(hasattr(type(value), name) for name in ("send", "recv", "__len__"))
-    return is_pool or (hasattr(value, "num_envs") and not isinstance(value, gymnasium.Env))
+def batched_vector_env(
+    env: object, limit: int | None, on_device: bool = False, allow_missing_final: bool = False
+) -> "VectorLanes":
+    """The adapter for the env's autoreset mode.
 
-
-def batched_vector_env(env: Any, limit: int | None) -> "VectorLanes":
-    """The adapter for the env's autoreset mode."""
-    if not isinstance(env, gymnasium.vector.VectorEnv) and hasattr(env, "step_wait"):
-        raise TypeError(
-            f"{type(env).__name__} is not a Gymnasium VectorEnv. Give one, or a single env."
-        )
-    # The attribute comes first, because ale-py's envs all write into one metadata dict.
-    mode = getattr(env, "autoreset_mode", None)
-    mode = mode or getattr(getattr(env, "unwrapped", env), "autoreset_mode", None)
-    mode = mode or getattr(env, "metadata", {}).get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    Args:
+        env: For which `is_vector_env` holds.
+        limit: The caller's episode limit.
+        on_device: Give the results of an env of tensors or JAX arrays as tensors, where they are.
+        allow_missing_final: Go on if the env loses the final observation of an episode.
+    """
     adapters: dict[AutoresetMode, type[VectorLanes]] = {
         AutoresetMode.NEXT_STEP: _NextStep,
-        AutoresetMode.SAME_STEP: _SameStep,
+        AutoresetMode.SAME_STEP: _Simulator if traits.is_simulator(env) else _SameStep,
         AutoresetMode.DISABLED: _Disabled,
     }
-    return adapters[AutoresetMode(mode)](env, limit)
+    return adapters[traits.autoreset_mode_of(env)](env, limit, on_device, allow_missing_final)
 
 
 class VectorLanes(LocalEnv, abc.ABC):
@@ -72,12 +68,20 @@ class VectorLanes(LocalEnv, abc.ABC):
     the lanes that now stand at the start of an episode.
     """
 
-    def __init__(self, env: Any, limit: int | None) -> None:
+    _arrays = EnvArrays()
+    _on_device = _allows_missing_final = _has_warned = _has_sample_tuples = False
+    _has_finals = True  # whether the latest endings came with their final observations
+
+    def __init__(
+        self, env: Any, limit: int | None, on_device: bool, allow_missing_final: bool
+    ) -> None:
         self._env = env
-        self._n_lanes = int(env.num_envs if hasattr(env, "num_envs") else len(env))
-        # Others may ignore reset_mask, as CartPoleVectorEnv does, and wrappers may not expect it.
-        can_cut = isinstance(self, _Disabled) or isinstance(env, SyncVectorEnv | AsyncVectorEnv)
-        own = _limit_of(env)
+        self._n_lanes = traits.n_lanes_of(env)
+        self._on_device, self._allows_missing_final = on_device, allow_missing_final
+        if traits.has_final_obs_turned_off(env):
+            self._refuse_missing_final()
+        can_cut = isinstance(self, _Disabled) or traits.can_reset_lanes(env)
+        own = traits.limit_of(env)
         if limit is not None and (own is None or limit < own) and not can_cut:
             raise ValueError(
                 f"Cannot cut the episodes of {type(env).__name__} at max_episode_length={limit}, "
@@ -89,11 +93,10 @@ class VectorLanes(LocalEnv, abc.ABC):
             self.limits = self.limits.clip(
                 max=[limits_of(each)[1] or NO_LIMIT for each in env.envs]
             )
-        # EnvPool's spaces are those of one lane.
-        spaces = [
-            getattr(env, f"single_{name}" if hasattr(env, f"single_{name}") else name)
-            for name in ("observation_space", "action_space")
-        ]
+        spaces = [traits.lane_space(env, name) for name in ("observation_space", "action_space")]
+        self._has_sample_tuples = any(
+            leaf for _, leaf in columns.leaves(map_space(_is_batched_as_tuple, spaces[0]))
+        )
         self.spec = EnvSpec(to_akro(spaces[0]), to_akro(spaces[1]), smallest(own, limit))
         self._seeds: Sequence[int] | None = None
         self.restart()
@@ -126,19 +129,24 @@ class VectorLanes(LocalEnv, abc.ABC):
         return ResetResult(self._observations, ready, infos)
 
     def finish_step(self) -> StepResult:
-        actions, lanes = columns.snapshot(self._actions), self._stepped_lanes
-        observations, rewards, terminated, truncated, infos = self._env.step(actions)
+        arrays, lanes = self._arrays, self._stepped_lanes
+        results = arrays.read(self._env.step(arrays.give(self._actions)))
+        observations, rewards, terminated, truncated, infos = results
+        if self._has_sample_tuples:
+            observations = _stack_tuples(self.spec.observation_space, observations)
+        copy = columns.clone if arrays.keeps_tensors else columns.snapshot
+        self._observations = observations = copy(observations)
+        rewards = copy(rewards)
         if type(terminated) is not np.ndarray or terminated.dtype is not _BOOL:
-            terminated = columns.as_array(terminated).astype(bool)
-            truncated = columns.as_array(truncated).astype(bool)
-        self._observations = observations = columns.snapshot(observations)
+            terminated, truncated = fetch_flags(terminated, truncated)
         self._ended = ended = (terminated | truncated).nonzero()[0]
-        rewards, end_types = columns.snapshot(rewards), _END_TYPES.take(terminated[ended])
+        end_types = _END_TYPES.take(terminated[ended])
         observations, infos = self._undo_autoreset(observations, infos)
         if lanes is not None:
             asked = np.isin(ended, lanes, kind="table")
             ended, end_types, infos = ended[asked], end_types[asked], columns.take(infos, lanes)
-        return StepResult(observations, rewards, ended, end_types, infos)
+        without_final = None if self._has_finals else ended
+        return StepResult(observations, rewards, ended, end_types, infos, without_final)
 
     @abc.abstractmethod
     def _undo_autoreset(
@@ -160,23 +168,65 @@ class VectorLanes(LocalEnv, abc.ABC):
             options["seed"] = list(self._seeds) if has_sub_envs else self._seeds[0]
         observations, infos = self._env.reset(**options)
         self._seeds = None
-        observations = columns.snapshot(observations)
-        observations = check_samples(
-            "observations", observations, self.spec, "observation_space", self._n_lanes
+        self._arrays = arrays_for(observations, self._on_device, traits.is_simulator(self._env))
+        if not self._on_device and not self._has_warned and is_on_accelerator(observations):
+            self._has_warned = True
+            warnings.warn(
+                f"{type(traits.unwrapped(self._env)).__name__} gives observations on a GPU, and "
+                "each step's are copied to the host, which is slow. LocalSampler and VecSampler "
+                "keep them there with on_device=True.",
+                stacklevel=1,
+            )
+        observations, infos = self._arrays.read((observations, infos))
+        observations = self._copy(self._as_observations(observations))
+        checked = check_samples(
+            "observations",
+            columns.placeholders(observations),
+            self.spec,
+            "observation_space",
+            self._n_lanes,
         )
-        return observations, self._as_columns(infos)
+        return observations if self._arrays.keeps_tensors else checked, self._reset_infos(infos)
 
     def _reset_some(self, lanes: np.ndarray) -> InfoColumns:
         mask = np.zeros(self._n_lanes, bool)
         mask[lanes] = True
-        observations, infos = self._env.reset(options={"reset_mask": mask})
+        observations, infos = self._arrays.read(self._env.reset(options={"reset_mask": mask}))
         assert self._observations is not None
-        self._observations = columns.put(
-            columns.snapshot(self._observations),
-            lanes,
-            columns.take(columns.map_leaves(columns.as_array, observations), lanes),
+        first = columns.take(self._as_observations(observations), lanes)
+        self._observations = columns.put(self._copy(self._observations), lanes, first)
+        return columns.take(self._reset_infos(infos), lanes)
+
+    def _copy(self, values: Columns) -> Columns:
+        return columns.clone(values) if self._arrays.keeps_tensors else columns.snapshot(values)
+
+    def _as_observations(self, given: Any) -> Columns:
+        """The env's observations of all lanes as columns, which may share its memory."""
+        if self._has_sample_tuples:
+            given = _stack_tuples(self.spec.observation_space, given)
+        return columns.map_leaves(
+            lambda leaf: (
+                leaf.detach()
+                if self._arrays.keeps_tensors and tensors.is_tensor(leaf)
+                else columns.as_array(leaf)
+            ),
+            given,
         )
-        return columns.take(self._as_columns(infos), lanes)
+
+    def _reset_infos(self, infos: _GivenInfos | None) -> InfoColumns:
+        return self._as_columns(infos)
+
+    def _refuse_missing_final(self) -> None:
+        if self._allows_missing_final:
+            return
+        remedy = "Have the env put them there, for all lanes"
+        if hasattr(traits.unwrapped(self._env), "cfg"):
+            remedy = "In Isaac Lab, set cfg.compute_final_obs = True before making the env"
+        raise ValueError(
+            f"{type(traits.unwrapped(self._env)).__name__} resets in the same step, but its infos "
+            f"have no 'final_obs', so the last observation of each episode is lost. {remedy}. To "
+            "go on without them, give the sampler allow_missing_final=True."
+        )
 
     def _as_columns(self, infos: _GivenInfos | None) -> InfoColumns:
         """A copy with a row for each lane. A value for the whole env is repeated."""
@@ -185,11 +235,14 @@ class VectorLanes(LocalEnv, abc.ABC):
         if not isinstance(infos, Mapping):  # from DictInfoToList
             return stack_infos([snapshot_info(row) for row in infos])
 
-        def widen(leaf: np.ndarray) -> np.ndarray:
-            fits = leaf.shape[:1] == (self._n_lanes,)
-            return leaf if fits else leaf[None].repeat(self._n_lanes, 0)
+        def widen(leaf: Any) -> np.ndarray:
+            if leaf.shape[:1] == (self._n_lanes,):
+                return leaf
+            if isinstance(leaf, np.ndarray):
+                return leaf[None].repeat(self._n_lanes, 0)
+            return leaf.expand(self._n_lanes, *leaf.shape)
 
-        return columns.map_leaves(widen, snapshot_columns(infos))
+        return columns.map_leaves(widen, snapshot_columns(infos, self._arrays.keeps_tensors))
 
 
 class _NextStep(VectorLanes):
@@ -227,21 +280,28 @@ class _SameStep(VectorLanes):
         self._ready = ended = self._ended
         if not isinstance(infos, Mapping):
             raise ValueError("With same-step autoreset, infos must be a dict: drop DictInfoToList")
-        plain = self._as_columns({key: infos[key] for key in infos if key not in _FINAL_KEYS})
-        if not len(ended):
-            return observations, plain
-        if "final_obs" not in infos:
-            raise ValueError(
-                f"{type(self._env).__name__} resets in the same step, but its infos have no "
-                "'final_obs', so the last observation of each episode is lost"
-            )
-        final = infos["final_obs"]
-        if getattr(final, "dtype", None) == np.dtype(object):
-            final = stack_samples(self.spec.observation_space, list(final[ended]))
-        else:  # dense, as in ale-py
-            final = columns.take(columns.map_leaves(columns.as_array, final), ended)
-        observations = columns.put(columns.snapshot(observations), ended, final)
+        if len(ended):
+            observations = columns.put(self._copy(observations), ended, self._finals(infos))
+        return observations, self._step_infos(infos)
 
+    def _finals(self, infos: Mapping[Any, Any]) -> Columns:
+        """The final observations of the lanes that ended, or zeros if the env has none."""
+        final = infos.get("final_obs", infos.get("final_observation"))
+        self._has_finals = final is not None
+        if final is None:
+            self._refuse_missing_final()
+            assert self._observations is not None
+            return columns.zeros(self._observations, len(self._ended))
+        if isinstance(final, np.ndarray) and final.dtype == object:
+            return stack_samples(self.spec.observation_space, list(final[self._ended]))
+        return columns.take(self._as_observations(final), self._ended)  # dense, as in ale-py
+
+    def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
+        """An ended lane's are in `final_info`, and its others are those of its reset."""
+        ended, plain = self._ended, self._as_columns(_without_finals(infos))
+        if not len(ended) or not (plain or infos.get("final_info")):
+            self._ready_infos = {}
+            return plain
         self._ready_infos = columns.take(plain, ended)
         last = columns.take(self._as_columns(infos.get("final_info")), ended)
         for key in self._ready_infos.keys() & _STATISTICS_KEYS:
@@ -250,7 +310,25 @@ class _SameStep(VectorLanes):
         source = np.arange(self._n_lanes)
         source[ended] = self._n_lanes + np.arange(len(ended))
         joined = concatenate_infos([plain, last], [self._n_lanes, len(ended)])
-        return observations, columns.take(joined, source)
+        return columns.take(joined, source)
+
+
+class _Simulator(_SameStep):
+    """Same-step autoreset as Isaac Lab and ManiSkill have it, with infos that have no masks."""
+
+    def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
+        """The infos are the step's in every lane, unless `final_info` holds those for all lanes."""
+        if not len(self._ended) or "final_info" not in infos:
+            self._ready_infos = {}
+            return self._as_columns(_without_finals(infos))
+        self._ready_infos = columns.take(self._reset_infos(infos), self._ended)
+        return self._as_columns(infos["final_info"])
+
+    def _reset_infos(self, infos: _GivenInfos | None) -> InfoColumns:
+        if isinstance(infos, Mapping):
+            infos = _without_finals(infos)
+            infos.pop("_elapsed_steps", None)  # ManiSkill's copy of the endings
+        return self._as_columns(infos)
 
 
 class _Disabled(VectorLanes):
@@ -266,17 +344,21 @@ class _Disabled(VectorLanes):
         return observations, infos
 
 
-def _limit_of(env: Any) -> int | None:
-    base = getattr(env, "unwrapped", env)
-    if isinstance(base, SyncVectorEnv):
-        limits = [limits_of(each)[0] for each in base.envs]
-    elif isinstance(base, AsyncVectorEnv):
-        # Asking for an attribute that they may lack would end its processes.
-        limits = [getattr(spec, "max_episode_steps", None) for spec in base.get_attr("spec")]
-    elif hasattr(base, "max_episode_steps"):
-        limits = [base.max_episode_steps]
-    elif isinstance(getattr(base, "config", None), Mapping):  # EnvPool
-        limits = [base.config.get("max_episode_steps")]
-    else:
-        limits = [getattr(getattr(base, "spec", None), "max_episode_steps", None)]
-    return None if None in limits else check_limit(max(filter(None, limits), default=None))
+def _without_finals(infos: Mapping[Any, object]) -> dict[Any, object]:
+    return {key: value for key, value in infos.items() if key not in _FINAL_KEYS}
+
+
+def _is_batched_as_tuple(space: object) -> bool:
+    """Gymnasium gives a tuple of samples for Text, Sequence, Graph and custom spaces."""
+    return kind_of(space) == "other" and getattr(space, "shape", None) is None
+
+
+def _stack_tuples(space: Any, batched: Any) -> Columns:
+    """A VectorEnv's observations, with a column in place of each tuple of samples."""
+    if kind_of(space) == "dict":
+        return {key: _stack_tuples(space.spaces[key], part) for key, part in batched.items()}
+    if kind_of(space) == "tuple":
+        return tuple(map(_stack_tuples, space.spaces, batched))
+    if _is_batched_as_tuple(space) and isinstance(batched, tuple):
+        return stack_samples(space, batched)
+    return batched

@@ -139,7 +139,9 @@ class Lanes:
 
     def _batched_env(self, updates: list[object]) -> BatchedEnv:
         if is_vector_env(self.envs[0]):
-            vector = batched_vector_env(self.envs[0], self._limit)
+            vector = batched_vector_env(
+                self.envs[0], self._limit, self.options.on_device, self.options.allow_missing_final
+            )
             vector.seed(draw_seeds(self._rng, len(vector.limits)))
             return vector
         singles = dict(self._singles)

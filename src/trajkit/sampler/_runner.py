@@ -12,9 +12,7 @@ from trajkit._stepping.overlap import OverlappedLoops
 from trajkit._util.streams import ENVS, POLICY, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.envs._shared import BatchedEnv, is_vector_env
-from trajkit.policies._shared import (
-    BatchedPolicy,
-)
+from trajkit.policies._shared import BatchedPolicy
 from trajkit.sampler._batches import MultiAgentSpec, Samples
 from trajkit.sampler._lanes import Lanes, Options, is_no_update
 from trajkit.sampler._policy_holder import PolicyHolder
@@ -181,12 +179,14 @@ class Runner:
                 missing = "update_agent" if self.policy.current is None else "update_env"
                 raise ValueError(f"A worker needs a policy and an env, but has had no {missing}")
             self.loop = self._new_loop(self.env, self.policy.current)
+            if not self.env.has_reset_ticks:
+                self.loop.recording.expected_ticks = self.ticks_per_rollout
         if self.lanes.reclaim():
             self.loop.drop_open_episodes()
         return self.loop
 
     def _new_loop(self, env: BatchedEnv, policy: BatchedPolicy) -> Loop | OverlappedLoops:
-        return Loop(env, policy)
+        return Loop(env, policy, on_device=self.options.on_device)
 
     def _started_loop(self) -> Loop | OverlappedLoops:
         if not self.in_rollout:

@@ -25,8 +25,11 @@ Step: TypeAlias = tuple[int, Posted, list[int] | None, bool]
 """The group, its actions, the lanes to step, and whether to reset those that end at once."""
 WasReset: TypeAlias = tuple[Posted, list[int], InfoColumns, list[int]]
 """The observations of the ready lanes; those lanes; their infos; and the resetting lanes."""
-Stepped: TypeAlias = tuple[Posted, Posted, list[int], list[int], StepInfos | None, WasReset | None]
-"""The stepped lanes' observations and rewards; as in a StepResult; and the reset that followed."""
+Stepped: TypeAlias = tuple[
+    Posted, Posted, list[int], list[int], StepInfos | None, WasReset | None, bool
+]
+"""The stepped lanes' observations and rewards; as in a StepResult; the reset that followed; and
+whether the lanes that ended lack their final observations."""
 
 
 class Create(NamedTuple):
@@ -150,7 +153,7 @@ class EnvProcess:
         elif isinstance(call, Create):
             self._n_envs = call.n_envs
             self._lanes = Lanes(call.limit, np.random.default_rng(call.seed))
-            self._lanes.options = call.options
+            self._lanes.options = call.options._replace(on_device=False)  # only arrays can cross
             self._cleanup.enter_context(GlobalStreams(seed_sequence(call.seed)))
             self._cleanup.callback(self._lanes.close)
         return None
@@ -191,6 +194,7 @@ class EnvProcess:
             _reset(env, result.ended, outbox)
             if resets and (len(result.ended) or len(env.resetting))
             else None,
+            result.without_final is not None,
         )
 
 

@@ -127,6 +127,7 @@ class GroupEnv:
         ended: list[int] = []
         end_types: list[int] = []
         lost: list[int] = []
+        without_final: list[int] = []
         for part in self._parts:
             answer: Stepped | None = next(replies) if part.request else None
             stepped = range(part.size) if part.stepped is None else part.stepped
@@ -136,6 +137,8 @@ class GroupEnv:
                 ended += [part.start + lane for lane in answer[2]]
                 end_types += answer[3]
                 part.early_reset = answer[5]
+                if answer[6]:
+                    without_final += [part.start + lane for lane in answer[2]]
             elif stepped:
                 part.resetting = list(stepped)
                 lost += [part.start + lane for lane in stepped]
@@ -151,6 +154,7 @@ class GroupEnv:
             np.array(ended) if ended else NO_LANES,
             end_types,
             self._joined_infos(infos),
+            np.array(without_final) if without_final else None,
         )
 
     def _is_lost(self, part: _Part) -> bool:

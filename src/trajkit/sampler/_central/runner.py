@@ -111,9 +111,9 @@ class CentralRunner(Runner):
         return loop
 
     def _new_loop(self, env: object, policy: object) -> Loop | OverlappedLoops:
-        recording = new_recording(self.n_lanes)
+        recording, on_device = new_recording(self.n_lanes), self.options.on_device
         loops = [
-            Loop(group, own, LoopState.before_reset(recording, group.lane_numbers))
+            Loop(group, own, LoopState.before_reset(recording, group.lane_numbers), on_device)
             for group, own in zip(self._groups, self._group_policies())
         ]
         return loops[0] if len(loops) == 1 else OverlappedLoops(loops)

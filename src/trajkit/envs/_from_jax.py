@@ -1,0 +1,47 @@
+"""VectorEnvs from libraries of pure JAX functions. JAX is imported at the first call."""
+
+import gymnasium
+
+from trajkit._util.arguments import check_count, check_limit
+from trajkit._util.extras import require
+
+
+def from_gymnax(env: object, params: object, n_envs: int) -> gymnasium.vector.VectorEnv:
+    """`n_envs` lanes of a gymnax env, with true final observations and timeouts.
+
+    The env's pure functions are jitted and stepped on JAX's default device. An ending is a TIMEOUT
+    if only `params.max_steps_in_episode` caused it. The result pickles with its open episodes.
+
+    Args:
+        env: As `gymnax.make` gives it, with no wrapper.
+        params: The env's parameters, for all lanes. None for its defaults.
+        n_envs: The number of lanes.
+    """
+    n_envs = check_count("n_envs", n_envs)
+    require("jax", "jax")
+    from trajkit.envs._jax_env import JaxVectorEnv
+    from trajkit.envs._jax_tasks import GymnaxTask
+
+    return JaxVectorEnv(GymnaxTask(env, params), n_envs)
+
+
+def from_brax(
+    env: object, n_envs: int, max_episode_length: int | None
+) -> gymnasium.vector.VectorEnv:
+    """`n_envs` lanes of a Brax or MuJoCo Playground env, with true final observations and timeouts.
+
+    The env's pure functions are jitted and stepped on JAX's default device. Each episode starts
+    from a new reset. Actions are from -1 to 1, and the env's `metrics` are the infos. The result
+    pickles with its open episodes.
+
+    Args:
+        env: One lane with no training wrappers, as `brax.envs.get_environment` gives it.
+        n_envs: The number of lanes.
+        max_episode_length: The step at which an episode ends with TIMEOUT. None for no limit.
+    """
+    n_envs, limit = check_count("n_envs", n_envs), check_limit(max_episode_length)
+    require("jax", "jax")
+    from trajkit.envs._jax_env import JaxVectorEnv
+    from trajkit.envs._jax_tasks import BraxTask
+
+    return JaxVectorEnv(BraxTask(env, limit), n_envs)

@@ -1,0 +1,148 @@
+"""Pure JAX functions of one lane, as a VectorEnv. Importing this module imports JAX."""
+
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from gymnasium.vector.utils import batch_space
+
+Tree: TypeAlias = object
+"""A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""
+
+
+class Outcome(NamedTuple):
+    """What one step of a task gave. Nothing in it has been reset."""
+
+    state: Tree
+    observation: Tree
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    info: dict[str, Tree]
+
+
+class Task(Protocol):
+    """One lane's spaces and pure functions.
+
+    Attributes:
+        max_episode_length: The step at which an episode is truncated, or None.
+    """
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    max_episode_length: int | None
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        """A first state, and its observation."""
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+        """One step from `state`."""
+
+
+class LaneStates(NamedTuple):
+    """Each field has a row for each lane."""
+
+    keys: jax.Array
+    states: Tree
+    observations: Tree
+    n_steps: jax.Array
+
+
+class JaxVectorEnv(gymnasium.vector.VectorEnv):
+    """Lanes of a task, with same-step autoreset and a dense `final_obs`. Gives JAX arrays.
+
+    Lane i's first key is `fold_in(PRNGKey(seed), i)`. Each reset and each step splits the lane's
+    key in two, keeps the first, and gives the second to the task.
+    """
+
+    is_jax_env = True
+
+    def __init__(self, task: Task, n_envs: int) -> None:
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.num_envs = n_envs
+        self.single_observation_space = task.observation_space
+        self.single_action_space = task.action_space
+        self.observation_space = batch_space(task.observation_space, n_envs)
+        self.action_space = batch_space(task.action_space, n_envs)
+        self.max_episode_steps = task.max_episode_length
+        self._task = task
+        self._lanes: LaneStates | None = None
+        self._compile()
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, np.ndarray] | None = None
+    ) -> tuple[Tree, dict[str, Tree]]:
+        """Start new episodes in all lanes, or in those of `options["reset_mask"]`."""
+        if options and "reset_mask" in options:
+            self._lanes = self._reset_some(self._started(), options["reset_mask"])
+        elif seed is None and self._lanes is not None:
+            self._lanes = self._reset_all(self._lanes.keys)
+        else:
+            root = jax.random.PRNGKey(int(self.np_random.integers(2**31)) if seed is None else seed)
+            fold_in = jax.vmap(jax.random.fold_in, (None, 0))
+            self._lanes = self._reset_all(fold_in(root, jnp.arange(self.num_envs)))
+        return self._lanes.observations, {}
+
+    def step(self, actions: Tree) -> tuple[Tree, Any, Any, Any, dict[str, Tree]]:
+        """Step all lanes. The infos are the step's, also where an episode ended."""
+        self._lanes, *results, infos = self._step(self._started(), actions)
+        rewards, terminated, truncated = results
+        return self._lanes.observations, rewards, terminated, truncated, infos
+
+    def __getstate__(self) -> dict[str, object]:
+        compiled = ("_reset_all", "_reset_some", "_step")
+        return {name: value for name, value in vars(self).items() if name not in compiled}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._compile()
+
+    def _started(self) -> LaneStates:
+        if self._lanes is None:
+            raise gymnasium.error.ResetNeeded("Reset all lanes first: call reset()")
+        return self._lanes
+
+    def _compile(self) -> None:
+        task = self._task
+        self._reset_all = jax.jit(lambda keys: _new_episodes(task, keys))
+        self._reset_some = jax.jit(lambda lanes, mask: _reset_where(task, lanes, mask))
+        self._step = jax.jit(lambda lanes, actions: _step_and_reset(task, lanes, actions))
+
+
+def _split(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    pairs = jax.vmap(jax.random.split)(keys)
+    return pairs[:, 0], pairs[:, 1]
+
+
+def _new_episodes(task: Task, keys: jax.Array) -> LaneStates:
+    keys, used = _split(keys)
+    lanes = LaneStates(keys, *jax.vmap(task.reset)(used), jnp.zeros(len(keys), jnp.int32))
+    # Python numbers give weakly typed arrays, for which the step would be compiled once more.
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), lanes)
+
+
+def _reset_where(task: Task, lanes: LaneStates, mask: jax.Array) -> LaneStates:
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new.astype(old.dtype), old)
+
+    return jax.tree.map(choose, _new_episodes(task, lanes.keys), lanes)
+
+
+def _step_and_reset(
+    task: Task, lanes: LaneStates, actions: Tree
+) -> tuple[LaneStates, jax.Array, jax.Array, jax.Array, dict[str, Tree]]:
+    keys, used = _split(lanes.keys)
+    outcome = jax.vmap(task.step)(used, lanes.states, actions)
+    lanes = LaneStates(keys, outcome.state, outcome.observation, lanes.n_steps + 1)
+    terminated, truncated = outcome.terminated, outcome.truncated
+    if task.max_episode_length is not None:
+        truncated |= lanes.n_steps >= task.max_episode_length
+    ended = terminated | truncated
+    lanes = jax.lax.cond(
+        ended.any(), lambda old: _reset_where(task, old, ended), lambda old: old, lanes
+    )
+    infos = {**outcome.info, "final_obs": outcome.observation, "_final_obs": ended}
+    return lanes, outcome.reward, terminated, truncated, infos

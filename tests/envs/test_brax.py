@@ -1,0 +1,65 @@
+"""Brax on JAX's CPU build, against its own pure functions stepped one lane at a time."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax")
+brax_envs = pytest.importorskip("brax.envs")
+
+from tests.envs.batched import sampler_of  # noqa: E402
+from tests.envs.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from trajkit import TrajectoryBatch  # noqa: E402
+from trajkit.data._shared import columns  # noqa: E402
+from trajkit.envs import from_brax  # noqa: E402
+from trajkit.policies import RandomPolicy  # noqa: E402
+
+pytestmark = pytest.mark.brax
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "limit", "on_device"),
+    [("inverted_pendulum", "generalized", 6, True), ("reacher", "spring", 5, False)],
+)
+def test_lanes_are_the_pure_functions(name, backend, limit, on_device):
+    env = brax_envs.get_environment(name, backend=backend)
+    vector = Seeded(from_brax(env, 4, limit))
+    with sampler_of(RandomPolicy(vector), vector, 13, on_device=on_device) as sampler:
+        batch = TrajectoryBatch.concatenate(*[sampler.obtain_samples(0, 1, None) for _ in range(2)])
+    assert vector.got_only_jax_arrays
+    jitted_reset, jitted_step = jax.jit(env.reset), jax.jit(env.step)
+
+    def reset(key):
+        state = jitted_reset(key)
+        return state, state.obs
+
+    def step(key, state, action):
+        state = jitted_step(state, action)
+        return state, state.obs, state.reward, bool(state.done), state.metrics
+
+    assert_lanes_match(batch, reset, step, limit, tolerance=2e-3)
+    assert batch.timeouts.any()
+    assert batch.terminals.any() == (name == "inverted_pendulum")
+    # Brax's own autoreset would start each of a lane's episodes from one state.
+    starts = batch.observations[batch.step_types == 0]
+    assert len(np.unique(starts, axis=0)) == len(starts) > 4
+
+
+def test_a_pickle_goes_on_with_its_open_episodes():
+    env = from_brax(brax_envs.get_environment("inverted_pendulum", backend="spring"), 2, 3)
+    env.reset(seed=1)
+    actions = np.zeros((2, 1), np.float32)
+    env.step(actions)
+    twin = pickle.loads(pickle.dumps(env))
+    for n_steps in range(2, 8):
+        expected, got = env.step(actions), twin.step(actions)
+        assert columns.equal(columns.snapshot(got), columns.snapshot(expected))
+        assert got[3].all() == (n_steps % 3 == 0)
+
+
+def test_training_wrappers_are_refused():
+    with pytest.raises(ValueError, match=r"AutoResetWrapper.*get_environment"):
+        from_brax(brax_envs.create("inverted_pendulum"), 2, 10)
+    with pytest.raises(TypeError, match="not a Brax env"):
+        from_brax("ant", 2, 10)

@@ -1,0 +1,105 @@
+"""gymnax on JAX's CPU build, against its own pure functions stepped one lane at a time."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+jax = pytest.importorskip("jax")
+gymnax = pytest.importorskip("gymnax")
+
+from tests.envs.batched import sampler_of  # noqa: E402
+from tests.envs.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from trajkit import TrajectoryBatch  # noqa: E402
+from trajkit.data._shared import columns, stored  # noqa: E402
+from trajkit.envs import bound_actions, from_gymnax, spec_of  # noqa: E402
+from trajkit.policies import RandomPolicy  # noqa: E402
+
+# All of them, since a process in which JAX has started its threads must not fork.
+pytestmark = [
+    pytest.mark.outside,
+    pytest.mark.filterwarnings("ignore:scatter inputs", "ignore:Explicitly requested"),
+]
+
+
+def made(name, limit):
+    env, params = gymnax.make(name)
+    return env, params.replace(max_steps_in_episode=limit)
+
+
+def cart_pole_fell(state, params):
+    return abs(state.x) > params.x_threshold or abs(state.theta) > params.theta_threshold_radians
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "has_ended", "on_device"),
+    [
+        ("CartPole-v1", 14, cart_pole_fell, True),
+        ("CartPole-v1", 14, cart_pole_fell, False),
+        ("Pendulum-v1", 9, lambda state, params: False, False),
+        ("Pendulum-v1", 9, lambda state, params: False, True),
+        ("GaussianBandit-misc", 9, lambda state, params: False, True),
+        # Its state remembers a timeout as a termination, so only the ball tells them apart.
+        ("Breakout-MinAtar", 6, lambda state, params: state.ball_y == 9, True),
+    ],
+)
+def test_lanes_are_the_pure_functions(name, limit, has_ended, on_device):
+    env, params = made(name, limit)
+    vector = Seeded(from_gymnax(env, params, 4))
+    with sampler_of(RandomPolicy(vector), vector, 20, on_device=on_device) as sampler:
+        batches = [sampler.obtain_samples(0, 1, None) for _ in range(3)]
+    assert columns.has_tensors(stored(batches[0], "observations")) == on_device
+    assert vector.got_only_jax_arrays
+    reset_env, step_env = jax.jit(env.reset_env), jax.jit(env.step_env)
+
+    def step(key, state, action):
+        observation, state, reward, _, info = step_env(key, state, action, params)
+        return state, observation, reward, bool(has_ended(state, params)), info
+
+    batch = TrajectoryBatch.concatenate(*batches)
+    assert_lanes_match(batch, lambda key: reset_env(key, params)[::-1], step, limit)
+    assert batch.env_spec.max_episode_length == limit
+    assert batch.timeouts.any()
+    assert batch.terminals.any() == (name in ("CartPole-v1", "Breakout-MinAtar"))
+
+
+def test_a_pickle_goes_on_with_its_open_episodes():
+    env = from_gymnax(*made("Pendulum-v1", 3), n_envs=2)
+    env.reset(seed=1)
+    actions = np.ones((2, 1), np.float32)
+    env.step(actions)
+    twin = pickle.loads(pickle.dumps(env))
+    for n_steps in range(2, 8):
+        expected, got = env.step(actions), twin.step(actions)
+        assert columns.equal(columns.snapshot(got), columns.snapshot(expected))
+        assert got[3].all() == (n_steps % 3 == 0)
+
+
+def test_a_smaller_limit_is_honoured():
+    env = from_gymnax(*gymnax.make("Pendulum-v1"), 3)
+    assert spec_of(env).max_episode_length == 200
+    with sampler_of(RandomPolicy(env), env, limit=7, on_device=True) as sampler:
+        batch = sampler.obtain_exact_trajectories(6, None)
+    assert batch.lengths.tolist() == [7] * 6
+    assert batch.timeouts.sum() == 6
+    assert len(np.unique(batch.observations[::7], axis=0)) == 6
+
+
+def test_bounded_actions_stay_jax_arrays():
+    inner = Seeded(from_gymnax(*gymnax.make("Pendulum-v1"), 2))
+    with sampler_of(lambda seen: np.full((2, 1), 9.0), bound_actions(inner), 2) as sampler:
+        assert sampler.obtain_samples(0, 1, None).actions.tolist() == [[9]] * 4
+    assert inner.got_only_jax_arrays
+    assert inner.latest_actions.tolist() == [[2]] * 2
+
+
+def test_bad_arguments_are_named():
+    from gymnax.wrappers import LogWrapper
+
+    env, params = gymnax.make("CartPole-v1")
+    with pytest.raises(TypeError, match="with no wrapper"):
+        from_gymnax(LogWrapper(env), params, 2)
+    with pytest.raises(TypeError, match="needs a gymnax env"):
+        from_gymnax("CartPole-v1", None, 2)
+    with pytest.raises(ValueError, match="n_envs must be an integer"):
+        from_gymnax(env, params, 0)

@@ -22,7 +22,7 @@ class RewardScaler:
     `G[t] = discount * G[t - 1] + r[t]`. Nothing is subtracted, so no reward changes sign. Batches
     keep their raw rewards: pass the scaled ones to an estimator as `rewards=`. It pickles.
 
-    While all sums so far are the same and not 0, as after one tick, there is no spread to divide by.
+    While all sums are the same and not 0, as after one tick, there is no spread to divide by.
     Rewards are then divided by the size of that sum, and kept within plus and minus 1.
 
     Args:

@@ -52,7 +52,7 @@ def check_policy(policy: Policy, env_spec: HasSpaces | TrajectoryBatch, *, seed:
     # The later checks compare runs, which means something only if a run can be repeated.
     if report.run(checks.actions) and report.run(checks.infos, checks.inputs, checks.seeding):
         report.run(checks.lanes, checks.reset, checks.final_info, checks.state)
-        report.run(checks.parameters, checks.pickling)
+        report.run(checks.parameters, checks.pickling, checks.tensors)
     report.conclude()
 
 
@@ -202,6 +202,27 @@ class _Checks:
         restored = repickled(self._policy)
         if found := _difference(self._run(restored), self._run()):
             raise Fault(f"an unpickled policy differs at {found}")
+
+    def tensors(self) -> None:
+        player = self._start()
+        if not player.takes_tensors or (torch := sys.modules.get("torch")) is None:
+            return
+        device = player.device or torch.device("cpu")
+        played: list[_Tick] = []
+        for rows in self._rows[_BEFORE]:
+            given = columns.take((self._observations, self._rewards), rows)
+            observations, rewards = columns.to_device(given, device)
+            actions, infos = player.get_tensor_actions(observations)
+            player.observe(columns.clone(actions), rewards)
+            played.append(columns.fetch({"actions": actions, "infos": infos}))
+            _check_rows("get_tensor_actions()", played[-1], _LANES)
+        player.check_actions()
+        # A GPU draws other random numbers than the host does.
+        if device.type == "cpu" and (found := _difference(played, self._run())):
+            raise Doubt(
+                f"get_tensor_actions differs from get_actions at {found}. That is right only if "
+                "they draw different random numbers."
+            )
 
     def _start(
         self, policy: Policy | None = None, offset: int = 0, lanes: int = _LANES

@@ -68,6 +68,6 @@ def test_only_a_value_that_is_needed_must_be_known():
     assert discounted_returns(BATCH[1], 1, [9]).tolist() == [2, 1]
     assert discounted_returns(BATCH, 1, LAST_VALUES, episodic=False)[0] == 79
     for batch, episodic in (BATCH[0], True), (BATCH[1], False):
-        with pytest.raises(ValueError, match="np.where"):
+        with pytest.raises(ValueError, match=r"np\.where"):
             discounted_returns(batch, 1, [9], episodic=episodic)
     assert discounted_returns(BATCH[0], 1, [9], allow_missing_final=True)[0] == 12

@@ -78,3 +78,19 @@ def test_bad_rewards_change_nothing(bad):
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         RewardScaler(**{"discount": 0.9, **options})
+
+
+@pytest.mark.parametrize("reward", [0.01, -300.0, np.float32(0.1)])
+def test_returns_with_no_spread_scale_to_at_most_one(reward):
+    scaler = RewardScaler(0.99)
+    rewards = reward * (1 + 1e-7 * np.arange(8))
+    scaler.update(make_trajectory_batch([1] * 8, "fragment", rewards=rewards))
+    scaled = scaler.scale([reward / 2, reward, 5 * reward]) * np.sign(reward)
+    assert_allclose(scaled, [0.5, 1, 1], rtol=1e-3)
+    assert scaled.max() <= 1
+
+
+def test_each_part_of_a_vector_reward_waits_for_its_own_spread():
+    scaler = RewardScaler(0.99)
+    scaler.update(make_trajectory_batch([1, 1], rewards=np.array([[0.01, 3], [0.01, 5]])))
+    assert_allclose(scaler.scale([0.01, 5]), [1, 5], rtol=1e-3)

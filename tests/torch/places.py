@@ -5,12 +5,9 @@ import contextlib
 import pytest
 import torch
 
+from tests.simulated_device import DEVICE, SimulatedDevice
 from trajkit import TrajectoryBatch
 from trajkit.data._shared import columns
-
-
-
-from tests.simulated_device import DEVICE, SimulatedDevice
 
 LARGE = (
     "observations",

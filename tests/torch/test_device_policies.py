@@ -200,7 +200,7 @@ def test_an_invalid_lane_raises_at_the_check(place, name):
         player.get_tensor_actions(place.put(spoilt), np.arange(LANES) != 1)
         player.reset()
         player.get_tensor_actions(place.put(seen))
-    with pytest.raises(ValueError, match="must be finite.* but lane 4 breaks that"):
+    with pytest.raises(ValueError, match=r"must be finite.* but lane 4 breaks that"):
         player.check_actions()
     player.get_tensor_actions(place.put(seen))
     player.check_actions()
@@ -299,6 +299,17 @@ def test_statistics_are_summed_on_the_device(place):
     theirs.update(host)
     assert "observations" not in vars(batch)
     np.testing.assert_allclose([ours.mean, ours.std], [theirs.mean, theirs.std], 1e-12)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("history", [{}, {"frame_stack": 4, "start_steps": [7, 0]}])
+def test_a_learner_stacks_frames_on_the_device(place, last, history):
+    host = make_trajectory_batch([4, 1], env_spec=EnvSpec(SEEN, BOX), **history)
+    stacker, batch = FrameStack(RandomPolicy(BOX), 3), place.batch(host)
+    with place.no_waits():
+        found = stacker.stack(batch, last=last, device=place.device)
+    assert place.holds(found)
+    assert_close(found, stacker.stack(host, last=last))
 
 
 def test_check_policy_tries_tensors_too():

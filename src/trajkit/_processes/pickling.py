@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 import cloudpickle
 import numpy as np
 
+from trajkit._processes.modules import reduce_compiled, reduce_module
 from trajkit._processes.tensors import TensorPacker
 from trajkit._util.copying import global_generator
 
@@ -57,7 +58,12 @@ class _Pickler(cloudpickle.Pickler):
             return self.tensors.reduce(torch, value)
         if isinstance(value, getattr(torch, "device", ())):
             return type(value), ("cpu",)
-        return super().reducer_override(value)
+        if torch and isinstance(value, getattr(getattr(torch, "nn", None), "Module", ())):
+            return reduce_module(torch, value)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and type(value) is types.FunctionType:  # sent by value
+            return reduce_compiled(value) or reduced
+        return reduced
 
 
 def _is_importable(value: object) -> bool:

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trajkit._util.closures import rebind_functions
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,11 @@ def deep_copy(value: T) -> T:
 
     A frozen scipy distribution does, and so does `np.random.randint` kept as an attribute. With
     clones of the generator, all copies would draw the same numbers.
+
+    And a function in the copy that closes over a part of `value` uses that part's copy.
     """
     shared = map(global_generator, ("random", "numpy"))
-    return copy.deepcopy(value, {id(generator): generator for generator in shared})
+    memo: dict[int, object] = {id(generator): generator for generator in shared}
+    copied = copy.deepcopy(value, memo)
+    rebind_functions(memo)
+    return copied

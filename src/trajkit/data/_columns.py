@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from trajkit.data import _tensors as tensors
 from trajkit.data._tensors import Device, is_tensor
+from trajkit.data._text import needs_objects
 
 Columns: TypeAlias = np.ndarray | Mapping[Any, "Columns"] | tuple["Columns", ...]
 """An array, or a dict or tuple of Columns."""
@@ -147,7 +148,7 @@ def _take_from_tensors(columns: Columns, rows: Any) -> object:
             uploaded[leaf.device] = tensors.index_on(rows, leaf.device)
         index = uploaded[leaf.device]
         if is_plain:
-            return leaf.index_select(0, index.view(-1)).view(rows.shape + leaf.shape[1:])
+            return leaf.index_select(0, index.reshape(-1)).reshape(rows.shape + leaf.shape[1:])
         return leaf[index]
 
     return map_leaves(take_leaf, columns)
@@ -182,6 +183,9 @@ def put(columns: Columns, rows: Rows | int, values: Any) -> object:
         return map_leaves(lambda leaf, new: put(leaf, rows, new), columns, values)
     if columns.dtype != values.dtype:
         values = as_array(values)
+        is_wider_text = columns.dtype.kind in "US" and values.itemsize > columns.itemsize
+        if is_wider_text and needs_objects([columns, values]):
+            columns = columns.astype(object)
         columns = columns.astype(np.result_type(columns, values), copy=False)
     columns[rows] = values
     return columns
@@ -193,7 +197,13 @@ def as_array(value: Any) -> np.ndarray:
         value = value.detach().cpu()
         # numpy has no bfloat16.
         return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
-    return np.asarray(value)
+    array = np.asarray(value)
+    # JAX's bfloat16 and 8-bit floats, which numpy takes for raw bytes.
+    return (
+        array.astype(np.float32)
+        if array.dtype.kind == "V" and "float" in array.dtype.name
+        else array
+    )
 
 
 @overload
@@ -328,9 +338,11 @@ def concatenate(parts: Sequence[Any], name: str = "columns") -> Columns:
     first = parts[0]
     try:
         if isinstance(first, np.ndarray):
+            if first.dtype.kind in "US" and needs_objects(parts):
+                return np.concatenate(parts, dtype=object)
             try:
                 return np.concatenate(parts)
-            except TypeError:  # a later part is on a GPU
+            except (TypeError, RuntimeError):  # a later part is a tensor that numpy cannot read
                 return np.concatenate(fetch(tuple(parts)))
         if is_tensor(first):
             return tensors.concatenate(parts)

@@ -3,7 +3,10 @@
 A key that some rows lack is blank there, and has a bool mask under `_key`.
 """
 
+import collections
+import contextlib
 import copy
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeGuard, overload
 
@@ -13,6 +16,7 @@ from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, Info, InfoColumns, InfoMapping
 from trajkit.data._spec import kind_of
 from trajkit.data._tensors import is_tensor, numpy_dtype
+from trajkit.data._text import SHORT, is_wasteful, needs_objects
 
 _FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 _BOOLS = frozenset({bool, np.bool_})
@@ -20,6 +24,8 @@ _INTS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteg
 _NUMBERS = _FLOATS | _BOOLS | _INTS
 _IMMUTABLE = _NUMBERS | {str, np.str_, bytes, type(None)}
 _EXACT_IN_FLOAT64 = 2**53
+_MOST_PARTIAL_KEYS = 1000
+_KEYS_VARIABLE = "TRAJKIT_MAX_INFO_KEYS"
 
 
 @overload
@@ -38,6 +44,8 @@ def snapshot_info(info: object, depth: int = 0) -> object:
         return {key: snapshot_info(value, depth + 1) for key, value in info.items()}
     if isinstance(info, np.ndarray) or (hasattr(info, "detach") and hasattr(info, "numpy")):
         return columns.snapshot(info)
+    if (plain := _without_foreign_arrays(info)) is not info:
+        return plain
     try:
         return copy.deepcopy(info)
     except Exception:
@@ -93,7 +101,10 @@ def stack_values(values: Sequence[Any]) -> Columns:
             return column
     elif types <= {str, np.str_}:
         # numpy drops a string's trailing NULs.
-        if not any(value.endswith("\0") for value in set(values)):
+        distinct = set(values)
+        width = max(map(len, distinct))
+        too_wide = width > SHORT and is_wasteful(width, len(values), sum(map(len, values)))
+        if not too_wide and not any(value.endswith("\0") for value in distinct):
             return np.array(values)
     elif all(issubclass(kind, Mapping) for kind in types):
         return stack_infos(values)
@@ -104,6 +115,10 @@ def stack_values(values: Sequence[Any]) -> Columns:
             return _join_arrays([_exact_array(value)[None] for value in values])
         except ValueError:
             pass
+    elif any(map(_is_foreign_array, types)):
+        plain = list(map(_without_foreign_arrays, values))
+        if not any(_is_foreign_array(type(value)) for value in plain):
+            return stack_values(plain)
     return _objects(values)
 
 
@@ -133,6 +148,8 @@ def concatenate_infos(parts: Sequence[InfoMapping], sizes: Sequence[int]) -> Inf
     keys = list(dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parts)) for key in layout))
     masks = {mask_key(key) for key in keys}.intersection(keys)
     masks = {name for name in masks if all(is_mask(part[name]) for part in parts if name in part)}
+    if len(keys) > _MOST_PARTIAL_KEYS:
+        _check_key_count(parts, masks)
     joined: InfoColumns = {}
     for key in keys:
         if key in masks:
@@ -176,13 +193,12 @@ def tidy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
         if isinstance(column, dict):
             column = tidy_infos(column)
         elif present is not None and is_tensor(column):
-            kept = columns.take(column, present)
-            column = columns.put(columns.zeros(column, len(column)), present, kept)
+            column = _with_blanks(columns.take(column, present), present, len(column))
         elif isinstance(column, np.ndarray) and (present is not None or column.dtype == object):
             rows = column if present is None else column[present]
             values = stack_values(list(rows)) if rows.dtype == object and rows.ndim == 1 else rows
             if present is not None:
-                values = columns.put(columns.zeros(values, len(column)), present, values)
+                values = _with_blanks(values, present, len(column))
             column = values
         tidy[key] = column
         if mask is not None and present is not None:
@@ -198,6 +214,39 @@ def mask_key(key: Hashable) -> str:
 def is_mask(column: Any) -> TypeGuard[np.ndarray]:
     is_leaf = isinstance(column, np.ndarray) or is_tensor(column)
     return is_leaf and column.ndim == 1 and numpy_dtype(column).kind == "b"
+
+
+def _check_key_count(parts: Sequence[InfoMapping], masks: set[str]) -> None:
+    """Refuse keys that keep changing, whose columns would take memory as the steps squared."""
+    counts = collections.Counter(key for part in parts for key in part if key not in masks)
+    partial = [key for key, count in counts.items() if count < len(parts)]
+    limit = os.environ.get(_KEYS_VARIABLE) or str(_MOST_PARTIAL_KEYS)
+    if not limit.isdecimal() or int(limit) < _MOST_PARTIAL_KEYS:
+        raise ValueError(
+            f"{_KEYS_VARIABLE} must be an integer of at least {_MOST_PARTIAL_KEYS}, not {limit!r}"
+        )
+    if len(partial) > int(limit):
+        raise ValueError(
+            f"The infos have {len(partial):,} keys that only some rows have, such as "
+            f"{partial[-2]!r} and {partial[-1]!r}, and the limit is {int(limit):,}. Each key takes "
+            "a column with a row for every step. Put what changes in a value, not in a key, or "
+            f"raise the limit with the environment variable {_KEYS_VARIABLE}."
+        )
+
+
+def _is_foreign_array(kind: type) -> bool:
+    """Whether it is the array of another library, such as JAX or torch."""
+    return hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray)
+
+
+def _without_foreign_arrays(value: Any) -> object:
+    """A numpy copy of such an array, or of a list or tuple with some. Anything else, itself."""
+    if _is_foreign_array(type(value)):
+        with contextlib.suppress(TypeError):  # a JAX random key has no numpy form
+            return columns.snapshot(value)
+    elif type(value) in (list, tuple) and any(map(_is_foreign_array, set(map(type, value)))):
+        return type(value)(map(snapshot_info, value))
+    return value
 
 
 def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
@@ -233,7 +282,15 @@ def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
     if not has_gaps:
         return values
     mask = np.repeat([piece is not None for piece in pieces], sizes)
-    return columns.put(columns.zeros(values, len(mask)), mask, values)
+    return _with_blanks(values, mask, len(mask))
+
+
+def _with_blanks(values: Columns, rows: np.ndarray, count: int) -> Columns:
+    """A column of `count` rows, with `values` in `rows` and blanks in the others."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "US":
+        n_blanks = (count - len(values)) * values[:1].size
+        values = values.astype(object) if needs_objects([values], n_blanks) else values
+    return columns.put(columns.zeros(values, count), rows, values)
 
 
 def _join_on_device(pieces: Sequence[Any]) -> bool:
@@ -248,6 +305,8 @@ def _join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenate, or raise ValueError where shapes differ or promotion would change a value."""
     dtypes = {array.dtype for array in arrays}
     kinds = {dtype.kind for dtype in dtypes}
+    if kinds == {"U", "O"} or (len(dtypes) > 1 and needs_objects(arrays)):
+        return np.concatenate(arrays, dtype=object)
     if len(dtypes) > 1 and not (kinds <= set("biufc") or kinds in ({"U"}, {"S"})):
         raise ValueError("no common dtype")
     joined = np.concatenate(arrays)

@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,17 +18,17 @@ from trajkit.data._shared import (
     InfoColumns,
     columns,
     concatenate_infos,
-    snapshot_columns,
     snapshot_info,
     stack_infos,
     tensors,
 )
+from trajkit.policies._adapter import BatchedPolicy
 from trajkit.policies._protocol import Policy, is_policy
+from trajkit.policies._results import as_pair
+from trajkit.policies._seeding import child_seeds
 
 T = TypeVar("T")
 
-_SPACE_METHODS = ("sample", "contains", "seed")
-_STEP_METHODS = ("get_actions", "get_tensor_actions", "final_info", "observe", "reset")
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
 
 
@@ -63,208 +63,6 @@ def copy_policy(policy: T) -> T:
             f"Cannot copy the policy ({type(policy).__name__}), and each worker needs its own: "
             f"{error}"
         ) from error
-
-
-def child_seeds(seed: int, count: int) -> list[int]:
-    """`count` unrelated seeds from one. A larger count extends the list."""
-    return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
-
-
-class BatchedPolicy:
-    """A policy with `get_actions`, or a plain function. Methods that it lacks do nothing.
-
-    Actions and infos come back as arrays that share no memory with the policy, or from
-    `get_tensor_actions` as such tensors.
-    """
-
-    given_tensors = False  # whether the last actions came from get_tensor_actions
-
-    policy: Any  # which methods it has is found out at run time
-
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self._is_function = not hasattr(policy, "get_actions")
-        # A subclass, or a proxy, may have the flag and a get_actions of its own without `live`.
-        self.uses_live = (
-            not self._is_function
-            and getattr(policy, "_takes_live", False)
-            and "live" in inspect.signature(self.policy.get_actions).parameters
-        )
-
-    def has(self, method: str) -> bool:
-        """Whether calling `method` would do anything."""
-        return hasattr(self.policy, method)
-
-    @property
-    def frame_stack(self) -> int:
-        return int(getattr(self.policy, "frame_stack", 1))
-
-    @functools.cached_property
-    def takes_tensors(self) -> bool:
-        """Whether it can act on tensors without a fetch."""
-        return _is_current(self.policy, "get_tensor_actions") and all(
-            inner.takes_tensors for inner in self._wrapped()
-        )
-
-    @property
-    def device(self) -> tensors.Device | None:
-        """Where it takes tensors. None if it takes none, or takes them anywhere."""
-        if not self.takes_tensors:
-            return None
-        for inner in self._wrapped():
-            return inner.device
-        device = getattr(self.policy, "device", None)
-        return None if device is None else tensors.as_device(device)
-
-    @property
-    def is_stateless(self) -> bool:
-        """Whether it is known to need no `reset` or `observe`, and `final_info` takes any rows."""
-        return (
-            _is_current(self.policy, "_is_stateless")
-            and self.policy._is_stateless
-            and all(inner.is_stateless for inner in self._wrapped())
-        )
-
-    def get_tensor_actions(
-        self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, InfoColumns]:
-        """`get_actions` with no wait for the device, if the policy takes tensors.
-
-        Any other policy is shown arrays, and gives arrays. Call `check_actions` at the end.
-        """
-        observations = self._placed(observations)
-        if self.takes_tensors:
-            result = self._act_on_tensors(observations, live)
-        else:
-            result = self.get_actions(observations, live)
-        self.given_tensors = True
-        return result
-
-    def check_actions(self) -> None:
-        """Raise what `get_tensor_actions` could not raise without waiting."""
-        if self.given_tensors and self.takes_tensors:
-            self._call("check_actions")
-
-    def _act_on_tensors(
-        self, observations: Columns, live: np.ndarray | None
-    ) -> tuple[Columns, InfoColumns]:
-        device = columns.device_of(observations)
-        if device is not None and self._wrapped():
-            self.policy._move_state(device)
-        if "live" in self._tensor_parameters:
-            result = self.policy.get_tensor_actions(observations, live=live)
-        else:
-            result = self.policy.get_tensor_actions(observations)
-        given, info = _pair(result, "get_tensor_actions")
-        actions = columns.clone(given) if columns.has_tensors(given) else _snapshot_actions(given)
-        if device is not None:
-            actions = columns.to_device(actions, device)
-        return actions, snapshot_columns(info, keep_tensors=True) if info else {}
-
-    @functools.cached_property
-    def _tensor_parameters(self) -> list[str]:
-        return list(inspect.signature(self.policy.get_tensor_actions).parameters)
-
-    def _placed(self, values: T) -> T:
-        """`values` where the policy takes them."""
-        if not self.takes_tensors:
-            return columns.fetch(values)
-        device = self.device
-        return values if device is None else columns.to_device(values, device)
-
-    def _wrapped(self) -> list["BatchedPolicy"]:
-        """The policy inside, if this is a wrapper."""
-        return [self.policy._inner] if hasattr(type(self.policy), "_move_state") else []
-
-    def get_actions(
-        self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, InfoColumns]:
-        """`live` (bool `[lanes]`) is a hint: the other lanes' actions will not be used."""
-        self.given_tensors = False
-        if self._is_function:
-            try:
-                actions = self.policy(observations)
-            except (AttributeError, TypeError) as error:
-                # Not refused beforehand: a module may make tensors of arrays by itself.
-                if not hasattr(self.policy, "named_modules"):
-                    raise
-                raise TypeError(
-                    f"{type(self.policy).__name__} is a bare nn.Module, so it was called with "
-                    f"numpy arrays, and failed: {error}. Use trajkit.torch.TorchPolicy(module, env)"
-                    " as the policy, and its get_param_values() as the update."
-                ) from error
-            if type(actions) is tuple and len(actions) == 2 and _is_no_info(actions[1]):
-                raise TypeError(
-                    "A policy that is a function must return actions alone, not actions and infos"
-                )
-            return _snapshot_actions(actions), {}
-        if self.uses_live:
-            result = self.policy.get_actions(observations, live=live)
-        else:
-            result = self.policy.get_actions(observations)
-        if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
-            result = _pair(result, "get_actions")
-        actions, info = result
-        return _snapshot_actions(actions), snapshot_columns(info) if info else {}
-
-    def reset(self, do_resets: np.ndarray | None = None) -> None:
-        if not self.has("reset"):
-            return
-        if do_resets is None or (len(do_resets) == 1 and do_resets[0]):
-            self.policy.reset()
-        elif len(do_resets) > 1:
-            self.policy.reset(do_resets)
-
-    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
-        if self.given_tensors and self.has("observe"):
-            actions, rewards = self._placed((actions, rewards))
-        self._call("observe", actions, rewards)
-
-    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        if self.given_tensors and self.has("final_info"):
-            observations = self._placed(observations)
-        infos = self._call("final_info", observations, mask) or {}
-        return snapshot_columns(infos, self.given_tensors)
-
-    def get_state(self) -> Columns | None:
-        """None if the policy has no state."""
-        return self._call("get_state")
-
-    def set_state(self, state: Columns | None) -> None:
-        if state is not None:
-            self._call("set_state", state)
-
-    def seed(self, seed: int) -> None:
-        # A policy may keep a plain number under this name.
-        if callable(getattr(self.policy, "seed", None)):
-            self.policy.seed(seed)
-            return
-        # Copies of a policy that calls `space.sample()` would otherwise all act alike.
-        held = list(getattr(self.policy, "__dict__", {}).values())
-        held += [each.action_space for each in held if hasattr(each, "action_space")]
-        spaces = [each for each in held if all(hasattr(each, name) for name in _SPACE_METHODS)]
-        for space, own in zip(spaces, child_seeds(seed, len(spaces))):
-            if not isinstance(space, type):
-                space.seed(own)
-
-    def set_total_steps(self, steps: int) -> None:
-        self._call("set_total_steps", steps)
-
-    def get_param_values(self) -> object:
-        """None if the policy has no parameters."""
-        return self._call("get_param_values")
-
-    def set_param_values(self, values: object) -> None:
-        if not self.has("set_param_values"):
-            raise TypeError(
-                f"Got parameters (a {type(values).__name__}), but the policy "
-                f"({type(self.policy).__name__}) has no set_param_values. Send the policy itself."
-            )
-        self.policy.set_param_values(values)
-
-    def _call(self, method: str, *args: object) -> Any:
-        function = getattr(self.policy, method, None)
-        return None if function is None else function(*args)
 
 
 class PolicyGroup(BatchedPolicy):
@@ -426,7 +224,7 @@ class _PerLane(PolicyGroup):
             return self._spare or self._ask_a_copy(observations)
         for lane in asked:
             result = self.members[lane].policy.get_action(columns.take(observations, lane))
-            action, info = _pair(result, "get_action")
+            action, info = as_pair(result, "get_action")
             rows[lane] = columns.snapshot(action), snapshot_info(info) if info else {}
         actions, info_rows = zip(*[row or rows[asked[0]] for row in rows])
         stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
@@ -452,42 +250,3 @@ class _PerLane(PolicyGroup):
     def seed(self, seed: int) -> None:
         self._seed = seed
         super().seed(seed)
-
-
-def _is_current(policy: object, name: str) -> bool:
-    """Whether `policy` has `name`, and no subclass below that overrides a method of a step.
-
-    A subclass with its own `get_actions` was written for arrays, and must not be bypassed.
-    """
-    for owner in (policy, *type(policy).__mro__):
-        attributes = getattr(owner, "__dict__", {})
-        if name in attributes:
-            return True
-        if any(method in attributes for method in _STEP_METHODS):
-            return False
-    return False
-
-
-def _is_no_info(value: object) -> bool:
-    return value is None or (isinstance(value, dict) and not value)
-
-
-def _pair(result: object, method: str) -> tuple[object, Info | None]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
-        raise TypeError(
-            f"{method} must return a pair of action and info dict, but returned a "
-            f"{type(result).__name__}"
-        )
-    if result[1] is not None and not hasattr(result[1], "items"):
-        raise TypeError(
-            f"{method} must return a dict as its info, not a {type(result[1]).__name__}"
-        )
-    return result[0], result[1]
-
-
-def _snapshot_actions(actions: object) -> Columns:
-    if type(actions) is np.ndarray and not actions.dtype.hasobject:
-        return actions.copy()
-    if isinstance(actions, list) and actions and isinstance(actions[0], dict | tuple):
-        return columns.map_leaves(lambda *values: np.array(values), *actions)
-    return columns.snapshot(actions)

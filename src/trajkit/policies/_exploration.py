@@ -9,8 +9,8 @@ import numpy as np
 
 from trajkit.data._shared import Columns, InfoColumns, columns, kind_of, tensors
 from trajkit.policies import _draws as draws
-from trajkit.policies._batched import child_seeds
 from trajkit.policies._protocol import Policy
+from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import RandomPolicy
 from trajkit.policies._wrapper import SpaceSource, Wrapper, check_lanes, space_of
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from trajkit._util.arguments import check_count
+from trajkit._util.extras import require
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import (
     Columns,
@@ -13,6 +14,7 @@ from trajkit.data._shared import (
     frames_before,
     n_frames,
     starts_mid_episode,
+    stored,
     tensors,
 )
 from trajkit.policies._protocol import Policy
@@ -78,16 +80,31 @@ class FrameStack(Wrapper):
                 "Make a new sampler."
             )
 
-    def stack(self, batch: TrajectoryBatch, *, last: bool = False) -> Columns:
+    def stack(
+        self,
+        batch: TrajectoryBatch,
+        *,
+        last: bool = False,
+        device: tensors.Device | str | int | None = None,
+    ) -> Columns:
         """`[S, n_frames, ...]`: what the policy saw at each step of `batch`.
 
         With `last`, `[N, n_frames, ...]`: the stacks that end in `batch.last_observations`.
+        With a torch `device` they are tensors, stacked there, and nothing is fetched from it.
         """
-        newest = batch.last_observations if last else batch.observations
+
+        def read(name: str) -> Any:
+            if device is None:
+                return getattr(batch, name)
+            require("torch", "torch")
+            return columns.to_device(stored(batch, name), tensors.as_device(device))
+
+        observations, last_observations = read("observations"), read("last_observations")
+        newest = last_observations if last else observations
         depth = self._n_frames - 1
         if not depth:
-            return newest
-        earlier = (batch.history or {}).get("observations")
+            return newest if device is None else columns.clone(newest)
+        earlier = (read("history") or {}).get("observations")
         if earlier is not None and n_frames(earlier) >= depth:
             earlier = columns.take(earlier, np.s_[:, -depth:])
         elif (mid_episode := starts_mid_episode(batch)).any():
@@ -97,12 +114,12 @@ class FrameStack(Wrapper):
                 "FrameStack as the policy."
             )
         else:
-            earlier = self._blank(batch.last_observations)
+            earlier = self._blank(last_observations)
         owners = np.arange(len(batch))
         if not last:
             owners = owners.repeat(batch.lengths.astype(np.int64))
         rows = batch._stops if last else np.arange(batch.n_steps)
-        before = frames_before(batch.observations, earlier, owners, batch._starts[owners], rows)
+        before = frames_before(observations, earlier, owners, batch._starts[owners], rows)
         return columns.map_leaves(_append, before, newest)
 
     def _ending_in(self, observations: Columns, device: tensors.Device | None = None) -> Columns:

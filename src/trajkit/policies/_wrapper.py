@@ -6,8 +6,9 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from trajkit.data._shared import Columns, Info, InfoColumns, Space, columns, tensors
-from trajkit.policies._batched import batched, child_seeds
+from trajkit.policies._batched import batched
 from trajkit.policies._protocol import Policy
+from trajkit.policies._seeding import child_seeds
 
 
 class HasSpaces(Protocol):

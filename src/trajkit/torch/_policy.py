@@ -83,8 +83,7 @@ class TorchPolicy(SingleActionMixin):
         self._space = space = space_of(env_spec, "action_space")
         self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
         self._is_continuous = kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
-        self._layers = list(module.modules()) if eval_mode else []
-        self._anchor = first_tensor(module)
+        self._eval_mode = eval_mode
         self._device = torch.device(device or "cpu")  # for a module with no tensors
         self._bootstraps = True
 
@@ -254,6 +253,19 @@ class TorchPolicy(SingleActionMixin):
 
     def __repr__(self) -> str:
         return f"TorchPolicy({type(self._module).__name__}, {self._space})"
+
+    def __getstate__(self) -> dict[str, object]:
+        # A TorchScript module's copy has layers of its own, not the copies of these.
+        state = {**vars(self), "_eval_mode": bool(self._layers)}
+        return {name: value for name, value in state.items() if name not in ("_layers", "_anchor")}
+
+    @functools.cached_property
+    def _layers(self) -> list[torch.nn.Module]:
+        return list(self._module.modules()) if self._eval_mode else []
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[torch.nn.Module, str] | None:
+        return first_tensor(self._module)
 
     @property
     def _is_recurrent(self) -> bool:

@@ -1,0 +1,36 @@
+"""Seeds for the parts of a policy."""
+
+from typing import Any
+
+import numpy as np
+
+from trajkit.data._shared import columns, kind_of, map_space
+
+_SPACE_METHODS = ("sample", "contains", "seed")
+
+
+def child_seeds(seed: int, count: int) -> list[int]:
+    """`count` unrelated seeds from one. A larger count extends the list."""
+    return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
+
+
+def seed_held_spaces(policy: object, seed: int) -> None:
+    """Seed the spaces among its attributes, or copies that call `sample()` would all act alike."""
+    held = list(getattr(policy, "__dict__", {}).values())
+    held += [each.action_space for each in held if hasattr(each, "action_space")]
+    spaces = [each for each in held if all(hasattr(each, name) for name in _SPACE_METHODS)]
+    for space, own in zip(spaces, child_seeds(seed, len(spaces))):
+        if not isinstance(space, type):
+            _seed_space(space, own)
+
+
+def _seed_space(space: Any, seed: int) -> None:
+    try:
+        space.seed(seed)
+    except TypeError:
+        if kind_of(space) not in ("dict", "tuple"):
+            raise
+        # gym's Dict and Tuple expect a list from each part's `seed`, and Gymnasium's give an int.
+        parts = [part for _, part in columns.leaves(map_space(lambda leaf: leaf, space))]
+        for part, own in zip(parts, child_seeds(seed, len(parts))):
+            part.seed(own)

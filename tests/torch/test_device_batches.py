@@ -211,3 +211,11 @@ def test_take_and_put_match_numpy(place, rows):
     expected[rows] = values
     assert_same(written, expected)
     assert_same(columns.put(array.copy(), rows, place.put(values)), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+def test_wide_unsigned_tensors_can_be_indexed(place, dtype):
+    array = np.array([1, np.iinfo(dtype).max, 2], dtype)
+    tensor = torch.from_numpy(array.copy()).to(place.device)
+    taken = columns.take(tensor, np.array([1, 0]))
+    assert_same(columns.put(tensor, np.array([0, 2]), taken), array[[1, 1, 0]])

@@ -146,10 +146,12 @@ def _take_from_tensors(columns: Columns, rows: Any) -> object:
             return take(leaf, as_array(rows) if is_tensor(rows) else rows)
         if leaf.device not in uploaded:
             uploaded[leaf.device] = tensors.index_on(rows, leaf.device)
-        index = uploaded[leaf.device]
+        index, source = uploaded[leaf.device], tensors.indexable(leaf)
         if is_plain:
-            return leaf.index_select(0, index.reshape(-1)).reshape(rows.shape + leaf.shape[1:])
-        return leaf[index]
+            taken = source.index_select(0, index.reshape(-1)).reshape(rows.shape + leaf.shape[1:])
+        else:
+            taken = source[index]
+        return taken if source is leaf else taken.view(leaf.dtype)
 
     return map_leaves(take_leaf, columns)
 

@@ -16,7 +16,7 @@ from trajkit.data import _columns as columns
 from trajkit.data._columns import Columns, Info, InfoColumns, InfoMapping
 from trajkit.data._spec import kind_of
 from trajkit.data._tensors import is_tensor, numpy_dtype
-from trajkit.data._text import SHORT, is_wasteful, needs_objects
+from trajkit.data._text import SHORT, has_long, is_wasteful, needs_objects
 
 _FLOATS = frozenset({float, np.float16, np.float32, np.float64})
 _BOOLS = frozenset({bool, np.bool_})
@@ -305,7 +305,7 @@ def _join_arrays(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Concatenate, or raise ValueError where shapes differ or promotion would change a value."""
     dtypes = {array.dtype for array in arrays}
     kinds = {dtype.kind for dtype in dtypes}
-    if kinds == {"U", "O"} or (len(dtypes) > 1 and needs_objects(arrays)):
+    if len(dtypes) > 1 and (needs_objects(arrays) or (kinds == {"U", "O"} and has_long(arrays))):
         return np.concatenate(arrays, dtype=object)
     if len(dtypes) > 1 and not (kinds <= set("biufc") or kinds in ({"U"}, {"S"})):
         raise ValueError("no common dtype")

@@ -118,12 +118,19 @@ def index_on(rows: object, device: Device) -> Any:
     return int(rows) if isinstance(rows, np.integer) else move(rows, device)
 
 
+def indexable(column: Any) -> Any:
+    """A tensor of uint16 to uint64, which torch cannot index, viewed as signed. Others as is."""
+    if column.dtype.is_signed or column.dtype.itemsize == 1:
+        return column
+    return column.view(torch_dtype(np.dtype(f"i{column.dtype.itemsize}")))
+
+
 def put(column: Any, rows: object, values: object) -> object:
     """Write into `rows` of a tensor, or of a wider copy if its dtype cannot hold `values`."""
     moved = move(values, column.device)
     dtype = _common_dtype([column, moved])
     column = column.to(dtype)
-    column[index_on(rows, column.device)] = moved.to(dtype)
+    indexable(column)[index_on(rows, column.device)] = indexable(moved.to(dtype))
     return column
 
 

@@ -25,3 +25,9 @@ def needs_objects(arrays: Sequence[np.ndarray], n_blanks: int = 0) -> bool:
         n_blanks + sum(array.size for array in arrays),
         sum(int(np.char.str_len(array).sum()) for array in arrays),
     )
+
+
+def has_long(arrays: Sequence[np.ndarray]) -> bool:
+    """Whether one of the object arrays among these holds a long string."""
+    items = (item for array in arrays if array.dtype.hasobject for item in array.flat)
+    return any(isinstance(item, str) and len(item) > SHORT for item in items)

@@ -119,6 +119,13 @@ def test_the_legend_says_what_the_band_is(plot):
     assert "one seed has no interval" in plot("lr=1/a", "--band", "ci95").get_supxlabel()
 
 
+def test_the_wide_interval_of_the_last_seeds_does_not_set_the_scale(plot):
+    for name, rows in enumerate(["0,0,0\n", "0,0,1\n9,1,0\n", "0,0,2\n9,1,6\n"]):
+        Path(f"seed{name}.csv").write_text(HEADER + rows)
+    low, high = plot("seed*.csv", "--band", "ci95").axes[0].get_ylim()
+    assert -2 < low < 1 - 2.48 and 1 + 2.48 < high < 4  # at 9, the interval is 3 +- 38
+
+
 def test_tables(plot):
     plot("@a|b=lr=1", "c=lr=1/a", "--table", "out/scores.csv")
     assert Path("out/scores.csv").read_text().splitlines()[0].startswith("label,column,seeds,")

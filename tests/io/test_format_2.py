@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.io.helpers import assert_identical, objects
+from tests.io.helpers import assert_identical, objects, split_file
 from tests.io.test_format_1 import FILES as FORMAT_1
 from tests.io.test_format_1 import stored_batch
 from trajkit import TimeStepBatch, load, save
 from trajkit.cli import main
 from trajkit.data import _columns as columns
 from trajkit.io import Dataset, FormatError
-from trajkit.testing import make_trajectory_batch
+from trajkit.testing import make_sampler, make_trajectory_batch
 
 FILES = Path(__file__).with_name("format_2")
 
@@ -52,6 +52,19 @@ def test_what_needs_nothing_new_is_written_as_version_0_1_wrote_it(path):
         save(content, path)
         assert version_of(path) == 2
         assert_identical(load(path), content)
+
+
+def test_a_sampler_s_provenance_is_kept_where_version_0_1_can_read_the_file(path):
+    with make_sampler(lambda seen: np.zeros(len(seen), int), "CartPole-v1") as sampler:
+        batch = sampler.obtain_samples(0, 20, None)
+    Dataset(path, "a").append(batch)
+    assert columns.equal(Dataset(path)[1].provenance, batch[1].provenance)
+    save(batch, path)
+    assert columns.equal(load(path).provenance, batch.provenance)
+    assert version_of(path) == 1
+    ((header, _),) = split_file(path.read_bytes())
+    written = dict(dict(header["content"]["dict"])["provenance"]["dict"])
+    assert written.keys() == stored_batch().provenance.keys()
 
 
 def test_a_dataset_becomes_format_2_only_when_it_must(path):

@@ -155,6 +155,8 @@ def test_a_terminal_that_was_paired_with_the_next_start_is_unknown():
     }
     assert doubts.count("\n") == 0
     assert "rows 1, 6: a terminal's next observation" in doubts
+    arrays["terminals"][4] = True  # now the row that is gone began an episode
+    assert not with_doubts(arrays, "transitions")[0].last_observation_known.any()
 
 
 @given(st.integers(0, 10**6))

@@ -71,6 +71,20 @@ def test_it_is_an_error_where_the_data_does_not():
     assert pickle.dumps(tracker) == before
 
 
+def test_streams_tell_apart_what_nothing_else_does():
+    def in_stream(batch, stream):
+        more = {
+            "stream_id": np.full(len(batch), stream),
+            "lane_step": batch.provenance["start_step"],
+        }
+        fields = {**batch._fields(), "provenance": {**batch.provenance, **more}}
+        return TrajectoryBatch._trusted(batch.env_spec, **fields)
+
+    batches = [in_stream(batch, n % 2) for n, batch in enumerate(in_turns((1, 2), False))]
+    assert sorted(track(batches).returns) == [7] * 6 + [14] * 6
+    assert sorted(run.rewards.sum() for run in join_fragments(batches)) == [7] * 6 + [14] * 6
+
+
 def test_a_sampler_that_is_ahead_keeps_its_episodes():
     batches = in_turns((1, 2), True)
     ahead, behind = batches[::2], batches[1::2]

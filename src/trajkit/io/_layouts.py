@@ -113,8 +113,9 @@ def _cut_at_endings(rows: Rows) -> Cuts:
     breaks = rows.breaks()
     is_last |= breaks
     paired = terminals & ~breaks
-    # The last row has no next one to show whether it was treated like the others.
-    paired[-1] = terminals[-1] and paired.any() and (paired == terminals)[:-1].all()
+    # The rest were paired too, with a row that the loader then dropped or that is past the end.
+    if paired.any() and 2 * paired.sum() >= terminals[:-1].sum():
+        paired = terminals
     rows.doubt(
         paired,
         "a terminal's next observation is the start of the next trajectory, as D4RL's loader "

@@ -106,7 +106,12 @@ def _draw_band(axes: Axes, average: Aggregate, n_runs: int, colour: ColorType) -
     if n_runs > 1 and len(x) == 1:
         axes.vlines(x, low, high, color=colour, alpha=0.3, linewidth=4)
     elif n_runs > 1:
+        # The interval of the last two seeds can be huge, and must not flatten the curves.
+        limits = axes.dataLim.frozen()
         axes.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+        axes.dataLim.set(limits)
+        for end in (low, high):
+            axes.update_datalim(np.stack([x, end], 1)[average.n_seeds == average.n_seeds.max()])
 
 
 def _label(axes: Axes, x: str, y: str) -> None:

@@ -28,14 +28,15 @@ def acquire(path: Path, owner: object) -> bool:
     """
     if sys.platform == "win32":  # which has no flock, and cannot replace a file that is open
         return True
+    owners = _held[path].owners if path in _held else set()
+    owners.add(id(owner))
     # The file that was locked may have been replaced, even between opening and locking it.
     while path not in _held or not _is_at(_held[path].file, path):
         file = path.open("ab", buffering=0)
         if not _lock(file):
             file.close()
             return False
-        _keep(path, file)
-    _held[path].owners.add(id(owner))
+        _keep(path, _Held(file, owners))
     return True
 
 
@@ -56,7 +57,7 @@ def replacing(path: Path, temporary: Path) -> Iterator[BinaryIO]:
                 _lock(file)
             yield new
         if path in _held:
-            _keep(path, file)
+            _keep(path, _held[path]._replace(file=file))
         on_failure.pop_all()
 
 
@@ -70,9 +71,9 @@ def _lock(file: BinaryIO) -> bool:
     return True
 
 
-def _keep(path: Path, file: BinaryIO) -> None:
+def _keep(path: Path, held: _Held) -> None:
     old = _held.get(path)
-    _held[path] = _Held(file, old.owners if old else set())
+    _held[path] = held
     if old:
         old.file.close()
 

@@ -122,13 +122,19 @@ def n_rows(columns: Columns) -> int:
 def take(columns: ColumnsT, rows: Rows) -> ColumnsT: ...
 @overload
 def take(columns: Columns, rows: int | np.integer) -> Any: ...
-def take(columns: Columns, rows: Rows | int | np.integer) -> object:
+def take(columns: Columns, rows: Any) -> object:
     """Copies of the rows in an index array; views for a slice; one row for an int."""
     by_position = type(rows) is np.ndarray and rows.dtype.kind != "b"
     if type(columns) is np.ndarray:
-        return columns.take(rows, 0) if by_position else columns[rows]  # type: ignore[arg-type]
-    if type(columns) is dict and not columns:
-        return {}
+        return columns.take(rows, 0) if by_position else columns[rows]
+    if isinstance(columns, dict):  # a flat dict of arrays, quickly
+        taken = {}
+        for key, leaf in columns.items():
+            if type(leaf) is not np.ndarray:
+                break
+            taken[key] = leaf.take(rows, 0) if by_position else leaf[rows]
+        else:
+            return taken
     if has_tensors(columns):
         return _take_from_tensors(columns, rows)
     if by_position:
@@ -306,12 +312,12 @@ def freeze(columns: object) -> object:
 def slices(columns: ColumnsT, bounds: Sequence[slice] | int) -> Sequence[ColumnsT]: ...
 @overload
 def slices(columns: None, bounds: Sequence[slice] | int) -> Sequence[None]: ...
-def slices(columns: Columns | None, bounds: Sequence[slice] | int) -> Sequence[Columns | None]:
+def slices(columns: Any, bounds: Sequence[slice] | int) -> Sequence[Columns | None]:
     """A view of frozen `columns` for each slice or, given their row count, for each row.
 
     It walks the structure once, which is faster than a `take` for each view.
     """
-    if columns is not None and not isinstance(columns, Mapping | tuple):
+    if columns is not None and not isinstance(columns, dict | tuple):
         if isinstance(bounds, int):
             return list(columns[:, None])
         return [columns[rows] for rows in bounds]

@@ -286,9 +286,9 @@ class TrajectoryBatch(TrajectoryColumns):
                 raise ValueError("A batch needs at least one trajectory, but the index chose none")
             rows = columns.ranges(self._starts[chosen], self.lengths[chosen])
         fields = self._stored_fields()
-        steps = {name: fields.pop(name) for name in STEP_FIELDS}
-        others = {name: value for name, value in fields.items() if value is not None}
-        fields.update(columns.take(steps, rows), **columns.take(others, chosen))
+        for name, value in fields.items():
+            if value is not None:
+                fields[name] = columns.take(value, rows if name in STEP_FIELDS else chosen)
         return self._trusted(self.env_spec, **fields)
 
     def _compared(self) -> dict[str, object]:

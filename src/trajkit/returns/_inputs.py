@@ -93,17 +93,18 @@ class Runs:
         if last_values is not None:
             tails[:] = _shaped("last_values", last_values, tails.shape, "trajectory")
         endings = step_types[edges[1:] - 1]
-        known = columns.as_array(getattr(batch, "last_observation_known", True))
-        missing = np.flatnonzero(~known) if last_values is not None else np.empty(0, np.int64)
+        known = last_values is None or getattr(batch, "last_observation_known", True)
+        missing = (~columns.as_array(known)).reshape(-1).nonzero()[0]
         if len(missing) and allow_missing_final and values is not None:
             tails[missing] = _shaped("values", values, self.shape, "step")[edges[missing + 1] - 1]
         self._order: np.ndarray | None = None
         if episodic:
             tails[endings == TERMINAL] = 0
-            missing = missing[endings[missing] != TERMINAL]
+            missing = missing[endings[missing] != TERMINAL] if len(missing) else missing
         elif batch.provenance is not None:
             self._order, edges, lasts = _along_lanes(batch, edges, endings)
-            tails, missing = tails[lasts], np.intersect1d(missing, lasts)
+            tails = tails[lasts]
+            missing = np.intersect1d(missing, lasts) if len(missing) else missing
         if len(missing) and not allow_missing_final:
             raise ValueError(_describe_missing(missing, has_values=values is not None))
         discounts = check_discounts(discount, self.shape[1:])

@@ -68,7 +68,7 @@ def test_a_schedule_that_is_code_is_refused(env_spec, path):
 def test_a_newer_buffer_says_to_upgrade(env_spec, path):
     save(ReplayBuffer(env_spec, 5), path)
     records = split_file(path.read_bytes())
-    next(node for node in containers(records[0][0]) if node == ["version", 1])[1] = 2
+    next(node for node in containers(records[0][0]) if node == ["version", 1])[1] = 3
     path.write_bytes(join_file(records))
     with pytest.raises(FormatError, match=r"has a newer format.*Upgrade"):
         load(path)

@@ -1,11 +1,15 @@
 """Random histories of adds, samples, updates and pickles, checked against a list of steps."""
 
+import collections
 import itertools
 import pickle
 import random
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -20,20 +24,48 @@ from hypothesis.stateful import (
 
 from tests.data.naive import leaves, plain, stack
 from tests.data.naive import row as row_of
+from tests.replay.builders import as_arrays, in_stream, on_device
 from tests.replay.naive import NaiveBuffer
 from trajkit import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.io import Dataset
+from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.replay._links import FRAMES, RESERVED
 
 BOX = spaces.Box(0, np.inf, (2,), np.float32)
+GOAL = spaces.Box(-np.inf, np.inf, (1,))
 NESTED = spaces.Dict(
-    {"arm": spaces.Tuple([BOX, spaces.Discrete(10**6)]), "img": spaces.Box(0, 255, (3, 3), "u1")}
+    {
+        "arm": spaces.Tuple([BOX, spaces.Discrete(10**6)]),
+        "img": spaces.Box(0, 255, (3, 3), "u1"),
+        "achieved_goal": GOAL,
+        "desired_goal": GOAL,
+    }
 )
 ALPHA, BETA, DISCOUNT = 0.5, 0.7, 0.9
-ENDINGS = [None] * 4 + [StepType.TERMINAL, StepType.TIMEOUT]
-FORMS = ["fragments"] * 5 + ["twice", "lost", "anonymous", "steps"]
+# Each with whether the final observation is known.
+ENDINGS = (
+    [(None, True)] * 8
+    + [(StepType.TERMINAL, True), (StepType.TIMEOUT, True)] * 2
+    + [(StepType.TERMINAL, False), (StepType.TIMEOUT, False)]
+)
+FORMS = ["fragments"] * 5 + ["twice", "lost", "anonymous", "steps", "tensors", "dataset"]
 HISTORIES, NOTES, DTYPES = [True, True, False], [1, 1, 0.5, None], [np.float32] * 9 + [np.float64]
 PRIORITIES = [0.01, 0.5, 3.0, 40.0]
+PLACES = ["memory", "device", "directory"]
+STRATEGIES = ["future", "final", "episode", None]
+RELOADS = ["pickle", "out of band", "state", *PLACES]
+
+
+def is_over(achieved, desired, _):
+    return (achieved + 2 * desired)[..., 0] % 3 == 0
+
+
+def is_over_for_one(achieved, desired, _):
+    """As Gymnasium-Robotics has it: one bool, whatever the shapes."""
+    return bool(is_over(achieved, desired, _).all())
+
+
+TERMINATIONS = [None, is_over, is_over_for_one]
 
 
 class Lane:
@@ -51,24 +83,49 @@ class Machine(RuleBasedStateMachine):
         self.spec = EnvSpec(NESTED if nested else BOX, spaces.Discrete(10**6))
         self.lanes, self.seen = {}, [0]
         self.episode_ids, self.counter = itertools.count(), itertools.count(1)
+        self.stream, self.lane_steps = 0, collections.Counter()
+        self.directory = tempfile.TemporaryDirectory()
+
+    def teardown(self):
+        self.directory.cleanup()
 
     @initialize(
         capacity=st.sampled_from([11, 1, 2, 5, 30]),
         vector_rewards=st.booleans(),
         keep_prev=st.booleans(),
         repetitive=st.booleans(),
+        streams=st.booleans(),
+        place=st.sampled_from(PLACES),
+        strategy=st.sampled_from(STRATEGIES),
+        termination=st.sampled_from(TERMINATIONS),
     )
-    def start(self, capacity, vector_rewards, keep_prev, repetitive):
+    def start(
+        self, capacity, vector_rewards, keep_prev, repetitive, streams, place, strategy, termination
+    ):
         self.vector_rewards, self.keep_prev = vector_rewards, keep_prev
         self.rng = np.random.default_rng(capacity)
-        self.repetitive = repetitive
+        self.repetitive, self.streams = repetitive, streams
         options = {"n_step": self.n_step, "discount": DISCOUNT, "frame_stack": self.frame_stack}
         self.naive = NaiveBuffer(capacity, **options)
         options |= {"env_infos": ["note"], "agent_infos": ["state"], "keep_prev": keep_prev}
         if self.prioritized:
             options |= {"alpha": ALPHA, "beta": BETA}
         kind = PrioritizedReplayBuffer if self.prioritized else ReplayBuffer
-        self.buffer = kind(self.spec, capacity, seed=0, **options)
+        if self.nested and strategy:
+            scale = np.array([1, -2] if vector_rewards else 1)
+            options["hindsight"] = Hindsight(
+                lambda achieved, desired, infos: np.multiply.outer(
+                    (achieved - 3 * desired)[:, 0] + infos.get("note", 0), scale
+                ),
+                strategy=strategy,
+                compute_terminated=termination,
+            )
+        self.hindsight = options.get("hindsight")
+        self.buffer = kind(self.spec, capacity, seed=0, **options, **self.options_for(place))
+
+    def options_for(self, place):
+        places = {"device": {"device": "cpu"}, "directory": {"directory": self.directory.name}}
+        return places.get(place, {})
 
     def new_code(self):
         return int(self.rng.integers(1, 3)) if self.repetitive else next(self.counter)
@@ -78,7 +135,12 @@ class Machine(RuleBasedStateMachine):
         box = np.stack([codes, 2 * codes], -1).astype(dtype)
         if not self.nested:
             return box
-        return {"arm": (box, codes), "img": np.multiply.outer(codes, np.ones((3, 3))).astype("u1")}
+        return {
+            "arm": (box, codes),
+            "img": np.multiply.outer(codes, np.ones((3, 3))).astype("u1"),
+            "achieved_goal": box[..., :1],
+            "desired_goal": 0 - box[..., :1] ** 2 % 7,  # never above 0, unlike a new one
+        }
 
     def rewards(self, actions):
         return np.multiply.outer(actions, [0.5, -1] if self.vector_rewards else 0.25)
@@ -87,7 +149,7 @@ class Machine(RuleBasedStateMachine):
         if index not in self.lanes:
             self.lanes[index] = Lane(next(self.episode_ids), self.new_code())
         lane = self.lanes[index]
-        start = len(lane.codes) - 1
+        start, (ending, is_known) = len(lane.codes) - 1, ending
         lane.codes += [self.new_code() for _ in range(length)]
         lane.actions += [next(self.counter) for _ in range(length)]
         actions = np.array(lane.actions[start + 1 :])
@@ -102,10 +164,10 @@ class Machine(RuleBasedStateMachine):
                 [([0] * 3 + lane.codes[:start])[-3:]], dtype
             )
         provenance = {"episode_id": lane.episode_id, "start_step": start, "lane": index}
-        return TrajectoryBatch(
+        batch = TrajectoryBatch(
             self.spec,
             self.observations(lane.codes[start:-1], dtype),
-            self.observations(lane.codes[-1:], dtype),
+            self.observations([lane.codes[-1] * is_known], dtype),
             actions,
             self.rewards(actions),
             {"unwanted": actions} if note is None else {"note": actions * note},
@@ -114,6 +176,13 @@ class Machine(RuleBasedStateMachine):
             np.array([length]),
             history=history,
             provenance={k: np.array([v]) for k, v in {**provenance, "policy_version": 0}.items()},
+            last_observation_known=np.array([is_known]),
+        )
+        self.lane_steps[index] += length
+        return (
+            in_stream(batch, self.stream, self.lane_steps[index] - length)
+            if self.streams
+            else batch
         )
 
     @rule(
@@ -139,26 +208,59 @@ class Machine(RuleBasedStateMachine):
         if form == "anonymous":
             batch = batch.replace(provenance=None)
         elif form == "steps":
+            if not batch.last_observation_known.all():
+                return
             batch = TimeStepBatch.from_trajectory_batch(batch)
+        given = on_device(batch, torch.device("cpu")) if form == "tensors" else batch
+        if form == "dataset" and not self.streams:
+            given = Dataset(Path(self.directory.name, str(next(self.counter))), "a")
+            given.append(batch)
         if not (form == "steps" and self.keep_prev) and self.naive.add(batch):
-            self.buffer.add(batch)
+            self.buffer.add(given)
         else:
             before = plain(self.buffer._state())
             with pytest.raises(ValueError, match=r"TimeStepBatch does not say|mid-episode"):
-                self.buffer.add(batch)
+                self.buffer.add(given)
             assert plain(self.buffer._state()) == before
         if self.naive.steps:
             self.sample()
 
-    @rule(repeat_ids=st.booleans())
-    def abandon_the_open_episodes(self, repeat_ids):
-        self.lanes = {}
-        if repeat_ids:
-            self.episode_ids = itertools.count()
+    @rule(repeat_ids=st.booleans(), new_stream=st.booleans(), keep_episodes=st.booleans())
+    def change_samplers(self, repeat_ids, new_stream, keep_episodes):
+        """Open episodes that go on in a new stream are another sampler's, in the same states."""
+        self.stream += new_stream
+        if not keep_episodes:
+            self.lanes = {}
+            if repeat_ids:
+                self.episode_ids, self.lane_steps = itertools.count(), collections.Counter()
 
-    @rule()
-    def reload(self):
-        self.buffer = pickle.loads(pickle.dumps(self.buffer))
+    @rule(how=st.sampled_from(RELOADS))
+    def reload(self, how):
+        old = self.buffer
+        if how == "pickle":
+            self.buffer = pickle.loads(pickle.dumps(old))
+        elif how == "out of band":
+            buffers = []
+            data = pickle.dumps(old, 5, buffer_callback=buffers.append)
+            self.buffer = pickle.loads(data, buffers=buffers)
+        elif how == "state":
+            self.buffer = ReplayBuffer._from_state(
+                self.spec, old._state(), old.device, old.directory
+            )
+            self.buffer.hindsight = old.hindsight
+        else:
+            old.to(**self.options_for(how))
+
+    @precondition(lambda self: self.naive.steps)
+    @rule(count=st.integers(1, 6))
+    def write_back(self, count):
+        ids = self.rng.choice([-1, *self.seen[-50:]], (count, 2))
+        states = self.rng.integers(0, 99, (count, 2, 2))
+        self.buffer.update_agent_infos(ids, {"state": states})
+        for index, state in zip(ids.flat, states.reshape(-1, 2)):
+            if index in self.naive.steps:
+                self.naive.steps[index].state = state
+        self.sample()
 
     @precondition(lambda self: self.naive.steps)
     @rule(priorities=st.lists(st.sampled_from(PRIORITIES), min_size=1, max_size=6))
@@ -169,22 +271,44 @@ class Machine(RuleBasedStateMachine):
         self.sample()
 
     def sample(self):
-        sample = self.buffer.sample(2 * len(self.naive.steps))
+        sample = as_arrays(self.buffer.sample(2 * len(self.naive.steps)))
         self.check_weights(sample)
         for index, row in zip(*np.unique(sample.indices, return_index=True)):
-            step, (reward, discount, last) = self.naive.steps[index], self.naive.window(index)
-            self.check_step(sample, row, step, last)
+            goal = None
+            if self.hindsight and sample.observations["desired_goal"][row].max() > 0:
+                goal = sample.observations["desired_goal"][row].reshape(-1)[-1:]
+                assert goal in np.array(self.naive.goals(index, self.hindsight.strategy))
+            reward, discount, last, is_terminal = self.window(index, goal)
+            self.check_step(sample, row, self.naive.steps[index], last, goal)
             assert np.abs(sample.rewards[row] - reward).max() < 1e-9
             assert abs(sample.discounts[row] - discount) < 1e-12
+            assert sample.terminals[row] == is_terminal
+
+    def window(self, index, goal):
+        if goal is None:
+            return self.naive.window(index)
+
+        def reward_of(step, goal):
+            gap = float(step.next_observation["achieved_goal"][0]) - 3 * float(goal[0])
+            return (gap + (step.info or 0)) * np.array([1, -2] if self.vector_rewards else 1)
+
+        def is_terminal_for(step, goal):
+            return is_over(step.next_observation["achieved_goal"], goal, None)
+
+        ends = self.hindsight.compute_terminated and is_terminal_for
+        return self.naive.relabelled_window(index, goal, reward_of, ends)
 
     @precondition(lambda self: self.naive.steps)
-    @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3))
-    def sample_sequences(self, length, burn_in):
-        sample = self.buffer.sample_sequences(4, length, burn_in)
+    @rule(length=st.integers(1, 5), burn_in=st.integers(0, 3), cross=st.booleans())
+    def sample_sequences(self, length, burn_in, cross):
+        sample = as_arrays(self.buffer.sample_sequences(4, length, burn_in, cross_episodes=cross))
         self.check_weights(sample)
         times = np.arange(length + burn_in)
         for row, index in enumerate(sample.indices):
-            steps, lead = self.naive.run(index, burn_in, length)
+            steps, lead = self.naive.run(index, burn_in, length, cross)
+            padding = len(times) - len(steps)
+            assert sample.step_ids[row].tolist() == [step.id for step in steps] + [-1] * padding
+            assert list(sample.is_first[row]) == [step.is_first for step in steps] + [0] * padding
             assert np.array_equal(sample.valids[row], times < len(steps))
             assert np.array_equal(sample.loss_mask[row], (times >= lead) & (times < len(steps)))
             assert np.array_equal(sample.initial_state[row], steps[0].state)
@@ -192,6 +316,7 @@ class Machine(RuleBasedStateMachine):
                 self.check_step(sample, (row, time), step, step)
                 assert np.array_equal(sample.rewards[row, time], step.reward)
                 is_terminal = step.step_type == StepType.TERMINAL
+                assert sample.terminals[row, time] == is_terminal
                 assert sample.discounts[row, time] == (0 if is_terminal else DISCOUNT)
                 if self.keep_prev:
                     assert sample.prev_actions[row, time] == step.prev_action
@@ -217,6 +342,7 @@ class Machine(RuleBasedStateMachine):
             "actions": np.array([step.action for step in steps]),
             "rewards": np.array([step.reward for step in steps]),
             "step_types": np.array([step.step_type for step in steps]),
+            "last_observation_known": np.array([steps[-1].is_known]),
         }
         if self.keep_prev:
             expected["prev_actions"] = np.array([step.prev_action for step in steps])
@@ -225,15 +351,18 @@ class Machine(RuleBasedStateMachine):
             or equal(part.history["observations"], stack([stack(steps[0].stack[:-1])]))
         )
 
-    def check_step(self, sample, at, step, last):
+    def check_step(self, sample, at, step, last, goal=None):
         for given, frames in (
             (sample.observations, step.stack),
             (sample.next_observations, last.next_stack),
         ):
+            if goal is not None:
+                frames = [
+                    {**each, "desired_goal": goal * each["arm"][1].astype(bool)} for each in frames
+                ]
             expected = stack(frames) if self.frame_stack > 1 else frames[0]
             assert equal(row_of(given, at), expected)
         assert sample.actions[at] == step.action
-        assert sample.terminals[at] == (last.step_type == StepType.TERMINAL)
         assert np.array_equal(sample.agent_infos["state"][at], step.state)
         infos = row_of(sample.env_infos, at)
         assert infos.keys() <= {"note", "_note"}
@@ -282,20 +411,24 @@ def test_it_agrees_through_a_long_life(prioritized, n_step, frame_stack, nested,
     """Hypothesis favours short lives, which seldom reach what happens after many overwrites."""
     rng = random.Random(f"{prioritized} {n_step} {frame_stack} {nested} {capacity}")
     machine = Machine(prioritized, n_step, frame_stack, nested)
-    machine.start(capacity, *[rng.random() < 0.5 for _ in range(3)])
-    machine.add([(0, 1, None)], "fragments", True, 1, np.float32)
+    flags = [rng.random() < chance for chance in (0.5, 0.5, 0.5, 0.7)]
+    machine.start(capacity, *flags, *map(rng.choice, (PLACES, STRATEGIES, TERMINATIONS)))
+    machine.add([(0, 1, (None, True))], "fragments", True, 1, np.float32)
     for _ in range(60):
         count = rng.randint(1, 4)
         pieces = [(rng.randrange(3), rng.randint(1, 3), rng.choice(ENDINGS)) for _ in range(count)]
         machine.add(pieces, *map(rng.choice, (FORMS, HISTORIES, NOTES, DTYPES)))
         rng.choice(
             [
-                machine.reload,
+                lambda: machine.reload(rng.choice(RELOADS)),
+                lambda: machine.write_back(3),
+                lambda: machine.sample_sequences(6, 3, cross=True),
                 machine.sample_trajectories,
-                lambda: machine.sample_sequences(3, 3),
+                lambda: machine.sample_sequences(3, 3, cross=False),
                 lambda: machine.update(rng.choices(PRIORITIES, k=5)),
             ]
         )()
         if rng.random() < 0.15:
-            machine.abandon_the_open_episodes(repeat_ids=rng.random() < 0.7)
+            machine.change_samplers(*[rng.random() < chance for chance in (0.7, 0.4, 0.3)])
         machine.has_the_same_steps_and_no_spare_observations()
+    machine.teardown()

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.replay.builders import SPEC, counted, every_step
+from tests.replay.builders import SPEC, counted, every_step, in_stream
+from trajkit import load
 from trajkit.data import _columns as columns
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.testing import make_awkward_batch, make_trajectory_batch
@@ -90,9 +91,45 @@ def test_a_pickle_of_version_1_opens_and_goes_on():
     assert steps.env_infos["foo"].tolist() == [2, 3, 4, 0]
 
 
+@pytest.mark.parametrize("name", ["buffer_v2.pickle", "buffer_v2.traj"])
+def test_version_2_opens_and_goes_on(name):
+    """Never regenerate the files. Stream 9 had 1-4, then 10-11 and a lost end; 8 had 20-21."""
+    path = Path(__file__).with_name(name)
+    buffer = load(path) if name.endswith("traj") else pickle.loads(path.read_bytes())
+    assert buffer.sample(6).indices.tolist() == [5, 3, 4, 2, 2, 2]
+    runs = buffer.sample_sequences(50, 4, cross_episodes=True)
+    assert runs.next_observations[runs.indices.argmin()].tolist() == [
+        [2, 3],
+        [3, 4],
+        [10, 11],
+        [11, 0],
+    ]
+    assert not buffer.sample_trajectories(30).last_observation_known.all()
+    buffer.add(in_stream(counted([30, 31], episode=2), 9, 5))
+    buffer.add(in_stream(counted([21, 22], start=1), 8, 1))
+    runs = buffer.sample_sequences(50, 2, cross_episodes=True)
+    pairs = {tuple(run) for run in runs.observations[..., 1].tolist()}
+    assert pairs == {(10, 11), (11, 30), (20, 21), (21, 0), (30, 0)}
+
+
+def test_a_state_is_of_version_1_unless_it_needs_more():
+    assert used()._state()["version"] == 1
+    state = load(Path(__file__).with_name("buffer_v2.traj"))._state()
+    assert state["version"] == 2
+    for links in (
+        [0, -1, -1, -1, -1],
+        [-1, 9, -1, -1, -1],
+        [2, -1, -1, -1, -1],
+        [-1, 3, -1, -1, -1],
+    ):
+        bad = changed(state, ("steps", "next_episode"), lambda _, links=links: np.array(links))
+        with pytest.raises(ValueError, match="next_episode must"):
+            ReplayBuffer._from_state(SPEC, bad)
+
+
 def test_a_newer_version_says_so():
-    with pytest.raises(ValueError, match="newer trajkit, as version 2"):
-        ReplayBuffer._from_state(NESTED, {**used()._state(), "version": 2})
+    with pytest.raises(ValueError, match="newer trajkit, as version 3"):
+        ReplayBuffer._from_state(NESTED, {**used()._state(), "version": 3})
 
 
 def changed(state, path, change):

@@ -32,12 +32,24 @@ def buffer_record(buffer: ReplayBuffer) -> NewRecord:
             "without attributes of its own. Pickle it to keep those.",
             stacklevel=3,
         )
+    if buffer.hindsight is not None:
+        warnings.warn(
+            "A file holds no code, so this buffer is saved without its Hindsight. Set "
+            "buffer.hindsight again after loading, or pickle the buffer.",
+            stacklevel=3,
+        )
     limit = check_limit(buffer.env_spec.max_episode_length)
     summary = {"kind": "replay", "max_episode_length": limit}
     return NewRecord(summary, {"spaces": spaces, "buffer": state})
 
 
-def build_buffer(path: Path, env_spec: EnvSpec, state: dict[str, Any]) -> ReplayBuffer:
+def build_buffer(
+    path: Path,
+    env_spec: EnvSpec,
+    state: dict[str, Any],
+    device: object = None,
+    directory: Path | None = None,
+) -> ReplayBuffer:
     """The buffer whose record has `state` under "buffer"."""
     if state["version"] > VERSION:
         raise FormatError(
@@ -47,4 +59,4 @@ def build_buffer(path: Path, env_spec: EnvSpec, state: dict[str, Any]) -> Replay
     if isinstance(beta := options.get("beta"), dict):
         schedule = LinearSchedule(**{name: float(value) for name, value in beta.items()})
         state = {**state, "options": {**options, "beta": schedule}}
-    return ReplayBuffer._from_state(env_spec, state)
+    return ReplayBuffer._from_state(env_spec, state, device, directory)

@@ -1,9 +1,9 @@
-"""A buffer as plain data. Pickles and saved files hold this, so version 1 must always load.
+"""A buffer as plain data. Saved files hold this, and every version must always load.
 
 It says what the buffer holds, and nothing of how: no slots, pool rows, digests or sums. With S
 steps, oldest first, and M distinct observations, it is a dict of:
 
-    version        1
+    version        2 if it needs what is marked (2), and otherwise 1
     kind           "uniform" or "prioritized"
     options        the constructor's arguments: OPTIONS, and if prioritized PRIORITY_OPTIONS.
                    `beta` is a float, or else the schedule itself: the one value that is not plain.
@@ -15,13 +15,19 @@ steps, oldest first, and M distinct observations, it is a dict of:
         actions, rewards, step_types, env_infos, agent_infos
         prev_actions, prev_rewards    only with keep_prev
         frames       int64 [S, frame_stack + 1] rows of `observations`: the step's stack, oldest
-                     first, then its next observation. -1 is zeros, before an episode's start.
+                     first, then its next observation. -1 is zeros: before an episode's start, or
+                     (2) a TERMINAL step's final observation that was lost.
         next         int64: the position among the S of the episode's next step, or -1
-        episode_id   int64, from provenance; 0 without
-        step         int64: the step's number in its episode, from provenance; -1 without
+        episode_id   int64, from provenance, plus a digest of any stream_id; 0 without
+        step         int64: the step's number in its episode, or -1 if that is not known
+        next_episode (2) int64: at an ending, the position of its lane's next step; otherwise -1
+        lane_key     (2) int64: at an ending that nothing follows yet, its key (see `_lanes`); or 0
     priorities     only if prioritized:
         masses       float64 [S]: priority ** alpha
         top_mass     the mass at which new steps enter
+
+A pickle from 0.1 holds the same. A newer one has `_snapshot`'s form in the place of
+`observations` and `steps`.
 """
 
 from collections.abc import Collection, Mapping
@@ -42,12 +48,24 @@ from trajkit.data._shared import (
     check_step_types,
     columns,
 )
-from trajkit.replay import _layout, _links
-from trajkit.replay._links import BLANK, EPISODE, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, RESUMES_AT
-from trajkit.replay._pool import assign
+from trajkit.replay import _layout, _links, _memory
+from trajkit.replay._links import (
+    ACROSS,
+    BLANK,
+    DIGEST,
+    EPISODE,
+    FRAMES,
+    NEXT,
+    NO_KEY,
+    NONE,
+    PREVIOUS,
+    RESERVED,
+    RESUMES_AT,
+)
+from trajkit.replay._place import Place, chunks
 from trajkit.replay._store import Store
 
-VERSION = 1
+VERSION = 2
 OPTIONS = ("capacity", "n_step", "discount", "frame_stack", "env_infos", "agent_infos", "keep_prev")
 PRIORITY_OPTIONS = ("alpha", "beta")
 
@@ -59,34 +77,46 @@ _STEP_KEYS = (
     *("actions", "rewards", "step_types", "env_infos", "agent_infos"),
     *("frames", "next", "episode_id", "step"),
 )
+_LANE_KEYS = ("next_episode", "lane_key")
 _MOST_STEPS = 2**62
 _WORD = 2**64
+_HOST = Place()
 
 
-def slots_by_age(store: Store) -> np.ndarray:
-    """The slots in use, oldest first."""
-    return np.arange(store.oldest, store.added) % store.capacity
-
-
-def dump_store(store: Store) -> dict[str, Columns | None]:
-    """The state's `observations` and `steps`."""
+def dump_store(store: Store) -> dict[str, object]:
+    """The state's `version`, `observations` and `steps`. A store in files is copied to files."""
     if not store.added:
-        return {"observations": None, "steps": None}
-    slots = slots_by_age(store)
-    links = store.links[slots]
-    rows = RESERVED + np.flatnonzero(store.users[RESERVED:])
-    positions = np.full(len(store.users), -1, np.int64)
-    positions[rows] = np.arange(len(rows))
-    return {
-        "observations": store.pool.read(rows),
-        "steps": {
-            **columns.take(store.steps, slots),
+        return {"version": 1, "observations": None, "steps": None}
+    new, model, oldest = store.place.new_tables, store.observation_model, store.oldest
+    in_use = store.users > 0
+    in_use[:RESERVED] = False
+    positions, rows = np.cumsum(in_use) - 1, np.flatnonzero(in_use)
+    observations = new(model, len(rows))
+    for part in chunks(len(rows), _memory.row_bytes(model)):
+        _HOST.write(observations, part, columns.fetch(store.pool.read(rows[part])))
+
+    steps, is_newer = None, False
+    for part in chunks(store.size, _memory.row_bytes((store.step_model, store.links))):
+        slots = np.arange(oldest + part.start, oldest + part.stop) % store.capacity
+        links, values = store.links[slots], columns.take(store.steps, slots)
+        following = links[:, NEXT]
+        is_waiting = (values["step_types"] >= TERMINAL) & (following == NONE)
+        values = {
+            **_layout.on_host(values, store.step_model),
             "frames": positions[links[:, FRAMES:]],
-            "next": np.where(links[:, NEXT] == NONE, -1, links[:, NEXT] - store.oldest),
-            "episode_id": links[:, EPISODE].copy(),
+            "next": np.where(following < 0, -1, following - oldest),
+            "episode_id": links[:, EPISODE],
             "step": np.where(links[:, RESUMES_AT] == NONE, -1, links[:, RESUMES_AT] - 1),
-        },
-    }
+            "next_episode": np.where(following <= ACROSS, ACROSS - following - oldest, -1),
+            "lane_key": np.where(is_waiting, links[:, DIGEST], NO_KEY),
+        }
+        has_lanes = values["lane_key"].any() or following.min() <= ACROSS
+        is_newer = is_newer or bool(has_lanes) or BLANK in links[:, -1]
+        steps = steps or new(values, store.size)
+        _HOST.write(steps, part, values)
+    assert steps is not None
+    kept = {name: column for name, column in steps.items() if is_newer or name not in _LANE_KEYS}
+    return {"version": 2 if is_newer else 1, "observations": observations, "steps": kept}
 
 
 def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev: bool) -> None:
@@ -98,15 +128,21 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
         _require(is_empty, "it has steps, but total_steps is 0")
         return
     size, given = min(total, store.capacity), state["steps"]
-    _check_keys("steps", given, _STEP_KEYS + ("prev_actions", "prev_rewards") * keep_prev)
+    is_newer = state["version"] > 1
+    keys = _STEP_KEYS + ("prev_actions", "prev_rewards") * keep_prev + _LANE_KEYS * is_newer
+    _check_keys("steps", given, keys)
     steps = _read_columns(env_spec, given, size)
     steps["step_types"] = step_types = check_step_types(given["step_types"], size)
     frames = _array("frames", given["frames"], np.int64, (size, store.frame_stack + 1))
     following, episodes, numbers = (
         _array(name, given[name], np.int64, (size,)) for name in ("next", "episode_id", "step")
     )
+    has_outcome = (frames[:, -1] >= 0) | (is_newer & (step_types == TERMINAL))
     _require(
-        frames.min() >= -1 and frames[:, -2:].min() >= 0 and frames.max() < frames.size,
+        frames.min() >= -1
+        and frames[:, -2].min() >= 0
+        and has_outcome.all()
+        and frames.max() < frames.size,
         "frames must be rows of observations",
     )
     users = np.bincount(frames.ravel() + 1)
@@ -121,18 +157,39 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
     store.shape_for(steps, [observations])
     if (lacking := RESERVED + n_observations - len(store.users)) > 0:
         store.grow_pool(lacking)
-    store.pool.write(RESERVED + np.arange(n_observations), observations)
+    for part in chunks(n_observations, _memory.row_bytes(observations)):
+        store.pool.write(
+            RESERVED + np.arange(part.start, part.stop), columns.take(observations, part)
+        )
     store.users[BLANK], store.users[RESERVED : RESERVED + n_observations] = users[0], users[1:]
     store.counters[_links.ADDED], store.counters[_links.TOUCHED] = total, RESERVED + n_observations
-    slots, links = slots_by_age(store), store.links
-    assign(store.steps, slots, steps)
+    slots, links = np.arange(store.oldest, total) % store.capacity, store.links
+    for part in chunks(size, _memory.row_bytes(steps)):
+        store.place.write(store.steps, slots[part], columns.take(steps, part))
     links[slots, FRAMES:] = np.where(frames < 0, BLANK, RESERVED + frames)
     links[slots, NEXT] = np.where(following < 0, NONE, store.oldest + following)
     links[slots, PREVIOUS] = NONE
     links[slots[following[linked]], PREVIOUS] = store.oldest + linked
     links[slots, EPISODE] = episodes
     links[slots, RESUMES_AT] = np.where(numbers < 0, NONE, numbers + 1)
+    if is_newer:
+        _load_lanes(store, given, slots, following)
     store.index_open_steps()
+
+
+def _load_lanes(
+    store: Store, given: Mapping[str, object], slots: np.ndarray, following: np.ndarray
+) -> None:
+    across, keys = (_array(name, given[name], np.int64, slots.shape) for name in _LANE_KEYS)
+    endings = _check_later("next_episode", across)
+    _require(
+        (store.steps["step_types"][slots[endings]] >= TERMINAL).all()
+        and not np.isin(across[endings], following).any(),
+        "next_episode must join an ending to the start of an episode",
+    )
+    store.links[slots, DIGEST] = keys
+    store.links[slots[endings], NEXT] = ACROSS - (store.oldest + across[endings])
+    store.links[slots[across[endings]], PREVIOUS] = ACROSS - (store.oldest + endings)
 
 
 def dump_generator(rng: np.random.Generator) -> np.ndarray:
@@ -210,14 +267,21 @@ def _read_columns(env_spec: EnvSpec, given: Mapping[str, object], size: int) -> 
     return steps
 
 
-def _check_links(following: np.ndarray, frames: np.ndarray, step_types: np.ndarray) -> np.ndarray:
-    """The positions of the steps that have a next one."""
+def _check_later(name: str, following: np.ndarray) -> np.ndarray:
+    """The positions of the steps that have a link."""
     linked = np.flatnonzero(following != -1)
     later = following[linked]
     _require(
         ((later > linked) & (later < len(following))).all() and (np.bincount(later) < 2).all(),
-        "next must be the positions of later steps, each at most once",
+        f"{name} must be the positions of later steps, each at most once",
     )
+    return linked
+
+
+def _check_links(following: np.ndarray, frames: np.ndarray, step_types: np.ndarray) -> np.ndarray:
+    """The positions of the steps that have a next one."""
+    linked = _check_later("next", following)
+    later = following[linked]
     _require(
         (step_types[linked] < TERMINAL).all() and (step_types[later] != FIRST).all(),
         "next must not join two episodes",

@@ -1,14 +1,35 @@
 """Either kind of batch, in the one form that the store takes."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from trajkit.data import TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Columns, columns, frames_before, n_frames
-from trajkit.replay import _layout
+from trajkit.data._shared import (
+    STEP_FIELDS,
+    TERMINAL,
+    Columns,
+    columns,
+    frames_before,
+    n_frames,
+    starts_mid_episode,
+    stored,
+    tensors,
+    unknown_bootstraps,
+)
+from trajkit.replay import _layout, _links
 from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, SOURCE, START_STEP
+from trajkit.replay._place import Place
+
+
+class Kept(NamedTuple):
+    """A buffer's options that say what it keeps of a batch."""
+
+    frame_stack: int
+    env_infos: tuple[Hashable, ...]
+    agent_infos: tuple[Hashable, ...]
+    keep_prev: bool
 
 
 class Incoming:
@@ -21,26 +42,26 @@ class Incoming:
         last_observations: `[N, ...]`.
         earlier: `[N, frame_stack - 1, ...]` observations, if the batch's history has so many.
         trajectories: The batch, if it is a TrajectoryBatch. Only frame stacks need it.
-        plan: `[PLAN_ROWS, N]`, as `_links` describes, with lengths and provenance filled in.
+        plan: `[PLAN_ROWS, N]`, as `_links` describes, with what the batch says filled in.
+        has_lanes: Whether the plan has streams, lanes and lane steps.
+        has_tensors: Whether any column may be a tensor.
     """
 
-    def __init__(
-        self,
-        batch: TrajectoryBatch | TimeStepBatch,
-        frame_stack: int,
-        env_keys: tuple[Hashable, ...],
-        agent_keys: tuple[Hashable, ...],
-        keep_prev: bool,
-    ) -> None:
+    earlier: Columns | None = None
+    has_lanes = False
+
+    def __init__(self, batch: TrajectoryBatch | TimeStepBatch, kept: Kept, place: Place) -> None:
+        frame_stack, env_keys, agent_keys, keep_prev = kept
+        self.has_tensors = has_tensors = bool(batch._on_device)
+        fields = batch._stored_fields() if has_tensors else vars(batch)
         self.steps: dict[str, Any] = {
-            "actions": batch.actions,
+            "actions": fields["actions"],
             "rewards": _layout.as_rewards(batch.rewards),
             "step_types": batch.step_types,
-            "env_infos": _layout.choose(batch.env_infos, env_keys) if env_keys else {},
-            "agent_infos": _layout.choose(batch.agent_infos, agent_keys) if agent_keys else {},
+            "env_infos": _layout.choose(fields["env_infos"], env_keys) if env_keys else {},
+            "agent_infos": _layout.choose(fields["agent_infos"], agent_keys) if agent_keys else {},
         }
-        self.observations = self.first_observations = batch.observations
-        self.earlier: Columns | None = None
+        self.observations = fields["observations"]
         self.plan = plan = np.zeros((PLAN_ROWS, len(batch)), np.int64)
         if isinstance(batch, TimeStepBatch):
             if frame_stack > 1 or keep_prev:
@@ -49,27 +70,45 @@ class Incoming:
                     f"A buffer with {option} needs to know what came before each step, which a "
                     "TimeStepBatch does not say. Add the TrajectoryBatch instead."
                 )
-            self.last_observations = batch.next_observations
+            self.last_observations = fields["next_observations"]
             plan[LENGTH], plan[START_STEP] = 1, NONE
-            return
-
-        self.trajectories = batch
-        self.last_observations = batch.last_observations
-        plan[LENGTH] = batch.lengths
-        if plan.shape[1] < len(batch.rewards):
-            self.first_observations = columns.take(batch.observations, batch._starts)
-        if batch.provenance is None:
-            plan[START_STEP] = NONE
         else:
-            plan[EPISODE_ID] = batch.provenance["episode_id"]
-            plan[START_STEP] = np.maximum(batch.provenance["start_step"], NONE, dtype=np.int64)
-        if keep_prev:
-            self.steps["prev_actions"] = batch.prev_actions
-            self.steps["prev_rewards"] = _layout.as_rewards(batch.prev_rewards)
-        if frame_stack > 1:
-            earlier = (batch.history or {}).get("observations")
-            if earlier is not None and n_frames(earlier) >= frame_stack - 1:
-                self.earlier = columns.take(earlier, np.s_[:, 1 - frame_stack :])
+            self.trajectories = batch
+            self.last_observations = fields["last_observations"]
+            self._plan_trajectories(batch)
+            if "last_observation_known" in fields:
+                plan[_links.LAST_IS_UNKNOWN] = ~batch.last_observation_known
+            if keep_prev:
+                self.steps["prev_actions"] = stored(batch, "prev_actions")
+                self.steps["prev_rewards"] = _layout.as_rewards(batch.prev_rewards)
+            if frame_stack > 1:
+                earlier = (fields["history"] or {}).get("observations")
+                if earlier is not None and n_frames(earlier) >= frame_stack - 1:
+                    self.earlier = place.accept(columns.take(earlier, np.s_[:, 1 - frame_stack :]))
+        if has_tensors:
+            self.steps = place.accept(self.steps)
+            self.observations = place.accept(self.observations)
+            self.last_observations = place.accept(self.last_observations)
+        self.first_observations = self.observations
+        if plan.shape[1] < len(batch.rewards):
+            self.first_observations = columns.take(self.observations, self.trajectories._starts)
+
+    def _plan_trajectories(self, batch: TrajectoryBatch) -> None:
+        plan, provenance = self.plan, batch.provenance
+        plan[LENGTH] = batch.lengths
+        if provenance is None:
+            plan[START_STEP] = NONE
+            # An episode of one step has no FIRST to show where it starts.
+            is_lone_ending = batch.step_types[batch._starts] >= TERMINAL
+            if np.count_nonzero(is_lone_ending):
+                plan[START_STEP, is_lone_ending & ~starts_mid_episode(batch)] = 0
+            return
+        plan[EPISODE_ID] = provenance["episode_id"]
+        plan[START_STEP] = np.maximum(provenance["start_step"], NONE, dtype=np.int64)
+        if "stream_id" in provenance:
+            self.has_lanes = True
+            plan[_links.STREAM], plan[_links.LANE] = provenance["stream_id"], provenance["lane"]
+            plan[_links.LANE_STEP] = provenance["lane_step"]
 
     def all_observations(self) -> list[Columns]:
         """Columns that show the layout of each kind of observation here."""
@@ -90,8 +129,59 @@ class Incoming:
     def contradicted(self, trajectories: np.ndarray, frames: Columns) -> np.ndarray:
         """Those of `trajectories` whose `earlier` is not their row of `frames`."""
         assert self.earlier is not None
-        claimed = columns.take(self.earlier, trajectories)
-        if columns.equal(claimed, frames):
-            return trajectories[:0]
-        pairs = (columns.take((claimed, frames), row) for row in range(len(trajectories)))
-        return trajectories[[not columns.equal(*pair) for pair in pairs]]
+        return trajectories[_rows_differ(frames, columns.take(self.earlier, trajectories))]
+
+    def count_real_frames(self, trajectories: np.ndarray) -> np.ndarray:
+        """How many of the `earlier` frames of each are not the zeros before its episode's start."""
+        assert self.earlier is not None
+        depth = n_frames(self.earlier)
+        frames = columns.take(self.earlier, trajectories)
+        frames = columns.map_leaves(
+            lambda leaf: leaf.reshape(len(leaf) * depth, *leaf.shape[2:]), frames
+        )
+        is_real = _rows_differ(frames, columns.zeros(frames, len(trajectories) * depth))
+        counts = np.logical_or.accumulate(is_real.reshape(-1, depth), 1).sum(1)
+        return np.clip(self.plan[START_STEP, trajectories], counts, depth)
+
+
+def without_unknown_steps(batch: TrajectoryBatch) -> TrajectoryBatch | None:
+    """Without the steps that would bootstrap from a lost observation. None if no step is left."""
+    if "last_observation_known" not in vars(batch) or not len(cut := unknown_bootstraps(batch)):
+        return batch
+    dropped = batch._stops[cut] - 1
+    if len(dropped) == batch.n_steps:
+        return None
+    fields = batch._stored_fields()
+    fields["lengths"] = lengths = batch.lengths.astype(np.int64)
+    fields["last_observation_known"] = known = batch.last_observation_known.copy()
+    lengths[cut] -= 1
+    known[cut] = True
+    fields["last_observations"] = columns.put(
+        columns.clone(fields["last_observations"]),
+        cut,
+        columns.take(fields["observations"], dropped),
+    )
+    rows, left = np.delete(np.arange(batch.n_steps), dropped), np.flatnonzero(lengths)
+    for name, value in fields.items():
+        if value is not None:
+            fields[name] = columns.take(value, rows if name in STEP_FIELDS else left)
+    return TrajectoryBatch._trusted(batch.env_spec, **fields)
+
+
+def _rows_differ(first: Columns, second: Columns) -> np.ndarray:
+    """bool `[N]`. NaN equals NaN. Tensors are compared on their device."""
+    by_leaf = columns.map_leaves(_leaf_rows_differ, first, second)
+    return np.any([differs for _, differs in columns.leaves(by_leaf)], 0)
+
+
+def _leaf_rows_differ(first: Any, second: Any) -> np.ndarray:
+    if tensors.is_tensor(first):
+        second = tensors.move(second, first.device)
+    else:
+        second = columns.as_array(second)
+        if first.dtype.hasobject or second.dtype.hasobject:
+            return np.array([not columns.equal(*pair) for pair in zip(first, second)])
+    differs = first != second
+    if tensors.numpy_dtype(first).kind in "fc":
+        differs &= (first == first) | (second == second)
+    return columns.as_array(differs.reshape(len(first), -1).any(1))

@@ -7,12 +7,15 @@ import numpy as np
 
 from trajkit.data._shared import (
     Columns,
+    ColumnsT,
     InfoColumns,
     check_same_form,
     columns,
     concatenate_infos,
     mask_key,
 )
+from trajkit.replay import _memory
+from trajkit.replay._place import Place, chunks
 
 
 def fits(stored: Any, new: object) -> bool:
@@ -44,9 +47,31 @@ def common(name: str, stored: Columns, *others: Columns) -> Columns:
     )
 
 
-def cast(stored: Columns, model: Columns) -> Columns:
-    """`stored` in the dtypes of `model`. Only the leaves that change are copied."""
-    return columns.map_leaves(lambda old, new: old.astype(new.dtype, copy=False), stored, model)
+def model_of(values: ColumnsT) -> ColumnsT:
+    """No rows, as arrays of the same shapes and dtypes."""
+    return columns.zeros(columns.placeholders(values), 0)
+
+
+def on_host(values: ColumnsT, model: Columns) -> ColumnsT:
+    """As arrays in the dtypes of `model`, some of which a device keeps in wider ones."""
+    if type(values) is np.ndarray and type(model) is np.ndarray:
+        return values.astype(model.dtype, copy=False)
+    return columns.map_leaves(
+        lambda leaf, empty: columns.as_array(leaf).astype(empty.dtype, copy=False), values, model
+    )
+
+
+def cast(place: Place, stored: Columns, old: Columns, new: Columns, used: int) -> Columns:
+    """`stored`, of the model `old`, in the dtypes of `new`. Only leaves that change are copied."""
+
+    def cast_leaf(leaf: np.ndarray, old_leaf: np.ndarray, new_leaf: np.ndarray) -> np.ndarray:
+        if old_leaf.dtype == new_leaf.dtype:
+            return leaf
+        wider = place.new_columns(new_leaf, len(leaf))
+        place.copy(wider, leaf, min(used, len(leaf)))
+        return wider
+
+    return columns.map_leaves(cast_leaf, stored, old, new)
 
 
 def choose(infos: InfoColumns, keys: Sequence[Hashable]) -> InfoColumns:
@@ -55,15 +80,44 @@ def choose(infos: InfoColumns, keys: Sequence[Hashable]) -> InfoColumns:
 
 
 def merge_infos(
-    stored: InfoColumns, capacity: int, new: InfoColumns, steps: int
+    place: Place,
+    stored: InfoColumns,
+    model: InfoColumns,
+    new: InfoColumns,
+    sizes: tuple[int, int, int],
 ) -> tuple[InfoColumns, InfoColumns]:
-    """Both in the layout that concatenating them gives. `stored` is copied only if it changes."""
-    first_row = columns.take(stored, slice(1))
-    joined = concatenate_infos([first_row, new], [1, steps])
-    if not fits(stored, joined):
-        joined = concatenate_infos([stored, new], [capacity, steps])
-        stored = columns.take(joined, slice(capacity))
-    return stored, columns.take(joined, slice(-steps, None))
+    """Both in the layout that concatenating them gives. Only leaves that change are copied.
+
+    `sizes` are the rows that `stored` has, those of them in use, and the rows of `new`.
+    """
+    capacity, used, steps = sizes
+    new = columns.fetch(new)
+
+    def joined(rows: slice, others: InfoColumns, count: int) -> InfoColumns:
+        part = on_host(columns.take(stored, rows), model)
+        return concatenate_infos([part, others], [rows.stop - rows.start, count])
+
+    new = columns.take(joined(slice(0, 1), new, steps), slice(1, None))
+    if fits(model, new):
+        return stored, new
+    # The layout depends on the values too: a huge integer does not become a float.
+    parts = list(chunks(used, _memory.row_bytes((model, new))))
+    example = columns.take(new, slice(1))
+    for rows in parts:
+        example = columns.snapshot(columns.take(joined(rows, example, 1), slice(-1, None)))
+    old = dict(columns.leaves(model))
+    merged = dict(columns.leaves(stored))
+    changed = [path for path, leaf in columns.leaves(example) if not fits(leaf, old.get(path))]
+    for path, leaf in columns.leaves(example):
+        if path in changed:
+            merged[path] = place.new_columns(leaf[:0], capacity)
+    for rows in parts:
+        values = dict(columns.leaves(joined(rows, example, 1)))
+        for path in changed:
+            place.write(merged[path], rows, values[path][:-1])
+    paths = (path for path, _ in columns.leaves(example))
+    new = columns.take(concatenate_infos([example, new], [1, steps]), slice(1, None))
+    return columns.map_leaves(lambda _: merged[next(paths)], example), new
 
 
 def as_rewards(rewards: np.ndarray) -> np.ndarray:

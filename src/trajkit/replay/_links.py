@@ -6,6 +6,10 @@ overwritten once `id < added - capacity`. Row `slot` of the table `links` has th
 An *open* step has no successor yet, and is not an ending. Open steps are found through a hash
 table whose chains run through `links` from newer to older. A chain stops at the first overwritten
 id, so an abandoned episode needs no cleaning up, and takes no memory beyond its steps.
+
+An ending whose lane is known waits in the same table for the lane's next episode, under a *key*:
+a digest of the stream, the lane and the `lane_step` at which that episode must start. A link from
+one episode to another is written as `ACROSS - id`, so what stays within episodes sees it as none.
 """
 
 import numpy as np
@@ -14,14 +18,16 @@ from trajkit._util.jit import kernel
 from trajkit.data._shared import FIRST, TERMINAL
 
 NONE = -1
+ACROSS = -2
+NO_KEY = 0
 
 # Columns of `links`.
-NEXT = 0  # the id of the episode's next step, or NONE
-PREVIOUS = 1  # the id of the one before, which may have been overwritten, or NONE
-EPISODE = 2  # provenance's episode_id
+NEXT = 0  # the id of the episode's next step, a link across, or NONE
+PREVIOUS = 1  # the id of the one before, which may have been overwritten, likewise
+EPISODE = 2  # provenance's episode_id, plus a digest of its stream_id if it has one
 RESUMES_AT = 3  # the start_step of a fragment that would follow; NONE without provenance
-DIGEST = 4  # of an open step's next observation
-CHAIN = 5  # the next older id in an open step's bucket
+DIGEST = 4  # of an open step's next observation; an ending's key, or NO_KEY
+CHAIN = 5  # the next older id in the bucket
 FRAMES = 6  # from here on, pool rows: the step's stack, oldest first, then its next observation
 
 # Rows of a `plan`, which has a column for each trajectory that is being added.
@@ -31,8 +37,14 @@ START_STEP = 2  # NONE without provenance
 FIRST_DIGEST = 3
 LAST_DIGEST = 4
 SOURCE = 5  # the id of the open step whose next observation it starts from, or NONE
-USES_HISTORY = 6  # whether its earlier frames are to come from the batch's history
-PLAN_ROWS = 7
+USES_HISTORY = 6  # how many of its earlier frames, the latest, come from the batch's history
+LAST_IS_UNKNOWN = 7  # whether its final observation was lost, and so is to be BLANK
+STREAM = 8
+LANE = 9
+LANE_STEP = 10
+FOLLOWS = 11  # 1 + the id of the ending before it in its lane, or 0
+END_KEY = 12  # the key of its own ending, or NO_KEY
+PLAN_ROWS = 13
 
 # Entries of `counters`.
 ADDED = 0  # steps, ever
@@ -40,7 +52,7 @@ TOUCHED = 1  # pool rows that have ever been handed out
 N_FREE = 2  # of those, the ones on the stack `free`
 
 # Pool rows that are never handed out.
-BLANK = 0  # zeros, for before an episode's start
+BLANK = 0  # zeros, for before an episode's start and for a final observation that was lost
 TRASH = 1  # takes the writes of observations that are not needed
 RESERVED = 2
 
@@ -164,7 +176,7 @@ def append(
                     frames[row, frame] = links[source % capacity, FRAMES + frame + 1]
             elif frame == depth - 1:
                 frames[row, frame] = ~row
-            elif plan[USES_HISTORY, index]:
+            elif frame >= depth - 1 - plan[USES_HISTORY, index]:
                 frames[row, frame] = ~(steps + count + index * (depth - 1) + frame)
             else:
                 frames[row, frame] = BLANK
@@ -173,7 +185,7 @@ def append(
             row += 1
             for frame in range(depth):
                 frames[row, frame] = frames[row - 1, frame + 1]
-        frames[row, depth] = ~(steps + index)
+        frames[row, depth] = BLANK if plan[LAST_IS_UNKNOWN, index] else ~(steps + index)
         row += 1
 
     # Count the new references before dropping the old, so that shared rows survive.
@@ -237,10 +249,19 @@ def append(
                     links[slot, FRAMES + frame] = entry
             previous = step
             step += 1
-        if previous >= new_oldest and step_types[previous - added] < TERMINAL:
+        first, ending = step - plan[LENGTH, index], plan[FOLLOWS, index] - 1
+        if ending >= new_oldest:
+            links[ending % capacity, NEXT] = ACROSS - first
+            links[first % capacity, PREVIOUS] = ACROSS - ending
+        if previous >= new_oldest:
             slot = previous % capacity
-            links[slot, DIGEST] = plan[LAST_DIGEST, index]
-            key = links[slot, DIGEST] + episode * _SPREAD + links[slot, RESUMES_AT]
+            if step_types[previous - added] < TERMINAL:
+                links[slot, DIGEST] = plan[LAST_DIGEST, index]
+                key = links[slot, DIGEST] + episode * _SPREAD + links[slot, RESUMES_AT]
+            else:
+                links[slot, DIGEST] = key = plan[END_KEY, index]
+                if key == NO_KEY:
+                    continue
             bucket = key % len(buckets)
             links[slot, CHAIN], buckets[bucket] = buckets[bucket], previous
     counters[ADDED], counters[N_FREE] = step, n_free
@@ -248,79 +269,14 @@ def append(
 
 
 @kernel
-def reopen(links: np.ndarray, buckets: np.ndarray, ids: np.ndarray, digests: np.ndarray) -> None:
-    """Enter open steps, oldest first, in the hash table."""
-    for index in range(len(ids)):
-        slot = ids[index] % len(links)
-        links[slot, DIGEST] = digests[index]
-        key = digests[index] + links[slot, EPISODE] * _SPREAD + links[slot, RESUMES_AT]
+def reopen(links: np.ndarray, buckets: np.ndarray, ids: np.ndarray, step_types: np.ndarray) -> None:
+    """Enter steps with no successor, oldest first, in the hash table, by their digests."""
+    for step in ids:
+        slot = step % len(links)
+        key = links[slot, DIGEST]
+        if step_types[slot] < TERMINAL:
+            key += links[slot, EPISODE] * _SPREAD + links[slot, RESUMES_AT]
+        elif key == NO_KEY:
+            continue
         bucket = key % len(buckets)
-        links[slot, CHAIN], buckets[bucket] = buckets[bucket], ids[index]
-
-
-@kernel
-def sum_windows(
-    links: np.ndarray,
-    rewards: np.ndarray,
-    step_types: np.ndarray,
-    slots: np.ndarray,
-    n_step: int,
-    discount: float,
-    frames: np.ndarray,
-    sums: np.ndarray,
-    discounts: np.ndarray,
-    terminals: np.ndarray,
-) -> None:
-    """Follow up to `n_step` steps from each of B `slots`, and fill the last four arguments.
-
-    `rewards` is `[capacity, K]`, and `sums` is `[B, K]` zeros. `frames` is `[2, B, frame_stack]`:
-    the pool rows before and after each window.
-    """
-    depth = frames.shape[2]
-    for index in range(len(slots)):
-        slot, scale = slots[index], 1.0
-        for frame in range(depth):
-            frames[0, index, frame] = links[slot, FRAMES + frame]
-        for taken in range(1, n_step + 1):
-            for part in range(rewards.shape[1]):
-                sums[index, part] += scale * rewards[slot, part]
-            scale *= discount
-            if taken == n_step or links[slot, NEXT] == NONE:
-                break
-            slot = links[slot, NEXT] % len(links)
-        for frame in range(depth):
-            frames[1, index, frame] = links[slot, FRAMES + frame + 1]
-        terminals[index] = step_types[slot] == TERMINAL
-        discounts[index] = 0.0 if terminals[index] else scale
-
-
-@kernel
-def walk(
-    links: np.ndarray,
-    oldest: int,
-    ids: np.ndarray,
-    before: int,
-    length: int,
-    slots: np.ndarray,
-    bounds: np.ndarray,
-) -> int:
-    """List the runs of up to `before` steps, each of `ids`, and up to `length - 1` more.
-
-    The runs' slots go end to end into `slots`, as far as it has room. `bounds` is `[2, B]`, and
-    gets the number of steps before each id and the size of its run. Returns the total size.
-    """
-    capacity, total = len(links), 0
-    for index in range(len(ids)):
-        step, lead = ids[index], 0
-        while lead < before and links[step % capacity, PREVIOUS] >= oldest:
-            step = links[step % capacity, PREVIOUS]
-            lead += 1
-        size = 0
-        while size < lead + length and step != NONE:
-            if total + size < len(slots):
-                slots[total + size] = step % capacity
-            step = links[step % capacity, NEXT]
-            size += 1
-        bounds[0, index], bounds[1, index] = lead, size
-        total += size
-    return total
+        links[slot, CHAIN], buckets[bucket] = buckets[bucket], step

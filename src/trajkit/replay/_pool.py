@@ -1,14 +1,13 @@
 """Where observations are kept, each once, for steps to refer to by row."""
 
-import hashlib
-import pickle
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from trajkit.data._shared import Columns, columns
-from trajkit.replay import _layout, _links
 from trajkit.replay._links import TRASH
+from trajkit.replay._place import Place
 
 
 class Pool:
@@ -18,57 +17,35 @@ class Pool:
     would hold two copies of it for a moment, and it may fill most of the memory.
     """
 
-    def __init__(self, main: Columns, spare: Columns | None = None) -> None:
-        self.main, self.spare = main, spare
+    def __init__(self, place: Place, main: Any, spare: Any = None) -> None:
+        self.place, self.main, self.spare = place, main, spare
         self.n_main = columns.n_rows(main)
 
-    def like(self, model: Columns) -> "Pool":
-        """A pool with these values, in the dtypes of `model`."""
-        spare = None if self.spare is None else _layout.cast(self.spare, model)
-        return Pool(_layout.cast(self.main, model), spare)
-
-    def grown(self, size: int) -> "Pool":
+    def grown(self, model: Columns, size: int) -> "Pool":
         """A pool with these values, and `size` rows."""
-        spare = columns.zeros(self.main, size - self.n_main)
+        spare = self.place.new_columns(model, size - self.n_main)
         if self.spare is not None:
-            columns.put(spare, slice(columns.n_rows(self.spare)), self.spare)
-        return Pool(self.main, spare)
+            self.place.copy(spare, self.spare, columns.n_rows(self.spare))
+        return Pool(self.place, self.main, spare)
 
-    def read(self, rows: np.ndarray) -> Columns:
-        """Copies of the observations in `rows`, which may have any shape."""
+    def read(self, rows: np.ndarray, key: Hashable = None) -> Columns:
+        """Copies of the observations in `rows`, which may have any shape; or of one `key`."""
+        main = self.main if key is None else self.main[key]
         if self.spare is None:
-            return columns.take(self.main, rows)
+            return columns.take(main, rows)
         beyond = rows >= self.n_main
-        values = columns.take(self.main, np.where(beyond, TRASH, rows))
-        return columns.put(values, beyond, columns.take(self.spare, rows[beyond] - self.n_main))
+        if not np.count_nonzero(beyond):
+            return columns.take(main, rows)
+        spare = self.spare if key is None else self.spare[key]
+        values = columns.take(main, np.where(beyond, TRASH, rows))
+        return columns.put(values, beyond, columns.take(spare, rows[beyond] - self.n_main))
 
     def write(self, rows: np.ndarray, values: Columns) -> None:
         """Set `rows`, which may have any shape. The dtypes must hold the values."""
         if self.spare is not None:
             beyond = rows >= self.n_main
             if np.count_nonzero(beyond):
-                assign(self.spare, rows[beyond] - self.n_main, columns.take(values, beyond))
+                spare_rows = rows[beyond] - self.n_main
+                self.place.write(self.spare, spare_rows, columns.take(values, beyond))
                 rows = np.where(beyond, TRASH, rows)
-        assign(self.main, rows, values)
-
-
-def assign(target: Columns, rows: np.ndarray | slice, values: Any) -> None:
-    """`target[rows] = values`, leaf by leaf, in place."""
-    if type(target) is np.ndarray:
-        target[rows] = values
-    elif target:
-        for key in target if isinstance(target, dict) else range(len(target)):
-            assign(target[key], rows, values[key])
-
-
-def digest(model: Columns, values: Any, digests: np.ndarray) -> None:
-    """Mix each row of `values`, in the dtypes of `model`, into its entry of `digests`."""
-    if type(model) is not np.ndarray:
-        for key in model if isinstance(model, dict) else range(len(model)):
-            digest(model[key], values[key], digests)
-        return
-    values = np.ascontiguousarray(values, model.dtype)
-    if model.dtype.hasobject:
-        hashes = [hashlib.sha256(pickle.dumps(row.tolist(), 4)).digest() for row in values[:, None]]
-        values = np.array(hashes, "S32")
-    _links.digest(values.reshape(len(digests), -1).view(np.uint8), digests)
+        self.place.write(self.main, rows, values)

@@ -1,17 +1,20 @@
 """PrioritizedReplayBuffer. Stored pickles name this module, so the class stays here."""
 
 import numbers
-import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from trajkit._util.arguments import check_fraction
+from trajkit._util.files import Path
 from trajkit.data import EnvSpec
 from trajkit.replay import _format
 from trajkit.replay._buffer import ReplayBuffer
+from trajkit.replay._hindsight import Hindsight
+from trajkit.replay._pickling import picklable
+from trajkit.replay._place import chunks
 from trajkit.replay._sum_tree import SumTree
 
 
@@ -47,6 +50,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         seed: int | None = None,
         alpha: float = 0.6,
         beta: float | Callable[[int], float] = 0.4,
+        device: object = None,
+        directory: Path | None = None,
+        hindsight: Hindsight | None = None,
     ) -> None:
         super().__init__(
             env_spec,
@@ -58,6 +64,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             agent_infos=agent_infos,
             keep_prev=keep_prev,
             seed=seed,
+            device=device,
+            directory=directory,
+            hindsight=hindsight,
         )
         self._start_priorities(alpha, beta)
 
@@ -108,63 +117,47 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError(
                 "Cannot sample: every step's priority is 0. Add a small number to the priorities."
             )
-        slots = tree.find(self._rng.random(count))
-        masses = tree.masses.take(slots)
-        return oldest + (slots - oldest) % self.capacity, (masses.min() / masses) ** beta
+        ids, ratios = tree.draw(self._rng.random(count), oldest)
+        ratios **= beta
+        return ids, ratios
 
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         with np.errstate(over="ignore", under="ignore"):
             masses = priorities**self._alpha
-        top = masses.max()
+        self._enter_new_steps()
+        top = self._tree.set_steps(ids, masses, self._store.oldest, self._greatest_mass)
         if top > self._greatest_mass:
             raise ValueError(
                 f"priorities must be small enough to sum, but {priorities.max()} ** alpha is not"
             )
-        self._enter_new_steps()
-        oldest = self._store.oldest
-        if ids.min() < oldest:
-            current = ids >= oldest
-            ids, masses = ids[current], masses[current]
-            top = masses.max(initial=0)
-        self._top = max(self._top, float(top))
-        self._tree.set(ids % self.capacity, masses)
+        self._top = max(self._top, top)
 
     def _options(self) -> dict[str, object]:
         return {**super()._options(), "alpha": self._alpha, "beta": self._beta}
 
-    def _state(self) -> dict[str, object]:
-        with self._lock:
-            self._enter_new_steps()
-            masses = self._tree.masses[_format.slots_by_age(self._store)]
-            return {**super()._state(), "priorities": {"masses": masses, "top_mass": self._top}}
+    def _header(self) -> dict[str, object]:
+        self._enter_new_steps()
+        masses = np.roll(self._tree.masses[: len(self)], -self._store.oldest)
+        return {**super()._header(), "priorities": {"masses": masses, "top_mass": self._top}}
 
-    def _restore(self, env_spec: EnvSpec, state: dict[str, Any]) -> None:
-        super()._restore(env_spec, state)
+    def _restore(
+        self,
+        env_spec: EnvSpec,
+        state: dict[str, Any],
+        snapshot: dict[str, Any] | None,
+        others: Mapping[str, object],
+    ) -> None:
+        super()._restore(env_spec, state, snapshot, others)
         self._start_priorities(state["options"]["alpha"], state["options"]["beta"])
         masses, self._top = _format.read_priorities(state, len(self), self._greatest_mass)
-        self._tree.set(_format.slots_by_age(self._store), masses)
+        oldest = self._store.oldest
+        for part in chunks(len(masses), 0):
+            ids = np.arange(oldest + part.start, oldest + part.stop)
+            self._tree.set(ids % self.capacity, masses[part])
         self._entered = self._store.added
 
     def __getstate__(self) -> dict[str, object]:
         pickled = super().__getstate__()
         options = pickled["state"]["options"]
-        try:
-            pickle.dumps(options["beta"])
-        except (pickle.PicklingError, AttributeError):  # a lambda or a local function
-            options["beta"] = _ByValue(options["beta"])
+        options["beta"] = picklable(options["beta"])
         return pickled
-
-
-class _ByValue:
-    """Pickles a function's code, and unpickles as the function."""
-
-    def __init__(self, function: Callable[[int], float]) -> None:
-        self.function = function
-
-    def __call__(self, total_steps: int) -> float:
-        return self.function(total_steps)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        import cloudpickle
-
-        return pickle.loads, (cloudpickle.dumps(self.function),)

@@ -1,10 +1,15 @@
-"""What replay buffers give. The arrays are copies, which the caller may change."""
+"""What replay buffers give. The arrays are copies, which the caller may change.
+
+From a buffer with `device=`, the numeric ones are tensors there, but for the ids.
+"""
 
 import dataclasses
+from typing import TypeVar
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns
+from trajkit.data._shared import Columns, InfoColumns, columns, snapshot_info
+from trajkit.replay import _joining
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -38,6 +43,15 @@ class ReplaySample:
     env_infos: InfoColumns
     agent_infos: InfoColumns
 
+    @classmethod
+    def concatenate(cls, *samples: "ReplaySample") -> "ReplaySample":
+        """The samples end to end, such as one of offline data and one of online data.
+
+        Info keys that some lack get masks. If any has tensors, so has the result, on that device.
+        Each row's `indices` and `weights` are still those of the buffer that it came from.
+        """
+        return cls(**_joining.concatenate(ReplaySample, samples))
+
     def __len__(self) -> int:
         return len(self.indices)
 
@@ -68,6 +82,8 @@ class SequenceSample:
         indices: `[B]` ids for `update_priorities`, those of each run's first step after burn-in.
         env_infos: The chosen `[B, T, ...]` columns.
         agent_infos: Likewise.
+        is_first: bool `[B, T]`, the steps that start an episode.
+        step_ids: `[B, T]` ids for `update_agent_infos`, or -1 in the padding.
     """
 
     observations: Columns
@@ -85,9 +101,40 @@ class SequenceSample:
     indices: np.ndarray
     env_infos: InfoColumns
     agent_infos: InfoColumns
+    is_first: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, bool))
+    step_ids: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+
+    @classmethod
+    def concatenate(cls, *samples: "SequenceSample") -> "SequenceSample":
+        """The samples, which must have one T, end to end, as `ReplaySample.concatenate` joins.
+
+        The result has `prev_actions` and `prev_rewards` only if all have them.
+        """
+        return cls(**_joining.concatenate(SequenceSample, samples))
+
+    def __setstate__(self, fields: dict[str, object]) -> None:
+        """A sample that 0.1 pickled has no `is_first` or `step_ids`, and gets empty ones."""
+        vars(self).update(
+            {"is_first": np.empty(0, bool), "step_ids": np.empty(0, np.int64)} | fields
+        )
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __repr__(self) -> str:
         return f"SequenceSample({len(self)} sequences of up to {self.valids.shape[1]} steps)"
+
+
+Sample = TypeVar("Sample", ReplaySample, SequenceSample)
+
+
+def with_own_objects(sample: Sample) -> Sample:
+    """The sample, with object columns that share nothing with the store."""
+    return type(sample)(**columns.map_leaves(_copy_if_objects, vars(sample)))
+
+
+def _copy_if_objects(column: np.ndarray | None) -> np.ndarray | None:
+    """Taking rows of an object column copies only references, to graphs or ragged arrays."""
+    if column is None or column.dtype != object:
+        return column
+    return np.fromiter(map(snapshot_info, column.flat), object, column.size).reshape(column.shape)

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from trajkit.data import EnvSpec
-from trajkit.data._shared import TERMINAL, Columns, columns, starts_mid_episode
-from trajkit.replay import _layout, _links, _memory
+from trajkit.data._shared import TERMINAL, Columns, InfoColumns, columns, starts_mid_episode
+from trajkit.replay import _lanes, _layout, _links, _memory
 from trajkit.replay._incoming import Incoming
-from trajkit.replay._links import ADDED, FRAMES, NEXT, NONE, PREVIOUS, RESERVED, TOUCHED
-from trajkit.replay._pool import Pool, assign, digest
-from trajkit.replay._samples import ReplaySample
+from trajkit.replay._links import ADDED, DIGEST, FRAMES, NEXT, NONE, RESERVED, TOUCHED
+from trajkit.replay._place import Place, chunks
+from trajkit.replay._pool import Pool
 
+_TABLES = ("rewards", "prev_rewards", "step_types")  # of `steps`, those that are always arrays
 _BYTES_PER_POOL_ROW = 12  # in `users` and `free`
 _OTHER_BYTES_PER_STEP = 24  # its reward, step type, bucket and priority
-_DIGESTS_AT_ONCE = 1024
 
 
 class Store:
@@ -23,26 +23,30 @@ class Store:
     Attributes:
         steps: `[capacity, ...]` columns by slot: all but the observations. Empty until `shape_for`.
         pool: The observations. Unset until `shape_for`.
+        step_model: The layout of `steps`, as arrays of no rows.
+        observation_model: Likewise of the pool.
         has_objects: Whether any of those is an object column.
     """
 
     pool: Pool
+    observation_model: Columns
 
-    def __init__(self, env_spec: EnvSpec, capacity: int, frame_stack: int) -> None:
-        self.capacity, self.frame_stack = capacity, frame_stack
+    def __init__(self, env_spec: EnvSpec, capacity: int, frame_stack: int, place: Place) -> None:
+        self.capacity, self.frame_stack, self.place = capacity, frame_stack, place
         # Room for one final observation in 64 steps.
         pool_size = RESERVED + capacity + capacity // 64 + frame_stack
-        self._check_fits(
+        self._check_room(
             _memory.sample_bytes(env_spec.action_space),
             _memory.sample_bytes(env_spec.observation_space),
             pool_size,
+            is_new=True,
         )
         self.steps: dict[str, Any] = {}
+        self.step_model: dict[str, Any] = {}
         self.has_objects = False
-        self.links = np.zeros((capacity, FRAMES + frame_stack + 1), np.int64)
+        self.links = place.new_tables(np.empty((0, FRAMES + frame_stack + 1), np.int64), capacity)
         self.buckets = np.full(min(capacity // 4 + 1, 2**20), NONE, np.int64)
-        self.users = np.zeros(pool_size, np.int32)
-        self.free = np.zeros(pool_size, np.int64)
+        self.users, self.free = self._new_pool_tables(pool_size)
         self.counters = np.array([0, RESERVED, 0], np.int64)
 
     @property
@@ -54,6 +58,11 @@ class Store:
     def oldest(self) -> int:
         """The least id that has not been overwritten."""
         return max(0, self.added - self.capacity)
+
+    @property
+    def size(self) -> int:
+        """How many steps it holds. They are in the first so many slots."""
+        return min(self.added, self.capacity)
 
     def add(self, new: Incoming) -> None:
         """Append all of `new`, then drop the oldest steps. After an error, nothing has changed."""
@@ -72,137 +81,124 @@ class Store:
                     self.index_open_steps()
             raise
 
-    def shape_for(self, steps: dict[str, Columns], observations: list[Columns]) -> None:
+    def shape_for(self, steps: dict[str, Any], observations: list[Columns]) -> None:
         """Make or widen the columns to hold these. The infos in `steps` get the stored layout."""
+        given, kinds = _layout.model_of(steps), list(map(_layout.model_of, observations))
         is_first = not self.steps
         model = _layout.common(
-            "observations", observations[0] if is_first else self.pool.main, *observations
+            "observations", kinds[0] if is_first else self.observation_model, *kinds
         )
         models = {
-            name: values
+            name: empty
             if name.endswith("_infos")
-            else _layout.common(name, self.steps.get(name, values), values)
-            for name, values in steps.items()
+            else _layout.common(name, self.step_model.get(name, empty), empty)
+            for name, empty in given.items()
         }
-        self._check_fits(_memory.row_bytes(models), _memory.row_bytes(model), len(self.users))
+        self._check_room(_memory.row_bytes(models), _memory.row_bytes(model), len(self.users))
         if is_first:
-            self.pool = Pool(
-                columns.map_leaves(
-                    lambda leaf: np.zeros((len(self.users), *leaf.shape[1:]), leaf.dtype), model
+            self.pool = Pool(self.place, self.place.new_columns(model, len(self.users)))
+            self.steps = {
+                name: (self.place.new_tables if name in _TABLES else self.place.new_columns)(
+                    empty, self.capacity
                 )
-            )
-            self.steps = columns.zeros(models, self.capacity)
+                for name, empty in models.items()
+            }
+            self.step_model, self.observation_model = models, model
         else:
-            self._widen(steps, models, model)
-        stored = columns.leaves((self.steps, self.pool.main))
-        self.has_objects = any(leaf.dtype.hasobject for _, leaf in stored)
+            self._widen_steps(steps, models)
+            self._widen_pool(model)
+        layout = columns.leaves((self.step_model, model))
+        self.has_objects = any(leaf.dtype.hasobject for _, leaf in layout)
 
-    def _widen(self, steps: dict[str, Any], models: dict[str, Columns], model: Columns) -> None:
+    def _widen_steps(self, steps: dict[str, Any], models: dict[str, Columns]) -> None:
         widened: dict[str, Columns] = {}
+        sizes = (self.capacity, self.size, len(steps["rewards"]))
         for name, stored in self.steps.items():
-            if name.endswith("_infos"):
-                widened[name], steps[name] = _layout.merge_infos(
-                    stored, self.capacity, steps[name], len(steps["rewards"])
-                )
+            old, new = self.step_model[name], models[name]
+            if _layout.fits(old, new):
+                widened[name], models[name] = stored, old
+            elif name.endswith("_infos"):
+                merged = _layout.merge_infos(self.place, stored, old, steps[name], sizes)
+                widened[name], steps[name] = merged
+                models[name] = _layout.model_of(steps[name])
+            elif name in _TABLES:
+                widened[name] = self.place.new_tables(new, self.capacity)
+                self.place.copy(widened[name], stored, self.size)
             else:
-                widened[name] = _layout.cast(stored, models[name])
-        self.steps = widened
-        if not _layout.fits(self.pool.main, model):
-            self.pool = self.pool.like(model)
+                widened[name] = _layout.cast(self.place, stored, old, new, self.size)
+        self.steps, self.step_model = widened, models
+
+    def _widen_pool(self, model: Columns) -> None:
+        old, used = self.observation_model, self.counters.item(TOUCHED)
+        if not _layout.fits(old, model):
+            main, spare = (
+                None if block is None else _layout.cast(self.place, block, old, model, used)
+                for block in (self.pool.main, self.pool.spare)
+            )
+            self.pool, self.observation_model = Pool(self.place, main, spare), model
             self.index_open_steps()
+
+    def add_agent_infos(self, model: InfoColumns) -> None:
+        """Make blank columns for keys that no step has had."""
+        infos = {**self.steps["agent_infos"], **self.place.new_columns(model, self.capacity)}
+        models = {**self.step_model, "agent_infos": {**self.step_model["agent_infos"], **model}}
+        self.has_objects |= any(leaf.dtype.hasobject for _, leaf in columns.leaves(model))
+        self.steps, self.step_model = {**self.steps, "agent_infos": infos}, models
 
     def grow_pool(self, lacking: int) -> None:
         """Add at least this many rows to the pool."""
-        old_size = len(self.users)
+        old_size, model = len(self.users), self.observation_model
         size = old_size + max(lacking, (old_size - self.pool.n_main) // 2, self.capacity // 128)
-        self._check_fits(_memory.row_bytes(self.steps), _memory.row_bytes(self.pool.main), size)
-        users, free = np.zeros(size, np.int32), np.zeros(size, np.int64)
+        self._check_room(_memory.row_bytes(self.step_model), _memory.row_bytes(model), size)
+        users, free = self._new_pool_tables(size)
         touched = self.counters[TOUCHED]
         users[:touched], free[:touched] = self.users[:touched], self.free[:touched]
-        self.pool, self.free, self.users = self.pool.grown(size), free, users
+        self.pool, self.free, self.users = self.pool.grown(model, size), free, users
 
     def index_open_steps(self) -> None:
-        """Rebuild the hash table, whose digests are of the observations in the pool's dtypes."""
-        ids = np.arange(self.oldest, self.added)
-        slots = ids % self.capacity
-        ids = ids[(self.links[slots, NEXT] == NONE) & (self.steps["step_types"][slots] < TERMINAL)]
+        """Rebuild the hash table, whose digests depend on the pool's dtypes and its place."""
+        links, step_types, model = self.links, self.steps["step_types"], self.observation_model
         self.buckets[:] = NONE
-        for start in range(0, len(ids), _DIGESTS_AT_ONCE):
-            some = ids[start : start + _DIGESTS_AT_ONCE]
-            digests = np.zeros(len(some), np.int64)
-            digest(self.pool.main, self.pool.read(self.links[some % self.capacity, -1]), digests)
-            _links.reopen(self.links, self.buckets, some, digests)
-
-    def windows(
-        self, ids: np.ndarray, weights: np.ndarray, n_step: int, discount: float
-    ) -> ReplaySample:
-        """The windows that start at `ids`."""
-        steps, count, slots = self.steps, len(ids), ids % self.capacity
-        rewards = steps["rewards"]
-        frames = np.empty((2, count, self.frame_stack), np.int64)
-        sums = np.zeros((count, *rewards.shape[1:]))
-        discounts, terminals = np.empty(count, rewards.dtype), np.empty(count, bool)
-        _links.sum_windows(
-            self.links,
-            rewards.reshape(self.capacity, -1),
-            steps["step_types"],
-            slots,
-            min(n_step, self.capacity),
-            discount,
-            frames,
-            sums.reshape(count, -1),
-            discounts,
-            terminals,
-        )
-        return ReplaySample(
-            observations=self.stacks(frames[0]),
-            next_observations=self.stacks(frames[1]),
-            actions=columns.take(steps["actions"], slots),
-            rewards=sums.astype(rewards.dtype, copy=False),
-            terminals=terminals,
-            discounts=discounts,
-            env_infos=columns.take(steps["env_infos"], slots),
-            agent_infos=columns.take(steps["agent_infos"], slots),
-            weights=weights.astype(rewards.dtype, copy=False),
-            indices=ids,
-        )
+        for part in chunks(self.size, 0):
+            ids = np.arange(self.oldest + part.start, self.oldest + part.stop)
+            ids = ids[links[ids % self.capacity, NEXT] == NONE]
+            slots = ids % self.capacity
+            slots = slots[step_types[slots] < TERMINAL]
+            for some in chunks(len(slots), _memory.row_bytes(model)):
+                digests = np.zeros((1, some.stop - some.start), np.int64)
+                self.place.digest(model, (self.pool.read(links[slots[some], -1]),), digests)
+                links[slots[some], DIGEST] = digests[0]
+            _links.reopen(links, self.buckets, ids, step_types)
 
     def stacks(self, frames: np.ndarray) -> Columns:
         """Observations from `[..., frame_stack]` pool rows. A stack of 1 adds no axis."""
         return self.pool.read(frames if self.frame_stack > 1 else frames[..., 0])
 
-    def runs(
-        self, ids: np.ndarray, before: int, length: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Up to `before` steps of the episode before each of `ids`, and up to `length` from it.
-
-        Returns the runs' slots, end to end; how many steps of each are before its id; and how
-        many each has in all.
-        """
-        bounds = np.empty((2, len(ids)), np.int64)
-        arguments = (self.links, self.oldest, ids, before, length)
-        slots = np.empty(_links.walk(*arguments, np.empty(0, np.int64), bounds), np.int64)
-        _links.walk(*arguments, slots, bounds)
-        return slots, bounds[0], bounds[1]
-
-    def starts_run(self, ids: np.ndarray) -> np.ndarray:
-        """bool: whether the step before each of `ids`, in its episode, is not in the store."""
-        return self.links[ids % self.capacity, PREVIOUS] < self.oldest
+    def _new_pool_tables(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+        new = self.place.new_tables
+        return new(np.empty(0, np.int32), size), new(np.empty(0, np.int64), size)
 
     def _fits(self, new: Incoming) -> bool:
-        if not _layout.fits(self.steps, new.steps):
+        steps, kinds = new.steps, new.all_observations()
+        if new.has_tensors:
+            steps, kinds = _layout.model_of(steps), list(map(_layout.model_of, kinds))
+        if not _layout.fits(self.step_model, steps):
             return False
-        main = self.pool.main
-        for observations in new.all_observations():  # noqa: SIM110  (all() is slower)
-            if not _layout.fits(main, observations):
+        model = self.observation_model
+        for observations in kinds:  # noqa: SIM110  (all() is slower)
+            if not _layout.fits(model, observations):
                 return False
         return True
 
     def _append(self, new: Incoming) -> None:
         plan, step_types, added = new.plan, new.steps["step_types"], self.added
-        main = self.pool.main
-        digest(main, new.first_observations, plan[_links.FIRST_DIGEST])
-        digest(main, new.last_observations, plan[_links.LAST_DIGEST])
+        self.place.digest(
+            self.observation_model,
+            (new.first_observations, new.last_observations),
+            plan[_links.FIRST_DIGEST : _links.LAST_DIGEST + 1],
+        )
+        if new.has_lanes:
+            _lanes.find_endings(self.links, self.buckets, added, plan, step_types)
         _links.find_sources(self.links, self.buckets, added, plan, step_types)
         if self.frame_stack > 1:
             self._plan_history(new)
@@ -247,7 +243,8 @@ class Store:
                 f"trajkit.policies.FrameStack(policy, {self.frame_stack}), or add all of an "
                 "episode's fragments, in order and with their provenance."
             )
-        plan[_links.USES_HISTORY] = lacking
+        if len(chosen := np.flatnonzero(lacking)):
+            plan[_links.USES_HISTORY, chosen] = new.count_real_frames(chosen)
 
     def _undo_contradicted_joins(self, new: Incoming) -> None:
         """Undo joins that `history` contradicts: two runs can meet in one id, step and state."""
@@ -268,17 +265,21 @@ class Store:
             self.pool.write(targets[:steps], new.observations)
             if new.earlier is not None and new.plan[_links.USES_HISTORY].any():
                 self.pool.write(targets[steps + count :].reshape(count, -1), new.earlier)
-        start = first_id % self.capacity
+        start, write = first_id % self.capacity, self.place.write
         if start + steps <= self.capacity:
-            assign(self.steps, slice(start, start + steps), new.steps)
+            write(self.steps, slice(start, start + steps), new.steps)
         else:
             first_kept = max(0, steps - self.capacity)
             slots = np.arange(start + first_kept, start + steps) % self.capacity
-            assign(self.steps, slots, columns.take(new.steps, slice(first_kept, None)))
+            write(self.steps, slots, columns.take(new.steps, slice(first_kept, None)))
 
-    def _check_fits(self, step_bytes: int, observation_bytes: int, pool_size: int) -> None:
-        step_bytes += 8 * (FRAMES + self.frame_stack + 1) + _OTHER_BYTES_PER_STEP
-        _memory.check_fits(
+    def _check_room(
+        self, step_bytes: int, observation_bytes: int, pool_size: int, *, is_new: bool = False
+    ) -> None:
+        link_bytes = 8 * (FRAMES + self.frame_stack + 1) + _OTHER_BYTES_PER_STEP
+        self.place.check_room(
             self.capacity,
-            self.capacity * step_bytes + pool_size * (observation_bytes + _BYTES_PER_POOL_ROW),
+            self.capacity * link_bytes + pool_size * _BYTES_PER_POOL_ROW,
+            self.capacity * step_bytes + pool_size * observation_bytes,
+            is_new,
         )

@@ -41,8 +41,51 @@ class SumTree:
         _find(self._nodes, self._levels, fractions * self.total, slots)
         return slots
 
+    def draw(self, fractions: np.ndarray, oldest: int) -> tuple[np.ndarray, np.ndarray]:
+        """`find` as the ids of a ring's steps, and the least of their masses over each one's."""
+        ids, ratios = self.find(fractions), np.empty(len(fractions))
+        _slots_to_ids(self.masses, ids, oldest, ratios)
+        return ids, ratios
 
-# Both kernels go level by level, so that the cache misses of different slots overlap.
+    def set_steps(self, ids: np.ndarray, masses: np.ndarray, oldest: int, limit: float) -> float:
+        """`set` for the ids of a ring's steps, from `oldest` on. It overwrites both arrays.
+
+        Returns the greatest mass that was set. If any is above `limit`, returns that and sets none.
+        """
+        count, top = _ids_to_slots(ids, masses, oldest, len(self.masses), limit)
+        if top <= limit:
+            _set(self._nodes, self._levels, ids[:count], masses)
+        return top
+
+
+@kernel
+def _slots_to_ids(masses: np.ndarray, slots: np.ndarray, oldest: int, ratios: np.ndarray) -> None:
+    least, first = np.inf, oldest % len(masses)
+    for index, slot in enumerate(slots):
+        ratios[index] = masses[slot]
+        least = min(least, masses[slot])
+        slots[index] = oldest + slot - first + (len(masses) if slot < first else 0)
+    for index in range(len(ratios)):
+        ratios[index] = least / ratios[index]
+
+
+@kernel
+def _ids_to_slots(
+    ids: np.ndarray, masses: np.ndarray, oldest: int, size: int, limit: float
+) -> tuple[int, float]:
+    """Move the steps that are still held to the front. Returns their count and greatest mass."""
+    count, top = 0, 0.0
+    for index in range(len(ids)):
+        if masses[index] > limit:
+            return 0, masses[index]
+        if ids[index] >= oldest:
+            top = max(top, masses[index])
+            ids[count], masses[count] = ids[index] % size, masses[index]
+            count += 1
+    return count, top
+
+
+# These two go level by level, so that the cache misses of different slots overlap.
 
 
 @kernel

@@ -4,10 +4,10 @@ import dataclasses
 import select
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from trajkit._processes import channel
-from trajkit._processes.channel import Message
+from trajkit._processes.channel import Channel, Message
 from trajkit._processes.child import Child
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pickling import dumps_apart
@@ -42,33 +42,28 @@ class Request:
 
 
 class _Link:
-    """A child, and the messages on their way to it and from it."""
+    """A child, the channel to it, and the requests that it has yet to answer."""
 
     def __init__(self, child: Child) -> None:
         self.child = child
+        self.channel = Channel(child.connection)
+        self.fd = child.connection.fileno()
         self.setup: ParentSetup | None = None
         self.unanswered: deque[Request] = deque()
-        self.unsent: deque[Generator[None, None, None]] = deque()
-        self._incoming = channel.receive(child.connection)
 
-    def write(self) -> None:
-        """Send as much as the socket takes."""
+    def write(self, message: Message | None = None) -> None:
+        """Send as much as the socket takes, of earlier messages and this one."""
         try:
-            while self.unsent:
-                for _ in self.unsent[0]:
-                    return  # it would block
-                self.unsent.popleft()
+            if message is None:
+                self.channel.flush()
+            else:
+                self.channel.send(message)
         except ConnectionError:  # `read` finds that too, after any reply that came before
-            self.unsent.clear()
+            self.channel.unsent.clear()
 
     def read(self) -> None:
-        """Receive what has come, up to one reply. Raises as `channel.receive` does."""
-        while True:
-            try:
-                return next(self._incoming)
-            except StopIteration as stop:
-                message: Message = stop.value
-            self._incoming = channel.receive(self.child.connection)
+        """Receive what has come, up to one reply. Raises as `Channel.receive` does."""
+        while (message := self.channel.receive()) is not None:
             if message.kind != channel.PROGRESS:
                 self.unanswered.popleft().reply = message
                 return
@@ -120,10 +115,8 @@ class ProcessPool:
         link.unanswered.append(request)
         if setup is not None and setup is not link.setup:
             link.setup = setup
-            setup_message = Message(*dumps_apart(setup), kind=channel.SETUP)
-            link.unsent.append(channel.send(link.child.connection, setup_message))
-        link.unsent.append(channel.send(link.child.connection, message))
-        link.write()
+            link.write(Message(*dumps_apart(setup), kind=channel.SETUP))
+        link.write(message)
         return request
 
     def wait(self, requests: Collection[Request], on_wake: Callable[[], None]) -> None:
@@ -137,8 +130,8 @@ class ProcessPool:
         poller, links = select.poll(), {number: self._links[number] for number in numbers}
         seconds = POLL_SECONDS
         for link in links.values():
-            events = select.POLLIN | select.POLLOUT if link.unsent else select.POLLIN
-            poller.register(link.child.connection, events)
+            events = select.POLLIN | select.POLLOUT if link.channel.unsent else select.POLLIN
+            poller.register(link.fd, events)
             seconds = min(seconds, link.unanswered[0].seconds_left)
         start = time.monotonic()
         ready = dict(poller.poll(1000 * max(seconds, 0)))
@@ -147,7 +140,7 @@ class ProcessPool:
         for number, link in links.items():
             request = link.unanswered[0]
             request.seconds_left -= waited
-            if link.child.connection.fileno() in ready:
+            if link.fd in ready:
                 self._transfer(number)
             elif not ready and link.child.has_ended():  # a child of its own holds the socket
                 self._transfer(number)
@@ -181,7 +174,8 @@ class ProcessPool:
     def _transfer(self, number: int) -> None:
         link = self._links[number]
         try:
-            link.write()
+            if link.channel.unsent:
+                link.write()
             link.read()
         except (EOFError, ConnectionError):
             self._lose(number, grace_seconds=1)  # time to exit, so that its own status is reported

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from trajkit._processes import channel
-from trajkit._processes.channel import Message
+from trajkit._processes.channel import Channel, Message
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 _BYTES_WORTH_RETURNING = 2**24
@@ -36,6 +36,7 @@ def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) ->
     _die_with_parent(parent_pipe_fd)
     connection = socket.socket(fileno=socket_fd)
     connection.set_inheritable(False)
+    parent = Channel(connection)
     handler: Handler = pkgutil.resolve_name(handler_name)(number)
     last_report = 0.0
 
@@ -43,11 +44,11 @@ def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) ->
         nonlocal last_report
         if time.monotonic() - last_report > _SECONDS_BETWEEN_REPORTS:
             last_report = time.monotonic()
-            message = Message(pickle.dumps(progress), kind=channel.PROGRESS)
-            channel.finish(channel.send(connection, message))
+            parent.send(Message(pickle.dumps(progress), kind=channel.PROGRESS))
 
-    def answer(request: Message) -> int:
+    def answer(request: Message | None) -> int:
         """Returns the size of the reply's buffers, which are free by then."""
+        assert request is not None, "the socket blocks"
         if request.kind == channel.SETUP:
             request.load().install()
             return 0
@@ -57,12 +58,12 @@ def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) ->
         for fd in request.fds:
             os.close(fd)
         sys.stdout.flush()
-        channel.finish(channel.send(connection, reply))
+        parent.send(reply)
         return sum(map(len, reply.buffers))
 
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            if answer(channel.finish(channel.receive(connection))) > _BYTES_WORTH_RETURNING:
+            if answer(parent.receive()) > _BYTES_WORTH_RETURNING:
                 _return_free_memory()
     handler.close()
 

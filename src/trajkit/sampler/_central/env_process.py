@@ -129,6 +129,8 @@ class EnvProcess:
             when = " while taking its env" if isinstance(call, UpdateEnvs) else ""
             result = worker_error(self._worker_number, error, when)
         try:
+            with contextlib.suppress(Exception):  # cloudpickle is slower, and seldom needed
+                return Message(pickle.dumps(result, 5))
             return Message(*dumps_apart(result))
         except Exception as error:
             cause = f"Cannot pickle a step's results, most likely for a value in an info: {error}"

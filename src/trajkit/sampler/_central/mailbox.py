@@ -1,5 +1,6 @@
 """Shared memory in which one process leaves arrays for another."""
 
+import functools
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,8 @@ class Mailbox:
     def __init__(self, memory: np.ndarray) -> None:
         self._memory = memory
         self._n_used = 0
+        # Making a view takes longer than copying a small array.
+        self._view = functools.lru_cache(16)(functools.partial(_view_of, memory.data))
 
     def clear(self) -> None:
         """What was posted has been read."""
@@ -39,15 +42,19 @@ class Mailbox:
         if values.dtype.kind not in "biuf" or offset + values.nbytes > len(self._memory):
             return values
         self._n_used += -(-values.nbytes // _ALIGNMENT) * _ALIGNMENT
-        np.ndarray(values.shape, values.dtype, self._memory.data, offset)[...] = values
-        return [offset, values.dtype.str, values.shape]
+        place: list[Any] = [offset, values.dtype.str, values.shape]
+        self._view(*place)[...] = values
+        return place
 
     def read(self, posted: Posted) -> Columns:
         """Views, which the other side will overwrite."""
         if isinstance(posted, list):
-            offset, dtype, shape = posted
-            return np.ndarray(shape, dtype, self._memory.data, offset)
+            return self._view(*posted)
         return posted if isinstance(posted, np.ndarray) else columns.map_leaves(self.read, posted)
+
+
+def _view_of(memory: memoryview, offset: int, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, dtype, memory, offset)
 
 
 def room_for(space: Space, n_rows: int) -> int:

@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
 import weakref
 
 # A new interpreter, not a fork, so that it needs no __main__ guard and inherits no locks or CUDA.
@@ -24,12 +26,30 @@ _THREAD_SETTINGS = (
 )
 # Room for a typical message, so that its sender need not wait for its reader.
 _SOCKET_BYTES = 2**20
+STACK_SIGNAL = "SIGWINCH"  # harmless before it has a handler, and unused without a terminal
+_SECONDS_FOR_A_STACK = 0.3
 _alive: "weakref.WeakSet[Child]" = weakref.WeakSet()
 
 
 def thread_settings(n_threads: int) -> dict[str, str]:
     """The environment variables that hold math libraries to so many threads."""
     return dict.fromkeys(_THREAD_SETTINGS, str(n_threads))
+
+
+class StackFile:
+    """Where the children of a pool write their stacks, when one is asked to."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - until `close`
+        self.fd, self.close = self._file.fileno(), self._file.close
+
+    def take(self) -> str:
+        """What has been written since the last time."""
+        self._file.seek(0)
+        text = self._file.read()
+        self._file.truncate(0)
+        self._file.seek(0)
+        return text.decode(errors="replace")
 
 
 class Child:
@@ -39,9 +59,11 @@ class Child:
         handler: The importable class that answers requests in the child. It is given `number`.
         number: The child's place in its pool.
         n_threads: For the math libraries.
+        stacks: The pool's.
     """
 
-    def __init__(self, handler: type, number: int, n_threads: int) -> None:
+    def __init__(self, handler: type, number: int, n_threads: int, stacks: StackFile) -> None:
+        self._stacks = stacks
         self.connection, theirs = socket.socketpair()
         self.connection.setblocking(False)
         for end in self.connection, theirs:
@@ -58,10 +80,10 @@ class Child:
                     sys.executable,
                     "-c",
                     _BOOT,
-                    json.dumps([paths, theirs.fileno(), read_end, handler_name, number]),
+                    json.dumps([paths, theirs.fileno(), read_end, stacks.fd, handler_name, number]),
                 ],
                 stdin=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), read_end),
+                pass_fds=(theirs.fileno(), read_end, stacks.fd),
                 start_new_session=True,
                 env={**os.environ, **thread_settings(n_threads)},
             )
@@ -74,6 +96,12 @@ class Child:
 
     def has_ended(self) -> bool:
         return self._popen.poll() is not None
+
+    def stack(self) -> str:
+        """Where its threads are, even in C code that holds the interpreter's lock."""
+        os.kill(self._popen.pid, getattr(signal, STACK_SIGNAL))
+        time.sleep(_SECONDS_FOR_A_STACK)
+        return self._stacks.take()
 
     def ask_to_exit(self) -> None:
         """Ask it to close what it holds and exit."""

@@ -1,14 +1,16 @@
 """Numbered child processes, which are sent requests and waited for together."""
 
 import dataclasses
+import math
 import select
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 
 from trajkit._processes import channel
 from trajkit._processes.channel import Channel, Message
-from trajkit._processes.child import Child
+from trajkit._processes.child import Child, StackFile
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pickling import dumps_apart
 
@@ -16,6 +18,7 @@ SECONDS_TO_EXIT = 3.0
 """How long children have to close their envs."""
 POLL_SECONDS = 0.25
 """Poll interval for detecting dead children, and a sampler that was closed."""
+_SECONDS_TO_WARN, _SECONDS_TO_WARN_AT_FIRST, _TIMES_THE_USUAL = 10.0, 30.0, 20
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -25,6 +28,9 @@ class Request:
     Attributes:
         number: The child's.
         seconds_left: How much longer the parent will wait, once the earlier requests are answered.
+        is_slow_by_nature: Whether it starts a child or makes envs, which is not the usual.
+        silence: The seconds of waiting since the child was last heard from.
+        has_warned: Of that silence.
         progress: What the child last reported.
         reply: Its answer, when that has come whole.
         loss: In place of a reply: how the child ended, as in "exited with status 1".
@@ -32,6 +38,9 @@ class Request:
 
     number: int
     seconds_left: float
+    is_slow_by_nature: bool = False
+    silence: float = 0
+    has_warned: bool = False
     progress: int = 0
     reply: Message | None = None
     loss: str | None = None
@@ -86,6 +95,8 @@ class ProcessPool:
         self.losses: deque[tuple[int, str]] = deque(maxlen=1024)
         self._timeout_reason = timeout_reason
         self._handler = handler
+        self._longest_silence = 0.0
+        self._stacks: StackFile | None = None
         self._n_threads = n_threads
         self._links: dict[int, _Link] = {}
 
@@ -105,13 +116,19 @@ class ProcessPool:
         """Start these children, in place of any that have their numbers."""
         self.stop(numbers)
         for number in numbers:
-            self._links[number] = _Link(Child(self._handler, number, self._n_threads))
+            self._stacks = self._stacks or StackFile()
+            self._links[number] = _Link(Child(self._handler, number, self._n_threads, self._stacks))
 
     def send(
-        self, number: int, message: Message, seconds: float, setup: ParentSetup | None = None
+        self,
+        number: int,
+        message: Message,
+        seconds: float,
+        setup: ParentSetup | None = None,
+        is_slow_by_nature: bool = False,
     ) -> Request:
         """Begin to send, without waiting. The child installs `setup` first, if it is new to it."""
-        link, request = self._links[number], Request(number, seconds)
+        link, request = self._links[number], Request(number, seconds, is_slow_by_nature)
         link.unanswered.append(request)
         if setup is not None and setup is not link.setup:
             link.setup = setup
@@ -121,31 +138,48 @@ class ProcessPool:
 
     def wait(self, requests: Collection[Request], on_wake: Callable[[], None]) -> None:
         """Sleep until all are done. `on_wake` is called at each poll, and may raise."""
-        while numbers := {request.number for request in requests if not request.is_done}:
-            self.poll(numbers)
+        while numbers := [request.number for request in requests if not request.is_done]:
+            self.poll(set(numbers), wake_for=numbers[-1])
             on_wake()
 
-    def poll(self, numbers: Collection[int]) -> None:
-        """Sleep until one of these children can be read or written, or for one poll interval."""
-        poller, links = select.poll(), {number: self._links[number] for number in numbers}
-        seconds = POLL_SECONDS
-        for link in links.values():
-            events = select.POLLIN | select.POLLOUT if link.channel.unsent else select.POLLIN
-            poller.register(link.fd, events)
-            seconds = min(seconds, link.unanswered[0].seconds_left)
-        start = time.monotonic()
-        ready = dict(poller.poll(1000 * max(seconds, 0)))
+    def poll(self, numbers: Collection[int], wake_for: int | None = None) -> None:
+        """Sleep until one of these children can be read or written, or for one poll interval.
+
+        With `wake_for`, only that child's reply ends the sleep. Each wake-up takes a core from a
+        child, so one for several replies is quicker.
+        """
+        links = {number: self._links[number] for number in numbers}
+        seconds = min(POLL_SECONDS, *[link.unanswered[0].seconds_left for link in links.values()])
+        start, poller, others = time.monotonic(), select.poll(), []
+        for number, link in links.items():
+            if link.channel.unsent:
+                poller.register(link.fd, select.POLLIN | select.POLLOUT)
+            elif wake_for is None or number == wake_for:
+                poller.register(link.fd, select.POLLIN)
+            else:
+                others.append(link.fd)
+        is_quiet = not (events := poller.poll(1000 * max(seconds, 0)))
+        if others:
+            for fd in others:
+                poller.register(fd, select.POLLIN)
+            events = poller.poll(0)
         # Any longer, and this process was suspended, perhaps while the children waited for it.
-        waited = min(time.monotonic() - start, POLL_SECONDS)
+        waited, ready = min(time.monotonic() - start, POLL_SECONDS), dict(events)
         for number, link in links.items():
             request = link.unanswered[0]
             request.seconds_left -= waited
+            request.silence += waited
             if link.fd in ready:
                 self._transfer(number)
-            elif not ready and link.child.has_ended():  # a child of its own holds the socket
+                if not request.is_slow_by_nature:
+                    self._longest_silence = max(self._longest_silence, request.silence)
+                request.silence = 0
+            elif is_quiet and link.child.has_ended():  # a child of its own holds the socket
                 self._transfer(number)
                 if not request.is_done:
                     self._lose(number)
+            elif is_quiet and request.seconds_left == math.inf:
+                self._warn_if_hung(request, link.child)
             if request.seconds_left <= 0 and not request.is_done:
                 self._lose(number, reason=self._timeout_reason)
 
@@ -156,6 +190,9 @@ class ProcessPool:
         ending = link.child.kill(grace_seconds)
         for request in link.unanswered:
             request.loss = reason or ending
+        if not self._links and self._stacks is not None:
+            self._stacks.close()
+            self._stacks = None
         return reason or ending
 
     def stop(self, numbers: Iterable[int] | None = None) -> None:
@@ -171,6 +208,17 @@ class ProcessPool:
             for number in leaving:
                 self.kill(number)
 
+    def _warn_if_hung(self, request: Request, child: Child) -> None:
+        usual = 0 if request.is_slow_by_nature else self._longest_silence
+        if seems_hung(request.silence, usual) and not request.has_warned:
+            request.has_warned = True
+            stack = child.stack() or "(It does not say: it may be stopped.)"
+            warnings.warn(
+                f"{hang_message(request.number, request.silence)} It is here:\n{stack}",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
     def _transfer(self, number: int) -> None:
         link = self._links[number]
         try:
@@ -182,3 +230,18 @@ class ProcessPool:
 
     def _lose(self, number: int, grace_seconds: float = 0, reason: str | None = None) -> None:
         self.losses.append((number, self.kill(number, grace_seconds, reason)))
+
+
+def seems_hung(seconds: float, usual: float) -> bool:
+    """Whether a silence of so long is worth a warning. `usual` is the longest so far, or 0."""
+    if not usual:
+        return seconds > _SECONDS_TO_WARN_AT_FIRST
+    return seconds > max(_SECONDS_TO_WARN, _TIMES_THE_USUAL * usual)
+
+
+def hang_message(number: int, seconds: float) -> str:
+    """What to say of a worker that is far slower than usual."""
+    return (
+        f"Worker {number} has not answered for {seconds:.0f} seconds, and may hang. The sampler "
+        "waits for it; with timeout=, it would replace it."
+    )

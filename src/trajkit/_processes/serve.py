@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import fcntl
 import os
 import pickle
@@ -16,6 +17,7 @@ from typing import Protocol
 
 from trajkit._processes import channel
 from trajkit._processes.channel import Channel, Message
+from trajkit._processes.child import STACK_SIGNAL
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 _BYTES_WORTH_RETURNING = 2**24
@@ -31,9 +33,16 @@ class Handler(Protocol):
         """The parent has closed the channel."""
 
 
-def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) -> None:
+def main(
+    socket_fd: int, parent_pipe_fd: int, stack_fd: int, handler_name: str, number: int
+) -> None:
     """Answer requests, in order, until the parent closes the socket."""
     _die_with_parent(parent_pipe_fd)
+    os.set_inheritable(stack_fd, False)
+    stack_signal = getattr(signal, STACK_SIGNAL)
+    faulthandler.register(stack_signal, stack_fd)
+    # So it goes to the thread that watches the parent, and cuts short no sleep in an env.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [stack_signal])
     connection = socket.socket(fileno=socket_fd)
     connection.set_inheritable(False)
     parent = Channel(connection)
@@ -48,12 +57,14 @@ def main(socket_fd: int, parent_pipe_fd: int, handler_name: str, number: int) ->
 
     def answer(request: Message | None) -> int:
         """Returns the size of the reply's buffers, which are free by then."""
+        nonlocal last_report
         assert request is not None, "the socket blocks"
         if request.kind == channel.SETUP:
             request.load().install()
             return 0
         for fd in request.fds:
             os.set_inheritable(fd, False)
+        last_report = time.monotonic()
         reply = handler.answer(request, report)
         for fd in request.fds:
             os.close(fd)

@@ -1,11 +1,19 @@
 """Random streams: seeds for each purpose, and a worker's own global generators."""
 
+import dataclasses
 import importlib.util
+import os
 import random
 import sys
-from typing import Any
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 ENVS, POLICY, GLOBALS, RESTART, EPISODE = range(5)
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
@@ -21,51 +29,123 @@ def derived_seed(seed: int | None, *key: int) -> int:
     return int(seed_sequence(seed, *key).generate_state(1)[0] >> 1)
 
 
-class GlobalStreams:
-    """Inside `with`, the global `random`, numpy and torch generators are this object's own.
+@dataclasses.dataclass(slots=True)
+class _Generators:
+    """The state of the global `random`, numpy and torch generators.
 
-    They go on from one `with` to the next, and the caller's are left as they were.
+    Attributes:
+        gaussian: The spare half of numpy's last pair, which changing its generator would drop.
+        torch: The state of each device's generator, by its place in `torch_generators`.
+    """
+
+    python: tuple[object, ...]
+    numpy: np.random.BitGenerator
+    gaussian: float | None
+    torch: list[object]
+
+    @classmethod
+    def in_use(cls) -> "_Generators":
+        return cls(
+            random.getstate(), _legacy.get_bit_generator(), _spare_gaussian(), _torch_states()
+        )
+
+    def install(self) -> None:
+        random.setstate(self.python)
+        _legacy.set_bit_generator(self.numpy)
+        if self.gaussian is not None:
+            state = np.random.get_state(legacy=False)
+            np.random.set_state({**state, "has_gauss": 1, "gauss": self.gaussian})
+        for generator, saved in zip(torch_generators(), self.torch):
+            generator.set_state(saved)
+
+
+class GlobalStreams:
+    """Global `random`, numpy and torch generators of its own, which are in use inside `run`.
+
+    They go on from one `run` to the next. The caller's are left as they were, also after Ctrl-C and
+    when runs overlap in several threads. While they overlap, all draw from the latest to begin.
     """
 
     def __init__(self, seeds: np.random.SeedSequence) -> None:
         python_seed, numpy_seed, self._torch_seed = seeds.generate_state(3, np.uint64).tolist()
         python = random.Random(python_seed)
-        self._python = python.getstate()
+        # The legacy kind for numpy, since np.random.seed and get_state expect it.
+        self._own = _Generators(python.getstate(), np.random.MT19937(numpy_seed), None, [])
         self._first_draw: float | None = python.random()  # until anything has used `random`
-        # The legacy kind, since np.random.seed and get_state expect it.
-        self._numpy = np.random.MT19937(numpy_seed)
-        self._torch: dict[Any, Any] = {}
-        self._callers_torch: list[tuple[Any, Any]] = []
+        self._is_installed = False
 
-    def __enter__(self) -> None:
-        self._callers_python = random.getstate()
-        random.setstate(self._python)
-        self._callers_numpy = _legacy.get_bit_generator()
-        # Changing generators drops the spare half of a pair of Gaussians.
-        self._callers_gaussian = _spare_gaussian()
-        _legacy.set_bit_generator(self._numpy)
-        if "torch" in sys.modules:
-            self._enter_torch()
-        else:
-            sys.meta_path.insert(0, self)
+    def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call the function. Not a `with`, whose exit Ctrl-C can cut short before it has begun."""
+        try:
+            try:
+                self.install()
+                return function(*args, **kwargs)
+            finally:
+                self._uninstall()
+        except BaseException:
+            self._uninstall()  # in case the exception came from inside the first attempt
+            raise
 
-    def __exit__(self, *exception: Any) -> None:
-        if sys.meta_path[0] is self or (not self._callers_torch and self in sys.meta_path):
-            sys.meta_path.remove(self)
-        for generator, state in self._callers_torch:
-            self._torch[generator] = generator.get_state()
-            generator.set_state(state)
-        self._callers_torch = []
-        _legacy.set_bit_generator(self._callers_numpy)
-        if self._callers_gaussian is not None:
-            state = np.random.get_state(legacy=False)
-            np.random.set_state({**state, "has_gauss": 1, "gauss": self._callers_gaussian})
+    def install(self) -> None:
+        """Put them in use. Outside `run`, that is for good."""
+        with _swaps.lock:
+            _swaps.running.append(_Swap(self, _Generators.in_use()))
+            self._own.install()
+            if "torch" in sys.modules:
+                self.seed_new_torch_generators()
+            elif _swaps not in sys.meta_path:
+                sys.meta_path.insert(0, _swaps)
+            self._is_installed = True
+
+    def seed_new_torch_generators(self) -> None:
+        for generator in torch_generators()[len(self._own.torch) :]:
+            generator.manual_seed(self._torch_seed)
+
+    def _uninstall(self) -> None:
+        """Whatever line it is interrupted at, calling it again finishes the job."""
+        with _swaps.lock:
+            running = _swaps.running
+            if running and running[-1].streams is self:
+                if self._is_installed:
+                    self._is_installed = False
+                    self._keep_state()
+                running[-1].displaced.install()
+                del running[-1]
+            else:  # a run that began later has put these aside, and takes over what they displaced
+                for index, swap in enumerate(running[:-1]):
+                    if swap.streams is self:
+                        later = running[index + 1]
+                        self._own, self._first_draw = later.displaced, None
+                        running[index : index + 2] = [_Swap(later.streams, swap.displaced)]
+                        break
+                self._is_installed = False
+            if not running and "torch" not in sys.modules and _swaps in sys.meta_path:
+                sys.meta_path.remove(_swaps)
+
+    def _keep_state(self) -> None:
+        own = self._own
+        own.gaussian, own.torch = None, _torch_states()
         # Few envs use `random`, and one draw shows that more quickly than its state can be read.
         if self._first_draw is None or random.random() != self._first_draw:
-            self._python, self._first_draw = random.getstate(), None
-        random.setstate(self._callers_python)
+            own.python, self._first_draw = random.getstate(), None
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+
+class _Swap(NamedTuple):
+    streams: GlobalStreams
+    displaced: _Generators
+
+
+class _Swaps:
+    """The GlobalStreams that are running in this process, the one in use last."""
+
+    def __init__(self) -> None:
+        self.running: list[_Swap] = []
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self.lock = threading.RLock()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         """As an import hook, take over torch's generator if an env or a policy first imports it."""
         if name != "torch":
             return None
@@ -75,28 +155,32 @@ class GlobalStreams:
             return None
         load = spec.loader.exec_module
 
-        def load_and_enter(module: Any) -> None:
+        def load_and_swap(module: object) -> None:
             del spec.loader.exec_module
             load(module)
-            if _legacy.get_bit_generator() is self._numpy:  # still inside `with`
-                self._enter_torch()
+            with self.lock:
+                for streams, displaced in self.running:
+                    displaced.torch = _torch_states()
+                    streams.seed_new_torch_generators()
 
-        spec.loader.exec_module = load_and_enter
+        spec.loader.exec_module = load_and_swap
         return spec
 
-    def _enter_torch(self) -> None:
-        for generator in torch_generators():
-            self._callers_torch.append((generator, generator.get_state()))
-            if generator in self._torch:
-                generator.set_state(self._torch[generator])
-            else:
-                generator.manual_seed(self._torch_seed)
+
+_swaps = _Swaps()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_swaps.renew_lock)
+
+
+def _torch_states() -> list[object]:
+    return [generator.get_state() for generator in torch_generators()]
 
 
 def torch_generators() -> tuple[Any, ...]:
-    torch = sys.modules["torch"]
+    """The CPU's and each GPU's. None before torch is imported."""
+    torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "cuda") or not hasattr(torch, "default_generator"):
-        return ()  # another thread is importing it
+        return ()  # or another thread is importing it
     return torch.default_generator, *torch.cuda.default_generators
 
 
@@ -108,8 +192,8 @@ def _spare_gaussian() -> float | None:
     legacy = _legacy.get_state.__self__
     real = legacy._bit_generator
     # get_state copies the state of whatever is named here, and MT19937's takes 60 us.
-    legacy._bit_generator = _SMALL
     try:
+        legacy._bit_generator = _SMALL
         state = legacy.get_state(legacy=False)
     finally:
         legacy._bit_generator = real

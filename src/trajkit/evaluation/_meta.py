@@ -79,8 +79,7 @@ class MetaEvaluator:
         count = check_count("test_rollouts_per_task", count)
         seed = np.random.randint(2**31) if self._seed is None else self._seed
         task_seeds, episode_seeds = seed_sequence(seed, self._iteration, EPISODE).spawn(2)
-        with GlobalStreams(task_seeds):
-            tasks = self._tasks.sample(self._n_tasks)
+        tasks = GlobalStreams(task_seeds).run(self._tasks.sample, self._n_tasks)
         seed = int(episode_seeds.generate_state(1)[0])
         factory = WorkerFactory(seed=seed, n_workers=1, **self._factory_arguments)
         batches = []

@@ -17,7 +17,9 @@ def join_tasks(batches: Sequence[TrajectoryBatch]) -> TrajectoryBatch:
     spec = widest_spec([batch.env_spec for batch in batches])
     return join(
         [
-            batch if batch.env_spec is spec else TrajectoryBatch._trusted(spec, **batch._fields())
+            batch
+            if batch.env_spec is spec
+            else TrajectoryBatch._trusted(spec, **batch._stored_fields())
             for batch in batches
         ]
     )
@@ -26,7 +28,9 @@ def join_tasks(batches: Sequence[TrajectoryBatch]) -> TrajectoryBatch:
 def with_episode_ids(batch: TrajectoryBatch, ids: range) -> TrajectoryBatch:
     """The batch, with these in its provenance."""
     provenance = {**(batch.provenance or {}), "episode_id": np.array(ids)}
-    return TrajectoryBatch._trusted(batch.env_spec, **{**batch._fields(), "provenance": provenance})
+    return TrajectoryBatch._trusted(
+        batch.env_spec, **{**batch._stored_fields(), "provenance": provenance}
+    )
 
 
 def widest_spec(specs: Sequence[EnvSpec]) -> EnvSpec:

@@ -70,22 +70,26 @@ class EpisodeWorker(Worker):
 
     def _play(self, block: range) -> TrajectoryBatch:
         loop = self._loop(block[0] % len(self._envs))
-        with GlobalStreams(seed_sequence(self._entropy, block[0], EPISODE, GLOBALS)):
+
+        def play() -> TrajectoryBatch:
             loop.env.seed([self._seed_of(episode, ENVS) for episode in block])
             self._policy.seed(self._seed_of(block[0], POLICY))
             loop.start((np.arange(self._n_lanes) < len(block)).astype(np.int64))
             loop.set_policy(self._policy)  # so that all its lanes are reset, whatever came before
             while not loop.run(ENDLESS):
                 pass
-            return with_episode_ids(loop.collect(Origin(self._worker_number)), block)
+            return loop.collect(Origin(self._worker_number))
+
+        streams = GlobalStreams(seed_sequence(self._entropy, block[0], EPISODE, GLOBALS))
+        return with_episode_ids(streams.run(play), block)
 
     def _loop(self, index: int) -> Loop:
         if index not in self._made:
             seeds = seed_sequence(self._entropy, index, ENVS)
             lanes = Lanes(self._max_episode_length, np.random.default_rng(seeds))
             lanes.adapt = single_env
-            with GlobalStreams(seeds):  # a constructor may draw, too
-                env = lanes.update(self._envs[index], self._n_lanes)
+            # A constructor may draw, too.
+            env = GlobalStreams(seeds).run(lanes.update, self._envs[index], self._n_lanes)
             self._made[index] = lanes, Loop(env, self._policy)
             check_single(lanes.envs[0])
             # Spaces that cannot be joined are refused now, not after the last episode.

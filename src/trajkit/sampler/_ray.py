@@ -1,7 +1,9 @@
 """RaySampler."""
 
 import contextlib
+import math
 import time
+import warnings
 from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from trajkit._processes.channel import Message
 from trajkit._processes.parent_setup import ParentSetup
-from trajkit._processes.pool import POLL_SECONDS, SECONDS_TO_EXIT
+from trajkit._processes.pool import POLL_SECONDS, SECONDS_TO_EXIT, hang_message, seems_hung
 from trajkit._util.arguments import check_seconds
 from trajkit._util.extras import require
 from trajkit.sampler._batches import SamplesT
@@ -119,6 +121,7 @@ class Actors(Remote):
         super().__init__(timeout)
         self._ray = ray = require("ray", "ray")
         self._actors: dict[int, ActorHandle] = {}
+        self._suspended = self._longest_job = 0.0
         self._installed: dict[int, ParentSetup | None] = {}
         self._placement_seconds = placement_timeout or _SECONDS_TO_PLACE
         is_our_own = join_ray(ray)
@@ -146,17 +149,20 @@ class Actors(Remote):
         replies: dict[int, Reply | Lost] = {}
         try:
             waiting = {slot: next(each) for slot, each in exchanges.items()}
+            start, has_warned = self._now(), self._timeout < math.inf
             while waiting:
                 references = [reference for reference, _ in waiting.values()]
-                left = min(deadline for _, deadline in waiting.values()) - time.monotonic()
+                left = min(deadline for _, deadline in waiting.values()) - self._now()
                 seconds = max(0.0, min(left, POLL_SECONDS))
+                before = time.monotonic()
                 ready = set(ray.wait(references, num_returns=len(references), timeout=seconds)[0])
+                self._suspended += max(0, time.monotonic() - before - 4 * POLL_SECONDS)
                 self._check_open()
                 for slot, (reference, deadline) in list(waiting.items()):
                     try:
                         if reference in ready:
                             waiting[slot] = exchanges[slot].send(ray.get(reference))
-                        elif time.monotonic() > deadline:
+                        elif self._now() > deadline:
                             exchanges[slot].throw(TimeoutError)
                     except StopIteration as stop:
                         replies[slot] = stop.value
@@ -171,6 +177,12 @@ class Actors(Remote):
                 waiting = {slot: wait for slot, wait in waiting.items() if slot not in replies}
                 if report is not None:
                     report(steps_in(replies.values()))
+                seconds = self._now() - start
+                if waiting and not has_warned and seems_hung(seconds, self._longest_job):
+                    has_warned, hint = True, " `ray stack` shows where it is."
+                    warnings.warn(hang_message(min(waiting), seconds) + hint, RuntimeWarning, 1)
+            if all(order.create is None for order in orders.values()):
+                self._longest_job = max(self._longest_job, self._now() - start)
         except BaseException:
             for slot in orders.keys() - replies.keys():
                 self._kill(slot)
@@ -185,6 +197,10 @@ class Actors(Remote):
             self.stop_workers()
         finally:
             leave_ray(self._ray)
+
+    def _now(self) -> float:
+        """A clock that stands still while this process is suspended, as by Ctrl-Z."""
+        return time.monotonic() - self._suspended
 
     def _has_ray(self) -> bool:
         return current_job(self._ray) == self._job
@@ -211,7 +227,7 @@ class Actors(Remote):
             try:
                 yield (
                     actor.install.remote(store(self._setup)),
-                    time.monotonic() + self._placement_seconds,
+                    self._now() + self._placement_seconds,
                 )
             except TimeoutError:
                 if order.create is None:
@@ -226,7 +242,7 @@ class Actors(Remote):
             updates = map(store, [*message.envs, *message.agents])
             bare = message._replace(envs=(), agents=())
             reference = actor.execute.remote(bare, len(message.envs), *updates)
-            data, buffers = yield reference, time.monotonic() + seconds
+            data, buffers = yield reference, self._now() + seconds
             # Copies, because the arrays lie in the object store, which ends with Ray.
             reply = load_reply(Message(data, [buffer.copy() for buffer in buffers]))
             layout = reply.layout or layout

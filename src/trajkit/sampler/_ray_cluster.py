@@ -41,8 +41,8 @@ def _initialise(ray: ModuleType, options: dict[str, object]) -> None:
     name = "RAY_USAGE_STATS_ENABLED"
     before, os.environ[name] = os.environ.get(name), "0"
     try:
-        with GlobalStreams(seed_sequence(None)):  # Ray draws its ports from `random`
-            ray.init(logging_level="warning", **options)
+        # Ray draws its ports from `random`.
+        GlobalStreams(seed_sequence(None)).run(ray.init, logging_level="warning", **options)
     finally:
         if before is None:
             del os.environ[name]

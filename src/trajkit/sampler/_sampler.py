@@ -23,6 +23,8 @@ from trajkit.sampler._scheduling.scheduler import Scheduler
 from trajkit.sampler._scheduling.transport import Transport
 
 _Requests = list[tuple[Future[Any], threading.Thread]]
+_NOT_PICKLED = ("_scheduler", "_finalizer", "_requests", "_lock", "_pid")
+_SECONDS_FOR_A_CALL_TO_END = 60
 
 
 class Sampler(Generic[SamplesT]):
@@ -96,8 +98,9 @@ class Sampler(Generic[SamplesT]):
         workers' rollouts. `itr` is not used.
         """
         count = _check_samples(num_samples)
-        self._prepare(agent_update, env_update)
-        return self._serve(self._scheduler.samples, count, count)
+        with self._turn():
+            self._prepare(agent_update, env_update)
+            return self._serve(self._scheduler.samples, count, count)
 
     def obtain_exact_trajectories(
         self, n_traj_per_worker: int, agent_update: object, env_update: object = None
@@ -107,8 +110,9 @@ class Sampler(Generic[SamplesT]):
         A FragmentWorker drops its open episodes for this.
         """
         count = check_count("n_traj_per_worker", n_traj_per_worker)
-        self._prepare(agent_update, env_update)
-        return self._serve(self._scheduler.exactly, count, None)
+        with self._turn():
+            self._prepare(agent_update, env_update)
+            return self._serve(self._scheduler.exactly, count, None)
 
     def request(
         self, num_samples: int, agent_update: object, env_update: object = None
@@ -119,7 +123,6 @@ class Sampler(Generic[SamplesT]):
         RuntimeError until the future is done. LocalSampler and VecSampler finish the work here.
         """
         count = _check_samples(num_samples)
-        self._prepare(agent_update, env_update, self._works_in_background)
         future: Future[SamplesT] = Future()
         future.set_running_or_notify_cancel()
 
@@ -129,12 +132,14 @@ class Sampler(Generic[SamplesT]):
             except Exception as error:
                 future.set_exception(error)
 
-        if self._works_in_background:
-            thread = threading.Thread(target=work, name="trajkit-request", daemon=True)
-            self._requests[:] = [(future, thread)]
-            thread.start()
-        else:
-            work()
+        with self._turn():
+            self._prepare(agent_update, env_update, self._works_in_background)
+            if self._works_in_background:
+                thread = threading.Thread(target=work, name="trajkit-request", daemon=True)
+                self._requests[:] = [(future, thread)]
+                thread.start()
+            else:
+                work()
         return future
 
     def shutdown_worker(self) -> None:
@@ -152,14 +157,13 @@ class Sampler(Generic[SamplesT]):
         self.shutdown_worker()
 
     def __getstate__(self) -> dict[str, bytes]:
-        wait([future for future, _ in self._requests])
-        kept = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_scheduler", "_finalizer", "_requests")
-        }
-        # Through cloudpickle, so that plain pickle copes with lambdas too.
-        return {"sampler": cloudpickle.dumps((kept, self._scheduler.saved()))}
+        # A forked child may pickle its parent's sampler, and so make one of its own.
+        with self._lock if self._pid == os.getpid() else contextlib.nullcontext():
+            if self._pid == os.getpid():
+                wait([future for future, _ in self._requests])
+            kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
+            # Through cloudpickle, so that plain pickle copes with lambdas too.
+            return {"sampler": cloudpickle.dumps((kept, self._scheduler.saved()))}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
         kept, saved = cloudpickle.loads(state["sampler"])
@@ -187,9 +191,21 @@ class Sampler(Generic[SamplesT]):
     def _close_when_dropped(self) -> None:
         """Close when dropped, or at exit."""
         self._requests: _Requests = []
+        self._pid, self._lock = os.getpid(), threading.RLock()
         self._finalizer = weakref.finalize(
-            self, _close, self._scheduler.transport, self._requests, os.getpid()
+            self, _close, self._scheduler.transport, self._requests, self._lock, self._pid
         )
+
+    def _turn(self) -> "threading.RLock":
+        """Held during a call, so that the calls of several threads take turns."""
+        if self._pid != os.getpid():
+            if self._works_in_background:
+                raise RuntimeError(
+                    f"This {type(self).__name__} and its workers belong to the process that this "
+                    "one was forked from. Make a sampler of its own here."
+                )
+            self._pid, self._lock = os.getpid(), threading.RLock()
+        return self._lock
 
     def _prepare(self, agents: object, envs: object, in_background: bool = False) -> None:
         if not self._finalizer.alive:
@@ -226,12 +242,18 @@ def _check_samples(count: object) -> int:
     return check_count("num_samples", count)
 
 
-def _close(transport: Transport, requests: _Requests, pid: int) -> None:
+def _close(transport: Transport, requests: _Requests, lock: "threading.RLock", pid: int) -> None:
     if os.getpid() != pid:  # a fork's copy: the workers are its parent's
         return
+    transport.interrupt()
     for future, thread in requests:
         if not future.done() and thread is not threading.current_thread():
-            transport.interrupt()
             with contextlib.suppress(RuntimeError):  # it never started
                 thread.join()
-    transport.close()
+    # Another thread's call, which ends soon if its workers are in other processes.
+    is_free = lock.acquire(timeout=_SECONDS_FOR_A_CALL_TO_END)
+    try:
+        transport.close()
+    finally:
+        if is_free:
+            lock.release()

@@ -82,8 +82,8 @@ class SetTaskSampler(TaskSampler):
         base = getattr(self._env, "unwrapped", self._env)
         if hasattr(type(base), "np_random"):
             base.np_random = np.random.default_rng(seed)  # type: ignore[attr-defined]
-        with GlobalStreams(seed_sequence(seed)):
-            tasks = list(find_method(self._env, "sample_tasks")(count))
+        sample_tasks = find_method(self._env, "sample_tasks")
+        tasks = GlobalStreams(seed_sequence(seed)).run(lambda: list(sample_tasks(count)))
         if len(tasks) != count:
             raise ValueError(f"The env's sample_tasks({count}) gave {len(tasks)} tasks")
         return [SetTaskUpdate(self._constructor, task) for task in tasks]

@@ -3,7 +3,6 @@
 import io
 import pickle
 import random
-import sys
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -47,8 +46,7 @@ class Report:
         for check in checks:
             status, message = "ok", ""
             try:
-                with GlobalStreams(np.random.SeedSequence(0)):
-                    check()
+                GlobalStreams(np.random.SeedSequence(0)).run(check)
             except Doubt as doubt:
                 status, message = "warning", str(doubt)
             except Fault as fault:
@@ -76,7 +74,7 @@ def seed_generators(seed: int) -> None:
     """Seed the global generators, which inside a check are not the caller's."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    for generator in torch_generators() if "torch" in sys.modules else ():
+    for generator in torch_generators():
         generator.manual_seed(seed)
 
 

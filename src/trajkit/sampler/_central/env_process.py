@@ -156,7 +156,7 @@ class EnvProcess:
             self._n_envs = call.n_envs
             self._lanes = Lanes(call.limit, np.random.default_rng(call.seed))
             self._lanes.options = call.options._replace(on_device=False)  # only arrays can cross
-            self._cleanup.enter_context(GlobalStreams(seed_sequence(call.seed)))
+            GlobalStreams(seed_sequence(call.seed)).install()
             self._cleanup.callback(self._lanes.close)
         return None
 

@@ -1,7 +1,8 @@
 """CentralSampler."""
 
-import contextlib
 import os
+from collections.abc import Callable
+from typing import TypeVar
 
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pickling import Pickled
@@ -22,6 +23,8 @@ from trajkit.sampler._scheduling.messages import Lost, Order, Packed, Reply
 from trajkit.sampler._scheduling.scheduler import Scheduler
 from trajkit.sampler._scheduling.transport import InProcess, Kind
 from trajkit.sampler._workers import LoopWorker, Worker, runner_of, with_runner
+
+T = TypeVar("T")
 
 
 class CentralSampler(Sampler[TrajectoryBatch]):
@@ -154,6 +157,8 @@ class _CentralHost(Host):
             worker, CentralRunner(workers, model, seed_of(factory), limit_of(factory))
         )
 
-    def _generators(self) -> contextlib.AbstractContextManager[None]:
+    def _with_streams(self, function: Callable[..., T], *args: object) -> T:
         # Beside the learner, swapping the global generators would swap the learner's too.
-        return contextlib.nullcontext() if self._transport.in_background else super()._generators()
+        if self._transport.in_background:
+            return function(*args)
+        return super()._with_streams(function, *args)

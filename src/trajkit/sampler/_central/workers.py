@@ -189,9 +189,11 @@ class EnvWorkers:
                 worker.incarnation += 1
                 seed = derived_seed(self._seed, number, GLOBALS, worker.incarnation)
                 create = Message(*dumps_apart(self._create._replace(seed=seed)))
-                self._pool.send(number, create, seconds, self.setup)
+                self._pool.send(number, create, seconds, self.setup, is_slow_by_nature=True)
             message = Message(*dumps_apart(UpdateEnvs([each.packed for each in own])))
-            requests.append(self._pool.send(number, message, seconds, self.setup))
+            requests.append(
+                self._pool.send(number, message, seconds, self.setup, is_slow_by_nature=True)
+            )
         return self._wait_for_all(requests)
 
     def _form_groups(self, seeds: Mapping[int, list[int]]) -> None:
@@ -202,7 +204,7 @@ class EnvWorkers:
             blocks.append(memory := SharedMemory(sum(mailbox_sizes(layout.spec, sizes))))
             worker.mailboxes = mailboxes_in(memory.array, layout.spec, sizes)
             message = Message(pickle.dumps(FormGroups(sizes, own)), fds=[memory.fd])
-            requests.append(self._pool.send(number, message, self._timeout))
+            requests.append(self._pool.send(number, message, self._timeout, is_slow_by_nature=True))
         try:
             self._wait_for_all(requests)
         finally:

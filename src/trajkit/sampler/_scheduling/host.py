@@ -1,6 +1,7 @@
 """The worker's side of a sampler: carrying out orders, in whichever process it is."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from typing import TypeVar
 
 from trajkit._stepping.destination import Destination
 from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence
@@ -10,6 +11,8 @@ from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.hosted import HostedWorker
 from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply
 from trajkit.sampler._workers import Worker
+
+T = TypeVar("T")
 
 
 class Host:
@@ -30,28 +33,32 @@ class Host:
         `destination` is the order's share of the batch's memory, as this process sees it.
         """
         updates_applied = False
+
+        def work(hosted: HostedWorker) -> Reply:
+            nonlocal updates_applied
+            for update in envs:
+                hosted.worker.update_env(update)
+            for update in agents:
+                hosted.worker.update_agent(update)
+            layout = _layout_of(hosted) if envs or order.create else None
+            updates_applied = True
+            if order.job is None:
+                return Reply(layout=layout)
+            hosted.begin_job(order.context)
+            hosted.destination = destination
+            try:
+                samples = order.job.run(hosted, report)
+            finally:
+                hosted.destination = None
+            return Reply(samples, size_of(samples), layout)
+
         try:
             # Unpacking may import modules, whose draws must not come out of the worker's streams.
             envs = [packed.open() for packed in order.envs]
             agents = [packed.open() for packed in order.agents]
             hosted = self.hosted if order.create is None else self._create(order.create)
             assert hosted is not None, "the first order creates the worker"
-            with self._generators():
-                for update in envs:
-                    hosted.worker.update_env(update)
-                for update in agents:
-                    hosted.worker.update_agent(update)
-                layout = _layout_of(hosted) if envs or order.create else None
-                updates_applied = True
-                if order.job is None:
-                    return Reply(layout=layout)
-                hosted.begin_job(order.context)
-                hosted.destination = destination
-                try:
-                    samples = order.job.run(hosted, report)
-                finally:
-                    hosted.destination = None
-                return Reply(samples, size_of(samples), layout)
+            return self._with_streams(work, hosted)
         except Exception as error:
             return Reply(error=error, updates_applied=updates_applied)
 
@@ -59,24 +66,22 @@ class Host:
         """Shut the worker down."""
         hosted, self.hosted = self.hosted, None
         if hosted is not None:
-            with self._generators():
-                hosted.worker.shutdown()
+            self._with_streams(hosted.worker.shutdown)
 
     def _create(self, create: CreateWorker) -> HostedWorker:
         self.close()
         factory, number = create.factory.open(), create.worker_number
         self._streams = GlobalStreams(seed_sequence(seed_of(factory), number, GLOBALS))
-        with self._generators():
-            worker = self._make_worker(factory, number)
-            self.hosted = HostedWorker(worker, create.incarnation, create.n_merged, create.options)
+        worker = self._with_streams(self._make_worker, factory, number)
+        self.hosted = HostedWorker(worker, create.incarnation, create.n_merged, create.options)
         return self.hosted
 
     def _make_worker(self, factory: WorkerFactory[Samples], number: int) -> Worker[Samples]:
         return factory(number)
 
-    def _generators(self) -> AbstractContextManager[None]:
-        """Inside it, the global generators are the worker's."""
-        return self._streams
+    def _with_streams(self, function: Callable[..., T], *args: object) -> T:
+        """Call it while the global generators are the worker's."""
+        return self._streams.run(function, *args)
 
 
 def _layout_of(hosted: HostedWorker) -> Layout:

@@ -90,7 +90,7 @@ class HostedWorker:
         if batch.provenance is not None and self.runner is not None:
             return batch
         # The user's worker may reuse its arrays.
-        fields = copy.deepcopy({**batch._fields(), "provenance": self._provenance_of(batch)})
+        fields = copy.deepcopy({**batch._stored_fields(), "provenance": self._provenance_of(batch)})
         return TrajectoryBatch._trusted(batch.env_spec, **fields)
 
     def _provenance_of(self, batch: TrajectoryBatch) -> dict[str, np.ndarray] | None:

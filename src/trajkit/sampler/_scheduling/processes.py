@@ -32,14 +32,12 @@ class _Call(NamedTuple):
 
     Attributes:
         order: What to do.
-        wants_reports: Whether the parent shows progress.
         forms: Those of the BatchMemory's arrays, whose descriptors come with the message.
         holds_from: With so many steps or more, the worker replies with their number and keeps the
             batch, until the parent knows where it goes. None for never.
     """
 
     order: Order
-    wants_reports: bool
     forms: dict[KeyPath, Form]
     holds_from: int | None
 
@@ -88,7 +86,7 @@ class Processes(Remote):
         unanswered = set(phases)
         try:
             for slot in phases:
-                waiting[slot] = self._send(slot, *phases[slot].pop(0), report, memory)
+                waiting[slot] = self._send(slot, *phases[slot].pop(0), memory)
             while waiting:
                 self._pool.poll(waiting)
                 self._check_open()
@@ -96,7 +94,7 @@ class Processes(Remote):
                     reply = self._reply_to(waiting.pop(slot), replies.get(slot), memory)
                     replies[slot] = reply
                     if phases[slot] and isinstance(reply, Reply) and reply.error is None:
-                        waiting[slot] = self._send(slot, *phases[slot].pop(0), report, memory)
+                        waiting[slot] = self._send(slot, *phases[slot].pop(0), memory)
                     else:
                         unanswered.remove(slot)
                 if report is not None:
@@ -112,7 +110,6 @@ class Processes(Remote):
         slot: int,
         order: Order,
         seconds: float,
-        report: Report | None,
         memory: BatchMemory | None,
     ) -> Request:
         forms, fds, holds_from = {}, [], None
@@ -121,8 +118,9 @@ class Processes(Remote):
             fds = memory.fds
         elif memory is not None:
             holds_from = memory.steps_worth_holding(len(self._pool))
-        call = _Call(order, report is not None, forms, holds_from)
-        return self._pool.send(slot, Message(*dumps_apart(call), fds=fds), seconds, self._setup)
+        call = _Call(order, forms, holds_from)
+        message = Message(*dumps_apart(call), fds=fds)
+        return self._pool.send(slot, message, seconds, self._setup, is_slow_by_nature=not order.job)
 
     def _reply_to(
         self, request: Request, earlier: Reply | Lost | None, memory: BatchMemory | None
@@ -161,7 +159,7 @@ class WorkerProcess(RemoteHost):
             reply = Reply(destination.adopt(held) if destination else held, held.n_steps)
         else:
             del held
-            reply = self.execute(order, report if call.wants_reports else None, destination)
+            reply = self.execute(order, report, destination)
             is_large = call.holds_from is not None and reply.n_steps >= call.holds_from
             if is_large and isinstance(reply.samples, TrajectoryBatch):
                 self._held, reply = reply.samples, reply._replace(samples=None)

@@ -389,5 +389,5 @@ def _samples_in(reply: Reply, layout: Layout) -> Samples:
         and samples.env_spec is not spec
     ):
         assert isinstance(spec, EnvSpec)
-        return TrajectoryBatch._trusted(spec, **samples._fields())
+        return TrajectoryBatch._trusted(spec, **samples._stored_fields())
     return samples

@@ -121,6 +121,11 @@ class Loop:
             self.state.quotas = np.array(quotas)
             self.state.to_reset = self._idle_lanes_without_quota(self.state.quotas)
 
+    def finish_open_episodes(self) -> None:
+        """Lower the quotas, so that each lane's present episode is its last."""
+        if self.state.quotas is not None:
+            self.state.quotas = np.minimum(self.state.quotas, 1)
+
     def run(self, n_ticks: int) -> bool:
         """Take that many ticks, or fewer if the quotas are met. Returns whether they are."""
         if self.is_done:

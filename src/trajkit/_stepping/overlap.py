@@ -47,6 +47,10 @@ class OverlappedLoops:
         for loop in self.loops:
             loop.start(None if quotas is None else quotas[loop.state.lane_numbers])
 
+    def finish_open_episodes(self) -> None:
+        for loop in self.loops:
+            loop.finish_open_episodes()
+
     def run(self, n_ticks: int) -> bool:
         running = [loop for loop in self.loops if not loop.is_done]
         for loop in running:

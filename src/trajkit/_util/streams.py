@@ -195,6 +195,8 @@ def _spare_gaussian() -> float | None:
     try:
         legacy._bit_generator = _SMALL
         state = legacy.get_state(legacy=False)
-    finally:
         legacy._bit_generator = real
+    except BaseException:  # not `finally`, which Ctrl-C can cut short as it begins
+        legacy._bit_generator = real
+        raise
     return state["gauss"] if state["has_gauss"] else None

@@ -1,5 +1,6 @@
 """What is inside trajkit's own workers: a policy, lanes of envs, and the loop between them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from trajkit._util.streams import ENVS, POLICY, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.envs._shared import BatchedEnv, is_vector_env
 from trajkit.policies._shared import BatchedPolicy
-from trajkit.sampler._batches import MultiAgentSpec, Samples
+from trajkit.sampler._batches import MultiAgentSpec, Samples, size_of
 from trajkit.sampler._lanes import Lanes, Options, is_no_update
 from trajkit.sampler._policy_holder import PolicyHolder
 
@@ -52,6 +53,7 @@ class Runner:
         )
         self.loop: Loop | OverlappedLoops | None = None
         self.in_rollout = False
+        self._steps_per_row = 1.0  # more where several agents move together
 
     @property
     def n_lanes(self) -> int:
@@ -92,14 +94,28 @@ class Runner:
         if self.policy.current is not None:
             self.policy.current.set_total_steps(steps)
 
-    def episodes(self, quotas: np.ndarray, report: Report | None = None) -> Samples:
-        """`quotas[i]` whole episodes in lane i."""
+    def episodes(
+        self, quotas: np.ndarray, report: Report | None = None, budget: int | None = None
+    ) -> Samples:
+        """`quotas[i]` whole episodes in lane i, or as many as are begun within `budget` steps."""
         loop = self._ready_loop()
         loop.start(quotas)
-        while not self._or_drop(loop.run, _TICKS_BETWEEN_REPORTS):
+        n_ticks = _TICKS_BETWEEN_REPORTS
+        rows_allowed = None if budget is None else budget / self._steps_per_row
+        while True:
+            if rows_allowed is not None:
+                n_ticks = math.ceil((rows_allowed - loop.recording.steps.n_rows) / self.n_lanes)
+                if n_ticks <= 0:
+                    loop.finish_open_episodes()
+                    rows_allowed, n_ticks = None, _TICKS_BETWEEN_REPORTS
+            if self._or_drop(loop.run, min(n_ticks, _TICKS_BETWEEN_REPORTS)):
+                break
             if report is not None:
                 report(loop.recording.steps.n_rows)
-        return self._or_drop(self._collect, loop)
+        n_rows = loop.recording.steps.n_rows
+        samples = self._or_drop(self._collect, loop)
+        self._steps_per_row = max(1, size_of(samples) / n_rows)
+        return samples
 
     def rollout(self, destination: Destination | None = None) -> Samples:
         """One round of fragments, or one episode in each lane.

@@ -8,15 +8,27 @@ import numpy as np
 from trajkit.sampler._scheduling.jobs import Episodes, Rollouts, Trajectories
 from trajkit.sampler._scheduling.messages import Job, Layout
 
+_MOST_STEPS = 1.8  # the budgets of a call, as a multiple of the steps that it asks for
+
 
 class Dealer:
-    """Turns a number of steps into waves of jobs, one for each worker that has a share."""
+    """Turns a number of steps into waves of jobs, one for each worker that has a share.
+
+    Whole episodes are dealt to the lanes in turn, as many as the recent mean length calls for. Two
+    rules keep a batch near its size when that mean is out of date, and neither picks episodes by
+    their length. After an update, and until every lane has played, a wave is small enough even if
+    all its episodes reach the limit. And each later job has a budget of steps, after which it
+    finishes its open episodes and starts no more.
+    """
 
     def __init__(self) -> None:
         self.knows_layouts = False
         self._cursor = 0  # the turn of the lane that is dealt the next episode
         self._exact_cursor = 0  # the same for `exactly`
         self._layouts: Sequence[Layout] = ()
+        self._widths: list[int] = []
+        self._dealt: dict[int, int] = {}  # each worker's episodes, or rollouts, in the last wave
+        self._budgets: dict[int, int] = {}
 
     def set_layouts(self, layouts: Sequence[Layout]) -> None:
         """Take the workers' layouts, at the start and after each change of envs."""
@@ -32,36 +44,72 @@ class Dealer:
         self._turns = np.argsort([worker for _, worker in lanes], kind="stable")
         self._steps_per_round = sum(layout.steps_per_round or 0 for layout in layouts)
         limits = [getattr(layout.spec, "max_episode_length", None) for layout in layouts]
-        self._mean_length: float | None = None
+        self._longest: float | None = None
         if all(limits):
             # A rollout that is dealt whole has an episode in each lane.
-            self._mean_length = max(filter(None, limits)) * (layouts[0].n_lanes // self._widths[0])
-        self._weight = self._dealt = 0
+            self._longest = max(filter(None, limits)) * (layouts[0].n_lanes // self._widths[0])
+        self._mean_length, self._weight = self._longest, 0
+        self._worker_means: dict[int, float] = {}
+        self.expect_other_lengths()
 
-    def wave(self, remaining: int, default_limit: int | None) -> dict[int, Job]:
-        """Jobs for about `remaining` steps. Call `update_mean_length` with how many they gave."""
+    def expect_other_lengths(self) -> None:
+        """The policy or the envs have changed."""
+        self._n_unmeasured = sum(self._widths)
+
+    def wave(self, count: int, n_steps: int, default_limit: int | None) -> dict[int, Job]:
+        """Jobs for what `n_steps` lack of `count`. Call `update_mean_length` with their results."""
+        remaining = count - n_steps
         if self._steps_per_round:
             job = Rollouts(-(-remaining // self._steps_per_round))
             return dict.fromkeys(range(len(self._layouts)), job)
-        self._dealt = math.ceil(remaining / (self._mean_length or default_limit or remaining))
-        n_lanes = len(self._turns)
-        each, extra = divmod(self._dealt, n_lanes)
+        n_lanes, longest = len(self._turns), self._longest or default_limit
+        n_dealt = math.ceil(remaining / (self._mean_length or default_limit or remaining))
+        if self._n_unmeasured > 0:
+            n_dealt = min(n_dealt, n_lanes + int(remaining // longest if longest else 0))
+        each, extra = divmod(n_dealt, n_lanes)
         quotas = each + ((self._turns - self._cursor) % n_lanes < extra)
         self._cursor = (self._cursor + extra) % n_lanes
         shares = np.split(quotas, np.cumsum(self._widths[:-1], dtype=int))
+        self._dealt = {
+            worker: int(share.sum()) for worker, share in enumerate(shares) if share.any()
+        }
+        self._budgets = self._share_out(_MOST_STEPS * count - n_steps)
         return {
-            worker: Episodes(share) if layout.takes_quotas else Rollouts(int(share[0]))
-            for worker, (layout, share) in enumerate(zip(self._layouts, shares))
-            if share.any()
+            worker: Episodes(shares[worker], self._budgets.get(worker))
+            if self._layouts[worker].takes_quotas
+            else Rollouts(n_rollouts, self._budgets.get(worker))
+            for worker, n_rollouts in self._dealt.items()
         }
 
-    def update_mean_length(self, n_steps: int) -> None:
-        """Learn from the last wave how long episodes are."""
-        if not self._steps_per_round:
-            # Waves count by their steps, so a small one that tops a call up hardly moves the mean.
-            known = (self._mean_length or 0) * self._weight
-            self._mean_length = (known + n_steps * n_steps / self._dealt) / (self._weight + n_steps)
-            self._weight = max(n_steps, self._weight) // 2
+    def update_mean_length(self, sizes: Sequence[int]) -> None:
+        """Learn how long episodes are from the steps that each job of the last wave gave."""
+        if self._steps_per_round:
+            return
+        n_steps, n_dealt = sum(sizes), sum(self._dealt.values())
+        # Waves count by their steps, so a small one that tops a call up hardly moves the mean.
+        known = (self._mean_length or 0) * self._weight
+        self._mean_length = (known + n_steps * n_steps / n_dealt) / (self._weight + n_steps)
+        self._weight = max(n_steps, self._weight) // 2
+        if self._n_unmeasured > 0:  # the earlier waves may say nothing of these episodes
+            self._mean_length = max(self._mean_length, n_steps / n_dealt)
+        self._n_unmeasured -= n_dealt
+        for (worker, count), size in zip(self._dealt.items(), sizes):
+            # Quick to rise and slow to fall, so that luck in a small wave leaves no tight budget.
+            mean, before = size / count, self._worker_means.get(worker, 0)
+            self._worker_means[worker] = max(mean, (mean * count + before * 16) / (count + 16))
+            if size >= self._budgets.get(worker, math.inf):
+                self._worker_means.clear()
+                self.expect_other_lengths()
+                break
+
+    def _share_out(self, n_steps: float) -> dict[int, int]:
+        """Each job's budget: a part of `n_steps`, by the steps that it is expected to take."""
+        if self._n_unmeasured > 0:  # the wave is too small to need any
+            return {}
+        means = self._worker_means
+        expected = {worker: count * means[worker] for worker, count in self._dealt.items()}
+        scale = n_steps / sum(expected.values())
+        return {worker: math.ceil(scale * steps) for worker, steps in expected.items()}
 
     def exactly(self, count: int, n_groups: int) -> dict[int, Job]:
         """Jobs for `count` episodes from each worker, or each group that a worker stands in for."""

@@ -17,19 +17,24 @@ _BATCHES_IN_BLOCK = 64
 
 
 class Episodes(NamedTuple):
-    """`quotas[i]` whole episodes in lane i, for a worker that takes quotas."""
+    """`quotas[i]` whole episodes in lane i, for a worker that takes quotas.
+
+    After `budget` steps, each lane's present episode is its last.
+    """
 
     quotas: np.ndarray
+    budget: int | None = None
 
     def run(self, worker: HostedWorker, report: Report | None) -> Samples:
         assert worker.runner is not None
-        return worker.runner.episodes(self.quotas, report)
+        return worker.runner.episodes(self.quotas, report, self.budget)
 
 
 class Rollouts(NamedTuple):
-    """So many of the worker's rollouts."""
+    """So many of the worker's rollouts, or as many as reach `budget` steps."""
 
     n_rollouts: int
+    budget: int | None = None
 
     def run(self, worker: HostedWorker, report: Report | None) -> Samples:
         if self.n_rollouts == 1:
@@ -43,8 +48,11 @@ class Rollouts(NamedTuple):
                 blocks.append(join_batches(batches))
                 batches = []
             batches.append(worker.rollout())
+            steps += size_of(batches[-1])
+            if self.budget is not None and steps >= self.budget:
+                break
             if report is not None:
-                report(steps := steps + size_of(batches[-1]))
+                report(steps)
         return join_batches(blocks + batches)
 
 

@@ -136,6 +136,7 @@ class Scheduler:
         self._envs = self._pack(envs, "env", env_effects) if envs else {}
         if self._agents:
             self.policy_version += 1
+            self._dealer.expect_other_lengths()
 
     def refresh_layouts(self) -> None:
         """Make sure that the layouts are those of this call's envs."""
@@ -148,14 +149,14 @@ class Scheduler:
         with self._batch_memory(count) as memory:
             batches, steps = [], 0
             while steps < count:
-                jobs = self._dealer.wave(count - steps, limit_of(self._factory))
+                jobs = self._dealer.wave(count, steps, limit_of(self._factory))
                 wave = self.run(jobs, report and counting_from(steps, report), memory)
-                found = sum(map(size_of, wave))
-                if not found:
+                sizes = list(map(size_of, wave))
+                if not any(sizes):
                     raise ValueError("The workers' episodes have no steps in them")
-                self._dealer.update_mean_length(found)
+                self._dealer.update_mean_length(sizes)
                 batches += wave
-                steps += found
+                steps += sum(sizes)
             samples = memory.join(batches) if memory else join(batches)
         self.total_steps += steps
         return samples

@@ -1,0 +1,67 @@
+"""Ways to copy an env, and to see that the copy goes on as the env does."""
+
+import copy
+import io
+import pickle
+
+import cloudpickle
+import numpy as np
+
+from trajkit._util.live_envs import reduce_live_env
+
+
+class LivePickler(cloudpickle.Pickler):
+    def reducer_override(self, value):
+        reduced = reduce_live_env(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
+def dumps(value):
+    LivePickler(file := io.BytesIO(), 5).dump(value)
+    return file.getvalue()
+
+
+def repickled(value):
+    return pickle.loads(dumps(value))
+
+
+def bits(value):
+    """What is equal only for equal bits. The wall-clock time of an episode is left out."""
+    if isinstance(value, dict):
+        return {key: bits(each) for key, each in value.items() if key != "t"}
+    if isinstance(value, list | tuple):
+        return list(map(bits, value))
+    array = np.asarray(value)
+    if array.dtype.hasobject:
+        return bits(array.tolist()) if array.ndim else repr(value)
+    return str(array.dtype), array.shape, array.tobytes()
+
+
+def draw_actions(env, count, seed=0):
+    space = copy.deepcopy(env.action_space)
+    space.seed(seed)
+    return [space.sample() for _ in range(count)]
+
+
+def play(env, actions):
+    """All that the env gives. A vector env resets its lanes as its autoreset mode asks."""
+    results = []
+    for action in actions:
+        results.append(bits(result := env.step(action)))
+        ended = np.asarray(result[2]) | np.asarray(result[3])
+        if ended.any() and not ended.ndim:
+            results.append(bits(env.reset()))
+        elif ended.any() and env.metadata["autoreset_mode"].name == "DISABLED":
+            results.append(bits(env.reset(options={"reset_mask": ended})))
+    return results
+
+
+def started(env, steps=30):
+    env.reset(seed=3)
+    play(env, draw_actions(env, steps, seed=1))
+    return env
+
+
+def assert_goes_on_alike(env, copied, steps=100):
+    actions = draw_actions(env, steps)
+    assert play(copied, actions) == play(env, actions)

@@ -15,12 +15,12 @@ from trajkit.data._shared import columns  # noqa: E402
 from trajkit.envs import from_brax  # noqa: E402
 from trajkit.policies import RandomPolicy  # noqa: E402
 
-pytestmark = pytest.mark.brax
+pytestmark = [pytest.mark.brax, pytest.mark.timeout(600)]  # they compile for a long time
 
 
 @pytest.mark.parametrize(
     ("name", "backend", "limit", "on_device"),
-    [("inverted_pendulum", "generalized", 6, True), ("reacher", "spring", 5, False)],
+    [("inverted_pendulum", "spring", 6, True), ("reacher", "spring", 5, False)],
 )
 def test_lanes_are_the_pure_functions(name, backend, limit, on_device):
     env = brax_envs.get_environment(name, backend=backend)

@@ -1,5 +1,6 @@
 """gymnax on JAX's CPU build, against its own pure functions stepped one lane at a time."""
 
+import csv
 import pickle
 
 import numpy as np
@@ -103,3 +104,13 @@ def test_bad_arguments_are_named():
         from_gymnax("CartPole-v1", None, 2)
     with pytest.raises(ValueError, match="n_envs must be an integer"):
         from_gymnax(env, params, 0)
+
+
+def test_the_ppo_example_learns(tmp_path):
+    pytest.importorskip("torch")
+    from examples import ppo_device
+
+    ppo_device.main(["--log-dir", str(tmp_path), "--quiet", "--steps", "200000"])
+    with open(tmp_path / "progress.csv", newline="") as file:
+        scores = [float(row["RecentReturn"]) for row in csv.DictReader(file)]
+    assert len(scores) == 7 and scores[-1] > 2 * scores[0]

@@ -2,7 +2,9 @@
 
 import contextlib
 import cProfile
+import functools
 import gc
+import math
 import pickle
 import warnings
 import weakref
@@ -15,14 +17,16 @@ from hypothesis import strategies as st
 
 torch = pytest.importorskip("torch")
 
-from tests.envs.batched import MODES, WalkerVectorEnv, drift, sampler_of, state_of  # noqa: E402
+from tests.envs.batched import MODES, Walker, WalkerVectorEnv, drift, sampler_of, state_of  # noqa: E402
 from tests.simulated_device import DEVICE, SimulatedDevice  # noqa: E402
 from trajkit import TrajectoryBatch, log_performance  # noqa: E402
 from trajkit.data._shared import columns, stored  # noqa: E402
-from trajkit.envs import bound_actions  # noqa: E402
+from trajkit.envs import bound_actions, spec_of  # noqa: E402
+from trajkit.performance import EpisodeTracker  # noqa: E402
 from trajkit.policies import FrameStack  # noqa: E402
+from trajkit.replay import ReplayBuffer  # noqa: E402
 from trajkit.returns import gae  # noqa: E402
-from trajkit.sampler import LocalSampler, VecSampler  # noqa: E402
+from trajkit.sampler import CentralSampler, LocalSampler, VecSampler  # noqa: E402
 from trajkit.torch import TorchPolicy, to_torch  # noqa: E402
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -154,6 +158,25 @@ def test_separate_envs_follow_a_policy_from_device_to_device(device, sampler_cla
         assert_same(batches, expected)
 
 
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_central_sampler_keeps_what_it_uploads(device):
+    def run(place, kind):
+        make = functools.partial(Walker, 2)
+        policy = policy_for(make(), "torch", place)
+        with sampler_of(policy, make, 6, n_envs=3, kind=kind, on_device=True) as sampler:
+            for name in ("torch", "recurrent"):
+                yield sampler.obtain_samples(0, 1, policy_for(make(), name, place))
+                yield sampler.obtain_exact_trajectories(4, None)
+
+    expected = list(run("cpu", VecSampler))
+    with using(device) as counts:
+        batches = list(run(device, CentralSampler))
+        assert counts is None or not has_observations(counts.fetched)
+        for batch in batches:
+            assert devices_of(batch, "observations", "last_observations", "actions") == {device}
+        assert batches == expected
+
+
 @each_device
 @pytest.mark.parametrize("ticks", [1, 4, None])
 def test_overwriting_the_envs_buffers_or_the_learners_tensors_changes_no_batch(device, ticks):
@@ -186,6 +209,21 @@ def test_a_policy_may_overwrite_its_observations():
         expected = batches_of(drift, WalkerVectorEnv(3, "SameStep"), ticks)
         env = WalkerVectorEnv(3, "SameStep", "cpu")
         assert_same(batches_of(Overwriting(), env, ticks, on_device=True), expected)
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_last_values_take_a_few_forward_passes_of_the_usual_size(device):
+    sizes = []
+
+    class Counted(Drift):
+        def forward(self, observations):
+            sizes.append(len(observations))
+            return super().forward(observations)
+
+    twin, env = (WalkerVectorEnv(70, "SameStep", place) for place in (None, device))
+    batches = batches_of(TorchPolicy(Counted(), env), env, 20, [1], on_device=True)
+    assert sizes == [70] * (20 + math.ceil(len(batches[0]) / 70))
+    assert_same(batches, batches_of(policy_for(twin, "torch"), twin, 20, [1]))
 
 
 def counted(env_device, mode, kind, n_lanes, ticks):
@@ -249,14 +287,16 @@ def test_no_python_work_grows_with_the_lanes(mode):
 @each_mode
 def test_a_training_step_fetches_no_observation(mode, performance_log):
     with SimulatedDevice() as device:
-        env = WalkerVectorEnv(7, mode, DEVICE)
+        env, tracker = WalkerVectorEnv(7, mode, DEVICE), EpisodeTracker(0.9)
+        buffer = ReplayBuffer(spec_of(env), 200, device=DEVICE)
         with sampler_of(policy_for(env, "torch", DEVICE), env, 6, on_device=True) as sampler:
             for itr in range(3):
                 batch = sampler.obtain_samples(itr, 50, None)  # two rounds, which are joined
                 data = to_torch(batch, DEVICE)
                 values = data.agent_infos["value"], data.last_agent_infos["value"]
                 advantages, _ = gae(batch, *values, 0.9, 0.9)
-                assert log_performance(itr, batch, 0.9)
+                assert log_performance(itr, tracker.update(batch), 0.9)
+                buffer.add(batch)
                 assert f"{len(batch)}" in repr(batch)
                 assert advantages.device == data.observations.device == DEVICE
         assert not has_observations(device.fetched + device.uploaded)

@@ -64,8 +64,9 @@ def assemble(
     ends = _take_endings(recording)
     if recording.device is not None:
         last = columns.to_device(ends.last_observations, recording.device)
-        infos = final_infos_of(last) if final_infos_of else ends.last_agent_infos
-        ends = ends._replace(last_observations=last, last_agent_infos=infos)
+        ends = ends._replace(last_observations=last)
+    if final_infos_of is not None:
+        ends = ends._replace(last_agent_infos=final_infos_of(ends.last_observations))
     lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
     start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
     start_steps = start_ticks - ends.episode_start_ticks

@@ -26,6 +26,7 @@ from trajkit.policies._shared import BatchedPolicy
 
 ENDLESS = 1_000_000
 """The step at which a whole episode with no limit is taken to be endless."""
+_MANY = 64  # lanes
 
 
 class Loop:
@@ -245,7 +246,8 @@ class Loop:
     @property
     def _defers_final_info(self) -> bool:
         """With many lanes an episode ends in most ticks, and asking each time doubles the cost."""
-        return self._is_stateless and self.recording.device is not None
+        recording = self.recording
+        return self._is_stateless and (recording.device is not None or recording.n_lanes >= _MANY)
 
     def _use(self, policy: BatchedPolicy) -> None:
         self._policy = policy

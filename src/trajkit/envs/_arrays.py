@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trajkit.data._shared import Columns, columns, tensors
+from trajkit.data._shared import Columns, KeyPath, columns, tensors
 
 T = TypeVar("T")
 
@@ -118,6 +118,30 @@ def fetch_flags(terminated: object, truncated: object) -> tuple[np.ndarray, np.n
             sys.modules["torch"].stack([terminated, truncated])
         )
     return columns.as_array(terminated).astype(bool), columns.as_array(truncated).astype(bool)
+
+
+def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) -> Columns | None:
+    """A copy of `observations` with the rows of `final` where either flag is set.
+
+    It needs no index, so nothing is uploaded. None unless all are tensors that fit each other.
+    """
+
+    def form(value: object) -> dict[KeyPath, object]:
+        return {
+            path: (leaf.shape, leaf.dtype, leaf.device) if tensors.is_tensor(leaf) else object()
+            for path, leaf in columns.leaves(value)
+        }
+
+    if not all(map(tensors.is_tensor, flags)) or form(observations) != form(final):
+        return None
+    ended = flags[0].logical_or(flags[1])
+    return columns.map_leaves(
+        lambda leaf, last: last.detach().where(
+            ended.to(leaf.device).view(-1, *[1] * (leaf.ndim - 1)), leaf
+        ),
+        observations,
+        final,
+    )
 
 
 def is_jax_array(value: object) -> bool:

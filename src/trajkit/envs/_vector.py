@@ -27,7 +27,7 @@ from trajkit.data._shared import (
     tensors,
 )
 from trajkit.envs import _vector_traits as traits
-from trajkit.envs._arrays import EnvArrays, arrays_for, fetch_flags, is_on_accelerator
+from trajkit.envs._arrays import EnvArrays, arrays_for, fetch_flags, is_on_accelerator, with_finals
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import limits_of, seed_spaces, takes_seed
 from trajkit.spaces import to_akro
@@ -70,6 +70,7 @@ class VectorLanes(LocalEnv, abc.ABC):
 
     _arrays = EnvArrays()
     _on_device = _allows_missing_final = _has_warned = _has_sample_tuples = False
+    _given_flags: tuple[object, object] = None, None  # terminated and truncated, if not numpy's
     _has_finals = True  # whether the latest endings came with their final observations
 
     def __init__(
@@ -138,6 +139,7 @@ class VectorLanes(LocalEnv, abc.ABC):
         self._observations = observations = copy(observations)
         rewards = copy(rewards)
         if type(terminated) is not np.ndarray or terminated.dtype is not _BOOL:
+            self._given_flags = terminated, truncated
             terminated, truncated = fetch_flags(terminated, truncated)
         self._ended = ended = (terminated | truncated).nonzero()[0]
         end_types = _END_TYPES.take(terminated[ended])
@@ -281,20 +283,23 @@ class _SameStep(VectorLanes):
         if not isinstance(infos, Mapping):
             raise ValueError("With same-step autoreset, infos must be a dict: drop DictInfoToList")
         if len(ended):
-            observations = columns.put(self._copy(observations), ended, self._finals(infos))
+            observations = self._with_finals(observations, infos)
         return observations, self._step_infos(infos)
 
-    def _finals(self, infos: Mapping[Any, Any]) -> Columns:
-        """The final observations of the lanes that ended, or zeros if the env has none."""
-        final = infos.get("final_obs", infos.get("final_observation"))
+    def _with_finals(self, observations: Columns, infos: Mapping[Any, Any]) -> Columns:
+        """A copy in which the lanes that ended show their final observations, or else zeros."""
+        ended, final = self._ended, infos.get("final_obs", infos.get("final_observation"))
         self._has_finals = final is not None
         if final is None:
             self._refuse_missing_final()
-            assert self._observations is not None
-            return columns.zeros(self._observations, len(self._ended))
-        if isinstance(final, np.ndarray) and final.dtype == object:
-            return stack_samples(self.spec.observation_space, list(final[self._ended]))
-        return columns.take(self._as_observations(final), self._ended)  # dense, as in ale-py
+            rows = columns.zeros(observations, len(ended))
+        elif isinstance(final, np.ndarray) and final.dtype == object:
+            rows = stack_samples(self.spec.observation_space, list(final[ended]))
+        else:  # dense, as in ale-py
+            if (merged := with_finals(observations, final, self._given_flags)) is not None:
+                return merged
+            rows = columns.take(self._as_observations(final), ended)
+        return columns.put(self._copy(observations), ended, rows)
 
     def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
         """An ended lane's are in `final_info`, and its others are those of its reset."""

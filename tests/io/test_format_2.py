@@ -97,7 +97,7 @@ def test_inspect_shows_each_agent(capsys, path):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     wanted = ["agent red/名", "steps 5", "games 1", "agent 7", "steps 5"]
     assert [line for line in lines if line in wanted] == wanted
-    assert "batches of 2 agents" in lines[0]
+    assert "batches by agent" in lines[0]
     assert "1 lack their final observation" in lines
 
     data = bytearray((FILES / "agents.traj").read_bytes())

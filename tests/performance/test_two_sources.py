@@ -84,6 +84,11 @@ def test_streams_tell_apart_what_nothing_else_does():
     assert sorted(track(batches).returns) == [7] * 6 + [14] * 6
     assert sorted(run.rewards.sum() for run in join_fragments(batches)) == [7] * 6 + [14] * 6
 
+    tracker = EpisodeTracker(1)  # a worker that replaces another has its lanes and a new stream
+    tracker.update(batches[0])
+    tracker.update(batches[1])
+    assert tracker.unfinished.stream_ids.tolist() == [1, 1]
+
 
 def test_a_sampler_that_is_ahead_keeps_its_episodes():
     batches = in_turns((1, 2), True)

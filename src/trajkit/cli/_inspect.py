@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     if not isinstance(content, Mapping):
         _print("file", f"{args.path} ({type(content).__name__}, {size})")
         return _describe(content, args.path)
-    _print("file", f"{args.path} (batches of {len(content)} agents, {size})")
+    _print("file", f"{args.path} (batches by agent, {size})")
     statuses = [0]
     for agent, batch in content.items():
         print()

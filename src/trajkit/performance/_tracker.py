@@ -22,13 +22,12 @@ from trajkit.performance._statistics import (
     game_keys,
     measure,
     merge,
-    streams_of,
 )
 
 Agent = TypeVar("Agent", bound=Hashable)
 """An agent's name."""
 
-# An episode that seems abandoned may be that of another sampler with the same seed, and go on.
+# An episode that seems abandoned may be that of another sampler, and go on.
 _OPEN_PER_LANE = 8
 
 
@@ -190,9 +189,8 @@ def _advance(before: _Open | None, batch: TrajectoryBatch, discount: float) -> _
     is_whole, ends = pieces.begins[heads], pieces.ends[tails]
 
     # A lane runs one episode at a time, so all but its latest have ended or been abandoned.
-    order = np.lexsort((tails, streams_of(runs), runs.lanes))
-    lanes, streams = runs.lanes[order], streams_of(runs)[order]
-    is_latest = np.append((lanes[1:] != lanes[:-1]) | (streams[1:] != streams[:-1]), True)
+    order = np.lexsort((tails, runs.lanes))
+    is_latest = np.append(np.diff(runs.lanes[order]) != 0, True)
     latest = np.flatnonzero(is_latest)
     open_so_far = np.cumsum(~ends[order])
     open_later = open_so_far[latest].repeat(np.diff(latest, prepend=-1)) - open_so_far

@@ -3,6 +3,7 @@
 A comment gives the type that mypy must reveal on its line, or the error that it must report.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import gymnasium
@@ -102,7 +103,10 @@ def tensors(batch: TrajectoryBatch, buffer: ReplayBuffer) -> None:
 def files(batch: TrajectoryBatch) -> None:
     trajkit.save(batch, "batch.traj")
     loaded = trajkit.load("batch.traj")
-    reveal_type(loaded)  # type is TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset
+    if isinstance(loaded, Mapping):
+        reveal_type(loaded["red"])  # type is TrajectoryBatch
+    else:
+        reveal_type(loaded)  # type is TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset
     reveal_type(trajkit.io.Dataset("data.traj")[0])  # type is TrajectoryBatch
     trajkit.lod("batch.traj")  # error attr-defined
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from trajkit import save
 from trajkit.io import Dataset, to_minari
 from trajkit.performance import EpisodeTracker
 from trajkit.replay import ReplayBuffer
@@ -23,7 +22,7 @@ def test_a_fraction_may_be_a_0_d_array_but_no_bool(make_trajectory_batch):
                 take(bad)
 
 
-@pytest.mark.parametrize("consumer", ["replay", "returns", "save", "dataset", "minari"])
+@pytest.mark.parametrize("consumer", ["replay", "returns", "dataset", "minari"])
 def test_a_mapping_of_agents_is_refused(consumer, trajectory_batch, tmp_path, monkeypatch):
     if consumer == "minari":
         pytest.importorskip("minari")
@@ -31,7 +30,6 @@ def test_a_mapping_of_agents_is_refused(consumer, trajectory_batch, tmp_path, mo
     consume = {
         "replay": ReplayBuffer(trajectory_batch.env_spec, 4).add,
         "returns": lambda batch: discounted_returns(batch, 0.5),
-        "save": lambda batch: save(batch, tmp_path / "saved"),
         "dataset": Dataset(tmp_path / "dataset", "a").append,
         "minari": lambda batch: to_minari(batch, "game-v0"),
     }[consumer]

@@ -130,7 +130,13 @@ def test_adding_fetches_only_digests_and_sampling_nothing():
 def test_stacks_lost_endings_and_hindsight_fetch_no_whole_observation():
     pieces = goal_pieces()
     lost = make_trajectory_batch(
-        [2], "timeout", GOALS, start_steps=1, frame_stack=3, provenance=True
+        [2],
+        "timeout",
+        GOALS,
+        start_steps=1,
+        frame_stack=3,
+        provenance=True,
+        agent_infos={"state": np.ones((2, 2))},
     ).replace(
         last_observations=columns.zeros(pieces[1].last_observations, 1),
         last_observation_known=np.array([False]),

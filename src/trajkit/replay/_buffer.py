@@ -331,10 +331,11 @@ class ReplayBuffer:
                     f"but is {spec}"
                 )
             self._accepted = (spec.observation_space, spec.action_space)
-        usable = without_unknown_steps(batch) if isinstance(batch, TrajectoryBatch) else batch
-        if usable is None:
-            return None
-        new = Incoming(usable, self._kept, self._store.place)
+        if "last_observation_known" in vars(batch) and isinstance(batch, TrajectoryBatch):
+            if (usable := without_unknown_steps(batch)) is None:
+                return None
+            batch = usable
+        new = Incoming(batch, self._kept, self._store.place)
         if self._hindsight is not None:
             _relabel.check_observations(self._hindsight, new.observations)
         return new

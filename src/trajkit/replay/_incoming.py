@@ -146,7 +146,7 @@ class Incoming:
 
 def without_unknown_steps(batch: TrajectoryBatch) -> TrajectoryBatch | None:
     """Without the steps that would bootstrap from a lost observation. None if no step is left."""
-    if "last_observation_known" not in vars(batch) or not len(cut := unknown_bootstraps(batch)):
+    if not len(cut := unknown_bootstraps(batch)):
         return batch
     dropped = batch._stops[cut] - 1
     if len(dropped) == batch.n_steps:

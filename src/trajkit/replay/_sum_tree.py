@@ -106,17 +106,22 @@ def _set(nodes: np.ndarray, levels: np.ndarray, slots: np.ndarray, masses: np.nd
 
 @kernel
 def _find(nodes: np.ndarray, levels: np.ndarray, rests: np.ndarray, slots: np.ndarray) -> None:
+    u = np.uint64  # an unsigned index needs no test for being negative
+    firsts, starts = np.empty(len(slots)), np.zeros(_FAN)
     for level in range(len(levels) - 2, -1, -1):
+        offset = levels[level]
+        # A loop that only loads keeps the most cache misses under way at once.
         for index in range(len(slots)):
-            first, rest = levels[level] + slots[index] * _FAN, rests[index]
-            # The last child with mass that starts at or before `rest`. If rounding has put `rest`
-            # past the end, that is still one with mass.
-            chosen, chosen_start, start = 0, 0.0, 0.0
-            for child in range(_FAN):
-                mass = nodes[np.uint64(first + child)]
-                reached = (mass > 0) & (start <= rest)
-                chosen = child if reached else chosen
-                chosen_start = start if reached else chosen_start
-                start += mass
+            firsts[index] = nodes[u(offset + slots[index] * _FAN)]
+        for index in range(len(slots)):
+            first, rest = offset + slots[index] * _FAN, rests[index]
+            # The last child that starts at or before `rest`, by counting, which needs no branch.
+            chosen, start = 0, firsts[index]
+            for child in range(1, _FAN):
+                starts[child] = start
+                chosen += start <= rest
+                start += nodes[u(first + child)]
+            while nodes[u(first + chosen)] == 0 and chosen:  # rounding put `rest` past the end
+                chosen -= 1
             slots[index] = slots[index] * _FAN + chosen
-            rests[index] = rest - chosen_start
+            rests[index] = rest - starts[u(chosen)]

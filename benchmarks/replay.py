@@ -1,23 +1,28 @@
-"""Replay speed and memory, beside cpprb and Stable-Baselines3."""
+"""Replay speed and memory, beside cpprb, Stable-Baselines3 and TorchRL."""
 
 import itertools
-import statistics
 import tracemalloc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import cpprb
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import buffers as sb3
 
+from benchmarks import _replay_options
+from benchmarks._replay_data import (
+    BATCH_SIZE,
+    CALLS,
+    FLOATS,
+    FRAMES,
+    LANES,
+    compare,
+    fragments,
+    repeated,
+)
 from benchmarks._timing import arguments, interleave, ratio, report
-from trajkit import EnvSpec, StepType, TrajectoryBatch
+from trajkit import TrajectoryBatch
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
 
-LANES, EPISODE_LENGTH, BATCH_SIZE, CALLS = 16, 1000, 256, 300
-FLOATS = EnvSpec(spaces.Box(-np.inf, np.inf, (17,)), spaces.Box(-1, 1, (6,)))
-FRAMES = EnvSpec(spaces.Box(0, 255, (84, 84), np.uint8), spaces.Discrete(4))
 CPPRB_COLUMNS = {
     "obs": {"shape": 17},
     "act": {"shape": 6},
@@ -25,45 +30,6 @@ CPPRB_COLUMNS = {
     "next_obs": {"shape": 17},
     "done": {},
 }
-
-
-def fragments(spec: EnvSpec, length: int, seed: int) -> Iterator[TrajectoryBatch]:
-    """What a sampler gives, call after call: `length` more steps of each lane's episode."""
-    rng = np.random.default_rng(seed)
-
-    def draw(space: spaces.Space, *shape: int) -> np.ndarray:
-        if space.dtype.kind == "f":
-            return rng.random((*shape, *space.shape), space.dtype)
-        return rng.integers(0, 4, (*shape, *space.shape), space.dtype)
-
-    lanes = np.arange(LANES)
-    for episode in itertools.count(seed * 10**6):
-        last = draw(spec.observation_space, LANES)
-        for start in range(0, EPISODE_LENGTH, length):
-            stream = np.concatenate([last[:, None], draw(spec.observation_space, LANES, length)], 1)
-            last = stream[:, -1].copy()
-            step_types = np.full((LANES, length), StepType.MID, np.int8)
-            if start == 0:
-                step_types[:, 0] = StepType.FIRST
-            if start + length == EPISODE_LENGTH:
-                step_types[:, -1] = StepType.TERMINAL
-            yield TrajectoryBatch(
-                spec,
-                np.concatenate(stream[:, :-1]),
-                last,
-                draw(spec.action_space, LANES * length),
-                rng.random(LANES * length),
-                {},
-                {},
-                step_types.ravel(),
-                np.full(LANES, length),
-                provenance={
-                    "episode_id": episode * LANES + lanes,
-                    "start_step": np.full(LANES, start),
-                    "lane": lanes,
-                    "policy_version": np.zeros(LANES, int),
-                },
-            )
 
 
 def for_cpprb(batch: TrajectoryBatch) -> dict[str, np.ndarray]:
@@ -75,23 +41,10 @@ def for_cpprb(batch: TrajectoryBatch) -> dict[str, np.ndarray]:
     }
 
 
-def repeated(work: Callable[[], object]) -> Callable[[], int]:
-    def job() -> int:
-        for _ in range(CALLS):
-            work()
-        return CALLS
-
-    return job
-
-
-def compare(row: str, ours: list[float], theirs: list[float], **target: float) -> None:
-    """Report how many times as fast trajkit is or, against `at_most`, how many times as slow."""
-    value = ratio(ours, theirs) if "at_most" in target else ratio(theirs, ours)
-    note = f"{statistics.median(ours) * 1e6:.0f} us against {statistics.median(theirs) * 1e6:.0f}"
-    report(row, value, note=note, **target)
-
-
 def speed(capacity: int, repeats: int) -> None:
+    import cpprb
+    from stable_baselines3.common import buffers as sb3
+
     rng = np.random.default_rng(0)
     uniform = ReplayBuffer(FLOATS, capacity, seed=0)
     prioritized = PrioritizedReplayBuffer(FLOATS, capacity, seed=0)
@@ -138,7 +91,7 @@ def speed(capacity: int, repeats: int) -> None:
     }
     times = interleave({name: repeated(job) for name, job in work.items()}, repeats)
     for row, ours, theirs, target in (
-        ("Prioritized sample + update", "prioritized", "cpprb prioritized", {"at_least": 2.5}),
+        ("Prioritized sample + update", "prioritized", "cpprb prioritized", {"at_least": 3.5}),
         ("The same with n_step=3", "three_step", "cpprb prioritized", {}),
         ("Uniform sample", "uniform", "cpprb uniform", {}),
     ):
@@ -189,6 +142,9 @@ def frames_a_step(fill: Callable[[int], object], capacity: int) -> float:
 
 
 def memory(capacity: int) -> None:
+    import cpprb
+    from stable_baselines3.common import buffers as sb3
+
     stack = spaces.Box(0, 255, (4, 84, 84), np.uint8)
 
     def ours(capacity: int) -> object:
@@ -220,9 +176,30 @@ def memory(capacity: int) -> None:
 
 
 def main() -> None:
-    options = arguments(__doc__).parse_args()
-    speed(1_000_000 * options.scale, options.repeats)
-    memory(10_000 * options.scale)
+    parser = arguments(__doc__)
+    parser.add_argument("--device", help="time replay on this torch device, such as cuda or cpu")
+    parser.add_argument("--directory", nargs="?", const="", help="fill 4 GB of files, here")
+    options = parser.parse_args()
+    scale, repeats = options.scale, options.repeats
+    if options.device:
+        _replay_options.on_device(
+            "512 Atari 4-stacks", FRAMES, (20_000 * scale, 512, 4), 1000, options.device, repeats
+        )
+        sizes = (2_000_000 * scale, 32_768, 1)
+        _replay_options.on_device(
+            "32,768 of 2 million, 64 floats",
+            _replay_options.WIDE,
+            sizes,
+            200,
+            options.device,
+            repeats,
+        )
+    elif options.directory is not None:
+        _replay_options.in_directory(570_000 * scale, options.directory or None)
+    else:
+        speed(1_000_000 * scale, repeats)
+        _replay_options.hindsight(100_000 * scale, repeats)
+        memory(10_000 * scale)
 
 
 if __name__ == "__main__":

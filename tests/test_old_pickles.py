@@ -17,6 +17,7 @@ from trajkit import TrajectoryBatch
 HERE = Path(__file__).parent
 PICKLES = HERE / "pickles_0_1"
 SAMPLERS = ["LocalSampler", "VecSampler", "MultiprocessingSampler"]
+NEWER_THAN_0_1 = ("/provenance/stream_id", "/provenance/lane_step")
 
 # A class has the pickle of its own name, unless it is listed here.
 PICKLED_AS = {
@@ -40,6 +41,7 @@ def load(name):
 def assert_goes_on(name):
     _, use = CASES[name]
     results = dict(flatten(use(load(name))))
+    results = {path: own for path, own in results.items() if not path.endswith(NEWER_THAN_0_1)}
     expected = json.loads((PICKLES / f"{name}.json").read_text(encoding="utf-8"))
     assert expected
     assert list(results) == list(expected)

@@ -29,6 +29,7 @@ class Origin(NamedTuple):
         first_lane: Is added to the lanes.
         policy_version: That of the whole batch.
         worker_starts: For messages: each worker's first lane, where the loop runs those of several.
+        stream: With `first_id`, it makes the `stream_id`. None leaves that and `lane_step` out.
     """
 
     worker_number: int = 0
@@ -36,6 +37,7 @@ class Origin(NamedTuple):
     first_lane: int = 0
     policy_version: int = 0
     worker_starts: tuple[int, ...] = (0,)
+    stream: int | None = None
 
     def name_of(self, lane: int) -> str:
         """As in "worker 1, lane 3"."""
@@ -95,10 +97,25 @@ def assemble(
 
     steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
     history = _history(recording.history, steps, lanes, is_continued, n_frames)
-    recording.history = _next_history(recording.n_lanes, steps, history, lanes, lengths, last_rows)
+    is_one_tick = (  # with one step in each lane
+        len(rewards) == len(lanes) == recording.n_lanes and lanes.tobytes() == last_rows.tobytes()
+    )
+    n_lanes = None if is_one_tick else recording.n_lanes
+    recording.history = _next_history(n_lanes, steps, history, lanes, lengths, last_rows)
     episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
     has_reset_infos = bool(recording.reset_infos)
     optional = _mark_unknown_finals(recording, episodes, ends) if recording.without_final else {}
+    provenance = {
+        "episode_id": episodes + origin.first_id,
+        "start_step": start_steps,
+        "lane": lanes + origin.first_lane,
+        "policy_version": np.array(origin.policy_version).repeat(len(lanes)),
+    }
+    if origin.stream is not None:
+        provenance["stream_id"] = np.array(origin.stream + origin.first_id).repeat(len(lanes))
+        provenance["lane_step"] = _count_lane_steps(
+            recording, lanes, lengths, episodes, is_one_tick
+        )
     return TrajectoryBatch._trusted(
         spec,
         observations=steps.observations,
@@ -112,12 +129,7 @@ def assemble(
         episode_infos=_take_reset_infos(recording, episodes, end_types) if has_reset_infos else {},
         last_agent_infos=ends.last_agent_infos,
         history=history,
-        provenance={
-            "episode_id": episodes + origin.first_id,
-            "start_step": start_steps,
-            "lane": lanes + origin.first_lane,
-            "policy_version": np.array(origin.policy_version).repeat(len(lanes)),
-        },
+        provenance=provenance,
         **optional,
     )
 
@@ -140,6 +152,29 @@ def _take_endings(recording: Recording) -> Endings:
         columns.take(columns.concatenate(observations, "observations"), order),
         columns.take(concatenate_infos(infos, sizes), order),
     )
+
+
+def _count_lane_steps(
+    recording: Recording,
+    lanes: np.ndarray,
+    lengths: np.ndarray,
+    episodes: np.ndarray,
+    is_one_tick: bool,
+) -> np.ndarray:
+    """`[N]`: the steps that each trajectory's lane took before it. A gap counts as one."""
+    before = recording.lane_steps
+    if before is None:
+        before = np.zeros(recording.n_lanes, np.int64)
+    if is_one_tick and not recording.after_gaps:
+        recording.lane_steps = before + lengths
+        return before
+    spans = lengths
+    if recording.after_gaps:
+        spans = lengths + np.isin(episodes, np.concatenate(recording.after_gaps))
+        recording.after_gaps = []
+    totals = np.bincount(lanes, spans, recording.n_lanes).astype(np.int64)
+    recording.lane_steps = before + totals
+    return spans.cumsum() - lengths + (recording.lane_steps - totals.cumsum())[lanes]
 
 
 def _mark_unknown_finals(
@@ -208,17 +243,20 @@ def _history(
 
 
 def _next_history(
-    n_lanes: int,
+    n_lanes: int | None,
     steps: Steps,
     history: dict[str, Columns],
     lanes: np.ndarray,
     lengths: np.ndarray,
     last_rows: np.ndarray,
 ) -> dict[str, Columns]:
-    """`[lanes, ...]`: what will have come before each lane's first trajectory in the next batch."""
+    """`[lanes, ...]`: what will have come before each lane's first trajectory in the next batch.
+
+    `n_lanes` is None where each lane has one step, so that the steps are that already.
+    """
     latest: dict[str, Columns] = {"action": steps.actions, "reward": steps.rewards}
-    if len(steps.rewards) == len(lanes) == n_lanes and lanes.tobytes() == last_rows.tobytes():
-        last_of_lane = lanes  # each lane has one step
+    if n_lanes is None:
+        last_of_lane = lanes
     else:
         # A lane without a trajectory has no episode to go on with, so any row will do for it.
         last_of_lane = np.searchsorted(lanes, np.arange(n_lanes), "right") - 1

@@ -104,6 +104,8 @@ class Loop:
         """Drop them, and the steps that were not collected. Their ids are not used again."""
         old = self.state
         self.env.restart()
+        if old.has_open_episodes:
+            self.recording.skip_a_step(old.lane_numbers)
         self.recording.clear(old.tick)
         self.state = LoopState.before_reset(self.recording, old.lane_numbers)
         self.state.policy_is_new = old.policy_is_new
@@ -277,6 +279,9 @@ class Loop:
             if result.infos:
                 episodes = self.recording.episode_numbers(state.tick, state.lane_numbers[ready])
                 self.recording.reset_infos.append((episodes, result.infos))
+            if result.lost is not None:
+                lost = self.recording.episode_numbers(state.tick, state.lane_numbers[result.lost])
+                self.recording.after_gaps.append(lost)
             if self._policy_resets:
                 self._reset_policy(self._all_lanes if state.policy_is_new else ready)
         if len(env.resetting):

@@ -83,6 +83,8 @@ class Recording:
         endings: In the order of time. Steps that lead to no ending never reach the batch.
         reset_infos: Episode numbers, and the columns of those episodes' reset infos.
         history: `[lanes, ...]`: each lane's latest action, reward and frames before `first_tick`.
+        lane_steps: `[lanes]`: the steps before `first_tick`, and one for each gap. None for zeros.
+        after_gaps: The numbers of the episodes before which a lane's steps were lost.
         without_final: The numbers of the episodes whose final observation the env has lost.
         device: Where the batch's observations are kept. None for numpy arrays.
         expected_ticks: The length of the next batches, if all lanes are likely to step throughout.
@@ -97,12 +99,20 @@ class Recording:
     without_final: list[np.ndarray] = dataclasses.field(default_factory=list)
     device: tensors.Device | None = None
     expected_ticks: int | None = None
+    lane_steps: np.ndarray | None = None
+    after_gaps: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     def clear(self, first_tick: int) -> None:
         """Drop the batch so far, and all that is known of the open episodes."""
         self.steps.clear()
         self.first_tick, self.endings, self.reset_infos, self.history = first_tick, [], [], {}
-        self.without_final = []
+        self.without_final, self.after_gaps = [], []
+
+    def skip_a_step(self, lanes: np.ndarray) -> None:
+        """Mark a gap in these lanes, before their next trajectory."""
+        if self.lane_steps is not None:
+            self.lane_steps = self.lane_steps.copy()
+            self.lane_steps[lanes] += 1
 
     def episode_numbers(self, start_ticks: np.ndarray | int, lanes: np.ndarray) -> np.ndarray:
         """A number for each episode that no other episode of this loop has."""

@@ -15,7 +15,7 @@ import numpy as np
 P = ParamSpec("P")
 T = TypeVar("T")
 
-ENVS, POLICY, GLOBALS, RESTART, EPISODE = range(5)
+ENVS, POLICY, GLOBALS, RESTART, EPISODE, STREAM_ID = range(6)
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
 
 

@@ -107,7 +107,10 @@ def chunk(batch: TrajectoryColumns, length: int) -> dict[str, Columns | None]:
     if batch.provenance is not None:
         provenance = columns.take(batch.provenance, owners)
         start_steps = provenance["start_step"].astype(np.int64) + offsets  # uint64 gives floats
-        fields["provenance"] = {**provenance, "start_step": start_steps}
+        provenance["start_step"] = start_steps
+        if "lane_step" in provenance:
+            provenance["lane_step"] = provenance["lane_step"].astype(np.int64) + offsets
+        fields["provenance"] = provenance
     history: dict[str, Columns] = {}
     for key, before in known_history(batch).items():
         flat = own[SOURCES[key]]

@@ -49,7 +49,8 @@ class TrajectoryBatch(TrajectoryColumns):
         last_agent_infos: A dict of `[N, ...]` columns from the policy's `final_info`.
         history: What came before each trajectory, zeros at an episode's start: `action` and
             `reward`, `[N, ...]`, and for stacked frames `observations`, `[N, frames - 1, ...]`.
-        provenance: `[N]` integers `episode_id`, `start_step`, `lane` and `policy_version`.
+        provenance: `[N]` integers `episode_id`, `start_step`, `lane` and `policy_version`;
+            and optionally `stream_id` and `lane_step`, which link a lane's episodes.
         last_observation_known: bool `[N]`, False where the final observation was lost, and
             `last_observations` holds zeros in its place. By default all True.
         copy: Copy the arrays, and leave the caller's as they are.
@@ -142,6 +143,9 @@ class TrajectoryBatch(TrajectoryColumns):
                 fields[name] = _history.concatenate(batches) if any(values) else None
             elif name == "provenance" and not all(values):
                 fields[name] = None
+            elif name == "provenance" and len(set(map(len, values))) > 1:  # some lack streams
+                common = [{key: own[key] for key in validation.PROVENANCE_KEYS} for own in values]
+                fields[name] = columns.concatenate(common, name)
             elif name == "lengths":  # numpy would join uint64 and int64 as floats
                 fields[name] = np.concatenate(values, dtype=np.int64)
             else:

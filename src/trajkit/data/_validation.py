@@ -17,6 +17,7 @@ from trajkit.data._spec import EnvSpec, Space, flat_dim, kind_of
 from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
 
 PROVENANCE_KEYS = ("episode_id", "start_step", "lane", "policy_version")
+STREAM_KEYS = ("stream_id", "lane_step")
 
 
 def check_spec(env_spec: object) -> EnvSpec:
@@ -272,8 +273,11 @@ def check_provenance(
     if provenance is None:
         return None
     check_infos("provenance", provenance, rows)
-    if provenance.keys() != set(PROVENANCE_KEYS):
-        raise ValueError(f"provenance must have the keys {PROVENANCE_KEYS}, not {list(provenance)}")
+    if set(provenance) not in ({*PROVENANCE_KEYS}, {*PROVENANCE_KEYS, *STREAM_KEYS}):
+        raise ValueError(
+            f"provenance must have the keys {PROVENANCE_KEYS}, not {list(provenance)}. It may also "
+            f"have both of {STREAM_KEYS}."
+        )
     for key, column in provenance.items():
         if not isinstance(column, np.ndarray) or column.ndim != 1 or column.dtype.kind not in "iu":
             raise ValueError(f"provenance[{key!r}] must be {rows} integers, but got {column!r}")

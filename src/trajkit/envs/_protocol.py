@@ -46,11 +46,13 @@ class ResetResult:
         observations: `[lanes, ...]`, of all lanes.
         ready: The lanes that now stand at the start of an episode.
         infos: The reset infos of `ready`.
+        lost: The lanes whose last episode was lost with its process, if there are any.
     """
 
     observations: Columns
     ready: np.ndarray
     infos: InfoColumns
+    lost: np.ndarray | None = None
 
 
 class BatchedEnv(Protocol):

@@ -85,6 +85,11 @@ class GroupEnv:
         # A worker answers a step that is still under way before it sees anything else.
         self._parts = [_Part(part.number, part.start, part.size) for part in self._parts]
 
+    def renew_mailboxes(self) -> None:
+        """After a checkpoint is loaded, the workers have new ones."""
+        for part in self._parts:
+            part.mailboxes = self._workers.workers[part.number].mailboxes[self._group]
+
     def note_losses(self) -> None:
         """Let the lanes of workers that have been lost since the last step ask for a reset."""
         for part in filter(self._is_lost, self._parts):
@@ -94,6 +99,7 @@ class GroupEnv:
     def reset(self, lanes: np.ndarray) -> ResetResult:
         answers: dict[int, WasReset] = {}
         due = [part for part in self._parts if part.resetting or part.own(lanes)]
+        incarnations = [part.incarnation for part in due]
         while waiting := [part for part in due if part.number not in answers]:
             self._workers.replace_lost()
             asked = [(part, self._ask_to_reset(part, lanes)) for part in waiting]
@@ -104,7 +110,13 @@ class GroupEnv:
                     answers[part.number], part.resetting = answer, answer[3]
                     self._seeds.pop(part.number, None)
         self._gather_resetting()
-        return self._take_resets([(part, answers[part.number]) for part in due])
+        result = self._take_resets([(part, answers[part.number]) for part in due])
+        replaced = [
+            part for part, old in zip(due, incarnations) if old not in (None, part.incarnation)
+        ]
+        if replaced:
+            result.lost = np.concatenate([part.start + np.arange(part.size) for part in replaced])
+        return result
 
     def start_step(self, actions: Columns, lanes: np.ndarray | None, resets_follow: bool) -> None:
         self._stepped_lanes = lanes
@@ -130,6 +142,7 @@ class GroupEnv:
         without_final: list[int] = []
         for part in self._parts:
             answer: Stepped | None = next(replies) if part.request else None
+            part.request = None
             stepped = range(part.size) if part.stepped is None else part.stepped
             if answer is not None and part.mailboxes:
                 observations.append(part.mailboxes.results.read(answer[0]))

@@ -12,7 +12,7 @@ from trajkit.envs._protocol import (
 )
 from trajkit.envs._single import SingleEnv, find_method, layers, limits_of
 from trajkit.envs._vector import batched_vector_env
-from trajkit.envs._vector_traits import is_vector_env
+from trajkit.envs._vector_traits import is_vector_env, n_lanes_of
 
 __all__ = [
     "NO_LANES",
@@ -32,4 +32,5 @@ __all__ = [
     "is_vector_env",
     "layers",
     "limits_of",
+    "n_lanes_of",
 ]

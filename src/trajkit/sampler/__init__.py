@@ -2,6 +2,7 @@
 
 from trajkit.sampler._batches import MultiAgentBatch
 from trajkit.sampler._central import CentralSampler
+from trajkit.sampler._collector import Collector
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._local import LocalSampler, VecSampler
@@ -21,6 +22,7 @@ from trajkit.sampler._workers import DefaultWorker, FragmentWorker, VecWorker, W
 
 __all__ = [
     "CentralSampler",
+    "Collector",
     "ConstructEnvsSampler",
     "DefaultWorker",
     "EnvPoolSampler",

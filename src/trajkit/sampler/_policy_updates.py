@@ -1,0 +1,88 @@
+"""Working out the agent update that brings a sampler's copies of a policy up to date."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+
+import cloudpickle
+
+from trajkit.policies import PerAgentPolicy
+from trajkit.policies._shared import Policy, Wrapper, batched
+
+
+class PolicyUpdates:
+    """Sends a policy's parameters, or, if they do not cover it, the policy whenever it has changed.
+
+    A policy that is sent is seeded anew, and keeps only the state that `get_state` gives. So one
+    that has not changed is not sent.
+
+    Args:
+        policy: The user's own, which the sampler has just been given.
+        has_open_episodes: Whether episodes go on from one batch to the next.
+    """
+
+    def __init__(self, policy: Policy, has_open_episodes: bool) -> None:
+        self.policy = policy
+        self._has_open_episodes = has_open_episodes
+        self._sends_parameters = all(
+            hasattr(part, "set_param_values") and batched(part).get_param_values() is not None
+            for part in _innermost(policy)
+        )
+        self._sent = self._pending = self._digest()
+
+    def next_update(self) -> object:
+        """An agent update, or None. Call `confirm` once the sampler has taken it."""
+        if self._sends_parameters:
+            return batched(self.policy).get_param_values()
+        self._pending = self._digest()
+        if self._pending is not None and self._pending == self._sent:
+            return None
+        self._sent = None  # if the call fails, nobody knows which policy the workers have
+        for part in _innermost(self.policy):
+            if self._has_open_episodes and _has_hidden_state(part):
+                warnings.warn(
+                    f"{type(part).__name__} has changed, so it is copied anew and reset in "
+                    "mid-episode. To keep its lanes' state, give it get_param_values and "
+                    "set_param_values, or get_state and set_state.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+        return self.policy
+
+    def confirm(self) -> None:
+        """The workers have the latest update."""
+        self._sent = self._pending
+
+    def __getstate__(self) -> dict[str, object]:
+        # A loaded policy need not pickle to the same bytes, so its digest is taken again.
+        return {**vars(self), "_sent": self._sent is not None and self._sent == self._digest()}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._sent = self._digest() if state["_sent"] else None
+
+    def _digest(self) -> bytes | None:
+        """None where parameters are sent, and for a policy that cannot be pickled."""
+        if self._sends_parameters:
+            return None
+        try:
+            return hashlib.sha256(cloudpickle.dumps(self.policy)).digest()
+        except Exception:  # in this process it need only be copied
+            return None
+
+
+def _innermost(policy: Policy) -> Iterator[Policy]:
+    """The policies inside trajkit's wrappers, which have every method whatever they wrap."""
+    if isinstance(policy, PerAgentPolicy):
+        for each in policy.policies.values():
+            yield from _innermost(each)
+    elif isinstance(policy, Wrapper):
+        yield from _innermost(policy.policy)
+    else:
+        yield policy
+
+
+def _has_hidden_state(policy: Policy) -> bool:
+    return hasattr(policy, "reset") and not (
+        hasattr(policy, "get_state") or getattr(policy, "_is_stateless", False)
+    )

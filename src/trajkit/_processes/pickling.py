@@ -5,6 +5,7 @@ import math
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, SupportsIndex
 
 import cloudpickle
@@ -13,17 +14,22 @@ import numpy as np
 from trajkit._processes.modules import reduce_compiled, reduce_module
 from trajkit._processes.tensors import TensorPacker
 from trajkit._util.copying import global_generator
+from trajkit._util.live_envs import reduce_for_lane, reduce_live_env
 
 _GENERATORS = {id(global_generator(name)): name for name in ("random", "numpy")}
 _LARGE = 32 * 1024
 
-
-def dumps(value: object) -> bytes:
-    """As cloudpickle, but torch tensors and devices arrive on the CPU."""
-    return dumps_apart(value, math.inf)[0]
+_Reducer = Callable[[object], object]
 
 
-def dumps_apart(value: object, large: float = _LARGE) -> tuple[bytes, list[memoryview]]:
+def dumps(value: object, reduce_env: _Reducer = reduce_live_env) -> bytes:
+    """As cloudpickle, but live envs arrive as they are, and tensors and devices on the CPU."""
+    return dumps_apart(value, math.inf, reduce_env)[0]
+
+
+def dumps_apart(
+    value: object, large: float = _LARGE, reduce_env: _Reducer = reduce_live_env
+) -> tuple[bytes, list[memoryview]]:
     """A pickle, and the memory of the arrays of `large` bytes or more, which it leaves out."""
     buffers: list[memoryview] = []
 
@@ -37,7 +43,7 @@ def dumps_apart(value: object, large: float = _LARGE) -> tuple[bytes, list[memor
         buffers.clear()
         file = io.BytesIO()
         pickler = _Pickler(file, 5, keep_in_band)
-        pickler.tensors = tensors
+        pickler.tensors, pickler.reduce_env = tensors, reduce_env
         pickler.dump(value)
         return file.getvalue()
 
@@ -47,9 +53,14 @@ def dumps_apart(value: object, large: float = _LARGE) -> tuple[bytes, list[memor
 
 class _Pickler(cloudpickle.Pickler):
     tensors: TensorPacker
+    reduce_env: _Reducer
+    # Without its simulator, a view of MuJoCo's memory, such as an info, is sent as a plain array.
+    has_mujoco = False
 
     def reducer_override(self, value: object) -> Any:
-        if type(value) is np.ndarray or _is_importable(value):
+        if type(value) is np.ndarray:
+            return self.reduce_env(value) if self.has_mujoco else NotImplemented
+        if _is_importable(value):
             return NotImplemented
         if id(value) in _GENERATORS:  # a worker has its own
             return global_generator, (_GENERATORS[id(value)],)
@@ -60,6 +71,10 @@ class _Pickler(cloudpickle.Pickler):
             return type(value), ("cpu",)
         if torch and isinstance(value, getattr(getattr(torch, "nn", None), "Module", ())):
             return reduce_module(torch, value)
+        if type(value).__name__ in ("MjModel", "MjData"):
+            self.has_mujoco = True
+        if (reduced := self.reduce_env(value)) is not NotImplemented:
+            return reduced
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and type(value) is types.FunctionType:  # sent by value
             return reduce_compiled(value) or reduced
@@ -90,7 +105,7 @@ class Pickled:
             # In a process that multiprocessing spawned, cloudpickle takes the script for a module.
             cloudpickle.register_pickle_by_value(main)
         try:
-            self.data: bytes = dumps(value)
+            self.data: bytes = dumps(value, reduce_for_lane)
         except Exception as error:
             hint = " Give a function that makes it." if kind == "env" else ""
             raise TypeError(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trajkit._util.closures import rebind_functions
+from trajkit._util.live_envs import copy_live_parts
 
 T = TypeVar("T")
 
@@ -24,9 +25,16 @@ def deep_copy(value: T) -> T:
     clones of the generator, all copies would draw the same numbers.
 
     And a function in the copy that closes over a part of `value` uses that part's copy.
+    A live env is copied as it is now, if it can be captured, and not rebuilt by its constructor.
     """
-    shared = map(global_generator, ("random", "numpy"))
-    memo: dict[int, object] = {id(generator): generator for generator in shared}
+    generators = map(global_generator, ("random", "numpy"))
+    shared: dict[int, object] = {id(generator): generator for generator in generators}
+    try:
+        copy_live_parts(value, memo := dict(shared))
+    except (
+        Exception
+    ):  # an attribute that only pickles; `deepcopy` rebuilds the env, or says why not
+        memo = shared
     copied = copy.deepcopy(value, memo)
     rebind_functions(memo)
     return copied

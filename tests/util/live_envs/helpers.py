@@ -7,6 +7,8 @@ import pickle
 import cloudpickle
 import numpy as np
 
+from trajkit._processes.pickling import Pickled
+from trajkit._util.copying import deep_copy
 from trajkit._util.live_envs import reduce_live_env
 
 
@@ -23,6 +25,13 @@ def dumps(value):
 
 def repickled(value):
     return pickle.loads(dumps(value))
+
+
+def sent(value):
+    return Pickled(value, "env").open()
+
+
+COPIERS = [repickled, deep_copy, sent]
 
 
 def bits(value):

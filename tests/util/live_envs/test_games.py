@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.util.live_envs.helpers import bits, repickled
+from trajkit._util.copying import deep_copy
 from trajkit._util.live_envs import why_not_captured
 
 pytest.importorskip("pettingzoo")
@@ -24,7 +25,7 @@ def play_turns(game, turns):
     return results
 
 
-@pytest.mark.parametrize("copier", [repickled])
+@pytest.mark.parametrize("copier", [repickled, deep_copy])
 @pytest.mark.parametrize(
     "name",
     [

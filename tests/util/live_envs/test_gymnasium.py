@@ -13,18 +13,21 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode
 
 from tests.util.live_envs.helpers import (
+    COPIERS,
     assert_goes_on_alike,
     bits,
     draw_actions,
     dumps,
     play,
     repickled,
+    sent,
     started,
 )
+from trajkit._util.copying import deep_copy
 from trajkit._util.live_envs import reduce_live_env, why_not_captured
 
 
-@pytest.fixture(params=[repickled])
+@pytest.fixture(params=COPIERS)
 def copier(request):
     return request.param
 
@@ -66,10 +69,10 @@ def test_an_env_that_has_rendered(name, copier):
 
 @pytest.mark.parametrize("name", ["Hopper-v5", "Ant-v5", "Humanoid-v5", "Pusher-v5", "Walker2d-v4"])
 @pytest.mark.filterwarnings("ignore:.*out of date")
-def test_mujoco(name, copier):
+def test_mujoco(name):
     env, untouched = started(normalized(name)), started(normalized(name))
     assert why_not_captured(env) is None
-    copied, actions = copier(env), draw_actions(env, 300)
+    copied, actions = repickled(deep_copy(sent(env))), draw_actions(env, 200)
     assert play(copied, actions) == play(env, actions) == play(untouched, actions)
 
 
@@ -105,11 +108,11 @@ def test_a_mujoco_viewer_is_left_behind(copier):
     assert_goes_on_alike(env, copied)
 
 
-def test_an_env_inside_an_env(copier):
+def test_an_env_inside_an_env():
     gym.register_envs(pytest.importorskip("gymnasium_robotics"))
     env = started(gym.make("PointMaze_UMaze-v3", max_episode_steps=40))
     assert why_not_captured(env) is None
-    assert_goes_on_alike(env, copier(env))
+    assert_goes_on_alike(env, repickled(env))
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

@@ -1,6 +1,7 @@
 """Pickling ALE's emulator, with the action that it holds for sticky actions."""
 
 import os
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,8 @@ def obstacle_in(emulator: "ALEInterface") -> str | None:
     """Why a copy of the emulator would not go on exactly, or None."""
     if not emulator.getString("rom_file"):
         return "its emulator has no game loaded"
+    if emulator.getBool("color_averaging") and emulator.getInt("frame_skip") == 1:
+        return "ALE does not give out the last frame, with which color_averaging blends the next"
     if _held_action(emulator) is None:
         return "this build of ale-py does not give out the sticky action that it holds"
     return None
@@ -48,12 +51,12 @@ def reduce_emulator(emulator: "ALEInterface") -> Reduction | None:
         for name in names
     }
     state = emulator.cloneState(include_rng=True).serialize()
-    return restore_emulator, (
-        emulator.getString("rom_file"),
-        settings,
-        state,
-        _held_action(emulator),
-    )
+    screens = {}
+    for name in ("getScreen", "getScreenRGB", "getScreenGrayscale"):
+        screen = getattr(emulator, name)()
+        screens[name] = screen.shape, zlib.compress(screen, 1)
+    rom = emulator.getString("rom_file")
+    return restore_emulator, (rom, settings, state, _held_action(emulator), screens)
 
 
 def _held_action(emulator: "ALEInterface") -> HeldAction | None:
@@ -63,13 +66,19 @@ def _held_action(emulator: "ALEInterface") -> HeldAction | None:
 
 
 def restore_emulator(
-    rom: str, settings: dict[tuple[str, str], float | str], state: bytes, held: HeldAction
+    rom: str,
+    settings: dict[tuple[str, str], float | str],
+    state: bytes,
+    held: HeldAction,
+    screens: dict[str, tuple[tuple[int, ...], bytes]],
 ) -> "ALEInterface":
     import ale_py
     from ale_py import roms
 
+    from trajkit._util.live_envs.restored_emulator import RestoredEmulator
+
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    emulator = ale_py.ALEInterface()
+    emulator = RestoredEmulator()
     for (kind, name), value in settings.items():
         getattr(emulator, f"set{kind}")(name, value)
     emulator.setInt("random_seed", _UNSTICKY_SEED)
@@ -78,4 +87,5 @@ def restore_emulator(
     emulator.setInt("random_seed", int(settings["Int", "random_seed"]))
     emulator.act(*held)  # restoring a state leaves it held
     emulator.restoreState(ale_py.ALEState(state))
+    emulator.show(screens)
     return emulator

@@ -26,6 +26,7 @@ class Kind(enum.Enum):
 
 _BY_CLASS = {
     ("ale_py", "ALEInterface"): Kind.EMULATOR,
+    ("trajkit", "RestoredEmulator"): Kind.EMULATOR,
     ("mujoco", "MjModel"): Kind.MUJOCO_OWNER,
     ("mujoco", "MjData"): Kind.MUJOCO_OWNER,
     ("mujoco", "MjOption"): Kind.MUJOCO_PART,

@@ -28,7 +28,7 @@ _BULK = (("torch", "Tensor"), ("torch.nn", "Module"), ("jax", "Array"))
 def find_obstacle(outermost: object) -> str | None:
     """As `why_not_captured`. Each layer has a trial of its own, so that the right one is named."""
     seen: dict[int, object] = {}
-    obstacles = []
+    obstacles: list[str] = []
 
     def look_into(env: object) -> None:
         if id(env) not in seen and not obstacles:

@@ -1,0 +1,105 @@
+"""An env that is given as an instance is copied as it is, yet each lane has its own streams."""
+
+import pickle
+import types
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from tests.util.live_envs.helpers import repickled, sent, started
+from tests.util.live_envs.test_gymnasium import Counter
+from trajkit._processes.pickling import dumps
+from trajkit._util.copying import deep_copy
+from trajkit.evaluation import evaluate
+from trajkit.sampler import LocalSampler, MultiprocessingSampler, WorkerFactory
+
+for_lanes = pytest.mark.parametrize("copier", [deep_copy, sent])
+
+
+class Still:
+    def get_action(self, observation):
+        return np.zeros(1, np.float32), {}
+
+
+def test_arguments_that_an_env_leaves_out_of_its_pickle():
+    env = gym.make("InvertedDoublePendulum-v5", healthy_reward=0.0, reset_noise_scale=0.0)
+    batch = evaluate(Still(), env, 1, seed=0)
+    env.reset(seed=0)
+    assert batch.rewards[0] == pytest.approx(env.step(np.zeros(1, np.float32))[1])
+    assert batch.rewards[0] == pytest.approx(-0.64, abs=0.01)
+
+
+@pytest.mark.parametrize("sampler_class", [LocalSampler, MultiprocessingSampler])
+def test_lanes_of_a_used_and_changed_env(sampler_class):
+    def make():
+        env = gym.make("InvertedPendulum-v5")
+        env.unwrapped.model.opt.gravity[2] = -30.0
+        return env
+
+    def sample(env):
+        factory = WorkerFactory(seed=0, max_episode_length=5, n_workers=2)
+        with sampler_class.from_worker_factory(factory, Still(), env) as sampler:
+            return sampler.obtain_exact_trajectories(1, None)
+
+    batch = sample(started(make()))
+    assert batch == sample(make)
+    assert not np.array_equal(*batch.last_observations)
+
+
+class OwnGenerator(Counter):
+    def __init__(self):
+        super().__init__()
+        self.rng = np.random.default_rng()
+
+
+class DeepGenerator(Counter):
+    def __init__(self):
+        super().__init__()
+        self.noise = types.SimpleNamespace(rng=np.random.default_rng())
+
+
+@for_lanes
+def test_a_private_generator_is_made_anew_for_each_lane(copier):
+    env = started(OwnGenerator())
+    first, second = copier(env), copier(env)
+    assert first.count == second.count == 30
+    assert first.rng.random() != second.rng.random()
+    assert repickled(env).rng.random() == env.rng.random()
+
+
+@for_lanes
+def test_an_env_with_a_generator_deep_inside_is_rebuilt(copier):
+    env = started(DeepGenerator())
+    assert copier(env).noise.rng.random() != copier(env).noise.rng.random()
+    assert repickled(env).noise.rng.random() == env.noise.rng.random()
+
+
+def test_own_deepcopy_is_respected():
+    class OwnCopy(Counter):
+        def __deepcopy__(self, memo):
+            return "own"
+
+    assert deep_copy([OwnCopy()]) == ["own"]
+
+
+def test_functions_follow_the_copy_and_modules_are_shared():
+    env = started(Counter())
+    env.read, env.library = lambda: env.count, np
+    copied = deep_copy(env)
+    copied.step(0)
+    assert (copied.read(), env.read(), copied.library) == (31, 30, np)
+
+
+def test_an_env_that_pickles_but_does_not_deepcopy_is_rebuilt():
+    env = started(Counter())
+    env.table = types.MappingProxyType({})
+    assert deep_copy(env).count == 0
+
+
+def test_a_view_of_mujoco_is_sent_without_its_simulator():
+    env = started(gym.make("Hopper-v5"))
+    deep_copy(env)
+    data = dumps({"qpos": env.unwrapped.data.qpos})
+    assert len(data) < 1000
+    assert np.array_equal(pickle.loads(data)["qpos"], env.unwrapped.data.qpos)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trajkit import spaces as spaces
     from trajkit import testing as testing
     from trajkit import torch as torch
+    from trajkit._checkpoint import load_checkpoint, save_checkpoint
     from trajkit.evaluation import evaluate
     from trajkit.io import load, save
     from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
@@ -37,18 +38,22 @@ __all__ = [
     "TrajectoryBatch",
     "evaluate",
     "load",
+    "load_checkpoint",
     "log_multitask_performance",
     "log_performance",
     "save",
+    "save_checkpoint",
 ]
 
 _HOMES = {
     "CsvOutput": "performance",
     "evaluate": "evaluation",
     "load": "io",
+    "load_checkpoint": "_checkpoint",
     "log_multitask_performance": "performance",
     "log_performance": "performance",
     "save": "io",
+    "save_checkpoint": "_checkpoint",
 }
 _SUBMODULES = (
     "envs",

@@ -172,6 +172,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_swaps.renew_lock)
 
 
+def generators_in_use() -> dict[str, Any]:
+    """The state of the global generators, for a checkpoint, which stores these keys."""
+    with _swaps.lock:
+        own = _Generators.in_use()
+    return {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
+
+
+def set_global_generators(saved: dict[str, Any]) -> None:
+    """Go on from what `generators_in_use` gave."""
+    if len(saved["torch"]) > len(torch_generators()) and sys.modules["torch"].cuda.is_available():
+        sys.modules["torch"].cuda.init()
+    with _swaps.lock:
+        _Generators(**saved).install()
+
+
 def _torch_states() -> list[object]:
     return [generator.get_state() for generator in torch_generators()]
 

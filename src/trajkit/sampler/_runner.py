@@ -10,12 +10,13 @@ from trajkit._stepping.assembly import Origin
 from trajkit._stepping.destination import Destination
 from trajkit._stepping.loop import Loop
 from trajkit._stepping.overlap import OverlappedLoops
+from trajkit._util.live_envs import why_not_captured
 from trajkit._util.streams import ENVS, POLICY, STREAM_ID, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.envs._shared import BatchedEnv, is_vector_env
 from trajkit.policies._shared import BatchedPolicy
 from trajkit.sampler._batches import MultiAgentSpec, Samples, size_of
-from trajkit.sampler._lanes import Lanes, Options, is_no_update
+from trajkit.sampler._lanes import Lanes, Options, draw_seeds, is_no_update
 from trajkit.sampler._policy_holder import PolicyHolder
 
 T = TypeVar("T")
@@ -167,6 +168,18 @@ class Runner:
         if self.loop is not None:
             self.loop.drop_open_episodes()
 
+    def prepare_checkpoint(self) -> list[str]:
+        """Get ready to be pickled. Returns why the state of some envs will not be captured."""
+        return uncaptured(self.lanes.envs)
+
+    def resume(self, is_exact: bool) -> None:
+        """Go on from a checkpoint. If it is not exact, the envs are new, and not yet seeded."""
+        self.lanes.reclaim()  # the borrowed envs are copies now, which no other worker has used
+        if not is_exact:
+            self.drop_open_episodes()
+            key = self.origin.stream or 0, self.origin.first_id, self.loop.n_ids if self.loop else 0
+            self.seed_envs(draw_seeds(np.random.default_rng(key), self.n_lanes))
+
     def close(self) -> None:
         """Close the envs that were made or copied here."""
         self.env = self.loop = None
@@ -209,3 +222,8 @@ class Runner:
         if not self.in_rollout:
             raise RuntimeError("No rollout is under way: call start_rollout first")
         return self._ready_loop()
+
+
+def uncaptured(envs: Sequence[object]) -> list[str]:
+    """For each kind of env whose state a checkpoint cannot hold, its name and the reason."""
+    return list(dict.fromkeys(filter(None, map(why_not_captured, envs))))

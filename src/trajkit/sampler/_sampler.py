@@ -17,13 +17,15 @@ from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._lanes import Options
+from trajkit.sampler._requests import RequestFuture
 from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.messages import Job
 from trajkit.sampler._scheduling.scheduler import Scheduler
+from trajkit.sampler._scheduling.slots import Checkpoint
 from trajkit.sampler._scheduling.transport import Transport
 
 _Requests = list[tuple[Future[Any], threading.Thread]]
-_NOT_PICKLED = ("_scheduler", "_finalizer", "_requests", "_lock", "_pid")
+_NOT_PICKLED = ("_scheduler", "_finalizer", "_requests", "_latest", "_lock", "_pid")
 _SECONDS_FOR_A_CALL_TO_END = 60
 
 
@@ -36,11 +38,13 @@ class Sampler(Generic[SamplesT]):
     with one for each worker, in which a list has one for each lane.
 
     A sampler pickles with its latest policy and envs, once any pending request is done. The
-    restored one starts new episodes, on random streams that the first has not used.
+    restored one starts new episodes, on random streams that the first has not used. To go on bit
+    for bit, use `trajkit.save_checkpoint`.
     """
 
     _works_in_background = False
     _worker_options = Options()
+    _latest: RequestFuture[SamplesT] | None = None
 
     def _start(
         self,
@@ -89,6 +93,14 @@ class Sampler(Generic[SamplesT]):
         specs = [slot.layout.spec for slot in self._scheduler.slots]
         return common_spec(cast(list[EnvSpec], specs)) if type(specs[0]) is EnvSpec else specs[0]
 
+    @property
+    def pending(self) -> Future[SamplesT] | None:
+        """The future of the latest call, if that was a `request` whose `result()` nobody has had.
+
+        A checkpoint keeps it, finished.
+        """
+        return None if self._latest is None or self._latest.is_delivered else self._latest
+
     def obtain_samples(
         self, itr: int, num_samples: int, agent_update: object, env_update: object = None
     ) -> SamplesT:
@@ -123,7 +135,7 @@ class Sampler(Generic[SamplesT]):
         RuntimeError until the future is done. LocalSampler and VecSampler finish the work here.
         """
         count = _check_samples(num_samples)
-        future: Future[SamplesT] = Future()
+        future: RequestFuture[SamplesT] = RequestFuture()
         future.set_running_or_notify_cancel()
 
         def work() -> None:
@@ -134,6 +146,7 @@ class Sampler(Generic[SamplesT]):
 
         with self._turn():
             self._prepare(agent_update, env_update, self._works_in_background)
+            self._latest = future
             if self._works_in_background:
                 thread = threading.Thread(target=work, name="trajkit-request", daemon=True)
                 self._requests[:] = [(future, thread)]
@@ -212,6 +225,7 @@ class Sampler(Generic[SamplesT]):
             raise RuntimeError(f"This {type(self).__name__} is closed")
         if self._requests and not self._requests[0][0].done():
             raise RuntimeError("A request is pending. Wait for its result() first.")
+        self._latest = None
         self._scheduler.transport.begin_call(in_background)
         self._scheduler.prepare(*self._for_workers(agents, envs))
 
@@ -228,6 +242,32 @@ class Sampler(Generic[SamplesT]):
                 bar.update(max(0, min(steps, total or steps) - bar.n))
 
             return cast(SamplesT, work(count, report))
+
+
+def reduce_exactly(
+    sampler: Sampler[Samples], held: contextlib.ExitStack, reasons: list[str]
+) -> tuple[object, ...]:
+    """As `__reduce__`, for a checkpoint. The sampler serves no other thread until `held` ends.
+
+    Why some envs are not captured goes in `reasons`.
+    """
+    held.enter_context(sampler._turn())
+    wait([future for future, _ in sampler._requests])
+    if not sampler._finalizer.alive:
+        raise RuntimeError(f"This {type(sampler).__name__} is closed, and its envs with it")
+    sampler._scheduler.transport.begin_call(in_background=False)
+    kept = {name: value for name, value in vars(sampler).items() if name not in _NOT_PICKLED}
+    state = {**kept, "_latest": sampler.pending}, sampler._scheduler.checkpoint(reasons)
+    return object.__new__, (type(sampler),), state, None, None, _resume
+
+
+def _resume(sampler: Sampler[Samples], state: tuple[dict[str, object], Checkpoint]) -> None:
+    """Checkpoints name this function."""
+    attributes, checkpoint = state
+    vars(sampler).update(attributes)
+    sampler._scheduler = sampler._make_scheduler(checkpoint.max_restarts)
+    sampler._scheduler.resume(checkpoint)
+    sampler._close_when_dropped()
 
 
 def run_jobs(sampler: Sampler[SamplesT], jobs: Mapping[int, Job]) -> list[SamplesT]:

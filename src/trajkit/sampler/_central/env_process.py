@@ -8,15 +8,21 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from trajkit._processes.channel import Message
+from trajkit._processes.exact import dumps_exactly, pickled_if_possible
 from trajkit._processes.pickling import dumps_apart
 from trajkit._processes.shared_memory import map_memory
-from trajkit._util.streams import GlobalStreams, seed_sequence
+from trajkit._util.streams import (
+    GlobalStreams,
+    generators_in_use,
+    seed_sequence,
+    set_global_generators,
+)
 from trajkit.data import EnvSpec
 from trajkit.data._shared import InfoColumns, columns
 from trajkit.envs._shared import BatchedEnv, EnvList, StepInfos
 from trajkit.sampler._central.mailbox import Mailbox, Posted, room_for
 from trajkit.sampler._lanes import Lanes, Options
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Report, uncaptured
 from trajkit.sampler._scheduling.messages import Packed
 from trajkit.sampler._scheduling.remote import worker_error
 
@@ -81,6 +87,22 @@ class Reset(NamedTuple):
     restarts: bool
 
 
+class Save(NamedTuple):
+    """The answer is a SavedEnvs."""
+
+
+class SavedEnvs(NamedTuple):
+    """A process's envs, for a checkpoint. A new process that is sent them, and memory, goes on.
+
+    Attributes:
+        pickled: None if they cannot be pickled.
+        reasons: Why some of their state is not captured.
+    """
+
+    pickled: bytes | None
+    reasons: list[str]
+
+
 class Mailboxes(NamedTuple):
     """Those of one group in one worker."""
 
@@ -139,7 +161,7 @@ class EnvProcess:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _do(self, call: object, fds: Sequence[int]) -> EnvLayout | WasReset | None:
+    def _do(self, call: object, fds: Sequence[int]) -> EnvLayout | WasReset | SavedEnvs | None:
         if isinstance(call, Reset):
             env, mailboxes = self._groups[call.group]
             if call.restarts:
@@ -148,7 +170,11 @@ class EnvProcess:
             return _reset(env, np.array(call.lanes, np.int64), mailboxes.results)
         if isinstance(call, UpdateEnvs):
             return self._update(call.updates)
-        if isinstance(call, FormGroups):
+        if isinstance(call, Save):
+            return self._save()
+        if isinstance(call, SavedEnvs):
+            self._resume(call, map_memory(fds[0]))
+        elif isinstance(call, FormGroups):
             self._form_groups(call, map_memory(fds[0]))
         elif isinstance(call, Seed):
             self._groups[call.group][0].seed(call.seeds)
@@ -170,12 +196,26 @@ class EnvProcess:
     def _form_groups(self, call: FormGroups, memory: np.ndarray) -> None:
         while self._unseeded:
             self._lanes.seed(self._env, call.seeds, self._unseeded.pop())
-        self._groups, start = {}, 0
+        self._groups, self._group_sizes, start = {}, call.group_sizes, 0
         for group, mailboxes in enumerate(mailboxes_in(memory, self._env.spec, call.group_sizes)):
             if size := call.group_sizes[group]:
                 is_whole = size == len(self._env.limits)
                 env = self._env if is_whole else self._lanes.part(range(start, start + size))
                 self._groups[group], start = (env, mailboxes), start + size
+
+    def _save(self) -> SavedEnvs:
+        envs = {group: env for group, (env, _) in self._groups.items()}
+        own = self._lanes, self._env, envs, self._n_envs, self._group_sizes, generators_in_use()
+        reasons = uncaptured(self._lanes.envs)
+        return SavedEnvs(pickled_if_possible(own) if reasons else dumps_exactly(own), reasons)
+
+    def _resume(self, saved: SavedEnvs, memory: np.ndarray) -> None:
+        own = pickle.loads(saved.pickled or b"")
+        self._lanes, self._env, envs, self._n_envs, self._group_sizes, generators = own
+        self._cleanup.callback(self._lanes.close)
+        mailboxes = mailboxes_in(memory, self._env.spec, self._group_sizes)
+        self._groups = {group: (env, mailboxes[group]) for group, env in envs.items()}
+        set_global_generators(generators)
 
     def _step(self, group: int, actions: Posted, lanes: list[int] | None, resets: bool) -> Stepped:
         env, mailboxes = self._groups[group]

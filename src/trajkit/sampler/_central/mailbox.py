@@ -30,6 +30,9 @@ class Mailbox:
         # Making a view takes longer than copying a small array.
         self._view = functools.lru_cache(16)(functools.partial(_view_of, memory.data))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Mailbox, (np.zeros(0, np.uint8),)  # it holds nothing from one call to the next
+
     def clear(self) -> None:
         """What was posted has been read."""
         self._n_used = 0

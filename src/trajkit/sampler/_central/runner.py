@@ -42,7 +42,7 @@ class CentralRunner(Runner):
     ) -> None:
         super().__init__(seed, limit, worker_number=0)
         self.n_envs, self.ticks_per_rollout = model.n_envs, model.ticks_per_rollout
-        self._workers, self._arguments = workers, (seed, limit, model.n_envs)
+        self.workers, self._arguments = workers, (seed, limit, model.n_envs)
         self._groups: list[GroupEnv] = []
         self._policies = [self.policy]
         if workers.settings.overlap:
@@ -56,16 +56,16 @@ class CentralRunner(Runner):
 
     @property
     def spec(self) -> EnvSpec | None:
-        return self._workers.spec if self._groups else None
+        return self.workers.spec if self._groups else None
 
     @property
     def has_vector_env(self) -> bool:
-        return any(layout.is_vector_env for layout in self._workers.layouts)
+        return any(layout.is_vector_env for layout in self.workers.layouts)
 
     def update_agent(self, update: object) -> None:
         # A group has only some of a worker's lanes, so sharing them out is left for later.
         copies = [update, *(copy_policy(update) for _ in self._policies[1:])]
-        n_workers = self._workers.settings.n_workers
+        n_workers = self.workers.settings.n_workers
         replaced = [holder.update(own, n_workers) for holder, own in zip(self._policies, copies)]
         if any(replaced) and self.loop is not None:
             loops = self.loop.loops if isinstance(self.loop, OverlappedLoops) else [self.loop]
@@ -78,11 +78,11 @@ class CentralRunner(Runner):
     def update_env(self, update: object) -> None:
         assert isinstance(update, ForEachWorker)
         if not self._groups:
-            self._workers.configure(*self._arguments, self.options)
-        self._workers.update(update.updates)
-        groups = [GroupEnv(self._workers, group) for group in range(len(self._policies))]
+            self.workers.configure(*self._arguments, self.options)
+        self.workers.update(update.updates)
+        groups = [GroupEnv(self.workers, group) for group in range(len(self._policies))]
         self._groups = [group for group in groups if len(group.limits)]
-        self.origin = self.origin._replace(worker_starts=tuple(self._workers.first_lanes()[:-1]))
+        self.origin = self.origin._replace(worker_starts=tuple(self.workers.first_lanes()[:-1]))
         self._use_env(self._groups[0])
 
     def seed_envs(self, seeds: Sequence[int]) -> None:
@@ -99,13 +99,23 @@ class CentralRunner(Runner):
             if holder.current is not None:
                 holder.current.set_total_steps(steps)
 
+    def prepare_checkpoint(self) -> list[str]:
+        return self.workers.save() if self._groups else []
+
+    def resume(self, is_exact: bool) -> None:
+        """Lanes whose envs were not captured start new episodes, as after the loss of a worker."""
+        if self._groups:
+            self.workers.resume()
+        for group in self._groups:
+            group.renew_mailboxes()
+
     def close(self) -> None:
         self._groups, self.env, self.loop = [], None, None
-        self._workers.stop()
+        self.workers.stop()
 
     def _ready_loop(self) -> Loop | OverlappedLoops:
         loop = super()._ready_loop()
-        self._workers.find_lost()
+        self.workers.find_lost()
         for group in self._groups:
             group.note_losses()
         return loop
@@ -124,7 +134,7 @@ class CentralRunner(Runner):
             policy = holder.current
             assert policy is not None
             if type(policy) is PolicyGroup:  # each worker has its own
-                if len({len(layout.limits) for layout in self._workers.layouts}) > 1:
+                if len({len(layout.limits) for layout in self.workers.layouts}) > 1:
                     raise ValueError("Workers with a policy each must have equal numbers of lanes")
                 members = [policy.members[number] for number in group.worker_numbers]
                 policy = PolicyGroup(members, 1).resized(len(group.limits))

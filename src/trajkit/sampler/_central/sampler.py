@@ -157,6 +157,12 @@ class _CentralHost(Host):
             worker, CentralRunner(workers, model, seed_of(factory), limit_of(factory))
         )
 
+    def _resume_runner(self, runner: Runner, is_exact: bool) -> None:
+        assert isinstance(runner, CentralRunner)
+        unused, self._transport.workers = self._transport.workers, runner.workers
+        runner.workers.setup, runner.workers.is_interrupted = unused.setup, unused.is_interrupted
+        runner.resume(is_exact)
+
     def _with_streams(self, function: Callable[..., T], *args: object) -> T:
         # Beside the learner, swapping the global generators would swap the learner's too.
         if self._transport.in_background:

@@ -1,5 +1,6 @@
 """CentralSampler's processes as the parent sees them: updating, seeding and replacing them."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -24,6 +25,9 @@ from trajkit.sampler._central.env_process import (
     EnvProcess,
     FormGroups,
     Mailboxes,
+    Save,
+    SavedEnvs,
+    Seed,
     UpdateEnvs,
     mailbox_sizes,
     mailboxes_in,
@@ -57,12 +61,14 @@ class EnvWorker:
         journal: The env updates that would bring a new process to where this one is.
         group_sizes: How many of its lanes each group has. Group 0 has the first ones.
         mailboxes: For each group.
+        saved: Its envs, at the latest checkpoint.
     """
 
     incarnation: int = 0
     journal: list[Update] = dataclasses.field(default_factory=list)
     group_sizes: tuple[int, ...] = ()
     mailboxes: list[Mailboxes] = dataclasses.field(default_factory=list)
+    saved: SavedEnvs | None = None
 
 
 class EnvWorkers:
@@ -129,9 +135,7 @@ class EnvWorkers:
                     if len(layout.limits) != len(self.layouts[number].limits):
                         self._pool.stop(lost)
                         raise WorkerError(f"The new envs of worker {number} have other lanes")
-                    key = number, RESTART, self.workers[number].incarnation
-                    rng = np.random.default_rng(seed_sequence(self._seed, *key))
-                    seeds[number] = draw_seeds(rng, len(layout.limits))
+                    seeds[number] = self._new_seeds(number)
                 self._form_groups(seeds)
             except BaseException as error:
                 self._pool.stop(lost)  # none is left half made
@@ -142,6 +146,43 @@ class EnvWorkers:
         """Warn of the workers that have ended since they were last heard from."""
         self._pool.find_ended()
         self._count_losses()
+
+    def save(self) -> list[str]:
+        """Fetch the envs, so that pickling this object keeps them. Returns why some are not."""
+        self.find_lost()
+        alive = [number for number in range(len(self.workers)) if number in self._pool]
+        message = Message(pickle.dumps(Save()))
+        seconds = self._timeout + SECONDS_TO_START
+        requests = [self._pool.send(n, message, seconds, is_slow_by_nature=True) for n in alive]
+        answers, reasons = dict(zip(alive, self.wait(requests))), []
+        for number, worker in enumerate(self.workers):
+            worker.saved = answers.get(number)
+            reasons += worker.saved.reasons if worker.saved else []
+        return reasons
+
+    def resume(self) -> None:
+        """Start processes from what `save` fetched. The others are made anew when needed."""
+        saved = {
+            n: own for n, worker in enumerate(self.workers) if (own := worker.saved) and own.pickled
+        }
+        self._pool.start(saved)
+        with contextlib.suppress(WorkerLostError):
+            self._share_memory(saved, self._timeout + SECONDS_TO_START)
+        for number, own in saved.items():
+            if own.reasons and number in self._pool:  # new envs, in the wrappers of the old
+                self.workers[number].incarnation += 1
+                seeds = self._new_seeds(number)
+                for group, size in enumerate(self.workers[number].group_sizes):
+                    if size:
+                        self.send(number, Seed(group, seeds[:size]))
+                        seeds = seeds[size:]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in ("_pool", "setup")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        EnvWorkers.__init__(self, state["settings"])
+        vars(self).update(state)
 
     def first_lanes(self) -> list[int]:
         """Each worker's, and then the number of lanes."""
@@ -196,15 +237,28 @@ class EnvWorkers:
             )
         return self._wait_for_all(requests)
 
+    def _new_seeds(self, number: int) -> list[int]:
+        key = number, RESTART, self.workers[number].incarnation
+        rng = np.random.default_rng(seed_sequence(self._seed, *key))
+        return draw_seeds(rng, len(self.layouts[number].limits))
+
     def _form_groups(self, seeds: Mapping[int, list[int]]) -> None:
-        requests, blocks = [], []
+        calls = {}
         for number, own in seeds.items():
-            worker, layout = self.workers[number], self.layouts[number]
-            sizes = worker.group_sizes = _group_sizes(number, layout, self.settings.overlap)
-            blocks.append(memory := SharedMemory(sum(mailbox_sizes(layout.spec, sizes))))
-            worker.mailboxes = mailboxes_in(memory.array, layout.spec, sizes)
-            message = Message(pickle.dumps(FormGroups(sizes, own)), fds=[memory.fd])
-            requests.append(self._pool.send(number, message, self._timeout, is_slow_by_nature=True))
+            sizes = _group_sizes(number, self.layouts[number], self.settings.overlap)
+            self.workers[number].group_sizes, calls[number] = sizes, FormGroups(sizes, own)
+        self._share_memory(calls, self._timeout)
+
+    def _share_memory(self, calls: Mapping[int, object], seconds: float) -> None:
+        """Make new mailboxes for these workers, and send each its call with their memory."""
+        requests, blocks = [], []
+        for number, call in calls.items():
+            worker, spec = self.workers[number], self.layouts[number].spec
+            blocks.append(memory := SharedMemory(sum(mailbox_sizes(spec, worker.group_sizes))))
+            worker.mailboxes = mailboxes_in(memory.array, spec, worker.group_sizes)
+            message = Message(pickle.dumps(call), fds=[memory.fd])
+            request = self._pool.send(number, message, seconds, self.setup, is_slow_by_nature=True)
+            requests.append(request)
         try:
             self._wait_for_all(requests)
         finally:

@@ -1,15 +1,17 @@
 """The worker's side of a sampler: carrying out orders, in whichever process it is."""
 
+import pickle
 from collections.abc import Callable
 from typing import TypeVar
 
+from trajkit._processes.exact import pickled_if_possible
 from trajkit._stepping.destination import Destination
 from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence
 from trajkit.sampler._batches import Samples, size_of
 from trajkit.sampler._factory import WorkerFactory, seed_of
-from trajkit.sampler._runner import Report
+from trajkit.sampler._runner import Report, Runner
 from trajkit.sampler._scheduling.hosted import HostedWorker
-from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply
+from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply, SavedWorker
 from trajkit.sampler._workers import Worker
 
 T = TypeVar("T")
@@ -58,6 +60,9 @@ class Host:
             agents = [packed.open() for packed in order.agents]
             hosted = self.hosted if order.create is None else self._create(order.create)
             assert hosted is not None, "the first order creates the worker"
+            if order.saves:
+                updates_applied = True
+                return Reply(saved=self._save(hosted))
             return self._with_streams(work, hosted)
         except Exception as error:
             return Reply(error=error, updates_applied=updates_applied)
@@ -70,11 +75,32 @@ class Host:
 
     def _create(self, create: CreateWorker) -> HostedWorker:
         self.close()
+        if create.saved is not None:
+            return self._resume(create.saved)
         factory, number = create.factory.open(), create.worker_number
         self._streams = GlobalStreams(seed_sequence(seed_of(factory), number, GLOBALS))
         worker = self._with_streams(self._make_worker, factory, number)
         self.hosted = HostedWorker(worker, create.incarnation, create.n_merged, create.options)
         return self.hosted
+
+    def _save(self, hosted: HostedWorker) -> SavedWorker:
+        reasons = hosted.runner.prepare_checkpoint() if hosted.runner else []
+        content = hosted, self._streams
+        if reasons and pickled_if_possible(content) is None:
+            return SavedWorker(None, reasons)
+        return SavedWorker(content, reasons)
+
+    def _resume(self, saved: SavedWorker) -> HostedWorker:
+        content = pickle.loads(saved.content) if isinstance(saved.content, bytes) else saved.content
+        assert content is not None
+        hosted, self._streams = content
+        self.hosted = hosted
+        if hosted.runner is not None:
+            self._resume_runner(hosted.runner, is_exact=not saved.reasons)
+        return hosted
+
+    def _resume_runner(self, runner: Runner, is_exact: bool) -> None:
+        runner.resume(is_exact)
 
     def _make_worker(self, factory: WorkerFactory[Samples], number: int) -> Worker[Samples]:
         return factory(number)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from trajkit._util.streams import GlobalStreams
 from trajkit.data import EnvSpec
 from trajkit.data._shared import Columns, KeyPath
 from trajkit.sampler._batches import MultiAgentSpec, Samples
@@ -42,6 +43,7 @@ class CreateWorker(NamedTuple):
         incarnation: No other worker of this sampler, past or present, has this number.
         n_merged: How many of the user's workers it stands in for.
         options: The sampler's.
+        saved: A worker from a checkpoint, to go on with in place of a new one.
     """
 
     factory: Packed
@@ -49,6 +51,20 @@ class CreateWorker(NamedTuple):
     incarnation: int
     n_merged: int
     options: Options
+    saved: "SavedWorker | None" = None
+
+
+class SavedWorker(NamedTuple):
+    """A worker, for a checkpoint.
+
+    Attributes:
+        content: It and its global generators; as a pickle, if they are in another process. None if
+            its envs cannot be pickled, and then a new worker takes its place.
+        reasons: Why some of its envs' state is not captured.
+    """
+
+    content: tuple[HostedWorker, GlobalStreams] | bytes | None
+    reasons: list[str]
 
 
 class Order(NamedTuple):
@@ -61,6 +77,7 @@ class Order(NamedTuple):
     context: JobContext = JobContext()
     share: Share | None = None  # of the call's BatchMemory, for the job's large columns
     delivers: bool = False  # in place of all else: send the batch that was held back
+    saves: bool = False  # in place of a job: reply with a SavedWorker
 
 
 class Layout(NamedTuple):
@@ -100,6 +117,7 @@ class Reply(NamedTuple):
         samples: What the job gave.
         n_steps: Their number.
         layout: The worker's, if the order may have changed it.
+        saved: The worker, if the order asked for it.
         error: What the worker raised.
         updates_applied: False if it raised before all the updates were in place.
     """
@@ -109,6 +127,7 @@ class Reply(NamedTuple):
     layout: Layout | None = None
     error: BaseException | None = None
     updates_applied: bool = True
+    saved: SavedWorker | None = None
 
 
 class Lost(NamedTuple):

@@ -4,12 +4,14 @@ import math
 import traceback
 
 from trajkit._processes.channel import Message
+from trajkit._processes.exact import dumps_exactly
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pickling import Pickled, dumps_apart
 from trajkit._util.arguments import check_seconds
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._scheduling.host import Host
-from trajkit.sampler._scheduling.messages import BatchFields, Order, Reply, WorkerError
+from trajkit.sampler._scheduling.hosted import HostedWorker
+from trajkit.sampler._scheduling.messages import BatchFields, Order, Reply, SavedWorker, WorkerError
 from trajkit.sampler._scheduling.transport import Kind, Transport
 
 SECONDS_TO_START = 60.0
@@ -67,6 +69,10 @@ class RemoteHost(Host):
         except Exception as error:
             cause = f"Cannot pickle the batch, most likely for a value in an info: {error}"
             return self._dump(reply._replace(samples=None, error=TypeError(cause)))
+
+    def _save(self, hosted: HostedWorker) -> SavedWorker:
+        saved = super()._save(hosted)
+        return saved._replace(content=saved.content and dumps_exactly(saved.content))
 
     def _dump(self, reply: Reply) -> Message:
         if reply.error is not None:

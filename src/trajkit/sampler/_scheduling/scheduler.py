@@ -2,15 +2,13 @@
 
 import contextlib
 import dataclasses
-import enum
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypedDict
 
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, common_spec
-from trajkit.sampler._batches import MultiAgentSpec, Samples, join, size_of
+from trajkit.sampler._batches import Samples, join, size_of
 from trajkit.sampler._factory import WorkerFactory, limit_of, reseeded, seed_of
 from trajkit.sampler._lanes import Options, is_no_update
 from trajkit.sampler._runner import Report
@@ -32,65 +30,13 @@ from trajkit.sampler._scheduling.messages import (
     Layout,
     Lost,
     Order,
-    Packed,
     Reply,
     WorkerError,
 )
+from trajkit.sampler._scheduling.slots import Checkpoint, SavedScheduler, Slot, SlotState
 from trajkit.sampler._scheduling.transport import Kind, Transport, counting_from
 
 _NO_MEMORY = contextlib.nullcontext()
-
-
-class SlotState(enum.Enum):
-    """Only a READY worker is sent more work. In any other state, the next order replaces it."""
-
-    EMPTY = enum.auto()
-    """No worker has been created, or it was stopped or lost."""
-    READY = enum.auto()
-    """The worker has had just the updates in the journals."""
-    BUSY = enum.auto()
-    """It has not answered its order. So Ctrl-C leaves no worker in a state that is not known."""
-    STALE = enum.auto()
-    """It missed an update, or took one that was then withdrawn."""
-
-
-@dataclasses.dataclass
-class Slot:
-    """What the parent knows of one worker, and of those that held its place before.
-
-    Attributes:
-        state: Whether the worker can go on.
-        n_incarnations: How many workers have been created here.
-        has_gap: Whether its last steps were lost with a failed call.
-        envs: The journal of env updates.
-        agents: The journal of agent updates.
-        layout: As the worker last reported it.
-        first_lane: Its first, among those of all workers.
-    """
-
-    state: SlotState = SlotState.EMPTY
-    n_incarnations: int = 0
-    has_gap: bool = False
-    envs: list[Update] = dataclasses.field(default_factory=list)
-    agents: list[Update] = dataclasses.field(default_factory=list)
-    layout: Layout = dataclasses.field(default_factory=Layout)
-    first_lane: int = 0
-
-
-class _SavedSlot(TypedDict):
-    n_lives: int
-    envs: list[tuple[Packed, Effects]]
-    agents: list[tuple[Packed, Effects]]
-    spec: EnvSpec | MultiAgentSpec | None
-
-
-class SavedScheduler(TypedDict):
-    """What a pickled sampler keeps. Stored pickles hold these keys."""
-
-    max_restarts: int
-    total_steps: int
-    policy_version: int
-    slots: list[_SavedSlot]
 
 
 class Scheduler:
@@ -244,6 +190,38 @@ class Scheduler:
             for slot in saved["slots"]
         ]
 
+    def checkpoint(self, reasons: list[str]) -> Checkpoint:
+        """All that `resume` needs to go on bit for bit. What is not captured goes in `reasons`."""
+        ready = [number for number, slot in enumerate(self.slots) if slot.state is SlotState.READY]
+        for number in ready:
+            self.slots[number].state = SlotState.BUSY
+        replies = self.transport.run(dict.fromkeys(ready, Order(saves=True)), None, None)
+        for number, reply in replies.items():
+            self.slots[number].state = SlotState.EMPTY if type(reply) is Lost else SlotState.READY
+        slots = [dataclasses.replace(slot) for slot in self.slots]
+        for number, reply in replies.items():
+            if isinstance(reply, Lost):
+                reasons.append(f"worker {number}, which {reply.reason}")
+            elif reply.saved is None:
+                raise reply.error or AssertionError
+            else:
+                reasons += reply.saved.reasons
+                is_whole = reply.saved.content is not None
+                slots[number].state = SlotState.SAVED if is_whole else SlotState.EMPTY
+                slots[number].saved = reply.saved if is_whole else None
+        return Checkpoint(
+            self._max_restarts, self.total_steps, self.policy_version, self._dealer, slots
+        )
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        """Go on from there. Workers are brought back at the next call."""
+        _, self.total_steps, self.policy_version, self._dealer, self.slots = checkpoint
+        self._find_large_leaves()
+
+    def _find_large_leaves(self) -> None:
+        can_place = all(slot.layout.takes_quotas for slot in self.slots)
+        self._large_leaves = large_leaves(self.slots[0].layout.spec) if can_place else {}
+
     def _pack(
         self, updates: Sequence[object], kind: Kind, effects: Callable[[object], Effects]
     ) -> dict[int, Update]:
@@ -282,7 +260,11 @@ class Scheduler:
         env, agent = self._envs.get(number), self._agents.get(number)
         create = None
         envs, agents = [env] if env else [], [agent] if agent else []
-        if slot.state is not SlotState.READY:
+        if slot.state is SlotState.SAVED:
+            packed = self.transport.pack(self._factory, "worker factory")
+            create = CreateWorker(packed, number, 0, self._n_merged, self._options, slot.saved)
+            slot.saved = None
+        elif slot.state is not SlotState.READY:
             create = self._create_worker(number)
             envs = extended(slot.envs, env) if env else slot.envs
             agents = extended(slot.agents, agent) if agent else slot.agents
@@ -361,8 +343,7 @@ class Scheduler:
         for slot, first_lane in zip(self.slots, itertools.accumulate(widths, initial=0)):
             slot.first_lane = first_lane
         self._dealer.set_layouts(layouts)
-        can_place = all(layout.takes_quotas for layout in layouts)
-        self._large_leaves = large_leaves(first) if can_place else {}
+        self._find_large_leaves()
 
 
 def warn_of_loss(number: int, reason: str, n_losses: int, max_restarts: int) -> None:

@@ -1,0 +1,110 @@
+"""save_checkpoint and load_checkpoint.
+
+The file's blocks are a pickle of the generators, one of the objects, and the objects' large arrays.
+"""
+
+import contextlib
+import os
+import pickle
+import warnings
+from concurrent.futures import Future
+from typing import Any
+
+from trajkit._checkpoint.file import read_blocks, write_blocks
+from trajkit._processes.exact import dumps_exactly
+from trajkit._util.files import Path
+from trajkit._util.streams import generators_in_use, set_global_generators
+from trajkit.sampler import Sampler
+from trajkit.sampler._shared import finished_future, outcome_of, reduce_exactly, uncaptured
+
+
+def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> None:
+    """Save the objects together, and the global `random`, numpy and torch generators.
+
+    A sampler or Collector among them will go on bit for bit, with its live envs, open episodes and
+    policy state. A pending `request` is finished first. Saving does not change the run, and even
+    after a kill the file at `path` is the old checkpoint or the new one, whole.
+
+    Args:
+        path: The file.
+        exact: Raise ValueError for an env whose state cannot be captured. By default that is a
+            warning, and its worker starts new episodes after loading.
+        **objects: Anything that cloudpickle takes. What they share, they share again when loaded.
+
+    Raises:
+        TypeError: It names an object that cannot be saved.
+    """
+    if not isinstance(exact, bool):
+        raise TypeError(
+            f"exact must be True or False, but got {exact!r}. Name your object otherwise."
+        )
+    buffers: list[memoryview] = []
+    with contextlib.ExitStack() as held:
+        reducer = _Reducer(held)
+        try:
+            data = dumps_exactly(objects, buffers, reducer)
+        except Exception as error:
+            name = _first_to_fail(objects, reducer)
+            raise TypeError(
+                f"Cannot save {name} in a checkpoint: {error}. Leave it out, or give the class of "
+                "what cannot be pickled a __getstate__."
+            ) from error
+        given = [env for env in objects.values() if hasattr(env, "step") and hasattr(env, "reset")]
+        if reasons := dict.fromkeys(reducer.reasons + uncaptured(given)):
+            problem = f"Cannot capture the state of {'; '.join(reasons)}."
+            if exact:
+                raise ValueError(f"{problem} Define __getstate__ for it, or leave exact=True out.")
+            warnings.warn(f"{problem} Its lanes will start new episodes.", RuntimeWarning, 2)
+        generators = dumps_exactly(generators_in_use())
+        write_blocks(path, [memoryview(generators), memoryview(data), *buffers])
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    """The objects that `save_checkpoint` saved, by name. It also restores the global generators.
+
+    A checkpoint is a pickle, and can run any code: load only those that you trust. A sampler's
+    workers start at its first call. Its `pending` has the batch of a request that was under way.
+
+    Raises:
+        trajkit.io.FormatError: The file is cut, damaged, of a newer version, or no checkpoint.
+    """
+    generators, data, *buffers = read_blocks(path)
+    try:
+        objects = pickle.loads(data, buffers=buffers)
+    except (ImportError, AttributeError) as error:
+        raise pickle.UnpicklingError(
+            f"The checkpoint {os.fspath(path)} needs code that is not here: {error}"
+        ) from error
+    set_global_generators(pickle.loads(generators))  # last, since imports and envs may draw
+    return objects
+
+
+class _Reducer:
+    """Reduces samplers and futures.
+
+    Args:
+        held: Keeps the samplers from serving other threads until the checkpoint is written.
+
+    Attributes:
+        reasons: Why some of the samplers' envs are not captured.
+    """
+
+    def __init__(self, held: contextlib.ExitStack) -> None:
+        self._held = held
+        self.reasons: list[str] = []
+
+    def __call__(self, value: object) -> object:
+        if isinstance(value, Sampler):
+            return reduce_exactly(value, self._held, self.reasons)
+        if isinstance(value, Future):
+            return finished_future, outcome_of(value)
+        return NotImplemented
+
+
+def _first_to_fail(objects: dict[str, object], reducer: _Reducer) -> str:
+    for name, value in objects.items():
+        try:
+            dumps_exactly(value, [], reducer)
+        except Exception:
+            return f"{name!r} ({type(value).__name__})"
+    return "these objects"

@@ -1,0 +1,126 @@
+"""What a checkpoint holds besides samplers, and what becomes of a bad file or a failed save."""
+
+import random
+import resource
+import signal
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import trajkit
+from tests.sampler.conftest import launch  # noqa: F401
+from trajkit import load_checkpoint, save_checkpoint
+from trajkit.io import FormatError
+from trajkit.replay import ReplayBuffer
+from trajkit.testing import make_trajectory_batch
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.ckpt"
+
+
+def test_the_global_generators_go_on_and_saving_does_not_move_them(path):
+    torch = pytest.importorskip("torch")
+
+    def draws():
+        return random.gauss(0, 1), np.random.normal(), torch.rand(1).item()
+
+    def seed():
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        draws()  # leaves the spare halves of two pairs
+
+    seed()
+    expected = draws(), draws()
+    seed()
+    save_checkpoint(path)
+    assert (draws(), draws()) == expected
+    assert load_checkpoint(path) == {}
+    assert (draws(), draws()) == expected
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_tensors_keep_their_device_strides_and_sharing(path, device):
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    net = torch.nn.Conv2d(3, 4, 2).to(device, memory_format=torch.channels_last)
+    optimizer, flat = torch.optim.Adam(net.parameters()), torch.zeros(9, device=device).bfloat16()
+    save_checkpoint(path, net=net, optimizer=optimizer, flat=flat, view=flat[3:], act=lambda: net)
+    saved = load_checkpoint(path)
+    weight = saved["net"].weight
+    assert weight is saved["optimizer"].param_groups[0]["params"][0] is saved["act"]().weight
+    assert (weight.stride(), weight.device) == (net.weight.stride(), net.weight.device)
+    assert torch.equal(weight, net.weight)
+    saved["view"] += 1
+    assert saved["flat"].tolist() == [0] * 3 + [1] * 6
+
+
+def test_a_large_buffer_is_written_with_no_second_copy(path):
+    batch = make_trajectory_batch(lengths=[5])
+    buffer = ReplayBuffer(batch.env_spec, 1_000_000, seed=0)
+    large = trajkit.TrajectoryBatch.concatenate(*[make_trajectory_batch(lengths=[10_000])] * 20)
+    for _ in range(5):
+        buffer.add(large)
+    tracemalloc.start()
+    try:
+        save_checkpoint(path, buffer=buffer)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 0.25 * path.stat().st_size
+    loaded = load_checkpoint(path)["buffer"]
+    for each in loaded, buffer:
+        each.add(batch)
+    assert (loaded.sample(99).observations == buffer.sample(99).observations).all()
+
+
+def test_cut_damaged_foreign_and_newer_files_are_refused(path, tmp_path):
+    save_checkpoint(path, array=np.arange(9000.0))
+    whole = path.read_bytes()
+
+    def refused(data, message):
+        path.write_bytes(data)
+        with pytest.raises(FormatError, match=message):
+            load_checkpoint(path)
+
+    for size in 5, 20, 30, 200, len(whole) - 1:
+        refused(whole[:size], "cut short")
+    for place in 30, 200, len(whole) - 1:
+        refused(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :], "damaged")
+    refused(whole[:16] + b"\2" + whole[17:], "version 2.* Upgrade")
+    trajkit.save(make_trajectory_batch(), tmp_path / "batch")
+    for data in b"", b"\x80\x04N.", (tmp_path / "batch").read_bytes():
+        refused(data, "not a trajkit checkpoint")
+
+
+def test_an_object_that_cannot_be_saved_or_a_full_disk_leaves_the_last_checkpoint(path):
+    save_checkpoint(path, step=1)
+    with pytest.raises(TypeError, match=r"Cannot save 'extras' \(list\).*lock"):
+        save_checkpoint(path, step=2, extras=[threading.Lock()])
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
+    try:
+        with pytest.raises(OSError, match="run.ckpt"):
+            save_checkpoint(path, step=3, array=np.ones(1 << 20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert load_checkpoint(path) == {"step": 1}
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_kill_in_mid_write_leaves_the_last_checkpoint_and_no_litter(launch, path):  # noqa: F811
+    program = launch(
+        """
+        import numpy as np, trajkit, zlib
+        trajkit.save_checkpoint("run.ckpt", step=1)
+        zlib.crc32 = lambda block: os.kill(os.getpid(), signal.SIGKILL)  # after the first block
+        trajkit.save_checkpoint("run.ckpt", step=2)
+        """
+    )
+    assert program.wait(60) == -signal.SIGKILL
+    assert load_checkpoint(path) == {"step": 1}
+    save_checkpoint(path, step=3)
+    assert sorted(each.name for each in path.parent.iterdir()) == ["run.ckpt", "script.py"]

@@ -82,9 +82,9 @@ def test_every_pickle_is_tested():
     assert {path.stem for path in PICKLES.glob("*.pickle")} == {*CASES, *SAMPLERS}
 
 
-def test_every_public_class_has_a_pickle_or_a_reason():
+def test_every_public_class_of_0_1_has_a_pickle_or_a_reason():
     pytest.importorskip("torch")
-    lines = (HERE / "public_api.txt").read_text(encoding="utf-8").splitlines()
+    lines = (PICKLES / "public_api.txt").read_text(encoding="utf-8").splitlines()
     names = [line.partition("(")[0] for line in lines]
     named = [pkgutil.resolve_name(name) for name in names if name.split(".")[-1][0].isupper()]
     classes = {each.__name__ for each in named if isinstance(each, type)}

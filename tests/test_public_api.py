@@ -35,3 +35,20 @@ import trajkit.sampler, trajkit.evaluation, trajkit.io, trajkit.replay, trajkit.
 assert heavy & set(sys.modules) == {"gymnasium"}, heavy & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_every_call_that_version_0_1_took_is_still_taken():
+    """Its parameters keep their order and defaults, and new ones have defaults."""
+
+    def read(path):
+        lines = path.read_text(encoding="utf-8").splitlines()
+        parts = [line.partition("(") for line in lines]
+        return {name: rest.removesuffix(")").split(", ") if rest else [] for name, _, rest in parts}
+
+    current = read(HERE / "public_api.txt")
+    for name, old in read(HERE / "pickles_0_1" / "public_api.txt").items():
+        old, new = [each for each in old if each], [each for each in current[name] if each]
+        assert [each for each in new if each in old] == old, name
+        by_position = old[: old.index("*")] if "*" in old else [p for p in old if p[:2] != "**"]
+        assert new[: len(by_position)] == by_position, name
+        assert all("=" in each or each[0] == "*" for each in new if each not in old), name

@@ -26,10 +26,12 @@ if TYPE_CHECKING:
     from trajkit.evaluation import evaluate
     from trajkit.io import load, save
     from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
+    from trajkit.sampler import Collector
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Collector",
     "CsvOutput",
     "EnvSpec",
     "StepType",
@@ -46,6 +48,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Collector": "sampler",
     "CsvOutput": "performance",
     "evaluate": "evaluation",
     "load": "io",

@@ -103,7 +103,7 @@ def test_an_object_that_cannot_be_saved_or_a_full_disk_leaves_the_last_checkpoin
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, before[1]))
     try:
-        with pytest.raises(OSError, match="run.ckpt"):
+        with pytest.raises(OSError, match=r"run\.ckpt"):
             save_checkpoint(path, step=3, array=np.ones(1 << 20))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)

@@ -81,3 +81,21 @@ def test_a_subclass_is_saved_as_its_base_with_a_warning(env_spec, path):
     with pytest.warns(UserWarning, match="Own is saved as"):
         save(Own(env_spec, 5), path)
     assert type(load(path)) is ReplayBuffer
+
+
+def test_a_buffer_loads_on_a_device_or_into_a_directory(path, tmp_path):
+    pytest.importorskip("torch")
+    batch = make_trajectory_batch([7, 9], provenance=True)
+    buffer = PrioritizedReplayBuffer(batch.env_spec, 11, n_step=3, seed=0)
+    buffer.add(batch)
+    save(buffer, path)
+    on_device, in_files = load(path, device="cpu"), load(path, directory=tmp_path)
+    assert (str(on_device.device), in_files.directory) == ("cpu", str(tmp_path))
+    expected = vars(buffer.sample(9))
+    for loaded in (on_device, in_files):
+        assert columns.equal(columns.fetch(vars(loaded.sample(9))), expected)
+    with pytest.raises(ValueError, match=r"^Cannot use device='gpu'"):
+        load(path, device="gpu")
+    save(batch, path)
+    with pytest.raises(ValueError, match=r"are for replay buffers, but .* holds a TrajectoryBatch"):
+        load(path, device="cpu")

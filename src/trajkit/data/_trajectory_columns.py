@@ -115,7 +115,7 @@ def starts_mid_episode(batch: TrajectoryColumns) -> np.ndarray:
     mid_episode = first_types == MID
     if batch.provenance is not None:
         mid_episode |= batch.provenance["start_step"] > 0
-    elif batch.history and len(lone := np.flatnonzero(first_types > MID)):
+    elif len(lone := np.flatnonzero(first_types > MID)) and batch.history:
         # A lone ending may be a whole episode, but not if something came before it.
         for _, before in columns.leaves(columns.take(batch.history, lone)):
             blank = columns.zeros(before, 1)

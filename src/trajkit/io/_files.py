@@ -55,7 +55,7 @@ def save(
 
 
 def load(
-    path: Path, mmap: bool = False
+    path: Path, mmap: bool = False, *, device: object = None, directory: Path | None = None
 ) -> TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset | Mapping[Hashable, TrajectoryBatch]:
     """Read what `save` wrote. Nothing is unpickled or run. A dataset gives a read-only Dataset.
 
@@ -66,8 +66,12 @@ def load(
         path: The file.
         mmap: Map a batch's observations, actions and infos, so that they are read when they are
             used. Their checksums are then not verified. A replay buffer is always verified and
-            copied into memory; mapping spares a second copy while it loads.
+            copied; mapping spares a second copy while it loads.
+        device: For a replay buffer, as in its constructor.
+        directory: Likewise. The file is then always mapped.
     """
+    if device is not None or directory is not None:
+        return _load_buffer(path, mmap or directory is not None, device, directory)
     with container.reading(path) as (file, preamble):
         record = container.first_record(file, preamble)
         kind = record.summary["kind"]
@@ -86,6 +90,21 @@ def load(
 
             return build_buffer(path, read_spec(file, record), _buffer_state(file, record, mmap))
     return Dataset(path)
+
+
+def _load_buffer(path: Path, mmap: bool, device: object, directory: Path | None) -> ReplayBuffer:
+    from trajkit.io._replay import build_buffer
+    from trajkit.replay._shared import choose_place
+
+    choose_place(device, directory)  # so that a bad argument is not taken for damage to the file
+    with container.reading(path) as (file, preamble):
+        record = container.first_record(file, preamble)
+        if (kind := record.summary["kind"]) == "replay":
+            state = _buffer_state(file, record, mmap)
+            return build_buffer(path, read_spec(file, record), state, device, directory)
+    raise ValueError(
+        f"device and directory are for replay buffers, but {path} holds a {container.KINDS[kind]}"
+    )
 
 
 def verify(path: Path) -> None:

@@ -67,6 +67,11 @@ class Runner:
         return None if self.env is None else self.env.spec
 
     @property
+    def steps_per_round(self) -> int | None:
+        """The most steps that a rollout of fragments gives. None for whole episodes."""
+        return self.ticks_per_rollout and self.ticks_per_rollout * self.n_lanes
+
+    @property
     def has_vector_env(self) -> bool:
         return any(map(is_vector_env, self.lanes.envs))
 

@@ -154,7 +154,8 @@ class EnvWorkers:
         message = Message(pickle.dumps(Save()))
         seconds = self._timeout + SECONDS_TO_START
         requests = [self._pool.send(n, message, seconds, is_slow_by_nature=True) for n in alive]
-        answers, reasons = dict(zip(alive, self.wait(requests))), []
+        answers = dict(zip(alive, self.wait(requests)))
+        reasons: list[str] = []
         for number, worker in enumerate(self.workers):
             worker.saved = answers.get(number)
             reasons += worker.saved.reasons if worker.saved else []

@@ -114,11 +114,10 @@ def _layout_of(hosted: HostedWorker) -> Layout:
     runner = hosted.runner
     if runner is None or runner.env is None:
         return Layout()
-    steps_per_round = runner.ticks_per_rollout and runner.ticks_per_rollout * runner.n_lanes
     return Layout(
         runner.n_lanes,
         runner.spec,
-        steps_per_round,
+        runner.steps_per_round,
         hosted.takes_quotas,
         runner.env.has_reset_ticks,
     )

@@ -13,19 +13,19 @@ from tests.envs.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.data._shared import columns  # noqa: E402
 from trajkit.envs import from_brax  # noqa: E402
-from trajkit.policies import RandomPolicy  # noqa: E402
 
 pytestmark = [pytest.mark.brax, pytest.mark.timeout(600)]  # they compile for a long time
 
 
 @pytest.mark.parametrize(
     ("name", "backend", "limit", "on_device"),
-    [("inverted_pendulum", "spring", 6, True), ("reacher", "spring", 5, False)],
+    [("inverted_pendulum", "spring", 15, True), ("reacher", "spring", 5, False)],
 )
 def test_lanes_are_the_pure_functions(name, backend, limit, on_device):
     env = brax_envs.get_environment(name, backend=backend)
     vector = Seeded(from_brax(env, 4, limit))
-    with sampler_of(RandomPolicy(vector), vector, 13, on_device=on_device) as sampler:
+    pushes = np.outer([0, 0.1, 1, -1], np.ones(env.action_size)).astype(np.float32)
+    with sampler_of(lambda seen: pushes, vector, 9, on_device=on_device) as sampler:
         batch = TrajectoryBatch.concatenate(*[sampler.obtain_samples(0, 1, None) for _ in range(2)])
     assert vector.got_only_jax_arrays
     jitted_reset, jitted_step = jax.jit(env.reset), jax.jit(env.step)

@@ -51,6 +51,7 @@ def test_lanes_are_the_pure_functions(name, limit, has_ended, on_device):
         batches = [sampler.obtain_samples(0, 1, None) for _ in range(3)]
     assert columns.has_tensors(stored(batches[0], "observations")) == on_device
     assert vector.got_only_jax_arrays
+    assert vector.env._step._cache_size() == 1  # a simulator's step compiles for a minute
     reset_env, step_env = jax.jit(env.reset_env), jax.jit(env.step_env)
 
     def step(key, state, action):

@@ -83,7 +83,9 @@ class JaxVectorEnv(gymnasium.vector.VectorEnv):
         else:
             root = jax.random.PRNGKey(int(self.np_random.integers(2**31)) if seed is None else seed)
             fold_in = jax.vmap(jax.random.fold_in, (None, 0))
-            self._lanes = self._reset_all(fold_in(root, jnp.arange(self.num_envs)))
+            keys = fold_in(root, jnp.arange(self.num_envs))
+            # Committed to their device, as they would be after a step, to save a compilation.
+            self._lanes = self._reset_all(jax.device_put(keys, keys.sharding))
         return self._lanes.observations, {}
 
     def step(self, actions: Tree) -> tuple[Tree, Any, Any, Any, dict[str, Tree]]:
@@ -120,7 +122,11 @@ def _split(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _new_episodes(task: Task, keys: jax.Array) -> LaneStates:
     keys, used = _split(keys)
     lanes = LaneStates(keys, *jax.vmap(task.reset)(used), jnp.zeros(len(keys), jnp.int32))
-    # Python numbers give weakly typed arrays, for which the step would be compiled once more.
+    return _strongly_typed(lanes)
+
+
+def _strongly_typed(lanes: LaneStates) -> LaneStates:
+    """Python numbers give weakly typed arrays, for which the step would be compiled once more."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), lanes)
 
 
@@ -136,7 +142,7 @@ def _step_and_reset(
 ) -> tuple[LaneStates, jax.Array, jax.Array, jax.Array, dict[str, Tree]]:
     keys, used = _split(lanes.keys)
     outcome = jax.vmap(task.step)(used, lanes.states, actions)
-    lanes = LaneStates(keys, outcome.state, outcome.observation, lanes.n_steps + 1)
+    lanes = _strongly_typed(LaneStates(keys, outcome.state, outcome.observation, lanes.n_steps + 1))
     terminated, truncated = outcome.terminated, outcome.truncated
     if task.max_episode_length is not None:
         truncated |= lanes.n_steps >= task.max_episode_length

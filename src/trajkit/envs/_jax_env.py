@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import cloudpickle
 import gymnasium
 import jax
 import jax.numpy as jnp
@@ -96,10 +97,11 @@ class JaxVectorEnv(gymnasium.vector.VectorEnv):
 
     def __getstate__(self) -> dict[str, object]:
         compiled = ("_reset_all", "_reset_some", "_step")
-        return {name: value for name, value in vars(self).items() if name not in compiled}
+        state = {name: value for name, value in vars(self).items() if name not in compiled}
+        return {**state, "_task": cloudpickle.dumps(self._task)}  # a Brax env holds a module
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _task=cloudpickle.loads(state["_task"]))
         self._compile()
 
     def _started(self) -> LaneStates:

@@ -72,7 +72,7 @@ def read(
     if not len(chosen):
         return _windows.read(store, windows, weights)
     goals = store.pool.read(rows, hindsight.achieved_key)
-    steps = _list_steps(store, windows.slots.take(chosen), min(n_step, store.capacity))
+    steps = _list_steps(store, windows, chosen, min(n_step, store.capacity))
     rewards, terminals = _outcomes(store, hindsight, steps, goals)
     _sum_again(
         store.links, chosen, steps.owners, steps.slots, rewards, terminals, discount, *windows[1:]
@@ -83,7 +83,10 @@ def read(
     return fields
 
 
-def _list_steps(store: Store, slots: np.ndarray, n_step: int) -> _Steps:
+def _list_steps(store: Store, windows: Windows, chosen: np.ndarray, n_step: int) -> _Steps:
+    slots = windows.slots.take(chosen)
+    if n_step == 1:
+        return _Steps(np.arange(len(chosen)), slots, windows.frames[1, :, -1].take(chosen))
     room = len(slots) * min(n_step, 8)
     while True:
         steps = np.empty((3, room), np.int64)
@@ -100,8 +103,9 @@ def _outcomes(
     model: Any = store.observation_model
     desired = columns.take(_layout.on_host(goals, model[hindsight.desired_key]), steps.owners)
     achieved = _fetch(store, steps.outcomes, hindsight.achieved_key)
-    infos = columns.take(store.steps["env_infos"], steps.slots)
-    infos = infos and _layout.on_host(infos, store.step_model["env_infos"])
+    infos: Columns = {}
+    if kept := store.steps["env_infos"]:
+        infos = _layout.on_host(columns.take(kept, steps.slots), store.step_model["env_infos"])
     arguments = (achieved, desired, columns.snapshot(infos) if store.has_objects else infos)
     terminals = store.steps["step_types"].take(steps.slots) == TERMINAL
     if (function := hindsight.compute_terminated) is not None:

@@ -9,6 +9,8 @@ from trajkit.data._shared import TERMINAL, Columns, columns
 from trajkit.replay._links import FRAMES, NEXT
 from trajkit.replay._store import Store
 
+_GROUP = 256  # windows whose rows of the tables fit in the fastest cache
+
 
 class Windows(NamedTuple):
     """B windows, as far as the store's tables tell."""
@@ -68,35 +70,39 @@ def _sum_windows(
 ) -> None:
     """Follow up to `n_step` steps from each of `ids`, and fill in the fields of Windows.
 
-    All windows advance a step at a time, in short loops, so that their cache misses overlap.
+    A group of windows advances a step at a time, in short loops, so that cache misses overlap.
     """
-    capacity, count, depth = len(links), len(ids), frames.shape[2]
-    for index in range(count):
-        slots[index] = ids[index] % capacity
-    for frame in range(depth):
-        for index in range(count):
-            frames[0, index, frame] = links[slots[index], FRAMES + frame]
-    for part in range(rewards.shape[1]):
-        for index in range(count):
-            sums[index, part] = 0.0 + rewards[slots[index], part]
-    last, scales = slots.copy(), np.full(count, discount)
-    going, n_going = np.arange(count), count
-    for _ in range(n_step - 1):
-        candidates, n_going = n_going, 0
-        for index in going[:candidates]:
-            following = links[last[index], NEXT]
-            if following >= 0:
-                last[index], going[n_going] = following % capacity, index
-                n_going += 1
-        if not n_going:
-            break
-        for index in going[:n_going]:
-            for part in range(rewards.shape[1]):
-                sums[index, part] += scales[index] * rewards[last[index], part]
-            scales[index] *= discount
-    for frame in range(depth):
-        for index in range(count):
-            frames[1, index, frame] = links[last[index], FRAMES + frame + 1]
-    for index in range(count):
-        terminals[index] = step_types[last[index]] == TERMINAL
-        discounts[index] = 0.0 if terminals[index] else scales[index]
+    capacity, depth = len(links), frames.shape[2]
+    last, scales = np.empty(len(ids), np.int64), np.full(len(ids), discount)
+    going = np.empty(_GROUP, np.int64)
+    for start in range(0, len(ids), _GROUP):
+        stop = min(start + _GROUP, len(ids))
+        for index in range(start, stop):
+            slots[index] = last[index] = ids[index] % capacity
+            going[index - start] = index
+        for frame in range(depth):
+            for index in range(start, stop):
+                frames[0, index, frame] = links[slots[index], FRAMES + frame]
+        for part in range(rewards.shape[1]):
+            for index in range(start, stop):
+                sums[index, part] = 0.0 + rewards[slots[index], part]
+        n_going = stop - start
+        for _ in range(n_step - 1):
+            candidates, n_going = n_going, 0
+            for index in going[:candidates]:
+                following = links[last[index], NEXT]
+                if following >= 0:
+                    last[index], going[n_going] = following % capacity, index
+                    n_going += 1
+            if not n_going:
+                break
+            for index in going[:n_going]:
+                for part in range(rewards.shape[1]):
+                    sums[index, part] += scales[index] * rewards[last[index], part]
+                scales[index] *= discount
+        for frame in range(depth):
+            for index in range(start, stop):
+                frames[1, index, frame] = links[last[index], FRAMES + frame + 1]
+        for index in range(start, stop):
+            terminals[index] = step_types[last[index]] == TERMINAL
+            discounts[index] = 0.0 if terminals[index] else scales[index]

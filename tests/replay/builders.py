@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium import spaces
 
-from trajkit import EnvSpec, TrajectoryBatch
+from trajkit import EnvSpec
 from trajkit.data import _columns as columns
 from trajkit.testing import make_trajectory_batch
 
@@ -34,8 +34,7 @@ def counted(frames, ending="terminal", rewards=1.0, *, start=0, episode=0, **fie
 def in_stream(batch, stream, lane_steps):
     """The batch with the provenance that lets sequences cross its episodes."""
     more = {"stream_id": np.full(len(batch), stream), "lane_step": np.array(lane_steps, ndmin=1)}
-    fields = {**batch._fields(), "provenance": {**batch.provenance, **more}}
-    return TrajectoryBatch._trusted(batch.env_spec, **fields)
+    return batch.replace(provenance={**batch.provenance, **more})
 
 
 def goal_episodes(lengths, ending="timeout", **options):

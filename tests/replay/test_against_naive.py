@@ -212,7 +212,7 @@ class Machine(RuleBasedStateMachine):
                 return
             batch = TimeStepBatch.from_trajectory_batch(batch)
         given = on_device(batch, torch.device("cpu")) if form == "tensors" else batch
-        if form == "dataset" and not self.streams:
+        if form == "dataset":
             given = Dataset(Path(self.directory.name, str(next(self.counter))), "a")
             given.append(batch)
         if not (form == "steps" and self.keep_prev) and self.naive.add(batch):

@@ -44,7 +44,7 @@ class Store:
         self.steps: dict[str, Any] = {}
         self.step_model: dict[str, Any] = {}
         self.has_objects = False
-        self.links = place.new_tables(np.empty((0, FRAMES + frame_stack + 1), np.int64), capacity)
+        self.links = _new_links(place, capacity, FRAMES + frame_stack + 1)
         self.buckets = np.full(min(capacity // 4 + 1, 2**20), NONE, np.int64)
         self.users, self.free = self._new_pool_tables(pool_size)
         self.counters = np.array([0, RESERVED, 0], np.int64)
@@ -283,3 +283,10 @@ class Store:
             self.capacity * step_bytes + pool_size * observation_bytes,
             is_new,
         )
+
+
+def _new_links(place: Place, capacity: int, width: int) -> np.ndarray:
+    """Aligned, so that without frame stacks each row is one cache line of 8 words."""
+    words = place.new_tables(np.empty(0, np.int64), capacity * width + 8)
+    start = -words.ctypes.data // words.itemsize % 8
+    return words[start : start + capacity * width].reshape(capacity, width)

@@ -104,5 +104,6 @@ def _sum_windows(
             for index in range(start, stop):
                 frames[1, index, frame] = links[last[index], FRAMES + frame + 1]
         for index in range(start, stop):
-            terminals[index] = step_types[last[index]] == TERMINAL
+            is_last = links[last[index], NEXT] < 0  # which mostly spares a look at its type
+            terminals[index] = is_last and step_types[last[index]] == TERMINAL
             discounts[index] = 0.0 if terminals[index] else scales[index]

@@ -37,6 +37,7 @@ def dumps_exactly(
 
     pickler = _ExactPickler(file := io.BytesIO(), 5, keep_in_band)
     pickler.tensors, pickler.reduce_first = TensorPacker(is_exact=True), reduce
+    pickler.reduce_env, pickler.has_mujoco = reduce_live_env, True
     pickler.dump(value)
     return file.getvalue()
 
@@ -53,9 +54,8 @@ class _ExactPickler(_Pickler):
     reduce_first: Callable[[object], object]
 
     def reducer_override(self, value: object) -> Any:
-        for reduce in self.reduce_first, reduce_live_env:
-            if (reduced := reduce(value)) is not NotImplemented:
-                return reduced
+        if (reduced := self.reduce_first(value)) is not NotImplemented:
+            return reduced
         if isinstance(value, np.dtype) and value.isbuiltin == 1:
             return np.dtype, (value.char,)  # numpy's own gives a copy, and fast paths ask `is`
         if isinstance(value, getattr(sys.modules.get("torch"), "device", ())):

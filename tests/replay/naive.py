@@ -135,16 +135,17 @@ class NaiveBuffer:
 
     @staticmethod
     def _continued(steps, claimed, place, first):
-        for step in reversed(steps):
-            if (
-                step.place == (place[0], place[1] - 1)
-                and step.step_type < StepType.TERMINAL
-                and step.next is None
-                and all(step is not taken for taken in claimed)
-                and plain(step.next_observation) == plain(first)
-            ):
-                return step
-        return None
+        matches = [
+            step
+            for step in steps
+            if step.place == (place[0], place[1] - 1)
+            and step.step_type < StepType.TERMINAL
+            and step.next is None
+            and all(step is not taken for taken in claimed)
+            and plain(step.next_observation) == plain(first)
+        ]
+        is_doubtful = len(matches) > 1 and place[0][0] is not None
+        return matches[-1] if matches and not is_doubtful else None
 
     def update(self, ids, priorities):
         for index, priority in zip(ids, priorities):

@@ -104,6 +104,11 @@ def test_two_samplers_with_one_seed_are_not_mixed(joined):
     assert runs_of(holding(*batches)) == {1: [1], 51: [51], 2: [2], 52: [52]}
 
 
+def test_a_fragment_that_could_continue_either_of_two_samplers_continues_neither():
+    ours, theirs = episode([1, 5], 0, "fragment"), episode([2, 5], 0, "fragment")
+    assert runs_of(holding(ours, theirs, episode([5, 6], 1, start=1))) == {1: [1], 2: [2], 5: [5]}
+
+
 def with_state(frames, **infos):
     return counted(frames, agent_infos=infos or {"state": np.zeros((len(frames) - 1, 2), "f4")})
 

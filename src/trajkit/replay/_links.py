@@ -85,12 +85,19 @@ def digest(data: np.ndarray, digests: np.ndarray) -> None:
 
 @kernel
 def find_sources(
-    links: np.ndarray, buckets: np.ndarray, added: int, plan: np.ndarray, step_types: np.ndarray
+    links: np.ndarray,
+    buckets: np.ndarray,
+    added: int,
+    plan: np.ndarray,
+    step_types: np.ndarray,
+    has_streams: bool,
 ) -> None:
     """Fill in `plan[SOURCE]`: the newest open step, stored or earlier in the batch, that matches.
 
     With provenance, a trajectory continues its source, and no other can. Without, the two merely
     share the memory of an observation. `links` is left as it was.
+
+    With `has_streams`, two matches mean two samplers with one seed, and neither is taken.
     """
     capacity, count = len(links), plan.shape[1]
     oldest = max(0, added - capacity)
@@ -103,19 +110,17 @@ def find_sources(
         wanted, source = plan[FIRST_DIGEST, index], NONE
         if step_types[row] != FIRST and start != 0:
             key = wanted + episode * _SPREAD + start
-            other = heads[key % count]
-            while other != NONE and source == NONE:
+            other, own, matches, enough = heads[key % count], NONE, 0, 1 + has_streams
+            while other != NONE and matches < enough:
                 if (
                     plan[LAST_DIGEST, other] == wanted
                     and plan[EPISODE_ID, other] == episode
                     and resumes_at[other] == start
                 ):
-                    source = last_ids[other]
-                    if start != NONE:
-                        resumes_at[other] = _CLAIMED
+                    source, own, matches = last_ids[other], other, matches + 1
                 other = chain[other]
             step = buckets[key % len(buckets)]
-            while step >= oldest and source == NONE:
+            while step >= oldest and matches < enough:
                 slot = step % capacity
                 if (
                     links[slot, DIGEST] == wanted
@@ -123,10 +128,15 @@ def find_sources(
                     and links[slot, RESUMES_AT] == start
                     and links[slot, NEXT] == NONE
                 ):
-                    source = step
-                    if start != NONE:
-                        links[slot, NEXT] = _CLAIMED
+                    source, matches = step, matches + 1
                 step = links[slot, CHAIN]
+            if matches > 1:
+                source = NONE
+            elif matches and start != NONE:
+                if own != NONE:
+                    resumes_at[own] = _CLAIMED
+                else:
+                    links[source % capacity, NEXT] = _CLAIMED
         plan[SOURCE, index] = source
         row += plan[LENGTH, index]
         if step_types[row - 1] < TERMINAL:

@@ -95,3 +95,7 @@ def test_memory_that_does_not_exist_is_not_read():
 def test_the_native_vector_env_is_named():
     env = ale_py.AtariVectorEnv("pong", 1)
     assert why_not_captured(env).startswith("AtariVectorEnv: ale-py's vector env")
+
+
+def test_an_env_that_observes_sound_is_named():
+    assert "sound_obs" in why_not_captured(ale_py.AtariEnv("pong", sound_obs=True))

@@ -24,7 +24,7 @@ _SETTINGS = {
         "reward_max",
     ),
     "Float": ("repeat_action_probability",),
-    "Bool": ("color_averaging", "truncate_on_loss_of_life", "display_screen", "sound", "sound_obs"),
+    "Bool": ("color_averaging", "truncate_on_loss_of_life", "display_screen", "sound"),
     "String": ("cpu",),
 }
 # Its first draw is over 0.99999, so the first action does not stick.
@@ -35,6 +35,8 @@ def obstacle_in(emulator: "ALEInterface") -> str | None:
     """Why a copy of the emulator would not go on exactly, or None."""
     if not emulator.getString("rom_file"):
         return "its emulator has no game loaded"
+    if emulator.getBool("sound_obs"):
+        return "ALE does not give out the state of its sound, which sound_obs observes"
     if emulator.getBool("color_averaging") and emulator.getInt("frame_skip") == 1:
         return "ALE does not give out the last frame, with which color_averaging blends the next"
     if _held_action(emulator) is None:

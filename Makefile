@@ -1,7 +1,8 @@
 # Each target first installs what it needs into .venv, and again when pyproject.toml changes.
 #
 #   make demo    play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
-#   make test    the tests, except those that start Ray; ARGS goes to pytest
+#   make test    the tests that carry no marker, on two cores; ARGS goes to pytest, as in -m slow
+#   make test-outside   the tests of outside env libraries, in .venv-outside
 #   make lint    ruff, mypy and import-linter
 #   make bench   every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
 
@@ -18,14 +19,23 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-outside outside-tests lint bench
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
 	@echo "These figures are the last row of runs/demo.csv"
 
 test: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-outside:
+	$(MAKE) outside-tests VENV=.venv-outside
+
+# The files are named, since the others import packages that this environment lacks.
+OUTSIDE_TESTS := $(shell grep -rlE --include='test_*.py' 'mark\.(outside|brax)' tests)
+outside-tests: $(VENV)/.has-outside
+	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'outside or brax' $(OUTSIDE_TESTS) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -58,6 +68,6 @@ else
 endif
 	@touch $@
 
-$(VENV)/.has-dev $(VENV)/.has-bench: $(VENV)/.has-%: $(VENV)/.has-torch
+$(addprefix $(VENV)/.has-,dev bench outside trackers): $(VENV)/.has-%: $(VENV)/.has-torch
 	$(PIP) --editable '.[$*]'
 	@touch $@ $(VENV)/.has-trajkit

@@ -6,12 +6,14 @@ import signal
 import threading
 import tracemalloc
 
+import gymnasium
 import numpy as np
 import pytest
 
 import trajkit
 from tests.sampler.conftest import launch  # noqa: F401
 from trajkit import load_checkpoint, save_checkpoint
+from trajkit._checkpoint import file
 from trajkit.io import FormatError
 from trajkit.replay import ReplayBuffer
 from trajkit.testing import make_trajectory_batch
@@ -124,3 +126,25 @@ def test_a_kill_in_mid_write_leaves_the_last_checkpoint_and_no_litter(launch, pa
     assert load_checkpoint(path) == {"step": 1}
     save_checkpoint(path, step=3)
     assert sorted(each.name for each in path.parent.iterdir()) == ["run.ckpt", "script.py"]
+
+
+def test_a_buffer_in_a_directory_comes_back_without_being_read_into_memory(path, monkeypatch):
+    monkeypatch.setattr(file, "_MAPPED_BYTES", 1 << 20)
+    frames = gymnasium.spaces.Box(0, 255, (100, 100), np.uint8)
+    spec = trajkit.EnvSpec(frames, gymnasium.spaces.Discrete(2))
+    buffer = ReplayBuffer(spec, 10_000, directory=path.parent / "store", seed=0)
+    batch = make_trajectory_batch(lengths=[500], env_spec=spec)
+    for _ in range(20):
+        buffer.add(batch)
+    save_checkpoint(path, buffer=buffer)
+    expected = buffer.sample(9).observations
+    buffer.add(batch)  # the store can still be written
+    del buffer
+    tracemalloc.start()
+    try:
+        loaded = load_checkpoint(path)["buffer"]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 2
+    assert (loaded.sample(9).observations == expected).all() and loaded.directory

@@ -38,7 +38,7 @@ class Record:
                 attributes[name] = value
             elif type(value) is dict and not value:
                 attributes[name] = columns.EMPTY
-            elif columns.has_tensors(value):
+            elif name != "provenance" and columns.has_tensors(value):
                 attributes.setdefault("_on_device", {})[name] = freeze(value)
             else:
                 attributes[name] = freeze(value)

@@ -56,6 +56,8 @@ def lend(store: Store) -> tuple[dict[str, Any], list[weakref.ref[np.ndarray]]]:
         blocks = snapshot["observations"]
         snapshot["observations"] = tuple(_layout.on_host(block, model) for block in blocks)
     views = [leaf for _, leaf in columns.leaves(snapshot) if leaf is not None and not is_fetched]
+    for view in views:  # so that a checkpoint maps them when it is loaded, rather than reads them
+        view.setflags(write=False)
     return snapshot, list(map(weakref.ref, views))
 
 

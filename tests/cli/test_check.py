@@ -23,7 +23,7 @@ def test_a_right_env(check):
     status, output = check(None, "--strict")
     assert status == 0
     assert "ok       seeding\n" in output
-    assert output.endswith("Walk-v0: 9 ok\n")
+    assert output.endswith("Walk-v0: 10 ok\n")
 
 
 def test_a_fault(check):

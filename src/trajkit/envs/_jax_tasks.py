@@ -9,7 +9,7 @@ import numpy as np
 
 from trajkit._util.arguments import check_limit
 from trajkit.envs._jax_env import Outcome, Tree
-from trajkit.envs._single import layers
+from trajkit.envs._layers import layers
 
 _BRAX_TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
 

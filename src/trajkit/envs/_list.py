@@ -11,6 +11,7 @@ from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     TERMINAL,
     TIMEOUT,
+    Columns,
     Info,
     check_samples,
     columns,
@@ -21,6 +22,7 @@ from trajkit.data._shared import (
 )
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import SingleEnv
+from trajkit.envs._single_checks import EndingChecks
 from trajkit.spaces import to_akro
 
 _SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
@@ -29,6 +31,9 @@ _LARGE_BYTES = 4096
 
 class EnvList(LocalEnv):
     """A BatchedEnv with one env a lane. Lanes can idle, and any limit can be honoured."""
+
+    _checks: EndingChecks | None = None  # from the first reset, until they are done
+    _has_begun = False
 
     def __init__(self, envs: Sequence[SingleEnv], limit: int | None) -> None:
         self._envs = list(envs)
@@ -117,6 +122,7 @@ class EnvList(LocalEnv):
                 end_types.append(TERMINAL if terminated else TIMEOUT)
             rewards.append(reward if type(reward) is float else _snapshot(reward))
 
+        before = self._observations
         if pieces:
             plain = ndarray((len(pieces), *shape), dtype, bytearray().join(pieces))
         if lanes is None and not others:
@@ -131,13 +137,32 @@ class EnvList(LocalEnv):
                 np.arange(len(steps)) if lanes is None else lanes,
                 [others[row] if row in others else next(rest) for row in range(len(steps))],
             )
-        paid, ended = np.array(rewards), np.array(rows) if rows else NO_LANES
+        try:
+            paid = np.array(rewards)
+        except ValueError:
+            shapes = sorted(set(map(np.shape, rewards)))
+            raise ValueError(f"The envs' rewards must have one shape, but have {shapes}") from None
+        ended = NO_LANES
+        if rows:
+            ended = np.array(rows)
+            if self._checks is not None:
+                self._check_endings(self._checks, rows, before, infos)
         if lanes is not None:
             paid, ended = (
                 columns.put(columns.zeros(paid, len(self._steps)), lanes, paid),
                 lanes[ended],
             )
         return StepResult(self._observations, paid, ended, end_types, infos)
+
+    def _check_endings(
+        self, checks: EndingChecks, rows: list[int], before: Columns, infos: list[Info]
+    ) -> None:
+        for row in rows:
+            lane = row if self._stepped_lanes is None else int(self._stepped_lanes[row])
+            if lane in checks.lanes:
+                checks.check(lane, before, self._observations, infos[row])
+        if not checks.lanes:
+            self._checks = None
 
     def _write(self, lanes: list[int] | np.ndarray, samples: Sequence[object]) -> None:
         """Put samples of any form into those rows of the observations, or make the first ones."""
@@ -154,6 +179,9 @@ class EnvList(LocalEnv):
             source = np.zeros(len(self._envs), np.int64)
             source[lanes] = np.arange(len(lanes))
             new = columns.take(new, source)
+            if not self._has_begun:
+                self._has_begun = True
+                self._checks = EndingChecks([each.env for each in self._envs], new)
         self._observations = new
         if type(new) is ndarray and new.dtype.kind in "biuf":
             self._dtype, self._shape, self._n_bytes = (

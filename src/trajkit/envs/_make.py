@@ -1,8 +1,10 @@
 """Envs from ids, and specs from envs."""
 
 import contextlib
+import contextvars
 import importlib.util
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import TypeAlias, TypeGuard
 
 import gymnasium
@@ -13,8 +15,13 @@ from trajkit.envs._single import SingleEnv
 from trajkit.envs._vector import batched_vector_env
 from trajkit.envs._vector_traits import is_vector_env
 
-EnvConstructor: TypeAlias = str | Callable[[], object]
-"""A Gymnasium id, or what makes an env when it is called."""
+EnvConstructor: TypeAlias = str | Callable[..., object]
+"""A Gymnasium id, or what makes an env when it is called: with nothing, or with `seed`."""
+
+# Constructors are called from inside env updates, whose signature has no place for a seed.
+_draw_seed: contextvars.ContextVar[Callable[[], int]] = contextvars.ContextVar(
+    "draw_seed", default=lambda: 0
+)
 
 
 def make_env(env_id: str) -> gymnasium.Env:
@@ -40,8 +47,29 @@ def is_constructor(value: object) -> TypeGuard[EnvConstructor]:
 
 
 def construct(constructor: EnvConstructor) -> object:
-    """A new env from a Gymnasium id or a callable."""
-    return make_env(constructor) if isinstance(constructor, str) else constructor()
+    """A new env from a Gymnasium id or a callable, which gets `seed` if it requires one."""
+    if isinstance(constructor, str):
+        return make_env(constructor)
+    try:
+        # A decorator may supply the seed that the function inside it requires.
+        seed = inspect.signature(constructor, follow_wrapped=False).parameters.get("seed")
+    except (ValueError, TypeError):  # built in
+        seed = None
+    if seed is None or seed.default is not seed.empty or seed.kind.name.startswith("VAR_"):
+        return constructor()
+    if seed.kind is seed.POSITIONAL_ONLY:
+        return constructor(_draw_seed.get()())
+    return constructor(seed=_draw_seed.get()())
+
+
+@contextlib.contextmanager
+def constructor_seeds(draw: Callable[[], int]) -> Iterator[None]:
+    """Inside it, the seeds that constructors get come from `draw`. Elsewhere they are 0."""
+    token = _draw_seed.set(draw)
+    try:
+        yield
+    finally:
+        _draw_seed.reset(token)
 
 
 def close(env: object) -> None:

@@ -1,7 +1,8 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
+from trajkit.envs._layers import find_method, layers
 from trajkit.envs._list import EnvList
-from trajkit.envs._make import EnvConstructor, close, construct, is_constructor
+from trajkit.envs._make import EnvConstructor, close, construct, constructor_seeds, is_constructor
 from trajkit.envs._protocol import (
     NO_LANES,
     NO_LIMIT,
@@ -10,7 +11,8 @@ from trajkit.envs._protocol import (
     StepInfos,
     StepResult,
 )
-from trajkit.envs._single import SingleEnv, find_method, layers, limits_of
+from trajkit.envs._single import SingleEnv, limits_of
+from trajkit.envs._unsupported import refuse_unsupported
 from trajkit.envs._vector import batched_vector_env
 from trajkit.envs._vector_traits import is_vector_env, n_lanes_of
 
@@ -27,10 +29,12 @@ __all__ = [
     "batched_vector_env",
     "close",
     "construct",
+    "constructor_seeds",
     "find_method",
     "is_constructor",
     "is_vector_env",
     "layers",
     "limits_of",
     "n_lanes_of",
+    "refuse_unsupported",
 ]

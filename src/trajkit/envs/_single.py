@@ -3,20 +3,24 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
 
 from trajkit._util.arguments import check_limit
 from trajkit.data._shared import Info, kind_of
+from trajkit.envs._layers import layers
 from trajkit.envs._protocol import smallest
+from trajkit.envs._self_reset import watched
+from trajkit.envs._unsupported import refuse_unsupported
 
 
 class SingleEnv:
     """An env with `reset()` and `step(action)` as in Gymnasium, and the seed that it awaits."""
 
     def __init__(self, env: Any) -> None:
+        refuse_unsupported(env)
         for name in ("reset", "step", "observation_space", "action_space"):
             if not hasattr(env, name):
                 raise TypeError(
@@ -28,7 +32,7 @@ class SingleEnv:
         self.env = env
         self.limit, self.cut_at = limits_of(env)
         is_new = isinstance(env, gymnasium.Env) and takes_seed(env)
-        self.step = env.step if is_new else self._step_any
+        self.step = watched(env, env.step if is_new else self._step_any)
         self._seed: int | None = None
         self._is_modern = False
 
@@ -71,22 +75,10 @@ class SingleEnv:
         if len(result) != 4:
             return result
         observation, reward, done, info = result
-        truncated = bool(done and info and info.get("TimeLimit.truncated"))
+        truncated = bool(  # as gym says it, and as Brax does
+            done and info and (info.get("TimeLimit.truncated") or info.get("truncation"))
+        )
         return observation, reward, done and not truncated, truncated, info
-
-
-def layers(env: object) -> Iterator[Any]:
-    """The env, and each env that it wraps, outermost first."""
-    while env is not None:
-        yield env
-        # Not through `__dict__`: once that is asked for, Python finds the env's attributes slower.
-        inner = getattr(env, "env", None)
-        env = inner if inner is not env and hasattr(inner, "step") else None
-
-
-def find_method(env: object, name: str) -> Any:
-    """The outermost layer's method of that name, or None. Gymnasium's wrappers hide them."""
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def limits_of(env: object) -> tuple[int | None, int | None]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
@@ -27,9 +27,17 @@ from trajkit.data._shared import (
     tensors,
 )
 from trajkit.envs import _vector_traits as traits
-from trajkit.envs._arrays import EnvArrays, arrays_for, fetch_flags, is_on_accelerator, with_finals
+from trajkit.envs._arrays import EnvArrays, arrays_for, is_on_accelerator, with_finals
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import limits_of, seed_spaces, takes_seed
+from trajkit.envs._unsupported import refuse_unsupported
+from trajkit.envs._vector_checks import Tick, VectorCheck, checks_for
+from trajkit.envs._vector_results import (
+    check_observations,
+    check_rewards,
+    read_flags,
+    shape_error,
+)
 from trajkit.spaces import to_akro
 
 _BOOL = np.dtype(bool)
@@ -53,6 +61,7 @@ def batched_vector_env(
         on_device: Give the results of an env of tensors or JAX arrays as tensors, where they are.
         allow_missing_final: Go on if the env loses the final observation of an episode.
     """
+    refuse_unsupported(env)
     adapters: dict[AutoresetMode, type[VectorLanes]] = {
         AutoresetMode.NEXT_STEP: _NextStep,
         AutoresetMode.SAME_STEP: _Simulator if traits.is_simulator(env) else _SameStep,
@@ -72,6 +81,10 @@ class VectorLanes(LocalEnv, abc.ABC):
     _on_device = _allows_missing_final = _has_warned = _has_sample_tuples = False
     _given_flags: tuple[object, object] = None, None  # terminated and truncated, if not numpy's
     _has_finals = True  # whether the latest endings came with their final observations
+    _checks: Sequence[VectorCheck] = ()
+    # Those of the first observations and rewards, which later ones must keep.
+    _shape: tuple[int, ...] | None = None
+    _reward_shape: tuple[int, ...] | None = None
 
     def __init__(
         self, env: Any, limit: int | None, on_device: bool, allow_missing_final: bool
@@ -100,6 +113,7 @@ class VectorLanes(LocalEnv, abc.ABC):
         )
         self.spec = EnvSpec(to_akro(spaces[0]), to_akro(spaces[1]), smallest(own, limit))
         self._seeds: Sequence[int] | None = None
+        self._checks = checks_for(env, self.has_reset_ticks)
         self.restart()
 
     def seed(self, seeds: Sequence[int]) -> None:
@@ -118,6 +132,10 @@ class VectorLanes(LocalEnv, abc.ABC):
     def reset(self, lanes: np.ndarray) -> ResetResult:
         if self._observations is None:
             self._observations, infos = self._reset_all()
+            self._shape = getattr(self._observations, "shape", None)
+            self._checks = [
+                check for check in self._checks if check.after_reset(self._observations, infos)
+            ]
             return ResetResult(self._observations, lanes, columns.take(infos, lanes))
         cut = NO_LANES
         if lanes is not self._ended:
@@ -136,14 +154,30 @@ class VectorLanes(LocalEnv, abc.ABC):
         if self._has_sample_tuples:
             observations = _stack_tuples(self.spec.observation_space, observations)
         copy = columns.clone if arrays.keeps_tensors else columns.snapshot
+        before, ended_before = self._observations, self._ended
         self._observations = observations = copy(observations)
         rewards = copy(rewards)
-        if type(terminated) is not np.ndarray or terminated.dtype is not _BOOL:
+        if getattr(observations, "shape", ()) != self._shape:  # always, for a dict or a tuple
+            check_observations(observations, before, self.spec, self._n_lanes)
+        if getattr(rewards, "shape", ()) != self._reward_shape:
+            self._reward_shape = check_rewards(rewards, self._reward_shape, self._n_lanes)
+        paid = None
+        if not (
+            type(terminated) is type(truncated) is np.ndarray
+            and terminated.dtype is _BOOL
+            and terminated.shape == truncated.shape == self.limits.shape
+        ):
             self._given_flags = terminated, truncated
-            terminated, truncated = fetch_flags(terminated, truncated)
+            wanted = rewards if self._checks and self.has_reset_ticks else None
+            terminated, truncated, paid = read_flags(terminated, truncated, wanted, self._n_lanes)
         self._ended = ended = (terminated | truncated).nonzero()[0]
         end_types = _END_TYPES.take(terminated[ended])
         observations, infos = self._undo_autoreset(observations, infos)
+        if self._checks:
+            paid = rewards if type(rewards) is np.ndarray else paid
+            is_idle = lanes is not None
+            tick = Tick(before, observations, paid, terminated, ended, ended_before, infos, is_idle)
+            self._checks = [check for check in self._checks if check.after_step(tick)]
         if lanes is not None:
             asked = np.isin(ended, lanes, kind="table")
             ended, end_types, infos = ended[asked], end_types[asked], columns.take(infos, lanes)
@@ -164,10 +198,11 @@ class VectorLanes(LocalEnv, abc.ABC):
 
     def _reset_all(self) -> tuple[Columns, InfoColumns]:
         options: dict[str, int | list[int]] = {}
-        if self._seeds is not None and takes_seed(self._env):
-            base = getattr(self._env, "unwrapped", None)
-            has_sub_envs = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
-            options["seed"] = list(self._seeds) if has_sub_envs else self._seeds[0]
+        # EnvPool takes a seed only when it is made, and warns of any other.
+        if self._seeds is not None and takes_seed(self._env) and not traits.is_pool(self._env):
+            options["seed"] = (
+                list(self._seeds) if traits.has_sub_envs(self._env) else self._seeds[0]
+            )
         observations, infos = self._env.reset(**options)
         self._seeds = None
         self._arrays = arrays_for(observations, self._on_device, traits.is_simulator(self._env))
@@ -195,7 +230,9 @@ class VectorLanes(LocalEnv, abc.ABC):
         mask[lanes] = True
         observations, infos = self._arrays.read(self._env.reset(options={"reset_mask": mask}))
         assert self._observations is not None
-        first = columns.take(self._as_observations(observations), lanes)
+        observations = self._as_observations(observations)
+        check_observations(observations, self._observations, self.spec, self._n_lanes)
+        first = columns.take(observations, lanes)
         self._observations = columns.put(self._copy(self._observations), lanes, first)
         return columns.take(self._reset_infos(infos), lanes)
 
@@ -261,7 +298,8 @@ class _NextStep(VectorLanes):
         elif "final_obs" in infos or "final_observation" in infos:
             raise ValueError(
                 f"{type(self._env).__name__} resets in the same step, but does not say so. Set "
-                "its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP."
+                "its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP, and keep the final "
+                "observations in infos['final_obs']."
             )
         else:
             infos = self._as_columns(infos)
@@ -294,11 +332,17 @@ class _SameStep(VectorLanes):
             self._refuse_missing_final()
             rows = columns.zeros(observations, len(ended))
         elif isinstance(final, np.ndarray) and final.dtype == object:
-            rows = stack_samples(self.spec.observation_space, list(final[ended]))
+            try:
+                rows = stack_samples(self.spec.observation_space, list(final[ended]))
+            except ValueError as error:
+                raise shape_error(self.spec, "final observations", str(error)) from None
+            check_observations(rows, observations, self.spec, len(ended), is_final=True)
         else:  # dense, as in ale-py
             if (merged := with_finals(observations, final, self._given_flags)) is not None:
                 return merged
-            rows = columns.take(self._as_observations(final), ended)
+            final = self._as_observations(final)
+            check_observations(final, observations, self.spec, self._n_lanes, is_final=True)
+            rows = columns.take(final, ended)
         return columns.put(self._copy(observations), ended, rows)
 
     def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:

@@ -1,5 +1,6 @@
 """A worker's envs: making, updating, seeding and closing them."""
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,9 +15,11 @@ from trajkit.envs._shared import (
     SingleEnv,
     batched_vector_env,
     close,
+    constructor_seeds,
     is_constructor,
     is_vector_env,
     layers,
+    refuse_unsupported,
 )
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, construct_marked
 
@@ -66,7 +69,8 @@ class Lanes:
         try:
             for lane, own in enumerate(updates):
                 previous = old[lane] if lane < len(old) and not (had_vector and is_list) else None
-                self.envs.append(self._apply(own, previous))
+                with constructor_seeds(lambda: draw_seeds(self._rng, 1)[0]):
+                    self.envs.append(self._apply(own, previous))
                 if is_vector_env(self.envs[-1]):
                     if is_list and n_envs > 1:
                         raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
@@ -75,9 +79,10 @@ class Lanes:
             batched = self._batched_env(updates)
         except BaseException:
             self.envs, old = old, self.envs
+            with contextlib.suppress(Exception):  # a refused env may not close either
+                self._close_unused(old)
             raise
-        finally:
-            self._close_unused(old)
+        self._close_unused(old)
         return batched
 
     def seed(self, batched: BatchedEnv, seeds: Sequence[int], update: object) -> None:
@@ -123,8 +128,11 @@ class Lanes:
             self._borrowed.append(_unwrapped(env))
         elif isinstance(update, EnvUpdate):
             env = copy_env(update)(old)
+        elif is_constructor(update):
+            env = construct_marked(update)
         else:
-            env = construct_marked(update) if is_constructor(update) else copy_env(update)
+            refuse_unsupported(update)  # before a copy can fail, with a less useful error
+            env = copy_env(update)
         if env is None:
             raise ValueError(f"A lane has no env, after the update {update!r}")
         # A constructor such as `lambda: env` hands out one env again and again.

@@ -11,8 +11,16 @@ import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data._shared import KeyPath, columns, snapshot_info
-from trajkit.envs._shared import SingleEnv, close, construct, is_constructor, limits_of
+from trajkit.envs._shared import (
+    SingleEnv,
+    close,
+    construct,
+    is_constructor,
+    limits_of,
+    refuse_unsupported,
+)
 from trajkit.policies import RandomPolicy
+from trajkit.testing._check_autoreset import check_autoreset, flat, move_of
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
 from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators
@@ -26,8 +34,8 @@ def check_env(env: object, *, steps: int = 1000, seed: int = 0) -> None:
     """Play random actions in `env`, and raise one AssertionError with all the faults found.
 
     It checks what `reset` and `step` return (shapes, dtypes, bounds, NaN), that the seed alone
-    decides an episode, and that copies and pickles behave alike and share nothing. What is allowed
-    but often a mistake, such as a reused buffer, gives a warning.
+    decides an episode, that copies and pickles behave alike and share nothing, and that it does
+    not reset itself. What is allowed but often a mistake, such as a reused buffer, gives a warning.
 
     Args:
         env: A Gymnasium or old gym env, which is reset and stepped; a constructor; or an id.
@@ -50,6 +58,7 @@ def env_report(source: object, steps: int, seed: int) -> Report:
             report.run(checks.buffers, checks.seeding)
             if report.results[-1].status != "failed":  # or no two runs would agree
                 report.run(checks.copying, checks.pickling)
+            report.run(checks.autoreset)
     return report
 
 
@@ -73,6 +82,7 @@ class _Checks:
         if self._is_instance and not hasattr(source, "step"):
             raise TypeError(f"Expected an env, a constructor or an id, but got {source!r}")
         self.env = source if self._is_instance else self._another()
+        refuse_unsupported(self.env)
         if hasattr(self.env, "num_envs") or hasattr(self.env, "possible_agents"):
             raise TypeError(
                 f"check_env takes one env with one agent, but got a {type(self.env).__name__}"
@@ -187,6 +197,17 @@ class _Checks:
             raise problem(f"it cannot be pickled ({error}). {advice}") from error
         if difference := _difference(self._replay(restored), self._events):
             raise problem(f"an unpickled env differs, under one seed, at {difference}. {advice}")
+
+    def autoreset(self) -> None:
+        names = "observation", "reward", "terminated", "truncated"
+        moves = [
+            move_of(flat(before.values["observation"]), *map(event.values.get, names))
+            for before, event in itertools.pairwise(self._events)
+            if event.step
+        ]
+        env = SingleEnv(self.env)
+        env.seed(self._seed)
+        check_autoreset(env, RandomPolicy(copy.deepcopy(self.env.action_space), self._seed), moves)
 
     def _replay(self, env: object, global_seed: int = 0) -> list[_Event]:
         return list(_play(env, self._seed, min(self._steps, _REPLAYED), global_seed))

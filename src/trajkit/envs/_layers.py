@@ -1,0 +1,33 @@
+"""Looking through an env's wrappers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def layers(env: object) -> Iterator[Any]:
+    """The env, and each env that it wraps, outermost first."""
+    while env is not None:
+        yield env
+        # Not through `__dict__`: once that is asked for, Python finds the env's attributes slower.
+        inner = getattr(env, "env", None)
+        env = inner if inner is not env and hasattr(inner, "step") else None
+
+
+def find_method(env: object, name: str) -> Any:
+    """The outermost layer's method of that name, or None. Gymnasium's wrappers hide them."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def name_of(env: object) -> str:
+    """The class of the innermost env, for messages."""
+    return type(list(layers(env))[-1]).__name__
+
+
+def step_module(env: object) -> str:
+    """The module that defines the `step` of the env's class."""
+    return getattr(getattr(type(env), "step", None), "__module__", None) or ""
+
+
+def is_from(env: object, package: str) -> bool:
+    """Whether the env's class, or one of its bases, is defined in that package or module."""
+    return any(f"{base.__module__}.".startswith(f"{package}.") for base in type(env).__mro__)

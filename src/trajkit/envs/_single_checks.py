@@ -1,0 +1,67 @@
+"""What separate envs are checked for when their first episodes end."""
+
+import warnings
+from collections.abc import Sequence
+
+from trajkit.data._shared import Columns, Info, columns
+from trajkit.envs._layers import layers, name_of
+from trajkit.envs._scores import warn_of_changed_rewards
+from trajkit.envs._self_reset import is_same, reported_final, self_reset_error
+
+_SUSPECT_ENDINGS = 3  # in a row, in one lane
+_MOST_ENDINGS = 16
+
+
+class EndingChecks:
+    """Looks at each lane until one of its endings shows that it does not reset itself.
+
+    Args:
+        envs: The user's env in each lane.
+        first_observations: Those of the lanes' first episodes.
+
+    Attributes:
+        lanes: For each lane that is still looked at, its endings so far.
+    """
+
+    def __init__(self, envs: Sequence[object], first_observations: Columns) -> None:
+        self._envs, self._starts = list(envs), columns.snapshot(first_observations)
+        self.lanes = dict.fromkeys(range(len(envs)), 0)
+        self._n_suspect = [0] * len(envs)
+        self._kinds_seen: set[tuple[str, ...]] = set()
+
+    def check(self, lane: int, before: Columns, after: Columns, info: Info) -> None:
+        """Look at a lane's ending, given all lanes' observations before that step and after it."""
+        if not self.lanes[lane]:
+            self._check_wrappers(self._envs[lane], columns.take(after, lane), info)
+        self.compare_with_start(lane, before, after)
+
+    def compare_with_start(self, lane: int, before: Columns, after: Columns) -> None:
+        """The part of `check` that needs only the observations."""
+        env, final = self._envs[lane], columns.take(after, lane)
+        self.lanes[lane] += 1
+        if self.lanes[lane] > _MOST_ENDINGS or not is_same(final, columns.take(self._starts, lane)):
+            del self.lanes[lane]
+        elif not is_same(final, columns.take(before, lane)):
+            self._n_suspect[lane] += 1
+            if self._n_suspect[lane] == _SUSPECT_ENDINGS:
+                self.lanes.clear()
+                warnings.warn(
+                    f"Each episode of {name_of(env)} so far has ended on its first observation. "
+                    "If it resets itself (autoreset), its final observations are lost. "
+                    "trajkit.testing.check_env can tell.",
+                    stacklevel=1,
+                )
+
+    def _check_wrappers(self, env: object, final: object, info: Info) -> None:
+        reported = reported_final(info)
+        # A wrapper that changes observations leaves the one in the info as it was.
+        if (
+            reported
+            and not any(hasattr(type(layer), "observation") for layer in layers(env))
+            and not is_same(reported[1], final)
+        ):
+            raise self_reset_error(env, f"it is only in info[{reported[0]!r}]")
+        names = tuple(type(layer).__name__ for layer in layers(env))
+        if names not in self._kinds_seen:
+            self._kinds_seen.add(names)
+            warn_of_changed_rewards(names, info)

@@ -1,0 +1,41 @@
+"""Envs of other libraries that a sampler cannot take, and what to give in their place."""
+
+from trajkit.envs._layers import is_from, layers
+
+
+def is_pool(env: object) -> bool:
+    """Whether it is one of EnvPool's, which are `gymnasium.Env`s too."""
+    return all(hasattr(type(env), name) for name in ("send", "recv", "__len__"))
+
+
+def refuse_unsupported(env: object) -> None:
+    """Raise a TypeError of one line, if the env is of such a kind."""
+    if env is not None and (problem := _problem(env)):
+        raise TypeError(f"{type(env).__name__} {problem}")
+
+
+def _problem(env: object) -> str | None:
+    base = list(layers(env))[-1 if hasattr(env, "single_action_space") else 0]
+    if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
+        if is_pool(env):
+            return "is EnvPool's dm form. Make it with envpool.make_gymnasium."
+        if is_from(env, "torchrl"):
+            return "is a TorchRL env. Give the Gymnasium env that it wraps."
+        return (
+            "is a dm_env, not a Gymnasium env. Wrap it in shimmy.DmControlCompatibilityV0, or in "
+            "Shimmy's wrapper for its kind."
+        )
+    if is_pool(base) and getattr(base, "is_async", False):
+        return "is EnvPool's async form, which steps only some lanes. Leave batch_size out."
+    if is_from(base, "ale_py.vector_env") and getattr(base, "batch_size", 0) < base.num_envs:
+        return "is ale-py's async form, which steps only some lanes. Leave batch_size out."
+    if is_from(base, "vmas.simulator.environment.environment"):
+        return (
+            "is a VMAS env, with a list of tensors for its agents. Give a Gymnasium VectorEnv "
+            "that steps it, as under 'VMAS, or your own' in docs/devices.md."
+        )
+    if is_from(env, "gymnax.environments"):
+        return "is a gymnax env of pure functions. Give trajkit.envs.from_gymnax(env, params, n)."
+    if is_from(env, "brax.envs.base") or is_from(env, "mujoco_playground"):
+        return "is a Brax env of pure functions. Give trajkit.envs.from_brax(env, n, limit)."
+    return None

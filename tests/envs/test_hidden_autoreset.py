@@ -1,0 +1,204 @@
+"""An env that resets without saying so is refused or warned of, and a right one is not."""
+
+import functools
+import pickle
+
+import gymnasium
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import vector as vector_wrappers
+
+from tests.envs.batched import WalkerVectorEnv, drift, sampler_of
+from tests.envs.everywhere import IN_PROCESSES, no_warning, one_warning, open_sampler, sample, zeros
+from tests.envs.self_resetting import Bandit, CallsReset, Clock, Drifting, Undeclared
+from tests.simulated_device import DEVICE, SimulatedDevice
+from trajkit import evaluate
+from trajkit.policies import RandomPolicy
+from trajkit.sampler import DefaultWorker, WorkerError
+from trajkit.testing import check_env
+
+REFUSAL = "resets itself in the same step"
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+@pytest.mark.parametrize("wrap", [lambda env: env, vector_wrappers.RecordEpisodeStatistics])
+@pytest.mark.parametrize(("ticks", "steps"), [(20, 1), (1, 40), (None, 100)])
+def test_a_reward_on_a_reset_tick_gives_it_away(wrap, ticks, steps):
+    env = Undeclared("same step", (5, 7), spread=1)
+    with pytest.raises(ValueError, match=f"{REFUSAL}.*declares no autoreset mode.*from_gymnax"):
+        sample(wrap(env), ticks, steps)
+
+
+@pytest.mark.parametrize("kind", IN_PROCESSES)
+def test_refusals_come_out_of_processes(kind):
+    with open_sampler(lambda: Undeclared("same step"), 20, kind=kind) as sampler:
+        for update in (None, CallsReset):
+            with pytest.raises(WorkerError, match=REFUSAL):
+                sampler.obtain_samples(0, 1, None, update)
+
+
+def test_a_mode_that_ale_py_left_in_the_shared_metadata_is_no_declaration(monkeypatch):
+    pytest.importorskip("ale_py.vector_env")
+    monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)
+    env = Undeclared("same step")
+    del env.metadata
+    with pytest.raises(ValueError, match=REFUSAL):
+        sample(env, 20)
+
+
+@pytest.mark.parametrize(
+    ("options", "evidence"),
+    [({"spread": 1}, "one step shorter"), ({"lengths": (4,) * 4}, "on their first observation")],
+)
+def test_without_rewards_lengths_or_observations_give_it_away(options, evidence):
+    with one_warning(f"declares no autoreset mode.*{evidence}"):
+        sample(Undeclared("same step", pay=0.0, **options), 60)
+
+
+def test_an_env_that_never_resets_is_refused():
+    with pytest.raises(ValueError, match="in the step that should have reset it"):
+        sample(Undeclared("never", pay=0.0), 20)
+
+
+def test_waves_that_never_reach_a_reset_tick_warn():
+    with open_sampler(Undeclared("same step", spread=1)) as sampler:
+        sampler.obtain_exact_trajectories(2, None)
+        with one_warning("cannot be checked"):
+            sampler.obtain_exact_trajectories(2, None)
+
+
+def test_a_wrong_declaration_warns():
+    env = Undeclared("same step", spread=1)
+    env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    with one_warning("declares next-step autoreset, but paid"):
+        sample(env, 60)
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+@pytest.mark.parametrize("lengths", [(12, 12), (1, 2), (3, 5, 11)])
+def test_a_right_env_that_declares_no_mode_samples_in_silence(lengths, spread):
+    with no_warning():
+        batch = sample(Undeclared("next step", lengths, spread=spread), 500)
+    assert set(batch.lengths[batch.timeouts[batch.lengths.cumsum() - 1]]) == set(lengths)
+
+
+@pytest.mark.filterwarnings("ignore:.*autoreset")
+def test_a_wrapper_may_pay_on_a_reset_tick():
+    env = vector_wrappers.TransformReward(Undeclared("next step"), lambda rewards: rewards - 3)
+    assert sample(env, 40).rewards.tolist() == [-2] * 74
+
+
+@pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
+def test_tensors_are_checked_in_the_one_wait_of_a_tick(mode):
+    with SimulatedDevice() as device:
+        env = WalkerVectorEnv(3, mode, DEVICE, has_final=False, has_infos=False)
+        env.metadata = {}
+        with sampler_of(drift, env, 20, on_device=True) as sampler:
+            if mode == "SameStep":
+                with pytest.raises(ValueError, match=REFUSAL):
+                    sampler.obtain_samples(0, 1, None)
+                return
+            sampler.obtain_samples(0, 1, None)
+            device.clear()
+            sampler.obtain_samples(0, 1, None)
+            assert sum("finish_step" in wait for wait in device.waits) == 20
+
+
+def test_lanes_that_freeze_while_another_resets_warn():
+    env = Undeclared("next step", (5, 7, 11), freezes=True)
+    env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    with one_warning("other lanes have repeated their observations"):
+        sample(env, 60)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        CallsReset(spread=1),
+        CallsReset(flag="terminated", nested=True),
+        gymnasium.wrappers.TimeLimit(CallsReset(spread=1), 50),
+        Drifting("with an info", spread=1),
+    ],
+)
+def test_a_single_env_that_shows_its_reset_is_refused(env):
+    with pytest.raises(ValueError, match=REFUSAL):
+        sample(env)
+    with pytest.raises(ValueError, match=REFUSAL):
+        sample(env, 20, n_envs=3, kind="VecSampler")
+    with pytest.raises(ValueError, match=REFUSAL):
+        evaluate(zeros, env, 1, seed=0)
+    with pytest.raises(AssertionError, match="resets itself"):
+        check_env(env, steps=100)
+
+
+def test_gyms_autoreset_wrapper_is_refused():
+    gym = pytest.importorskip("gym")
+
+    class Old(gym.Env):
+        observation_space, action_space = gym.spaces.Discrete(9), gym.spaces.Discrete(2)
+
+        def reset(self, seed=None):
+            self.time = 0
+            return 0, {}
+
+        def step(self, action):
+            self.time += 1
+            return self.time, 0.0, False, self.time == 4, {}
+
+    with pytest.raises(ValueError, match=REFUSAL):
+        sample(lambda: gym.wrappers.AutoResetWrapper(Old()))
+
+
+@pytest.mark.parametrize("mode", [None, "NextStep", "SameStep"])
+def test_episodes_that_end_on_their_first_observation_warn(mode):
+    make = functools.partial(Drifting, "inline")
+    with one_warning("ended on its first observation"):
+        sample(SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make, 60, n_envs=2)
+
+
+RIGHT = [
+    Drifting(),
+    Drifting(spread=100),
+    CallsReset("after observing"),
+    Bandit(),
+    Bandit(5),
+    "CartPole-v1",
+    "Pendulum-v1",
+    "FrozenLake-v1",
+    "Blackjack-v1",
+]
+
+
+@pytest.mark.parametrize("env", RIGHT, ids=str)
+def test_right_single_envs_sample_in_silence(env):
+    made = gymnasium.make(env) if isinstance(env, str) else env
+    with no_warning(), open_sampler(env, 450, policy=RandomPolicy(made)) as sampler:
+        assert sampler.obtain_samples(0, 1, None).n_steps == 450
+
+
+def test_a_watched_env_is_left_as_it_was_and_can_be_pickled():
+    worker = DefaultWorker(seed=1, max_episode_length=None, worker_number=0)
+    worker.update_env(CallsReset("after observing", spread=1))
+    worker.update_agent(zeros)
+    worker.rollout()
+    assert "reset" not in vars(worker.env)
+    assert pickle.loads(pickle.dumps(worker)).rollout() == worker.rollout()
+
+
+@pytest.mark.parametrize("spread", [0, 1, 100])
+@pytest.mark.parametrize("options", [{}, {"flag": "terminated", "length": 3, "nested": True}])
+def test_check_env_finds_a_reset_by_its_effect(spread, options):
+    with pytest.raises(AssertionError, match="autoreset: it resets itself"):
+        check_env(Drifting("inline", spread, **options), steps=100)
+
+
+def test_check_env_doubts_a_reset_in_the_next_step():
+    for env in (Drifting("next step", spread=1), gymnasium.wrappers.Autoreset(Drifting())):
+        with one_warning("resets itself in the step after an ending"):
+            check_env(env, steps=100)
+
+
+@pytest.mark.parametrize("env", [*RIGHT, Clock()], ids=str)
+def test_check_env_passes_right_envs(env):
+    with no_warning():
+        check_env(env, steps=420 if env == "Pendulum-v1" else 100)

@@ -1,0 +1,98 @@
+"""EnvPool and ale-py's vector env, against their own actions played again."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+from tests.envs.everywhere import no_warning, one_warning, open_sampler, sample
+from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay, need
+from trajkit.envs import spec_of
+from trajkit.policies import RandomPolicy
+
+pytestmark = [pytest.mark.outside, pytest.mark.filterwarnings("ignore:.*precision lowered")]
+
+
+def assert_lanes_play_again(batch, env, observations):
+    """In a next-step env that has just given `observations`."""
+    lanes = [[] for _ in range(env.num_envs)]
+    for episode, lane in zip(batch.split(), batch.provenance["lane"]):
+        lanes[lane].append(episode)
+    actions = np.zeros((batch.n_steps + len(batch), env.num_envs), np.int64)
+    for lane, episodes in enumerate(lanes):
+        own = np.concatenate([[*episode.actions, 0] for episode in episodes])  # 0 for each reset
+        actions[: len(own), lane] = own
+    ticks = [(observations.copy(),)]
+    ticks += [tuple(part.copy() for part in env.step(each)[:4]) for each in actions]
+    for lane, episodes in enumerate(lanes):
+        own = [tuple(part[lane] for part in tick) for tick in ticks]
+        for episode in episodes:
+            assert_episode_is(episode, own[0][0], own[1 : 1 + episode.n_steps])
+            own = own[1 + episode.n_steps :]
+
+
+@pytest.mark.parametrize("task", ["CartPole-v1", "SpaceInvaders-v5"])
+def test_envpool(task, tmp_path):
+    envpool = need("envpool")
+    options = {"max_episode_steps": 20}
+    if task != "CartPole-v1":
+        options = {"max_episode_steps": 90, "reward_clip": True}
+    seeds = []
+
+    def make(seed):
+        seeds.append(seed)
+        return envpool.make_gymnasium(task, num_envs=2, num_threads=1, seed=seed, **options)
+
+    policy = RandomPolicy(spec_of(make))
+    with no_warning(), open_sampler(make, policy=policy) as sampler:
+        batch = sampler.obtain_exact_trajectories(6, None)
+    env = make(seeds[-1])
+    assert_lanes_play_again(batch, env, env.reset()[0])
+    log = assert_survives_log_file_and_replay(batch, tmp_path)
+    if task != "CartPole-v1":
+        assert log["AverageScore"][0] >= 5 * log["AverageReturn"][0] > 0
+
+
+def test_ale_pys_vector_env(tmp_path):
+    class KeepsSeed(need("ale_py.vector_env").AtariVectorEnv):
+        def reset(self, *, seed=None, options=None):
+            self.first_seed = seed
+            return super().reset(seed=seed, options=options)
+
+    def make():
+        options = {"max_num_frames_per_episode": 400, "repeat_action_probability": 0.25}
+        return KeepsSeed("space_invaders", 2, num_threads=1, reward_clipping=False, **options)
+
+    used, env = make(), make()
+    with no_warning(), open_sampler(used, policy=RandomPolicy(used)) as sampler:
+        batch = sampler.obtain_exact_trajectories(4, None)
+    assert_lanes_play_again(batch, env, env.reset(seed=used.first_seed)[0])
+    assert assert_survives_log_file_and_replay(batch, tmp_path)["AverageReturn"][0] > 0
+
+
+def test_envpools_single_lives_warn_in_whole_episodes_only():
+    env = need("envpool").make_gymnasium("Breakout-v5", num_envs=2, episodic_life=True)
+    with no_warning():
+        batch = sample(env, 300, policy=RandomPolicy(env))
+    assert set(batch.episode_infos["lives"].tolist()) == {1, 2, 3, 4, 5}
+    with one_warning("each lost life.*FragmentWorker"):
+        sample(env, steps=300, policy=RandomPolicy(env))
+
+
+def test_envpools_other_forms_are_refused():
+    envpool = need("envpool")
+    with pytest.raises(TypeError, match=r"EnvPool's async form.*Leave batch_size out"):
+        sample(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
+    with pytest.raises(TypeError, match=r"EnvPool's dm form.*make_gymnasium"):
+        sample(lambda: envpool.make_dm("CartPole-v1", num_envs=2))
+
+
+@pytest.mark.parametrize("env_id", ["phys2d/CartPole-v1", "phys2d/Pendulum-v0"])
+def test_gymnasiums_functional_vector_env_is_refused_if_lanes_freeze(env_id):
+    need("flax")
+    env = gymnasium.make_vec(env_id, 4, max_episode_steps=20)
+    if "Pendulum" in env_id:  # its lanes all reset together
+        with no_warning():
+            assert sample(env, 60, policy=RandomPolicy(env)).timeouts.sum() == 8
+        return
+    with pytest.raises(ValueError, match=r"FunctionalJaxVectorEnv.*others freeze"):
+        sample(env, 60, policy=RandomPolicy(env))

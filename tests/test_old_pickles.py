@@ -17,6 +17,7 @@ from trajkit import TrajectoryBatch
 HERE = Path(__file__).parent
 PICKLES = HERE / "pickles_0_1"
 SAMPLERS = ["LocalSampler", "VecSampler", "MultiprocessingSampler"]
+GAMES = ("local_multi_agent", "processes_team")
 NEWER_THAN_0_1 = ("/provenance/stream_id", "/provenance/lane_step")
 
 # A class has the pickle of its own name, unless it is listed here.
@@ -45,6 +46,9 @@ def assert_goes_on(name):
     expected = json.loads((PICKLES / f"{name}.json").read_text(encoding="utf-8"))
     assert expected
     assert list(results) == list(expected)
+    if name in GAMES:  # 0.1 gave all agents the lane of their game
+        for path in [path for path in results if path.endswith("/provenance/lane")]:
+            results[path][2] = [lane // 1_000_000 for lane in results[path][2]]
     for path, (dtype, shape, values) in expected.items():
         assert results[path][:2] == [dtype, shape], path
         if dtype.startswith("float"):  # The last bits depend on the processor.

@@ -86,6 +86,9 @@ class Scripted(_Spaces, ParallelEnv):
         self._tick += 1
         return self._results()
 
+    def state(self):
+        return np.array([self._tick, -1.0])
+
     def _with(self, letters):
         return [name for name, script in self._scripts.items() if script[self._tick] in letters]
 
@@ -123,6 +126,10 @@ class Tavern(_Spaces, AECEnv):
 
     def observe(self, agent):
         self._buffer[:] = self._n_moves, NAMES.index(agent)
+        return self._buffer
+
+    def state(self):
+        self._buffer[:] = self._n_moves, -1
         return self._buffer
 
     def step(self, action):
@@ -163,6 +170,10 @@ class _Diary:
         self.episodes = {}
         self._open = {}
         self._choose = choose
+
+    @property
+    def playing(self):
+        return list(self._open)
 
     def hear(self, name, observation, reward, terminated, truncated, info):
         """The agent's action, or None if it has ended."""
@@ -206,3 +217,24 @@ def play_parallel(game, choose):
         results = game.step({name: actions[name] for name in game.agents})
         actions = {name: diary.hear(name, *[part[name] for part in results]) for name in results[0]}
     return diary.episodes
+
+
+def play_with_waiting(game, choose):
+    """The same for a parallel game whose agents wait, and may vanish without an ending."""
+    diary, earned, latest, actions = _Diary(choose), {}, {}, {}
+    observations, infos = game.reset()
+    rewards, terminations, truncations, said = {}, {}, {}, {}
+    while True:
+        said.update(infos)
+        latest.update(observations)
+        for name, reward in rewards.items():
+            earned[name] = earned.get(name, 0) + reward
+        vanished = [name for name in diary.playing if name not in [*game.agents, *observations]]
+        for name in [*observations, *vanished]:
+            ending = terminations.get(name, False), truncations.get(name, name in vanished)
+            heard = latest[name], earned.pop(name, 0), *ending, said.pop(name, {})
+            actions[name] = diary.hear(name, *heard)
+        if not game.agents:
+            return diary.episodes
+        moves = {name: actions[name] for name in game.agents if name in observations}
+        observations, rewards, terminations, truncations, infos = game.step(moves)

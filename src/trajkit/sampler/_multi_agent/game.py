@@ -1,170 +1,107 @@
-"""A PettingZoo game, turn-based or parallel, as one env whose parts are its agents.
+"""A PettingZoo game, turn-based or parallel, as one env.
 
 An agent is *visited* in the step that brings its next turn, or its ending. Only then does its
 observation change, and only then is it paid, for all that it earned since it last acted.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+import contextlib
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import gymnasium
 import numpy as np
 
-from trajkit.data import EnvSpec
-from trajkit.data._shared import (
-    MID,
-    TERMINAL,
-    TIMEOUT,
-    Columns,
-    Info,
-    bounds_of,
-    kind_of,
-    map_space,
-    same_spaces,
-    snapshot_info,
-)
-from trajkit.spaces import to_akro, to_gymnasium
+from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, Info, columns, snapshot_info
+from trajkit.sampler._multi_agent.records import Moves, Position, Visit
+from trajkit.sampler._multi_agent.roster import MASK, Roster
 
-WAITS, BEGINS, ACTS, ENDS = range(4)
-"""An agent's turn: none; the first of an episode; a later one; or its ending."""
-
-Teams: TypeAlias = Mapping[Any, Sequence[Hashable]]
-"""The agents of each team, by its name."""
-GameObservations: TypeAlias = tuple[np.ndarray, tuple[Columns, ...]]
-"""The `[rows, agents]` turns, and each agent's `[rows, ...]` observations."""
-
-_MASK = "action_mask"
-
-
-class Roster:
-    """A game's agents, numbered team by team. An agent in no team is a team of its own.
-
-    Attributes:
-        names: Each agent's name.
-        teams: The agents' numbers, by team.
-        specs: Each team's EnvSpec.
-        limit: The most moves in a game, or None. A parallel game's step is one move.
-        mask_from_info: Whether observations are joined with the infos' action masks.
-    """
-
-    def __init__(self, game: Any, teams: Teams, limit: int | None, mask_from_info: bool) -> None:
-        if not hasattr(game, "possible_agents"):
-            raise TypeError(f"Expected a PettingZoo env, with possible_agents, but got {game!r}")
-        self.limit, self.mask_from_info = limit, mask_from_info
-        self.names: list[Hashable] = []
-        self.teams: dict[Hashable, range] = {}
-        self.specs: dict[Hashable, EnvSpec] = {}
-        for team, names in _all_teams(list(game.possible_agents), teams).items():
-            self.teams[team] = range(len(self.names), len(self.names) + len(names))
-            self.names += names
-            self.specs[team], *others = [self._spec_of(game, name) for name in names]
-            if not all(same_spaces(self.specs[team], other) for other in others):
-                raise ValueError(f"The agents of team {team!r} must all have the same spaces")
-
-    def _spec_of(self, game: Any, name: Hashable) -> EnvSpec:
-        seen, actions = game.observation_space(name), game.action_space(name)
-        if self.mask_from_info:
-            if kind_of(actions) != "discrete":
-                raise ValueError(
-                    f"mask_from_info needs Discrete actions, but {name!r} has {actions}"
-                )
-            mask = gymnasium.spaces.Box(0, 1, (int(actions.n),), np.int8)
-            seen = gymnasium.spaces.Dict({"observation": to_gymnasium(seen), _MASK: mask})
-        return EnvSpec(to_akro(seen), to_akro(actions), self.limit)
+_RECORDS: gymnasium.Space[object] = gymnasium.Space()
 
 
 class Game(gymnasium.Env):
-    """The observation is `(turns, observations)`, each with an item for each agent in the roster.
+    """Its observation is a Position, and its action is Moves. It always ends by terminating."""
 
-    So have the action and the reward. The info has `visits`: for each agent 0, or MID, TERMINAL or
-    TIMEOUT; and under each visited agent's number, its info. The game always ends by terminating.
-    """
+    observation_space = action_space = _RECORDS
 
-    def __init__(self, game: Any, roster: Roster) -> None:
+    def __init__(self, game: Any, roster: Roster, record_state: bool) -> None:
         self._game = game
-        self._is_turn_based = hasattr(game, "agent_iter")
         self._roster = roster
-        self._numbers = {name: number for number, name in enumerate(roster.names)}
-        specs = [roster.specs[team] for team, numbers in roster.teams.items() for _ in numbers]
-        spaces = gymnasium.spaces
-        self.observation_space = spaces.Tuple(
-            [
-                spaces.MultiDiscrete([ENDS + 1] * len(specs), np.int8),
-                spaces.Tuple([to_gymnasium(spec.observation_space) for spec in specs]),
-            ]
-        )
-        self.action_space = spaces.Tuple([to_gymnasium(spec.action_space) for spec in specs])
-        self._blanks = [blank(spec.observation_space) for spec in specs]
+        self._record_state = record_state
+        if record_state:
+            _check_state(game)
 
     def reset(
         self, *, seed: int | None = None, options: object = None
-    ) -> tuple[object, dict[str, object]]:
+    ) -> tuple[Position, dict[str, object]]:
         game = self._game
         if seed is not None:
             # The first two offsets are those of this env's own spaces.
-            for offset, name in enumerate(self._numbers, 3):
-                game.action_space(name).seed(seed + (offset << 32))
+            spaces = [game.action_space(name) for name in self._roster.names]
+            for offset, space in {id(own): (i, own) for i, own in enumerate(spaces, 3)}.values():
+                space.seed(seed + (offset << 32))
         result = game.reset(seed=seed)
-        self._latest_observations = list(self._blanks)
-        self._pending_rewards = np.zeros(len(self._numbers))
+        # What the game has said of each agent since its last visit.
         self._observations: dict[Hashable, object] = {}
+        self._rewards: dict[Hashable, float] = {}
         self._infos: dict[Hashable, Info] = {}
-        self._playing: set[Hashable] = set()  # those that have acted, and have had no ending since
+        # The last visit of each agent that has acted, and has had no ending since.
+        self._playing: dict[Hashable, Visit] = {}
         self._n_moves = 0
         self._begin_tick()
-        if self._is_turn_based:
+        if self._roster.is_turn_based:
             self._next_turn()
         else:
             self._take_parallel_step(result[0], {}, {}, {}, result[1])
-        return (self._turns, tuple(self._latest_observations)), self._info
+        return Position([], sorted(self._turns.values()), False), {}
 
-    def step(self, actions: Sequence[object]) -> tuple[object, Any, bool, bool, dict[str, object]]:
-        game, names = self._game, self._roster.names
+    def step(self, action: Moves) -> tuple[Position, float, bool, bool, dict[str, object]]:
+        game, roster = self._game, self._roster
         moves = {
-            names[number]: actions[number] for number in np.flatnonzero(acts(self._turns)).tolist()
+            roster.names[number]: _own_copy(columns.take(answer.values, index))
+            for number, (answer, index) in action.actions.items()
         }
-        self._playing.update(moves)
+        self._playing.update(self._turns)
         self._begin_tick()
-        if self._is_turn_based:
+        if roster.is_turn_based:
             if moves:
                 game.step(*moves.values())
             self._next_turn()
             is_over = not game.agents
         else:
+            ended = self._take_parallel_step(*game.step(moves))
+            if roster.is_endless and game.unwrapped.has_held_decisions:
+                self._take_parallel_step(*game.step({}))
             # Some games keep listing the agents that have ended.
-            is_over = self._take_parallel_step(*game.step(moves)).issuperset(game.agents)
-        self._n_moves += bool(moves) or not self._is_turn_based
-        is_over = is_over or self._n_moves == self._roster.limit
-        leaving = self._playing if is_over else self._playing.difference(game.agents)
+            is_over = not roster.is_endless and ended.issuperset(game.agents)
+        self._n_moves += bool(moves) or not roster.is_turn_based
+        is_over = is_over or self._n_moves == roster.limit
+        leaving = self._playing.keys() - (() if is_over else game.agents)
         for name in sorted(leaving, key=self._number):
             self._cut(name)
-        return (
-            (self._turns, tuple(self._latest_observations)),
-            self._rewards,
-            is_over,
-            False,
-            self._info,
-        )
+        turns = [] if is_over else sorted(self._turns.values())
+        return Position(self._endings, turns, is_over), 0.0, is_over, False, {}
 
     def _begin_tick(self) -> None:
-        self._turns = np.zeros(len(self._numbers), np.int8)
-        self._visits = np.zeros(len(self._numbers), np.int8)
-        self._rewards = np.zeros(len(self._numbers))
-        self._info: dict[Any, object] = {"visits": self._visits}
+        self._turns: dict[Hashable, Visit] = {}
+        self._endings: list[Visit] = []
+        self._state: object = None  # until a visit needs it
 
     def _next_turn(self) -> None:
         """Let the agents whose episodes have ended leave, up to one that has a move to make."""
-        game = self._game
+        game, left = self._game, set()
         while game.agents:
             name = game.agent_selection
-            if self._visits[self._number(name)]:
-                return  # it has just left and is back: its ending needs a tick to itself
+            if name in left:
+                return  # it is back already, and has its turn in the next tick
             observation, reward, terminated, truncated, info = game.last()
             self._store_result(name, observation, reward, info)
             self._visit(name, TERMINAL if terminated else TIMEOUT if truncated else MID)
             if not (terminated or truncated):
                 return
+            left.add(name)
             game.step(None)
+            self._state = None
 
     def _take_parallel_step(
         self,
@@ -177,7 +114,7 @@ class Game(gymnasium.Env):
         """Take a parallel step's results, and return who ended. Those not shown do not act."""
         ended, present = set(), set(self._game.agents)
         for name in dict.fromkeys([*observations, *rewards, *terminations, *truncations]):
-            if name not in self._numbers and name not in present:
+            if name not in self._roster.numbers and name not in present:
                 continue  # such as the "common" or "__all__" of some games
             self._store_result(name, observations.get(name), rewards.get(name, 0), infos.get(name))
             if terminations.get(name) or truncations.get(name):
@@ -190,7 +127,11 @@ class Game(gymnasium.Env):
     def _cut(self, name: Hashable) -> None:
         """End the episode of an agent that the game has not given an ending."""
         game, ending = self._game, TIMEOUT
-        if self._is_turn_based and name in game.agents and not self._visits[self._numbers[name]]:
+        if name in self._turns:
+            self._endings.append(self._turns.pop(name)._replace(step_type=TIMEOUT))
+            del self._playing[name]
+            return
+        if self._roster.is_turn_based and name in game.agents:
             # What `last` would show at its turn.
             self._store_result(
                 name, game.observe(name), game._cumulative_rewards[name], game.infos[name]
@@ -206,73 +147,77 @@ class Game(gymnasium.Env):
             if np.size(reward) != 1:
                 raise ValueError(f"An agent's reward must be one number, but {name!r} got {reward}")
             reward = np.ravel(reward)[0]
-        self._pending_rewards[self._number(name)] += reward
+        if not math.isfinite(reward):
+            raise ValueError(
+                f"Rewards must be finite, but {name!r} got {reward} at move {self._n_moves}"
+            )
+        if reward:
+            self._rewards[name] = self._rewards.get(name, 0.0) + float(reward)
         if observation is not None:
-            self._observations[name] = snapshot_info(observation)
-        if info is not None:
+            self._observations[name] = _own_copy(observation)
+        if info:
             self._infos[name] = snapshot_info(info)
+        elif info is not None:
+            self._infos.pop(name, None)
 
     def _visit(self, name: Hashable, step_type: int) -> None:
-        number = self._numbers[name]
-        self._visits[number] = step_type
-        if info := self._infos.pop(name, None):
-            self._info[number] = info
-        if name in self._observations:
-            observation = self._observations.pop(name)
-            if self._roster.mask_from_info:
-                observation = {"observation": observation, _MASK: self._mask(name, info, step_type)}
-            self._latest_observations[number] = observation
-        self._rewards[number] += self._pending_rewards[number]
-        self._pending_rewards[number] = 0
-        if step_type == MID:
-            self._turns[number] = ACTS if name in self._playing else BEGINS
-        elif name in self._playing:
-            self._turns[number] = ENDS
-            self._playing.remove(name)
+        number, previous = self._number(name), self._playing.get(name)
+        reward, info = self._rewards.pop(name, 0.0), self._infos.pop(name, columns.EMPTY)
+        observation = self._observations.pop(name, None)
+        if previous is None and step_type != MID:
+            return  # it has ended without having acted
+        if observation is None:
+            if previous is None:
+                raise ValueError(f"The agent {name!r} has its first turn, but no observation")
+            observation = previous.observation
+        elif self._roster.mask_from_info:
+            observation = {"observation": observation, MASK: self._mask(name, info, step_type)}
+        if self._record_state and self._state is None:
+            self._state = _own_copy(self._game.state())
+        step_type = FIRST if previous is None else step_type
+        visit = Visit(number, step_type, observation, reward, info, self._state)
+        if step_type <= MID:
+            self._turns[name] = visit
+        else:
+            self._endings.append(visit)
+            del self._playing[name]
 
-    def _mask(self, name: Hashable, info: Info | None, step_type: int) -> np.ndarray:
-        if info and info.get(_MASK) is not None:
-            return np.asarray(info[_MASK]).astype(bool).astype(np.int8)
+    def _mask(self, name: Hashable, info: Info, step_type: int) -> np.ndarray:
+        if info.get(MASK) is not None:
+            return np.asarray(info[MASK]).astype(bool).astype(np.int8)
         if step_type == MID:
             raise ValueError(
-                f"mask_from_info needs {_MASK!r} in the info at each turn, but that of {name!r} "
-                f"has {list(info or ())}"
+                f"mask_from_info needs {MASK!r} in the info at each turn, but that of {name!r} "
+                f"has {list(info)}"
             )
-        return np.ones_like(self._blanks[self._numbers[name]][_MASK])
+        return np.ones(self._game.action_space(name).n, np.int8)
 
     def _number(self, name: Hashable) -> int:
-        if name not in self._numbers:
+        if name not in self._roster.numbers:
             raise ValueError(f"The agent {name!r} is not in the env's possible_agents")
-        return self._numbers[name]
+        return self._roster.numbers[name]
 
 
-def acts(turns: np.ndarray) -> np.ndarray:
-    """bool: where a move is due."""
-    return (turns == BEGINS) | (turns == ACTS)
+def _own_copy(value: object) -> object:
+    """A copy of an observation, a state or an action, which the game may go on to overwrite."""
+    if type(value) is np.ndarray:
+        return columns.snapshot(value)
+    return tuple(map(_own_copy, value)) if type(value) is tuple else snapshot_info(value)
 
 
-def blank(space: Any) -> Any:
-    """A sample that stands in for an agent that has none."""
-
-    def leaf(own: Any) -> Any:
-        if kind_of(own) == "other":
-            return own.sample()
-        return np.clip(np.zeros(own.shape), *bounds_of(own)).astype(own.dtype)  # type: ignore[misc]
-
-    return map_space(leaf, space)
-
-
-def _all_teams(agents: list[Hashable], teams: Teams) -> dict[Hashable, list[Hashable]]:
-    listed = [name for names in teams.values() for name in names]
-    alone = [name for name in agents if name not in listed]
-    if (
-        len(set(listed)) < len(listed)
-        or not set(agents).issuperset(listed)
-        or not all(teams.values())
-        or not teams.keys().isdisjoint(alone)
-    ):
-        raise ValueError(
-            f"teams must map names of their own to lists of the agents {agents}, each in at most "
-            f"one, but got {dict(teams)}"
-        )
-    return {team: list(names) for team, names in teams.items()} | {name: [name] for name in alone}
+def _check_state(game: Any) -> None:
+    """Every PettingZoo env inherits a `state`, so only a call shows whether it has one."""
+    with contextlib.suppress(Exception):  # most games have none before their first reset
+        if game.state() is not None:
+            return
+    game.reset()
+    cause = None
+    try:
+        if game.state() is not None:
+            return
+    except (NotImplementedError, AttributeError) as error:
+        cause = error
+    raise ValueError(
+        "record_state needs a game with state(), but this one gives none. Define it in a wrapper, "
+        "or leave record_state off."
+    ) from cause

@@ -1,0 +1,124 @@
+"""What games and policies tell each other through the stepping loop, which stores it unread.
+
+Only the agents that something has happened to appear in it, so the absent ones take no memory.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from typing_extensions import Self
+
+from trajkit.data import EnvSpec
+from trajkit.data._shared import (
+    Columns,
+    Info,
+    InfoColumns,
+    columns,
+    concatenate_infos,
+    stack_samples,
+    tidy_infos,
+)
+
+
+class Record:
+    """It is never changed once it has been handed on, so it serves as its own copy."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class Visit(NamedTuple):
+    """What an agent is shown at one of its turns, or at its ending.
+
+    Attributes:
+        agent: Its number in the roster.
+        step_type: FIRST at an episode's first turn, MID at a later one, or TERMINAL or TIMEOUT.
+        observation: A copy of its observation.
+        reward: All that it has earned since it last acted.
+        info: A copy of its info.
+        state: A copy of the game's `state()`, if that is recorded.
+    """
+
+    agent: int
+    step_type: int
+    observation: object
+    reward: float
+    info: Info
+    state: object
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Position(Record):
+    """A game's observation: who has just ended, and who is to act. An agent may be in both."""
+
+    endings: list[Visit]
+    turns: list[Visit]
+    is_over: bool
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Answer:
+    """The wanted rows of what a team's policy gave in one call.
+
+    Attributes:
+        size: The number of rows.
+        values: The actions, or the policy's state. Empty for final infos.
+        infos: The agent infos.
+        n_frames: How many earlier observations the policy looks back on.
+    """
+
+    size: int
+    values: Columns
+    infos: InfoColumns
+    n_frames: int = 0
+
+
+Row: TypeAlias = tuple[Answer, int]
+"""One agent's part of an Answer."""
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Moves(Record):
+    """A game's action.
+
+    Attributes:
+        actions: By the number of each agent that acts.
+        finals: The policy's `final_info`, by the number of each agent whose trajectory stops here.
+    """
+
+    actions: dict[int, Row] = dataclasses.field(default_factory=dict)
+    finals: dict[int, Row] = dataclasses.field(default_factory=dict)
+
+
+def as_column(records: Sequence[Record]) -> np.ndarray:
+    """An array of objects, with one for each lane."""
+    return np.fromiter(records, object, len(records))
+
+
+def gather(rows: Sequence[Row]) -> tuple[Columns, InfoColumns]:
+    """The values and the infos of these rows, as columns."""
+    starts: dict[Answer, int] = {}
+    size = 0
+    for answer, _ in rows:
+        if answer not in starts:
+            starts[answer] = size
+            size += answer.size
+    order = np.array([starts[answer] + index for answer, index in rows])
+    values = columns.concatenate([answer.values for answer in starts], "actions")
+    infos = concatenate_infos([each.infos for each in starts], [each.size for each in starts])
+    return columns.take(values, order), tidy_infos(columns.take(infos, order))
+
+
+def stack_observations(spec: EnvSpec, visits: Sequence[Visit]) -> Columns:
+    """The observations of these visits, as columns."""
+    try:
+        return stack_samples(spec.observation_space, [visit.observation for visit in visits])
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        raise ValueError(
+            f"The env's observations must conform to observation_space, {spec.observation_space}, "
+            f"and keep their shape: {error}"
+        ) from None

@@ -1,0 +1,373 @@
+"""One policy that plays for some agents, in all of a worker's games."""
+
+import collections
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from trajkit._stepping.loop import _can_take_over
+from trajkit.data import EnvSpec
+from trajkit.data._shared import (
+    FIRST,
+    MID,
+    Columns,
+    bounds_of,
+    check_infos,
+    check_samples,
+    columns,
+    kind_of,
+    map_space,
+)
+from trajkit.policies._shared import BatchedPolicy, PolicyGroup, Wrapper
+from trajkit.sampler._multi_agent.records import (
+    Answer,
+    Moves,
+    Row,
+    Visit,
+    gather,
+    stack_observations,
+)
+
+LARGEST_FIXED_TEAM = 32
+"""A larger team's policy gets rows only for as many agents as have played at once."""
+
+Visits: TypeAlias = Sequence[tuple[int, Visit]]
+"""Visits, each with the lane of its game."""
+
+_NO_INFOS: Row = Answer(1, (), {}), 0
+
+
+@dataclasses.dataclass(slots=True)
+class Seat:
+    """An agent whose episode is under way.
+
+    Attributes:
+        lane: Its game's.
+        row: Its row in the policy's inputs and state.
+        visit: Its latest.
+        move: Its latest action, while the outcome is not known.
+        ended_a_step: Whether `move` was made at the end of a step that is in the present batch.
+        state_before: The policy's state before `move`, from which to work out `final_info`.
+        final_before: Or `final_info` itself, from a policy that shows no state.
+        is_carried: Whether `move` was made for an earlier batch.
+        is_stale: Whether the policy has also changed since.
+    """
+
+    lane: int
+    row: int
+    visit: Visit
+    move: Row | None = None
+    ended_a_step: bool = False
+    state_before: Row | None = None
+    final_before: Row | None = None
+    is_carried: bool = False
+    is_stale: bool = False
+
+
+class Handover(NamedTuple):
+    """A seat, its `[1, ...]` policy state and that policy, for the policy that comes next."""
+
+    seat: Seat
+    state: Columns | None
+    policy: BatchedPolicy
+
+
+class Team:
+    """The policy has a row for each agent in each lane: agent by agent, then by lane.
+
+    Args:
+        policy: The team's own.
+        numbers: Those of its agents.
+        spec: Theirs.
+        n_lanes: The number of games.
+        may_cut: Whether a batch may end while a step's outcome is not known.
+    """
+
+    def __init__(
+        self, policy: BatchedPolicy, numbers: range, spec: EnvSpec, n_lanes: int, may_cut: bool
+    ) -> None:
+        self.policy = policy
+        self._numbers = numbers
+        self._spec = spec
+        self._n_lanes = n_lanes
+        self._n_frames = policy.frame_stack - 1 if may_cut else 0
+        self._must_warn = _hides_state(policy)
+        self._has_fixed_rows = len(numbers) <= LARGEST_FIXED_TEAM or self._must_warn
+        has_state = any(map(policy.has, ("reset", "observe", "get_state")))
+        self._must_remember = (
+            may_cut and policy.has("final_info") and has_state and not policy.is_stateless
+        )
+        self._seats: dict[tuple[int, int], Seat] = {}  # by lane and agent
+        self._is_taken = np.zeros(0, bool)
+        # Each row's latest action.
+        self._actions = columns.map_leaves(
+            lambda leaf: np.asarray(leaf)[None], map_space(_blank, spec.action_space)
+        )
+        self._has_checked_observations = False
+
+    def take_outcomes(self, endings: Visits, turns: Visits, moves: Sequence[Moves]) -> None:
+        """Tell the policy what came of its actions, and let the agents that have ended leave."""
+        if endings:
+            seats = self._observe(endings)
+            _set_finals(moves, seats, self._final_infos(seats))
+            self._vacate(seats)
+        later_turns = [each for each in turns if each[1].step_type == MID]
+        seats = self._observe(later_turns) if later_turns else []
+        # A fragment has one policy version, so a step of the old policy is one by itself.
+        if stale := [seat for seat in seats if seat.is_stale]:
+            _set_finals(moves, stale, self._final_infos(stale))
+
+    def act(self, turns: Visits, moves: Sequence[Moves]) -> None:
+        """Choose an action for each turn, and put it in the moves of its lane."""
+        if first_turns := [each for each in turns if each[1].step_type == FIRST]:
+            newcomers = self._seat(first_turns)
+            self.policy.reset(self._mask([seat.row for seat in newcomers]))
+        seats = [self._seats[lane, visit.agent] for lane, visit in turns]
+        if self._must_remember:
+            self._remember([seat for seat in seats if seat.visit.step_type == MID])
+        rows = np.array([seat.row for seat in seats])
+        acting = self._mask(rows)
+        with self._only(acting):
+            actions, infos = self.policy.get_actions(self._observations_for(seats, rows), acting)
+        expected, found = (columns.map_leaves(np.shape, each) for each in (self._actions, actions))
+        if found != expected:
+            raise ValueError(
+                f"actions must conform to action_space: expected shape {expected}, but got {found}"
+            )
+        if infos:
+            check_infos("agent_infos", infos, len(acting))
+        if self.policy.has("observe"):
+            self._actions = _merged(acting, actions, self._actions)
+        own = Answer(
+            len(rows), columns.take(actions, rows), columns.take(infos, rows), self._n_frames
+        )
+        for index, seat in enumerate(seats):
+            seat.move = moves[seat.lane].actions[seat.visit.agent] = own, index
+            seat.ended_a_step = seat.visit.step_type == MID
+            seat.is_carried = seat.is_stale = False
+
+    def cut(self, lanes: np.ndarray, moves: Sequence[Moves]) -> None:
+        """Give the final infos of the fragments that stop in `lanes`, a mask, with the batch.
+
+        That of an agent which waits for an outcome is for the observation that it has acted on.
+        """
+        seats = [seat for seat in self._seats.values() if lanes[seat.lane]]
+        asked = []
+        for seat in seats:
+            if seat.move is None or (seat.ended_a_step and seat.final_before is None):
+                asked.append(seat)
+            elif seat.ended_a_step and seat.final_before is not None:
+                moves[seat.lane].finals[seat.visit.agent] = seat.final_before
+        if asked:
+            with self._before_their_moves(asked):
+                _set_finals(moves, asked, self._final_infos(asked))
+        for seat in seats:
+            seat.ended_a_step, seat.state_before, seat.final_before = False, None, None
+            seat.is_carried = seat.move is not None
+
+    def note_update(self) -> None:
+        """The policy has other parameters now."""
+        for seat in self._seats.values():
+            seat.is_stale = seat.is_carried
+
+    def drop(self, lanes: np.ndarray | None) -> None:
+        """Forget the agents in the games of this mask, or in all."""
+        self._vacate([seat for seat in self._seats.values() if lanes is None or lanes[seat.lane]])
+
+    def hand_over(self) -> list[Handover]:
+        """What another policy needs to go on with the open episodes."""
+        state = self._state() if self._seats else None
+        return [
+            Handover(seat, None if state is None else columns.take(state, [seat.row]), self.policy)
+            for seat in self._seats.values()
+        ]
+
+    def take_over(self, handovers: Sequence[tuple[int, Handover]]) -> None:
+        """Go on with these episodes, in these lanes."""
+        seats = self._seat([(lane, each.seat.visit) for lane, each in handovers])
+        rows, states = [], []
+        for seat, (_, (old, state, policy)) in zip(seats, handovers):
+            seat.move, seat.ended_a_step = old.move, old.ended_a_step
+            seat.is_carried = seat.is_stale = old.is_carried
+            if state is not None and _can_take_over(self.policy, policy, state):
+                rows.append(seat.row)
+                states.append(state)
+        if waiting := {seat.row: seat.move for seat in seats if seat.move is not None}:
+            actions, _ = gather(list(waiting.values()))
+            self._actions = columns.put(self._actions, list(waiting), actions)
+        if states:
+            self._restore(rows, columns.concatenate(states, "get_state()"))
+
+    def _seat(self, visits: Visits) -> list[Seat]:
+        """Find a row for each agent."""
+        width = self._n_lanes
+        if self._has_fixed_rows:
+            self._grow(len(self._numbers))
+        else:
+            counts = collections.Counter(lane for lane, _ in [*self._seats, *visits])
+            if (needed := max(counts.values())) > (size := len(self._is_taken) // width):
+                self._grow(min(max(needed, 2 * size), len(self._numbers)))
+        seats = []
+        for lane, visit in visits:
+            if self._has_fixed_rows:
+                row = (visit.agent - self._numbers.start) * width + lane
+            else:
+                row = int(self._is_taken[lane::width].argmin()) * width + lane
+            self._is_taken[row] = True
+            seats.append(Seat(lane, row, visit))
+            self._seats[lane, visit.agent] = seats[-1]
+        return seats
+
+    def _vacate(self, seats: Sequence[Seat]) -> None:
+        for seat in seats:
+            del self._seats[seat.lane, seat.visit.agent]
+            self._is_taken[seat.row] = False
+
+    def _grow(self, n_agents: int) -> None:
+        """Have rows for so many agents in each lane. Those so far keep their place and state."""
+        n_old, n_rows = len(self._is_taken), n_agents * self._n_lanes
+        if n_rows == n_old:
+            return
+        is_new = np.arange(n_rows) >= n_old
+        state = self._state() if n_old else None
+        self._is_taken = np.append(self._is_taken, np.zeros(n_rows - n_old, bool))
+        self._actions = columns.take(self._actions, np.arange(n_rows) * ~is_new)
+        # A policy with a copy in each row may show no state, and needs only the new ones reset.
+        self.policy.reset(is_new if isinstance(self.policy, PolicyGroup) else np.ones(n_rows, bool))
+        if state is not None:
+            self._restore(list(range(n_old)), state)
+
+    def _restore(self, rows: list[int], state: Columns) -> None:
+        """Give `rows` this state, in a policy that has just been reset."""
+        source = np.zeros(len(self._is_taken), int)
+        source[rows] = np.arange(len(rows))
+        restored, fresh = columns.take(state, source), self._state()
+        self.policy.set_state(
+            restored if fresh is None else _merged(self._mask(rows), restored, fresh)
+        )
+
+    def _observe(self, visits: Visits) -> list[Seat]:
+        """Tell the policy what came of these agents' last actions."""
+        seats = [self._seats[lane, visit.agent] for lane, visit in visits]
+        for seat, (_, visit) in zip(seats, visits):
+            seat.visit, seat.move, seat.state_before, seat.final_before = visit, None, None, None
+        if self.policy.has("observe"):
+            rows, rewards = [seat.row for seat in seats], np.zeros(len(self._is_taken))
+            rewards[rows] = [visit.reward for _, visit in visits]
+            outcomes = columns.snapshot(self._actions), rewards
+            if isinstance(self.policy, PolicyGroup):  # a copy in each row, which may show no state
+                for row in sorted(rows):
+                    self.policy.members[row].observe(*columns.take(outcomes, slice(row, row + 1)))
+            else:
+                with self._only(self._mask(rows)):
+                    self.policy.observe(*outcomes)
+        return seats
+
+    def _final_infos(self, seats: Sequence[Seat]) -> list[Row]:
+        """The policy's `final_info`, for each seat's latest observation."""
+        if not self.policy.has("final_info"):
+            return [_NO_INFOS] * len(seats)
+        rows = np.array([seat.row for seat in seats])
+        infos = self.policy.final_info(self._observations_for(seats, rows), self._mask(rows))
+        check_infos("final_info", infos, len(self._is_taken))
+        answer = Answer(len(rows), (), columns.take(infos, rows))
+        return [(answer, index) for index in range(len(rows))]
+
+    def _remember(self, seats: Sequence[Seat]) -> None:
+        """Keep what `cut` needs, in case the batch ends before these agents' next turns."""
+        if not seats:
+            return
+        if (state := self._state()) is None:
+            for seat, final in zip(seats, self._final_infos(seats)):
+                seat.final_before = final
+        else:
+            answer = Answer(len(seats), columns.take(state, [seat.row for seat in seats]), {})
+            for index, seat in enumerate(seats):
+                seat.state_before = answer, index
+
+    @contextlib.contextmanager
+    def _before_their_moves(self, seats: Sequence[Seat]) -> Iterator[None]:
+        """For a while, put the policy's state back to what it was before the open steps."""
+        earlier = {seat.row: seat.state_before for seat in seats if seat.state_before is not None}
+        present = self._state() if earlier else None
+        if present is not None:
+            states, _ = gather(list(earlier.values()))
+            self.policy.set_state(columns.put(columns.snapshot(present), list(earlier), states))
+        yield
+        self.policy.set_state(present)
+
+    @contextlib.contextmanager
+    def _only(self, rows: np.ndarray) -> Iterator[None]:
+        """Undo what happens to the policy's state in the other rows."""
+        before = None
+        if (self._is_taken & ~rows).any():
+            before = self._state()
+            if self._must_warn:
+                self._must_warn = False
+                warnings.warn(
+                    f"{self.policy.policy!r} has reset or observe, but no get_state and set_state, "
+                    "so any state that it keeps also advances for agents that wait for their turn. "
+                    "Add the two methods; get_state may return None.",
+                    stacklevel=1,
+                )
+        yield
+        if before is not None and (after := self.policy.get_state()) is not None:
+            self.policy.set_state(_merged(rows, after, before))
+
+    def _observations_for(self, seats: Sequence[Seat], rows: np.ndarray) -> Columns:
+        """The observations. Other rows repeat a wanted one, as their own may allow no action."""
+        stacked = stack_observations(self._spec, [seat.visit for seat in seats])
+        if not self._has_checked_observations:
+            check_samples("observations", stacked, self._spec, "observation_space", len(seats))
+            self._has_checked_observations = True
+        source = np.full(len(self._is_taken), rows.argmin())
+        source[rows] = np.arange(len(rows))
+        return columns.take(stacked, source)
+
+    def _state(self) -> Columns | None:
+        state = self.policy.get_state()
+        return None if state is None else columns.snapshot(state)
+
+    def _mask(self, rows: np.ndarray | list[int]) -> np.ndarray:
+        mask = np.zeros(len(self._is_taken), bool)
+        mask[rows] = True
+        return mask
+
+
+def _set_finals(moves: Sequence[Moves], seats: Sequence[Seat], finals: Sequence[Row]) -> None:
+    for seat, final in zip(seats, finals):
+        moves[seat.lane].finals.setdefault(seat.visit.agent, final)
+
+
+def _blank(space: Any) -> object:
+    """A sample that stands in for an agent that has none."""
+    if kind_of(space) == "other":
+        return space.sample()
+    return np.clip(np.zeros(space.shape), *bounds_of(space)).astype(space.dtype)  # type: ignore[misc]
+
+
+def _hides_state(policy: BatchedPolicy) -> bool:
+    """Whether the policy may have state that advances in all rows at once, and cannot be undone."""
+    inner = policy
+    while isinstance(inner.policy, Wrapper):
+        inner = inner.policy._inner
+    if inner.has("get_state") and inner.has("set_state"):
+        return False
+    if isinstance(inner, PolicyGroup):  # only the copies that are to act are asked
+        return inner is not policy and inner.has("observe")
+    return inner.has("reset") or inner.has("observe")
+
+
+def _merged(rows: np.ndarray, new: Columns, old: Any) -> Columns:
+    """A copy of `new`, with `old` outside `rows`. Parts that are only in `new` stay as they are."""
+    if isinstance(new, Mapping):
+        return {key: _merged(rows, new[key], old[key]) if key in old else new[key] for key in new}
+    if isinstance(new, tuple):
+        return tuple([_merged(rows, *pair) for pair in zip(new, old)])
+    merged = columns.snapshot(new)
+    merged[~rows] = old[~rows]
+    return merged

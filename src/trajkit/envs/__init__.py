@@ -9,6 +9,7 @@ from trajkit.envs._grid_world import GridWorldEnv
 from trajkit.envs._make import spec_of
 from trajkit.envs._named_task import NamedTask
 from trajkit.envs._point import PointEnv
+from trajkit.envs._unity import from_unity
 
 __all__ = [
     "GridWorldEnv",
@@ -17,5 +18,6 @@ __all__ = [
     "bound_actions",
     "from_brax",
     "from_gymnax",
+    "from_unity",
     "spec_of",
 ]

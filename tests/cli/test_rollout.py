@@ -176,3 +176,37 @@ def test_envs_are_found_in_the_working_directory_by_check_too(rollout, capsys, m
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
     assert main(["check", "players:CartPole-v1", "--steps", "30"]) == 0
     assert "ok" in capsys.readouterr().out
+
+
+def test_a_video_leaves_the_figures_as_they_are(rollout):
+    imageio = pytest.importorskip("imageio.v2")
+    line = "CartPole-v1 --episodes 5 --envs 2 --max-episode-length 12"
+    assert figures(rollout(f"{line} --video runs/a.gif")) == figures(rollout(line))
+    assert imageio.mimread("runs/a.gif")[0].shape[:2] == (400, 600)
+    assert "must end in .gif or .mp4" in rollout(f"{line} --video a.avi")[2]
+    assert "a file of its own" in rollout(f"{line} --video a.gif --save a.gif")[2]
+
+
+def test_a_game(rollout):
+    pytest.importorskip("pettingzoo")
+    line = "pettingzoo.classic.tictactoe_v3:env --episodes 7 --envs 3"
+    found = figures(rollout(f"{line} --save games.traj"))
+    assert found["player_1/NumTrajs"] == found["player_2/NumTrajs"] == 7
+    assert found["player_1/AverageReturn"] == -found["player_2/AverageReturn"]
+    assert figures(rollout(line)) == found
+    assert trajkit.load("games.traj")["player_2"].episode_infos["game_id"].tolist() == [*range(7)]
+
+
+def test_a_class_is_made_for_each_agent_of_a_filmed_game(rollout):
+    pytest.importorskip("mpe2")
+    imageio = pytest.importorskip("imageio.v2")
+    game = "mpe2.simple_speaker_listener_v4:parallel_env --max-episode-length 3 --episodes 2"
+    figures(rollout(f"{game} --policy players:Last --save games.traj --video a.gif"))
+    actions = {name: set(batch.actions) for name, batch in trajkit.load("games.traj").items()}
+    assert actions == {"speaker_0": {2}, "listener_0": {4}}
+    assert len(imageio.mimread("a.gif")) > 1
+
+
+def test_a_function_that_makes_no_env(rollout):
+    assert "Cannot make the env 'players:balance': TypeError" in rollout("players:balance")[2]
+    assert "'players:NoInfo' makes no env" in rollout("players:NoInfo")[2]

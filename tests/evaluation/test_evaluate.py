@@ -271,10 +271,6 @@ def vector_env():
     return gymnasium.vector.SyncVectorEnv([Counting] * 2)
 
 
-class Game(Counting):
-    possible_agents = ("a", "b")
-
-
 @pytest.mark.parametrize(
     ("change", "error", "phrase"),
     [
@@ -287,9 +283,9 @@ class Game(Counting):
         ({"env": None}, ValueError, "Expected an env"),
         ({"env": [[Counting()]]}, ValueError, "flat list"),
         ({"env": "Nowhere-v0"}, ValueError, "Cannot make the env 'Nowhere-v0'"),
-        ({"env": vector_env()}, ValueError, "got a VectorEnv"),
-        ({"env": vector_env}, ValueError, "got a VectorEnv"),
-        ({"env": Game}, ValueError, "envs with one agent"),
+        ({"n_envs": 0}, ValueError, "n_envs must be"),
+        ({"teams": {"all": ["a"]}}, TypeError, "Expected a PettingZoo env"),
+        ({"env": vector_env, "video": "a.avi"}, ValueError, "must end in .gif or .mp4"),
         ({"policy": None}, TypeError, "A policy must be"),
         ({"policy": [Constant()]}, TypeError, "A policy must be"),
         ({"policy": {"value": 1}, "n_workers": 2}, TypeError, "A policy must be"),

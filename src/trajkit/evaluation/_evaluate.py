@@ -1,40 +1,37 @@
 """evaluate."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, cast
+import os
+from typing import overload
 
-import numpy as np
-
-from trajkit._util.arguments import check_count, check_seed
-from trajkit._util.streams import (
-    derived_seed,
-    seed_sequence,
-)
 from trajkit.data import TrajectoryBatch
-from trajkit.evaluation._central import play_merged
-from trajkit.evaluation._deterministic import executing
-from trajkit.evaluation._single import check_single
-from trajkit.evaluation._tasks import join_tasks
-from trajkit.evaluation._worker import EpisodeWorker, PlayBlocks
-from trajkit.policies._shared import Policy, batched
-from trajkit.sampler import (
-    CentralSampler,
-    LocalSampler,
-    MultiprocessingSampler,
-    Sampler,
-    VecSampler,
-    VecWorker,
-    WorkerFactory,
-)
-from trajkit.sampler._shared import run_jobs
-
-# With a progress bar, the work is dealt in about this many parts.
-_N_WAVES = 20
+from trajkit.evaluation._play import SamplerClass, play
+from trajkit.evaluation._results import in_one_lane, in_order
+from trajkit.policies import PerAgentPolicy
+from trajkit.policies._shared import Policy
+from trajkit.sampler import MultiAgentBatch
 
 
+@overload
+def evaluate(  # type: ignore[overload-overlap]
+    policy: PerAgentPolicy, env: object, n_episodes: int, *, seed: int | None, **options: object
+) -> MultiAgentBatch: ...
+@overload
 def evaluate(
+    policy: Policy,
+    env: object,
+    n_episodes: int,
+    *,
+    seed: int | None,
+    n_workers: int = ...,
+    deterministic: bool = ...,
+    max_episode_length: int | None = ...,
+    sampler_class: SamplerClass | None = ...,
+    progress: bool = ...,
+    n_envs: int = ...,
+    video: str | os.PathLike[str] | None = ...,
+    **sampler_options: object,
+) -> TrajectoryBatch: ...
+def evaluate(  # type: ignore[misc]
     policy: Policy,
     env: object,
     n_episodes: int,
@@ -43,137 +40,54 @@ def evaluate(
     n_workers: int = 1,
     deterministic: bool = True,
     max_episode_length: int | None = None,
-    sampler_class: Callable[..., Sampler] | None = None,
+    sampler_class: SamplerClass | None = None,
     progress: bool = False,
-    **sampler_options: Any,
-) -> TrajectoryBatch:
-    """Exactly `n_episodes` whole episodes, the same for any number of workers.
+    n_envs: int = 1,
+    video: str | os.PathLike[str] | None = None,
+    **sampler_options: object,
+) -> TrajectoryBatch | MultiAgentBatch:
+    """Exactly `n_episodes` whole episodes. A game gives a mapping from agent to batch.
 
-    For episode k, which is trajectory k, the env, the policy and the global generators are seeded
-    from `(seed, k)`. The policy and the env are copied, and stay as they were.
+    Episode k is trajectory k, or has `game_id` k, and its env is seeded from `(seed, k)`. With one
+    lane a worker, so are the policy and the global generators, and the batch is the same for any
+    number of workers. The policy and the env are copied, and stay as they were.
 
     Args:
-        policy: Policy policy.
-        env: An env, a constructor, a Gymnasium id or an EnvUpdate. With a list of them, episode k
-            is in `env[k % len(env)]`. Their spaces must agree, except in the bounds of Boxes, of
-            which the batch's spec has the widest.
+        policy: Any policy. For a game, a PerAgentPolicy or one that every agent plays.
+        env: An env, a game, a constructor, a Gymnasium id or an EnvUpdate. With a list of them,
+            episode k is in `env[k % len(env)]`. Their spaces must agree, except in the bounds of
+            Boxes, of which the batch's spec has the widest. A VectorEnv is used as given: its lanes
+            share the episodes equally, and only their first ones are seeded.
         n_episodes: How many.
         seed: None gives other episodes each time.
-        n_workers: Each has one lane.
+        n_workers: With more than one, each is a process.
         deterministic: Execute the agent info's `mode`, else its `mean`, else the sampled action.
             The other infos, such as `log_prob`, still describe the sampled one.
         max_episode_length: Episodes time out at this or the env's own limit.
         sampler_class: By default, LocalSampler for one worker and MultiprocessingSampler for more.
-            CentralSampler and VecSampler act for all workers in one call. Their episodes are the
-            same too, unless the policy draws, or its rows depend on how many there are.
+            CentralSampler and VecSampler act for all workers' lanes in one call.
         progress: Show a progress bar.
-        **sampler_options: For the sampler, such as `timeout`.
+        n_envs: The lanes of all workers together, each of which has at least one. A worker's lanes
+            share a policy call and the global generators. So the batch depends on the layout only
+            if the policy or the env draws from those, or the policy draws or mixes its rows.
+        video: A .gif or .mp4 file for the first episode. It needs `trajkit[video]`, and a Gymnasium
+            id or an env with `render_mode="rgb_array"`.
+        **sampler_options: For the sampler, such as `timeout` or `on_device`. `teams`,
+            `mask_from_info` and `record_state` are as for MultiAgentWorker.
     """
-    waves = play_in_blocks(
+    parts = play(
         policy,
         env,
         n_episodes,
         seed=seed,
-        n_lanes=1,
+        n_envs=n_envs,
         n_workers=n_workers,
         deterministic=deterministic,
         max_episode_length=max_episode_length,
         sampler_class=sampler_class,
         progress=progress,
-        **sampler_options,
+        video=video,
+        sampler_options=sampler_options,
     )
-    batch = join_tasks(list(waves))
-    assert batch.provenance is not None
-    order = batch.provenance["episode_id"].argsort()
-    return batch if (order == np.arange(len(batch))).all() else batch[order]
-
-
-def play_in_blocks(
-    policy: Policy,
-    env: object,
-    n_episodes: int,
-    *,
-    seed: int | None,
-    n_lanes: int,
-    deterministic: bool,
-    max_episode_length: int | None,
-    n_workers: int = 1,
-    sampler_class: Callable[..., Sampler] | None = None,
-    progress: bool = False,
-    **sampler_options: Any,
-) -> Iterator[TrajectoryBatch]:
-    """The episodes of `evaluate`, in parts, with blocks of `n_lanes` that run side by side.
-
-    The policy and the global generators are seeded once a block. A list of envs needs one lane.
-    """
-    n_episodes = check_count("n_episodes", n_episodes)
-    n_workers = check_count("n_workers", n_workers)
-    envs = list(env) if isinstance(env, list | tuple) else [env]
-    if not envs or any(each is None or isinstance(each, list | tuple) for each in envs):
-        raise ValueError(f"Expected an env, or a flat list of at least one, but got {env!r}")
-    for each in envs:
-        check_single(each)
-    batched(policy)  # refuses what is not a policy, before any worker starts
-    n_lanes = min(n_lanes, n_episodes)
-    blocks = [range(n_episodes)[start : start + n_lanes] for start in range(0, n_episodes, n_lanes)]
-    if sampler_class is None:
-        sampler_class = LocalSampler if n_workers == 1 else MultiprocessingSampler
-    n_workers = min(n_workers, len(blocks))
-    entropy = cast(int, seed_sequence(check_seed(seed)).entropy)
-    if _merges_workers(sampler_class):
-        merged = WorkerFactory(
-            seed=derived_seed(entropy),
-            max_episode_length=max_episode_length,
-            n_workers=n_workers,
-            worker_class=VecWorker,
-            worker_args={"n_envs": n_lanes},
-        )
-        agent = executing(policy, deterministic)
-        make = functools.partial(sampler_class, merged, agent, **sampler_options)
-        with _progress_bar(n_episodes, progress) as advance:
-            for batch in play_merged(make, envs, n_episodes, n_workers * n_lanes, entropy):
-                advance(len(batch))
-                yield batch
-        return
-    factory = WorkerFactory(
-        seed=0,
-        max_episode_length=max_episode_length,
-        n_workers=n_workers,
-        worker_class=EpisodeWorker,
-        # Apart from the factory's seed, which changes when a worker is replaced.
-        worker_args={
-            "entropy": entropy,
-            "n_lanes": n_lanes,
-            "deterministic": deterministic,
-        },
-    )
-    size = n_workers * -(-len(blocks) // (n_workers * (_N_WAVES if progress else 1)))
-    with (
-        sampler_class(factory, policy, [envs] * n_workers, **sampler_options) as sampler,
-        _progress_bar(n_episodes, progress) as advance,
-    ):
-        for start in range(0, len(blocks), size):
-            wave = blocks[start : start + size]
-            shares = filter(None, [wave[worker::n_workers] for worker in range(n_workers)])
-            jobs = {worker: PlayBlocks(share) for worker, share in enumerate(shares)}
-            batch = join_tasks(run_jobs(sampler, jobs))
-            advance(len(batch))
-            assert batch.provenance is not None
-            yield batch if n_workers == 1 else batch[batch.provenance["episode_id"].argsort()]
-
-
-def _merges_workers(sampler_class: object) -> bool:
-    return isinstance(sampler_class, type) and issubclass(
-        sampler_class, CentralSampler | VecSampler
-    )
-
-
-@contextlib.contextmanager
-def _progress_bar(total: int, is_shown: bool) -> Iterator[Callable[[int], object]]:
-    if not is_shown:  # even a disabled bar warns in a notebook that has no widgets
-        yield lambda count: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, unit="episode", leave=False) as bar:
-        yield bar.update
+    samples = in_order(list(parts))
+    return in_one_lane(samples) if isinstance(samples, TrajectoryBatch) else samples

@@ -11,9 +11,8 @@ from trajkit._stepping.assembly import Origin
 from trajkit._stepping.loop import ENDLESS, Loop
 from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import TrajectoryBatch
-from trajkit.envs._shared import EnvList, close, construct, is_constructor
+from trajkit.envs._shared import EnvList, SingleEnv, close, construct, is_constructor, is_vector_env
 from trajkit.evaluation._deterministic import acting
-from trajkit.evaluation._single import single_env
 from trajkit.policies._shared import Policy
 
 _SECONDS_A_FRAME = 0.05
@@ -34,7 +33,7 @@ def rollout(
 
     Args:
         env: An env, a constructor or a Gymnasium id.
-        agent: Policy policy.
+        agent: Any policy.
         max_episode_length: The episode times out at this or the env's own limit.
         animated: Call `env.render()` after each step, at 20 frames a second.
         speedup: Multiplies that rate.
@@ -75,6 +74,11 @@ def _started(
         if is_constructor(env):
             env = construct(env)
             stack.callback(close, env)
-        loop = Loop(EnvList([single_env(env)], check_limit(limit)), acting(policy, deterministic))
+        if is_vector_env(env) or hasattr(env, "possible_agents"):
+            given = "a VectorEnv" if is_vector_env(env) else "a game"
+            raise ValueError(
+                f"This needs single envs with one agent, but got {given}. Use trajkit.evaluate."
+            )
+        loop = Loop(EnvList([SingleEnv(env)], check_limit(limit)), acting(policy, deterministic))
         loop.start(np.array([n_episodes]))
         yield env, loop

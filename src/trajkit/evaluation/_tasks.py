@@ -25,14 +25,6 @@ def join_tasks(batches: Sequence[TrajectoryBatch]) -> TrajectoryBatch:
     )
 
 
-def with_episode_ids(batch: TrajectoryBatch, ids: range) -> TrajectoryBatch:
-    """The batch, with these in its provenance."""
-    provenance = {**(batch.provenance or {}), "episode_id": np.array(ids)}
-    return TrajectoryBatch._trusted(
-        batch.env_spec, **{**batch._stored_fields(), "provenance": provenance}
-    )
-
-
 def widest_spec(specs: Sequence[EnvSpec]) -> EnvSpec:
     """A spec whose Boxes hold those of all `specs`. Any other difference in spaces is an error."""
     first, *others = distinct = list({id(spec): spec for spec in specs}.values())

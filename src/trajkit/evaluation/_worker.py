@@ -1,12 +1,13 @@
-"""The worker that plays evaluation episodes, and its job."""
+"""Playing rounds of evaluation episodes: the jobs, and the worker that does them."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from trajkit._stepping.assembly import Origin
-from trajkit._stepping.loop import ENDLESS, Loop
+from trajkit._stepping.loop import Loop
 from trajkit._util.streams import (
     ENVS,
     EPISODE,
@@ -16,33 +17,136 @@ from trajkit._util.streams import (
     derived_seed,
     seed_sequence,
 )
-from trajkit.data import TrajectoryBatch
-from trajkit.evaluation._deterministic import acting
-from trajkit.evaluation._single import check_single, single_env
-from trajkit.evaluation._tasks import join_tasks, widest_spec, with_episode_ids
-from trajkit.policies._shared import Policy
-from trajkit.sampler import Worker
-from trajkit.sampler._shared import HostedWorker, Lanes, Report
+from trajkit.data import EnvSpec
+from trajkit.data._shared import Info
+from trajkit.envs._shared import SingleEnv
+from trajkit.evaluation._deterministic import executing
+from trajkit.evaluation._results import join_results, numbered
+from trajkit.evaluation._rounds import Round, spread
+from trajkit.evaluation._tasks import widest_spec
+from trajkit.evaluation._video import Camera
+from trajkit.policies import PerAgentPolicy
+from trajkit.policies._shared import Policy, copy_policy
+from trajkit.sampler import MultiAgentWorker, VecWorker, Worker
+from trajkit.sampler._shared import HostedWorker, Report, Runner, Samples, runner_of, start_for_env
 
 
-class PlayBlocks(NamedTuple):
-    """The job of an EpisodeWorker. A block is the numbers of episodes that run side by side."""
+class Settings(NamedTuple):
+    """What is the same for all of an evaluation's episodes.
 
-    blocks: Sequence[range]
+    Attributes:
+        entropy: Every seed comes from it. A factory's seed would change when a worker is replaced.
+        deterministic: As for `evaluate`.
+        game_args: For MultiAgentWorker.
+        on_device: The sampler's option.
+        allow_missing_final: The sampler's option.
+    """
 
-    def run(self, worker: HostedWorker, report: Report | None) -> TrajectoryBatch:
-        return cast(EpisodeWorker, worker.worker).play(self.blocks)
+    entropy: int
+    deterministic: bool
+    game_args: Mapping[str, object]
+    on_device: bool
+    allow_missing_final: bool
+
+    def seed_of(self, episode: int, purpose: int) -> int:
+        return derived_seed(self.entropy, episode, EPISODE, purpose)
 
 
-class EpisodeWorker(Worker):
-    """Plays the episodes that it is told to, each from its own seeds."""
+class PlayRounds(NamedTuple):
+    """The job of an EpisodeWorker. The two functions are only for one in this process.
+
+    Attributes:
+        rounds: All that the worker has left to play.
+        n_due: How many of them to play now. A VectorEnv plays all of its own at once.
+        camera: Is shown the first lane's first episode.
+        on_progress: Is called when a lane goes on to another episode of its round.
+    """
+
+    rounds: Sequence[Round]
+    n_due: int
+    camera: Camera | None = None
+    on_progress: Callable[[], object] | None = None
+
+    def run(self, worker: HostedWorker, report: Report | None) -> Samples:
+        return cast(EpisodeWorker, worker.worker).play(self)
+
+
+class PlayCentrally(NamedTuple):
+    """The job of playing a round, of one episode a lane, in CentralSampler's own worker."""
+
+    round: Round
+    settings: Settings
+
+    def run(self, worker: HostedWorker, report: Report | None) -> Samples:
+        assert worker.runner is not None
+        if worker.runner.has_vector_env:
+            raise ValueError(
+                "Evaluation in CentralSampler needs single envs, but got a VectorEnv. Leave "
+                "sampler_class out."
+            )
+        return _play(worker.runner, self.round, self.settings)
+
+
+class _Lane(SingleEnv):
+    """An env that seeds each of its episodes, and can show one to a camera.
+
+    Args:
+        env: As the loop is to see it.
+        given: The user's own, which for a game is another.
+    """
+
+    def __init__(self, env: object, given: object) -> None:
+        super().__init__(env)
+        self._given = given
+        self._later_seeds: collections.deque[int] = collections.deque()
+        self._has_begun = False
+        self._on_progress: Callable[[], object] | None = None
+        self._camera: Camera | None = None
+
+    def expect(self, later_seeds: Iterable[int], on_progress: Callable[[], object] | None) -> None:
+        """Take the seeds of the episodes that follow the next."""
+        self._later_seeds = collections.deque(later_seeds)
+        self._has_begun, self._on_progress = False, on_progress
+
+    def film(self, camera: Camera) -> None:
+        """Show it the next episode. Call this before the lanes are batched."""
+        self._camera, plain_step = camera, self.step
+
+        def step(action: object) -> tuple[object, object, object, object, Info | None]:
+            result = plain_step(action)
+            if self._camera is not None:
+                self._camera(self._given)
+            return result
+
+        self.step = step
+
+    def reset(self) -> tuple[object, Info | None]:
+        if self._has_begun:
+            self._camera = None
+            self.seed(self._later_seeds.popleft())
+            if self._on_progress is not None:
+                self._on_progress()
+        self._has_begun = True
+        result = super().reset()
+        if self._camera is not None:
+            self._camera(self._given)
+        return result
+
+
+class _Task(NamedTuple):
+    """One env's lanes. There are none where it is a VectorEnv."""
+
+    runner: Runner
+    lanes: list[_Lane]
+
+
+class EpisodeWorker(Worker[Samples]):
+    """Plays the rounds that it is told to, each from its own seeds."""
 
     def __init__(
         self,
         *,
-        entropy: int,
-        n_lanes: int,
-        deterministic: bool,
+        settings: Settings,
         seed: int | None,
         max_episode_length: int | None,
         worker_number: int,
@@ -50,52 +154,113 @@ class EpisodeWorker(Worker):
         super().__init__(
             seed=seed, max_episode_length=max_episode_length, worker_number=worker_number
         )
-        self._entropy = entropy
-        self._n_lanes = n_lanes
-        self._deterministic = deterministic
-        self._made: dict[int, tuple[Lanes, Loop]] = {}
+        self._settings = settings
+        self._tasks: dict[int, _Task] = {}
+        self._first_spec: EnvSpec | None = None
+        self._copies: dict[int, Policy] = {}
 
     def update_agent(self, agent_update: Policy) -> None:
-        self._policy = acting(agent_update, self._deterministic)
+        self._policy = executing(agent_update, self._settings.deterministic)
 
     def update_env(self, env_update: Sequence[object]) -> None:
         self._envs = env_update
 
-    def play(self, blocks: Sequence[range]) -> TrajectoryBatch:
-        return join_tasks([self._play(block) for block in blocks])
+    def play(self, job: PlayRounds) -> Samples:
+        results, finished = [], set()
+        for due in job.rounds[: job.n_due]:
+            if due.task in finished:
+                continue
+            runner, lanes = self._task_for(due, job.camera)
+            if not lanes:
+                if job.camera is not None:
+                    raise ValueError(
+                        "A video needs a single env, but got a VectorEnv. Give the env's id or a "
+                        "constructor of one."
+                    )
+                finished.add(due.task)
+                own = [each for each in job.rounds if each.task == due.task]
+                episodes = sorted(k for each in own for lane in each.lanes for k in lane)
+                due = spread(due.task, episodes, runner.n_lanes)
+            for lane, numbers in zip(lanes, due.lanes):
+                lane.expect([self._settings.seed_of(k, ENVS) for k in numbers[1:]], job.on_progress)
+            seeds = seed_sequence(self._settings.entropy, due.first, EPISODE, GLOBALS)
+            results.append(GlobalStreams(seeds).run(_play, runner, due, self._settings))
+        return join_results(results)
 
     def shutdown(self) -> None:
-        for lanes, _ in self._made.values():
-            lanes.close()
+        while self._tasks:
+            self._tasks.popitem()[1].runner.close()
 
-    def _play(self, block: range) -> TrajectoryBatch:
-        loop = self._loop(block[0] % len(self._envs))
-
-        def play() -> TrajectoryBatch:
-            loop.env.seed([self._seed_of(episode, ENVS) for episode in block])
-            self._policy.seed(self._seed_of(block[0], POLICY))
-            loop.start((np.arange(self._n_lanes) < len(block)).astype(np.int64))
-            loop.set_policy(self._policy)  # so that all its lanes are reset, whatever came before
-            while not loop.run(ENDLESS):
-                pass
-            return loop.collect(Origin(self._worker_number))
-
-        streams = GlobalStreams(seed_sequence(self._entropy, block[0], EPISODE, GLOBALS))
-        return with_episode_ids(streams.run(play), block)
-
-    def _loop(self, index: int) -> Loop:
-        if index not in self._made:
-            seeds = seed_sequence(self._entropy, index, ENVS)
-            lanes = Lanes(self._max_episode_length, np.random.default_rng(seeds))
-            lanes.adapt = single_env
-            # A constructor may draw, too.
-            env = GlobalStreams(seeds).run(lanes.update, self._envs[index], self._n_lanes)
-            self._made[index] = lanes, Loop(env, self._policy)
-            check_single(lanes.envs[0])
+    def _task_for(self, due: Round, camera: Camera | None) -> _Task:
+        if due.task in self._tasks:
+            return self._tasks[due.task]
+        if len(due.lanes) > 1:  # such rounds come task by task, and would keep too many envs
+            self.shutdown()
+        must_be_game = bool(self._settings.game_args) or isinstance(self._policy, PerAgentPolicy)
+        task = self._tasks[due.task] = start_for_env(
+            lambda is_game: self._new_task(due, camera, is_game), self._envs[due.task], must_be_game
+        )
+        if isinstance(spec := task.runner.spec, EnvSpec):
             # Spaces that cannot be joined are refused now, not after the last episode.
-            _, first_loop = next(iter(self._made.values()))
-            widest_spec([first_loop.env.spec, env.spec])
-        return self._made[index][1]
+            self._first_spec = self._first_spec or spec
+            widest_spec([self._first_spec, spec])
+        return task
 
-    def _seed_of(self, episode: int, purpose: int) -> int:
-        return derived_seed(self._entropy, episode, EPISODE, purpose)
+    def _new_task(self, due: Round, camera: Camera | None, is_game: bool) -> _Task:
+        settings = self._settings
+        worker_class: Callable[..., Worker[Samples]] = MultiAgentWorker if is_game else VecWorker
+        runner = runner_of(
+            worker_class(
+                seed=settings.entropy,
+                max_episode_length=self._max_episode_length,
+                worker_number=due.task,  # so that what it draws is the same in every worker
+                n_envs=len(due.lanes),
+                **settings.game_args,
+            )
+        )
+        assert runner is not None
+        runner.origin = Origin(self._worker_number)
+        runner.options = runner.options._replace(
+            on_device=settings.on_device, allow_missing_final=settings.allow_missing_final
+        )
+        lanes: list[_Lane] = []
+        adapt = runner.lanes.adapt
+
+        def add_lane(env: object) -> _Lane:
+            lanes.append(_Lane(adapt(env).env if is_game else env, env))
+            if camera is not None and len(lanes) == 1:
+                lanes[0].film(camera)
+            return lanes[-1]
+
+        runner.lanes.adapt = add_lane
+        # A constructor may draw, too.
+        streams = GlobalStreams(seed_sequence(settings.entropy, due.task, ENVS))
+        try:
+            streams.run(runner.update_env, self._envs[due.task])
+            runner.update_agent(self._policy_for(runner.n_lanes))
+        except BaseException:
+            runner.close()
+            raise
+        return _Task(runner, lanes)
+
+    def _policy_for(self, n_lanes: int) -> Policy:
+        """Tasks may have different numbers of lanes, and a policy need not cope with a change."""
+        if len(self._envs) == 1:
+            return self._policy
+        if n_lanes not in self._copies:
+            self._copies[n_lanes] = copy_policy(self._policy)
+        return self._copies[n_lanes]
+
+
+def _play(runner: Runner, due: Round, settings: Settings) -> Samples:
+    """The round's episodes, with their numbers."""
+    firsts = [lane[0] for lane in due.lanes if lane]
+    if runner.has_vector_env:  # whose idle lanes step too
+        firsts += firsts[:1] * (runner.n_lanes - len(firsts))
+    runner.seed_envs([settings.seed_of(episode, ENVS) for episode in firsts])
+    runner.seed_policy(settings.seed_of(due.first, POLICY))
+    if isinstance(runner.loop, Loop) and runner.policy.current is not None:
+        runner.loop.set_policy(runner.policy.current)  # so that idle lanes are reset too
+    quotas = np.zeros(runner.n_lanes, np.int64)
+    quotas[: len(due.lanes)] = list(map(len, due.lanes))
+    return numbered(runner.episodes(quotas), due, runner.n_lanes)

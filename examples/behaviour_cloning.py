@@ -57,13 +57,14 @@ def main(argv=None):
 
     path = args.data or f"runs/expert-{args.seed}.traj"
     if not os.path.exists(path):
-        save(evaluate(expert, ENV, args.episodes, seed=args.seed), path)
+        save(evaluate(expert, ENV, args.episodes, seed=args.seed, n_envs=20), path)
     dataset = Dataset(path)
     print(dataset)
 
     torch.manual_seed(args.seed)
     policy = clone(dataset, args.epochs, np.random.default_rng(args.seed))
-    episodes = evaluate(policy, ENV, args.episodes, seed=args.seed + 1)  # starts that it never saw
+    # From starts that it never saw.
+    episodes = evaluate(policy, ENV, args.episodes, seed=args.seed + 1, n_envs=20)
     score = episodes.rewards.sum() / len(episodes)
     print(f"The clone's mean return over {len(episodes)} episodes: {score:.1f}")
     return score

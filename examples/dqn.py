@@ -3,19 +3,33 @@
 import argparse
 import copy
 
-import gymnasium
 import torch
 from torch import nn
 
 import trajkit
 from trajkit.policies import EpsilonGreedy, LinearSchedule
 from trajkit.replay import PrioritizedReplayBuffer
-from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
 
 ENV, GOAL = "CartPole-v1", 475
 LANES, STEPS_A_ROUND, UPDATES_A_ROUND = 8, 64, 16
 WARM_UP, EVALUATE_EVERY, COPY_TARGET_EVERY = 1024, 2048, 256  # in env steps
+
+
+def start(seed: int, n_steps: int) -> tuple:
+    """All that a run changes as it goes, and so all that a checkpoint holds."""
+    torch.manual_seed(seed)
+    spec = trajkit.envs.spec_of(ENV)
+    q_network = nn.Sequential(
+        nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
+    )
+    optimizer = torch.optim.Adam(q_network.parameters(), lr=1e-3)
+    greedy = TorchPolicy(q_network, spec, deterministic=True)
+    explorer = EpsilonGreedy(greedy, spec, LinearSchedule(1.0, 0.05, 10_000))
+    collector = trajkit.Collector(ENV, explorer, steps=STEPS_A_ROUND, n_envs=LANES, seed=seed)
+    beta = LinearSchedule(0.4, 1.0, n_steps)
+    buffer = PrioritizedReplayBuffer(spec, 100_000, n_step=5, beta=beta, seed=seed)
+    return q_network, copy.deepcopy(q_network), optimizer, greedy, collector, buffer
 
 
 def main(argv: list[str] | None = None) -> float:
@@ -24,21 +38,12 @@ def main(argv: list[str] | None = None) -> float:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=150_000, help="the most env steps to take")
     parser.add_argument("--episodes", type=int, default=100, help="in the last evaluation")
+    parser.add_argument("--resume", action="store_true", help="from runs/dqn-SEED/checkpoint")
     options = parser.parse_args(argv)
-    torch.manual_seed(options.seed)
-
-    env = gymnasium.make(ENV)
-    spec = trajkit.EnvSpec(env.observation_space, env.action_space)
-    q_network = nn.Sequential(
-        nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-    )
-    target_network = copy.deepcopy(q_network)
-    optimizer = torch.optim.Adam(q_network.parameters(), lr=1e-3)
-    greedy = TorchPolicy(q_network, spec, deterministic=True)
-    explorer = EpsilonGreedy(greedy, spec, LinearSchedule(1.0, 0.05, 10_000))
-    buffer = PrioritizedReplayBuffer(
-        spec, 100_000, n_step=5, beta=LinearSchedule(0.4, 1.0, options.steps), seed=options.seed
-    )
+    path = f"runs/dqn-{options.seed}/checkpoint"
+    saved = trajkit.load_checkpoint(path) if options.resume else {}
+    run = saved.get("run") or start(options.seed, options.steps)
+    q_network, target_network, optimizer, greedy, collector, buffer = run
 
     def learn() -> None:
         sample = to_torch(buffer.sample(128), dtype=torch.float32)
@@ -55,17 +60,12 @@ def main(argv: list[str] | None = None) -> float:
         buffer.update_priorities(sample.indices, (values - targets).abs() + 1e-3)
 
     def mean_return(n_episodes: int, seed: int) -> float:
-        return trajkit.evaluate(greedy, ENV, n_episodes, seed=seed).rewards.sum() / n_episodes
+        episodes = trajkit.evaluate(greedy, ENV, n_episodes, seed=seed, n_envs=20)
+        return episodes.rewards.sum() / n_episodes
 
-    factory = WorkerFactory(
-        seed=options.seed,
-        n_workers=1,
-        worker_class=FragmentWorker,
-        worker_args={"n_envs": LANES, "timesteps_per_call": STEPS_A_ROUND // LANES},
-    )
-    with LocalSampler.from_worker_factory(factory, explorer, ENV) as sampler:
-        for itr in range(options.steps // STEPS_A_ROUND):
-            buffer.add(sampler.obtain_samples(itr, STEPS_A_ROUND, explorer.get_param_values()))
+    with collector:
+        while buffer.total_steps + STEPS_A_ROUND <= options.steps:
+            buffer.add(collector.collect())
             steps = buffer.total_steps
             if steps < WARM_UP:
                 continue
@@ -79,6 +79,7 @@ def main(argv: list[str] | None = None) -> float:
                 # 20 episodes can be lucky, so confirm it on more, with a margin.
                 if score >= 495 and mean_return(100, seed=steps + 1) >= 490:
                     break
+                trajkit.save_checkpoint(path, run=run)
 
     score = mean_return(options.episodes, seed=options.seed + 1)
     print(f"Mean return of {options.episodes} new episodes: {score:.1f} (the goal is {GOAL})")

@@ -1,6 +1,6 @@
 """PPO on CartPole-v1, until the last 100 episodes average 475.
 
-python examples/ppo.py --seed 1
+python examples/ppo.py --seed 1    # with --resume, it goes on exactly where it was stopped
 trajkit plot runs/ppo-1
 """
 
@@ -13,15 +13,13 @@ import torch
 from dowel import tabular
 from torch import nn
 
-from trajkit import log_performance
+from trajkit import Collector, load_checkpoint, log_performance, save_checkpoint
 from trajkit.performance import EpisodeTracker, log_to
 from trajkit.returns import gae
-from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
 
-SAMPLER = LocalSampler  # or MultiprocessingSampler, or RaySampler: the batches are the same
-N_WORKERS, N_ENVS, FRAGMENT_LENGTH = 1, 16, 128
-DISCOUNT, GAE_LAMBDA = 0.99, 0.95
+N_WORKERS, N_ENVS, FRAGMENT_LENGTH = 1, 16, 128  # the envs are those of all workers together
+BATCH, DISCOUNT, GAE_LAMBDA = N_ENVS * FRAGMENT_LENGTH, 0.99, 0.95
 EPOCHS, MINIBATCH, LEARNING_RATE = 10, 256, 1e-3
 CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT = 0.2, 0.5, 0.001, 0.5
 
@@ -60,6 +58,19 @@ def update(policy, critic, optimizer, batch):
             optimizer.step()
 
 
+def start(env, seed):
+    """All that a run changes as it goes, and so all that a checkpoint holds."""
+    torch.manual_seed(seed)
+    (n_inputs,) = env.observation_space.shape
+    actor, critic = mlp(n_inputs, env.action_space.n, 0.01), mlp(n_inputs, 1, 1)
+    parameters = [*actor.parameters(), *critic.parameters()]
+    optimizer = torch.optim.Adam(parameters, LEARNING_RATE, eps=1e-5, fused=True)
+    policy = TorchPolicy(actor, env)  # its outputs are the logits
+    collector = Collector(env, policy, steps=BATCH, n_envs=N_ENVS, n_workers=N_WORKERS, seed=seed)
+    tracker = EpisodeTracker(DISCOUNT)  # episodes span batches, and this joins them
+    return policy, critic, optimizer, collector, tracker, collections.deque(maxlen=100)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=1)
@@ -68,40 +79,25 @@ def main(argv=None):
     parser.add_argument("--target", type=float, default=475, help="or at this mean return")
     parser.add_argument("--log-dir", help="by default, runs/ppo-SEED")
     parser.add_argument("--quiet", action="store_true", help="write the CSV and print no tables")
+    parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     args = parser.parse_args(argv)
+    folder = args.log_dir or f"runs/ppo-{args.seed}"
+    saved = load_checkpoint(f"{folder}/checkpoint") if args.resume else {}
+    run = saved.get("run") or start(gymnasium.make(args.env), args.seed)
+    policy, critic, optimizer, collector, tracker, recent = run
 
-    torch.manual_seed(args.seed)
-    env = gymnasium.make(args.env)
-    (n_inputs,) = env.observation_space.shape
-    actor, critic = mlp(n_inputs, env.action_space.n, 0.01), mlp(n_inputs, 1, 1)
-    policy = TorchPolicy(actor, env)  # its outputs are the logits
-    parameters = [*actor.parameters(), *critic.parameters()]
-    optimizer = torch.optim.Adam(parameters, LEARNING_RATE, eps=1e-5, fused=True)
-    factory = WorkerFactory(
-        seed=args.seed,
-        n_workers=N_WORKERS,
-        worker_class=FragmentWorker,
-        worker_args={"n_envs": N_ENVS, "timesteps_per_call": FRAGMENT_LENGTH},
-    )
-    batch_size = N_WORKERS * N_ENVS * FRAGMENT_LENGTH
-    tracker = EpisodeTracker(DISCOUNT)  # episodes span batches, and this joins them
-    recent = collections.deque(maxlen=100)
-
-    with (
-        SAMPLER.from_worker_factory(factory, policy, env) as sampler,
-        log_to(args.log_dir or f"runs/ppo-{args.seed}", console=not args.quiet) as write_row,
-    ):
-        for itr, _ in enumerate(range(0, args.steps, batch_size)):
-            batch = sampler.obtain_samples(itr, batch_size, policy.get_param_values())
+    with collector, log_to(folder, console=not args.quiet, resume=saved.get("log")) as write_row:
+        for itr in range(collector.sampler.total_env_steps // BATCH, -(-args.steps // BATCH)):
+            save_checkpoint(f"{folder}/checkpoint", run=run, log=write_row)
+            batch = collector.collect()
             recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
-            score = np.mean(recent) if recent else np.nan
-            tabular.record("TotalEnvSteps", sampler.total_env_steps)
-            tabular.record("RecentReturn", score)
+            tabular.record("TotalEnvSteps", collector.sampler.total_env_steps)
+            tabular.record("RecentReturn", score := np.mean(recent or np.nan))
             write_row()
             if len(recent) == recent.maxlen and score >= args.target:
                 break
             update(policy, critic, optimizer, batch)
-        print(f"Last {len(recent)} episodes: {score:.1f}, after {sampler.total_env_steps} steps")
+    print(f"Last {len(recent)} episodes: {score:.1f}, after {(itr + 1) * BATCH} steps")
     return policy
 
 

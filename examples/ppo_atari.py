@@ -14,10 +14,10 @@ import torch
 from dowel import tabular
 from torch import nn
 
-from trajkit import log_performance
+from trajkit import Collector, log_performance
 from trajkit.performance import EpisodeTracker, log_to
 from trajkit.returns import gae
-from trajkit.sampler import CentralSampler, FragmentWorker, WorkerFactory
+from trajkit.sampler import CentralSampler
 from trajkit.torch import TorchPolicy, to_torch
 
 DISCOUNT, GAE_LAMBDA = 0.99, 0.95
@@ -96,24 +96,25 @@ def main(argv=None):
     actions = env().action_space
     policy = TorchPolicy(NatureCnn(actions.n), actions, device=args.device)
     optimizer = torch.optim.Adam(policy.module.parameters(), LEARNING_RATE, eps=1e-5)
-    factory = WorkerFactory(
+    n_envs = args.workers * args.envs
+    collector = Collector(
+        env,
+        policy,
+        steps=n_envs * args.ticks,
+        n_envs=n_envs,
+        n_workers=args.workers,
         seed=args.seed,
         max_episode_length=args.max_episode_length,
-        n_workers=args.workers,
-        worker_class=FragmentWorker,
-        worker_args={"n_envs": args.envs, "timesteps_per_call": args.ticks},
+        sampler_class=CentralSampler,  # the default for a GPU: only envs run in the workers
     )
     tracker = EpisodeTracker(DISCOUNT)
     directory = args.log_dir or f"runs/ppo-{args.game}-{args.seed}"
 
-    with (
-        CentralSampler(factory, policy, env) as sampler,
-        log_to(directory, console=not args.quiet) as write_row,
-    ):
-        for itr, done in enumerate(range(0, args.steps, args.workers * args.envs * args.ticks)):
-            batch = sampler.obtain_samples(itr, 1, policy.module.state_dict())
+    with collector, log_to(directory, console=not args.quiet) as write_row:
+        for itr, done in enumerate(range(0, args.steps, n_envs * args.ticks)):
+            batch = collector.collect()
             log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train")
-            tabular.record("TotalEnvSteps", sampler.total_env_steps)
+            tabular.record("TotalEnvSteps", collector.sampler.total_env_steps)
             write_row()
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done / args.steps)
             update(policy, optimizer, batch)

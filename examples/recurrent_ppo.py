@@ -13,14 +13,12 @@ import torch
 from dowel import tabular
 from torch import nn
 
-from trajkit import log_performance
+from trajkit import Collector, log_performance
 from trajkit.performance import EpisodeTracker, log_to
 from trajkit.returns import gae
-from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
 
-SAMPLER = LocalSampler  # or MultiprocessingSampler, or RaySampler: the batches are the same
-N_WORKERS, N_ENVS, FRAGMENT_LENGTH = 1, 32, 64
+N_ENVS, BATCH = 32, 2048
 DISCOUNT, GAE_LAMBDA, HIDDEN = 0.99, 0.95, 64
 EPOCHS, N_MINIBATCHES, SEQUENCE_LENGTH, LEARNING_RATE = 4, 4, 16, 3e-3
 CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT = 0.2, 0.5, 0.01, 0.5
@@ -107,31 +105,22 @@ def main(argv=None):
     initial_state = None if args.no_memory else torch.zeros(HIDDEN)
     policy = TorchPolicy(ActorCritic(env), env, initial_state=initial_state)
     optimizer = torch.optim.Adam(policy.module.parameters(), LEARNING_RATE)
-    factory = WorkerFactory(
-        seed=args.seed,
-        n_workers=N_WORKERS,
-        worker_class=FragmentWorker,
-        worker_args={"n_envs": N_ENVS, "timesteps_per_call": FRAGMENT_LENGTH},
-    )
-    batch_size = N_WORKERS * N_ENVS * FRAGMENT_LENGTH
+    collector = Collector(env, policy, steps=BATCH, n_envs=N_ENVS, seed=args.seed)
     tracker = EpisodeTracker(DISCOUNT)
     recent = collections.deque(maxlen=500)
 
-    with (
-        SAMPLER.from_worker_factory(factory, policy, env) as sampler,
-        log_to(log_dir, console=not args.quiet) as write_row,
-    ):
-        for itr, _ in enumerate(range(0, args.steps, batch_size)):
-            batch = sampler.obtain_samples(itr, batch_size, policy.get_param_values())
+    with collector, log_to(log_dir, console=not args.quiet) as write_row:
+        for itr, _ in enumerate(range(0, args.steps, BATCH)):
+            batch = collector.collect()
             recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
             score = np.mean(recent)
-            tabular.record("TotalEnvSteps", sampler.total_env_steps)
+            tabular.record("TotalEnvSteps", steps := collector.sampler.total_env_steps)
             tabular.record("RecentReturn", score)
             write_row()
             if len(recent) == recent.maxlen and score >= 0.95:
                 break
             update(policy, optimizer, batch)
-        print(f"Last {len(recent)} episodes: {score:.1%}, after {sampler.total_env_steps} steps")
+        print(f"Last {len(recent)} episodes: {score:.1%}, after {steps} steps")
     return policy
 
 

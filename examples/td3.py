@@ -10,7 +10,6 @@ from torch import nn
 import trajkit
 from trajkit.policies import NormalizeObservations, OrnsteinUhlenbeckNoise
 from trajkit.replay import ReplayBuffer
-from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
 
 ENV, GOAL, MAX_TORQUE = "Pendulum-v1", -200, 2.0
@@ -87,17 +86,15 @@ def main(argv: list[str] | None = None) -> float:
                     target.lerp_(source, TARGET_RATE)
 
     def mean_return(n_episodes: int, seed: int) -> float:
-        return trajkit.evaluate(policy, ENV, n_episodes, seed=seed).rewards.sum() / n_episodes
+        episodes = trajkit.evaluate(policy, ENV, n_episodes, seed=seed, n_envs=50)
+        return episodes.rewards.sum() / n_episodes
 
-    factory = WorkerFactory(
-        seed=options.seed,
-        n_workers=1,
-        worker_class=FragmentWorker,
-        worker_args={"n_envs": LANES, "timesteps_per_call": STEPS_A_ROUND // LANES},
+    collector = trajkit.Collector(
+        ENV, explorer, steps=STEPS_A_ROUND, n_envs=LANES, seed=options.seed
     )
-    with LocalSampler.from_worker_factory(factory, explorer, ENV) as sampler:
-        for itr in range(options.steps // STEPS_A_ROUND):
-            batch = sampler.obtain_samples(itr, STEPS_A_ROUND, explorer.get_param_values())
+    with collector:
+        for _ in range(options.steps // STEPS_A_ROUND):
+            batch = collector.collect()
             buffer.add(batch)
             policy.update(batch)
             steps = buffer.total_steps

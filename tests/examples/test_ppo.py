@@ -21,6 +21,16 @@ def test_ppo_improves_on_cartpole(tmp_path):
     assert len(scores) == 6 and scores[-1] > 2 * scores[0]
 
 
+def test_ppo_resumes_to_the_same_log_and_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(ppo, "EPOCHS", 1)
+    whole, _ = run(ppo, tmp_path / "whole", "--steps", "6000")
+    run(ppo, tmp_path / "broken", "--steps", "4000")  # its last row is later than its checkpoint
+    resumed, scores = run(ppo, tmp_path / "broken", "--steps", "6000", "--resume")
+    logs = [(tmp_path / name / "progress.csv").read_bytes() for name in ("whole", "broken")]
+    assert logs[0] == logs[1] and len(scores) == 3
+    assert all(map(torch.equal, whole.module.parameters(), resumed.module.parameters()))
+
+
 def test_recurrent_ppo_solves_the_memory_task(tmp_path):
     policy, scores = run(recurrent_ppo, tmp_path, "--steps", "60000")
     assert scores[0] < 0.4 and scores[-1] >= 0.95

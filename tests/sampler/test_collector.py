@@ -12,6 +12,7 @@ from pettingzoo.classic import rps_v2, tictactoe_v3
 
 from tests.envs.batched import IsaacLike, drift
 from tests.simulated_device import DEVICE, SimulatedDevice
+from trajkit import load_checkpoint, save_checkpoint
 from trajkit.envs import spec_of
 from trajkit.policies import GaussianNoise, PerAgentPolicy, RandomPolicy
 from trajkit.sampler import (
@@ -204,6 +205,17 @@ def test_it_pickles_with_the_policy_that_is_being_trained():
         loaded_policy.weight = 4.0
         assert set(loaded.collect().actions.ravel()) == {4.0}
         assert set(late.collect().actions.ravel()) == {5.0}
+
+
+def test_a_checkpoint_goes_on_bit_for_bit_with_a_policy_that_has_no_parameters(tmp_path):
+    policy = GaussianNoise(Plain(), spec_of("Pendulum-v1"), 0.5)
+    with Collector("Pendulum-v1", policy, steps=16, seed=0) as collector:
+        collector.collect()
+        save_checkpoint(tmp_path / "run", collector=collector)
+        with load_checkpoint(tmp_path / "run")["collector"] as loaded:
+            for weight in (1.0, 0.5):
+                policy.policy.weight = loaded.policy.policy.weight = weight
+                assert_batches_equal(loaded.collect(), collector.collect(), provenance=True)
 
 
 def test_a_list_shares_the_lanes_in_order():

@@ -249,7 +249,7 @@ def test_a_device_env_keeps_its_columns_there():
     with SimulatedDevice(), Collector(IsaacLike(5, DEVICE), drift, steps=20) as collector:
         batch = collector.collect()
         assert batch.n_steps == 20
-        assert batch._stored_fields()["actions"].device == torch.device(DEVICE)
+        assert batch._stored_fields()["observations"]["policy"].device == torch.device(DEVICE)
 
 
 @pytest.mark.filterwarnings("ignore:.*to a meta parameter")  # the simulated device does copy

@@ -29,7 +29,7 @@ from tests.sampler.multi_agent.games import (
     play_with_waiting,
 )
 from tests.sampler.multi_agent.test_policies import LoneBookkeeper, OpenBookkeeper
-from trajkit import StepType, TrajectoryBatch
+from trajkit import StepType, TrajectoryBatch, load_checkpoint, save_checkpoint
 from trajkit.performance import EpisodeTracker
 from trajkit.policies import FrameStack, PerAgentPolicy
 from trajkit.replay import ReplayBuffer
@@ -366,6 +366,17 @@ def test_a_pickled_worker_goes_on_in_mid_game():
             np.random.seed(0)
             calls.append([each.rollout(), each.rollout()])
         assert_same_calls(*calls)
+
+
+@pytest.mark.parametrize("sampler_class", [VecSampler, MultiprocessingSampler])
+def test_a_checkpoint_holds_the_steps_that_wait(sampler_class, tmp_path):
+    layout = factory(n_envs=3, teams=ALL, timesteps_per_call=3, record_state=True)
+    with sampler_class(layout, OpenBookkeeper(), TAVERNS) as sampler:
+        sampler.obtain_samples(0, 1, None)
+        save_checkpoint(tmp_path / "run", exact=True, sampler=sampler)
+        expected = [sampler.obtain_samples(0, 1, None) for _ in range(4)]
+    with load_checkpoint(tmp_path / "run")["sampler"] as sampler:
+        assert_same_calls([sampler.obtain_samples(0, 1, None) for _ in range(4)], expected)
 
 
 def test_the_phases_of_a_rollout():

@@ -273,6 +273,13 @@ def test_a_game_gives_a_mapping(is_made):
     }
 
 
+def test_a_game_s_fragments_have_so_many_moves():
+    make = functools.partial(rps_v2.parallel_env, max_cycles=7)
+    with Collector(make, RandomPolicy(gymnasium.spaces.Discrete(3)), steps=12, n_envs=3) as games:
+        for batches in itertools.islice(games, 3):
+            assert [batch.n_steps for batch in batches.values()] == [12, 12]
+
+
 def test_teams_go_to_the_worker():
     game = tictactoe_v3.env()
     policy = PerAgentPolicy({"both": RandomPolicy(game.action_space("player_1"))})

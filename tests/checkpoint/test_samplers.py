@@ -8,7 +8,8 @@ import gymnasium
 import pytest
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from tests.sampler.conftest import local_ray  # noqa: F401
+from tests.sampler.conftest import launch, local_ray  # noqa: F401
+from tests.sampler.faults import output_of
 from tests.sampler.parts import Constant, Counting, Drawing, Remembering, fragments, value
 from trajkit import load_checkpoint, save_checkpoint
 from trajkit.envs import spec_of
@@ -190,7 +191,7 @@ def test_a_sampler_that_cannot_be_saved_is_named_and_goes_on(kind, path):
         with pytest.raises(TypeError, match=rf"(?s)Cannot save 'mine' \({kind.__name__}\).*lock"):
             save_checkpoint(path, step=1, mine=sampler)
         assert sampler.obtain_samples(0, 1, None).observations.ravel().tolist() == [2, 3]
-    with pytest.raises(TypeError, match="is closed"):
+    with pytest.raises(RuntimeError, match="is closed"):
         save_checkpoint(path, mine=sampler)
 
 
@@ -206,3 +207,58 @@ def test_games_go_on(path):
         expected = sampler.obtain_samples(0, 20, None)
     actual = load_checkpoint(path)["sampler"].obtain_samples(0, 20, None)
     assert_same(actual.values(), expected.values())
+
+
+def test_an_uncaptured_env_is_found_inside_other_objects(path):
+    with pytest.raises(ValueError, match="Cannot capture the state of Rebuilt"):
+        save_checkpoint(path, exact=True, envs={"test": [Rebuilt()]})
+
+
+@pytest.mark.parametrize("interrupts", [False, True])
+def test_saving_in_a_call_is_refused_and_after_ctrl_c_is_not_exact(path, interrupts):
+    def policy(observations):
+        if interrupts:
+            raise KeyboardInterrupt
+        with pytest.raises(RuntimeError, match="in the middle of a call"):
+            save_checkpoint(path, sampler=sampler)  # as a signal handler would
+        return observations
+
+    with make_sampler(policy, Counting, **fragments()) as sampler:
+        if interrupts:
+            with pytest.raises(KeyboardInterrupt):
+                sampler.obtain_samples(0, 1, None)
+            with pytest.raises(ValueError, match="worker 0, whose last call was interrupted"):
+                save_checkpoint(path, exact=True, step=1, all=[sampler])
+        else:
+            assert sampler.obtain_samples(0, 1, None).n_steps == 1
+    assert not path.exists()
+
+
+SCRIPT = """
+import numpy as np, trajkit
+from tests.sampler.parts import Counting
+
+class Pushing:
+    def get_actions(self, observations):
+        return np.full((len(observations), 1), PUSH) + self.rng.random(), {}
+
+    def seed(self, seed):
+        self.rng = np.random.default_rng(seed)
+
+if Path("run.ckpt").exists():
+    run = trajkit.load_checkpoint("run.ckpt")
+else:
+    run = {"collector": trajkit.Collector(Counting, Pushing(), steps=1, n_envs=1, seed=0)}
+    PUSH = 0
+    run["collector"].collect()
+    trajkit.save_checkpoint("run.ckpt", exact=True, **run)
+for PUSH in 0, 1, 2:
+    print(run["collector"].collect().actions.item(), isinstance(run["collector"].policy, Pushing))
+"""
+
+
+def test_a_scripts_classes_are_those_of_the_loading_script_or_else_copies(launch, tmp_path):  # noqa: F811
+    unbroken = output_of(launch(SCRIPT))
+    assert output_of(launch(SCRIPT)) == unbroken and unbroken.count("True") == 3
+    with load_checkpoint(tmp_path / "run.ckpt")["collector"] as collector:
+        assert type(collector.policy).__name__ == "Pushing" and collector.collect().actions < 1

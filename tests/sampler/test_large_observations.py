@@ -95,7 +95,9 @@ def test_the_peak_is_little_more_than_the_batch(kind, ticks, rounds):
     assert 1 <= peak / (batch.observations.nbytes + batch.last_observations.nbytes) < 1.15
 
 
-@pytest.mark.parametrize("options", [fragments(2, 10), {"worker_class": VecWorker}], ids=["a", "b"])
+@pytest.mark.parametrize(
+    "options", [fragments(2, 10), {"worker_class": VecWorker}], ids=["fragments", "episodes"]
+)
 def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(options):
     env, me = functools.partial(Faulty, None, 100_000), psutil.Process()
     gc.collect()
@@ -134,9 +136,10 @@ def test_5000_batches_run_out_of_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_batch_beyond_the_machine_is_refused_at_once(kind):
+@pytest.mark.parametrize("options", [fragments(1, 5), {}], ids=["fragments", "episodes"])
+def test_a_batch_beyond_the_machine_is_refused_at_once(kind, options):
     env = functools.partial(Faulty, None, 100_000)
-    with make_sampler(Constant(), env, kind, **fragments(1, 5)) as sampler:
+    with make_sampler(Constant(), env, kind, **options) as sampler:
         with pytest.raises(MemoryError, match=r"10,000,000,000 steps need .* Ask for fewer"):
             sampler.obtain_samples(0, 10**10, None)
         assert_true_episodes(sampler.obtain_samples(0, 1, None), 1)

@@ -6,16 +6,26 @@ The file's blocks are a pickle of the generators, one of the objects, and the ob
 import contextlib
 import os
 import pickle
+import sys
+import types
 import warnings
 from concurrent.futures import Future
 from typing import Any
 
+from gymnasium.utils import EzPickle
+
 from trajkit._checkpoint.file import read_blocks, write_blocks
-from trajkit._processes.exact import dumps_exactly
+from trajkit._processes.exact import dumps_exactly, pickled_if_possible
 from trajkit._util.files import Path
 from trajkit._util.streams import generators_in_use, set_global_generators
 from trajkit.sampler import Sampler
-from trajkit.sampler._shared import finished_future, outcome_of, reduce_exactly, uncaptured
+from trajkit.sampler._shared import (
+    NotSavableNowError,
+    finished_future,
+    outcome_of,
+    reduce_exactly,
+    uncaptured,
+)
 
 
 def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> None:
@@ -43,6 +53,8 @@ def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> No
         reducer = _Reducer(held)
         try:
             data = dumps_exactly(objects, buffers, reducer)
+        except NotSavableNowError as error:
+            raise RuntimeError(str(error)) from None
         except Exception as error:
             name = _first_to_fail(objects, reducer)
             raise TypeError(
@@ -80,7 +92,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 class _Reducer:
-    """Reduces samplers and futures.
+    """Reduces samplers, futures and what the script defines, and notes envs that are not captured.
 
     Args:
         held: Keeps the samplers from serving other threads until the checkpoint is written.
@@ -92,13 +104,33 @@ class _Reducer:
     def __init__(self, held: contextlib.ExitStack) -> None:
         self._held = held
         self.reasons: list[str] = []
+        self._env_classes: set[type] = set()
 
     def __call__(self, value: object) -> object:
         if isinstance(value, Sampler):
             return reduce_exactly(value, self._held, self.reasons)
         if isinstance(value, Future):
             return finished_future, outcome_of(value)
+        if isinstance(value, type | types.FunctionType) and _is_in_script(value):
+            return from_script, (value.__qualname__, pickled_if_possible(value))
+        if isinstance(value, EzPickle) and type(value) not in self._env_classes:
+            self._env_classes.add(type(value))
+            self.reasons += uncaptured([value])
         return NotImplemented
+
+
+def _is_in_script(value: type | types.FunctionType) -> bool:
+    script = sys.modules.get("__main__")
+    return value.__module__ == "__main__" and getattr(script, value.__qualname__, None) is value
+
+
+def from_script(name: str, copy: bytes | None) -> object:
+    """The loading script's own class or function, so that it reads that script's globals.
+
+    Checkpoints name this function.
+    """
+    script = sys.modules["__main__"]
+    return getattr(script, name) if hasattr(script, name) or copy is None else pickle.loads(copy)
 
 
 def _first_to_fail(objects: dict[str, object], reducer: _Reducer) -> str:

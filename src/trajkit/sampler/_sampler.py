@@ -25,7 +25,7 @@ from trajkit.sampler._scheduling.slots import Checkpoint
 from trajkit.sampler._scheduling.transport import Transport
 
 _Requests = list[tuple[Future[Any], threading.Thread]]
-_NOT_PICKLED = ("_scheduler", "_finalizer", "_requests", "_latest", "_lock", "_pid")
+_NOT_PICKLED = ("_scheduler", "_finalizer", "_requests", "_latest", "_is_serving", "_lock", "_pid")
 _SECONDS_FOR_A_CALL_TO_END = 60
 
 
@@ -44,6 +44,7 @@ class Sampler(Generic[SamplesT]):
 
     _works_in_background = False
     _worker_options = Options()
+    _is_serving = False
     _latest: RequestFuture[SamplesT] | None = None
 
     def _start(
@@ -232,16 +233,30 @@ class Sampler(Generic[SamplesT]):
     def _serve(
         self, work: Callable[[int, Report | None], Samples], count: int, total: int | None
     ) -> SamplesT:
-        if not self._progress:
-            return cast(SamplesT, work(count, None))
-        from tqdm.auto import tqdm
+        self._is_serving = True
+        try:
+            if not self._progress:
+                return cast(SamplesT, work(count, None))
+            return cast(SamplesT, _with_progress_bar(work, count, total))
+        finally:
+            self._is_serving = False
 
-        with tqdm(total=total, desc="Sampling", unit="step", leave=False) as bar:
 
-            def report(steps: int) -> None:
-                bar.update(max(0, min(steps, total or steps) - bar.n))
+def _with_progress_bar(
+    work: Callable[[int, Report | None], Samples], count: int, total: int | None
+) -> Samples:
+    from tqdm.auto import tqdm
 
-            return cast(SamplesT, work(count, report))
+    with tqdm(total=total, desc="Sampling", unit="step", leave=False) as bar:
+
+        def report(steps: int) -> None:
+            bar.update(max(0, min(steps, total or steps) - bar.n))
+
+        return work(count, report)
+
+
+class NotSavableNowError(RuntimeError):
+    """The sampler is closed, or in the middle of a call."""
 
 
 def reduce_exactly(
@@ -254,7 +269,12 @@ def reduce_exactly(
     held.enter_context(sampler._turn())
     wait([future for future, _ in sampler._requests])
     if not sampler._finalizer.alive:
-        raise RuntimeError(f"This {type(sampler).__name__} is closed, and its envs with it")
+        raise NotSavableNowError(f"This {type(sampler).__name__} is closed, and its envs with it")
+    if sampler._is_serving:
+        raise NotSavableNowError(
+            f"This {type(sampler).__name__} is in the middle of a call. From a signal handler, set "
+            "a flag, and save when the call has returned."
+        )
     sampler._scheduler.transport.begin_call(in_background=False)
     kept = {name: value for name, value in vars(sampler).items() if name not in _NOT_PICKLED}
     state = {**kept, "_latest": sampler.pending}, sampler._scheduler.checkpoint(reasons)

@@ -82,6 +82,7 @@ class BatchMemory:
         self.arrays: dict[KeyPath, np.ndarray] = {}
         self._blocks: list[SharedMemory] = []
         self._n_dealt = self._capacity = 0
+        self._check_fits(n_wanted)
 
     @property
     def fds(self) -> list[int]:
@@ -125,18 +126,23 @@ class BatchMemory:
 
     def _allocate(self, fields: Sequence[str], n_rows: int, n_spare: int) -> None:
         """Make room in these fields for the rows that will come, and for some that may."""
-        needed = n_rows * sum(form.n_bytes for form in self.forms.values())
-        if needed > memory_limit():
-            raise MemoryError(
-                f"The observations of {n_rows:,} steps need {needed / 2**30:,.1f} GiB, but this "
-                f"machine has {memory_limit() / 2**30:,.1f} GiB. Ask for fewer steps."
-            )
+        needed = self._check_fits(n_rows)
         self._is_allocated = True
         self._capacity = min(n_rows + n_spare, n_rows * memory_limit() // needed)
         for field in fields:
             for path, form in self.forms.items():
                 if n_rows * form.n_bytes >= _LARGE_COLUMN_BYTES and len(self.arrays) < MAX_FDS:
                     self.arrays[(field, *path)] = self._new_array(form)
+
+    def _check_fits(self, n_rows: int) -> int:
+        """Returns the bytes of so many observations."""
+        needed = n_rows * sum(form.n_bytes for form in self.forms.values())
+        if needed > memory_limit():
+            raise MemoryError(
+                f"The observations of {n_rows:,} steps need {needed / 2**30:,.1f} GiB, but this "
+                f"machine has {memory_limit() / 2**30:,.1f} GiB. Ask for fewer steps."
+            )
+        return needed
 
     def _deal(self, n_rows: int) -> Share | None:
         """The next rows. None if there is no room, and then the batch is joined by copying."""

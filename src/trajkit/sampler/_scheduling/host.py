@@ -9,7 +9,7 @@ from trajkit._stepping.destination import Destination
 from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence
 from trajkit.sampler._batches import Samples, size_of
 from trajkit.sampler._factory import WorkerFactory, seed_of
-from trajkit.sampler._runner import Report, Runner
+from trajkit.sampler._runner import Report, Runner, uncaptured
 from trajkit.sampler._scheduling.hosted import HostedWorker
 from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply, SavedWorker
 from trajkit.sampler._workers import Worker
@@ -84,7 +84,9 @@ class Host:
         return self.hosted
 
     def _save(self, hosted: HostedWorker) -> SavedWorker:
-        reasons = hosted.runner.prepare_checkpoint() if hosted.runner else []
+        reasons = (
+            hosted.runner.prepare_checkpoint() if hosted.runner else uncaptured([hosted.worker])
+        )
         content = hosted, self._streams
         if reasons and pickled_if_possible(content) is None:
             return SavedWorker(None, reasons)

@@ -193,6 +193,8 @@ class Scheduler:
     def checkpoint(self, reasons: list[str]) -> Checkpoint:
         """All that `resume` needs to go on bit for bit. What is not captured goes in `reasons`."""
         ready = [number for number, slot in enumerate(self.slots) if slot.state is SlotState.READY]
+        busy = [number for number, slot in enumerate(self.slots) if slot.state is SlotState.BUSY]
+        reasons += [f"worker {number}, whose last call was interrupted" for number in busy]
         for number in ready:
             self.slots[number].state = SlotState.BUSY
         replies = self.transport.run(dict.fromkeys(ready, Order(saves=True)), None, None)

@@ -122,4 +122,5 @@ def _layout_of(hosted: HostedWorker) -> Layout:
         runner.steps_per_round,
         hosted.takes_quotas,
         runner.env.has_reset_ticks,
+        runner.has_vector_env,
     )

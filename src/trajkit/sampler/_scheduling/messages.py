@@ -89,6 +89,7 @@ class Layout(NamedTuple):
         steps_per_round: None unless it samples fragments.
         takes_quotas: Whether it can be told each lane's episodes, rather than only to roll out.
         has_reset_ticks: Whether a round usually has fewer steps than `steps_per_round`.
+        has_vector_env: Whether its lanes are those of a VectorEnv.
     """
 
     n_lanes: int = 1
@@ -96,6 +97,7 @@ class Layout(NamedTuple):
     steps_per_round: int | None = None
     takes_quotas: bool = False
     has_reset_ticks: bool = False
+    has_vector_env: bool = False
 
 
 class BatchFields(NamedTuple):

@@ -35,6 +35,7 @@ from trajkit.sampler._scheduling.messages import (
 )
 from trajkit.sampler._scheduling.slots import Checkpoint, SavedScheduler, Slot, SlotState
 from trajkit.sampler._scheduling.transport import Kind, Transport, counting_from
+from trajkit.sampler._twins import TwinCheck
 
 _NO_MEMORY = contextlib.nullcontext()
 
@@ -70,6 +71,7 @@ class Scheduler:
         self._n_merged = n_merged
         self._large_leaves: dict[KeyPath, Form] = {}
         self._dealer = Dealer()
+        self._twins = TwinCheck()
         # The call's updates that workers have yet to accept.
         self._envs: dict[int, Update] = {}
         self._agents: dict[int, Update] = {}
@@ -105,6 +107,7 @@ class Scheduler:
                 steps += sum(sizes)
             samples = memory.join(batches) if memory else join(batches)
         self.total_steps += steps
+        self._twins.look_at(samples)
         return samples
 
     def exactly(self, count: int, report: Report | None) -> Samples:
@@ -114,6 +117,7 @@ class Scheduler:
             batches = self.run(self._dealer.exactly(count, self._n_merged), report, memory)
             samples = memory.join(batches) if memory else join(batches)
         self.total_steps += size_of(samples)
+        self._twins.look_at(samples)
         return samples
 
     def run(
@@ -346,6 +350,9 @@ class Scheduler:
             slot.first_lane = first_lane
         self._dealer.set_layouts(layouts)
         self._find_large_leaves()
+        if self._n_merged > 1:
+            widths = [widths[0] // self._n_merged] * self._n_merged
+        self._twins.set_workers(widths, any(layout.has_vector_env for layout in layouts))
 
 
 def warn_of_loss(number: int, reason: str, n_losses: int, max_restarts: int) -> None:

@@ -1,4 +1,4 @@
-"""Pong as stacks of four 84x84 frames. Importing this does not import torch, so workers need not."""
+"""Pong as stacks of four 84x84 frames. This module imports no torch, so workers need not."""
 
 import multiprocessing
 

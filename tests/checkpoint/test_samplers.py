@@ -11,7 +11,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from tests.sampler.conftest import launch, local_ray  # noqa: F401
 from tests.sampler.faults import output_of
 from tests.sampler.parts import Constant, Counting, Drawing, Remembering, fragments, value
-from trajkit import load_checkpoint, save_checkpoint
+from trajkit import Collector, load_checkpoint, save_checkpoint
 from trajkit.envs import spec_of
 from trajkit.policies import FrameStack, OrnsteinUhlenbeckNoise, RandomPolicy
 from trajkit.sampler import (
@@ -262,3 +262,15 @@ def test_a_scripts_classes_are_those_of_the_loading_script_or_else_copies(launch
     assert output_of(launch(SCRIPT)) == unbroken and unbroken.count("True") == 3
     with load_checkpoint(tmp_path / "run.ckpt")["collector"] as collector:
         assert type(collector.policy).__name__ == "Pushing" and collector.collect().actions < 1
+
+
+def test_saving_an_instance_of_a_class_that_the_policy_reads_does_not_send_it_anew(path):
+    class Config:
+        scale = 2.0
+
+    def policy(observations):
+        return observations * Config.scale
+
+    with Collector(Counting, policy, steps=1, n_envs=1) as collector:
+        save_checkpoint(path, collector=collector, config=Config())
+        assert collector.collect().provenance["policy_version"].tolist() == [0]

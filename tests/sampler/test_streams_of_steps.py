@@ -1,4 +1,4 @@
-"""`stream_id` and `lane_step` say which trajectories follow one another, and where steps are lost."""
+"""`stream_id` and `lane_step` say which trajectories follow one another, and where gaps are."""
 
 import functools
 import os

@@ -151,6 +151,17 @@ def test_an_instance_must_survive_pickling():
 
     changed = Rebuilt()
     changed.scale = 0.5
+    check_env(changed, steps=20)  # samplers copy it as it is
+
+    class Forgetful(Rebuilt):
+        def __getstate__(self):
+            return {**vars(self), "scale": 1.0}
+
+        def __setstate__(self, state):
+            vars(self).update(state)
+
+    changed = Forgetful()
+    changed.scale = 0.5
     with pytest.raises(AssertionError, match="pickling: an unpickled env differs"):
         check_env(changed, steps=20)
     with pytest.raises(AssertionError, match="pickling: it cannot be pickled"):

@@ -15,7 +15,7 @@ from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._central import CentralSampler
 from trajkit.sampler._env_kinds import GAME_OPTIONS, first_env, start_for_env
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._local import VecSampler
+from trajkit.sampler._local import LocalSampler, VecSampler
 from trajkit.sampler._multi_agent import MultiAgentWorker
 from trajkit.sampler._multiprocessing import MultiprocessingSampler
 from trajkit.sampler._policy_updates import PolicyUpdates
@@ -96,9 +96,12 @@ class Collector(Generic[SamplesT]):
                 game_args if is_game else None,
             )
 
-        self._updates = PolicyUpdates(policy, has_open_episodes=not whole_episodes)
         is_game = bool(game_args) or isinstance(policy, PerAgentPolicy)
         self._sampler = cast(Sampler[SamplesT], start_for_env(start, env, is_game))
+        is_here = isinstance(self.sampler, LocalSampler | VecSampler | CentralSampler)
+        self._updates = PolicyUpdates(
+            policy, has_open_episodes=not whole_episodes, shares_classes=is_here
+        )
 
     @property
     def sampler(self) -> Sampler[SamplesT]:

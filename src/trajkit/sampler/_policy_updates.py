@@ -1,6 +1,7 @@
 """Working out the agent update that brings a sampler's copies of a policy up to date."""
 
 import hashlib
+import io
 import warnings
 from collections.abc import Iterator
 
@@ -19,9 +20,11 @@ class PolicyUpdates:
     Args:
         policy: The user's own, which the sampler has just been given.
         has_open_episodes: Whether episodes go on from one batch to the next.
+        shares_classes: Whether the copies are in this process, and so see changes to a class.
     """
 
-    def __init__(self, policy: Policy, has_open_episodes: bool) -> None:
+    def __init__(self, policy: Policy, has_open_episodes: bool, shares_classes: bool) -> None:
+        self._shares_classes = shares_classes
         self.policy = policy
         self._has_open_episodes = has_open_episodes
         self._sends_parameters = all(
@@ -66,9 +69,26 @@ class PolicyUpdates:
         if self._sends_parameters:
             return None
         try:
-            return hashlib.sha256(cloudpickle.dumps(self.policy)).digest()
+            pickler = _SteadyPickler(file := io.BytesIO())
+            pickler.shares_classes = self._shares_classes
+            pickler.dump(self.policy)
+            return hashlib.sha256(file.getbuffer()).digest()
         except Exception:  # in this process it need only be copied
             return None
+
+
+class _SteadyPickler(cloudpickle.Pickler):
+    """Leaves out the cache that Python adds to a class when it first copies an instance."""
+
+    shares_classes: bool
+
+    def reducer_override(self, value: object) -> object:
+        if self.shares_classes and isinstance(value, type) and value.__module__ == "__main__":
+            return str, (value.__qualname__,)  # this pickle is never loaded
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
+            reduced[2][0].pop("__slotnames__", None)
+        return reduced
 
 
 def _innermost(policy: Policy) -> Iterator[Policy]:

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from trajkit._util.arguments import check_count
+from trajkit._util.copying import deep_copy
 from trajkit.data._shared import KeyPath, columns, snapshot_info
 from trajkit.envs._shared import (
     SingleEnv,
@@ -213,7 +214,7 @@ class _Checks:
         return list(_play(env, self._seed, min(self._steps, _REPLAYED), global_seed))
 
     def _another(self) -> Any:
-        make = copy.deepcopy if self._is_instance else construct
+        make = deep_copy if self._is_instance else construct
         return self._own(make(self._source))
 
     def _own(self, env: Env) -> Env:

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import cloudpickle
 import numpy as np
 
+from trajkit._util.live_envs import reduce_for_lane
 from trajkit._util.streams import GlobalStreams, torch_generators
 
 T = TypeVar("T")
@@ -90,6 +91,10 @@ def repickled(value: T) -> T:
     class Pickler(cloudpickle.Pickler):
         def persistent_id(self, part: object) -> int | None:
             return id(classes.setdefault(id(part), part)) if isinstance(part, type) else None
+
+        def reducer_override(self, part: object) -> object:
+            reduced = reduce_for_lane(part)
+            return super().reducer_override(part) if reduced is NotImplemented else reduced
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: int) -> type:

@@ -67,7 +67,7 @@ def update(policy, critic, optimizer, batch):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=240_000, help="of all agents together")
+    parser.add_argument("--steps", type=int, default=120_000, help="of all agents together")
     parser.add_argument("--log-dir", help="by default, runs/mappo-SEED")
     parser.add_argument("--quiet", action="store_true", help="write the CSV and print no tables")
     args = parser.parse_args(argv)

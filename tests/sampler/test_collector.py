@@ -245,6 +245,13 @@ def test_a_constructor_of_the_right_size_is_called_once():
         assert made == [1]
 
 
+def test_a_constructor_that_fails_is_not_called_again():
+    calls = []
+    with pytest.raises(ZeroDivisionError):
+        Collector(lambda: calls.append(1) or 1 / 0, random_policy(), steps=8)
+    assert calls == [1]
+
+
 def test_a_device_env_keeps_its_columns_there():
     with SimulatedDevice(), Collector(IsaacLike(5, DEVICE), drift, steps=20) as collector:
         batch = collector.collect()
@@ -265,7 +272,7 @@ def test_a_policy_on_a_gpu_stays_in_this_process():
 def test_a_game_gives_a_mapping(is_made):
     game = rps_v2.parallel_env(max_cycles=3) if is_made else lambda: rps_v2.env(max_cycles=3)
     policy = RandomPolicy(gymnasium.spaces.Discrete(3))
-    with Collector(game, policy, steps=20, n_envs=2, whole_episodes=True) as collector:
+    with Collector(game, policy, steps=20, n_workers=2, whole_episodes=True) as collector:
         batches = collector.collect()
     assert {name: set(batch.lengths) for name, batch in batches.items()} == {
         "player_0": {3},

@@ -1,10 +1,9 @@
 """Telling games from envs with one agent, for callers that choose the worker themselves."""
 
-import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from trajkit.envs._shared import close, construct, is_constructor
+from trajkit.envs._shared import is_constructor
 
 T = TypeVar("T")
 
@@ -25,25 +24,14 @@ def is_game(env: object) -> bool:
 def start_for_env(start: Callable[[bool], T], env: object, must_be_game: bool) -> T:
     """`start(whether the env is a game)`.
 
-    A constructor is called to find out only after `start(False)` has failed, since some simulators
-    cannot be made twice, or in this process.
+    A constructor is not called beforehand to find out, since some simulators cannot be made twice,
+    or in this process. So a game's is known by the refusal, which may come from another process.
     """
-    first = first_env(env)
-    if must_be_game or is_game(first):
+    if must_be_game or is_game(first_env(env)):
         return start(True)
     try:
         return start(False)
-    except Exception:
-        if not _makes_game(first):
+    except Exception as error:
+        if "worker_class=MultiAgentWorker" not in str(error):
             raise
     return start(True)
-
-
-def _makes_game(env: object) -> bool:
-    if not is_constructor(env) or isinstance(env, str):
-        return False
-    with contextlib.suppress(Exception):  # the caller has the error that matters
-        made = construct(env)
-        close(made)
-        return is_game(made)
-    return False

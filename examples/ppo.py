@@ -1,6 +1,6 @@
 """PPO on CartPole-v1, until the last 100 episodes average 475.
 
-python examples/ppo.py --seed 1    # with --resume, it goes on exactly where it was stopped
+python examples/ppo.py --seed 1    # after a kill, --resume gives the same run
 trajkit plot runs/ppo-1
 """
 
@@ -20,7 +20,7 @@ from trajkit.torch import TorchPolicy, to_torch
 
 N_WORKERS, N_ENVS, FRAGMENT_LENGTH = 1, 16, 128  # the envs are those of all workers together
 BATCH, DISCOUNT, GAE_LAMBDA = N_ENVS * FRAGMENT_LENGTH, 0.99, 0.95
-EPOCHS, MINIBATCH, LEARNING_RATE = 10, 256, 1e-3
+EPOCHS, MINIBATCH, LEARNING_RATE, SAVE_EVERY = 10, 256, 1e-3, 10
 CLIP, VALUE_WEIGHT, ENTROPY_WEIGHT, MAX_GRADIENT = 0.2, 0.5, 0.001, 0.5
 
 
@@ -88,7 +88,8 @@ def main(argv=None):
 
     with collector, log_to(folder, console=not args.quiet, resume=saved.get("log")) as write_row:
         for itr in range(collector.sampler.total_env_steps // BATCH, -(-args.steps // BATCH)):
-            save_checkpoint(f"{folder}/checkpoint", run=run, log=write_row)
+            if itr % SAVE_EVERY == 0:
+                save_checkpoint(f"{folder}/checkpoint", run=run, log=write_row)
             batch = collector.collect()
             recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
             tabular.record("TotalEnvSteps", collector.sampler.total_env_steps)

@@ -23,6 +23,7 @@ def test_ppo_improves_on_cartpole(tmp_path):
 
 def test_ppo_resumes_to_the_same_log_and_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(ppo, "EPOCHS", 1)
+    monkeypatch.setattr(ppo, "SAVE_EVERY", 1)
     whole, _ = run(ppo, tmp_path / "whole", "--steps", "6000")
     run(ppo, tmp_path / "broken", "--steps", "4000")  # its last row is later than its checkpoint
     resumed, scores = run(ppo, tmp_path / "broken", "--steps", "6000", "--resume")

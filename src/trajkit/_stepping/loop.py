@@ -97,7 +97,7 @@ class Loop:
         elif self.state.has_open_episodes:
             carried = old.get_state()
             self._reset_policy(self._all_lanes)
-            if _can_take_over(policy, old, carried):
+            if can_take_over(policy, old, carried):
                 policy.set_state(carried)
 
     def drop_open_episodes(self) -> None:
@@ -386,7 +386,7 @@ def new_recording(n_lanes: int) -> Recording:
     return Recording(ArrayRecorder(n_lanes), n_lanes, first_tick=0)
 
 
-def _can_take_over(new: BatchedPolicy, old: BatchedPolicy, state: Columns | None) -> bool:
+def can_take_over(new: BatchedPolicy, old: BatchedPolicy, state: Columns | None) -> bool:
     """False where the state is plainly that of another kind of policy."""
     if state is None or type(new.policy).__qualname__ == type(old.policy).__qualname__:
         return True

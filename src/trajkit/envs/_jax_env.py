@@ -123,7 +123,8 @@ def _split(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 def _new_episodes(task: Task, keys: jax.Array) -> LaneStates:
     keys, used = _split(keys)
-    lanes = LaneStates(keys, *jax.vmap(task.reset)(used), jnp.zeros(len(keys), jnp.int32))
+    states, observations = jax.vmap(task.reset)(used)
+    lanes = LaneStates(keys, states, observations, jnp.zeros(len(keys), jnp.int32))
     return _strongly_typed(lanes)
 
 

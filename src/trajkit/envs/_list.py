@@ -140,7 +140,7 @@ class EnvList(LocalEnv):
         try:
             paid = np.array(rewards)
         except ValueError:
-            shapes = sorted(set(map(np.shape, rewards)))
+            shapes = sorted({np.asarray(reward).shape for reward in rewards})
             raise ValueError(f"The envs' rewards must have one shape, but have {shapes}") from None
         ended = NO_LANES
         if rows:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
-from trajkit.data._shared import InfoMapping
+from trajkit.data._shared import Info
 
 _CHANGERS = {"ClipReward": "clips", "ClipRewardEnv": "clips", "NormalizeReward": "scales"}
 _RECORDERS = ("RecordEpisodeStatistics", "Monitor")
@@ -13,7 +13,7 @@ def changes_rewards(layer_names: Sequence[str]) -> bool:
     return any(name in _CHANGERS for name in layer_names)
 
 
-def warn_of_changed_rewards(layer_names: Sequence[str], infos: InfoMapping | None) -> None:
+def warn_of_changed_rewards(layer_names: Sequence[str], infos: Info | None) -> None:
     """Warn if a wrapper clips or scales the rewards, and nothing reports the true ones.
 
     Args:

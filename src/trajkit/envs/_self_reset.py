@@ -115,8 +115,8 @@ class _WatchResetCalls:
         # An episode of one step, or one whose observation is constant, has lost nothing.
         if previous and not is_same(previous[0], observation):
             for given in resets:
-                is_pair = isinstance(given, tuple) and len(given) == 2
-                if is_same(given, observation) or (is_pair and is_same(given[0], observation)):
+                first = given[0] if isinstance(given, tuple) and len(given) == 2 else given
+                if is_same(given, observation) or is_same(first, observation):
                     raise self_reset_error(self._env, "step calls reset, and returns its result")
         self._endings_left -= 1
         return result

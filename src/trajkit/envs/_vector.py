@@ -173,7 +173,7 @@ class VectorLanes(LocalEnv, abc.ABC):
         self._ended = ended = (terminated | truncated).nonzero()[0]
         end_types = _END_TYPES.take(terminated[ended])
         observations, infos = self._undo_autoreset(observations, infos)
-        if self._checks:
+        if self._checks and before is not None:
             paid = rewards if type(rewards) is np.ndarray else paid
             is_idle = lanes is not None
             tick = Tick(before, observations, paid, terminated, ended, ended_before, infos, is_idle)

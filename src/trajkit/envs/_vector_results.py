@@ -53,7 +53,7 @@ def read_flags(
     if all(map(tensors.is_tensor, (terminated, truncated, rewards))):
         torch = sys.modules["torch"]
         paid = torch.ne(rewards, 0).reshape(n_lanes, -1).any(1)
-        if np.shape(terminated) == np.shape(truncated) == paid.shape:
+        if getattr(terminated, "shape", ()) == getattr(truncated, "shape", ()) == paid.shape:
             flags = columns.as_array(torch.stack([terminated, truncated, paid])).astype(bool)
             return flags[0], flags[1], flags[2]
     terminated, truncated = fetch_flags(terminated, truncated)

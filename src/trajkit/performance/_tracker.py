@@ -101,9 +101,11 @@ class EpisodeTracker:
         finished = {agent: own.finished for agent, own in advances.items()}
         games = self._games
         if any(episodes.game_ids is not None for episodes in finished.values()):
+            # A game is over if any fragment says so. Sorted, those come last.
+            reports = [report for own in batches.values() for report in _games_over(own)]
             finished, games = games.advance(
                 finished,
-                {key: over for own in batches.values() for key, over in _games_over(own)},
+                dict(sorted(reports, key=lambda report: report[1])),
                 {key for own in still_open.values() for key in game_keys(own.episodes)},
                 {key for own in advances.values() for key in game_keys(own.incomplete)},
             )

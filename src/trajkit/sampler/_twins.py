@@ -57,7 +57,7 @@ class TwinCheck:
             return
         self._n_batches += 1
         is_late = self._n_batches > _MOST_BATCHES
-        if is_late or not isinstance(batch, TrajectoryBatch) or "lane" not in batch.provenance:
+        if is_late or not isinstance(batch, TrajectoryBatch) or batch.provenance is None:
             self._pairs = {}
             return
         trajectories = functools.cache(lambda number: _trajectories(batch, self._widths, number))
@@ -121,6 +121,7 @@ class _Likeness:
 
 
 def _trajectories(batch: TrajectoryBatch, widths: Sequence[int], worker: int) -> _Trajectories:
+    assert batch.provenance is not None
     lanes, start_steps = batch.provenance["lane"], batch.provenance["start_step"]
     first_rows = batch.lengths.cumsum() - batch.lengths
     stored = batch._stored_fields()["observations"]  # only a few rows leave a device

@@ -477,3 +477,10 @@ def test_unlike_spaces_are_refused_when_the_sampler_is_made():
         LocalSampler(factory(n_envs=2), ones, [[game, Scripted(ann="aT", bob="aT")]])
     with pytest.raises(ValueError, match="timesteps_per_call"):
         LocalSampler(factory(timesteps_per_call=0), ones, game)
+
+
+def test_a_game_that_ends_in_a_later_round_of_one_call_is_counted():
+    game = Scripted(ann="aaaaT", bob="aT...")
+    with LocalSampler(factory(timesteps_per_call=2), ones, game) as sampler:
+        finished = EpisodeTracker(1.0).update(sampler.obtain_samples(0, 5, None))
+    assert [len(own.games) for own in finished.values()] == [1, 1]

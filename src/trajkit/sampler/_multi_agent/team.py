@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from trajkit._stepping.loop import _can_take_over
+from trajkit._stepping.loop import can_take_over
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     FIRST,
@@ -193,7 +193,7 @@ class Team:
         for seat, (_, (old, state, policy)) in zip(seats, handovers):
             seat.move, seat.ended_a_step = old.move, old.ended_a_step
             seat.is_carried = seat.is_stale = old.is_carried
-            if state is not None and _can_take_over(self.policy, policy, state):
+            if state is not None and can_take_over(self.policy, policy, state):
                 rows.append(seat.row)
                 states.append(state)
         if waiting := {seat.row: seat.move for seat in seats if seat.move is not None}:

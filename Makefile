@@ -25,7 +25,9 @@ demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
 	@echo "These figures are the last row of runs/demo.csv"
 
+# Compiled first, or with PYTHONDONTWRITEBYTECODE every worker process would compile trajkit anew.
 test: $(VENV)/.has-dev
+	@$(BIN)/python -m compileall -q src tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-outside:

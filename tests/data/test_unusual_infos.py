@@ -119,6 +119,7 @@ def test_keys_that_every_row_has_are_not_limited():
     assert len(stack_infos([row, {**row, "more": 1}])) == 1502
 
 
+@pytest.mark.outside
 @pytest.mark.parametrize("vector", [False, True])
 def test_jax_values_become_numeric_columns(vector, tmp_path):
     jnp = pytest.importorskip("jax.numpy")

@@ -1,7 +1,7 @@
 # Each target first installs what it needs into .venv, and again when pyproject.toml changes.
 #
 #   make demo    play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
-#   make test    the tests that carry no marker, on two cores; ARGS goes to pytest, as in -m slow
+#   make test    the tests that carry no marker, on two cores; ARGS goes to pytest
 #   make test-outside   the tests of outside env libraries, in .venv-outside
 #   make lint    ruff, mypy and import-linter
 #   make bench   every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each

@@ -60,6 +60,7 @@ def test_tensors_keep_their_device_strides_and_sharing(path, device):
     assert saved["flat"].tolist() == [0] * 3 + [1] * 6
 
 
+@pytest.mark.slow
 def test_a_large_buffer_is_written_with_no_second_copy(path):
     batch = make_trajectory_batch(lengths=[5])
     buffer = ReplayBuffer(batch.env_spec, 1_000_000, seed=0)

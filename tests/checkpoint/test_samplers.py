@@ -155,6 +155,7 @@ class Rebuilt(Locked, gymnasium.utils.EzPickle):
         gymnasium.utils.EzPickle.__init__(self)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [LocalSampler, MultiprocessingSampler, CentralSampler], indirect=True
 )

@@ -141,6 +141,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.lists(st.dictionaries(KEYS, VALUES), min_size=1, max_size=3), min_size=1))
 def test_any_rows_come_back_however_they_are_grouped(groups):
     rows = [row for group in groups for row in group]

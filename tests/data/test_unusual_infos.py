@@ -63,6 +63,7 @@ REPORTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("vector", [False, True])
 @pytest.mark.parametrize("name", REPORTS)
 def test_one_long_string_does_not_widen_every_row(name, vector, tmp_path):

@@ -59,6 +59,7 @@ def test_a_plain_policy_gives_one_batch_in_any_layout(envs, n_envs, n_workers, s
     assert_identical(evaluate(Remembering(), envs, 13, seed=1, **layout), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler_class", [None, CentralSampler])
 def test_lanes_in_other_processes(sampler_class):
     batch = evaluate(

@@ -6,6 +6,7 @@ pytest.importorskip("gymnasium_robotics")
 from examples import td3_hindsight
 
 
+@pytest.mark.slow
 def test_it_learns_from_relabelled_samples(monkeypatch, capsys):
     rewards, to_torch = [], td3_hindsight.to_torch
 

@@ -9,6 +9,7 @@ pytest.importorskip("cv2")
 from examples import ppo_atari  # noqa: E402
 
 
+@pytest.mark.slow
 def test_it_trains_and_logs_the_games_own_points(tmp_path):
     """An invader is worth 5 points or more, which the learner sees as 1."""
     sizes = ["--workers", "1", "--envs", "2", "--ticks", "50", "--steps", "200"]

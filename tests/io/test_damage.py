@@ -129,6 +129,7 @@ def mutate(records, rng):
         node[key] = copy.deepcopy(rng.choice(ODD_VALUES if rng.random() < 0.8 else nodes))
 
 
+@pytest.mark.slow
 def test_mutations_with_right_checksums_give_an_error_or_valid_data(good_file, path):
     outcomes = set()
     for seed in range(ROUNDS):

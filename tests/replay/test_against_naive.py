@@ -406,6 +406,7 @@ def test_buffer_agrees_with_a_list(prioritized, n_step, frame_stack, nested):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [2, 13])
 def test_it_agrees_through_a_long_life(prioritized, n_step, frame_stack, nested, capacity):
     """Hypothesis favours short lives, which seldom reach what happens after many overwrites."""

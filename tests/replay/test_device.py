@@ -49,6 +49,7 @@ def life_of(buffer, pieces):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_device", [False, True])
 def test_every_option_gives_the_hosts_values_as_tensors(device, from_device):
     pieces = goal_pieces()

@@ -117,6 +117,7 @@ def test_a_buffer_in_a_directory_fills_widens_saves_and_loads_in_little_memory(t
     assert columns.equal(future_of(load(tmp_path / "saved")), expected)
 
 
+@pytest.mark.slow
 def test_awkward_columns_are_the_same_in_a_directory(any_trajectory_batch, tmp_path):
     batch = any_trajectory_batch
     options = {"env_infos": [key for key in batch.env_infos if key[0] != "_"], "seed": 0}

@@ -62,6 +62,7 @@ def test_cartpole_after_the_policy_has_learned():
     assert batch.lengths.min() == 500 and 4000 <= batch.n_steps < 2 * 4000 + 8 * 500
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LocalSampler, VecSampler, MultiprocessingSampler, CentralSampler])
 @pytest.mark.parametrize("limit", [None, 100])
 def test_lanes_of_short_and_of_long_episodes_play_equally_many(kind, limit):
@@ -99,6 +100,7 @@ def test_the_same_for_whole_rollouts_and_vector_envs():
         assert min(sizes) >= 1000 and max(sizes) < 2 * 1000 + 8 * 100
 
 
+@pytest.mark.slow
 def test_a_large_request_in_one_tick_rounds_takes_about_twice_its_size():
     with make_sampler(Constant(), Counting(50), **fragments(8, 1)) as sampler:
         sampler.obtain_samples(0, 1, None)

@@ -150,6 +150,7 @@ def test_each_batch_is_from_the_present_weights(kind, dress):
             assert collector.collect().actions.ravel().tolist() == [inner.weight] * 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "dress"), [(Plain, as_function), (PlainWithParameters, lambda inner: inner)]
 )

@@ -124,6 +124,7 @@ def test_fragments_go_on_with_the_policys_state(kind, make_sampler):
     assert sampler.obtain_exact_trajectories(3, None).lengths.tolist() == [5] * 6
 
 
+@pytest.mark.slow
 @every_sampler
 def test_streams_differ_repeat_and_leave_the_callers_alone(kind, make_sampler):
     def draws(sampler):
@@ -236,6 +237,7 @@ def test_a_users_worker_is_dealt_whole_rollouts(kind, make_sampler):
     assert len(set(both.provenance["episode_id"])) == len(set(both.actions.ravel())) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", REMOTE, indirect=True)
 @pytest.mark.parametrize(
     ("worker_class", "worker_args"),

@@ -22,6 +22,7 @@ from trajkit.sampler import (
     MultiprocessingSampler,
     VecSampler,
     VecWorker,
+    _twins,
 )
 from trajkit.sampler._scheduling import batch_memory, jobs
 from trajkit.testing import assert_batches_equal, make_sampler
@@ -41,6 +42,7 @@ def n_shared_mappings():
     return Path("/proc/self/maps").read_text().count("memfd:trajkit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LocalSampler, MultiprocessingSampler, CentralSampler])
 @pytest.mark.parametrize("ticks", [1, 7, None])
 def test_placed_batches_are_those_of_a_naive_loop(kind, ticks, monkeypatch):
@@ -98,7 +100,8 @@ def test_the_peak_is_little_more_than_the_batch(kind, ticks, rounds):
 @pytest.mark.parametrize(
     "options", [fragments(2, 10), {"worker_class": VecWorker}], ids=["fragments", "episodes"]
 )
-def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(options):
+def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(options, monkeypatch):
+    monkeypatch.setattr(_twins, "_MOST_BATCHES", 0)  # it copies a few rows of the first batches
     env, me = functools.partial(Faulty, None, 100_000), psutil.Process()
     gc.collect()
     n_mappings, n_files = n_shared_mappings(), me.num_fds()
@@ -126,6 +129,7 @@ def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(op
     assert_true_episodes(part, 1)
 
 
+@pytest.mark.slow
 def test_5000_batches_run_out_of_nothing(monkeypatch):
     monkeypatch.setattr(batch_memory, "_LARGE_COLUMN_BYTES", 1)
     env, n_files = functools.partial(Faulty, None, 200), psutil.Process().num_fds()

@@ -143,6 +143,7 @@ def test_a_worker_that_always_exits_is_given_up(start, tmp_path):
     assert_true_episodes(one_each(sampler), 1, action=5.0)
 
 
+@pytest.mark.slow
 def test_a_worker_that_stalls_is_replaced_after_the_timeout(start, tmp_path):
     sampler = start(1, WIDE, timeout=1)
     stalled = pids_in(one_each(sampler))

@@ -39,6 +39,7 @@ def generators():
     return random.getstate(), own, torch and torch.get_rng_state().numpy().tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [LocalSampler, VecSampler, *PROCESSES])
 def test_threads_take_turns_at_one_sampler(kind, quick_switches):
     def sample(number):
@@ -106,6 +107,7 @@ def test_ctrl_c_at_any_instruction_of_the_swap_leaves_the_callers_generators():
     assert n_interrupted > 40
 
 
+@pytest.mark.slow
 def test_real_interrupts_at_random_moments(launch):
     program = launch(
         """
@@ -155,6 +157,7 @@ def test_a_forked_child_cannot_take_its_parents_workers(launch):
     assert local == "5"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PROCESSES)
 def test_ctrl_z_for_longer_than_the_timeout_kills_no_worker(kind, launch, tmp_path):
     program = launch(
@@ -178,6 +181,7 @@ def test_ctrl_z_for_longer_than_the_timeout_kills_no_worker(kind, launch, tmp_pa
     assert output_of(program) == "5\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PROCESSES)
 def test_a_hang_without_a_timeout_warns_with_the_workers_stack(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "_SECONDS_TO_WARN", 0.5)

@@ -234,6 +234,7 @@ def test_ctrl_c_loses_no_update(make_sampler):
     assert sampler.obtain_exact_trajectories(1, None).actions.ravel().tolist() == [2] * 6
 
 
+@pytest.mark.slow
 def test_torch_is_seeded_even_if_a_policy_first_imports_it():
     pytest.importorskip("torch")
     script = """

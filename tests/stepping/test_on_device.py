@@ -86,6 +86,7 @@ def assert_same(batches, expected):
         assert columns.equal(batch.history, other.history)
 
 
+@pytest.mark.slow
 @each_device
 @each_mode
 @settings(max_examples=settings().max_examples // 3)
@@ -115,6 +116,7 @@ def test_a_tensor_env_and_its_numpy_twin_give_equal_batches(
         assert_same(batches, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES[1:])
 @pytest.mark.parametrize("kind", ["torch", "recurrent", "frames"])
 @pytest.mark.parametrize("env_device", [None, "cpu"])
@@ -237,6 +239,7 @@ def counted(env_device, mode, kind, n_lanes, ticks):
     return device
 
 
+@pytest.mark.slow
 @each_mode
 @pytest.mark.parametrize("kind", ["torch", "recurrent", "frames"])
 @pytest.mark.parametrize("env_device", [DEVICE, None])

@@ -93,6 +93,7 @@ def test_right_workers_pass(worker_class, worker_args):
     check_worker(worker_class, worker_args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bug", "message"),
     [

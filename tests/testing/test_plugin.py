@@ -47,6 +47,7 @@ PROJECT = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["plain", "xdist"])
 def test_a_project_with_no_conftest_finds_its_timeout_bug(tmp_path, options):
     if options:

@@ -70,6 +70,7 @@ def logits_of(module, batch):
         return module.eval()(torch.tensor(batch.observations)).numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampler_class", "make"),
     [

@@ -37,6 +37,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "overlap"), [*((name, True) for name in LAYOUTS), ("fragments", False)]
 )
@@ -73,6 +74,7 @@ def balancing(observations):
     return (observations[:, 2] + observations[:, 0] > 0).astype(int)
 
 
+@pytest.mark.slow
 @both
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_bits_are_vec_samplers(layout, overlap):

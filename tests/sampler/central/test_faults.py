@@ -90,6 +90,7 @@ def assert_true_fragments(batch, progress, victims):
         progress[lane] = None if part.terminals[-1] else (episode, stop)
 
 
+@pytest.mark.slow
 @both
 def test_a_signal_at_any_moment_costs_only_that_workers_open_episodes(overlap):
     arguments = {"n_envs": 2, "timesteps_per_call": 20}
@@ -137,6 +138,7 @@ def test_no_torn_frame_reaches_a_batch(tmp_path, overlap):
             assert_true_episodes(sampler.obtain_exact_trajectories(3, None), 6)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_comes_back_with_the_latest_updates(start, tmp_path):
     sampler = start(timeout=2)
     faults = {"kill": "signal 9", "fork_and_kill": "signal 9", "hang": "longer than timeout=2"}
@@ -178,6 +180,7 @@ def test_errors_spare_the_workers_and_one_that_always_exits_is_given_up(start, t
     assert_true_episodes(two_each(sampler), 4)
 
 
+@pytest.mark.slow
 def test_waiting_burns_no_cpu_and_close_ends_a_pending_request(start, tmp_path):
     sampler = start()
     workers = pids_in(two_each(sampler))

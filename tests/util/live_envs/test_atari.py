@@ -19,6 +19,7 @@ ale_py = pytest.importorskip("ale_py")
 gym.register_envs(ale_py)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frameskip", [1, 4])
 def test_200_points_with_sticky_actions(frameskip, monkeypatch):
     def make():

@@ -1,10 +1,10 @@
 """Pong as stacks of four 84x84 frames. This module imports no torch, so workers need not."""
 
-import multiprocessing
-
 import ale_py
 import gymnasium
 import numpy as np
+
+from benchmarks._timing import Loops
 
 
 def make_pong():
@@ -13,25 +13,11 @@ def make_pong():
     return gymnasium.wrappers.FrameStackObservation(env, 4)
 
 
-class EnvsAlone:
+class EnvsAlone(Loops):
     """Processes that step their envs with random actions, and wait for nothing."""
 
     def __init__(self, n_workers, n_lanes):
-        context = multiprocessing.get_context("spawn")
-        self._pipes = []
-        for _ in range(n_workers):
-            ours, theirs = context.Pipe()
-            context.Process(target=_step_for_ever, args=(theirs, n_lanes), daemon=True).start()
-            self._pipes.append(ours)
-
-    def run(self, n_ticks):
-        for pipe in self._pipes:
-            pipe.send(n_ticks)
-        return sum(pipe.recv() for pipe in self._pipes)
-
-    def close(self):
-        for pipe in self._pipes:
-            pipe.send(0)
+        super().__init__(n_workers, _step_for_ever, n_lanes)
 
 
 def _step_for_ever(pipe, n_lanes):

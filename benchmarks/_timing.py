@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import multiprocessing
 import os
 import statistics
 import time
@@ -32,6 +33,27 @@ def interleave(work: Mapping[str, Callable[[], object]], repeats: int) -> dict[s
             seconds[name].append(elapsed / (result if type(result) is int else 1))
             del result
     return {name: times[1:] for name, times in seconds.items()}
+
+
+class Loops:
+    """Processes that run `serve(pipe, *args)`, which answers a number of ticks with its steps."""
+
+    def __init__(self, n_workers, serve, *args):
+        context = multiprocessing.get_context("spawn")
+        self._pipes = []
+        for _ in range(n_workers):
+            ours, theirs = context.Pipe()
+            context.Process(target=serve, args=(theirs, *args), daemon=True).start()
+            self._pipes.append(ours)
+
+    def run(self, n_ticks):
+        for pipe in self._pipes:
+            pipe.send(n_ticks)
+        return sum(pipe.recv() for pipe in self._pipes)
+
+    def close(self):
+        for pipe in self._pipes:
+            pipe.send(0)
 
 
 def ratio(numerator: list[float], denominator: list[float]) -> float:

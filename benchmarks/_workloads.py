@@ -1,10 +1,10 @@
 """The envs, the policy and the floor that the sampling benchmarks share."""
 
-import multiprocessing
-
 import gymnasium
 import numpy as np
 import torch
+
+from benchmarks._timing import Loops
 
 
 def make_env(name):
@@ -94,25 +94,11 @@ def vector_floor(env, policy):
     return run
 
 
-class FloorProcesses:
+class FloorProcesses(Loops):
     """A Floor in each of several processes, which all run at once."""
 
     def __init__(self, name, n_lanes, n_workers):
-        context = multiprocessing.get_context("spawn")
-        self._pipes = []
-        for _ in range(n_workers):
-            ours, theirs = context.Pipe()
-            context.Process(target=_serve, args=(theirs, name, n_lanes), daemon=True).start()
-            self._pipes.append(ours)
-
-    def run(self, n_ticks):
-        for pipe in self._pipes:
-            pipe.send(n_ticks)
-        return sum(pipe.recv() for pipe in self._pipes)
-
-    def close(self):
-        for pipe in self._pipes:
-            pipe.send(0)
+        super().__init__(n_workers, _serve, name, n_lanes)
 
 
 def _serve(pipe, name, n_lanes):

@@ -1,6 +1,7 @@
 """Turning a recording into a batch, for all rows at once."""
 
 import bisect
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -109,10 +110,10 @@ def assemble(
         "episode_id": episodes + origin.first_id,
         "start_step": start_steps,
         "lane": lanes + origin.first_lane,
-        "policy_version": np.array(origin.policy_version).repeat(len(lanes)),
+        "policy_version": _repeated(origin.policy_version, len(lanes)),
     }
     if origin.stream is not None:
-        provenance["stream_id"] = np.array(origin.stream + origin.first_id).repeat(len(lanes))
+        provenance["stream_id"] = _repeated(origin.stream + origin.first_id, len(lanes))
         provenance["lane_step"] = _count_lane_steps(
             recording, lanes, lengths, episodes, is_one_tick
         )
@@ -132,6 +133,12 @@ def assemble(
         provenance=provenance,
         **optional,
     )
+
+
+@functools.lru_cache(8)
+def _repeated(value: int, count: int) -> np.ndarray:
+    """Batches can share it, since it is read-only."""
+    return columns.freeze(np.array(value).repeat(count))
 
 
 def _take_endings(recording: Recording) -> Endings:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import operator
 import os
 import random
 import sys
@@ -89,11 +90,12 @@ class GlobalStreams:
     def install(self) -> None:
         """Put them in use. Outside `run`, that is for good."""
         with _swaps.lock:
-            _swaps.running.append(_Swap(self, _Generators.in_use()))
+            displaced = _Generators.in_use()
+            _swaps.running.append(_Swap(self, displaced))
             self._own.install()
-            if "torch" in sys.modules:
+            if len(displaced.torch) > len(self._own.torch):
                 self.seed_new_torch_generators()
-            elif _swaps not in sys.meta_path:
+            elif "torch" not in sys.modules and _swaps not in sys.meta_path:
                 sys.meta_path.insert(0, _swaps)
             self._is_installed = True
 
@@ -168,6 +170,7 @@ class _Swaps:
 
 
 _swaps = _Swaps()
+_get_state = operator.methodcaller("get_state")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_swaps.renew_lock)
 
@@ -188,15 +191,16 @@ def set_global_generators(saved: dict[str, Any]) -> None:
 
 
 def _torch_states() -> list[object]:
-    return [generator.get_state() for generator in torch_generators()]
+    return list(map(_get_state, torch_generators()))
 
 
 def torch_generators() -> tuple[Any, ...]:
     """The CPU's and each GPU's. None before torch is imported."""
     torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "cuda") or not hasattr(torch, "default_generator"):
-        return ()  # or another thread is importing it
-    return torch.default_generator, *torch.cuda.default_generators
+    try:
+        return torch.default_generator, *torch.cuda.default_generators
+    except AttributeError:  # or another thread is importing it
+        return ()
 
 
 _SMALL = np.random.SFC64(0)

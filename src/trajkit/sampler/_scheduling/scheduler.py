@@ -1,6 +1,5 @@
 """The one scheduler: keeps workers up to date, deals them work and replaces those that are lost."""
 
-import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -36,8 +35,6 @@ from trajkit.sampler._scheduling.messages import (
 from trajkit.sampler._scheduling.slots import Checkpoint, SavedScheduler, Slot, SlotState
 from trajkit.sampler._scheduling.transport import Kind, Transport, counting_from
 from trajkit.sampler._twins import TwinCheck
-
-_NO_MEMORY = contextlib.nullcontext()
 
 
 class Scheduler:
@@ -94,7 +91,8 @@ class Scheduler:
     def samples(self, count: int, report: Report | None) -> Samples:
         """A batch of at least `count` steps."""
         self.refresh_layouts()
-        with self._batch_memory(count) as memory:
+        memory = self._batch_memory(count)
+        try:
             batches, steps = [], 0
             while steps < count:
                 jobs = self._dealer.wave(count, steps, limit_of(self._factory))
@@ -106,6 +104,9 @@ class Scheduler:
                 batches += wave
                 steps += sum(sizes)
             samples = memory.join(batches) if memory else join(batches)
+        finally:
+            if memory:
+                memory.close()
         self.total_steps += steps
         self._twins.look_at(samples)
         return samples
@@ -113,9 +114,13 @@ class Scheduler:
     def exactly(self, count: int, report: Report | None) -> Samples:
         """A batch of `count` episodes from each worker."""
         self.refresh_layouts()
-        with self._batch_memory(0) as memory:
+        memory = self._batch_memory(0)
+        try:
             batches = self.run(self._dealer.exactly(count, self._n_merged), report, memory)
             samples = memory.join(batches) if memory else join(batches)
+        finally:
+            if memory:
+                memory.close()
         self.total_steps += size_of(samples)
         self._twins.look_at(samples)
         return samples
@@ -243,9 +248,9 @@ class Scheduler:
             if id(update) in packed
         }
 
-    def _batch_memory(self, n_steps: int) -> contextlib.AbstractContextManager[BatchMemory | None]:
-        memory = self._large_leaves and self.transport.batch_memory(self._large_leaves, n_steps)
-        return contextlib.closing(memory) if memory else _NO_MEMORY
+    def _batch_memory(self, n_steps: int) -> BatchMemory | None:
+        leaves = self._large_leaves
+        return self.transport.batch_memory(leaves, n_steps) if leaves else None
 
     def _deal_memory(self, jobs: Mapping[int, Job], memory: BatchMemory) -> dict[int, Share | None]:
         """Shares for jobs of fragments, whose size is known beforehand."""

@@ -176,8 +176,10 @@ def assert_true_episodes(batch, count, *, action=0.0, task=0.0):
 
 
 def is_running(pid):
+    """A process shows as a zombie once its main thread ends, but ends only with its last."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     except psutil.NoSuchProcess:
         return False
 

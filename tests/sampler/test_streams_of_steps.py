@@ -63,7 +63,7 @@ def test_a_lost_env_process_is_a_gap_in_its_lanes_alone():
     ) as sampler:
         batches = [sampler.obtain_samples(0, 1, None)]
         os.kill(pid := int(batches[0].episode_infos["pid"][-1]), 9)
-        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # All its threads are gone; not reaped.
+        faults.assert_all_end({pid})
         with pytest.warns(RuntimeWarning, match="Worker 1 was killed"):
             batches += [sampler.obtain_samples(0, 1, None) for _ in range(2)]
     assert jumps(*batches) == [2, 3]

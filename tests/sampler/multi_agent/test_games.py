@@ -1,4 +1,4 @@
-"""What MultiAgentWorker records. test_multi_agent_policies.py has what its policies are told."""
+"""What MultiAgentWorker records. test_policies.py has what its policies are told."""
 
 import copy
 import functools

@@ -61,11 +61,7 @@ class LaneTable:
     def write(self, tick: int, lanes: np.ndarray, rows: np.ndarray) -> None:
         """Copy in what `lanes` show at this tick of the batch."""
         array = self._array
-        if rows.shape[1:] != array.shape[2:]:  # numpy would broadcast some
-            raise ValueError(
-                f"observations must have one structure and shape throughout, but got "
-                f"{list(array.shape[2:])} and {list(rows.shape[1:])}"
-            )
+        check_row_shape(rows.shape[1:], array.shape[2:])
         if rows.dtype != array.dtype:
             if self._is_empty:
                 array = np.empty(array.shape, rows.dtype)
@@ -80,6 +76,15 @@ class LaneTable:
         """These trajectories, end to end: a view, once the ticks between them are closed up."""
         rows = self._array.reshape(-1, *self._array.shape[2:])
         return close_gaps(rows, lanes * self._array.shape[1] + start_ticks, lengths)
+
+
+def check_row_shape(shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    """Raise unless an observation has the shape of a table's, since assignment would broadcast."""
+    if shape != expected:
+        raise ValueError(
+            f"observations must have one structure and shape throughout, but got "
+            f"{list(expected)} and {list(shape)}"
+        )
 
 
 def close_gaps(array: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

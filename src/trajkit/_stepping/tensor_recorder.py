@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._stepping.destination import check_row_shape
 from trajkit._stepping.recorder import ArrayRecorder, Span
 from trajkit._stepping.recording import Steps
 from trajkit.data._shared import Columns, KeyPath, columns, tensors, tidy_infos
@@ -94,11 +95,10 @@ def _are_all_tensors(observations: Columns) -> bool:
 
 def _written(table: Any, lanes: np.ndarray | slice, column: int, rows: Any) -> Any:
     """`table`, or a wider or longer copy, with `rows` in one column."""
-    if rows.shape[1:] != table.shape[2:]:  # torch would broadcast some
-        raise ValueError(
-            f"observations must have one structure and shape throughout, but got "
-            f"{list(table.shape[2:])} and {list(rows.shape[1:])}"
-        )
+    check_row_shape(rows.shape[1:], table.shape[2:])
     if column == table.shape[1]:
         table = tensors.concatenate([table, table[:, :1]], axis=1)
+    if isinstance(lanes, slice) and (rows.dtype, rows.device) == (table.dtype, table.device):
+        table.select(1, column).copy_(rows)  # the usual case, in two operations
+        return table
     return columns.put(table, (lanes, column), rows)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trajkit.data._shared import Columns, KeyPath, columns, tensors
+from trajkit.data._shared import Columns, columns, tensors
 
 T = TypeVar("T")
 
@@ -125,14 +125,7 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
 
     It needs no index, so nothing is uploaded. None unless all are tensors that fit each other.
     """
-
-    def form(value: object) -> dict[KeyPath, object]:
-        return {
-            path: (leaf.shape, leaf.dtype, leaf.device) if tensors.is_tensor(leaf) else object()
-            for path, leaf in columns.leaves(value)
-        }
-
-    if not all(map(tensors.is_tensor, flags)) or form(observations) != form(final):
+    if not all(map(tensors.is_tensor, flags)) or not _are_alike(observations, final):
         return None
     ended = flags[0].logical_or(flags[1])
     return columns.map_leaves(
@@ -142,6 +135,15 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
         observations,
         final,
     )
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """Whether both are tensors, nested alike, with equal shapes, dtypes and devices."""
+    if tensors.is_tensor(first) and tensors.is_tensor(second):
+        return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+    ours, theirs = dict(columns.leaves(first)), dict(columns.leaves(second))
+    is_nested = () not in ours and ours.keys() == theirs.keys()
+    return is_nested and all(_are_alike(leaf, theirs[path]) for path, leaf in ours.items())
 
 
 def is_jax_array(value: object) -> bool:

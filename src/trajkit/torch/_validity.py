@@ -22,19 +22,23 @@ class DeferredCheck:
     """`check_finite` for tensors. `add` never waits for their device; `finish` does, once."""
 
     def __init__(self) -> None:
-        # [lanes] sums of `x - x`, which is 0 where x is finite and otherwise NaN.
-        self._sums: dict[tuple[str, int, torch.device], torch.Tensor] = {}
+        # Zeros, with NaN wherever a value of that shape has not been finite.
+        self._marks: dict[tuple[str, torch.Size, torch.device], torch.Tensor] = {}
 
     def add(self, values: torch.Tensor, live: np.ndarray | None, rule: str) -> None:
-        zeros = values - values
-        if zeros.ndim != 1:
-            zeros = zeros.reshape(len(values), -1).sum(1)
         if live is not None:
-            zeros = zeros.where(tensors.upload(np.asarray(live, bool), values.device), 0)
-        key = rule, len(zeros), zeros.device
-        self._sums[key] = self._sums[key] + zeros if key in self._sums else zeros
+            mask = np.asarray(live, bool).reshape(-1, *[1] * (values.ndim - 1))
+            values = values.where(tensors.upload(mask, values.device), 0)
+        key = rule, values.shape, values.device
+        marks = self._marks.get(key)
+        # One operation a tick: `0 + x * 0` is 0 where x is finite, and otherwise NaN.
+        self._marks[key] = values * 0 if marks is None else marks.addcmul(values, marks)
 
     def finish(self) -> None:
-        sums, self._sums = self._sums, {}
-        for (rule, _, _), total in sums.items():
-            check_finite(total.float().cpu().numpy(), None, rule)
+        marks, self._marks = self._marks, {}
+        by_rule: dict[tuple[str, int, torch.device], torch.Tensor] = {}
+        for (rule, shape, device), own in marks.items():
+            key = rule, shape[0], device
+            by_rule[key] = own.reshape(shape[0], -1).sum(1) + by_rule.get(key, 0)
+        for (rule, _, _), lanes in by_rule.items():
+            check_finite(lanes.float().cpu().numpy(), None, rule)

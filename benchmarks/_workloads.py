@@ -23,17 +23,16 @@ def make_env(name):
 class Mlp:
     """A stochastic 64x64 torch policy, written by hand. Every contender calls this same code."""
 
-    def __init__(self, observation_space, action_space, device="cpu"):
+    def __init__(self, observation_space, action_space):
         torch.manual_seed(0)
         self.is_discrete = hasattr(action_space, "n")
-        self.device = device
         self.net = torch.nn.Sequential(
             torch.nn.Linear(int(np.prod(observation_space.shape)), 64),
             torch.nn.Tanh(),
             torch.nn.Linear(64, 64),
             torch.nn.Tanh(),
             torch.nn.Linear(64, action_space.n if self.is_discrete else action_space.shape[0]),
-        ).to(device)
+        )
 
     def act(self, inputs):
         with torch.no_grad():
@@ -43,7 +42,7 @@ class Mlp:
             return outputs + 0.3 * torch.randn_like(outputs)
 
     def get_actions(self, observations):
-        inputs = torch.as_tensor(observations, dtype=torch.float32, device=self.device)
+        inputs = torch.as_tensor(observations, dtype=torch.float32)
         return self.act(inputs).cpu().numpy(), {}
 
     def get_param_values(self):

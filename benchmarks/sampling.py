@@ -47,10 +47,10 @@ def compare(row, target, floor, ours, repeats, peers=()):
         )
 
 
-def native(row, target, n_lanes, n_ticks, repeats, device="cpu"):
+def native(row, target, n_lanes, n_ticks, repeats):
     def parts():
         env = gymnasium.make_vec(ENV, n_lanes)
-        return env, Mlp(env.single_observation_space, env.single_action_space, device)
+        return env, Mlp(env.single_observation_space, env.single_action_space)
 
     floor = several(lambda: functools.partial(vector_floor(*parts()), n_ticks))
     ours = several(lambda: job(1, *parts(), timesteps_per_call=n_ticks))
@@ -65,15 +65,8 @@ def main():
     parser = arguments(__doc__)
     parser.set_defaults(repeats=25)
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--cuda", action="store_true", help="only a CUDA policy on a vector env")
     args = parser.parse_args()
     n_ticks, repeats = 256 * args.scale, args.repeats
-    if args.cuda:
-        for n_lanes in (256, 4096):
-            row = f"CartPoleVectorEnv, {n_lanes} lanes, CUDA policy"
-            native(row, None, n_lanes, n_ticks, repeats, "cuda")
-        return
-
     floor = floors(n_ticks)
     with contextlib.ExitStack() as stack:
         size = ENV, LANES, n_ticks

@@ -1,4 +1,4 @@
-"""What a request costs the parent process, in CPU time, and what that means for 1,000 workers.
+"""What a request costs the parent process, in CPU time.
 
 Each cost is a difference between two kinds of request, so the time that workers take is not in it.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks._timing import arguments, report
 from trajkit.sampler import FragmentWorker, MultiprocessingSampler, RaySampler, WorkerFactory
 
-LANES, TICKS, MEGABYTES, FLEET = 4, 4, 4, 1000
+LANES, TICKS, MEGABYTES = 4, 4, 4
 
 
 class Blank(gymnasium.Env):
@@ -80,7 +80,6 @@ def main():
         "ms a MB of weights, to 2 workers": 1e3 * few[1],
         "ms a MB of weights, each further worker": 1e3 * each[1],
         "ms a MB of batch": 1e3 * many[2] / n_workers,
-        f"small requests a second, {FLEET:,} workers": 1 / (few[0] + (FLEET - 2) * each[0]),
     }
     for row, value in rows.items():
         report(f"{sampler_class.__name__}: {row}", value)

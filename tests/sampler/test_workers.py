@@ -292,3 +292,29 @@ def test_bad_arguments(arguments, error, message, make_sampler):
 def test_a_bad_count(count, make_sampler):
     with pytest.raises(ValueError, match="num_samples must be an integer"):
         make_sampler(Constant(), Counting()).obtain_samples(0, count, None)
+
+
+def test_a_phase_under_its_name_in_garage_2021_is_warned_of():
+    class Ported(DefaultWorker):
+        def step_episode(self):
+            raise AssertionError
+
+    with pytest.warns(UserWarning, match="Ported.step_episode is never called.*step_rollout"):
+        assert ready(Ported).rollout().lengths.tolist() == [3]
+
+
+def test_an_env_whose_step_gives_an_object_is_told_what_to_return():
+    class EnvStep:
+        pass
+
+    class Garage:
+        observation_space = action_space = gymnasium.spaces.Box(0, 1, (1,))
+
+        def reset(self):
+            return np.zeros(1, np.float32), {}
+
+        def step(self, action):
+            return EnvStep()
+
+    with pytest.raises(TypeError, match=r"\(observation, reward.*Garage.step returned a EnvStep"):
+        ready(DefaultWorker, lambda seen: seen, Garage()).rollout()

@@ -204,6 +204,10 @@ def test_an_invalid_lane_raises_at_the_check(place, name):
         player.check_actions()
     player.get_tensor_actions(place.put(seen))
     player.check_actions()
+    player.get_tensor_actions(place.put(seen))
+    player.get_tensor_actions(place.put(spoilt))  # and when it is not the first tick
+    with pytest.raises(ValueError, match="lane 1 breaks that"):
+        player.check_actions()
 
 
 def test_random_actions_are_legal(place):

@@ -140,7 +140,11 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
 def _are_alike(first: Any, second: Any) -> bool:
     """Whether both are tensors, nested alike, with equal shapes, dtypes and devices."""
     if tensors.is_tensor(first) and tensors.is_tensor(second):
-        return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
+        return (first.shape, first.dtype, first.device) == (
+            second.shape,
+            second.dtype,
+            second.device,
+        )
     ours, theirs = dict(columns.leaves(first)), dict(columns.leaves(second))
     is_nested = () not in ours and ours.keys() == theirs.keys()
     return is_nested and all(_are_alike(leaf, theirs[path]) for path, leaf in ours.items())

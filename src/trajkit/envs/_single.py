@@ -72,6 +72,11 @@ class SingleEnv:
 
     def _step_any(self, action: object) -> tuple[Any, object, object, object, Info | None]:
         result = self.env.step(action)
+        if not hasattr(result, "__len__"):  # such as garage's EnvStep
+            raise TypeError(
+                "An env's step must return (observation, reward, terminated, truncated, info), "
+                f"but {type(self.env).__name__}.step returned a {type(result).__name__}"
+            )
         if len(result) != 4:
             return result
         observation, reward, done, info = result

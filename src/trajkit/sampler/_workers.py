@@ -1,6 +1,7 @@
 """The public workers."""
 
 import abc
+import warnings
 from typing import Any, Generic, cast
 
 from trajkit._util.arguments import check_count, check_limit
@@ -15,7 +16,7 @@ _PHASES = ("start_rollout", "step_rollout", "collect_rollout")
 
 
 class Worker(abc.ABC, Generic[SamplesT]):
-    """What a sampler asks of a worker. Subclass it for a way of sampling that is all your own.
+    """What a sampler asks of a worker. Subclass it to write your own sampling loop.
 
     A sampler calls only `update_agent`, `update_env`, `rollout` and `shutdown`.
 
@@ -73,6 +74,7 @@ class LoopWorker(Worker[SamplesT]):
             seed=seed, max_episode_length=max_episode_length, worker_number=worker_number
         )
         self._runner = Runner(seed, self._max_episode_length, worker_number)
+        _warn_of_garage_names(self)
 
     @property
     def agent(self) -> Any:
@@ -193,5 +195,15 @@ def takes_quotas(worker: Worker[Samples]) -> bool:
     return isinstance(worker, LoopWorker) and not _overrides(worker, "rollout", *_PHASES)
 
 
-def _overrides(worker: LoopWorker[Samples], *methods: str) -> bool:
+def _warn_of_garage_names(worker: Worker[Samples]) -> None:
+    """garage 2021 calls the phases `start_episode` and so on. Nothing here would call those."""
+    for ours in _PHASES:
+        theirs = ours.replace("rollout", "episode")
+        if hasattr(worker, theirs) and not _overrides(worker, "rollout", *_PHASES):
+            warnings.warn(
+                f"{type(worker).__name__}.{theirs} is never called. Name it {ours}.", stacklevel=1
+            )
+
+
+def _overrides(worker: Worker[Samples], *methods: str) -> bool:
     return any(getattr(type(worker), name) is not getattr(LoopWorker, name) for name in methods)

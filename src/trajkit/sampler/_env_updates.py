@@ -12,14 +12,14 @@ _tokens: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 class EnvUpdate:
-    """A change to an env, made where the env lives. Each lane calls a copy of its own.
+    """A change to an env, applied in the worker. Each lane calls its own copy of the update.
 
     A subclass overrides `__call__`. If it returns another env, the old one is closed, unless the
     new one wraps it.
     """
 
     def __call__(self, old_env: Any = None) -> Any:
-        """The env to go on with. `old_env` is None in a lane that has none yet."""
+        """The env to use from now on. `old_env` is None in a lane that has none yet."""
         return old_env
 
 
@@ -78,9 +78,9 @@ class SetTaskUpdate(EnvUpdate):
 
 
 class ExistingEnvUpdate(EnvUpdate):
-    """Uses this very env, which stays the caller's to close.
+    """Uses this env object itself, not a copy. You must close it yourself.
 
-    It is copied after all if it goes to several lanes, or to another process.
+    It is still copied if it goes to several lanes, or to another process.
     """
 
     def __init__(self, env: object) -> None:

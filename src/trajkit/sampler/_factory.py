@@ -16,7 +16,7 @@ class WorkerFactory(Generic[SamplesT]):
     """Says how many workers a sampler has, and makes them.
 
     Args:
-        seed: Every random stream in the workers comes from it. None gives new ones each run.
+        seed: Seeds the workers' envs, policies and global generators. With None, runs differ.
         max_episode_length: Episodes time out at this or the env's own limit, whichever is smaller.
         n_workers: By default, the number of cores that this process may use.
         worker_class: DefaultWorker, VecWorker, FragmentWorker, MultiAgentWorker or your own.

@@ -36,7 +36,7 @@ class _InProcessSampler(Sampler[SamplesT]):
 
 
 class LocalSampler(_InProcessSampler[SamplesT]):
-    """Runs the workers in turn, in this process. Their exceptions come through as they are.
+    """Runs the workers in turn, in this process. Their exceptions reach you unchanged.
 
     It gives the same batches as MultiprocessingSampler and RaySampler. See Sampler for its methods.
 
@@ -45,9 +45,10 @@ class LocalSampler(_InProcessSampler[SamplesT]):
         agents: A policy, which each worker copies, or a list with one for each worker.
         envs: As for `env_update`. An env is copied for each lane; a VectorEnv is used as given.
         progress: Show a progress bar in each call.
-        timeout: Refused unless None.
-        on_device: Keep the large columns where a tensor env made them, or a CUDA policy took them.
-        allow_missing_final: Go on with a vector env that loses final observations. See
+        timeout: Must be None, since an env in this process cannot be stopped.
+        on_device: Keep observations, actions and infos on the device of a tensor env or of a CUDA
+            policy, instead of copying them to the host in each tick.
+        allow_missing_final: Accept a vector env that loses final observations. See
             `TrajectoryBatch.last_observation_known`.
     """
 
@@ -76,10 +77,10 @@ class LocalSampler(_InProcessSampler[SamplesT]):
 
 
 class VecSampler(_InProcessSampler[SamplesT]):
-    """Runs all the factory's lanes, or a VectorEnv's, side by side, with one policy call a tick.
+    """Runs the lanes of all workers together in this process, with one policy call per tick.
 
-    It takes LocalSampler's arguments, and trajkit's own workers only. Where a list gives the
-    workers different policies or parameters, each has its own call.
+    It takes LocalSampler's arguments, and only trajkit's own worker classes. If a list gives the
+    workers different policies or parameters, each policy is called for its own lanes.
     """
 
     def _make_scheduler(self, max_restarts: int) -> Scheduler:

@@ -12,19 +12,20 @@ from trajkit.sampler._scheduling.transport import Transport
 
 
 class MultiprocessingSampler(Sampler[SamplesT]):
-    """Runs each worker, policy and all, in a process of its own. For Linux and macOS.
+    """Runs each worker, with its envs and its policy, in its own process.
 
     It gives the same batches as LocalSampler. See Sampler for its methods. An exception in a worker
-    raises WorkerError. A worker that dies is replaced and its share redone, with a warning.
+    raises WorkerError. A worker that dies is replaced with a warning, and its job is done again.
+    It needs Linux or macOS.
 
     Args:
         worker_factory: Makes the workers.
         agents: A policy, or a list with one for each worker. Its tensors arrive on the CPU.
         envs: As for `env_update`.
         timeout: The seconds that a worker may take over one job before it is replaced. A new
-            worker has 60 more to start in.
-        max_restarts: How often in one call a worker may be replaced, before WorkerError.
-        threads_per_worker: For torch and the other math libraries.
+            worker gets 60 more seconds to start.
+        max_restarts: How often a worker may be replaced in one call. Then WorkerError is raised.
+        threads_per_worker: The threads that torch and other math libraries may use in a worker.
         progress: Show a progress bar in each call.
         allow_missing_final: As for LocalSampler.
     """

@@ -32,14 +32,16 @@ _SECONDS_FOR_A_CALL_TO_END = 60
 class Sampler(Generic[SamplesT]):
     """The methods that every sampler has.
 
-    In all of them, `agent_update` is a policy, which replaces the workers' copies; a dict, tuple or
-    array, for their `set_param_values`; None, to keep them; or a list with one of those for each
-    worker. `env_update` is an env, a constructor, a Gymnasium id or an EnvUpdate; None; or a list
-    with one for each worker, in which a list has one for each lane.
+    Each sampling method first applies two updates, for which None means no change.
 
-    A sampler pickles with its latest policy and envs, once any pending request is done. The
-    restored one starts new episodes, on random streams that the first has not used. To go on bit
-    for bit, use `trajkit.save_checkpoint`.
+    - `agent_update` is a policy, which replaces the workers' copies, or parameters (a dict, tuple
+      or array), which go to the copies' `set_param_values`. A list has one for each worker.
+    - `env_update` is an env, a constructor, a Gymnasium id or an EnvUpdate. A list has one for each
+      worker, and a list inside it has one for each of that worker's lanes.
+
+    A pickled sampler keeps its latest policy and envs; pickling waits for a pending request. The
+    unpickled sampler starts new episodes, with new random numbers. To continue bit for bit, use
+    `trajkit.save_checkpoint`.
     """
 
     _works_in_background = False
@@ -80,25 +82,25 @@ class Sampler(Generic[SamplesT]):
         envs: object,
         **options: object,
     ) -> Self:
-        """The same as the constructor."""
+        """Make a sampler, as the constructor does. This is garage's name for it."""
         return cls(worker_factory, agents, envs, **options)  # type: ignore[call-arg]
 
     @property
     def total_env_steps(self) -> int:
-        """The steps in all batches so far. Policies hear it through `set_total_steps`."""
+        """The steps in all batches so far. It is passed to the policy's `set_total_steps`."""
         return self._scheduler.total_steps
 
     @property
     def env_spec(self) -> Any:
-        """The batches' EnvSpec; one for each agent with MultiAgentWorker; None with your own."""
+        """The batches' EnvSpec: one for each agent in a game, and None for a custom Worker."""
         specs = [slot.layout.spec for slot in self._scheduler.slots]
         return common_spec(cast(list[EnvSpec], specs)) if type(specs[0]) is EnvSpec else specs[0]
 
     @property
     def pending(self) -> Future[SamplesT] | None:
-        """The future of the latest call, if that was a `request` whose `result()` nobody has had.
+        """The future of the latest `request`, until its `result()` is taken. Otherwise None.
 
-        A checkpoint keeps it, finished.
+        A checkpoint waits for this request, and saves its result.
         """
         return None if self._latest is None or self._latest.is_delivered else self._latest
 
@@ -107,8 +109,8 @@ class Sampler(Generic[SamplesT]):
     ) -> SamplesT:
         """A TrajectoryBatch of at least `num_samples` steps, all from this call's policy and envs.
 
-        It has every episode that was started, whole; or, with FragmentWorker, whole rounds of all
-        workers' rollouts. `itr` is not used.
+        Every episode that the call starts is played to its end. With FragmentWorker, every worker
+        instead does the same number of rollouts. `itr` is not used.
         """
         count = _check_samples(num_samples)
         with self._turn():
@@ -118,7 +120,7 @@ class Sampler(Generic[SamplesT]):
     def obtain_exact_trajectories(
         self, n_traj_per_worker: int, agent_update: object, env_update: object = None
     ) -> SamplesT:
-        """A TrajectoryBatch of just so many whole episodes from each worker, in worker order.
+        """Exactly `n_traj_per_worker` whole episodes from each worker, in worker order.
 
         A FragmentWorker drops its open episodes for this.
         """
@@ -203,7 +205,7 @@ class Sampler(Generic[SamplesT]):
         )
 
     def _close_when_dropped(self) -> None:
-        """Close when dropped, or at exit."""
+        """Close when garbage collected, or at exit."""
         self._requests: _Requests = []
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._finalizer = weakref.finalize(

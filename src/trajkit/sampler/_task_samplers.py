@@ -24,7 +24,7 @@ class TaskSampler(abc.ABC):
 
     @property
     def n_tasks(self) -> int | None:
-        """How many tasks there are, or None if they are countless."""
+        """How many tasks there are, or None if there is no fixed number."""
         return None
 
 
@@ -48,7 +48,7 @@ class ConstructEnvsSampler(TaskSampler):
         return len(self._updates)
 
     def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
-        """Random tasks. Without replacement, none comes again until all have come."""
+        """Random tasks. Without replacement, no task repeats until all have been drawn."""
         chosen = _choose(self._rng, n_tasks, self.n_tasks, with_replacement)
         return [self._updates[index] for index in chosen]
 

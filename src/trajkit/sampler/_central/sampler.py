@@ -31,11 +31,11 @@ class CentralSampler(Sampler[TrajectoryBatch]):
     """Steps each worker's envs in a process of its own, and runs the policy here, for all lanes.
 
     It is for a policy on a GPU, or one that gains from large batches. The policy stays on its
-    device, and observations and actions cross in shared memory. It takes DefaultWorker, VecWorker
-    and FragmentWorker. See Sampler for its methods. For Linux and macOS.
+    device, and observations and actions pass through shared memory. It takes DefaultWorker,
+    VecWorker and FragmentWorker. See Sampler for its methods. For Linux and macOS.
 
-    An exception in an env raises WorkerError; one in the policy comes through as it is. A worker
-    that dies is replaced, with a warning, and costs only its open episodes.
+    An exception in an env raises WorkerError; one in the policy reaches you unchanged. A worker
+    that dies is replaced with a warning, and only its open episodes are lost.
 
     Args:
         worker_factory: Says how many processes there are, and how many lanes in each.
@@ -45,8 +45,8 @@ class CentralSampler(Sampler[TrajectoryBatch]):
             other. Each group has its own copy of the policy, which sees only that group's lanes.
         on_device: Keep the observations that a CUDA policy was given on its device.
         timeout: The seconds that a worker may take over one tick before it is replaced. A new
-            worker has 60 more to start in.
-        max_restarts: How often in one call a worker may be replaced, before WorkerError.
+            worker gets 60 more seconds to start.
+        max_restarts: How often a worker may be replaced in one call. Then WorkerError is raised.
         progress: Show a progress bar in each call.
         allow_missing_final: As for LocalSampler.
     """

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._nested import KeyPath
 from trajkit.data._spec import Bounds, bounds_of, flat_dim, kind_of
 from trajkit.data._trajectory_columns import TrajectoryColumns
 
-_BLOCK = 1 << 22  # values looked at in one go, so that a mapped file is never all in memory
+_BLOCK = 1 << 22  # values checked at a time, so that a mapped file is never all in memory
 
 
 class Finding(NamedTuple):
@@ -61,7 +62,7 @@ def find_problems(batch: TrajectoryColumns) -> list[Finding]:
     return sorted(findings, key=lambda finding: (finding.trajectory, finding.step))
 
 
-def _bounds(space: Any, path: columns.KeyPath, column: np.ndarray) -> Bounds | None:
+def _bounds(space: Any, path: KeyPath, column: np.ndarray) -> Bounds | None:
     """Bounds that broadcast against `column`, which may be in the flat form."""
     if space is None:
         return None
@@ -83,9 +84,10 @@ def _flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
         return np.concatenate(lows), np.concatenate(highs)
     if kind == "box":
         return space.low.ravel(), space.high.ravel()
-    return (
-        None if kind == "other" else (np.zeros(flat_dim(space) or 0), np.ones(flat_dim(space) or 0))
-    )
+    if kind == "other":
+        return None
+    size = flat_dim(space) or 0  # one-hot, or binary
+    return np.zeros(size), np.ones(size)
 
 
 def _bad_rows(column: np.ndarray, bounds: Bounds | None) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,56 +1,82 @@
-"""Nested columns: arrays that share a leading axis, alone or in dicts and tuples.
+"""Choosing, writing and joining the rows of nested columns, and making them read-only.
 
 Inside trajkit, a torch tensor may stand where an array would. These functions leave it on its
-device, except `as_array`, `snapshot` and `fetch`, whose job is to give arrays.
+device. Callers import this module as `columns`, so it also passes on the functions of `_nested`,
+`_moves` and `_comparing`.
 """
 
-import copy
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias, TypeVar, overload
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar, overload
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from trajkit.data import _tensors as tensors
-from trajkit.data._tensors import Device, is_tensor
+from trajkit.data._comparing import equal, equal_rows
+from trajkit.data._moves import (
+    as_array,
+    clone,
+    copy_arrays,
+    device_of,
+    fetch,
+    has_tensors,
+    placeholders,
+    snapshot,
+    to_device,
+)
+from trajkit.data._nested import (
+    MAX_DEPTH,
+    Columns,
+    ColumnsT,
+    InfoColumns,
+    Rows,
+    describe,
+    leaves,
+    map_leaves,
+    n_rows,
+    path_name,
+)
+from trajkit.data._tensors import is_tensor
 from trajkit.data._text import needs_objects
 
-Columns: TypeAlias = np.ndarray | Mapping[Any, "Columns"] | tuple["Columns", ...]
-"""An array, or a dict or tuple of Columns."""
-
-InfoColumns: TypeAlias = dict[Any, Columns]
-"""Infos with a column for each key."""
-
-InfoMapping: TypeAlias = Mapping[Any, Columns]
-"""InfoColumns as an argument that is only read, so that a `dict[str, np.ndarray]` fits too."""
-
-ColumnsLike: TypeAlias = ArrayLike | Mapping[Any, "ColumnsLike"] | Sequence["ColumnsLike"]
-"""What the validator turns into Columns: also tensors, lists of numbers and lists of samples."""
-
-BatchIndex: TypeAlias = int | np.integer | slice | np.ndarray | list[int] | list[bool] | range
-"""What chooses trajectories from a batch."""
-
-Info: TypeAlias = Mapping[Any, object]
-"""One step's info, as an env or a policy gives it."""
-
-ColumnsT = TypeVar("ColumnsT", np.ndarray, dict[str, np.ndarray], InfoColumns, Columns)
-"""For functions that keep the structure: an array gives an array, and a dict gives a dict."""
-
-Rows: TypeAlias = slice | np.ndarray | list[int] | tuple[np.ndarray | slice | int, ...]
-"""An index that chooses several rows."""
-
-KeyPath: TypeAlias = tuple[Hashable, ...]
-"""The dict keys and tuple positions that lead to a leaf."""
+__all__ = [
+    "EMPTY",
+    "FrozenDict",
+    "MAX_DEPTH",
+    "as_array",
+    "clone",
+    "concatenate",
+    "copy_arrays",
+    "describe",
+    "device_of",
+    "equal",
+    "equal_rows",
+    "fetch",
+    "freeze",
+    "has_tensors",
+    "leaves",
+    "map_leaves",
+    "n_rows",
+    "path_name",
+    "placeholders",
+    "put",
+    "ranges",
+    "slices",
+    "snapshot",
+    "take",
+    "to_device",
+    "zeros",
+]
 
 T = TypeVar("T")
 K = TypeVar("K")
 V = TypeVar("V")
 
-MAX_DEPTH = 32
-
 
 class FrozenDict(dict[K, V]):
-    """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones."""
+    """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones.
+
+    Stored pickles name this class, so it keeps its name and place.
+    """
 
     __slots__ = ()
 
@@ -68,54 +94,6 @@ class FrozenDict(dict[K, V]):
 
 
 EMPTY: InfoColumns = FrozenDict()
-
-
-@overload
-def map_leaves(
-    function: Callable[..., np.ndarray], columns: ColumnsT, *others: object
-) -> ColumnsT: ...
-@overload
-def map_leaves(function: Callable[..., object], columns: object, *others: object) -> Any: ...
-def map_leaves(function: Callable[..., object], columns: object, *others: Any) -> object:
-    """Apply `function` to each leaf, with the matching leaves of `others`. Gives plain dicts.
-
-    Leaves need not be arrays: tensors, spaces and single samples nest in the same way.
-    """
-    if isinstance(columns, dict):
-        return {
-            key: map_leaves(function, value, *[other[key] for other in others])
-            for key, value in columns.items()
-        }
-    if isinstance(columns, tuple):
-        return tuple([map_leaves(function, *group) for group in zip(columns, *others)])
-    return function(columns, *others)
-
-
-@overload
-def leaves(columns: Columns, path: KeyPath = ()) -> Iterator[tuple[KeyPath, np.ndarray]]: ...
-@overload
-def leaves(columns: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]: ...
-def leaves(columns: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
-    """Each leaf with its path of keys and positions."""
-    if isinstance(columns, dict | tuple):
-        for key, value in columns.items() if isinstance(columns, dict) else enumerate(columns):
-            yield from leaves(value, (*path, key))
-    else:
-        yield path, columns
-
-
-def path_name(field: str, path: Sequence[Hashable]) -> str:
-    """As a user would index it: `env_infos['task']['goal']`."""
-    return field + "".join(f"[{key!r}]" for key in path)
-
-
-def n_rows(columns: Columns) -> int:
-    """The length of the leading axis."""
-    if type(columns) is np.ndarray:
-        return len(columns)
-    for _, leaf in leaves(columns):
-        return len(leaf)
-    raise ValueError("Expected at least one array, but got an empty dict or tuple")
 
 
 @overload
@@ -199,91 +177,6 @@ def put(columns: Columns, rows: Rows | int, values: Any) -> object:
     return columns
 
 
-def as_array(value: Any) -> np.ndarray:
-    """An array from an array, a tensor on any device, or a list. May share its memory."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        # numpy has no bfloat16.
-        return (value.float() if str(value.dtype) == "torch.bfloat16" else value).numpy()
-    array = np.asarray(value)
-    # JAX's bfloat16 and 8-bit floats, which numpy takes for raw bytes.
-    return (
-        array.astype(np.float32)
-        if array.dtype.kind == "V" and "float" in array.dtype.name
-        else array
-    )
-
-
-@overload
-def snapshot(columns: ColumnsT) -> ColumnsT: ...
-@overload
-def snapshot(columns: object) -> Columns: ...
-def snapshot(columns: object) -> Columns:
-    """A copy, as arrays, that shares no memory with `columns`, which may hold tensors or lists."""
-    if type(columns) is not np.ndarray:
-        if isinstance(columns, dict | tuple):
-            return map_leaves(snapshot, columns)
-        columns = as_array(columns)
-    return copy.deepcopy(columns) if columns.dtype.hasobject else columns.copy()
-
-
-@overload
-def clone(columns: ColumnsT) -> ColumnsT: ...
-@overload
-def clone(columns: object) -> Columns: ...
-def clone(columns: object) -> object:
-    """As `snapshot`, but a tensor's copy is a tensor on its device."""
-    return map_leaves(
-        lambda leaf: leaf.detach().clone() if is_tensor(leaf) else snapshot(leaf), columns
-    )
-
-
-def has_tensors(columns: object) -> bool:
-    """Whether any leaf is a tensor."""
-    if isinstance(columns, dict):
-        columns = columns.values()
-    elif not isinstance(columns, tuple):
-        return type(columns) is not np.ndarray and is_tensor(columns)
-    for child in columns:  # noqa: SIM110  # any() takes twice as long
-        if type(child) is not np.ndarray and has_tensors(child):
-            return True
-    return False
-
-
-def device_of(columns: object) -> Device | None:
-    """Where the first tensor is. None if there is none."""
-    return next((leaf.device for _, leaf in leaves(columns) if is_tensor(leaf)), None)
-
-
-def to_device(columns: T, device: Device) -> T:
-    """With tensors on `device` for all numeric leaves. Those that are there are not copied."""
-    return map_leaves(lambda leaf: tensors.move(leaf, device), columns)
-
-
-def fetch(columns: T) -> T:
-    """With an array in place of each tensor. That of a CPU tensor shares its memory."""
-    return map_leaves(lambda leaf: as_array(leaf) if is_tensor(leaf) else leaf, columns)
-
-
-def placeholders(columns: T) -> T:
-    """For checks of shapes and dtypes: each tensor as an array of zeros that takes no memory."""
-
-    def placeholder(leaf: Any) -> object:
-        if not is_tensor(leaf):
-            return leaf
-        return np.broadcast_to(np.zeros((), tensors.numpy_dtype(leaf)), leaf.shape)
-
-    return map_leaves(placeholder, columns)
-
-
-def copy_arrays(value: T) -> T:
-    """Copy the arrays in a field, and leave whatever else is there for the validator."""
-    return map_leaves(
-        lambda leaf: snapshot(leaf) if hasattr(leaf, "__array__") else leaf,
-        value,
-    )
-
-
 @overload
 def freeze(columns: ColumnsT) -> ColumnsT: ...
 @overload
@@ -365,38 +258,6 @@ def concatenate(parts: Sequence[Any], name: str = "columns") -> Columns:
             + " and ".join(layouts[:3])
         ) from error
     return joined if isinstance(first, dict) else tuple(joined.values())
-
-
-def describe(columns: Columns) -> str:
-    """The structure and the shape of one row, for messages."""
-    return str(map_leaves(lambda leaf: list(np.shape(leaf)[1:]), columns))
-
-
-def equal(first: object, second: object) -> bool:
-    """Whether structure, shapes and values agree. NaN equals NaN; dtypes may differ."""
-    if isinstance(first, dict):
-        return (
-            isinstance(second, dict)
-            and first.keys() == second.keys()
-            and all(equal(value, second[key]) for key, value in first.items())
-        )
-    if isinstance(first, tuple | list):
-        return (
-            isinstance(second, tuple | list)
-            and len(first) == len(second)
-            and all(map(equal, first, second))
-        )
-    if isinstance(second, dict | tuple | list):
-        return False
-    if not isinstance(first, np.ndarray) and not isinstance(second, np.ndarray):
-        return first is second or bool(first == second) or (first != first and second != second)
-    first, second = np.asarray(first), np.asarray(second)
-    if first.shape != second.shape:
-        return False
-    if first.dtype.kind == "O" or second.dtype.kind == "O":
-        return all(map(equal, first.flat, second.flat))
-    can_be_nan = first.dtype.kind in "fc" and second.dtype.kind in "fc"
-    return bool(np.array_equal(first, second, equal_nan=can_be_nan))
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any, TypeGuard, overload
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns, Info, InfoColumns, InfoMapping
+from trajkit.data._nested import Columns, Info, InfoColumns, InfoMapping
 from trajkit.data._spec import kind_of
 from trajkit.data._tensors import is_tensor, numpy_dtype
 from trajkit.data._text import SHORT, has_long, is_wasteful, needs_objects
@@ -24,7 +24,7 @@ _INTS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteg
 _NUMBERS = _FLOATS | _BOOLS | _INTS
 _IMMUTABLE = _NUMBERS | {str, np.str_, bytes, type(None)}
 _EXACT_IN_FLOAT64 = 2**53
-_MOST_PARTIAL_KEYS = 1000
+_MAX_PARTIAL_KEYS = 1000
 _KEYS_VARIABLE = "TRAJKIT_MAX_INFO_KEYS"
 
 
@@ -33,7 +33,7 @@ def snapshot_info(info: Info, depth: int = 0) -> dict[Any, object]: ...
 @overload
 def snapshot_info(info: object, depth: int = 0) -> object: ...
 def snapshot_info(info: object, depth: int = 0) -> object:
-    """A copy of one step's info, or of a value in it, that later changes cannot reach."""
+    """A copy of one step's info, or of a value in it, that later changes do not affect."""
     if type(info) is dict and _IMMUTABLE.issuperset(map(type, info.values())):
         return info.copy()
     if type(info) in _IMMUTABLE:
@@ -54,7 +54,7 @@ def snapshot_info(info: object, depth: int = 0) -> object:
 
 
 def snapshot_columns(infos: Info, keep_tensors: bool = False) -> InfoColumns:
-    """A copy of infos that already have one row a lane: as arrays, unless `keep_tensors`."""
+    """A copy of infos that already have a row for each lane: as arrays, unless `keep_tensors`."""
     copied: InfoColumns = {}
     for key, value in infos.items():
         if type(value) is np.ndarray:
@@ -69,7 +69,7 @@ def snapshot_columns(infos: Info, keep_tensors: bool = False) -> InfoColumns:
 
 
 def stack_infos(rows: Sequence[Info]) -> InfoColumns:
-    """Columns from one dict a row."""
+    """Columns from a dict for each row."""
     if not any(rows):
         return {}
     if len(set(map(len, rows))) == 1:
@@ -91,7 +91,7 @@ def stack_infos(rows: Sequence[Info]) -> InfoColumns:
 
 
 def stack_values(values: Sequence[Any]) -> Columns:
-    """One column from one value a row. What no plain array holds exactly becomes objects."""
+    """A column from a value for each row. It has dtype object if no other holds them exactly."""
     types = set(map(type, values))
     if types <= _NUMBERS:
         column = np.array(values)
@@ -123,7 +123,7 @@ def stack_values(values: Sequence[Any]) -> Columns:
 
 
 def stack_samples(space: Any, samples: Sequence[Any]) -> Columns:
-    """Columns from one sample of `space` a row, in the dtypes that they have."""
+    """Columns from a sample of `space` for each row, in the dtypes that they have."""
     kind = kind_of(space)
     if kind == "dict" and isinstance(samples[0], Mapping):
         if any(sample.keys() != space.spaces.keys() for sample in samples):
@@ -148,7 +148,7 @@ def concatenate_infos(parts: Sequence[InfoMapping], sizes: Sequence[int]) -> Inf
     keys = list(dict.fromkeys(key for layout in dict.fromkeys(map(tuple, parts)) for key in layout))
     masks = {mask_key(key) for key in keys}.intersection(keys)
     masks = {name for name in masks if all(is_mask(part[name]) for part in parts if name in part)}
-    if len(keys) > _MOST_PARTIAL_KEYS:
+    if len(keys) > _MAX_PARTIAL_KEYS:
         _check_key_count(parts, masks)
     joined: InfoColumns = {}
     for key in keys:
@@ -182,7 +182,7 @@ def tidy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
     A vector env masks every key, and keeps strings and numpy bools in object arrays.
     """
     tidy: InfoColumns = {}
-    masks = {mask_key(key) for key in infos if is_mask(infos.get(mask_key(key)))}
+    masks = mask_keys(infos)
     for key, column in infos.items():
         if key in masks:
             continue
@@ -211,19 +211,24 @@ def mask_key(key: Hashable) -> str:
     return f"_{key}"
 
 
+def mask_keys(infos: InfoMapping) -> set[str]:
+    """The keys whose columns are the masks of other columns."""
+    return {mask_key(key) for key in infos if is_mask(infos.get(mask_key(key)))}
+
+
 def is_mask(column: Any) -> TypeGuard[np.ndarray]:
     is_leaf = isinstance(column, np.ndarray) or is_tensor(column)
     return is_leaf and column.ndim == 1 and numpy_dtype(column).kind == "b"
 
 
 def _check_key_count(parts: Sequence[InfoMapping], masks: set[str]) -> None:
-    """Refuse keys that keep changing, whose columns would take memory as the steps squared."""
+    """Refuse keys that keep changing, whose memory would grow with the square of the steps."""
     counts = collections.Counter(key for part in parts for key in part if key not in masks)
     partial = [key for key, count in counts.items() if count < len(parts)]
-    limit = os.environ.get(_KEYS_VARIABLE) or str(_MOST_PARTIAL_KEYS)
-    if not limit.isdecimal() or int(limit) < _MOST_PARTIAL_KEYS:
+    limit = os.environ.get(_KEYS_VARIABLE) or str(_MAX_PARTIAL_KEYS)
+    if not limit.isdecimal() or int(limit) < _MAX_PARTIAL_KEYS:
         raise ValueError(
-            f"{_KEYS_VARIABLE} must be an integer of at least {_MOST_PARTIAL_KEYS}, not {limit!r}"
+            f"{_KEYS_VARIABLE} must be an integer of at least {_MAX_PARTIAL_KEYS}, not {limit!r}"
         )
     if len(partial) > int(limit):
         raise ValueError(
@@ -264,7 +269,7 @@ def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
         elif types == {tuple} and len(set(map(len, present))) == 1:
             own_sizes = [size for piece, size in zip(pieces, sizes) if piece is not None]
             values = tuple(_join(items, own_sizes) for items in zip(*present))
-        elif _join_on_device(present):
+        elif _can_join_on_device(present):
             values = columns.concatenate(present)
         elif columns.has_tensors(tuple(present)):
             return _join(columns.fetch(tuple(pieces)), sizes)
@@ -293,7 +298,7 @@ def _with_blanks(values: Columns, rows: np.ndarray, count: int) -> Columns:
     return columns.put(columns.zeros(values, count), rows, values)
 
 
-def _join_on_device(pieces: Sequence[Any]) -> bool:
+def _can_join_on_device(pieces: Sequence[Any]) -> bool:
     """Whether these are tensors of one shape, which promotion is sure not to change."""
     return (
         all(map(is_tensor, pieces))
@@ -342,7 +347,7 @@ def _row(column: Columns, index: int) -> object:
     """The value that one row was made from."""
     if not isinstance(column, dict):
         return columns.take(column, index)
-    masks = {mask_key(key) for key in column if is_mask(column.get(mask_key(key)))}
+    masks = mask_keys(column)
     return {
         key: _row(value, index)
         for key, value in column.items()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns, ColumnsLike, InfoColumns
+from trajkit.data._nested import Columns, ColumnsLike, InfoColumns
 from trajkit.data._record import stored
 from trajkit.data._spec import EnvSpec
 from trajkit.data._trajectory_columns import TrajectoryColumns

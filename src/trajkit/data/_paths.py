@@ -11,6 +11,7 @@ import numpy as np
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
 from trajkit.data._infos import snapshot_columns, snapshot_info, stack_infos
+from trajkit.data._nested import Columns
 from trajkit.data._spec import EnvSpec
 from trajkit.data._trajectory_columns import TrajectoryColumns
 
@@ -36,7 +37,7 @@ def read_paths(
     if guessed:
         warnings.warn(
             f"{len(guessed)} paths, such as paths[{guessed[0]}], do not end in TERMINAL and lack "
-            "their final observation, so the one before it stands in. Give T + 1 observations, "
+            "their final observation, so the one before it is used instead. Give T + 1 observations, "
             "or next_observations, if you bootstrap from it.",
             stacklevel=3,
         )
@@ -55,7 +56,7 @@ def _read_path(
     if not steps:
         raise ValueError("a trajectory needs at least one step, but rewards is empty")
 
-    def read(key: str, rows: int) -> columns.Columns:
+    def read(key: str, rows: int) -> Columns:
         return validation.check_samples(key, path[key], env_spec, "observation_space", rows)
 
     has_final = columns.n_rows(path["observations"]) == steps + 1
@@ -65,7 +66,7 @@ def _read_path(
     if "step_types" in path:
         endings = {"step_types": path["step_types"]}
     else:
-        endings = {"terminals": np.asarray(path["dones"]).astype(bool)}
+        endings = {"terminals": columns.as_array(path["dones"]).astype(bool)}
     batch = cls(
         env_spec,
         columns.take(observations, slice(steps)),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns
+from trajkit.data._nested import Columns
 from trajkit.data._spec import EnvSpec
 
 R = TypeVar("R", bound="Record")
@@ -46,7 +46,7 @@ class Record:
 
     def _split(self: R, count: int, bounds: Mapping[str, Sequence[slice]]) -> list[R]:
         """`count` records of views: the slices in `bounds`, and one row of the other fields."""
-        # These objects form no cycles, yet the collections that they set off take 40% of the time.
+        # These objects form no cycles, yet garbage collection would take 40% of the time.
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -143,13 +143,13 @@ def _restore(cls: type[R], env_spec: EnvSpec, fields: Mapping[str, object]) -> R
     return cls._trusted(env_spec, **fields)
 
 
-def check_batches(cls: type, batches: Sequence[object]) -> None:
-    """Check the arguments of `concatenate`."""
+def check_batches(cls: type, batches: Sequence[object], name: str = "batches") -> None:
+    """Check the arguments of `cls.concatenate(*name)`."""
     if not batches:
         raise ValueError(f"Give at least one {cls.__name__} to concatenate")
     for kind in set(map(type, batches)):
         if not issubclass(kind, cls):
-            hint = ": write concatenate(*batches)" if kind in (list, tuple) else ""
+            hint = f": write concatenate(*{name})" if kind in (list, tuple) else ""
             raise TypeError(
                 f"Expected each to be a {cls.__name__}, but got a {kind.__name__}{hint}"
             )

@@ -2,12 +2,12 @@
 
 from trajkit.data import _columns as columns
 from trajkit.data import _tensors as tensors
-from trajkit.data._columns import (
+from trajkit.data._columns import FrozenDict
+from trajkit.data._nested import (
     BatchIndex,
     Columns,
     ColumnsLike,
     ColumnsT,
-    FrozenDict,
     Info,
     InfoColumns,
     InfoMapping,
@@ -20,6 +20,7 @@ from trajkit.data._infos import (
     concatenate_infos,
     is_mask,
     mask_key,
+    mask_keys,
     snapshot_columns,
     snapshot_info,
     stack_infos,
@@ -96,6 +97,7 @@ __all__ = [
     "kind_of",
     "map_space",
     "mask_key",
+    "mask_keys",
     "n_frames",
     "same_spaces",
     "snapshot_columns",

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeAlias, overload
 import numpy as np
 
 from trajkit._util.arguments import check_limit
-from trajkit.data._columns import Columns
+from trajkit.data._nested import Columns
 
 Kind: TypeAlias = Literal[
     "dict", "tuple", "box", "discrete", "multi_discrete", "multi_binary", "other"

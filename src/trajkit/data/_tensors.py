@@ -1,4 +1,4 @@
-"""One torch tensor as a column, without importing torch: whoever has a tensor has loaded it.
+"""One torch tensor as a column, without importing torch: if a tensor exists, torch is loaded.
 
 Nothing here waits for a GPU, except a very large upload. Indexing a CUDA tensor with an array or a
 bool mask would, so every index is made into integers on the host and uploaded from pinned memory.
@@ -21,7 +21,7 @@ class Device(Protocol):
     def __hash__(self) -> int: ...
 
 
-# torch keeps pinned memory for good, so larger arrays go up directly, with a wait.
+# torch never frees pinned memory, so larger arrays are uploaded without it, which waits.
 _MOST_PINNED_BYTES = 1 << 26
 # torch has few operations on the wider unsigned integers, and no long double.
 _SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
@@ -127,27 +127,27 @@ def indexable(column: Any) -> Any:
 
 def put(column: Any, rows: object, values: object) -> object:
     """Write into `rows` of a tensor, or of a wider copy if its dtype cannot hold `values`."""
-    moved = move(values, column.device)
-    dtype = _common_dtype([column, moved])
-    column = column.to(dtype)
-    indexable(column)[index_on(rows, column.device)] = indexable(moved.to(dtype))
+    column, values = promote([column, values])
+    indexable(column)[index_on(rows, column.device)] = indexable(values)
     return column
 
 
 def concatenate(parts: Sequence[Any], axis: int = 0) -> Any:
     """Join tensors and numeric arrays on the device of the first, which is a tensor."""
-    device = parts[0].device
-    parts = [move(part, device) for part in parts]
     if len({part.shape[:axis] + part.shape[axis + 1 :] for part in parts}) > 1:
         raise ValueError("their shapes differ")
-    dtype = _common_dtype(parts)
-    parts = [part if part.dtype == dtype else part.to(dtype) for part in parts]
-    return sys.modules["torch"].cat(parts, axis)
+    return sys.modules["torch"].cat(promote(parts), axis)
 
 
-def _common_dtype(parts: Sequence[Any]) -> object:
-    """As numpy promotes. torch would put int64 values into float32."""
-    by_dtype = {part.dtype: part for part in parts}
+def promote(parts: Sequence[Any]) -> list[Any]:
+    """As tensors on the device of the first, in the dtype that numpy would promote them to.
+
+    torch's own rules would put int64 values into float32, and refuse uint16 to uint64.
+    """
+    device = parts[0].device
+    moved = [move(part, device) for part in parts]
+    by_dtype = {part.dtype: part for part in moved}
     if len(by_dtype) == 1:
-        return parts[0].dtype
-    return torch_dtype(np.result_type(*map(numpy_dtype, by_dtype.values())))
+        return moved
+    dtype = torch_dtype(np.result_type(*map(numpy_dtype, by_dtype.values())))
+    return [part.to(dtype) for part in moved]

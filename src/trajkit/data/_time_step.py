@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
-from trajkit.data._columns import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
+from trajkit.data._nested import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._record import Record, check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec

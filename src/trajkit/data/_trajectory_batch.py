@@ -14,7 +14,7 @@ from trajkit.data import _columns as columns
 from trajkit.data import _history, _paths
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
-from trajkit.data._columns import BatchIndex, Columns, ColumnsLike, InfoMapping
+from trajkit.data._nested import BatchIndex, Columns, ColumnsLike, InfoMapping
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._padded import PaddedBatch
 from trajkit.data._record import check_batches, stored
@@ -285,7 +285,7 @@ class TrajectoryBatch(TrajectoryColumns):
             first = int(index) % len(self)
             chosen, rows = slice(first, first + 1), slice(self._starts[first], self._stops[first])
         else:
-            chosen = np.arange(len(self))[index].reshape(-1)
+            chosen = np.arange(len(self))[columns.fetch(index)].reshape(-1)
             if not len(chosen):
                 raise ValueError("A batch needs at least one trajectory, but the index chose none")
             rows = columns.ranges(self._starts[chosen], self.lengths[chosen])

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns, ColumnsT, InfoColumns
+from trajkit.data._nested import Columns, ColumnsT, InfoColumns
 from trajkit.data._record import Record, stored
 from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
 

@@ -11,7 +11,7 @@ from typing import Any, TypeGuard, overload
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._columns import Columns, InfoColumns, KeyPath
+from trajkit.data._nested import Columns, InfoColumns, KeyPath
 from trajkit.data._infos import stack_samples
 from trajkit.data._spec import EnvSpec, Space, flat_dim, kind_of
 from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trajkit._util.rows import equal_rows
 from trajkit.data._shared import MID, TERMINAL, TIMEOUT, Columns, columns
 
 _ROWS_SHOWN = 10
@@ -36,8 +35,7 @@ class Rows:
         assert self.next_observations is not None
         reached = columns.take(self.next_observations, slice(-1))
         started = columns.take(self.observations, slice(1, None))
-        equal = [own for _, own in columns.leaves(columns.map_leaves(equal_rows, reached, started))]
-        return np.append(~np.all(equal, 0), True)
+        return np.append(~columns.equal_rows(reached, started, len(self.terminals) - 1), True)
 
 
 @dataclasses.dataclass

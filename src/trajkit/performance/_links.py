@@ -6,7 +6,6 @@ import dataclasses
 
 import numpy as np
 
-from trajkit._util.rows import equal_rows
 from trajkit.data._shared import Columns, columns
 from trajkit.performance._statistics import EpisodeStatistics, merge, streams_of
 
@@ -37,7 +36,7 @@ class Pieces:
         stops = self.start_steps[earlier] + self.statistics.lengths[earlier]
         joins = (stops == self.start_steps[later]) & ~self.ends[earlier] & (later >= n_open)
         if self.last_observations is not None and self.observations is not None:
-            joins[joins] = _equal_rows(
+            joins[joins] = columns.equal_rows(
                 columns.take(self.last_observations, earlier[joins]),
                 columns.take(self.observations, self.first_rows[later[joins] - n_open]),
                 int(joins.sum()),
@@ -96,17 +95,3 @@ def _check_alike(statistics: EpisodeStatistics, runs: list[list[int]]) -> None:
             "with different returns, as when samplers with one seed feed one tracker. Make one "
             "EpisodeTracker for each sampler."
         )
-
-
-def _equal_rows(first: Columns, second: Columns, count: int) -> np.ndarray:
-    """bool `[count]`: the rows on which every leaf agrees. NaN equals NaN."""
-    equal = np.ones(count, bool)
-    for _, rows in columns.leaves(columns.map_leaves(_equal_leaf_rows, first, second)):
-        equal &= rows
-    return equal
-
-
-def _equal_leaf_rows(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    if first.dtype.hasobject or second.dtype.hasobject:
-        return np.fromiter(map(columns.equal, first, second), bool, len(first))
-    return equal_rows(first, second)

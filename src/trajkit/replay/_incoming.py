@@ -15,7 +15,6 @@ from trajkit.data._shared import (
     n_frames,
     starts_mid_episode,
     stored,
-    tensors,
     unknown_bootstraps,
 )
 from trajkit.replay import _layout, _links
@@ -129,7 +128,8 @@ class Incoming:
     def contradicted(self, trajectories: np.ndarray, frames: Columns) -> np.ndarray:
         """Those of `trajectories` whose `earlier` is not their row of `frames`."""
         assert self.earlier is not None
-        return trajectories[_rows_differ(frames, columns.take(self.earlier, trajectories))]
+        earlier = columns.take(self.earlier, trajectories)
+        return trajectories[~columns.equal_rows(frames, earlier, len(trajectories))]
 
     def count_real_frames(self, trajectories: np.ndarray) -> np.ndarray:
         """How many of the `earlier` frames of each are not the zeros before its episode's start."""
@@ -139,7 +139,8 @@ class Incoming:
         frames = columns.map_leaves(
             lambda leaf: leaf.reshape(len(leaf) * depth, *leaf.shape[2:]), frames
         )
-        is_real = _rows_differ(frames, columns.zeros(frames, len(trajectories) * depth))
+        count = len(trajectories) * depth
+        is_real = ~columns.equal_rows(frames, columns.zeros(frames, count), count)
         counts = np.logical_or.accumulate(is_real.reshape(-1, depth), 1).sum(1)
         return np.clip(self.plan[START_STEP, trajectories], counts, depth)
 
@@ -166,22 +167,3 @@ def without_unknown_steps(batch: TrajectoryBatch) -> TrajectoryBatch | None:
         if value is not None:
             fields[name] = columns.take(value, rows if name in STEP_FIELDS else left)
     return TrajectoryBatch._trusted(batch.env_spec, **fields)
-
-
-def _rows_differ(first: Columns, second: Columns) -> np.ndarray:
-    """bool `[N]`. NaN equals NaN. Tensors are compared on their device."""
-    by_leaf = columns.map_leaves(_leaf_rows_differ, first, second)
-    return np.any([differs for _, differs in columns.leaves(by_leaf)], 0)
-
-
-def _leaf_rows_differ(first: Any, second: Any) -> np.ndarray:
-    if tensors.is_tensor(first):
-        second = tensors.move(second, first.device)
-    else:
-        second = columns.as_array(second)
-        if first.dtype.hasobject or second.dtype.hasobject:
-            return np.array([not columns.equal(*pair) for pair in zip(first, second)])
-    differs = first != second
-    if tensors.numpy_dtype(first).kind in "fc":
-        differs &= (first == first) | (second == second)
-    return columns.as_array(differs.reshape(len(first), -1).any(1))

@@ -4,21 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from trajkit.data._shared import InfoColumns, columns, concatenate_infos
+from trajkit.data._shared import InfoColumns, check_batches, columns, concatenate_infos
 
 _IDS = ("indices", "step_ids")
 
 
 def concatenate(cls: type, samples: Sequence[object]) -> dict[str, Any]:
     """The fields of the joined sample. If any has tensors, they are tensors on its device."""
-    if not samples:
-        raise ValueError(f"Give at least one {cls.__name__} to concatenate")
-    for sample in samples:
-        if not isinstance(sample, cls):
-            hint = ": write concatenate(*samples)" if isinstance(sample, list | tuple) else ""
-            raise TypeError(
-                f"Expected each to be a {cls.__name__}, but got a {type(sample).__name__}{hint}"
-            )
+    check_batches(cls, samples, "samples")
     parts = [dict(vars(sample)) for sample in samples]
     shapes = [tuple(part["terminals"].shape) for part in parts]
     if len({shape[1:] for shape in shapes}) > 1:

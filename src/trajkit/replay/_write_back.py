@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns, columns, is_mask, mask_key, tensors
+from trajkit.data._shared import Columns, InfoColumns, columns, is_mask, mask_key, mask_keys, tensors
 from trajkit.replay import _layout
 from trajkit.replay._store import Store
 
@@ -60,7 +60,7 @@ def write(store: Store, ids: np.ndarray, infos: InfoColumns) -> None:
 def _without_masks(model: Columns) -> Columns:
     if not isinstance(model, dict):
         return model
-    masks = {mask_key(key) for key in model if is_mask(model.get(mask_key(key)))}
+    masks = mask_keys(model)
     return {key: _without_masks(value) for key, value in model.items() if key not in masks}
 
 

@@ -40,8 +40,8 @@ from trajkit.data._text import needs_objects
 
 __all__ = [
     "EMPTY",
-    "FrozenDict",
     "MAX_DEPTH",
+    "FrozenDict",
     "as_array",
     "clone",
     "concatenate",

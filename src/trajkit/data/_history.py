@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._nested import Columns, ColumnsT
 from trajkit.data._infos import concatenate_infos, mask_key
+from trajkit.data._nested import Columns, ColumnsT
 from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import TrajectoryColumns, known_history, starts_mid_episode
 

@@ -44,8 +44,8 @@ class PaddedBatch(Generic[Extra_co]):
     """What `to_padded` and `to_time_major` give: read-only columns with two leading axes.
 
     The attributes are the batch's per-step columns, the extra ones, and `valids`, which is False
-    on padding. Padding is zeros. Each column is laid out when first read. `to_padded` also passes
-    on the batch's `[N, ...]` fields as they are.
+    on padding. Padding is zeros. Each column is built when first read. The result of `to_padded`
+    also has the batch's `[N, ...]` fields, unchanged.
 
     A type checker cannot know the extra columns' names, so typed code reads them as
     `padded["advantages"]`. That is an array, or Columns if some extra column is nested.

@@ -37,8 +37,8 @@ def read_paths(
     if guessed:
         warnings.warn(
             f"{len(guessed)} paths, such as paths[{guessed[0]}], do not end in TERMINAL and lack "
-            "their final observation, so the one before it is used instead. Give T + 1 observations, "
-            "or next_observations, if you bootstrap from it.",
+            "their final observation, so the one before it is used instead. Give T + 1 "
+            "observations, or next_observations, if you bootstrap from it.",
             stacklevel=3,
         )
     return batches

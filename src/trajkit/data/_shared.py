@@ -3,17 +3,6 @@
 from trajkit.data import _columns as columns
 from trajkit.data import _tensors as tensors
 from trajkit.data._columns import FrozenDict
-from trajkit.data._nested import (
-    BatchIndex,
-    Columns,
-    ColumnsLike,
-    ColumnsT,
-    Info,
-    InfoColumns,
-    InfoMapping,
-    KeyPath,
-    Rows,
-)
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
 from trajkit.data._infos import (
@@ -27,6 +16,17 @@ from trajkit.data._infos import (
     stack_samples,
     stack_values,
     tidy_infos,
+)
+from trajkit.data._nested import (
+    BatchIndex,
+    Columns,
+    ColumnsLike,
+    ColumnsT,
+    Info,
+    InfoColumns,
+    InfoMapping,
+    KeyPath,
+    Rows,
 )
 from trajkit.data._padded import PaddedBatch
 from trajkit.data._record import check_batches, stored

@@ -21,7 +21,7 @@ class Space(Protocol):
     """What every space of Gymnasium, gym and akro has.
 
     Its other attributes (`low`, `n`, `spaces`) depend on its kind, which is known only at run
-    time. Code that reads them after `kind_of` leaves the space's type open.
+    time. Code that reads them after `kind_of` does not give the space a type.
     """
 
     @property
@@ -125,13 +125,13 @@ def _layout(space: Space) -> tuple[tuple[int, ...], np.dtype | None]:
 
 
 class EnvSpec:
-    """An env's spaces (akro, gym or Gymnasium) and its episode limit.
+    """An env's spaces (akro, gym or Gymnasium) and its maximum episode length.
 
     Specs are equal when structure, shapes, dtypes, bounds and limit are, whichever library made
     the spaces. The attributes can be assigned.
     """
 
-    # Left open, since callers read what only their kind of space has, such as `n` or `flat_dim`.
+    # Not typed, since callers read what only their kind of space has, such as `n` or `flat_dim`.
     observation_space: Any
     action_space: Any
 

@@ -7,12 +7,12 @@ import numpy as np
 
 
 class StepType(enum.IntEnum):
-    """How a step's transition ended. TERMINAL wins over TIMEOUT, and both over FIRST.
+    """How a step's transition ended. Where several apply, TERMINAL is used first, then TIMEOUT.
 
     - `FIRST`: the first step of an episode, which goes on.
     - `MID`: a later step of an episode that goes on.
-    - `TERMINAL`: the episode has no future. Never bootstrap.
-    - `TIMEOUT`: a limit cut the episode. Bootstrap from the last observation.
+    - `TERMINAL`: the episode terminated. Never bootstrap.
+    - `TIMEOUT`: the episode was truncated, as by a time limit. Bootstrap from its last observation.
 
     `np.array([...], dtype=StepType)` is int8, as a batch's `step_types` are.
     """

@@ -22,7 +22,7 @@ class Device(Protocol):
 
 
 # torch never frees pinned memory, so larger arrays are uploaded without it, which waits.
-_MOST_PINNED_BYTES = 1 << 26
+_MAX_PINNED_BYTES = 1 << 26
 # torch has few operations on the wider unsigned integers, and no long double.
 _SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
 _PLAIN = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
@@ -72,7 +72,7 @@ def upload(array: np.ndarray, device: Device, dtype: np.dtype | None = None) -> 
 
 
 def _uploads_without_waiting(device: Device, n_bytes: int) -> bool:
-    return device.type in ("cuda", "meta") and n_bytes <= _MOST_PINNED_BYTES
+    return device.type in ("cuda", "meta") and n_bytes <= _MAX_PINNED_BYTES
 
 
 def _staging_buffer(shape: tuple[int, ...], dtype: object, device: Device) -> Any:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
-from trajkit.data._nested import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
 from trajkit.data._infos import concatenate_infos
+from trajkit.data._nested import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
 from trajkit.data._record import Record, check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, StepType
@@ -93,7 +93,7 @@ class TimeStep(Record):
 
     @property
     def last(self) -> bool:
-        """Whether the episode ends here, either way."""
+        """Whether the step type is TERMINAL or TIMEOUT."""
         return self.terminal or self.timeout
 
     def __repr__(self) -> str:
@@ -103,7 +103,7 @@ class TimeStep(Record):
 class TimeStepBatch(Record):
     """S transitions, in no particular order. Every column is `[S, ...]`.
 
-    Immutable and validated, and adopts its arguments, as TrajectoryBatch does.
+    Immutable and validated. Like TrajectoryBatch, it keeps its arguments and marks them read-only.
     """
 
     _FIELDS = (
@@ -135,7 +135,7 @@ class TimeStepBatch(Record):
         step_types: ArrayLike,
     ) -> None:
         validation.check_spec(env_spec)
-        rows = _usual_length(rewards, step_types, observations, actions, next_observations)
+        rows = _most_common_length(rewards, step_types, observations, actions, next_observations)
         fields: dict[str, Columns] = {"rewards": validation.check_rewards(rewards, rows)}
         for field, value, side in (
             ("observations", observations, "observation_space"),
@@ -158,7 +158,7 @@ class TimeStepBatch(Record):
 
     @classmethod
     def concatenate(cls, *batches: TimeStepBatch) -> TimeStepBatch:
-        """Join batches with equal spaces. Info keys that some lack get masks."""
+        """Join batches with equal spaces. An info key that some batches lack gets a mask."""
         check_batches(TimeStepBatch, batches)
         env_spec = common_spec([batch.env_spec for batch in batches])
         sizes = [len(batch) for batch in batches]
@@ -216,7 +216,7 @@ class TimeStepBatch(Record):
         return f"TimeStepBatch({len(self)} steps, {np.count_nonzero(self.terminals)} terminal)"
 
 
-def _usual_length(*fields: Any) -> int:
+def _most_common_length(*fields: Any) -> int:
     """The row count that most fields have, so that an error names the odd one."""
     lengths = []
     for field in fields:

@@ -14,8 +14,8 @@ from trajkit.data import _columns as columns
 from trajkit.data import _history, _paths
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
-from trajkit.data._nested import BatchIndex, Columns, ColumnsLike, InfoMapping
 from trajkit.data._infos import concatenate_infos
+from trajkit.data._nested import BatchIndex, Columns, ColumnsLike, InfoMapping
 from trajkit.data._padded import PaddedBatch
 from trajkit.data._record import check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec
@@ -27,30 +27,31 @@ from trajkit.data._trajectory_columns import STEP_FIELDS, TrajectoryColumns, row
 class TrajectoryBatch(TrajectoryColumns):
     """N trajectories with S steps in all, as flat columns. Immutable and validated.
 
-    Dict and Tuple spaces give dicts and tuples of columns. The constructor adopts its arguments
-    without copying and marks their arrays read-only. A bad field raises ValueError.
+    Dict and Tuple spaces give dicts and tuples of columns. The constructor does not copy its
+    arguments: it keeps their arrays and marks them read-only. A bad field raises ValueError.
 
-    A sampler with `on_device=True` leaves the large columns on a device. Reading one then fetches
-    it, once, and `trajkit.torch.to_torch` takes it from there.
+    A sampler with `on_device=True` leaves the large columns on a device. Reading such a field
+    copies it to the host, once. `trajkit.torch.to_torch` copies it directly from the device.
 
     Args:
         env_spec: The spaces that observations and actions belong to.
-        observations: `[S, ...]`, what each action was chosen on.
-        last_observations: `[N, ...]`, what followed each trajectory's last action.
+        observations: `[S, ...]`, the observation before each action.
+        last_observations: `[N, ...]`, the observation after each trajectory's last action.
         actions: `[S, ...]`.
         rewards: `[S]`, or `[S, K]` for vector rewards.
         env_infos: A dict of `[S, ...]` columns from the env's steps.
         agent_infos: A dict of `[S, ...]` columns from the policy.
         step_types: `[S]` StepTypes.
-        lengths: `[N]` integers that sum to S. Required.
+        lengths: `[N]` integers that sum to S: the steps in each trajectory. Required.
         terminals: bool `[S]`, in place of `step_types`. Each trajectory then starts with FIRST,
             and one that reaches the spec's limit without a True ends with TIMEOUT.
         episode_infos: A dict of `[N, ...]` columns from the env's resets.
         last_agent_infos: A dict of `[N, ...]` columns from the policy's `final_info`.
         history: What came before each trajectory, zeros at an episode's start: `action` and
             `reward`, `[N, ...]`, and for stacked frames `observations`, `[N, frames - 1, ...]`.
-        provenance: `[N]` integers `episode_id`, `start_step`, `lane` and `policy_version`;
-            and optionally `stream_id` and `lane_step`, which link a lane's episodes.
+        provenance: Where each trajectory came from, as a dict of `[N]` integers: `episode_id`,
+            `start_step`, `lane` and `policy_version`; and optionally `stream_id` and `lane_step`,
+            which link a lane's episodes.
         last_observation_known: bool `[N]`, False where the final observation was lost, and
             `last_observations` holds zeros in its place. By default all True.
         copy: Copy the arrays, and leave the caller's as they are.
@@ -116,7 +117,7 @@ class TrajectoryBatch(TrajectoryColumns):
 
     @classmethod
     def concatenate(cls, *batches: TrajectoryBatch) -> TrajectoryBatch:
-        """Join batches with equal spaces. Info keys that some lack get masks.
+        """Join batches with equal spaces. An info key that some batches lack gets a mask.
 
         The result has `provenance` only if all have it, and those parts of `history` that are
         known for every trajectory.
@@ -161,7 +162,7 @@ class TrajectoryBatch(TrajectoryColumns):
         """A dict of `[T, ...]` columns for each trajectory.
 
         The keys are observations, next_observations, actions, rewards, step_types, env_infos and
-        agent_infos. The dicts are the caller's to change; the arrays are read-only views.
+        agent_infos. The dicts may be changed; the arrays are read-only views.
         """
         flat = {name: getattr(self, name) for name in TimeStepBatch._FIELDS}
         return [columns.take(flat, rows) for rows in map(slice, self._starts, self._stops)]
@@ -174,16 +175,16 @@ class TrajectoryBatch(TrajectoryColumns):
 
         Each has `actions`, `rewards`, `step_types` or `dones`, and optionally `env_infos` and
         `agent_infos`. It has T + 1 `observations`, or T and `next_observations`. With T alone,
-        the last one stands in for the final observation, and a warning says so where a learner
-        would bootstrap from it.
+        the last one is also used as the final observation, with a warning unless the trajectory
+        ends in TERMINAL.
         """
         return cls.concatenate(*_paths.read_paths(cls, env_spec, paths))
 
     def replace(self, **fields: ColumnsLike | EnvSpec | None) -> TrajectoryBatch:
-        """A batch with some constructor arguments changed, validated and adopted likewise.
+        """A new batch with some constructor arguments changed. It is validated, and not copied.
 
-        New `rewards`, `actions` or `observations` outdate their part of `history`, which is
-        dropped unless `history` is given too.
+        Replacing `rewards`, `actions` or `observations` drops that part of `history`, unless
+        `history` is given too.
         """
         names = {"env_spec", "terminals", "copy", *self._FIELDS, *self._OPTIONAL_FIELDS}
         if unknown := fields.keys() - names:
@@ -212,9 +213,9 @@ class TrajectoryBatch(TrajectoryColumns):
         return self._trusted(checked.env_spec, **{**checked._fields(), **on_device})
 
     def chunk(self, length: int) -> TrajectoryBatch:
-        """Cut the trajectories into pieces of at most `length` steps. The flat columns stay.
+        """Cut the trajectories into pieces of at most `length` steps. No step changes.
 
-        At a new cut, `last_agent_infos` takes the next row of the `agent_infos` of that name.
+        Where a piece ends at a new cut, its `last_agent_infos` are the next step's `agent_infos`.
         """
         fields = _history.chunk(self, check_count("length", length))
         return self._trusted(self.env_spec, **{**self._stored_fields(), **fields})
@@ -224,10 +225,10 @@ class TrajectoryBatch(TrajectoryColumns):
     @overload
     def to_padded(self, **extra: ColumnsLike) -> PaddedBatch[Columns]: ...
     def to_padded(self, **extra: ColumnsLike) -> PaddedBatch[Columns]:
-        """The columns as `[N, T, ...]`, zeros after each trajectory's end, with `valids`.
+        """The columns as `[N, T, ...]`, padded with zeros. `valids` is False on the padding.
 
-        `extra` are flat `[S, ...]` columns of your own, to be laid out alike. Read one as
-        `padded["name"]` or, where no type checker objects, as `padded.name`.
+        `extra` are flat `[S, ...]` columns of your own, to be laid out in the same way. Read one as
+        `padded["name"]` or `padded.name`; only the first passes a type checker.
         """
         return PaddedBatch.by_trajectory(self, extra)
 
@@ -239,18 +240,19 @@ class TrajectoryBatch(TrajectoryColumns):
         """The columns as `[T, lanes, ...]`, each lane's trajectories end to end, with `valids`.
 
         Lanes are those in `provenance`, in ascending order; without it, each trajectory is one.
-        `extra` are flat `[S, ...]` columns of your own, to be laid out alike. Read one as
-        `padded["name"]` or, where no type checker objects, as `padded.name`.
+        `extra` are flat `[S, ...]` columns of your own, to be laid out in the same way. Read one as
+        `padded["name"]` or `padded.name`; only the first passes a type checker.
         """
         return PaddedBatch.by_time(self, extra)
 
     def minibatches(
         self, size: int, rng: np.random.Generator | int | None
     ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]:
-        """Yield `(rows, steps)` over one shuffle of all steps. The last may be smaller.
+        """Shuffle all steps, and yield `(rows, steps)` for each `size`. The last may be smaller.
 
-        `rows` index the flat columns, and so your own, such as advantages. `rng` is a numpy
-        generator or a seed. A step is left out if it needs a final observation that was lost.
+        `rows` are the steps' positions in the batch, so they also index your own `[S, ...]`
+        columns, such as advantages. `rng` is a numpy generator or a seed. A step is left out if
+        its next observation is unknown, unless it is TERMINAL.
         """
         size = check_count("size", size)
         shuffler = rng if hasattr(rng, "permutation") else np.random.default_rng(rng)

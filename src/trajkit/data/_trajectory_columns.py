@@ -64,7 +64,7 @@ class TrajectoryColumns(Record):
 
     @cached_property
     def next_observations(self) -> Columns:
-        """`[S, ...]`: what followed each action."""
+        """`[S, ...]`: the observation after each action."""
         return columns.freeze(self._following(self.observations, self.last_observations))
 
     @cached_property
@@ -77,7 +77,7 @@ class TrajectoryColumns(Record):
 
     @cached_property
     def prev_rewards(self) -> np.ndarray:
-        """The reward before each step, as `prev_actions` is the action."""
+        """The reward before each step. The rules of `prev_actions` apply."""
         return columns.freeze(_previous(self, "reward", self.rewards))
 
     @cached_property
@@ -116,7 +116,7 @@ def starts_mid_episode(batch: TrajectoryColumns) -> np.ndarray:
     if batch.provenance is not None:
         mid_episode |= batch.provenance["start_step"] > 0
     elif len(lone := np.flatnonzero(first_types > MID)) and batch.history:
-        # A lone ending may be a whole episode, but not if something came before it.
+        # A trajectory of one ending step may be a whole episode, but not if it has a history.
         for _, before in columns.leaves(columns.take(batch.history, lone)):
             blank = columns.zeros(before, 1)
             mid_episode[lone] |= (before != blank).reshape(len(lone), -1).any(1)

@@ -11,8 +11,8 @@ from typing import Any, TypeGuard, overload
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._nested import Columns, InfoColumns, KeyPath
 from trajkit.data._infos import stack_samples
+from trajkit.data._nested import Columns, InfoColumns, KeyPath
 from trajkit.data._spec import EnvSpec, Space, flat_dim, kind_of
 from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
 
@@ -65,7 +65,7 @@ def check_samples(
         try:
             value = stack_samples(space, list(value))
         except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(_misfit(field, side, (), str(error))) from None
+            raise ValueError(_space_mismatch(field, side, (), str(error))) from None
     return _check_nested(field, value, space, side, rows, ())
 
 
@@ -75,7 +75,7 @@ def _is_list_of_samples(value: object, space: Space) -> TypeGuard[Iterable[objec
     return isinstance(value, list) and len(value) > 0
 
 
-def _misfit(field: str, side: str, path: KeyPath, detail: str) -> str:
+def _space_mismatch(field: str, side: str, path: KeyPath, detail: str) -> str:
     where = f"in {columns.path_name(field, path)}, " if path else ""
     return (
         f"{field} must conform to {side}: {field} should have the same dimensionality as the "
@@ -91,7 +91,7 @@ def _check_nested(
     if kind == "dict" and isinstance(value, Mapping):
         if value.keys() != space.spaces.keys():
             detail = f"expected the keys {list(space.spaces)}, but got {list(value)}"
-            raise ValueError(_misfit(field, side, path, detail))
+            raise ValueError(_space_mismatch(field, side, path, detail))
         checked = {
             key: _check_nested(field, child, space.spaces[key], side, rows, (*path, key))
             for key, child in value.items()
@@ -101,14 +101,14 @@ def _check_nested(
     if kind == "tuple" and isinstance(value, tuple):
         if len(value) != len(space.spaces):
             detail = f"expected a tuple of {len(space.spaces)}, but got one of {len(value)}"
-            raise ValueError(_misfit(field, side, path, detail))
+            raise ValueError(_space_mismatch(field, side, path, detail))
         items = tuple(
             _check_nested(field, child, space.spaces[index], side, rows, (*path, index))
             for index, child in enumerate(value)
         )
         return value if all(new is old for new, old in zip(items, value)) else items
     if isinstance(value, Mapping):
-        raise ValueError(_misfit(field, side, path, f"expected {space}, but got a dict"))
+        raise ValueError(_space_mismatch(field, side, path, f"expected {space}, but got a dict"))
 
     shape = () if kind == "discrete" else getattr(space, "shape", None)
     if kind == "other" and shape is None and rows is None:
@@ -125,10 +125,10 @@ def _check_nested(
             own = f"a {kind}" if kind in ("dict", "tuple") else f"shape {shape}"
             flat = "" if shape == (flat_dim(space),) else f" or shape ({flat_dim(space)},)"
             detail = f"expected {own}{flat} a step, but got {found}"
-            raise ValueError(_misfit(field, side, path, detail))
+            raise ValueError(_space_mismatch(field, side, path, detail))
         if kind != "other" and array.dtype.kind not in "biuf":
             detail = f"expected numbers, but got dtype {array.dtype}"
-            raise ValueError(_misfit(field, side, path, detail))
+            raise ValueError(_space_mismatch(field, side, path, detail))
     return value if rows is None else array
 
 

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 WORD = np.dtype("<u8")
 _CHUNK = 512 * PAGE
-_WORTH_THREADS = 4 * _CHUNK
+_MIN_BYTES_FOR_THREADS = 4 * _CHUNK
 _CAN_PREAD = hasattr(os, "preadv")  # which lets threads share a file
 
 
@@ -79,7 +79,7 @@ def _read_and_sum(file: BinaryIO, position: int, pages: np.ndarray) -> list[np.n
 def _map(function: Callable[[Item], Result], items: Iterable[Item], nbytes: int) -> list[Result]:
     """On two threads, if the work is on enough bytes."""
     # At exit, where a checkpoint may well be saved, a pool takes no more work.
-    if nbytes < _WORTH_THREADS or not threading.main_thread().is_alive():
+    if nbytes < _MIN_BYTES_FOR_THREADS or not threading.main_thread().is_alive():
         return list(map(function, items))
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(function, items))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 Index: TypeAlias = int | np.integer | slice | Sequence[int] | np.ndarray
 
-_REMEMBERED = 256  # parsed headers; the rest are read again when they are needed
+_MAX_CACHED_HEADERS = 256  # the rest are read again when they are needed
 _SHUFFLE_BYTES = 256 << 20
 
 
@@ -35,7 +35,7 @@ class Dataset:
     """Trajectories in one file that can be larger than memory.
 
     `len(dataset)` counts trajectories. `dataset[index]`, with an int, a slice, a bool mask or an
-    index array, reads only those and gives a TrajectoryBatch. All that is read is verified.
+    index array, reads only those and gives a TrajectoryBatch. Checksums are always verified.
 
     No file stays open between calls, so there is nothing to close, and a dataset can be pickled
     or sent to DataLoader workers. It sees what the file held when it was opened or last appended.
@@ -64,7 +64,7 @@ class Dataset:
             # Append i begins at this byte, trajectory and step. The last entry is the end.
             self._starts = [(record.stop if kind == "dataset" else container.PREAMBLE_BYTES, 0, 0)]
             if fits:
-                self._catch_up(file, preamble)
+                self._index_new_appends(file, preamble)
         if not fits:
             raise ValueError(
                 f"{path} holds a saved {container.KINDS[kind]}, not a dataset. Read it with load()."
@@ -77,7 +77,7 @@ class Dataset:
 
     @property
     def env_spec(self) -> EnvSpec | None:
-        """The spaces, with the widest episode limit of any append. None while it is empty."""
+        """The spaces, with the largest episode limit of any append. None while it is empty."""
         return self._env_spec
 
     @property
@@ -86,7 +86,7 @@ class Dataset:
         return self._starts[-1][2]
 
     def append(self, batch: TrajectoryBatch) -> None:
-        """Add a batch, all or nothing. Once this returns, the batch is on the disk.
+        """Add a batch, atomically. Once this returns, the batch is on the disk.
 
         Its spaces must be those of the first; its infos may differ. Several processes may append.
         """
@@ -98,12 +98,12 @@ class Dataset:
         with self._append_lock, container.appending(self._path) as file:
             with container.parsing(self._path):
                 preamble = container.read_preamble(file, self._path)
-                self._catch_up(file, preamble)
+                self._index_new_appends(file, preamble)
                 first = self._batch(file, preamble, 0) if len(self) else None
             if first is not None:
                 self._check_fits(batch, first)
             record = batch_record(batch, with_spaces=first is None)
-            self._catch_up(file, container.append_record(file, preamble, record))
+            self._index_new_appends(file, container.append_record(file, preamble, record))
 
     def batches(self) -> Iterator[TrajectoryBatch]:
         """Yield each batch as it was appended."""
@@ -120,7 +120,7 @@ class Dataset:
         max_bytes: int = _SHUFFLE_BYTES,
         shard: tuple[int, int] = (0, 1),
     ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]:
-        """Yield `(rows, steps)` over one shuffle of all steps. The last may be smaller.
+        """Shuffle all steps, and yield `(rows, steps)` for each `size`. The last may be smaller.
 
         Short runs of steps from all over the file are read into a pool and shuffled there. If the
         dataset fits in the pool, every order is equally likely. A step that is not TERMINAL and
@@ -129,8 +129,8 @@ class Dataset:
         Args:
             size: Steps in a minibatch. `rows`, `[size]`, are their positions in the dataset.
             rng: A numpy generator or a seed.
-            max_bytes: About the most memory to use. The pool is half of it.
-            shard: `(i, n)` gives the i-th of n parts that share no step, whatever their `rng`.
+            max_bytes: The approximate memory limit. The pool takes half of it.
+            shard: `(i, n)` gives the i-th of n disjoint parts, which do not depend on `rng`.
         """
         size, max_bytes = check_count("size", size), check_count("max_bytes", max_bytes)
         part, parts = shard
@@ -148,8 +148,8 @@ class Dataset:
     ) -> Minibatches:
         """`minibatches` as a torch IterableDataset, for `DataLoader(..., batch_size=None)`.
 
-        Workers share the steps out, and each uses up to `max_bytes`. Each epoch has a new order,
-        which follows from torch's seed.
+        The steps are divided among the DataLoader's workers, and each uses up to `max_bytes`. Each
+        epoch has a new order, which torch's seed determines.
         """
         from trajkit.io._torch import Minibatches
 
@@ -209,7 +209,7 @@ class Dataset:
                 raise IndexError(f"No trajectory {extreme} in a dataset of {count}")
         return [trajectory % count for trajectory in indices]
 
-    def _catch_up(self, file: BinaryIO, preamble: Preamble) -> None:
+    def _index_new_appends(self, file: BinaryIO, preamble: Preamble) -> None:
         """Index the appends that this object has not seen."""
         position, trajectories, steps = self._starts[-1]
         self._check_same_file(preamble, position)
@@ -244,7 +244,7 @@ class Dataset:
         if stored is None:
             record = Record(file, self._starts[append][0], preamble.end)
             stored = StoredBatch(file, record, self._spec_of(record))
-            if len(self._stored) >= _REMEMBERED:
+            if len(self._stored) >= _MAX_CACHED_HEADERS:
                 self._stored.clear()
             self._stored[append] = stored
         return stored

@@ -32,10 +32,10 @@ def save(
     batch: TrajectoryBatch | TimeStepBatch | ReplayBuffer | Mapping[Agent, TrajectoryBatch],
     path: Path,
 ) -> None:
-    """Write a batch, a replay buffer or a mapping of agents' batches to one file, all or nothing.
+    """Write a batch, a replay buffer or a mapping of agents' batches to one file, atomically.
 
-    Missing directories are made, and no suffix is added. Whatever goes wrong, a file that was at
-    `path` stays whole. A value that the format cannot hold raises ValueError, naming its key.
+    Missing directories are made, and no suffix is added. If saving fails, a file that was at
+    `path` is unchanged. A value that the format cannot hold raises ValueError, naming its key.
     """
     if isinstance(batch, TrajectoryBatch | TimeStepBatch):
         container.replace_file(path, batch_record(batch))
@@ -60,51 +60,51 @@ def load(
     """Read what `save` wrote. Nothing is unpickled or run. A dataset gives a read-only Dataset.
 
     A truncated, damaged, foreign or newer file raises FormatError, which says which it is.
-    The file decides the result's class, so typed code narrows it with `isinstance`.
+    The result's class depends on the file, so typed code narrows it with `isinstance`.
 
     Args:
         path: The file.
-        mmap: Map a batch's observations, actions and infos, so that they are read when they are
+        mmap: Memory-map a batch's observations, actions and infos, so that they are read only when
             used. Their checksums are then not verified. A replay buffer is always verified and
-            copied; mapping spares a second copy while it loads.
-        device: For a replay buffer, as in its constructor.
-        directory: Likewise. The file is then always mapped.
+            copied; for one, `mmap` avoids a second copy in memory while it loads.
+        device: Load a replay buffer onto this torch device.
+        directory: Load a replay buffer into files in this directory. Implies `mmap`.
     """
-    if device is not None or directory is not None:
-        return _load_buffer(path, mmap or directory is not None, device, directory)
+    has_place = device is not None or directory is not None
+    if has_place:
+        from trajkit.replay._shared import choose_place
+
+        choose_place(device, directory)  # so that a bad argument is not reported as a damaged file
     with container.reading(path) as (file, preamble):
         record = container.first_record(file, preamble)
         kind = record.summary["kind"]
-        if kind == "batch":
-            return StoredBatch(file, record, read_spec(file, record)).read(file, mmap)
-        if kind == "time_steps":
-            return read_time_steps(file, record, mmap)
-        if kind == "agents":
-            batches = [
-                StoredBatch(file, own, read_spec(file, own)).read(file, mmap)
-                for own in container.records_from(file, preamble, record.stop)
-            ]
-            return FrozenDict(zip(record.content["agents"], batches, strict=True))
         if kind == "replay":
             from trajkit.io._replay import build_buffer
 
-            return build_buffer(path, read_spec(file, record), _buffer_state(file, record, mmap))
+            state = _buffer_state(file, record, mmap or directory is not None)
+            return build_buffer(path, read_spec(file, record), state, device, directory)
+        if kind != "dataset" and not has_place:
+            return _read_batches(file, preamble, record, mmap)
+    if has_place:
+        raise ValueError(
+            f"device and directory are for replay buffers, but {path} holds a "
+            f"{container.KINDS[kind]}"
+        )
     return Dataset(path)
 
 
-def _load_buffer(path: Path, mmap: bool, device: object, directory: Path | None) -> ReplayBuffer:
-    from trajkit.io._replay import build_buffer
-    from trajkit.replay._shared import choose_place
+def _read_batches(
+    file: BinaryIO, preamble: container.Preamble, first: Record, mapped: bool
+) -> TrajectoryBatch | TimeStepBatch | Mapping[Hashable, TrajectoryBatch]:
+    def read(record: Record) -> TrajectoryBatch:
+        return StoredBatch(file, record, read_spec(file, record)).read(file, mapped)
 
-    choose_place(device, directory)  # so that a bad argument is not taken for damage to the file
-    with container.reading(path) as (file, preamble):
-        record = container.first_record(file, preamble)
-        if (kind := record.summary["kind"]) == "replay":
-            state = _buffer_state(file, record, mmap)
-            return build_buffer(path, read_spec(file, record), state, device, directory)
-    raise ValueError(
-        f"device and directory are for replay buffers, but {path} holds a {container.KINDS[kind]}"
-    )
+    if first.summary["kind"] == "time_steps":
+        return read_time_steps(file, first, mapped)
+    if first.summary["kind"] == "batch":
+        return read(first)
+    batches = map(read, container.records_from(file, preamble, first.stop))
+    return FrozenDict(zip(first.content["agents"], batches, strict=True))
 
 
 def verify(path: Path) -> None:
@@ -141,7 +141,7 @@ def _agent_records(batches: Mapping[Agent, TrajectoryBatch]) -> list[NewRecord]:
 
 def _buffer_state(file: BinaryIO, record: Record, mapped: bool) -> dict[str, Any]:
     if mapped:
-        _verify(file, record)  # a buffer copies all of it, so there is no reading to spare
+        _verify(file, record)  # a buffer copies all of it, so it is all read anyway
     return read_tree(file, record.content["buffer"], mapping=map_file(file) if mapped else None)
 
 

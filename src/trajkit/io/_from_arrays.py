@@ -34,20 +34,22 @@ def from_arrays(
 ) -> TrajectoryBatch:
     """A batch from flat arrays with a row for each step. They are copied, and nothing is unpickled.
 
-    A missing final observation is never made up. After a timeout the last row supplies it, and is
-    no step. After a terminal the step is kept, with `last_observation_known` False. Each kind of
-    doubtful flag gives a warning with its rows. Other arrays become `env_infos`.
+    Without `next_observations`, no final observation is invented. An episode that timed out uses
+    its last row as the final observation, and not as a step. One that terminated keeps its last
+    step, with `last_observation_known` False. Suspicious flags give warnings that list their rows.
+    Arrays that the layout does not name become `env_infos`.
 
     Args:
         arrays: A mapping of `[S, ...]` arrays, or the path of an .npz or HDF5 file.
-        layout: Each has `observations`, `actions` and `terminals`.
+        layout: The names and meanings of the arrays. All layouts have `observations`, `actions` and
+            `terminals`.
             "d4rl": also `rewards`, often `timeouts`, and sometimes `next_observations`.
             "ogbench": T + 1 rows an episode, with `terminals` on the last, which is a TIMEOUT.
             Rewards are zeros unless there are `rewards`.
-            "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A break in
-            the next observations ends a trajectory too.
+            "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A trajectory
+            also ends where a row's next observation is not the following row's observation.
         env_spec: By default, unbounded Boxes and no limit. For "d4rl" without `timeouts`, its
-            `max_episode_length` says where they are.
+            `max_episode_length` determines where episodes time out.
     """
     limit = None if env_spec is None else check_spec(env_spec).max_episode_length
     batch, doubts = convert(arrays, layout, env_spec, limit)

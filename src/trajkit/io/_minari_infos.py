@@ -93,25 +93,27 @@ def _encode(tree: Any, path: KeyPath, beside: str | None = None) -> Any:
             for key, child in tree.items()
         }
     if tree.dtype.kind == "O" and beside:
-        raise _refusal(path, f"it shares a column with {beside}, where its type or shape differs")
+        raise _cannot_hold(
+            path, f"it shares a column with {beside}, where its type or shape differs"
+        )
     if tree.dtype.kind == "O":
-        raise _refusal(path, "its values differ in type or shape, or are not numbers or text")
+        raise _cannot_hold(path, "its values differ in type or shape, or are not numbers or text")
     if tree.dtype.kind not in "biufcSU" or not tree.size:
-        raise _refusal(path, f"it has dtype {tree.dtype} and shape {tree.shape}")
+        raise _cannot_hold(path, f"it has dtype {tree.dtype} and shape {tree.shape}")
     if tree.dtype.kind != "U":
         return tree
     if any("\0" in text for text in tree.flat):
-        raise _refusal(path, "its text has a NUL")
+        raise _cannot_hold(path, "its text has a NUL")
     return tree.astype(object)
 
 
 def _escape(key: object, path: KeyPath) -> str:
     if not isinstance(key, str):
-        raise _refusal(path, "its key is not text")
+        raise _cannot_hold(path, "its key is not text")
     return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", str(key)) or _EMPTY_KEY
 
 
-def _refusal(path: KeyPath, reason: str) -> ValueError:
+def _cannot_hold(path: KeyPath, reason: str) -> ValueError:
     name = columns.path_name(str(path[0]), path[1:])
     return ValueError(f"Minari cannot hold {name}: {reason}. {how_to_leave_out(path)}")
 

@@ -47,8 +47,8 @@ def build_buffer(
     path: Path,
     env_spec: EnvSpec,
     state: dict[str, Any],
-    device: object = None,
-    directory: Path | None = None,
+    device: object,
+    directory: Path | None,
 ) -> ReplayBuffer:
     """The buffer whose record has `state` under "buffer"."""
     if state["version"] > VERSION:

@@ -52,7 +52,8 @@ def build_spec(described: dict[str, Any], max_episode_length: int | None) -> Env
     if max(_binary_values(described[side]) for side in _SIDES) > MAX_BINARY_VALUES:
         raise ValueError(f"a space passes the limit of {MAX_BINARY_VALUES} MultiBinary values")
     observation_space, action_space = (
-        _LIBRARIES[described[side]["library"]](_outline(described[side], 0)) for side in _SIDES
+        _LIBRARIES[described[side]["library"]](_duck_typed_space(described[side], 0))
+        for side in _SIDES
     )
     return EnvSpec(observation_space, action_space, max_episode_length)
 
@@ -118,18 +119,20 @@ def _describe_all(spaces: Iterable[Space], depth: int) -> tuple[dict[str, object
     return tuple(_describe(space, depth) for space in spaces)
 
 
-def _outline(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.Space":
-    """An object with a space's attributes, which `to_akro` and `to_gymnasium` make real."""
+def _duck_typed_space(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.Space":
+    """An object with a space's attributes, for `to_akro` or `to_gymnasium` to convert."""
     if depth > columns.MAX_DEPTH:
         raise ValueError(f"its spaces are nested deeper than the limit of {columns.MAX_DEPTH}")
     name = node["type"]
     if name == "Dict":
-        parts = {key: _outline(part, depth + 1) for key, part in node["spaces"].items()}
+        parts = {key: _duck_typed_space(part, depth + 1) for key, part in node["spaces"].items()}
         return SimpleNamespace(spaces=parts)
     if name == "Tuple":
-        return SimpleNamespace(spaces=[_outline(part, depth + 1) for part in node["spaces"]])
+        return SimpleNamespace(
+            spaces=[_duck_typed_space(part, depth + 1) for part in node["spaces"]]
+        )
     if name == "Box":
-        low, high = _alike(node["low"], node["high"], "biuf")
+        low, high = _check_bounds(node["low"], node["high"], "biuf")
         return SimpleNamespace(low=low, high=high, shape=low.shape, dtype=low.dtype)
     if name == "Discrete":
         dtype = values.parse_dtype(node["dtype"])
@@ -137,7 +140,7 @@ def _outline(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.S
             raise ValueError(f"a Discrete space cannot have dtype {dtype}")
         return SimpleNamespace(n=check_count("n", node["n"]), start=node["start"], dtype=dtype)
     if name == "MultiDiscrete":
-        nvec, start = _alike(node["nvec"], node["start"], "iu")
+        nvec, start = _check_bounds(node["nvec"], node["start"], "iu")
         return SimpleNamespace(nvec=nvec, start=start, dtype=nvec.dtype)
     if name == "MultiBinary":
         if not (shape := _binary_shape(node)):
@@ -153,7 +156,7 @@ def _outline(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.S
     if name not in ("OneOf", "Sequence", "Graph"):
         raise ValueError(f"{name!r:.40} is not a space of the format")
     depth += 1 if name == "OneOf" else _COPYING_LEVELS
-    first, *others = (to_gymnasium(_outline(part, depth)) for part in node["spaces"])
+    first, *others = (to_gymnasium(_duck_typed_space(part, depth)) for part in node["spaces"])
     if name == "OneOf":
         return spaces.OneOf([first, *others])
     if name == "Sequence":
@@ -161,7 +164,9 @@ def _outline(node: dict[str, Any], depth: int) -> "SimpleNamespace | gymnasium.S
     return spaces.Graph(first, others[0] if others else None)
 
 
-def _alike(first: np.ndarray, second: np.ndarray, kinds: str) -> tuple[np.ndarray, np.ndarray]:
+def _check_bounds(
+    first: np.ndarray, second: np.ndarray, kinds: str
+) -> tuple[np.ndarray, np.ndarray]:
     if (first.shape, first.dtype) != (second.shape, second.dtype) or first.dtype.kind not in kinds:
         raise ValueError("a space's bounds are not numbers of one shape and dtype")
     return first, second

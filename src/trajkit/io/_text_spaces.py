@@ -1,4 +1,4 @@
-"""Text spaces to stand in files for custom spaces of sentences, such as MiniGrid's missions."""
+"""Text spaces that files hold in place of custom spaces of text, such as MiniGrid's missions."""
 
 import copy
 import string
@@ -11,7 +11,7 @@ import numpy as np
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import Columns, Space, kind_of
 
-# Roomy, so that files from one env nearly always have equal spaces, and can be joined.
+# Generous, so that files from one env nearly always have equal spaces, and can be joined.
 _LENGTH = 1024
 _CHARACTERS = frozenset(string.printable)
 
@@ -73,7 +73,9 @@ def _is_custom_text(space: Space) -> bool:
     if (dtype := getattr(space, "dtype", None)) is not None and np.dtype(dtype) != object:
         return np.dtype(dtype).kind == "U"
     try:
-        return isinstance(copy.deepcopy(space).sample(), str)  # the space's own stream stays put
+        return isinstance(
+            copy.deepcopy(space).sample(), str
+        )  # leaves its generator alone
     except (NotImplementedError, AttributeError, TypeError):
         return False
 

@@ -55,15 +55,16 @@ def to_minari(
     drop_unknown: bool = False,
     **metadata: str | float | Iterable[str] | None,
 ) -> MinariDataset:
-    """Write a local Minari dataset, all or nothing, and return its MinariDataset.
+    """Write a local Minari dataset atomically, and return its MinariDataset.
 
     Fragments are joined into episodes by their provenance. One whose ending never comes is marked
     truncated, with a warning. Images are kept exactly. A None in the infos is written as absent;
     other infos that HDF5 cannot hold raise ValueError, naming the key.
 
     Args:
-        batches: A batch, a Dataset or an iterable of batches. Only open episodes stay in memory.
-        dataset_id: As in "cartpole/expert-v0". It must not be taken.
+        batches: A batch, a Dataset or an iterable of batches. Only unfinished episodes are kept
+            in memory.
+        dataset_id: As in "cartpole/expert-v0". It must not exist yet.
         env: A Gymnasium id, spec or env, for Minari's `recover_environment`.
         drop_unknown: Minari needs every final observation, so an episode whose last one is unknown
             raises ValueError. With this, its last step is left out and it is marked truncated.

@@ -1,7 +1,6 @@
-"""Replay buffers in which priorities, n-step returns, frame stacks and nested observations combine.
+"""Replay buffers. Priorities, n-step returns, frame stacks and hindsight work in any combination.
 
-One store keeps the steps and their observations (`_store`, `_pool`, `_links`), in memory, on a
-device or in files. The buffers only choose which steps to read.
+Each observation is stored once: in memory, on a torch device or in memory-mapped files.
 """
 
 from trajkit.replay._buffer import ReplayBuffer

@@ -1,6 +1,5 @@
 """ReplayBuffer. Stored pickles name this module, so the class stays here."""
 
-import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -21,11 +20,11 @@ from trajkit.replay import (
     _windows,
     _write_back,
 )
+from trajkit.replay._base import BufferBase
 from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._incoming import Incoming, Kept, without_unknown_steps
 from trajkit.replay._lock import new_lock
-from trajkit.replay._place import Place
 from trajkit.replay._placing import choose_place, place_of_pickle
 from trajkit.replay._samples import ReplaySample, SequenceSample, with_own_objects
 from trajkit.replay._store import Store
@@ -33,35 +32,31 @@ from trajkit.replay._store import Store
 Buffer = TypeVar("Buffer", bound="ReplayBuffer")
 
 
-class ReplayBuffer:
-    """The newest `capacity` steps, sampled uniformly and with replacement.
+class ReplayBuffer(BufferBase):
+    """Holds the newest `capacity` steps, and samples them uniformly and with replacement.
 
-    Threads may share a buffer. A pickled one goes on exactly where it was.
+    A buffer is thread-safe. An unpickled one gives the samples that the original would have given.
 
     Args:
-        env_spec: The spaces of the batches to come. Its episode limit is ignored.
-        capacity: In steps; the oldest go first. MemoryError if so many cannot fit.
-        n_step: The most steps in a sample's window. An ending or a gap cuts a window short.
-        discount: For the windows' rewards and `discounts`.
+        env_spec: The spaces of the batches that will be added. Its episode limit is ignored.
+        capacity: The number of steps to hold. The oldest are overwritten first. Raises MemoryError
+            if that many cannot fit.
+        n_step: The n of n-step returns. Each sampled step starts a *window* of up to n steps, which
+            stops early at the episode's end, or where the buffer lacks the next step.
+        discount: The discount factor, used for a sample's `rewards` and `discounts`.
         frame_stack: Give stacks of this many observations, as `trajkit.policies.FrameStack` does:
             oldest first, with zeros before the episode's start. 1 adds no axis.
         env_infos: The keys of the env infos to keep.
         agent_infos: The keys of the agent infos to keep, such as a recurrent policy's "state".
         keep_prev: Keep `prev_actions` and `prev_rewards`, for sequences and trajectories.
-        seed: For the buffer's own generator.
+        seed: Seeds the buffer's own random generator.
         device: A torch device for the observations, actions and infos. Samples are then tensors
-            there, with the values that they would have without it.
-        directory: Keep the steps in mapped files there, for a buffer beyond memory. They are
-            scratch files, which go when the buffer does. OSError if the disk has no room.
-        hindsight: How `sample` relabels goals.
+            on that device, with the same values as they would have in memory.
+        directory: Keep the steps in memory-mapped files there, for a buffer larger than memory. The
+            files are deleted with the buffer. Raises OSError if the disk has no room.
+        hindsight: A `Hindsight`, to make `sample` relabel goals.
     """
 
-    _KIND = "uniform"
-    # What `_state` covers. A subclass's other attributes are pickled as they are.
-    _OWN: tuple[str, ...] = (
-        *("_env_spec", "_accepted", "_n_step", "_discount", "_kept", "_rng", "_store"),
-        *("_last_indices", "_lock", "_hindsight", "_goal_index", "_pickled_views"),
-    )
     _CLASS_OF_KIND: ClassVar[dict[str, type["ReplayBuffer"]]] = {}
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -90,10 +85,8 @@ class ReplayBuffer:
         self._accepted = (env_spec.observation_space, env_spec.action_space)
         self._n_step = check_count("n_step", n_step)
         self._discount = check_fraction("discount", discount)
-        capacity, frame_stack = (
-            check_count("capacity", capacity),
-            check_count("frame_stack", frame_stack),
-        )
+        capacity = check_count("capacity", capacity)
+        frame_stack = check_count("frame_stack", frame_stack)
         keys = (
             _arguments.check_keys("env_infos", env_infos),
             _arguments.check_keys("agent_infos", agent_infos),
@@ -102,55 +95,15 @@ class ReplayBuffer:
         seed = None if seed is None else check_count("seed", seed, 0)
         self._rng = np.random.Generator(np.random.PCG64(seed))
         self._hindsight = None if hindsight is None else _relabel.check_spec(hindsight, env_spec)
-        self._goal_index: GoalIndex | None = None
+        self._goal_index = None
         self._store = Store(env_spec, capacity, frame_stack, choose_place(device, directory))
-        self._pickled_views: list[weakref.ref[np.ndarray]] = []
-        self._last_indices: np.ndarray | None = None
+        self._pickled_views = []
+        self._last_indices = None
         self._lock = new_lock()
 
     @property
-    def env_spec(self) -> EnvSpec:
-        """The spec that the buffer was made with."""
-        return self._env_spec
-
-    @property
-    def capacity(self) -> int:
-        """The most steps that it holds."""
-        return self._store.capacity
-
-    @property
-    def n_step(self) -> int:
-        """The most steps in a window."""
-        return self._n_step
-
-    @property
-    def discount(self) -> float:
-        """The discount of one step."""
-        return self._discount
-
-    @property
-    def frame_stack(self) -> int:
-        """The observations in a stack."""
-        return self._store.frame_stack
-
-    @property
-    def total_steps(self) -> int:
-        """How many steps have ever been added, overwritten ones included."""
-        return self._store.added
-
-    @property
-    def device(self) -> object:
-        """The `torch.device` of its columns and samples, or None."""
-        return self._store.place.device
-
-    @property
-    def directory(self) -> str | None:
-        """The absolute path of the directory that has its files, or None."""
-        return self._store.place.directory
-
-    @property
     def hindsight(self) -> Hindsight | None:
-        """How `sample` relabels goals. It can be set."""
+        """The `Hindsight` with which `sample` relabels goals, or None. It can be set."""
         return self._hindsight
 
     @hindsight.setter
@@ -162,22 +115,20 @@ class ReplayBuffer:
                     _relabel.check_observations(hindsight, self._store.observation_model)
             self._hindsight = hindsight
 
-    def __len__(self) -> int:
-        return self._store.size
-
     def add(self, batch: TrajectoryBatch | TimeStepBatch | _datasets.Dataset) -> None:
-        """Copy in the steps of a batch or a Dataset. After an error, the buffer is as it was.
+        """Copy in the steps of a batch or a Dataset. After an error, the buffer is unchanged.
 
-        A fragment continues an earlier one if their provenance says so, and its first observation
-        is the other's last. The rows of a TimeStepBatch continue nothing. A TIMEOUT whose final
-        observation is unknown is left out.
+        A fragment is joined to an earlier one if their provenance matches and its first observation
+        is the other's last. The rows of a TimeStepBatch are never joined. A TIMEOUT step whose
+        final observation is unknown is left out.
 
-        A Dataset is read in pieces, twice: to check it, and to add it. Only a lack of room, or of
-        earlier frames, shows so late that the pieces before it stay.
+        A Dataset is read in pieces, twice: first to check it, then to add it. Two errors are found
+        only in the second pass, and leave the earlier pieces added: running out of room, and
+        missing frames for a stack.
 
         Raises:
-            ValueError: The batch is of other spaces; or frames are stacked, and those before one
-                of its fragments are neither in the buffer nor in its `history`.
+            ValueError: The batch has other spaces than the buffer. Or `frame_stack` is above 1,
+                and the frames before a fragment are neither in the buffer nor in its `history`.
         """
         if not isinstance(batch, TrajectoryBatch):
             if not isinstance(batch, TimeStepBatch):
@@ -190,7 +141,7 @@ class ReplayBuffer:
                 self._store_to_write().add(new)
 
     def sample(self, batch_size: int) -> ReplaySample:
-        """`batch_size` steps, each with its n-step window."""
+        """Draw `batch_size` steps, each with its n-step return."""
         batch_size = check_count("batch_size", batch_size)
         with self._lock:
             store = self._store_to_read()
@@ -207,11 +158,12 @@ class ReplayBuffer:
     def sample_sequences(
         self, batch_size: int, length: int, burn_in: int = 0, *, cross_episodes: bool = False
     ) -> SequenceSample:
-        """`batch_size` runs of consecutive steps, for recurrent learners and world models.
+        """Draw `batch_size` sequences of steps, for recurrent learners and world models.
 
-        Each run is a step chosen as `sample` chooses, up to `burn_in` steps before it, and up to
-        `length - 1` after it. No run crosses a gap or overwritten steps. With `cross_episodes` a
-        run follows its lane through resets, which `is_first` marks; otherwise it stops at them.
+        Each has one step drawn as in `sample`, up to `burn_in` steps before it, and up to
+        `length - 1` after it. It is shorter where the buffer lacks a step. It also stops at its
+        episode's start and end, unless `cross_episodes` is set: then it continues with the other
+        episodes of the same lane, and `is_first` marks their starts.
         """
         batch_size, length = check_count("batch_size", batch_size), check_count("length", length)
         burn_in = check_count("burn_in", burn_in, 0)
@@ -225,10 +177,11 @@ class ReplayBuffer:
         return with_own_objects(sample) if store.has_objects else sample
 
     def sample_trajectories(self, n: int) -> TrajectoryBatch:
-        """`n` trajectories, chosen uniformly and with replacement, whatever the priorities.
+        """Draw `n` trajectories, uniformly and with replacement. Priorities are ignored.
 
-        Each is as much of an episode as the buffer holds without a gap: it may have lost its
-        start, or be unfinished. Observations are single frames, with the earlier ones in `history`.
+        Each is a longest run of consecutive steps that the buffer holds of one episode, so it may
+        lack the episode's start or end. Observations are not stacked; `history` has the frames
+        before each trajectory.
         """
         n = check_count("n", n)
         with self._lock:
@@ -236,16 +189,16 @@ class ReplayBuffer:
         return TrajectoryBatch._trusted(self._env_spec, **fields)
 
     def update_priorities(self, indices: ArrayLike, priorities: ArrayLike) -> None:
-        """Set the priorities of a sample's `indices`. Steps since overwritten are ignored.
+        """Set the priorities of a sample's `indices`. Overwritten steps are ignored.
 
-        A uniform buffer only checks the arguments, so that one learner serves both kinds.
+        A uniform buffer only checks the arguments, so one learner works with both kinds.
 
         Args:
             indices: `[B]`, an array or a tensor. Where one repeats, its last priority counts.
             priorities: `[B]` or `[B, 1]`, an array or a tensor, or one number for all.
 
         Raises:
-            ValueError: A priority is negative or not finite. None has then been set.
+            ValueError: A priority is negative or not finite. No priority is changed then.
         """
         ids, values = _arguments.check_priorities(indices, priorities)
         if len(ids):
@@ -255,7 +208,7 @@ class ReplayBuffer:
                 self._prioritize(ids, values)
 
     def update_batch_priorities(self, priorities: ArrayLike) -> None:
-        """`update_priorities` for the last `sample` or `sample_sequences`, by whichever thread."""
+        """`update_priorities` for the last `sample` or `sample_sequences` call in any thread."""
         if self._last_indices is None:
             raise ValueError("There is no batch to update: call sample or sample_sequences first")
         self.update_priorities(self._last_indices, priorities)
@@ -263,15 +216,15 @@ class ReplayBuffer:
     def update_agent_infos(
         self, step_ids: ArrayLike, agent_infos: Mapping[Any, ColumnsLike]
     ) -> None:
-        """Overwrite agent infos, such as recurrent states that the learner has computed afresh.
+        """Overwrite agent infos, such as recurrent states that the learner has recomputed.
 
-        Padding and steps since overwritten are ignored. After an error, nothing has been written.
+        Padding and overwritten steps are ignored. After an error, nothing has been written.
 
         Args:
             step_ids: A sample's `step_ids` or `indices`, or part of them. Where one repeats, its
                 last value counts.
-            agent_infos: For some of the keys that the buffer keeps, arrays or tensors whose shape
-                is that of `step_ids` and then that of one step's info.
+            agent_infos: New values for some of the keys that the buffer keeps, as arrays or
+                tensors of shape `[*step_ids.shape, ...]`.
         """
         ids = _arguments.check_ids("step_ids", step_ids)
         infos = _write_back.flatten(agent_infos, self._kept.agent_infos, ids.shape)
@@ -283,7 +236,7 @@ class ReplayBuffer:
     def to(self: Buffer, device: object = None, *, directory: Path | None = None) -> Buffer:
         """Move to a device, to a directory or, given neither, to memory. Returns this buffer.
 
-        Later samples have the values that they would have had. After an error, it has not moved.
+        Moving does not change the values of later samples. After an error, it has not moved.
         """
         place = choose_place(device, directory)
         with self._lock:
@@ -292,34 +245,6 @@ class ReplayBuffer:
             if (place.device, place.directory) != (old.device, old.directory):
                 self._copy_store(place)
         return self
-
-    def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({len(self)} of {self.capacity} steps, n_step={self._n_step}, "
-            f"discount={self._discount}, frame_stack={self.frame_stack})"
-        )
-
-    def _store_to_read(self) -> Store:
-        store = self._store
-        store.place.check_process()
-        if not store.added:
-            raise ValueError("Cannot sample from an empty buffer: add a batch first")
-        return store
-
-    def _store_to_write(self) -> Store:
-        """A pickle that is still being written, or its buffers, keep the old store unchanged."""
-        self._store.place.check_process()
-        if self._pickled_views:
-            if any(view() is not None for view in self._pickled_views):
-                self._copy_store(self._store.place)
-            self._pickled_views = []
-        return self._store
-
-    def _copy_store(self, place: Place) -> None:
-        old = self._store
-        store = Store(self._env_spec, old.capacity, old.frame_stack, place)
-        _snapshot.load(store, _snapshot.views_of(old), like=old)
-        self._store, self._goal_index, self._pickled_views = store, None, []
 
     def _checked(self, batch: TrajectoryBatch | TimeStepBatch) -> Incoming | None:
         """The batch as the store takes it, or None if none of its steps can be kept."""
@@ -357,7 +282,7 @@ class ReplayBuffer:
     def _draw_with_goals(
         self, count: int, hindsight: Hindsight
     ) -> tuple[np.ndarray, dict[str, Any]]:
-        """The ids and the other fields of a sample. A function that fails uses up no draws."""
+        """The ids and the other fields of a sample. If a callback raises, the draws are undone."""
         before = self._rng.bit_generator.state
         try:
             self._goal_index = index = self._goal_index or GoalIndex(self._store)
@@ -377,25 +302,6 @@ class ReplayBuffer:
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Take checked priorities, which a uniform buffer ignores."""
 
-    def _state(self) -> dict[str, Any]:
-        """A copy of everything but the spec, in the stored format that `_format.py` describes."""
-        with self._lock:
-            self._store.place.check_process()
-            return {**self._header(), **_format.dump_store(self._store)}
-
-    def _header(self) -> dict[str, Any]:
-        """The state, but for the store's contents."""
-        return {
-            "version": _format.VERSION,
-            "kind": self._KIND,
-            "options": self._options(),
-            "total_steps": self._store.added,
-            "generator": _format.dump_generator(self._rng),
-            "last_indices": None if self._last_indices is None else self._last_indices.copy(),
-            "observations": None,
-            "steps": None,
-        }
-
     @classmethod
     def _from_state(
         cls,
@@ -411,18 +317,6 @@ class ReplayBuffer:
         self = object.__new__(cls._CLASS_OF_KIND.get(_format.check_header(state), ReplayBuffer))
         self._restore(env_spec, state, None, {"device": device, "directory": directory})
         return self
-
-    def _options(self) -> dict[str, object]:
-        """The constructor's arguments that a file holds."""
-        return {
-            "capacity": self.capacity,
-            "n_step": self._n_step,
-            "discount": self._discount,
-            "frame_stack": self.frame_stack,
-            "env_infos": list(self._kept.env_infos),
-            "agent_infos": list(self._kept.agent_infos),
-            "keep_prev": self._kept.keep_prev,
-        }
 
     def _restore(
         self,
@@ -440,25 +334,6 @@ class ReplayBuffer:
             _snapshot.load(self._store, snapshot)
         _format.load_generator(self._rng, state["generator"])
         self._last_indices = _format.read_last_indices(state["last_indices"], state["total_steps"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            self._store.place.check_process()
-            snapshot, views = _snapshot.lend(self._store)
-            self._pickled_views = [
-                view for view in self._pickled_views if view() is not None
-            ] + views
-            return {
-                "env_spec": self._env_spec,
-                "state": self._header(),
-                "snapshot": snapshot,
-                "device": None if self.device is None else str(self.device),
-                "directory": self.directory,
-                "hindsight": self._hindsight,
-                "attributes": {
-                    key: value for key, value in vars(self).items() if key not in self._OWN
-                },
-            }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         _format.check_header(pickled["state"])

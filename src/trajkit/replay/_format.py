@@ -78,7 +78,7 @@ _STEP_KEYS = (
     *("frames", "next", "episode_id", "step"),
 )
 _LANE_KEYS = ("next_episode", "lane_key")
-_MOST_STEPS = 2**62
+_MAX_STEPS = 2**62
 _WORD = 2**64
 _HOST = Place()
 
@@ -122,7 +122,7 @@ def dump_store(store: Store) -> dict[str, object]:
 def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev: bool) -> None:
     """Check the state's steps and observations, and copy them into a new `store`."""
     total = check_count("total_steps", state["total_steps"], 0)
-    _require(total < _MOST_STEPS, f"total_steps must be less than {_MOST_STEPS}")
+    _require(total < _MAX_STEPS, f"total_steps must be less than {_MAX_STEPS}")
     if not total:
         is_empty = state["steps"] is None and state["observations"] is None
         _require(is_empty, "it has steps, but total_steps is 0")
@@ -151,10 +151,10 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
     observations = check_samples(
         "observations", state["observations"], env_spec, "observation_space", n_observations
     )
-    _require(numbers.min() >= -1 and numbers.max() < _MOST_STEPS, "step is out of range")
+    _require(numbers.min() >= -1 and numbers.max() < _MAX_STEPS, "step is out of range")
     linked = _check_links(following, frames, step_types)
 
-    store.shape_for(steps, [observations])
+    store.allocate_for(steps, [observations])
     if (lacking := RESERVED + n_observations - len(store.users)) > 0:
         store.grow_pool(lacking)
     for part in chunks(n_observations, _memory.row_bytes(observations)):

@@ -1,4 +1,4 @@
-"""Choosing the step of an episode whose outcome is to be a goal, in constant time.
+"""Choosing the step of an episode whose achieved goal is the new goal, in constant time.
 
 The store links an episode's steps one to the next, and walking that list for every draw would
 cost as much as the episode is long. So this index lists each run's ids side by side.
@@ -21,7 +21,7 @@ _USED = 1  # entries of `lists`
 
 
 class GoalIndex:
-    """Follows one store, and catches up with it when it is used.
+    """An index of one store, which is brought up to date each time it is used.
 
     A run that outgrows its room moves to the end of `lists`, with twice as much. Once that array
     is full, the steps that the store still holds are listed afresh, which drops all the rest.
@@ -56,7 +56,7 @@ class GoalIndex:
         if fits():
             return
         counters[:] = 0
-        # With half of it free, the next fresh start is many steps away.
+        # With half of it free, the next rebuild is many steps away.
         while not fits() or 2 * counters[_USED] > len(self._lists):
             counters[:] = 0
             size = max(2 * len(self._lists), 3 * store.size + 64)

@@ -14,24 +14,27 @@ STRATEGIES = ("future", "final", "episode")
 
 @dataclasses.dataclass(frozen=True)
 class Hindsight:
-    """How `sample` gives windows a goal that their own episode went on to achieve.
+    """Makes a buffer's `sample` replace goals with ones that the same episode achieved (HER).
 
-    A relabelled window has one new goal, in its observation and its next one, and its rewards are
-    computed again before they are summed. Goals come from the steps of its episode that the buffer
-    holds without a gap. See Andrychowicz et al., "Hindsight Experience Replay" (2017).
+    A relabelled step gets the new goal in its observation and its next observation. The rewards of
+    its n-step window are recomputed for that goal, and then summed. Goals come only from steps that
+    the buffer holds with none missing in between. See Andrychowicz et al., "Hindsight Experience
+    Replay" (2017).
 
     Both functions are called as `function(achieved, desired, env_infos)`, with `[B, ...]` numpy
-    arrays: what each of B steps achieved, its new goal, and the env infos that the buffer keeps.
+    arrays: the goal that each of B steps achieved, its new goal, and the env infos that the buffer
+    keeps.
 
     Args:
-        compute_reward: Gives `[B]` rewards, or `[B, K]` if the buffer's are vectors.
-        probability: That a window is relabelled.
-        strategy: Whose outcome is the goal. "future": the window's first step or a later one.
-            "final": the last step so far. "episode": any step.
-        compute_terminated: Gives `[B]` bools: whether a step ends the episode, given its new goal.
-            If it gives one value, it is called for each row. By default endings stay as they were.
-        achieved_key: Of a Dict observation.
-        desired_key: Likewise.
+        compute_reward: Returns `[B]` rewards, or `[B, K]` if the buffer's are vectors.
+        probability: The probability that a sampled step is relabelled.
+        strategy: Which step's achieved goal is used. "future": the sampled step or a later one.
+            "final": the episode's last step so far. "episode": any step of the episode.
+        compute_terminated: Returns `[B]` bools: whether each step ends the episode, given its new
+            goal. If it returns a single value, it is then called once for each row. By default,
+            relabelling does not change endings.
+        achieved_key: The key of the achieved goal in the Dict observation.
+        desired_key: The key of the desired goal.
     """
 
     compute_reward: Callable[..., ArrayLike]

@@ -35,7 +35,7 @@ class Incoming:
     """N trajectories of S steps. Each row of a TimeStepBatch is a trajectory.
 
     Attributes:
-        steps: The `[S, ...]` columns to keep, but for the observations.
+        steps: The `[S, ...]` columns to keep, except the observations.
         observations: `[S, ...]`.
         first_observations: `[N, ...]`.
         last_observations: `[N, ...]`.

@@ -7,9 +7,10 @@ An *open* step has no successor yet, and is not an ending. Open steps are found 
 table whose chains run through `links` from newer to older. A chain stops at the first overwritten
 id, so an abandoned episode needs no cleaning up, and takes no memory beyond its steps.
 
-An ending whose lane is known waits in the same table for the lane's next episode, under a *key*:
+An ending whose lane is known is in the same table, for the lane's next episode, under a *key*:
 a digest of the stream, the lane and the `lane_step` at which that episode must start. A link from
-one episode to another is written as `ACROSS - id`, so what stays within episodes sees it as none.
+one episode to another is written as `ACROSS - id`, which is negative, so code that stays within an
+episode treats it as NONE.
 """
 
 import numpy as np
@@ -48,16 +49,16 @@ PLAN_ROWS = 13
 
 # Entries of `counters`.
 ADDED = 0  # steps, ever
-TOUCHED = 1  # pool rows that have ever been handed out
+TOUCHED = 1  # pool rows that have ever been used
 N_FREE = 2  # of those, the ones on the stack `free`
 
-# Pool rows that are never handed out.
+# Pool rows that are never allocated.
 BLANK = 0  # zeros, for before an episode's start and for a final observation that was lost
 TRASH = 1  # takes the writes of observations that are not needed
 RESERVED = 2
 
 _CLAIMED = -2
-_SPREAD = 1_000_003
+_HASH_FACTOR = 1_000_003
 
 
 @kernel
@@ -109,7 +110,7 @@ def find_sources(
         episode, start = plan[EPISODE_ID, index], plan[START_STEP, index]
         wanted, source = plan[FIRST_DIGEST, index], NONE
         if step_types[row] != FIRST and start != 0:
-            key = wanted + episode * _SPREAD + start
+            key = wanted + episode * _HASH_FACTOR + start
             other, own, matches, enough = heads[key % count], NONE, 0, 1 + has_streams
             while other != NONE and matches < enough:
                 if (
@@ -142,7 +143,7 @@ def find_sources(
         if step_types[row - 1] < TERMINAL:
             last_ids[index] = added + row - 1
             resumes_at[index] = NONE if start == NONE else start + plan[LENGTH, index]
-            bucket = (plan[LAST_DIGEST, index] + episode * _SPREAD + resumes_at[index]) % count
+            bucket = (plan[LAST_DIGEST, index] + episode * _HASH_FACTOR + resumes_at[index]) % count
             chain[index], heads[bucket] = heads[bucket], index
     for index in range(count):
         if 0 <= plan[SOURCE, index] < added:
@@ -160,13 +161,13 @@ def append(
     step_types: np.ndarray,
     targets: np.ndarray,
 ) -> int:
-    """Link in the planned trajectories, drop the oldest steps, and hand out pool rows.
+    """Link in the planned trajectories, drop the oldest steps, and allocate pool rows.
 
     `users` counts the references to each pool row. `targets` gets the row in which to write each
     of the batch's S observations, N last observations and `N * (frame_stack - 1)` earlier ones.
 
-    Returns how many of the first and last kinds are to be written. If the pool lacks n rows, it
-    returns -n and changes nothing.
+    Returns how many of the S observations and the earlier ones are to be written. If the pool lacks
+    n rows, it returns -n and changes nothing.
     """
     capacity, depth = len(links), links.shape[1] - FRAMES - 1
     steps, count, added = len(step_types), plan.shape[1], counters[ADDED]
@@ -267,7 +268,7 @@ def append(
             slot = previous % capacity
             if step_types[previous - added] < TERMINAL:
                 links[slot, DIGEST] = plan[LAST_DIGEST, index]
-                key = links[slot, DIGEST] + episode * _SPREAD + links[slot, RESUMES_AT]
+                key = links[slot, DIGEST] + episode * _HASH_FACTOR + links[slot, RESUMES_AT]
             else:
                 links[slot, DIGEST] = key = plan[END_KEY, index]
                 if key == NO_KEY:
@@ -279,13 +280,15 @@ def append(
 
 
 @kernel
-def reopen(links: np.ndarray, buckets: np.ndarray, ids: np.ndarray, step_types: np.ndarray) -> None:
-    """Enter steps with no successor, oldest first, in the hash table, by their digests."""
+def index_open(
+    links: np.ndarray, buckets: np.ndarray, ids: np.ndarray, step_types: np.ndarray
+) -> None:
+    """Put steps that have no successor into the hash table, oldest first."""
     for step in ids:
         slot = step % len(links)
         key = links[slot, DIGEST]
         if step_types[slot] < TERMINAL:
-            key += links[slot, EPISODE] * _SPREAD + links[slot, RESUMES_AT]
+            key += links[slot, EPISODE] * _HASH_FACTOR + links[slot, RESUMES_AT]
         elif key == NO_KEY:
             continue
         bucket = key % len(buckets)

@@ -24,15 +24,15 @@ def choose_place(device: object, directory: Path | None) -> Place:
 
 
 def place_of_pickle(device: str | None, directory: str | None) -> dict[str, object]:
-    """The options for where a pickled buffer was or, if this machine lacks that, the nearest."""
+    """The options for where a pickled buffer was, or for memory if this machine lacks that."""
     try:
         choose_place(device, directory)
     except (ValueError, OSError, ImportError) as error:
-        nearest = "cpu" if isinstance(error, ValueError) else None
+        fallback = "cpu" if isinstance(error, ValueError) else None
         warnings.warn(
             f"This replay buffer was in {device or directory}, and is loaded into memory instead "
             f"({error}). Move it with buffer.to(...).",
             stacklevel=3,
         )
-        return {"device": nearest}
+        return {"device": fallback}
     return {"device": device, "directory": directory}

@@ -21,14 +21,14 @@ from trajkit.replay._sum_tree import SumTree
 class PrioritizedReplayBuffer(ReplayBuffer):
     """Samples each step with a probability P in proportion to its `priority ** alpha`.
 
-    New steps enter at the highest priority that any has had, at first 1. A priority of 0 keeps a
-    step from being chosen, unless `alpha` is 0. A sample's weights are `P ** -beta`, divided by the
-    greatest in that sample. See Schaul et al., "Prioritized Experience Replay" (2016).
+    A new step gets the highest priority so far, which starts at 1. A step with priority 0 is never
+    drawn, unless `alpha` is 0. A sample's `weights` are `P ** -beta`, divided by the largest in
+    that sample. See Schaul et al., "Prioritized Experience Replay" (2016).
 
     Args:
-        alpha: 0 is uniform, and 1 is in proportion to the priorities.
-        beta: From 0, for no correction, to 1; or a function of `total_steps` that gives that, such
-            as `trajkit.policies.LinearSchedule`.
+        alpha: The priority exponent. 0 samples uniformly, and 1 in proportion to the priorities.
+        beta: The importance-sampling exponent, from 0 (no correction) to 1. It may be a function of
+            `total_steps`, such as `trajkit.policies.LinearSchedule`.
 
     The other arguments are those of `ReplayBuffer`.
     """
@@ -77,7 +77,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     @property
     def beta(self) -> float:
-        """The exponent of the weights, now. It can be set, to a number or a schedule."""
+        """The current exponent of the weights. It can be set to a number or a schedule."""
         if not callable(self._beta):
             return self._beta
         steps = self.total_steps

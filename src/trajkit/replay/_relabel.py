@@ -74,7 +74,7 @@ def read(
     goals = store.pool.read(rows, hindsight.achieved_key)
     steps = _list_steps(store, windows, chosen, min(n_step, store.capacity))
     rewards, terminals = _outcomes(store, hindsight, steps, goals)
-    _sum_again(
+    _recompute_windows(
         store.links, chosen, steps.owners, steps.slots, rewards, terminals, discount, *windows[1:]
     )
     fields: dict[str, Any] = _windows.read(store, windows, weights)
@@ -134,7 +134,7 @@ def _fetch(store: Store, rows: np.ndarray, key: Hashable) -> Columns:
 
 
 def _terminated(function: Callable[..., ArrayLike], arguments: tuple[Columns, ...]) -> np.ndarray:
-    """bool `[S]`. One value for all rows says nothing of any, so each is then asked for."""
+    """bool `[S]`. A function that returns one value is not batched, so it is called by row."""
     count = columns.n_rows(arguments[0])
     flags = columns.as_array(function(*columns.snapshot(arguments)))
     if not flags.ndim:
@@ -189,7 +189,7 @@ def _fill_steps(links: np.ndarray, slots: np.ndarray, n_step: int, steps: np.nda
 
 
 @kernel
-def _sum_again(
+def _recompute_windows(
     links: np.ndarray,
     chosen: np.ndarray,
     owners: np.ndarray,

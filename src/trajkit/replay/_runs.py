@@ -8,7 +8,7 @@ from trajkit.replay._links import ACROSS, BLANK, FRAMES, NEXT, NONE, PREVIOUS, R
 from trajkit.replay._samples import SequenceSample
 from trajkit.replay._store import Store
 
-_MOST_DRAWS = 2**16
+_MAX_DRAWS = 2**16
 
 
 def sequences(
@@ -57,7 +57,7 @@ def trajectories(store: Store, count: int, rng: np.random.Generator) -> dict[str
     # Draw steps, and keep those that start a run. It takes about a draw for each step returned.
     ids, draws = np.empty(0, np.int64), count
     while len(ids) < count:
-        draws = max(count, min(4 * draws, _MOST_DRAWS))
+        draws = max(count, min(4 * draws, _MAX_DRAWS))
         drawn = rng.integers(store.oldest, store.added, draws)
         starts_run = store.links[drawn % store.capacity, PREVIOUS] < store.oldest
         ids = np.concatenate([ids, drawn[starts_run]])

@@ -1,6 +1,6 @@
-"""What replay buffers give. The arrays are copies, which the caller may change.
+"""What replay buffers return. The arrays are copies, which the caller may change.
 
-From a buffer with `device=`, the numeric ones are tensors there, but for the ids.
+From a buffer with `device=`, the numeric ones other than the ids are tensors on that device.
 """
 
 import dataclasses
@@ -14,22 +14,22 @@ from trajkit.replay import _joining
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class ReplaySample:
-    """B steps, each with the window of up to `n_step` steps that it starts.
+    """B sampled steps. Each starts a *window* of up to `n_step` steps, whose rewards are summed.
 
-    The target is `rewards + discounts * value(next_observations)`, however the window ends.
+    The TD target is `rewards + discounts * value(next_observations)`, however the window ends.
     `rewards`, `discounts` and `weights` are float32 if the stored rewards are, and else float64.
 
     Attributes:
         observations: `[B, ...]`, or `[B, frame_stack, ...]`, oldest first.
         actions: `[B, ...]`.
         rewards: `[B]` or `[B, K]`, the discounted sum over the window.
-        next_observations: What followed the window's last step, shaped like `observations`.
+        next_observations: The observation after the window's last step, shaped like `observations`.
         terminals: bool `[B]`, whether the window ends in TERMINAL.
         discounts: `[B]`, `discount ** steps in the window`, or 0 after TERMINAL.
-        weights: `[B]` importance weights, of which the greatest is 1.
+        weights: `[B]` importance weights, scaled so that the largest is 1.
         indices: `[B]` ids for `update_priorities`.
-        env_infos: The chosen `[B, ...]` columns, of the window's first step.
-        agent_infos: Likewise.
+        env_infos: `[B, ...]` columns of the env infos that the buffer keeps, for the sampled step.
+        agent_infos: The same for agent infos.
     """
 
     observations: Columns
@@ -45,10 +45,10 @@ class ReplaySample:
 
     @classmethod
     def concatenate(cls, *samples: "ReplaySample") -> "ReplaySample":
-        """The samples end to end, such as one of offline data and one of online data.
+        """Join samples, such as one of offline data and one of online data.
 
-        Info keys that some lack get masks. If any has tensors, so has the result, on that device.
-        Each row's `indices` and `weights` are still those of the buffer that it came from.
+        An info key that some samples lack gets a mask. If any sample has tensors, the result has
+        tensors on that device. Each row keeps the `indices` and `weights` of its own buffer.
         """
         return cls(**_joining.concatenate(ReplaySample, samples))
 
@@ -61,27 +61,27 @@ class ReplaySample:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class SequenceSample:
-    """B runs of consecutive steps, as `[B, T, ...]` columns with `T = burn_in + length`.
+    """B sequences of consecutive steps, as `[B, T, ...]` columns with `T = burn_in + length`.
 
-    Each run starts in column 0, and is followed by zeros. Every step is a one-step transition,
+    Each starts in column 0, and is padded with zeros. Every step is a one-step transition,
     whatever the buffer's `n_step`.
 
     Attributes:
         observations: `[B, T, ...]`, or `[B, T, frame_stack, ...]`.
         actions: `[B, T, ...]`.
         rewards: `[B, T]` or `[B, T, K]`.
-        next_observations: What followed each step, shaped like `observations`.
+        next_observations: The observation after each step, shaped like `observations`.
         terminals: bool `[B, T]`, the TERMINAL steps.
         discounts: `[B, T]`, the discount, or 0 at TERMINAL steps and padding.
-        valids: bool `[B, T]`, the real steps.
+        valids: bool `[B, T]`, True for real steps and False for padding.
         loss_mask: bool `[B, T]`, the real steps that are not burn-in.
         initial_state: `[B, ...]`, `agent_infos["state"]` in column 0. None if that is not kept.
         prev_actions: `[B, T, ...]`, the action before each step. None without `keep_prev`.
         prev_rewards: The reward before each step. None without `keep_prev`.
-        weights: `[B]` importance weights, of which the greatest is 1.
-        indices: `[B]` ids for `update_priorities`, those of each run's first step after burn-in.
-        env_infos: The chosen `[B, T, ...]` columns.
-        agent_infos: Likewise.
+        weights: `[B]` importance weights, scaled so that the largest is 1.
+        indices: `[B]` ids for `update_priorities`, of the first step after each burn-in.
+        env_infos: `[B, T, ...]` columns of the env infos that the buffer keeps.
+        agent_infos: The same for agent infos.
         is_first: bool `[B, T]`, the steps that start an episode.
         step_ids: `[B, T]` ids for `update_agent_infos`, or -1 in the padding.
     """
@@ -106,7 +106,7 @@ class SequenceSample:
 
     @classmethod
     def concatenate(cls, *samples: "SequenceSample") -> "SequenceSample":
-        """The samples, which must have one T, end to end, as `ReplaySample.concatenate` joins.
+        """Join samples with the same T, as `ReplaySample.concatenate` does.
 
         The result has `prev_actions` and `prev_rewards` only if all have them.
         """

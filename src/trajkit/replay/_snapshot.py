@@ -44,7 +44,7 @@ def views_of(store: Store) -> dict[str, Any]:
     }
 
 
-def lend(store: Store) -> tuple[dict[str, Any], list[weakref.ref[np.ndarray]]]:
+def for_pickle(store: Store) -> tuple[dict[str, Any], list[weakref.ref[np.ndarray]]]:
     """The snapshot as arrays, and its views. While any is alive, the store must not be written."""
     snapshot = views_of(store)
     is_fetched = store.place.device is not None and str(store.place.device) != "cpu"
@@ -71,9 +71,9 @@ def load(store: Store, snapshot: dict[str, Any], like: Store | None = None) -> N
     if steps is None:
         return
     if like is None:
-        store.shape_for(steps, [blocks[0]])
+        store.allocate_for(steps, [blocks[0]])
     else:
-        store.shape_for(like.step_model, [like.observation_model])
+        store.allocate_for(like.step_model, [like.observation_model])
     touched = len(snapshot["users"])
     if touched > len(store.users):
         store.grow_pool(touched - len(store.users))

@@ -21,10 +21,10 @@ class Store:
     """The newest `capacity` steps. `_links` describes the bookkeeping. Not thread-safe.
 
     Attributes:
-        steps: `[capacity, ...]` columns by slot: all but the observations. Empty until `shape_for`.
-        pool: The observations. Unset until `shape_for`.
+        steps: `[capacity, ...]` columns by slot: all but the observations. Empty at first.
+        pool: The observations. Unset until `allocate_for`.
         step_model: The layout of `steps`, as arrays of no rows.
-        observation_model: Likewise of the pool.
+        observation_model: The same for the pool.
         has_objects: Whether any of those is an object column.
     """
 
@@ -61,7 +61,7 @@ class Store:
 
     @property
     def size(self) -> int:
-        """How many steps it holds. They are in the first so many slots."""
+        """How many steps it holds. They fill the slots from 0."""
         return min(self.added, self.capacity)
 
     def add(self, new: Incoming) -> None:
@@ -71,7 +71,7 @@ class Store:
             return
         before, added = dict(self.__dict__), self.added
         try:
-            self.shape_for(new.steps, new.all_observations())
+            self.allocate_for(new.steps, new.all_observations())
             self._append(new)
         except BaseException:
             if self.added == added:
@@ -81,7 +81,7 @@ class Store:
                     self.index_open_steps()
             raise
 
-    def shape_for(self, steps: dict[str, Any], observations: list[Columns]) -> None:
+    def allocate_for(self, steps: dict[str, Any], observations: list[Columns]) -> None:
         """Make or widen the columns to hold these. The infos in `steps` get the stored layout."""
         given, kinds = _layout.model_of(steps), list(map(_layout.model_of, observations))
         is_first = not self.steps
@@ -168,7 +168,7 @@ class Store:
                 digests = np.zeros((1, some.stop - some.start), np.int64)
                 self.place.digest(model, (self.pool.read(links[slots[some], -1]),), digests)
                 links[slots[some], DIGEST] = digests[0]
-            _links.reopen(links, self.buckets, ids, step_types)
+            _links.index_open(links, self.buckets, ids, step_types)
 
     def stacks(self, frames: np.ndarray) -> Columns:
         """Observations from `[..., frame_stack]` pool rows. A stack of 1 adds no axis."""
@@ -220,7 +220,7 @@ class Store:
                 self.grow_pool(-result)
             self._write(new, added, targets, only_last=not result)
         except BaseException:
-            # Ctrl-C, after the steps were linked in. The user may well save the buffer next.
+            # Ctrl-C, after the steps were linked in. Finish, so that the buffer can be saved.
             if self.added != added:
                 self._write(new, added, targets, only_last=False)
             raise
@@ -247,7 +247,7 @@ class Store:
             plan[_links.USES_HISTORY, chosen] = new.count_real_frames(chosen)
 
     def _undo_contradicted_joins(self, new: Incoming) -> None:
-        """Undo joins that `history` contradicts: two runs can meet in one id, step and state."""
+        """Undo joins that `history` contradicts: two runs can share an id, step and state."""
         sources, joined = new.plan[_links.SOURCE], new.joined()
         in_batch = sources >= self.added
         stored, fresh = np.flatnonzero(joined & ~in_batch), np.flatnonzero(joined & in_batch)

@@ -11,7 +11,7 @@ _FAN = 2**_FAN_BITS  # children a node: the float64s in a cache line
 class SumTree:
     """`size` masses, at first 0, under levels of sums.
 
-    A sum is always made afresh from its children, never adjusted by a difference. So no error
+    A sum is always recomputed from its children, never adjusted by a difference. So no error
     accumulates, and the tree depends on the masses alone and not on how they came to be.
     """
 
@@ -42,7 +42,7 @@ class SumTree:
         return slots
 
     def draw(self, fractions: np.ndarray, oldest: int) -> tuple[np.ndarray, np.ndarray]:
-        """`find` as the ids of a ring's steps, and the least of their masses over each one's."""
+        """As `find`, but gives step ids, and for each the least drawn mass divided by its own."""
         ids, ratios = self.find(fractions), np.empty(len(fractions))
         _slots_to_ids(self.masses, ids, oldest, ratios)
         return ids, ratios

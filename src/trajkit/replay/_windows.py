@@ -13,7 +13,7 @@ _GROUP = 256  # windows whose rows of the tables fit in the fastest cache
 
 
 class Windows(NamedTuple):
-    """B windows, as far as the store's tables tell."""
+    """B windows: all that the host's tables say about them."""
 
     slots: np.ndarray  # [B], of their first steps
     frames: np.ndarray  # [2, B, frame_stack]: the pool rows before and after each
@@ -38,7 +38,7 @@ def find(store: Store, ids: np.ndarray, n_step: int, discount: float) -> Windows
 
 
 def read(store: Store, windows: Windows, weights: np.ndarray) -> dict[str, Columns]:
-    """The fields of a ReplaySample, but for `indices`."""
+    """The fields of a ReplaySample, except `indices`."""
     steps, (slots, frames, sums, discounts, terminals) = store.steps, windows
     rewards = steps["rewards"]
     return {

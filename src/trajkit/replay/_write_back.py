@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns, columns, is_mask, mask_key, mask_keys, tensors
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    columns,
+    is_mask,
+    mask_key,
+    mask_keys,
+    tensors,
+)
 from trajkit.replay import _layout
 from trajkit.replay._store import Store
 

@@ -2,20 +2,21 @@
 
 The estimators share these rules.
 
-- `values` is `[S]`, of `batch.observations`, and `last_values` is `[N]`, of
-  `batch.last_observations`. After TERMINAL a last value is ignored; after TIMEOUT or a cut it is
-  bootstrapped from. Nothing flows from one trajectory into another.
-- With vector rewards, rewards, values and results all end in `K`, and `discount` may be `[K]`.
-  A wrong shape raises ValueError: nothing is broadcast.
-- `rewards=` stands in for `batch.rewards`: scaled, shaped or intrinsic ones.
-- `episodic=False` ignores endings, as intrinsic returns do. The return runs on into the episode
-  that follows in the same lane of `batch.provenance`, in batch order; in a team's batch, into that
-  of the same agent. Where there is none, the last value is bootstrapped from, after TERMINAL too.
-- It is a ValueError to bootstrap where `batch.last_observation_known` is False. With
-  `allow_missing_final=True`, the value of the trajectory's last step stands in there.
-  `discounted_returns`, which has no such value, then takes `last_values` as they are.
-- Arrays give arrays. If any input is a torch tensor the results are too, on its device and with no
-  gradient. They have the float dtype of the values, or else of the rewards; sums are float64.
+- `values` is `[S]`, the values of `batch.observations`. `last_values` is `[N]`, the values of
+  `batch.last_observations`. A last value is ignored after TERMINAL, and bootstrapped from after a
+  TIMEOUT or an unfinished fragment. No return includes a reward from another trajectory.
+- With vector rewards, the rewards, values and results all have a last axis `K`, and `discount` may
+  be `[K]`. A wrong shape raises ValueError: nothing is broadcast.
+- `rewards=` is used instead of `batch.rewards`, for scaled, shaped or intrinsic rewards.
+- `episodic=False` ignores endings, as intrinsic returns do. A return then includes the next episode
+  of the same lane in the batch, according to `batch.provenance`; in a team's batch, that of the
+  same agent. Where there is none, it bootstraps from the last value, even after TERMINAL.
+- Bootstrapping where `batch.last_observation_known` is False raises ValueError. With
+  `allow_missing_final=True`, the value of the trajectory's last step is used there instead.
+  `discounted_returns` has no `values`, so it then uses `last_values` unchanged.
+- Results are numpy arrays, unless an input is a torch tensor: then they are tensors on its device,
+  with no gradient. They have the float dtype of the values, or else of the rewards. Sums are
+  computed in float64.
 """
 
 from trajkit.returns._estimators import (

@@ -12,7 +12,7 @@ from trajkit.returns._types import Array, Numbers, Tensor, Trajectories
 def discount_cumsum(
     x: Array | Numbers, discount: Tensor | Numbers, lengths: Tensor | Numbers | None = None
 ) -> Array:
-    """`y[t] = x[t] + discount * y[t + 1]`, along the first axis.
+    """The discounted cumulative sum `y[t] = x[t] + discount * y[t + 1]`, along the first axis.
 
     Args:
         x: `[S, ...]`.
@@ -43,8 +43,8 @@ def discounted_returns(
 ) -> Array:
     """`[S]`: the discounted sum of the rewards from each step on.
 
-    `G[t] = r[t] + discount * G[t + 1]`. After a TIMEOUT or a cut, G is `last_values` (`[N]`).
-    Without them it is 0, and only the rewards that were seen count.
+    `G[t] = r[t] + discount * G[t + 1]`. After a TIMEOUT or an unfinished fragment, G is
+    `last_values` (`[N]`). Without `last_values` it is 0, so only the batch's own rewards count.
     """
     runs = inputs.Runs(batch, rewards, last_values, discount, episodic, allow_missing_final)
     like = runs.common[1] if last_values is None else inputs.as_floats("last_values", last_values)
@@ -96,7 +96,7 @@ def n_step_returns(
     episodic: bool = True,
     allow_missing_final: bool = False,
 ) -> Array:
-    """`[S]`: the next `n_step` rewards, and then the value.
+    """`[S]`: n-step returns: the next `n_step` rewards, plus the value after them.
 
         G[t] = r[t] + ... + discount**(n - 1) * r[t + n - 1] + discount**n * V[t + n]
 
@@ -127,7 +127,7 @@ def vtrace(
     episodic: bool = True,
     allow_missing_final: bool = False,
 ) -> tuple[Array, Array]:
-    """`(advantages, returns)`, each `[S]`, corrected for steps that another policy took.
+    """`(advantages, returns)`, each `[S]`, with V-trace's correction for off-policy steps.
 
     From Espeholt et al., "IMPALA: Scalable Distributed Deep-RL with Importance Weighted
     Actor-Learner Architectures". With `ratio = exp(log_ratios)`:

@@ -58,7 +58,7 @@ def like_inputs(result: np.ndarray, *inputs: Any) -> Any:
 
 
 class Runs:
-    """A batch as runs of rows that a return flows along: trajectories, or lanes if not episodic.
+    """A batch as the runs of rows to sum along: trajectories, or lanes if not episodic.
 
     `common` holds the arguments that every scan starts with.
     """

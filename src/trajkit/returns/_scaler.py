@@ -9,25 +9,25 @@ from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
 from trajkit.returns._types import Array, Numbers, Tensor
 
-_LEAST_SPREAD = 1e-3  # of the mean: below this, the returns count as all the same
+_MIN_SPREAD = 1e-3  # of the mean: below this, the returns count as all the same
 
 _OpenEpisode = tuple[tuple[int, int], Columns, np.ndarray]
 """For a lane in mid-episode: (episode id, next step), the next observation, and G."""
 
 
 class RewardScaler:
-    """Divides rewards by the running spread of returns, so that value targets are of order 1.
+    """Divides rewards by the running standard deviation of returns, to normalise value targets.
 
-    The spread is the standard deviation, over all steps so far, of each episode's running sum
-    `G[t] = discount * G[t - 1] + r[t]`. Nothing is subtracted, so no reward changes sign. Batches
-    keep their raw rewards: pass the scaled ones to an estimator as `rewards=`. It pickles.
+    The standard deviation is taken over all steps so far, of each episode's running sum
+    `G[t] = discount * G[t - 1] + r[t]`. No mean is subtracted, so no reward changes sign. Batches
+    keep their raw rewards: pass the scaled ones to an estimator as `rewards=`. It can be pickled.
 
-    While all sums are the same and not 0, as after one tick, there is no spread to divide by.
-    Rewards are then divided by the size of that sum, and kept within plus and minus 1.
+    While all sums have one nonzero value, as after a single tick, the standard deviation is 0.
+    Rewards are then divided by the magnitude of that value, and clipped to `[-1, 1]`.
 
     Args:
-        discount: From 0 to 1. For vector rewards, which are scaled one by one, it may be `[K]`.
-        clip: Scaled rewards are kept within plus and minus this. None for no limit.
+        discount: From 0 to 1. It may be `[K]` for vector rewards, which are scaled part by part.
+        clip: Scaled rewards are clipped to `[-clip, clip]`. None for no clipping.
         epsilon: Added to the variance, for returns that never vary.
     """
 
@@ -43,18 +43,18 @@ class RewardScaler:
 
     @property
     def count(self) -> int:
-        """How many steps the statistics are of."""
+        """The number of steps in the statistics."""
         return self._moments.n
 
     @property
     def std(self) -> np.ndarray:
-        """The spread, shaped like one reward. At first 1."""
+        """The standard deviation of the returns, shaped like one reward. It starts at 1."""
         return np.sqrt(self._moments.variance)
 
     def update(self, batch: TrajectoryBatch, *, rewards: Tensor | Numbers | None = None) -> None:
-        """Add a batch to the statistics. `rewards` stands in for `batch.rewards`.
+        """Add a batch to the statistics. `rewards` is used instead of `batch.rewards`.
 
-        The sum goes on from the previous fragment of the same episode, which `batch.provenance`
+        The sum continues from the previous fragment of the same episode, which `batch.provenance`
         identifies, so give it one sampler's batches, in order. Any other trajectory starts from 0.
         Raises ValueError, and changes nothing, if a reward is not finite.
         """
@@ -73,14 +73,14 @@ class RewardScaler:
         self._moments, self._open = moments, still_open
 
     def scale(self, rewards: Array | Numbers) -> Array:
-        """`rewards / std`, clipped, as an array or a tensor like `rewards`. Any leading axes."""
+        """`rewards / std`, clipped, with the type and shape of `rewards`."""
         array = inputs.as_floats("rewards", rewards)
         own = self._moments.mean.shape
         if own and array.shape[-1:] != own:
             raise ValueError(f"rewards must have shape [..., {own[0]}], but got {array.shape}")
         _, mean, variance = self._moments
         scaled = array / np.sqrt(variance + self._epsilon)
-        if (no_spread := self.std < _LEAST_SPREAD * np.abs(mean)).any():
+        if (no_spread := self.std < _MIN_SPREAD * np.abs(mean)).any():
             by_size = array / np.sqrt(mean**2 + self._epsilon)
             scaled = np.where(no_spread, np.clip(by_size, -1, 1), scaled)
         if self._clip is not None:

@@ -7,7 +7,6 @@ import numpy as np
 from trajkit.data import _columns as columns
 from trajkit.data._infos import concatenate_infos, mask_key
 from trajkit.data._nested import Columns, ColumnsT
-from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import TrajectoryColumns, known_history, starts_mid_episode
 
 SOURCES = {"action": "actions", "reward": "rewards", "observations": "observations"}
@@ -23,9 +22,11 @@ def without_blanks(history: dict[str, Columns] | None) -> dict[str, Columns]:
     }
 
 
-def concatenate(batches: Sequence[TrajectoryColumns]) -> dict[str, Columns] | None:
-    """The history of the batches end to end, as far as it is known for all of them."""
-    histories = [stored(batch, "history") or columns.EMPTY for batch in batches]
+def concatenate(
+    batches: Sequence[TrajectoryColumns], given: Sequence[dict[str, Columns] | None]
+) -> dict[str, Columns] | None:
+    """The histories `given` of the batches end to end, as far as they are known for all."""
+    histories = [history or columns.EMPTY for history in given]
     joined: dict[str, Columns] = {}
     for key in SOURCES:
         parts = [history[key] for history in histories if key in history]

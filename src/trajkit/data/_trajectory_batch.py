@@ -141,7 +141,7 @@ class TrajectoryBatch(TrajectoryColumns):
                 sizes = list(map(len, counted)) if any(values) else None
                 fields[name] = concatenate_infos(values, sizes) if sizes else {}
             elif name == "history":
-                fields[name] = _history.concatenate(batches) if any(values) else None
+                fields[name] = _history.concatenate(batches, values) if any(values) else None
             elif name == "provenance" and not all(values):
                 fields[name] = None
             elif name == "provenance" and len(set(map(len, values))) > 1:  # some lack streams

@@ -55,8 +55,8 @@ class Incoming:
         fields = batch._stored_fields() if has_tensors else vars(batch)
         self.steps: dict[str, Any] = {
             "actions": fields["actions"],
-            "rewards": _layout.as_rewards(batch.rewards),
-            "step_types": batch.step_types,
+            "rewards": _layout.as_rewards(fields["rewards"]),
+            "step_types": fields["step_types"],
             "env_infos": _layout.choose(fields["env_infos"], env_keys) if env_keys else {},
             "agent_infos": _layout.choose(fields["agent_infos"], agent_keys) if agent_keys else {},
         }
@@ -89,7 +89,7 @@ class Incoming:
             self.observations = place.accept(self.observations)
             self.last_observations = place.accept(self.last_observations)
         self.first_observations = self.observations
-        if plan.shape[1] < len(batch.rewards):
+        if plan.shape[1] < len(fields["rewards"]):
             self.first_observations = columns.take(self.observations, self.trajectories._starts)
 
     def _plan_trajectories(self, batch: TrajectoryBatch) -> None:

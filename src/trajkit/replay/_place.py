@@ -50,9 +50,12 @@ class Place:
         """`target[rows] = values`, leaf by leaf, in place."""
         if type(target) is np.ndarray:
             target[rows] = values
-        elif target:
-            for key in target if isinstance(target, dict) else range(len(target)):
-                self.write(target[key], rows, values[key])
+            return
+        for key, part in target.items() if isinstance(target, dict) else enumerate(target):
+            if type(part) is np.ndarray:  # without a call, since this runs at every add
+                part[rows] = values[key]
+            elif part:
+                self.write(part, rows, values[key])
 
     def digest(self, model: Columns, parts: tuple[Columns, ...], digests: np.ndarray) -> None:
         """Mix row i of `parts[k]`, in the dtypes of `model`, into `digests[k, i]`."""

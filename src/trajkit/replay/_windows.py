@@ -32,8 +32,8 @@ def find(store: Store, ids: np.ndarray, n_step: int, discount: float) -> Windows
         np.empty(count, rewards.dtype),
         np.empty(count, bool),
     )
-    n_step = min(n_step, store.capacity)
-    _sum_windows(store.links, rewards, store.steps["step_types"], ids, n_step, discount, *windows)
+    tables = store.links, rewards, store.steps["step_types"], store.oldest
+    _sum_windows(*tables, ids, min(n_step, store.capacity), discount, *windows)
     return windows
 
 
@@ -59,6 +59,7 @@ def _sum_windows(
     links: np.ndarray,
     rewards: np.ndarray,
     step_types: np.ndarray,
+    oldest: int,
     ids: np.ndarray,
     n_step: int,
     discount: float,
@@ -70,40 +71,53 @@ def _sum_windows(
 ) -> None:
     """Follow up to `n_step` steps from each of `ids`, and fill in the fields of Windows.
 
-    A group of windows advances a step at a time, in short loops, so that cache misses overlap.
+    The time goes to cache misses. So a group of windows advances a step at a time, in loops short
+    enough for many misses to overlap: with no division, and no index that might be negative.
     """
     capacity, depth = len(links), frames.shape[2]
-    last, scales = np.empty(len(ids), np.int64), np.full(len(ids), discount)
-    going = np.empty(_GROUP, np.int64)
+    first_id = oldest - oldest % capacity  # of slot 0. The later ids wrap around at most once.
+
+    def slot_of(step: int) -> int:
+        return step - first_id - (capacity if step - first_id >= capacity else 0)
+
+    # For each window of the group: its last slot so far, that step's link, and the next discount.
+    last, following = np.empty(_GROUP, np.uint64), np.empty(_GROUP, np.int64)
+    scales = np.empty(_GROUP)
     for start in range(0, len(ids), _GROUP):
-        stop = min(start + _GROUP, len(ids))
-        for index in range(start, stop):
-            slots[index] = last[index] = ids[index] % capacity
-            going[index - start] = index
+        group = slice(start, start + _GROUP)
+        group_ids, group_slots, group_sums = ids[group], slots[group], sums[group]
+        before, after, count = frames[0, group], frames[1, group], len(group_ids)
+        for index in range(count):
+            group_slots[index] = last[index] = slot_of(group_ids[index])
+            scales[index] = discount
+        for index in range(count):
+            following[index] = links[last[index], NEXT]
         for frame in range(depth):
-            for index in range(start, stop):
-                frames[0, index, frame] = links[slots[index], FRAMES + frame]
+            for index in range(count):
+                before[index, frame] = links[last[index], FRAMES + frame]
         for part in range(rewards.shape[1]):
-            for index in range(start, stop):
-                sums[index, part] = 0.0 + rewards[slots[index], part]
-        n_going = stop - start
+            for index in range(count):
+                group_sums[index, part] = 0.0 + rewards[last[index], part]
         for _ in range(n_step - 1):
-            candidates, n_going = n_going, 0
-            for index in going[:candidates]:
-                following = links[last[index], NEXT]
-                if following >= 0:
-                    last[index], going[n_going] = following % capacity, index
-                    n_going += 1
-            if not n_going:
+            if following[:count].max() < 0:
                 break
-            for index in going[:n_going]:
-                for part in range(rewards.shape[1]):
-                    sums[index, part] += scales[index] * rewards[last[index], part]
-                scales[index] *= discount
+            for index in range(count):
+                if following[index] >= 0:
+                    last[index] = slot_of(following[index])
+            for part in range(rewards.shape[1]):
+                for index in range(count):
+                    if following[index] >= 0:
+                        group_sums[index, part] += scales[index] * rewards[last[index], part]
+            for index in range(count):
+                if following[index] >= 0:
+                    scales[index] *= discount
+            for index in range(count):
+                following[index] = links[last[index], NEXT]
         for frame in range(depth):
-            for index in range(start, stop):
-                frames[1, index, frame] = links[last[index], FRAMES + frame + 1]
-        for index in range(start, stop):
-            is_last = links[last[index], NEXT] < 0  # which mostly spares a look at its type
-            terminals[index] = is_last and step_types[last[index]] == TERMINAL
-            discounts[index] = 0.0 if terminals[index] else scales[index]
+            for index in range(count):
+                after[index, frame] = links[last[index], FRAMES + frame + 1]
+        for index in range(count):
+            # Only a step with no successor can be TERMINAL, so most types need not be read.
+            is_terminal = following[index] < 0 and step_types[last[index]] == TERMINAL
+            terminals[start + index] = is_terminal
+            discounts[start + index] = 0.0 if is_terminal else scales[index]

@@ -94,6 +94,22 @@ def test_saving_gives_back_the_dtype_that_came(dtype, device):
         assert columns.equal(twin._state(), host._state())
 
 
+def test_stacks_of_uint16_tensors_are_checked_against_their_history(device):
+    spec = EnvSpec(spaces.Box(0, 60_000, (3,), np.uint16), spaces.Discrete(2))
+    batch = make_trajectory_batch([6], "timeout", spec, provenance=True, frame_stack=3)
+    options = {"n_step": 3, "frame_stack": 3, "seed": 0}
+    host, there = (ReplayBuffer(spec, 9, device=each, **options) for each in (None, device))
+    for piece in batch.chunk(2):
+        fields = piece._fields()
+        for name in ("observations", "last_observations", "history"):
+            fields[name] = columns.map_leaves(
+                lambda leaf: torch.tensor(leaf).to(device), fields[name]
+            )
+        host.add(piece)
+        there.add(piece._trusted(spec, **fields))
+    assert columns.equal(there._state(), host._state())
+
+
 @pytest.mark.parametrize("first", [[0, 3], [3, 0], [3, -0.0], [-3, 1], [1, 3]])
 def test_a_fragment_with_another_first_observation_is_a_gap(first, device):
     spec = EnvSpec(spaces.Box(-9, 9, (2,)), spaces.Discrete(2))

@@ -219,3 +219,9 @@ def test_wide_unsigned_tensors_can_be_indexed(place, dtype):
     tensor = torch.from_numpy(array.copy()).to(place.device)
     taken = columns.take(tensor, np.array([1, 0]))
     assert_same(columns.put(tensor, np.array([0, 2]), taken), array[[1, 1, 0]])
+
+
+def test_a_tensor_chooses_trajectories_as_an_array_does(place, host):
+    for index in (np.array([3, 0]), np.array([False, True, True, False]), np.array(2)):
+        assert host[place.put(index)] == host[index]
+    assert host[1][place.put(np.array([True]))] == host[1]

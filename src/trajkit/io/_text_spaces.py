@@ -73,9 +73,7 @@ def _is_custom_text(space: Space) -> bool:
     if (dtype := getattr(space, "dtype", None)) is not None and np.dtype(dtype) != object:
         return np.dtype(dtype).kind == "U"
     try:
-        return isinstance(
-            copy.deepcopy(space).sample(), str
-        )  # leaves its generator alone
+        return isinstance(copy.deepcopy(space).sample(), str)  # leaves its generator alone
     except (NotImplementedError, AttributeError, TypeError):
         return False
 

@@ -131,7 +131,9 @@ def _take_from_tensors(columns: Columns, rows: Any) -> object:
         if leaf.device not in uploaded:
             uploaded[leaf.device] = tensors.index_on(rows, leaf.device)
         index, source = uploaded[leaf.device], tensors.indexable(leaf)
-        if is_plain:
+        if is_plain and rows.ndim == 1:
+            taken = source.index_select(0, index)
+        elif is_plain:
             taken = source.index_select(0, index.reshape(-1)).reshape(rows.shape + leaf.shape[1:])
         else:
             taken = source[index]

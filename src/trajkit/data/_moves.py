@@ -44,11 +44,11 @@ def snapshot(columns: object) -> Columns:
 def clone(columns: ColumnsT) -> ColumnsT: ...
 @overload
 def clone(columns: object) -> Columns: ...
-def clone(columns: object) -> object:
+def clone(columns: Any) -> object:
     """As `snapshot`, but a tensor's copy is a tensor on its device."""
-    return map_leaves(
-        lambda leaf: leaf.detach().clone() if is_tensor(leaf) else snapshot(leaf), columns
-    )
+    if is_tensor(columns):
+        return (columns.detach() if columns.requires_grad else columns).clone()
+    return map_leaves(clone, columns) if isinstance(columns, dict | tuple) else snapshot(columns)
 
 
 def has_tensors(columns: object) -> bool:
@@ -63,13 +63,17 @@ def has_tensors(columns: object) -> bool:
     return False
 
 
-def device_of(columns: object) -> Device | None:
+def device_of(columns: Any) -> Device | None:
     """Where the first tensor is. None if there is none."""
+    if is_tensor(columns):
+        return columns.device
     return next((leaf.device for _, leaf in leaves(columns) if is_tensor(leaf)), None)
 
 
 def to_device(columns: T, device: Device) -> T:
     """With tensors on `device` for all numeric leaves. Those that are there are not copied."""
+    if not isinstance(columns, dict | tuple):
+        return tensors.move(columns, device)
     return map_leaves(lambda leaf: tensors.move(leaf, device), columns)
 
 

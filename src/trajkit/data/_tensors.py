@@ -45,6 +45,7 @@ def numpy_dtype(column: Any) -> np.dtype:
     return np.dtype(str(dtype).removeprefix("torch.").replace("bfloat16", "float32"))
 
 
+@functools.cache  # numpy is slow to work out a dtype's name
 def torch_dtype(dtype: np.dtype) -> Any:
     """The dtype of the tensors that hold numbers of this one."""
     return getattr(sys.modules["torch"], np.dtype(_SUBSTITUTES.get(dtype.str[1:], dtype)).name)

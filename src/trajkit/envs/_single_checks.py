@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
+
 from trajkit.data._shared import Columns, Info, columns
 from trajkit.envs._layers import layers, name_of
 from trajkit.envs._scores import warn_of_changed_rewards
@@ -55,13 +57,43 @@ class EndingChecks:
     def _check_wrappers(self, env: object, final: object, info: Info) -> None:
         reported = reported_final(info)
         # A wrapper that changes observations leaves the one in the info as it was.
-        if (
-            reported
-            and not any(hasattr(type(layer), "observation") for layer in layers(env))
-            and not is_same(reported[1], final)
-        ):
-            raise self_reset_error(env, f"it is only in info[{reported[0]!r}]")
+        if reported and not any(hasattr(type(layer), "observation") for layer in layers(env)):
+            _compare_finals(env, *reported, final)
         names = tuple(type(layer).__name__ for layer in layers(env))
         if names not in self._kinds_seen:
             self._kinds_seen.add(names)
             warn_of_changed_rewards(names, info)
+
+
+def _compare_finals(env: object, key: str, reported: object, final: object) -> None:
+    """Refuse an env whose info holds another observation than the one that it returned."""
+    if is_same(reported, final):
+        return
+    theirs, ours = _arrays_in(reported), _arrays_in(final)
+    if _layout(theirs) != _layout(ours):
+        warnings.warn(
+            f"info[{key!r}] of {name_of(env)} is unlike its observations, so they cannot be "
+            "compared. If it resets itself (autoreset), its final observations are lost. "
+            "trajkit.testing.check_env can tell.",
+            stacklevel=1,
+        )
+    elif not all(_is_close(theirs[path], ours[path]) for path in ours):
+        raise self_reset_error(env, f"it is only in info[{key!r}]")
+
+
+def _arrays_in(observation: object) -> dict[object, np.ndarray]:
+    try:
+        return {path: columns.as_array(leaf) for path, leaf in columns.leaves(observation)}
+    except ValueError:  # a ragged list
+        return {}
+
+
+def _layout(arrays: dict[object, np.ndarray]) -> dict[object, object]:
+    return {path: (array.shape, array.dtype.kind in "iuf") for path, array in arrays.items()}
+
+
+def _is_close(first: np.ndarray, second: np.ndarray) -> bool:
+    """Equal, but for the rounding of a cast to float32."""
+    if first.dtype.kind == second.dtype.kind == "f":
+        return np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True)
+    return is_same(first, second)

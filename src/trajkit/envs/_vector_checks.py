@@ -81,8 +81,41 @@ def checks_for(env: object, has_reset_ticks: bool) -> list[VectorCheck]:
     return checks
 
 
+class _Jumps:
+    """Where the observations jump: in the step that ends an episode, or in the one after it."""
+
+    def __init__(self) -> None:
+        self._at_latest_ending = self._at_endings = self._after_endings = 0.0
+
+    def add(self, tick: Tick) -> None:
+        if columns.has_tensors((tick.before, tick.after)):
+            return
+        if len(tick.ended_before):
+            self._at_endings += self._at_latest_ending
+            self._after_endings += _distance(tick.before, tick.after, tick.ended_before)
+        if len(tick.ended):
+            self._at_latest_ending = _distance(tick.before, tick.after, tick.ended)
+
+    @property
+    def show_next_step(self) -> bool:
+        """Whether they have moved at least twice as far in the steps after the endings."""
+        return self._after_endings > 0 and self._after_endings >= 2 * self._at_endings
+
+
+def _distance(before: Columns, after: Columns, lanes: np.ndarray) -> float:
+    """The sum of the absolute changes in those lanes' numbers."""
+    pairs = zip(columns.leaves(before), columns.leaves(after))
+    return sum(
+        float(np.abs(new[lanes].astype(np.float64) - old[lanes]).sum())
+        for (_, old), (_, new) in pairs
+        if old.dtype.kind in "biuf"
+    )
+
+
 class _ResetTicks(VectorCheck):
     """With next-step autoreset, the step after an ending pays nothing and ends nothing."""
+
+    _jumps: _Jumps | None = None
 
     def __init__(self, env: object) -> None:
         self._env = env
@@ -91,6 +124,7 @@ class _ResetTicks(VectorCheck):
         self._n_reset_ticks = self._n_ticks = self._n_suspect = 0
         self._has_ended = self._has_warned = self._lengths_vary = False
         self._starts: Columns | None = None
+        self._jumps = None if self._is_declared else _Jumps()
 
     def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
         if self._has_ended and not self._n_reset_ticks and not self._is_declared:
@@ -103,6 +137,8 @@ class _ResetTicks(VectorCheck):
 
     def after_step(self, tick: Tick) -> bool:
         self._n_ticks += 1
+        if self._jumps and self._n_reset_ticks <= _CHECKED_RESET_TICKS:
+            self._jumps.add(tick)
         if len(tick.ended) and not self._has_ended:
             self._has_ended = True
             if error := known_self_reset(self._env):
@@ -128,7 +164,8 @@ class _ResetTicks(VectorCheck):
                 f"step. {_DECLARE_THE_MODE}"
             )
         if tick.rewards is not None and tick.rewards[lanes].any():
-            if self._rewards_tell and not self._is_declared:
+            resets_here = self._jumps is not None and self._jumps.show_next_step
+            if self._rewards_tell and not (self._is_declared or resets_here):
                 evidence = (
                     "it declares no autoreset mode, and paid a reward in the step after an ending, "
                     "which would be a reset in the next-step mode"

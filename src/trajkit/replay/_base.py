@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._util.attributes import overridable_property
 from trajkit.data import EnvSpec
 from trajkit.replay import _format, _snapshot
 from trajkit.replay._goals import GoalIndex
@@ -67,12 +68,12 @@ class BufferBase:
         """How many steps have ever been added, overwritten ones included."""
         return self._store.added
 
-    @property
+    @overridable_property
     def device(self) -> object:
         """The `torch.device` of its columns and samples, or None."""
         return self._store.place.device
 
-    @property
+    @overridable_property
     def directory(self) -> str | None:
         """The absolute path of the directory that has its files, or None."""
         return self._store.place.directory
@@ -141,7 +142,8 @@ class BufferBase:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            self._store.place.check_process()
+            place = self._store.place
+            place.check_process()
             snapshot, views = _snapshot.for_pickle(self._store)
             self._pickled_views = [
                 view for view in self._pickled_views if view() is not None
@@ -150,8 +152,8 @@ class BufferBase:
                 "env_spec": self._env_spec,
                 "state": self._header(),
                 "snapshot": snapshot,
-                "device": None if self.device is None else str(self.device),
-                "directory": self.directory,
+                "device": None if place.device is None else str(place.device),
+                "directory": place.directory,
                 "hindsight": self._hindsight,
                 "attributes": {
                     key: value for key, value in vars(self).items() if key not in self._OWN

@@ -12,6 +12,7 @@ import cloudpickle
 from typing_extensions import Self
 
 from trajkit._util.arguments import check_count
+from trajkit._util.attributes import overridable_property
 from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import Samples, SamplesT
@@ -96,13 +97,13 @@ class Sampler(Generic[SamplesT]):
         specs = [slot.layout.spec for slot in self._scheduler.slots]
         return common_spec(cast(list[EnvSpec], specs)) if type(specs[0]) is EnvSpec else specs[0]
 
-    @property
+    @overridable_property
     def pending(self) -> Future[SamplesT] | None:
         """The future of the latest `request`, until its `result()` is taken. Otherwise None.
 
         A checkpoint waits for this request, and saves its result.
         """
-        return None if self._latest is None or self._latest.is_delivered else self._latest
+        return self._undelivered()
 
     def obtain_samples(
         self, itr: int, num_samples: int, agent_update: object, env_update: object = None
@@ -187,6 +188,9 @@ class Sampler(Generic[SamplesT]):
         self._scheduler = self._make_scheduler(saved["max_restarts"])
         self._scheduler.restore(saved)
         self._close_when_dropped()
+
+    def _undelivered(self) -> Future[SamplesT] | None:
+        return None if self._latest is None or self._latest.is_delivered else self._latest
 
     def _make_transport(self) -> Transport:
         raise NotImplementedError
@@ -279,7 +283,7 @@ def reduce_exactly(
         )
     sampler._scheduler.transport.begin_call(in_background=False)
     kept = {name: value for name, value in vars(sampler).items() if name not in _NOT_PICKLED}
-    state = {**kept, "_latest": sampler.pending}, sampler._scheduler.checkpoint(reasons)
+    state = {**kept, "_latest": sampler._undelivered()}, sampler._scheduler.checkpoint(reasons)
     return object.__new__, (type(sampler),), state, None, None, _resume
 
 

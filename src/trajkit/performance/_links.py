@@ -47,6 +47,8 @@ class Pieces:
 def find_heads(pieces: Pieces) -> np.ndarray:
     """`[P]`: for each piece, the first of the unbroken run of pieces that it is in."""
     ids, streams = pieces.statistics.episode_ids, streams_of(pieces.statistics)
+    if (streams == -1).any():  # a piece with no stream may be of any
+        streams = np.zeros_like(streams)
     order = np.lexsort((ids, streams))
     earlier, later = order[:-1], order[1:]
     same_id = (ids[earlier] == ids[later]) & (streams[earlier] == streams[later])

@@ -30,7 +30,7 @@ def assert_batches_equal(
         rtol: Relative tolerance for floats, as in `np.isclose`.
         atol: Absolute tolerance for floats.
         dtypes: Require equal dtypes too.
-        provenance: Require equal provenance too.
+        provenance: Require equal provenance too: `stream_id` and `lane_step` if both have them.
     """
     __tracebackhide__ = True
     found = differences(
@@ -64,7 +64,8 @@ def differences(
 
     ours, theirs = actual._compared(), expected._compared()
     if provenance and isinstance(expected, TrajectoryBatch):
-        ours["provenance"], theirs["provenance"] = actual.provenance, expected.provenance
+        ours["provenance"] = _shared_provenance(actual, expected)
+        theirs["provenance"] = _shared_provenance(expected, actual)
 
     def compare(field: str, path: KeyPath, got: Any, wanted: Any) -> None:
         name = columns.path_name(field, path)
@@ -107,6 +108,14 @@ def first_difference(name: str, got: object, wanted: object, tolerance: float = 
         if len(_different_rows(mine, other, tolerance, tolerance)):
             return where + _both_values(mine[0], other[0], tolerance, tolerance)
     return None
+
+
+def _shared_provenance(batch: TrajectoryBatch, other: TrajectoryBatch) -> Columns | None:
+    """The batch's, without the optional keys that the other lacks, as one saved by 0.1 does."""
+    if batch.provenance is None:
+        return None
+    kept = (other.provenance or batch.provenance).keys()
+    return {key: column for key, column in batch.provenance.items() if key in kept}
 
 
 def _misaligned(actual: Any, expected: Batch) -> str | None:

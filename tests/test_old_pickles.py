@@ -1,23 +1,20 @@
 """Pickles that version 0.1 wrote open, and go on as they did in that version."""
 
-import json
 import pkgutil
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from tests.pickles_0_1 import paths
 from tests.pickles_0_1.cases import CASES, FILES
-from tests.pickles_0_1.uses import flatten
+from tests.pickles_0_1.uses import assert_results, flatten
 from tests.sampler.conftest import local_ray  # noqa: F401
 from trajkit import TrajectoryBatch
 
 HERE = Path(__file__).parent
 PICKLES = HERE / "pickles_0_1"
 SAMPLERS = ["LocalSampler", "VecSampler", "MultiprocessingSampler"]
-GAMES = ("local_multi_agent", "processes_team")
 NEWER_THAN_0_1 = ("/provenance/stream_id", "/provenance/lane_step")
 
 # A class has the pickle of its own name, unless it is listed here.
@@ -39,22 +36,14 @@ def load(name):
     return paths.loads((PICKLES / f"{name}.pickle").read_bytes())
 
 
-def assert_goes_on(name):
+def assert_goes_on(name, value):
     _, use = CASES[name]
-    results = dict(flatten(use(load(name))))
+    results = dict(flatten(use(value)))
     results = {path: own for path, own in results.items() if not path.endswith(NEWER_THAN_0_1)}
-    expected = json.loads((PICKLES / f"{name}.json").read_text(encoding="utf-8"))
-    assert expected
-    assert list(results) == list(expected)
-    if name in GAMES:  # 0.1 gave all agents the lane of their game
+    if name == "processes_team":  # 0.1 gave all of a team the lane of their game
         for path in [path for path in results if path.endswith("/provenance/lane")]:
             results[path][2] = [lane // 1_000_000 for lane in results[path][2]]
-    for path, (dtype, shape, values) in expected.items():
-        assert results[path][:2] == [dtype, shape], path
-        if dtype.startswith("float"):  # The last bits depend on the processor.
-            np.testing.assert_allclose(results[path][2], values, 1e-5, 1e-6, err_msg=path)
-        else:
-            assert results[path][2] == values, path
+    assert_results(results, PICKLES / f"{name}.json")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != "RaySampler"])
@@ -62,13 +51,13 @@ def test_it_goes_on_as_in_version_0_1(name, tmp_path, monkeypatch):
     if name in FILES:
         shutil.copy(PICKLES / FILES[name], tmp_path)
         monkeypatch.chdir(tmp_path)
-    assert_goes_on(name)
+    assert_goes_on(name, load(name))
 
 
 @pytest.mark.ray
 @pytest.mark.usefixtures("local_ray")
 def test_a_ray_sampler_goes_on_as_in_version_0_1():
-    assert_goes_on("RaySampler")
+    assert_goes_on("RaySampler", load("RaySampler"))
 
 
 @pytest.mark.parametrize("name", SAMPLERS)

@@ -1,5 +1,6 @@
 """Ways to go on with an opened object, each of which returns what came of it."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -45,6 +46,20 @@ def flatten(value, path=""):
     else:
         array = np.asarray(value)
         yield path, [array.dtype.name, list(array.shape), array.ravel().tolist()]
+
+
+def assert_results(results, file):
+    """What `flatten` gave must be what the JSON file holds."""
+    expected = json.loads(file.read_text(encoding="utf-8"))
+    assert expected, file
+    assert list(results) == list(expected), f"{results.keys() ^ expected.keys()}, or their order"
+    for path, (dtype, shape, values) in expected.items():
+        found = results[path]
+        assert found[:2] == [dtype, shape], f"{path} is {found[:2]}, not {[dtype, shape]}"
+        if dtype.startswith("float"):  # The last bits depend on the processor.
+            np.testing.assert_allclose(found[2], values, 1e-5, 1e-6, err_msg=path)
+        else:
+            assert found[2] == values, f"{path} is {found[2]}, not {values}"
 
 
 def itself(value):

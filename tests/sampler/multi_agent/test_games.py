@@ -52,7 +52,7 @@ def assert_naive(batches, naive, make_game):
             if (own := [each for each in batch if each.episode_infos["game_id"] == game_id])
         }
         moves = {name: iter(np.concatenate([e.actions for e in found[name]])) for name in found}
-        lane = next(iter(found.values()))[0].provenance["lane"][0] // 1_000_000
+        lane = next(iter(found.values()))[0].provenance["lane"][0]
         expected = naive(make_game(lane), lambda name, _, moves=moves: next(moves[name]))
         assert {name: len(own) for name, own in found.items()} == {
             name: len(own) for name, own in expected.items()

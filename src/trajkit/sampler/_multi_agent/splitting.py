@@ -28,6 +28,8 @@ from trajkit.sampler._multi_agent.records import (
 from trajkit.sampler._multi_agent.roster import AGENTS_PER_LANE, Roster
 from trajkit.sampler._multi_agent.turns import FINAL
 
+_MOST_LANE_STEPS = 10**12
+
 
 class Step(NamedTuple):
     """An agent's turn, its action, and its next visit. `version` is that of the policy."""
@@ -225,7 +227,9 @@ class Splitter:
             episode_infos=episode_infos,
             last_agent_infos=gather([each.final for each in fragments])[1],
             history=history,
-            provenance=_provenance(fragments, provenance),
+            provenance=_provenance(
+                fragments, provenance, are_fragments or team in roster.named_teams
+            ),
         )
 
     def _env_infos(self, turns: Sequence[Visit], outcomes: Sequence[Visit]) -> InfoColumns:
@@ -248,7 +252,7 @@ def _close_step(episode: Episode, outcome: Visit) -> None:
 
 
 def _provenance(
-    fragments: Sequence[Fragment], of_games: dict[str, np.ndarray]
+    fragments: Sequence[Fragment], of_games: dict[str, np.ndarray], has_own_lanes: bool
 ) -> dict[str, np.ndarray]:
     """The agents' own, with the keys that their games' has."""
     agents = [each.episode.first.agent for each in fragments]
@@ -259,6 +263,11 @@ def _provenance(
         "policy_version": [each.steps[0].version for each in fragments],
         "lane_step": [each.lane_step for each in fragments],
     }
+    if not has_own_lanes:
+        # Version 0.1 gave the game's lane. Agents that share it count their steps far apart, so
+        # that a buffer for all of them never takes one's episode to follow another's.
+        own["lane"] = of_games["lane"]
+        own["lane_step"] = np.array(agents, np.int64) * _MOST_LANE_STEPS + own["lane_step"]
     return {key: np.array(own.get(key, column)) for key, column in of_games.items()}
 
 

@@ -18,8 +18,8 @@ class MultiAgentWorker(LoopWorker[MultiAgentBatch]):
     those that never acted. An agent's step runs from one of its turns to its next, or to its
     ending: it has the rewards of all that time, and the observation and the info at its end.
     `max_episode_length` counts the game's moves, and `num_samples` all agents' steps.
-    Trajectories from one game have the same `episode_infos["game_id"]`. Each agent of each game has
-    its own `provenance["lane"]`.
+    Trajectories from one game have the same `episode_infos["game_id"]`. In a team, and in
+    fragments, each agent of each game has its own `provenance["lane"]`. Otherwise it is the game's.
 
     The policy is a PerAgentPolicy, or an ordinary one that every agent then plays.
 

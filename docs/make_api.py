@@ -1,6 +1,11 @@
-"""Write docs/api.md from the docstrings of the public names: `python docs/make_api.py`."""
+"""Write docs/api.md from the docstrings of the public names: `python docs/make_api.py`.
 
+With `--pin` it also writes tests/public_api.txt, after a deliberate change to the public surface.
+"""
+
+import argparse
 import dataclasses
+import enum
 import functools
 import importlib
 import inspect
@@ -25,6 +30,7 @@ PACKAGES = [
     "trajkit.testing.strategies",
 ]
 PAGE = Path(__file__).with_name("api.md")
+PINNED = Path(__file__).parents[1] / "tests" / "public_api.txt"
 
 
 def public_names(package):
@@ -117,7 +123,7 @@ def page():
 
 
 def surface():
-    """A line for each public name, field, method and property, with its signature."""
+    """A line for each public name, field, method and property, and those of `commands`."""
     for package in PACKAGES:
         for name, value in public_names(package).items():
             yield f"{package}.{name}{signature(value)}"
@@ -126,9 +132,37 @@ def surface():
             ):
                 for member in members(value):
                     yield f"{package}.{name}.{member}{signature(getattr(value, member))}"
-                if dataclasses.is_dataclass(value):
-                    yield from (f"{package}.{name}.{f.name}" for f in dataclasses.fields(value))
+                yield from (f"{package}.{name}.{field}" for field in fields(value))
+    yield from commands()
+
+
+def fields(cls):
+    """The names in a dataclass, a named tuple or an enum."""
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    if issubclass(cls, enum.Enum):
+        return [member.name for member in cls]
+    return cls._fields if issubclass(cls, tuple) else []
+
+
+def commands():
+    """A line for each argument of each command, with its default, and one for each choice."""
+    for command in importlib.import_module("trajkit.cli")._COMMANDS:
+        parser = argparse.ArgumentParser(add_help=False)
+        importlib.import_module(f"trajkit.cli._{command}").add_arguments(parser)
+        for action in parser._actions:
+            for name in action.option_strings or [action.metavar or action.dest]:
+                line = f"trajkit {command} {name}"
+                if action.required:
+                    yield f"{line}{'...' * (action.nargs == '+')}, required"
+                else:
+                    yield line if action.nargs == 0 else f"{line}, by default {action.default}"
+                yield from (f"{line} {choice}" for choice in action.choices or ())
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pin", action="store_true")
+    if parser.parse_args().pin:
+        PINNED.write_text("\n".join(sorted(surface())) + "\n", encoding="utf-8")
     PAGE.write_text(page(), encoding="utf-8")

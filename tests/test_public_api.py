@@ -18,7 +18,7 @@ def reference():
 
 def test_the_public_names_and_signatures_are_the_pinned_ones(reference):
     pinned = (HERE / "public_api.txt").read_text(encoding="utf-8").splitlines()
-    assert sorted(reference["surface"]()) == pinned
+    assert sorted(reference["surface"]()) == pinned, "If meant: python docs/make_api.py --pin"
 
 
 def test_the_reference_page_is_current(reference):
@@ -52,3 +52,13 @@ def test_every_call_that_version_0_1_took_is_still_taken():
         by_position = old[: old.index("*")] if "*" in old else [p for p in old if p[:2] != "**"]
         assert new[: len(by_position)] == by_position, name
         assert all("=" in each or each[0] == "*" for each in new if each not in old), name
+
+
+def test_every_argument_of_version_0_1_s_commands_is_still_taken(reference):
+    """Each keeps its default and its choices, and a new one is not required."""
+    old = set((HERE / "release_0_1" / "commands.txt").read_text(encoding="utf-8").splitlines())
+    current, old_commands = set(reference["commands"]()), {line.split()[1] for line in old}
+    assert old_commands == {"rollout", "plot", "inspect", "check"}
+    assert old - current == set()
+    newly_required = {line.split()[1] for line in current - old if line.endswith("required")}
+    assert not newly_required & old_commands

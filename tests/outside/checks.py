@@ -1,19 +1,10 @@
 """What each outside env goes through. These tests need the environment of docs/envs.md."""
 
-import importlib
-import os
-
 import numpy as np
-import pytest
 
 import trajkit
 from trajkit.performance import log_to, read_log
 from trajkit.replay import ReplayBuffer
-
-
-def need(name):
-    """The module. Without it the test is skipped, except in CI, where it fails."""
-    return importlib.import_module(name) if os.environ.get("CI") else pytest.importorskip(name)
 
 
 def row_of(column, index):

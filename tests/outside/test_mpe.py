@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.envs.everywhere import open_sampler
-from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay, need
+from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay
 from trajkit.sampler import MultiAgentWorker
 
 pytestmark = pytest.mark.outside
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.outside
 
 @pytest.mark.parametrize("form", ["parallel_env", "env"])
 def test_from_sampling_to_replay(form, tmp_path):
-    spread, seeds = need("mpe2.simple_spread_v4"), []
+    spread, seeds = pytest.importorskip("mpe2.simple_spread_v4"), []
 
     def make():
         game = getattr(spread, form)(max_cycles=10)

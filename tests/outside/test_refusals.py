@@ -8,7 +8,6 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from tests.envs.everywhere import refusal_of, sample
-from tests.outside.checks import need
 from trajkit.testing import check_env
 
 pytestmark = pytest.mark.outside
@@ -23,8 +22,8 @@ def still(observations):
 
 @pytest.mark.parametrize("form", ["vector", "single", "sync"])
 def test_gymnaxs_wrappers(form):
-    wrappers = need("gymnax.wrappers.gym")
-    env, params = need("gymnax").make("Pendulum-v1")
+    wrappers = pytest.importorskip("gymnax.wrappers.gym")
+    env, params = pytest.importorskip("gymnax").make("Pendulum-v1")
     params = params.replace(max_steps_in_episode=6)
     single = functools.partial(wrappers.GymnaxToGymWrapper, env, params)
     make = {
@@ -43,8 +42,10 @@ def test_gymnaxs_wrappers(form):
 
 @pytest.mark.timeout(600)  # it compiles the physics twice
 def test_braxs_wrappers():
-    wrappers = need("brax.envs.wrappers.gym")
-    create = functools.partial(need("brax.envs").create, "inverted_pendulum", 3, backend="spring")
+    wrappers = pytest.importorskip("brax.envs.wrappers.gym")
+    create = functools.partial(
+        pytest.importorskip("brax.envs").create, "inverted_pendulum", 3, backend="spring"
+    )
     batch = sample(lambda: wrappers.GymWrapper(create(auto_reset=False)), policy=still)
     assert batch.timeouts.tolist() == [False, False, True]
     assert (batch.last_observations[0] != batch.observations[0]).any()
@@ -58,12 +59,14 @@ def test_braxs_wrappers():
 
 
 def test_a_raw_dm_env():
-    message = refusal_of(need("dm_control.suite").load("cartpole", "swingup"))
+    message = refusal_of(pytest.importorskip("dm_control.suite").load("cartpole", "swingup"))
     assert "is a dm_env" in message
     assert "shimmy.DmControlCompatibilityV0" in message
 
 
 @pytest.mark.parametrize("wrapper", [None, "gymnasium_vec"])
 def test_vmas(wrapper):
-    env = need("vmas").make_env("balance", 2, wrapper=wrapper, terminated_truncated=True)
+    env = pytest.importorskip("vmas").make_env(
+        "balance", 2, wrapper=wrapper, terminated_truncated=True
+    )
     assert "is a VMAS env" in refusal_of(env)

@@ -7,7 +7,7 @@ import gymnasium
 import pytest
 
 from tests.envs.everywhere import open_sampler
-from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay, need
+from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay
 from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
 from trajkit.sampler import VecWorker
@@ -35,8 +35,8 @@ class ShowsSeed(gymnasium.Wrapper):
     ],
 )
 def test_from_sampling_to_replay(package, env_id, kind, tmp_path):
-    need(package)
-    need("dm_control" if package == "shimmy" else package)
+    pytest.importorskip(package)
+    pytest.importorskip("dm_control" if package == "shimmy" else package)
 
     def make():
         env = gymnasium.make(f"{package}:{env_id}", max_episode_steps=30, disable_env_checker=True)

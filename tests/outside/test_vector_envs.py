@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.envs.everywhere import no_warning, one_warning, open_sampler, sample
-from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay, need
+from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay
 from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
 
@@ -32,7 +32,7 @@ def assert_lanes_play_again(batch, env, observations):
 
 @pytest.mark.parametrize("task", ["CartPole-v1", "SpaceInvaders-v5"])
 def test_envpool(task, tmp_path):
-    envpool = need("envpool")
+    envpool = pytest.importorskip("envpool")
     options = {"max_episode_steps": 20}
     if task != "CartPole-v1":
         options = {"max_episode_steps": 90, "reward_clip": True}
@@ -53,7 +53,7 @@ def test_envpool(task, tmp_path):
 
 
 def test_ale_pys_vector_env(tmp_path):
-    class KeepsSeed(need("ale_py.vector_env").AtariVectorEnv):
+    class KeepsSeed(pytest.importorskip("ale_py.vector_env").AtariVectorEnv):
         def reset(self, *, seed=None, options=None):
             self.first_seed = seed
             return super().reset(seed=seed, options=options)
@@ -70,7 +70,9 @@ def test_ale_pys_vector_env(tmp_path):
 
 
 def test_envpools_single_lives_warn_in_whole_episodes_only():
-    env = need("envpool").make_gymnasium("Breakout-v5", num_envs=2, episodic_life=True)
+    env = pytest.importorskip("envpool").make_gymnasium(
+        "Breakout-v5", num_envs=2, episodic_life=True
+    )
     with no_warning():
         batch = sample(env, 300, policy=RandomPolicy(env))
     assert set(batch.episode_infos["lives"].tolist()) == {1, 2, 3, 4, 5}
@@ -79,7 +81,7 @@ def test_envpools_single_lives_warn_in_whole_episodes_only():
 
 
 def test_envpools_other_forms_are_refused():
-    envpool = need("envpool")
+    envpool = pytest.importorskip("envpool")
     with pytest.raises(TypeError, match=r"EnvPool's async form.*Leave batch_size out"):
         sample(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
     with pytest.raises(TypeError, match=r"EnvPool's dm form.*make_gymnasium"):
@@ -88,7 +90,7 @@ def test_envpools_other_forms_are_refused():
 
 @pytest.mark.parametrize("env_id", ["phys2d/CartPole-v1", "phys2d/Pendulum-v0"])
 def test_gymnasiums_functional_vector_env_is_refused_if_lanes_freeze(env_id):
-    need("flax")
+    pytest.importorskip("flax")
     env = gymnasium.make_vec(env_id, 4, max_episode_steps=20)
     if "Pendulum" in env_id:  # its lanes all reset together
         with no_warning():

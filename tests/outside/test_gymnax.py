@@ -10,7 +10,7 @@ jax = pytest.importorskip("jax")
 gymnax = pytest.importorskip("gymnax")
 
 from tests.envs.batched import sampler_of  # noqa: E402
-from tests.envs.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from tests.outside.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.data._shared import columns, stored  # noqa: E402
 from trajkit.envs import bound_actions, from_gymnax, spec_of  # noqa: E402

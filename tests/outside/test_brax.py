@@ -9,12 +9,12 @@ jax = pytest.importorskip("jax")
 brax_envs = pytest.importorskip("brax.envs")
 
 from tests.envs.batched import sampler_of  # noqa: E402
-from tests.envs.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from tests.outside.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.data._shared import columns  # noqa: E402
 from trajkit.envs import from_brax  # noqa: E402
 
-pytestmark = [pytest.mark.brax, pytest.mark.timeout(600)]  # they compile for a long time
+pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]  # they compile for a long time
 
 
 @pytest.mark.parametrize(

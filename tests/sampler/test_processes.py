@@ -1,6 +1,7 @@
 """MultiprocessingSampler when things go wrong in its workers: real processes, real signals."""
 
 import functools
+import gc
 import os
 import pickle
 import signal
@@ -294,6 +295,13 @@ def test_workers_have_one_math_thread_unless_told_otherwise(monkeypatch):
         assert_true_episodes(one_each(sampler), 1, action=1)
     with MultiprocessingSampler(factory(), by_setting, Faulty, threads_per_worker=3) as sampler:
         assert_true_episodes(one_each(sampler), 1, action=3)
+
+
+def test_workers_collect_garbage():
+    with MultiprocessingSampler(
+        factory(), lambda seen: seen * 0 + gc.isenabled(), Faulty
+    ) as sampler:
+        assert_true_episodes(one_each(sampler), 1, action=1)
 
 
 def test_a_cuda_policy_works_with_cpu_workers():

@@ -12,8 +12,9 @@ import time
 import weakref
 
 # A new interpreter, not a fork, so that it needs no __main__ guard and inherits no locks or CUDA.
+# `main` enables the garbage collector again once its imports are done.
 _BOOT = (
-    "import json, sys; sys.path[:], *arguments = json.loads(sys.argv.pop()); "
+    "import gc, json, sys; gc.disable(); sys.path[:], *arguments = json.loads(sys.argv.pop()); "
     "from trajkit._processes.serve import main; main(*arguments)"
 )
 _THREAD_SETTINGS = (

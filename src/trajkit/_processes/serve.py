@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import fcntl
+import gc
 import os
 import pickle
 import pkgutil
@@ -47,6 +48,10 @@ def main(
     connection.set_inheritable(False)
     parent = Channel(connection)
     handler: Handler = pkgutil.resolve_name(handler_name)(number)
+    # Scanning the modules for garbage, during imports and at exit, is a quarter of a short life.
+    # Nothing of the user's has arrived yet, so all of that is collected as usual.
+    gc.freeze()
+    gc.enable()
     last_report = 0.0
 
     def report(progress: int) -> None:

@@ -1,15 +1,17 @@
 # Each target first installs what it needs into .venv, and again when pyproject.toml changes.
 #
-#   make demo    play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
-#   make test    the tests that carry no marker, on two cores; ARGS goes to pytest
-#   make test-outside   the tests of outside env libraries, in .venv-outside
-#   make lint    ruff, mypy and import-linter
-#   make bench   every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
+#   make demo             play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
+#   make test             the tests that carry no marker, on two cores; ARGS goes to pytest
+#   make test-outside     the tests of outside env libraries, in .venv-outside
+#   make test-installed   the README and the commands, from a wheel and from a git URL
+#   make lint             ruff, mypy and import-linter (needs Python 3.11)
+#   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 # On Linux, PyPI's torch is a CUDA build of several gigabytes, so the CPU build is taken instead.
 # For the CUDA build: make test TORCH_BUILD=
@@ -19,7 +21,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
-.PHONY: demo test test-outside outside-tests lint bench
+.PHONY: demo test test-outside outside-tests test-installed lint bench
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -28,16 +30,19 @@ demo: $(VENV)/.has-trajkit
 # Compiled first, or with PYTHONDONTWRITEBYTECODE every worker process would compile trajkit anew.
 test: $(VENV)/.has-dev
 	@$(BIN)/python -m compileall -q src tests
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 test-outside:
 	$(MAKE) outside-tests VENV=.venv-outside
 
 # The files are named, since the others import packages that this environment lacks.
-OUTSIDE_TESTS := $(shell grep -rlE --include='test_*.py' 'mark\.(outside|brax)' tests)
+OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' 'mark\.outside' tests)
 outside-tests: $(VENV)/.has-outside
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'outside or brax' $(OUTSIDE_TESTS) $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m outside $(sort $(OUTSIDE_TESTS)) $(ARGS)
+
+test-installed: $(VENV)/.has-dev
+	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -51,10 +56,12 @@ bench: $(VENV)/.has-bench
 		OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name $(ARGS); \
 	done
 
+# The pip that comes with Python 3.10 backtracks for many minutes over the dev extra.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit(sys.argv[1])' \
 		'trajkit needs Python 3.10 or later. Name one: make PYTHON=python3.12'
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) 'pip>=23.2'
 
 $(VENV)/.has-trajkit: pyproject.toml | $(BIN)/pip
 	$(PIP) --editable .

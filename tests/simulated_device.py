@@ -10,6 +10,7 @@ what makes CUDA's stream synchronise:
 """
 
 import contextlib
+import inspect
 import traceback
 from unittest import mock
 
@@ -170,5 +171,6 @@ class SimulatedDevice(TorchDispatchMode):
                     self._wait()
 
     def _wait(self):
-        frames = [frame for frame in traceback.extract_stack() if "-packages" not in frame.filename]
-        self.waits.append(" < ".join(f.name for f in frames[::-1] if f.filename != __file__)[:90])
+        codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        outside = (code for code in codes if "-packages" not in code.co_filename)
+        self.waits.append(" < ".join(c.co_name for c in outside if c.co_filename != __file__)[:90])

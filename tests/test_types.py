@@ -29,13 +29,9 @@ follow_imports = silent
 """
 
 
-@pytest.fixture(scope="module")
-def reported(tmp_path_factory):
+def reported(directory):
     """What mypy says of each line, in the words of the script's comments."""
-    pytest.importorskip("mypy")
-    pytest.importorskip("torch")
-    directory = tmp_path_factory.mktemp("user")  # in tests/, mypy would take tests/torch for torch
-    shutil.copy(SCRIPT, directory)
+    shutil.copy(SCRIPT, directory)  # in tests/, mypy would take tests/torch for torch
     (directory / "mypy.ini").write_text(CONFIG.format(cache=os.devnull))
     command = [sys.executable, "-m", "mypy", "--no-error-summary", SCRIPT.name]
     result = subprocess.run(command, cwd=directory, capture_output=True, text=True)
@@ -51,13 +47,13 @@ def reported(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize(("line", "expected"), EXPECTED.items())
-def test_a_marked_line_gets_its_type_or_error(reported, line, expected):
-    assert [short for short, _ in reported.get(line, [])] == [expected], reported.get(line)
-
-
-def test_the_other_lines_have_no_errors(reported):
-    assert {line: found for line, found in reported.items() if line not in EXPECTED} == {}
+@pytest.mark.slow
+def test_each_marked_line_gets_its_type_or_error_and_the_others_none(tmp_path):
+    pytest.importorskip("mypy")
+    pytest.importorskip("torch")
+    found = reported(tmp_path)
+    said = {line: [short for short, _ in notes] for line, notes in found.items()}
+    assert said == {line: [expected] for line, expected in EXPECTED.items()}, found
 
 
 def test_the_source_seldom_says_any():

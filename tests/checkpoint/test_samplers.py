@@ -8,6 +8,7 @@ import gymnasium
 import pytest
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
+from tests.checkpoint.parts import Locked, Rebuilt, normalised_pendulum
 from tests.sampler.conftest import launch, local_ray  # noqa: F401
 from tests.sampler.faults import output_of
 from tests.sampler.parts import Constant, Counting, Drawing, Remembering, fragments, value
@@ -47,10 +48,6 @@ def path(tmp_path):
 def assert_same(actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_batches_equal(ours, theirs, dtypes=True, provenance=True)
-
-
-def normalised_pendulum():
-    return NormalizeReward(NormalizeObservation(gymnasium.make("Pendulum-v1", max_episode_steps=9)))
 
 
 def noisy_memory():
@@ -137,22 +134,6 @@ def test_after_a_failed_call_and_with_a_failed_request(path):
         assert isinstance(loaded.pending.exception(), ArithmeticError)
         twins = [each.obtain_samples(0, 1, value(2)) for each in (loaded, sampler)]
     assert_same(twins[:1], twins[1:])
-
-
-class Locked(Drawing):
-    """Holds what cannot be pickled."""
-
-    def __init__(self):
-        super().__init__(50)
-        self.handle = threading.Lock()
-
-
-class Rebuilt(Locked, gymnasium.utils.EzPickle):
-    """Pickles as its constructor's arguments, as Box2D's envs do."""
-
-    def __init__(self):
-        Locked.__init__(self)
-        gymnasium.utils.EzPickle.__init__(self)
 
 
 @pytest.mark.slow

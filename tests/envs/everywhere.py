@@ -3,20 +3,14 @@
 import contextlib
 import warnings
 
-import numpy as np
 import pytest
 
-from tests.sampler.parts import fragments
+from tests.sampler.parts import fragments, zeros
 from trajkit import sampler as samplers
 from trajkit.envs import spec_of
 from trajkit.testing import check_env
 
 IN_PROCESSES = ["MultiprocessingSampler", "CentralSampler"]
-
-
-def zeros(observations):
-    rows = next(iter(observations.values())) if isinstance(observations, dict) else observations
-    return np.zeros(len(rows), np.int64)
 
 
 def open_sampler(env, ticks=None, *, policy=zeros, kind="LocalSampler", n_envs=1, **factory):

@@ -9,8 +9,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
 
 from tests.envs.batched import WalkerVectorEnv, drift, sampler_of
-from tests.envs.everywhere import IN_PROCESSES, no_warning, one_warning, open_sampler, sample, zeros
+from tests.envs.everywhere import IN_PROCESSES, no_warning, one_warning, open_sampler, sample
 from tests.envs.self_resetting import Bandit, CallsReset, Clock, Drifting, Undeclared
+from tests.sampler.parts import zeros
 from tests.simulated_device import DEVICE, SimulatedDevice
 from trajkit import evaluate
 from trajkit.policies import RandomPolicy

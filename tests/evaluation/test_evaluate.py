@@ -1,16 +1,15 @@
 """evaluate."""
 
 import functools
-import os
 import pickle
 import random
-import signal
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
+from tests.evaluation.parts import Erratic, Fatal
 from tests.sampler.parts import Constant, Counting, Drawing, OldGym, Remembering
 from trajkit import StepType, evaluate
 from trajkit.envs import NamedTask, PointEnv, spec_of
@@ -19,37 +18,6 @@ from trajkit.sampler import LocalSampler, SetTaskUpdate, WorkerError
 from trajkit.testing import assert_batches_equal
 
 assert_identical = functools.partial(assert_batches_equal, dtypes=True, provenance=True)
-
-
-class Erratic(Drawing):
-    """Draws its lengths, and has an info on some steps of some episodes only."""
-
-    def __init__(self):
-        super().__init__()
-        self.reward = np.random.random()
-
-    def reset(self, *, seed=None, options=None):
-        observation, _ = super().reset(seed=seed)
-        self.length = int(self.np_random.integers(1, 7))
-        return observation, {"long": True} if self.length > 4 else {}
-
-    def step(self, action):
-        *result, info = super().step(action)
-        return *result, {**info, "late": 0.5} if self.count == 4 else info
-
-
-class Fatal(Erratic):
-    """Kills its process in the first episode of 5 steps or more, once for each fuse."""
-
-    def __init__(self, fuses):
-        super().__init__()
-        self.fuses = fuses
-
-    def step(self, action):
-        if self.count == 4 and (fuse := next(self.fuses.iterdir(), None)):
-            fuse.unlink(missing_ok=True)
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super().step(action)
 
 
 class Informing:

@@ -15,6 +15,12 @@ def fragments(n_envs=1, timesteps_per_call=1):
     return {"worker_class": FragmentWorker, "worker_args": arguments}
 
 
+def zeros(observations):
+    """A policy that always takes the first of the discrete actions."""
+    rows = next(iter(observations.values())) if isinstance(observations, dict) else observations
+    return np.zeros(len(rows), np.int64)
+
+
 class Counting(gymnasium.Env):
     """Observes 0, 1, 2, ..., pays `reward`, and terminates on step `length`, if that is set."""
 
@@ -122,3 +128,26 @@ class OldGym:
         self.count += 1
         info = {"TimeLimit.truncated": self.count != 5} if self.count == self.limit else {}
         return self.count, 1, self.count in (5, self.limit), info
+
+
+class Obedient(Counting):
+    """An episode lasts `factor` times the action, and says how many its lane has begun."""
+
+    def __init__(self, factor=1):
+        super().__init__()
+        self.factor, self.n_begun = factor, 0
+
+    def reset(self, *, seed=None, options=None):
+        self.n_begun += 1
+        return super().reset(seed=seed)[0], {"number": self.n_begun}
+
+    def step(self, action):
+        self.length = int(self.factor * action[0])
+        return super().step(action)
+
+
+class Scheduled(Constant):
+    """Changes by itself, with no update."""
+
+    def set_total_steps(self, steps):
+        self.value = np.array([2.0 if steps < 2000 else 100.0])

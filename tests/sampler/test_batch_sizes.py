@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.sampler.parts import Constant, Counting, fragments, value
+from tests.sampler.parts import Constant, Counting, Obedient, Scheduled, fragments, value
 from trajkit.sampler import (
     CentralSampler,
     LocalSampler,
@@ -20,22 +20,6 @@ from trajkit.testing import make_sampler
 
 def lanes(count, worker_class=VecWorker):
     return {"worker_class": worker_class, "worker_args": {"n_envs": count}}
-
-
-class Obedient(Counting):
-    """An episode lasts `factor` times the action, and says how many its lane has begun."""
-
-    def __init__(self, factor=1):
-        super().__init__()
-        self.factor, self.n_begun = factor, 0
-
-    def reset(self, *, seed=None, options=None):
-        self.n_begun += 1
-        return super().reset(seed=seed)[0], {"number": self.n_begun}
-
-    def step(self, action):
-        self.length = int(self.factor * action[0])
-        return super().step(action)
 
 
 class OwnRollout(VecWorker):
@@ -74,13 +58,6 @@ def test_lanes_of_short_and_of_long_episodes_play_equally_many(kind, limit):
         assert 400 <= batch.n_steps < 2 * 400 + 4 * 100
         assert np.ptp(np.bincount(batch.provenance["lane"])) <= 1
     assert_none_is_lost(batches)
-
-
-class Scheduled(Constant):
-    """Changes by itself, with no update."""
-
-    def set_total_steps(self, steps):
-        self.value = np.array([2.0 if steps < 2000 else 100.0])
 
 
 @pytest.mark.parametrize("kind", [LocalSampler, VecSampler, CentralSampler])

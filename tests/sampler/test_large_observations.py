@@ -14,7 +14,8 @@ from gymnasium.vector import SyncVectorEnv
 
 from tests.sampler.faults import Constant, Faulty, assert_true_episodes, output_of
 from tests.sampler.parts import fragments
-from tests.stepping.test_against_naive_loop import Oracle, Story, assert_naive_agrees
+from tests.stepping.stories import Oracle, Story
+from tests.stepping.test_against_naive_loop import assert_naive_agrees
 from trajkit.sampler import (
     CentralSampler,
     FragmentWorker,

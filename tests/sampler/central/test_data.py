@@ -12,8 +12,10 @@ from gymnasium.vector import SyncVectorEnv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.sampler.central.parts import Growing, Numbered, Telling
 from tests.sampler.parts import Constant, Counting, fragments
-from tests.stepping.test_against_naive_loop import MODES, Oracle, Story, assert_naive_agrees
+from tests.stepping.stories import Oracle, Story
+from tests.stepping.test_against_naive_loop import MODES, assert_naive_agrees
 from trajkit import evaluate
 from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
@@ -107,11 +109,6 @@ class Watching(Constant):
         return np.zeros((len(observations), 1)), {"saw": np.tile(rows, (len(observations), 1))}
 
 
-class Numbered(Counting):
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=seed)[0] + self.reward, {}
-
-
 def test_groups_are_fixed_halves_of_each_worker():
     def lanes(*numbers):
         return [functools.partial(Numbered, 9, number) for number in numbers]
@@ -124,34 +121,6 @@ def test_groups_are_fixed_halves_of_each_worker():
         assert groups([lanes(0, 1, 2), lanes(3, 4, 5)]) == [(0, 1, 3, 4), (2, 5)]
         vectors = [functools.partial(SyncVectorEnv, own) for own in (lanes(0, 1), lanes(2, 3, 4))]
         assert groups(vectors) == [(0, 1), (2, 3, 4)]
-
-
-class Telling(gymnasium.Env):
-    """Observes what shared memory cannot hold, and an array in a dtype wider than its space's."""
-
-    action_space = gymnasium.spaces.Discrete(2)
-    observation_space = gymnasium.spaces.Dict(
-        word=gymnasium.spaces.Text(9),
-        graph=gymnasium.spaces.Graph(gymnasium.spaces.Discrete(3), None),
-        image=gymnasium.spaces.Box(0, 9, (200, 200), np.uint8),
-    )
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.count = 0
-        return self.observe(), {"has_torch": "torch" in sys.modules}
-
-    def step(self, action):
-        self.count += 1
-        return self.observe(), 1.0, self.count == 3, False, {}
-
-    def observe(self):
-        graph = gymnasium.spaces.GraphInstance(np.zeros(self.count + 1, int), None, None)
-        return {
-            "word": "a" * self.count,
-            "graph": graph,
-            "image": np.full((200, 200), self.count / 2),
-        }
 
 
 def test_text_and_graphs_cross_too():
@@ -171,7 +140,6 @@ def test_the_policy_stays_here_and_workers_import_no_torch():
     from trajkit.torch import TorchPolicy
 
     def env():
-        import sys
 
         made = gymnasium.make("CartPole-v1")
         return gymnasium.wrappers.TransformReward(made, lambda _: float("torch" in sys.modules))
@@ -209,12 +177,6 @@ def test_evaluate_gives_the_same_episodes():
     with pytest.raises(ValueError, match="needs single envs"):
         vector = functools.partial(gymnasium.make_vec, "CartPole-v1", 2)
         evaluate(balancing, vector, 2, seed=0, sampler_class=CentralSampler)
-
-
-class Growing(Counting):
-    def step(self, action):
-        observation, *rest = super().step(action)
-        return observation.repeat(self.count), *rest
 
 
 def test_bad_input_is_named_and_the_sampler_goes_on():

@@ -7,11 +7,11 @@ import signal
 import threading
 import time
 
-import gymnasium
 import numpy as np
 import psutil
 import pytest
 
+from tests.sampler.central.parts import Frames, Tearing
 from tests.sampler.faults import (
     LENGTH,
     Constant,
@@ -34,7 +34,6 @@ from trajkit.sampler import (
     WorkerError,
     WorkerFactory,
 )
-from trajkit.sampler._central.mailbox import Mailbox
 
 pytestmark = pytest.mark.filterwarnings("error:Worker")
 both = pytest.mark.parametrize("overlap", [True, False], ids=["overlap", "lockstep"])
@@ -58,22 +57,6 @@ def start(tmp_path):
 
 def two_each(sampler, agent_update=None, env_update=None):
     return sampler.obtain_exact_trajectories(2, agent_update, env_update)
-
-
-class Frames(gymnasium.Env):
-    """Frames are filled with the step."""
-
-    observation_space = gymnasium.spaces.Box(0, np.inf, (20_000,), np.float32)
-    action_space = gymnasium.spaces.Box(-1, 1, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.count, self.length = 0, self.np_random.integers(30, 90)
-        return np.zeros(20_000, np.float32), {"pid": os.getpid()}
-
-    def step(self, action):
-        self.count += 1
-        return np.full(20_000, self.count, np.float32), 1.0, self.count == self.length, False, {}
 
 
 def assert_true_fragments(batch, progress, victims):
@@ -115,17 +98,6 @@ def test_a_signal_at_any_moment_costs_only_that_workers_open_episodes(overlap):
             assert_all_end({int(pid)})
             assert_true_fragments(batch := sampler.obtain_samples(0, 80, None), progress, [victim])
             assert batch.n_steps == 80
-
-
-class Tearing(Faulty):
-    def _tear(self):
-        """This process dies when it has written half of its next observations."""
-
-        def post_half(mailbox, values):
-            mailbox._memory[: values.nbytes // 2] = 255
-            self._kill()
-
-        Mailbox.post = post_half
 
 
 @both

@@ -3,7 +3,6 @@
 import copy
 
 import numpy as np
-import pytest
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv, ParallelEnv
 
@@ -29,6 +28,8 @@ def play(policy, env, n_games=1, **arguments):
 
 
 def classic(name):
+    import pytest  # not at the top, since worker processes import this module
+
     pytest.importorskip("pygame")
     return pytest.importorskip(f"pettingzoo.classic.{name}.{name}")
 

@@ -10,7 +10,7 @@ import collections
 import numpy as np
 import torch
 from dowel import tabular
-from mpe2 import simple_spread_v4
+from mpe2.simple_spread import simple_spread
 from torch import nn
 
 from trajkit import log_performance
@@ -73,7 +73,7 @@ def main(argv=None):
     args = parser.parse_args(argv)
 
     torch.manual_seed(args.seed)
-    game = simple_spread_v4.parallel_env()
+    game = simple_spread.parallel_env()
     names = game.possible_agents
     (n_inputs,), actions = game.observation_space(names[0]).shape, game.action_space(names[0])
     actor, critic = mlp(n_inputs, actions.n), mlp(game.state_space.shape[0] + n_inputs, 1)
@@ -96,7 +96,7 @@ def main(argv=None):
     first, recent = [], collections.deque(maxlen=600)  # agents' returns
 
     with (
-        SAMPLER(factory, policy, simple_spread_v4.parallel_env) as sampler,
+        SAMPLER(factory, policy, simple_spread.parallel_env) as sampler,
         log_to(args.log_dir or f"runs/mappo-{args.seed}", console=not args.quiet) as write_row,
     ):
         for itr, _ in enumerate(range(0, args.steps, batch_size)):

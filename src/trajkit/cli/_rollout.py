@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "env_id",
         metavar="ENV_ID",
         help="a Gymnasium id, such as CartPole-v1 or module:Name-v0; or MODULE:NAME of a function "
-        "that makes an env or a PettingZoo game, such as mpe2.simple_spread_v3:parallel_env",
+        "that makes an env or a PettingZoo game, such as mpe2.simple_spread_v4:parallel_env",
     )
     add(
         "--policy",

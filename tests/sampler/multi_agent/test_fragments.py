@@ -441,7 +441,7 @@ def test_a_large_teams_policy_keeps_its_state_as_it_gains_rows(policy):
 
 
 def test_the_state_of_simple_spread_is_all_its_observations():
-    make = pytest.importorskip("mpe2.simple_spread_v4").parallel_env
+    make = pytest.importorskip("mpe2.simple_spread.simple_spread").parallel_env
     teams = {"all": make().possible_agents}
     (batches,) = rounds(dice, make, 1, teams=teams, timesteps_per_call=30, record_state=True)
     grid = batches["all"].to_time_major()

@@ -1,5 +1,6 @@
 """What writing and reading Minari's local datasets share. Nothing downloads or uploads."""
 
+import sys
 from types import ModuleType
 
 from trajkit._util.extras import require
@@ -8,13 +9,18 @@ OUR_METADATA = "trajkit"
 
 
 def import_minari() -> ModuleType:
+    if sys.version_info < (3, 11):  # the extra installs no Minari there
+        raise ModuleNotFoundError(
+            "Minari 0.5.4 needs Python 3.11 or later. Install trajkit[minari] under that.",
+            name="minari",
+        )
     minari = require("minari", "minari")
     require("h5py", "minari")
     require("PIL", "minari")  # Minari's HDF5 storage imports it, whether or not there are images
     if not hasattr(minari.dataset.minari_storage.MinariStorage, "jpeg_encoding"):
         raise ImportError(
             f"Minari {minari.__version__} stores images only as JPEG, which loses data. Install "
-            "0.5.4 or later, which needs Python 3.11."
+            "0.5.4 or later."
         )
     return minari
 

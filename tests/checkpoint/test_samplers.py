@@ -10,7 +10,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from tests.checkpoint.parts import Locked, Rebuilt, normalised_pendulum
 from tests.sampler.conftest import launch, local_ray  # noqa: F401
-from tests.sampler.faults import output_of
+from tests.sampler.faults import Faulty, output_of
 from tests.sampler.parts import Constant, Counting, Drawing, Remembering, fragments, value
 from trajkit import Collector, load_checkpoint, save_checkpoint
 from trajkit.envs import spec_of
@@ -256,3 +256,28 @@ def test_saving_an_instance_of_a_class_that_the_policy_reads_does_not_send_it_an
     with Collector(Counting, policy, steps=1, n_envs=1) as collector:
         save_checkpoint(path, collector=collector, config=Config())
         assert collector.collect().provenance["policy_version"].tolist() == [0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [MultiprocessingSampler, CentralSampler])
+def test_an_env_that_first_imports_torch_after_a_resume_is_seeded(kind, path):
+    pytest.importorskip("torch")
+
+    class LateImport(Faulty):
+        def step(self, action):
+            if action[0]:
+                import torch
+
+                self.task = torch.rand(()).item()
+            return super().step(action)
+
+    def acting(observations):
+        return observations * 0 + 1
+
+    with make_sampler(lambda seen: seen * 0, LateImport, kind) as sampler:
+        sampler.obtain_samples(0, 1, None)
+        save_checkpoint(path, exact=True, sampler=sampler)
+        expected = sampler.obtain_samples(0, 1, acting)
+    with load_checkpoint(path)["sampler"] as sampler:
+        assert expected.rewards.all()
+        assert_same([sampler.obtain_samples(0, 1, acting)], [expected])

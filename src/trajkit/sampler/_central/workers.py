@@ -167,6 +167,8 @@ class EnvWorkers:
             n: own for n, worker in enumerate(self.workers) if (own := worker.saved) and own.pickled
         }
         self._pool.start(saved)
+        for number in saved:  # for the seed of torch's generator, if an env imports torch later
+            self._send_create(number)
         with contextlib.suppress(WorkerLostError):
             self._share_memory(saved, self._timeout + SECONDS_TO_START)
         for number, own in saved.items():
@@ -229,14 +231,18 @@ class EnvWorkers:
             if number in new:
                 own, seconds = worker.journal, seconds + SECONDS_TO_START
                 worker.incarnation += 1
-                seed = derived_seed(self._seed, number, GLOBALS, worker.incarnation)
-                create = Message(*dumps_apart(self._create._replace(seed=seed)))
-                self._pool.send(number, create, seconds, self.setup, is_slow_by_nature=True)
+                self._send_create(number)
             message = Message(*dumps_apart(UpdateEnvs([each.packed for each in own])))
             requests.append(
                 self._pool.send(number, message, seconds, self.setup, is_slow_by_nature=True)
             )
         return self._wait_for_all(requests)
+
+    def _send_create(self, number: int) -> None:
+        seed = derived_seed(self._seed, number, GLOBALS, self.workers[number].incarnation)
+        create = Message(*dumps_apart(self._create._replace(seed=seed)))
+        seconds = self._timeout + SECONDS_TO_START
+        self._pool.send(number, create, seconds, self.setup, is_slow_by_nature=True)
 
     def _new_seeds(self, number: int) -> list[int]:
         key = number, RESTART, self.workers[number].incarnation

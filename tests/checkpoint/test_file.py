@@ -61,6 +61,26 @@ def test_tensors_keep_their_device_strides_and_sharing(path, device):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_scripted_module_keeps_its_device_and_its_optimizer(path, device):
+    torch = pytest.importorskip("torch")
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+    def train(net, optimizer):
+        for _ in range(2):
+            net(torch.eye(3, device=device)).square().sum().backward()
+            optimizer.step()
+        return net.state_dict()
+
+    layers = torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)
+    net = torch.jit.script(torch.nn.Sequential(*layers).to(device))
+    run = {"net": net, "optimizer": torch.optim.Adam(net.parameters())}
+    save_checkpoint(path, **run)
+    torch.testing.assert_close(train(**load_checkpoint(path)), train(**run), rtol=0, atol=0)
+
+
 def test_a_large_buffer_is_written_with_no_second_copy(path):
     batch = make_trajectory_batch(lengths=[5])
     buffer = ReplayBuffer(batch.env_spec, 1_000_000, seed=0)

@@ -4,9 +4,11 @@ import pickle
 
 import numpy as np
 import pytest
+from gymnasium.utils import EzPickle
 
 from tests.evaluation.test_evaluate import bounded
 from tests.sampler.parts import Constant, Counting
+from trajkit import load_checkpoint, save_checkpoint
 from trajkit.envs import NamedTask, PointEnv, spec_of
 from trajkit.evaluation import MetaEvaluator
 from trajkit.policies import RandomPolicy
@@ -120,3 +122,21 @@ def test_an_algorithm_that_returns_no_policy():
     algo.adapt_policy = lambda policy, batch: None
     with pytest.raises(TypeError, match="adapt_policy must return"):
         point_evaluator().evaluate(algo)
+
+
+class Rebuilt(PointEnv, EzPickle):
+    """A plain pickle calls its constructor again, and so loses its task."""
+
+    def __init__(self):
+        PointEnv.__init__(self)
+        EzPickle.__init__(self)
+
+
+def test_a_checkpoint_keeps_the_state_of_its_envs(tmp_path, performance_log):
+    (env := Rebuilt()).set_task({"goal": (-2, 0.5)})
+    tasks = EnvPoolSampler([env])
+    evaluator = MetaEvaluator(test_task_sampler=tasks, max_episode_length=3, seed=0)
+    save_checkpoint(tmp_path / "run.ckpt", exact=True, evaluator=evaluator)
+    batch = load_checkpoint(tmp_path / "run.ckpt")["evaluator"].evaluate(GoalSeeker())
+    assert batch.env_infos["task"]["goal"][0].tolist() == [-2, 0.5]
+    assert batch == evaluator.evaluate(GoalSeeker())

@@ -15,9 +15,13 @@ from typing import Any
 from gymnasium.utils import EzPickle
 
 from trajkit._checkpoint.file import read_blocks, write_blocks
-from trajkit._processes.exact import dumps_exactly, pickled_if_possible
+from trajkit._processes.exact import ExactPickler, dumps_exactly, pickled_if_possible
+from trajkit._processes.pickling import LARGE_BYTES
 from trajkit._util.files import Path
+from trajkit._util.live_envs.kinds import pickling_classes
+from trajkit._util.live_envs.parts import by_attributes
 from trajkit._util.streams import generators_in_use, set_global_generators
+from trajkit.evaluation import MetaEvaluator
 from trajkit.sampler import Sampler
 from trajkit.sampler._shared import (
     NotSavableNowError,
@@ -48,11 +52,10 @@ def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> No
         raise TypeError(
             f"exact must be True or False, but got {exact!r}. Name your object otherwise."
         )
-    buffers: list[memoryview] = []
     with contextlib.ExitStack() as held:
         reducer = _Reducer(held)
         try:
-            data = dumps_exactly(objects, buffers, reducer)
+            data, buffers = ExactPickler(LARGE_BYTES, reducer).dumps(objects)
         except NotSavableNowError as error:
             raise RuntimeError(str(error)) from None
         except Exception as error:
@@ -109,6 +112,8 @@ class _Reducer:
     def __call__(self, value: object) -> object:
         if isinstance(value, Sampler):
             return reduce_exactly(value, self._held, self.reasons)
+        if isinstance(value, MetaEvaluator) and pickling_classes(type(value)) == {MetaEvaluator}:
+            return by_attributes(value)  # its own pickle would rebuild its envs
         if isinstance(value, Future):
             return finished_future, outcome_of(value)
         if isinstance(value, type | types.FunctionType) and _is_in_script(value):
@@ -136,7 +141,7 @@ def from_script(name: str, copy: bytes | None) -> object:
 def _first_to_fail(objects: dict[str, object], reducer: _Reducer) -> str:
     for name, value in objects.items():
         try:
-            dumps_exactly(value, [], reducer)
+            ExactPickler(LARGE_BYTES, reducer).dumps(value)
         except Exception:
             return f"{name!r} ({type(value).__name__})"
     return "these objects"

@@ -15,65 +15,70 @@ from trajkit._processes.modules import reduce_compiled, reduce_module
 from trajkit._processes.tensors import TensorPacker
 from trajkit._util.copying import global_generator
 from trajkit._util.live_envs import reduce_for_lane, reduce_live_env
+from trajkit._util.pickling import Pickler
 
+LARGE_BYTES = 32 * 1024
 _GENERATORS = {id(global_generator(name)): name for name in ("random", "numpy")}
-_LARGE = 32 * 1024
 
-_Reducer = Callable[[object], object]
-
-
-def dumps(value: object, reduce_env: _Reducer = reduce_live_env) -> bytes:
-    """As cloudpickle, but live envs arrive as they are, and tensors and devices on the CPU."""
-    return dumps_apart(value, math.inf, reduce_env)[0]
+Reducer = Callable[[object], object]
+"""As a pickler's `reducer_override`."""
 
 
 def dumps_apart(
-    value: object, large: float = _LARGE, reduce_env: _Reducer = reduce_live_env
+    value: object, large: float = LARGE_BYTES, reduce_env: Reducer = reduce_live_env
 ) -> tuple[bytes, list[memoryview]]:
-    """A pickle, and the memory of the arrays of `large` bytes or more, which it leaves out."""
-    buffers: list[memoryview] = []
+    """A pickle, and the memory of the arrays of `large` bytes or more, which it leaves out.
 
-    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        view = buffer.raw()
-        if view.nbytes >= large:
-            buffers.append(view)
-        return view.nbytes < large
-
-    def dump(tensors: TensorPacker) -> bytes:
-        buffers.clear()
-        file = io.BytesIO()
-        pickler = _Pickler(file, 5, keep_in_band)
-        pickler.tensors, pickler.reduce_env = tensors, reduce_env
-        pickler.dump(value)
-        return file.getvalue()
-
-    data = dump(first := TensorPacker())
-    return dump(TensorPacker(first.shared)) if first.shared else data, buffers
+    Live envs arrive as they are, and tensors and devices on the CPU.
+    """
+    data, buffers = ProcessPickler(tensors := TensorPacker(), reduce_env, large).dumps(value)
+    if tensors.shared:  # known only now
+        return ProcessPickler(TensorPacker(tensors.shared), reduce_env, large).dumps(value)
+    return data, buffers
 
 
-class _Pickler(cloudpickle.Pickler):
-    tensors: TensorPacker
-    reduce_env: _Reducer
+class ProcessPickler(Pickler):
+    """Pickles one value, which may hold tensors, torch modules and live envs."""
+
+    uses_script_classes = True
     # Without its simulator, a view of MuJoCo's memory, such as an info, is sent as a plain array.
     has_mujoco = False
 
+    def __init__(self, tensors: TensorPacker, reduce_env: Reducer, large: float) -> None:
+        buffers: list[memoryview] = []
+
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            view = buffer.raw()
+            if view.nbytes >= large:
+                buffers.append(view)
+            return view.nbytes < large
+
+        self._file, self._buffers = io.BytesIO(), buffers
+        self._tensors, self._reduce_env = tensors, reduce_env
+        super().__init__(self._file, 5, keep_in_band)
+
+    def dumps(self, value: object) -> tuple[bytes, list[memoryview]]:
+        """The pickle, and the memory of the large arrays that it leaves out."""
+        self.dump(value)
+        return self._file.getvalue(), self._buffers
+
     def reducer_override(self, value: object) -> Any:
         if type(value) is np.ndarray:
-            return self.reduce_env(value) if self.has_mujoco else NotImplemented
+            return self._reduce_env(value) if self.has_mujoco else NotImplemented
         if _is_importable(value):
             return NotImplemented
         if id(value) in _GENERATORS:  # a worker has its own
             return global_generator, (_GENERATORS[id(value)],)
         torch = sys.modules.get("torch")
         if torch and isinstance(value, getattr(torch, "Tensor", ())):
-            return self.tensors.reduce(torch, value)
+            return self._tensors.reduce(torch, value)
         if isinstance(value, getattr(torch, "device", ())):
-            return type(value), ("cpu",)
+            return NotImplemented if self._tensors.is_exact else (type(value), ("cpu",))
         if torch and isinstance(value, getattr(getattr(torch, "nn", None), "Module", ())):
-            return reduce_module(torch, value)
+            return reduce_module(torch, value, self._tensors.is_exact)
         if type(value).__name__ in ("MjModel", "MjData"):
             self.has_mujoco = True
-        if (reduced := self.reduce_env(value)) is not NotImplemented:
+        if (reduced := self._reduce_env(value)) is not NotImplemented:
             return reduced
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and type(value) is types.FunctionType:  # sent by value
@@ -105,7 +110,7 @@ class Pickled:
             # In a process that multiprocessing spawned, cloudpickle takes the script for a module.
             cloudpickle.register_pickle_by_value(main)
         try:
-            self.data: bytes = dumps(value, reduce_for_lane)
+            self.data: bytes = dumps_apart(value, math.inf, reduce_for_lane)[0]
         except Exception as error:
             hint = " Give a function that makes it." if kind == "env" else ""
             raise TypeError(

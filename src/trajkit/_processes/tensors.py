@@ -1,7 +1,7 @@
 """Pickling torch tensors as numpy arrays, to arrive on the CPU.
 
 torch's own pickling keeps the device, takes ten times as long, brings the whole storage of every
-view, and yet parts tensors that shared their memory.
+view, and yet gives separate memory to tensors that shared it.
 """
 
 import pickle
@@ -29,7 +29,7 @@ class TensorPacker:
     """
 
     def __init__(self, whole: Collection[_StorageKey] = (), is_exact: bool = False) -> None:
-        self._is_exact = is_exact
+        self.is_exact = is_exact
         self.shared: set[_StorageKey] = set()
         self._whole = whole
         self._seen: dict[_StorageKey, object] = {}
@@ -44,14 +44,14 @@ class TensorPacker:
         return restore_tensor, (*arguments, self._device_of(tensor))
 
     def _device_of(self, tensor: "Tensor") -> str:
-        return str(tensor.device) if self._is_exact else "cpu"
+        return str(tensor.device) if self.is_exact else "cpu"
 
     def _content(self, torch: ModuleType, data: "Tensor") -> object:
         is_plain = data.layout == torch.strided and not (data.is_quantized or data.is_nested)
         if is_plain and data.numel() and not (data.is_conj() or data.is_neg()):
             storage = data.untyped_storage()
             key = data.device, storage.data_ptr(), storage.nbytes()
-            if self._is_exact or key in self._whole:
+            if self.is_exact or key in self._whole:
                 if key not in self._seen:
                     memory = torch.empty(0, dtype=torch.uint8, device=data.device).set_(storage)
                     self._seen[key] = _Memory(memory.cpu().numpy(), self._device_of(data), storage)

@@ -1,14 +1,16 @@
 """Pure JAX functions of one lane, as a VectorEnv. Importing this module imports JAX."""
 
+import pickle
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import cloudpickle
 import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
+
+from trajkit._util.pickling import dumps
 
 Tree: TypeAlias = object
 """A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""
@@ -98,10 +100,10 @@ class JaxVectorEnv(gymnasium.vector.VectorEnv):
     def __getstate__(self) -> dict[str, object]:
         compiled = ("_reset_all", "_reset_some", "_step")
         state = {name: value for name, value in vars(self).items() if name not in compiled}
-        return {**state, "_task": cloudpickle.dumps(self._task)}  # a Brax env holds a module
+        return {**state, "_task": dumps(self._task)}  # a Brax env holds a module
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _task=cloudpickle.loads(state["_task"]))
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        vars(self).update(state, _task=pickle.loads(state["_task"]))
         self._compile()
 
     def _started(self) -> LaneStates:

@@ -1,12 +1,13 @@
 """MetaEvaluator."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from trajkit._util.arguments import check_count, check_limit, check_seed
+from trajkit._util.pickling import dumps
 from trajkit._util.streams import EPISODE, GlobalStreams, seed_sequence
 from trajkit.data import TrajectoryBatch
 from trajkit.evaluation._tasks import join_tasks
@@ -100,7 +101,7 @@ class MetaEvaluator:
 
     def __getstate__(self) -> dict[str, bytes]:
         # Through cloudpickle, so that plain pickle copes with lambdas too.
-        return {"evaluator": cloudpickle.dumps(vars(self))}
+        return {"evaluator": dumps(vars(self))}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
-        vars(self).update(cloudpickle.loads(state["evaluator"]))
+        vars(self).update(pickle.loads(state["evaluator"]))

@@ -2,17 +2,18 @@
 
 import contextlib
 import os
+import pickle
 import threading
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from typing import Any, Generic, cast
 
-import cloudpickle
 from typing_extensions import Self
 
 from trajkit._util.arguments import check_count
 from trajkit._util.attributes import overridable_property
+from trajkit._util.pickling import dumps
 from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import Samples, SamplesT
@@ -180,10 +181,10 @@ class Sampler(Generic[SamplesT]):
                 wait([future for future, _ in self._requests])
             kept = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
             # Through cloudpickle, so that plain pickle copes with lambdas too.
-            return {"sampler": cloudpickle.dumps((kept, self._scheduler.saved()))}
+            return {"sampler": dumps((kept, self._scheduler.saved()))}
 
     def __setstate__(self, state: dict[str, bytes]) -> None:
-        kept, saved = cloudpickle.loads(state["sampler"])
+        kept, saved = pickle.loads(state["sampler"])
         vars(self).update(kept)
         self._scheduler = self._make_scheduler(saved["max_restarts"])
         self._scheduler.restore(saved)

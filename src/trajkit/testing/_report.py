@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import cloudpickle
 import numpy as np
 
 from trajkit._util.live_envs import reduce_for_lane
+from trajkit._util.pickling import Pickler
 from trajkit._util.streams import GlobalStreams, torch_generators
 
 T = TypeVar("T")
@@ -79,27 +79,13 @@ def seed_generators(seed: int) -> None:
         generator.manual_seed(seed)
 
 
+class _LanePickler(Pickler):
+    def reducer_override(self, value: object) -> object:
+        reduced = reduce_for_lane(value)
+        return super().reducer_override(value) if reduced is NotImplemented else reduced
+
+
 def repickled(value: T) -> T:
-    """`value` as another process would get it.
-
-    Its classes are kept by reference. Loading a class that cloudpickle sent by value, as it does
-    those of a script, would overwrite the caller's class with the copy.
-    """
-    cloudpickle.dumps(value)  # the classes must be able to travel too
-    classes: dict[int, type] = {}
-
-    class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, part: object) -> int | None:
-            return id(classes.setdefault(id(part), part)) if isinstance(part, type) else None
-
-        def reducer_override(self, part: object) -> object:
-            reduced = reduce_for_lane(part)
-            return super().reducer_override(part) if reduced is NotImplemented else reduced
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: int) -> type:
-            return classes[key]
-
-    file = io.BytesIO()
-    Pickler(file).dump(value)
-    return Unpickler(io.BytesIO(file.getvalue())).load()
+    """`value` as another process would get it, but with its tensors on their own devices."""
+    _LanePickler(file := io.BytesIO()).dump(value)
+    return pickle.loads(file.getvalue())

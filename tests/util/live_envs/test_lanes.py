@@ -9,7 +9,7 @@ import pytest
 
 from tests.util.live_envs.helpers import repickled, sent, started
 from tests.util.live_envs.test_gymnasium import Counter
-from trajkit._processes.pickling import dumps
+from trajkit._processes.pickling import dumps_apart
 from trajkit._util.copying import deep_copy
 from trajkit.evaluation import evaluate
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, WorkerFactory
@@ -100,6 +100,6 @@ def test_an_env_that_pickles_but_does_not_deepcopy_is_rebuilt():
 def test_a_view_of_mujoco_is_sent_without_its_simulator():
     env = started(gym.make("Hopper-v5"))
     deep_copy(env)
-    data = dumps({"qpos": env.unwrapped.data.qpos})
-    assert len(data) < 1000
+    data, buffers = dumps_apart({"qpos": env.unwrapped.data.qpos})
+    assert len(data) < 1000 and not buffers
     assert np.array_equal(pickle.loads(data)["qpos"], env.unwrapped.data.qpos)

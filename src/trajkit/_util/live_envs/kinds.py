@@ -52,12 +52,12 @@ def _kind_of_class(cls: type) -> Kind | None:
         return Kind.MUJOCO_PART
     if (package, name) in _BY_CLASS:
         return _BY_CLASS[package, name]
-    authors = {origin(author) for author in pickling_authors(cls)}
-    if authors in ({("gymnasium", "EzPickle")}, {("gym", "EzPickle")}) and hasattr(cls, "step"):
+    picklers = set(map(origin, pickling_classes(cls)))
+    if picklers in ({("gymnasium", "EzPickle")}, {("gym", "EzPickle")}) and hasattr(cls, "step"):
         return Kind.REBUILT_ENV
-    if authors == {("gymnasium", "ArrayConversion")}:
+    if picklers == {("gymnasium", "ArrayConversion")}:
         return Kind.CONVERTING_WRAPPER
-    if not authors and ("gymnasium", "MujocoRenderer") in map(origin, cls.__mro__):
+    if not picklers and ("gymnasium", "MujocoRenderer") in map(origin, cls.__mro__):
         return Kind.MUJOCO_RENDERER
     return None
 
@@ -67,7 +67,7 @@ def origin(cls: type) -> tuple[str, str]:
     return str(cls.__module__).partition(".")[0], cls.__name__
 
 
-def pickling_authors(cls: type) -> set[type]:
+def pickling_classes(cls: type) -> set[type]:
     """The classes, `object` aside, whose methods say how an instance of `cls` is pickled."""
     first = (next((base for base in cls.__mro__ if hook in vars(base)), object) for hook in _HOOKS)
     return set(first) - {object}

@@ -11,7 +11,7 @@ import cloudpickle
 import numpy as np
 
 from trajkit._util.live_envs import atari, drawing, physics
-from trajkit._util.live_envs.kinds import Kind, kind_of, origin, pickling_authors
+from trajkit._util.live_envs.kinds import Kind, kind_of, origin, pickling_classes
 from trajkit._util.live_envs.parts import reduce_part
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class _Trial(cloudpickle.Pickler):
                 raise _Obstacle(_OUT_OF_REACH[base.__name__])
         if origin(cls)[0] == "Box2D":
             raise _Obstacle("Box2D does not give out its state")
-        if self._refuses_handles and hasattr(cls, "__del__") and not pickling_authors(cls):
+        if self._refuses_handles and hasattr(cls, "__del__") and not pickling_classes(cls):
             raise _Obstacle(f"a {cls.__name__} stands for something outside the env")
         return reduce_part(value, kind_of(value)) or super().reducer_override(value)
 

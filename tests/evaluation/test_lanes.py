@@ -218,3 +218,17 @@ def test_what_cannot_be_played_says_so_in_public_words():
     for sampler_class in (None, VecSampler, CentralSampler):
         with pytest.raises(TypeError, match=r"Cannot copy the policy \(RandomPolicy\)"):
             evaluate(policy, CARTPOLE, 2, seed=0, sampler_class=sampler_class)
+
+
+@pytest.mark.parametrize(
+    "sampler_class",
+    [
+        lambda *arguments: VecSampler(*arguments),
+        lambda *arguments: CentralSampler(*arguments, overlap=False),
+        functools.partial(VecSampler.from_worker_factory, on_device=True),
+    ],
+)
+def test_a_function_around_a_merging_sampler_is_refused_with_the_remedy(sampler_class):
+    with pytest.raises(TypeError, match="give the class itself") as caught:
+        evaluate(leaning, CARTPOLE, 2, seed=0, sampler_class=sampler_class)
+    assert "EpisodeWorker" not in str(caught.value) and caught.value.__suppress_context__

@@ -19,7 +19,7 @@ torch = pytest.importorskip("torch")
 
 from tests.envs.batched import MODES, Walker, WalkerVectorEnv, drift, sampler_of, state_of  # noqa: E402
 from tests.simulated_device import DEVICE, SimulatedDevice  # noqa: E402
-from trajkit import TrajectoryBatch, log_performance  # noqa: E402
+from trajkit import Collector, TrajectoryBatch, log_performance  # noqa: E402
 from trajkit.data._shared import columns, stored  # noqa: E402
 from trajkit.envs import bound_actions, spec_of  # noqa: E402
 from trajkit.performance import EpisodeTracker  # noqa: E402
@@ -195,6 +195,13 @@ def test_overwriting_the_envs_buffers_or_the_learners_tensors_changes_no_batch(d
                 data.agent_infos["value"].fill_(-9)
         env.walkers.overwrite()
         assert_same(batches, expected)
+
+
+@pytest.mark.parametrize(("keywords", "device"), [({}, "cpu"), ({"on_device": False}, None)])
+def test_a_collector_keeps_the_on_device_of_a_partial(keywords, device):
+    kind, env = functools.partial(VecSampler, **keywords), WalkerVectorEnv(2, "SameStep", "cpu")
+    with Collector(env, drift, steps=4, sampler_class=kind) as collector:
+        assert devices_of(collector.collect(), "observations") == {device}
 
 
 def test_a_policy_may_overwrite_its_observations():

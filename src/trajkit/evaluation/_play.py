@@ -129,7 +129,16 @@ class _Player:
         left = {worker: rounds[worker::n_workers] for worker in range(n_workers)}
         n_due = -(-len(left[0]) // n_waves)
         envs = [self._envs] * n_workers
-        with sampler_class(self._factory(n_workers), self._policy, envs, **options) as sampler:
+        try:
+            sampler = sampler_class(self._factory(n_workers), self._policy, envs, **options)
+        except TypeError as error:
+            if EpisodeWorker.__name__ not in str(error):  # those two samplers refuse it by name
+                raise
+            raise TypeError(
+                "To evaluate with VecSampler or CentralSampler, give the class itself as "
+                f"sampler_class, and its options as keywords, but got {sampler_class!r:.200}"
+            ) from None
+        with sampler:
             while left:
                 on_progress = self._counter() if isinstance(sampler, LocalSampler) else None
                 jobs = {at: PlayRounds(own, n_due, None, on_progress) for at, own in left.items()}

@@ -211,7 +211,8 @@ def _with_on_device(
     sampler_class: Callable[..., object], options: Mapping[str, object]
 ) -> dict[str, object]:
     if "on_device" in inspect.signature(sampler_class).parameters:
-        return {"on_device": True, **options}
+        chosen = sampler_class.keywords if isinstance(sampler_class, functools.partial) else {}
+        return {"on_device": chosen.get("on_device", True), **options}
     return {name: value for name, value in options.items() if name != "on_device" or value}
 
 

@@ -167,6 +167,14 @@ def test_atari_warns_of_clipping_unless_it_is_seen_not_to_clip():
         sample(gymnasium.make_vec("ALE/Pong-v5", 1), 1)
 
 
+def test_where_rewards_cannot_tell_the_clipping_warning_says_so_and_how_to_avoid_it():
+    with one_warning("does not say whether this one does.*make_vec"):
+        assert sample(atari("pong", reward_clipping=False), 80, policy=fire).rewards.min() == -1
+    with no_warning():
+        env = gymnasium.make_vec("ALE/Pong-v5", 1, reward_clipping=False)
+        assert sample(env, 80, policy=fire).rewards.min() == -1
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
 def test_whole_episodes_of_single_lives_warn(mode):
     env = atari("breakout", life_loss_info=True, autoreset_mode=mode)

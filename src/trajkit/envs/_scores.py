@@ -38,9 +38,16 @@ def warn_of_changed_rewards(layer_names: Sequence[str], infos: Info | None) -> N
 
 
 def warn_of_atari_clipping(is_certain: bool) -> None:
-    unless = "" if is_certain else " (unless it was made with reward_clipping=False)"
-    warnings.warn(
-        f"AtariVectorEnv clips rewards{unless} and reports no score, so its returns are not "
-        "scores. Make it with reward_clipping=False, and clip in the learner.",
-        stacklevel=1,
-    )
+    """Rewards from -1 to 1 prove nothing: Pong's are all so, and Breakout's first ones."""
+    if is_certain:
+        message = (
+            "AtariVectorEnv clips rewards and reports no score, so its returns are not scores. "
+            "Make it with reward_clipping=False, and clip in the learner."
+        )
+    else:
+        message = (
+            "AtariVectorEnv clips rewards by default, and does not say whether this one does. If "
+            "you gave reward_clipping=False, all is well, and making it with gymnasium.make_vec "
+            "avoids this warning. If not, its returns are not scores."
+        )
+    warnings.warn(message, stacklevel=1)

@@ -1,10 +1,13 @@
 """The oracle for JAX envs: one lane at a time, with no vmap and a Python `if` for each reset."""
 
+import pickle
+
 import gymnasium
 import jax
 import numpy as np
 
 from trajkit import StepType
+from trajkit.data._shared import columns
 
 SEED = 5
 
@@ -49,3 +52,15 @@ def assert_lanes_match(batch, reset, step, limit, tolerance=1e-4):
             if terminated or n_steps == limit:
                 expected, state = StepType.TERMINAL if terminated else StepType.TIMEOUT, None
             assert batch.step_types[row] == expected
+
+
+def assert_a_pickle_goes_on(env):
+    """`env` has two lanes, an action of one float, and a limit of 3 steps."""
+    env.reset(seed=1)
+    actions = np.full((2, 1), 0.1, np.float32)
+    env.step(actions)
+    twin = pickle.loads(pickle.dumps(env))
+    for n_steps in range(2, 8):
+        expected, got = env.step(actions), twin.step(actions)
+        assert columns.equal(columns.snapshot(got), columns.snapshot(expected))
+        assert got[3].all() == (n_steps % 3 == 0)

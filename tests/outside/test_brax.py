@@ -1,7 +1,5 @@
 """Brax on JAX's CPU build, against its own pure functions stepped one lane at a time."""
 
-import pickle
-
 import numpy as np
 import pytest
 
@@ -9,9 +7,12 @@ jax = pytest.importorskip("jax")
 brax_envs = pytest.importorskip("brax.envs")
 
 from tests.envs.batched import sampler_of  # noqa: E402
-from tests.outside.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from tests.outside.jax_by_hand import (  # noqa: E402
+    Seeded,
+    assert_a_pickle_goes_on,
+    assert_lanes_match,
+)
 from trajkit import TrajectoryBatch  # noqa: E402
-from trajkit.data._shared import columns  # noqa: E402
 from trajkit.envs import from_brax  # noqa: E402
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]  # they compile for a long time
@@ -47,15 +48,8 @@ def test_lanes_are_the_pure_functions(name, backend, limit, on_device):
 
 
 def test_a_pickle_goes_on_with_its_open_episodes():
-    env = from_brax(brax_envs.get_environment("inverted_pendulum", backend="spring"), 2, 3)
-    env.reset(seed=1)
-    actions = np.zeros((2, 1), np.float32)
-    env.step(actions)
-    twin = pickle.loads(pickle.dumps(env))
-    for n_steps in range(2, 8):
-        expected, got = env.step(actions), twin.step(actions)
-        assert columns.equal(columns.snapshot(got), columns.snapshot(expected))
-        assert got[3].all() == (n_steps % 3 == 0)
+    env = brax_envs.get_environment("inverted_pendulum", backend="spring")
+    assert_a_pickle_goes_on(from_brax(env, 2, 3))
 
 
 def test_training_wrappers_are_refused():

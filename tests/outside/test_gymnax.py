@@ -1,7 +1,6 @@
 """gymnax on JAX's CPU build, against its own pure functions stepped one lane at a time."""
 
 import csv
-import pickle
 
 import numpy as np
 import pytest
@@ -10,7 +9,11 @@ jax = pytest.importorskip("jax")
 gymnax = pytest.importorskip("gymnax")
 
 from tests.envs.batched import sampler_of  # noqa: E402
-from tests.outside.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from tests.outside.jax_by_hand import (  # noqa: E402
+    Seeded,
+    assert_a_pickle_goes_on,
+    assert_lanes_match,
+)
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.data._shared import columns, stored  # noqa: E402
 from trajkit.envs import bound_actions, from_gymnax, spec_of  # noqa: E402
@@ -66,15 +69,7 @@ def test_lanes_are_the_pure_functions(name, limit, has_ended, on_device):
 
 
 def test_a_pickle_goes_on_with_its_open_episodes():
-    env = from_gymnax(*made("Pendulum-v1", 3), n_envs=2)
-    env.reset(seed=1)
-    actions = np.ones((2, 1), np.float32)
-    env.step(actions)
-    twin = pickle.loads(pickle.dumps(env))
-    for n_steps in range(2, 8):
-        expected, got = env.step(actions), twin.step(actions)
-        assert columns.equal(columns.snapshot(got), columns.snapshot(expected))
-        assert got[3].all() == (n_steps % 3 == 0)
+    assert_a_pickle_goes_on(from_gymnax(*made("Pendulum-v1", 3), n_envs=2))
 
 
 def test_a_smaller_limit_is_honoured():

@@ -20,6 +20,7 @@ from tests.sampler.faults import (
     wait_until,
 )
 from trajkit import evaluate, load
+from trajkit._processes import pool
 from trajkit.cli import main
 from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
@@ -71,6 +72,47 @@ def test_a_hung_actor_is_replaced_after_the_timeout(tmp_path):
         with pytest.warns(RuntimeWarning, match="longer than timeout=2 seconds"):
             assert_true_episodes(one_each(sampler, {"value": 1.0}), 1, action=1.0)
         assert_all_end(marks(tmp_path, "struck"))
+
+
+def test_a_hang_without_a_timeout_warns_once_and_the_call_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_SECONDS_TO_WARN", 0.5)
+    monkeypatch.setattr(pool, "_TIMES_THE_USUAL", 2)
+    with RaySampler(factory(2), Constant(), Faulty(tmp_path)) as sampler:
+        pids = one_each(sampler).episode_infos["pid"].tolist()
+        arm(tmp_path, "wait")
+        with pytest.warns(RuntimeWarning) as caught:
+            future = sampler.request(2 * LENGTH, None)
+            wait_until(lambda: len(caught))
+            time.sleep(3 * pool.POLL_SECONDS)
+            assert not future.done()
+            (tmp_path / "go").touch()
+            assert_true_episodes(future.result(), 2)
+    [stuck], [warning] = marks(tmp_path, "struck"), caught
+    assert str(warning.message).startswith(f"Worker {pids.index(stuck)} has not answered")
+    assert "ray stack" in str(warning.message)
+
+
+def test_ctrl_z_for_longer_than_the_timeout_kills_no_actor(ray, launch, tmp_path):
+    program = launch(
+        f"""
+        import ray, warnings
+
+        warnings.filterwarnings("error", "Worker")
+        ray.init(address={ray.get_runtime_context().gcs_address!r}, logging_level="error")
+        arm(here, "wait")
+        with RaySampler(factory(), Constant(), Faulty(here), timeout=2) as sampler:
+            print(sampler.obtain_samples(0, 1, None).n_steps)
+        """
+    )
+    wait_until(lambda: marks(tmp_path, "struck"))
+    time.sleep(0.1)
+    program.send_signal(signal.SIGSTOP)
+    time.sleep(2.5)
+    program.send_signal(signal.SIGCONT)
+    time.sleep(0.5)  # Ctrl-Z stops a local Ray's actors too, so they have no answer yet
+    (tmp_path / "go").touch()
+    output, errors = program.communicate(timeout=60)
+    assert (program.returncode, output) == (0, "5\n"), errors
 
 
 def test_a_pending_request_burns_no_cpu_and_ends_with_close(tmp_path):

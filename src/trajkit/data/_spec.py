@@ -80,6 +80,11 @@ def flat_dim(space: Any) -> int | None:
     return None if shape is None else math.prod(shape)
 
 
+def is_float_box(space: Space) -> bool:
+    """Whether its samples are continuous."""
+    return kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
+
+
 def bounds_of(space: Any) -> Bounds | None:
     """The least and the greatest value of a leaf space, or None if it does not say."""
     kind = kind_of(space)

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from trajkit.data._shared import Space, columns, kind_of, map_space, tensors
+from trajkit.data._shared import columns, is_float_box, kind_of, map_space, tensors
 from trajkit.envs._arrays import is_jax_array
 from trajkit.spaces import to_gymnasium
 
@@ -49,7 +49,7 @@ class _Bounds:
     """Maps actions, with any leading axes, from `self.space` to the env's `space`."""
 
     def __init__(self, space: gymnasium.Space, rescale: bool) -> None:
-        self._leaves = map_space(lambda leaf: leaf if _is_continuous(leaf) else None, space)
+        self._leaves = map_space(lambda leaf: leaf if is_float_box(leaf) else None, space)
         self._rescale = rescale
         boxes = [leaf for _, leaf in columns.leaves(self._leaves) if leaf is not None]
         if not boxes:
@@ -88,17 +88,13 @@ class _Bounds:
         return action.clip(low, high)
 
 
-def _is_continuous(space: Space) -> bool:
-    return kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
-
-
 def _unit_space(space: Any) -> gymnasium.Space:
     if kind_of(space) == "dict":
         children = OrderedDict((key, _unit_space(child)) for key, child in space.spaces.items())
         return gymnasium.spaces.Dict(children)
     if kind_of(space) == "tuple":
         return gymnasium.spaces.Tuple(map(_unit_space, space.spaces))
-    return gymnasium.spaces.Box(-1, 1, space.shape, space.dtype) if _is_continuous(space) else space
+    return gymnasium.spaces.Box(-1, 1, space.shape, space.dtype) if is_float_box(space) else space
 
 
 class BoundActions(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):

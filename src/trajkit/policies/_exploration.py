@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns, columns, kind_of, tensors
+from trajkit.data._shared import Columns, InfoColumns, columns, is_float_box, kind_of, tensors
 from trajkit.policies import _draws as draws
 from trajkit.policies._protocol import Policy
 from trajkit.policies._seeding import child_seeds
@@ -173,7 +173,7 @@ class _AdditiveNoise(_Exploration):
 
     def _checked(self, level: float | np.ndarray) -> float | np.ndarray:
         space = self._space
-        if kind_of(space) != "box" or np.dtype(space.dtype).kind != "f":
+        if not is_float_box(space):
             raise ValueError(
                 f"{type(self).__name__} needs a Box of floats, but the action space is {space}. "
                 "EpsilonGreedy works with any."

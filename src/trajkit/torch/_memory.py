@@ -6,6 +6,7 @@ import numpy as np
 
 from trajkit.data._shared import Columns, columns, tensors
 from trajkit.policies._shared import check_lanes
+from trajkit.torch._outputs import shapes
 
 
 class Memory:
@@ -42,11 +43,11 @@ class Memory:
         kept = dict(self.recall(n_lanes))
         for name in values.keys() & kept.keys():
             new = self._copy(values[name])
-            if _shapes(new) != _shapes(kept[name]):
+            if shapes(new) != shapes(kept[name]):
                 hint = {"state": "initial_state", "prev_reward": "reward_shape"}
                 raise ValueError(
-                    f"{name} must be {_shapes(kept[name])}, which is {n_lanes} lanes of "
-                    f"{hint.get(name, 'the action space')}, but got {_shapes(new)}"
+                    f"{name} must be {shapes(kept[name])}, which is {n_lanes} lanes of "
+                    f"{hint.get(name, 'the action space')}, but got {shapes(new)}"
                 )
             kept[name] = new
         self.current = kept
@@ -67,7 +68,3 @@ class Memory:
         if self._device is None:
             return columns.snapshot(values)
         return columns.to_device(columns.clone(values), self._device)
-
-
-def _shapes(value: Columns) -> object:
-    return columns.map_leaves(lambda leaf: list(leaf.shape), value)

@@ -1,28 +1,26 @@
 """TorchPolicy."""
 
 import functools
-import operator
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from trajkit.data._shared import Columns, InfoColumns, columns, kind_of, map_space
+from trajkit.data._shared import Columns, InfoColumns, columns, map_space
 from trajkit.policies._shared import SingleActionMixin, SpaceSource, space_of
+from trajkit.torch._actions import ActionChooser
 from trajkit.torch._convert import Device, tensors
-from trajkit.torch._heads import Categorical, Choices, Gaussian
+from trajkit.torch._heads import Categorical, Gaussian
 from trajkit.torch._memory import Memory
 from trajkit.torch._modules import first_tensor, get_values, set_training, set_values
+from trajkit.torch._outputs import as_arrays, as_tensors, by_name, step_outputs
 from trajkit.torch._types import TensorColumns
+from trajkit.torch._unroll import unroll
 from trajkit.torch._validity import DeferredCheck, check_finite
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
-_NO_MODE = (
-    "The module returns its own 'action' and a 'mean', but no 'mode', so deterministic evaluation "
-    "executes 'mean' as it is, unsquashed. Return the action to evaluate as 'mode'."
-)
+_CACHES = ("_layers", "_anchor", "_chooser")
 
 
 class TorchPolicy(SingleActionMixin):
@@ -81,8 +79,6 @@ class TorchPolicy(SingleActionMixin):
         self._module = module if device is None else module.to(device)
         self.deterministic = deterministic
         self._space = space = space_of(env_spec, "action_space")
-        self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
-        self._is_continuous = kind_of(space) == "box" and np.dtype(space.dtype).kind == "f"
         self._eval_mode = eval_mode
         self._device = torch.device(device or "cpu")  # for a module with no tensors
         self._bootstraps = True
@@ -113,7 +109,7 @@ class TorchPolicy(SingleActionMixin):
         Raises ValueError if a lane's distribution is not valid, unless it is idle: False in `live`.
         """
         self._acts_on_tensors = False
-        return self._act(observations, live, _arrays, check_finite)
+        return self._act(observations, live, as_arrays, check_finite)
 
     def get_tensor_actions(
         self, observations: TensorColumns, live: np.ndarray | None = None
@@ -126,7 +122,7 @@ class TorchPolicy(SingleActionMixin):
         self._acts_on_tensors = True
         if self._deferred is None:
             self._deferred = DeferredCheck()
-        convert = functools.partial(_tensors, device=device)
+        convert = functools.partial(as_tensors, device=device)
         return self._act(columns.to_device(observations, device), live, convert, self._deferred.add)
 
     def check_actions(self) -> None:
@@ -142,10 +138,10 @@ class TorchPolicy(SingleActionMixin):
         if not self._bootstraps:
             return {}
         on_tensors = self._acts_on_tensors and columns.has_tensors(observations)
-        convert: Callable[[object], Any] = _arrays
+        convert: Callable[[object], Any] = as_arrays
         if on_tensors:
             observations = columns.to_device(observations, self.device)
-            convert = functools.partial(_tensors, device=self.device)
+            convert = functools.partial(as_tensors, device=self.device)
         outputs, memory = self._run(observations)
         if "state" in memory:
             outputs["state"] = memory["state"]
@@ -161,11 +157,7 @@ class TorchPolicy(SingleActionMixin):
         It has `log_prob(actions)`, `entropy()` and `kl(other)`. They take any leading axes, give
         one differentiable number for each action, and stay finite where logits are -inf.
         """
-        named = self._named(outputs)
-        if "logits" in named:
-            return Categorical(named["logits"], self._require_choices())
-        self._require_gaussian(named)
-        return Gaussian(named["mean"], named["log_std"], self._space.shape)
+        return self._chooser.distribution(by_name(outputs, self._chooser.bare_name))
 
     def unroll(
         self,
@@ -183,38 +175,9 @@ class TorchPolicy(SingleActionMixin):
             prev_actions: `[N, T, ...]`, if the policy takes them.
             prev_rewards: `[N, T]`, if the policy takes them.
         """
-        given: dict[str, Any] = {
-            "state": state,
-            "prev_action": prev_actions,
-            "prev_reward": prev_rewards,
-        }
-        inputs = {name: given[name] for name in (self._memory.initial if self._memory else ())}
-        n_sequences, n_steps = leading = next(columns.leaves(observations))[1].shape[:2]
-        for name, value in inputs.items():
-            expected = columns.map_leaves(
-                lambda row: [*leading, *row.shape],
-                self._memory.initial[name],  # type: ignore[union-attr]
-            )
-            if value is None or _shapes(value) != expected:
-                raise ValueError(
-                    f"This policy takes {name}, so unroll needs it for {n_sequences} sequences of "
-                    f"{n_steps} steps, as {expected}, but got {_shapes(value)}"
-                )
-        steps = []
-        state = columns.take(inputs.pop("state", ()), np.s_[:, 0])
-        for step in range(n_steps):
-            now, keywords = columns.map_leaves(
-                operator.itemgetter(np.s_[:, step]), (observations, inputs)
-            )
-            if self._is_recurrent:
-                keywords["state"] = state
-            outputs = self._named(self._module(now, **keywords), stepping=True)
-            if self._is_recurrent:
-                state, outputs["state"] = outputs["state"], state
-            if "mean" in outputs and "log_std" in outputs:
-                outputs["log_std"] = outputs["log_std"].expand_as(outputs["mean"])
-            steps.append(outputs)
-        return columns.map_leaves(lambda *values: torch.stack(values, 1), *steps)
+        given = {"state": state, "prev_action": prev_actions, "prev_reward": prev_rewards}
+        initial = self._memory.initial if self._memory else {}
+        return unroll(self._module, self._chooser.bare_name, observations, given, initial)
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         """Start episodes in these lanes (bool `[lanes]`), or in all."""
@@ -257,7 +220,7 @@ class TorchPolicy(SingleActionMixin):
     def __getstate__(self) -> dict[str, object]:
         # A TorchScript module's copy has layers of its own, not the copies of these.
         state = {**vars(self), "_eval_mode": bool(self._layers)}
-        return {name: value for name, value in state.items() if name not in ("_layers", "_anchor")}
+        return {name: value for name, value in state.items() if name not in _CACHES}
 
     @functools.cached_property
     def _layers(self) -> list[torch.nn.Module]:
@@ -267,9 +230,9 @@ class TorchPolicy(SingleActionMixin):
     def _anchor(self) -> tuple[torch.nn.Module, str] | None:
         return first_tensor(self._module)
 
-    @property
-    def _is_recurrent(self) -> bool:
-        return self._memory is not None and "state" in self._memory.initial
+    @functools.cached_property
+    def _chooser(self) -> ActionChooser:
+        return ActionChooser(self._space)
 
     @property
     def _is_stateless(self) -> bool:
@@ -283,43 +246,13 @@ class TorchPolicy(SingleActionMixin):
         check: Callable[..., None],
     ) -> tuple[Any, dict[str, Any]]:
         """One tick, on arrays or on tensors: whichever `convert` makes of the module's outputs."""
-        on_tensors = self._acts_on_tensors
         if self._memory is not None:
-            self._memory.move(self.device if on_tensors else None)
+            self._memory.move(self.device if self._acts_on_tensors else None)
         outputs, memory = self._run(observations)
         self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
-        infos = {name: convert(value) for name, value in outputs.items()}
         n_lanes = columns.n_rows(observations)
         rng = None if self.deterministic else self._rng
-        if "action" in infos:
-            actions = infos.pop("action")
-            if "mean" in infos and "mode" not in infos:
-                warnings.warn(_NO_MODE, stacklevel=1)  # one place, so that it is shown once
-            if rng is None:
-                actions = infos.get("mode", infos.get("mean", actions))
-            if self._is_continuous:
-                check(actions, live, "action must be finite")
-        else:
-            if "logits" in infos:
-                choices = self._require_choices()
-                log_probs = convert(choices.by_part(outputs["logits"]).log_softmax(-1))
-                choose = Categorical.act_on_tensors if on_tensors else Categorical.act
-                actions, added = choose(infos["logits"], log_probs, choices, rng)
-                rule = "logits must be finite or -inf, and not all -inf"
-            else:
-                self._require_gaussian(infos)
-                draw = Gaussian.act_on_tensors if on_tensors else Gaussian.act
-                actions, added = draw(infos["mean"], infos["log_std"], self._space, rng)
-                rule = "mean and log_std must be finite"
-            if actions.shape != (n_lanes, *self._space.shape):
-                raise ValueError(
-                    f"The module must give one distribution for each of {n_lanes} lanes, but its "
-                    f"outputs have the shapes {_shapes(outputs)}"
-                )
-            check(added["log_prob"], live, rule)
-            if self._is_continuous:
-                check(actions, live, rule)
-            infos.update(added)
+        actions, infos = self._chooser.choose(outputs, n_lanes, live, rng, convert, check)
         if self._memory is not None:
             self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
             if "state" in memory:
@@ -342,69 +275,4 @@ class TorchPolicy(SingleActionMixin):
                 outputs = self._module(tensors(observations, device, dtype), **keywords)
         finally:
             set_training(training, True)
-        return self._named(outputs, stepping=True), memory
-
-    def _named(self, outputs: object, stepping: bool = False) -> dict[str, Any]:
-        if isinstance(outputs, torch.Tensor):
-            outputs = {"action" if self._choices is None else "logits": outputs}
-        elif isinstance(outputs, dict | Mapping):
-            outputs = dict(outputs)
-        else:
-            raise TypeError(
-                "The module must return a tensor or a dict, such as {'logits': ..., 'value': ...}, "
-                f"but returned a {type(outputs).__name__}"
-            )
-        if stepping:
-            if ("state" in outputs) != self._is_recurrent:
-                raise ValueError(
-                    "A recurrent policy needs both initial_state= and a module that returns its "
-                    f"next 'state', but has only one. The module returned {list(outputs)}."
-                )
-            value = outputs.get("value")
-            if isinstance(value, torch.Tensor) and value.ndim == 2 and value.shape[1] == 1:
-                outputs["value"] = value.squeeze(1)
-        return outputs
-
-    def _require_choices(self) -> Choices:
-        if self._choices is None:
-            raise ValueError(
-                f"logits need a Discrete or MultiDiscrete action space, but it is {self._space}"
-            )
-        return self._choices
-
-    def _require_gaussian(self, outputs: Mapping[str, object]) -> None:
-        if "mean" not in outputs or "log_std" not in outputs:
-            raise ValueError(
-                "Expected 'logits', or 'mean' and 'log_std' (or, to act with no distribution, "
-                f"'action'), but the module's outputs are {list(outputs)}"
-            )
-        if not self._is_continuous:
-            raise ValueError(
-                f"mean and log_std need a Box of floats, but the action space is {self._space}"
-            )
-
-
-def _arrays(value: Any) -> Any:
-    """A module's output as numpy, nested as the module nested it."""
-    try:
-        if value.requires_grad:  # a parameter, which the next update will change
-            return value.detach().numpy().copy()
-        if value.is_cpu:
-            return value.numpy()
-    except (AttributeError, RuntimeError, TypeError):  # nested, or not what numpy can view
-        pass
-    return columns.snapshot(value)
-
-
-def _shapes(value: object) -> object:
-    return columns.map_leaves(lambda leaf: leaf if leaf is None else list(leaf.shape), value)
-
-
-def _tensors(value: object, device: torch.device) -> Any:
-    """A module's output on `device`, with the dtypes and the copies that `_arrays` gives."""
-    if not isinstance(value, torch.Tensor):
-        if isinstance(value, dict | tuple):
-            return columns.map_leaves(lambda leaf: _tensors(leaf, device), value)
-        return columns.to_device(columns.snapshot(value), device)
-    tensor = value.detach().clone() if value.requires_grad else value
-    return columns.to_device(tensor.float() if tensor.dtype == torch.bfloat16 else tensor, device)
+        return step_outputs(outputs, self._chooser.bare_name, "state" in memory), memory

@@ -1,0 +1,108 @@
+"""From a module's outputs to actions, and to the distribution that they came from."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trajkit.data._shared import is_float_box, kind_of
+from trajkit.torch._heads import Categorical, Choices, Gaussian
+from trajkit.torch._outputs import shapes
+
+_NO_MODE = (
+    "The module returns its own 'action' and a 'mean', but no 'mode', so deterministic evaluation "
+    "executes 'mean' as it is, unsquashed. Return the action to evaluate as 'mode'."
+)
+
+
+class ActionChooser:
+    """For one action space.
+
+    Attributes:
+        bare_name: The output that a module means when it returns one tensor.
+    """
+
+    def __init__(self, space: Any) -> None:
+        self._space = space
+        self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
+        self._is_continuous = is_float_box(space)
+        self.bare_name = "action" if self._choices is None else "logits"
+
+    def distribution(self, outputs: Mapping[str, torch.Tensor]) -> Categorical | Gaussian:
+        if "logits" in outputs:
+            return Categorical(outputs["logits"], self._require_choices())
+        self._require_gaussian(outputs)
+        return Gaussian(outputs["mean"], outputs["log_std"], self._space.shape)
+
+    def choose(
+        self,
+        outputs: Mapping[str, Any],
+        n_lanes: int,
+        live: np.ndarray | None,
+        rng: np.random.Generator | None,
+        convert: Callable[[object], Any],
+        check: Callable[..., None],
+    ) -> tuple[Any, dict[str, Any]]:
+        """One tick's actions and infos.
+
+        Args:
+            outputs: The module's, by name.
+            n_lanes: The number of rows that they must have.
+            live: The lanes whose actions will be used. None for all.
+            rng: None for the likeliest actions.
+            convert: Makes arrays or tensors of an output. The results are of that kind.
+            check: As `check_finite`.
+        """
+        infos = {name: convert(value) for name, value in outputs.items()}
+        if "action" in infos:
+            actions = infos.pop("action")
+            if "mean" in infos and "mode" not in infos:
+                warnings.warn(_NO_MODE, stacklevel=1)  # one place, so that it is shown once
+            if rng is None:
+                actions = infos.get("mode", infos.get("mean", actions))
+            if self._is_continuous:
+                check(actions, live, "action must be finite")
+            return actions, infos
+        if "logits" in infos:
+            choices = self._require_choices()
+            log_probs = convert(choices.by_part(outputs["logits"]).log_softmax(-1))
+            is_numpy = type(log_probs) is np.ndarray
+            pick = Categorical.act if is_numpy else Categorical.act_on_tensors
+            actions, added = pick(infos["logits"], log_probs, choices, rng)
+            rule = "logits must be finite or -inf, and not all -inf"
+        else:
+            self._require_gaussian(infos)
+            is_numpy = type(infos["mean"]) is np.ndarray
+            draw = Gaussian.act if is_numpy else Gaussian.act_on_tensors
+            actions, added = draw(infos["mean"], infos["log_std"], self._space, rng)
+            rule = "mean and log_std must be finite"
+        if actions.shape != (n_lanes, *self._space.shape):
+            raise ValueError(
+                f"The module must give one distribution for each of {n_lanes} lanes, but its "
+                f"outputs have the shapes {shapes(outputs)}"
+            )
+        check(added["log_prob"], live, rule)
+        if self._is_continuous:
+            check(actions, live, rule)
+        infos.update(added)
+        return actions, infos
+
+    def _require_choices(self) -> Choices:
+        if self._choices is None:
+            raise ValueError(
+                f"logits need a Discrete or MultiDiscrete action space, but it is {self._space}"
+            )
+        return self._choices
+
+    def _require_gaussian(self, outputs: Mapping[str, object]) -> None:
+        if "mean" not in outputs or "log_std" not in outputs:
+            raise ValueError(
+                "Expected 'logits', or 'mean' and 'log_std' (or, to act with no distribution, "
+                f"'action'), but the module's outputs are {list(outputs)}"
+            )
+        if not self._is_continuous:
+            raise ValueError(
+                f"mean and log_std need a Box of floats, but the action space is {self._space}"
+            )

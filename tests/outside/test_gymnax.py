@@ -16,7 +16,7 @@ from tests.outside.jax_by_hand import (  # noqa: E402
 )
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.data._shared import columns, stored  # noqa: E402
-from trajkit.envs import bound_actions, from_gymnax, spec_of  # noqa: E402
+from trajkit.envs import _arrays, bound_actions, from_gymnax, spec_of  # noqa: E402
 from trajkit.policies import RandomPolicy  # noqa: E402
 
 # All of them, since a process in which JAX has started its threads must not fork.
@@ -88,6 +88,15 @@ def test_bounded_actions_stay_jax_arrays():
         assert sampler.obtain_samples(0, 1, None).actions.tolist() == [[9]] * 4
     assert inner.got_only_jax_arrays
     assert inner.latest_actions.tolist() == [[2]] * 2
+
+
+def test_results_go_to_the_host_where_torch_lacks_jaxs_gpu(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(_arrays, "_platform", lambda array: "gpu")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    env = from_gymnax(*gymnax.make("Pendulum-v1"), 2)
+    with sampler_of(RandomPolicy(env), env, 2, on_device=True) as sampler:
+        assert not columns.has_tensors(stored(sampler.obtain_samples(0, 1, None), "observations"))
 
 
 def test_bad_arguments_are_named():

@@ -204,6 +204,19 @@ def test_a_collector_keeps_the_on_device_of_a_partial(keywords, device):
         assert devices_of(collector.collect(), "observations") == {device}
 
 
+@each_device
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_one_flag_may_be_on_the_host(device, mode):
+    class HostTimeouts(WalkerVectorEnv):
+        def step(self, actions):
+            *results, truncated, infos = super().step(actions)
+            return *results, truncated.cpu(), infos
+
+    expected = batches_of(drift, WalkerVectorEnv(7, mode), 6)
+    with using(device):
+        assert_same(batches_of(drift, HostTimeouts(7, mode, device), 6, on_device=True), expected)
+
+
 def test_a_policy_may_overwrite_its_observations():
     class Overwriting:
         def get_actions(self, observations):

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from tests.torch.places import NEEDS_CUDA
 from trajkit import EnvSpec
 from trajkit.data._shared import columns
 from trajkit.policies import (
@@ -327,3 +328,30 @@ def test_check_policy_tries_tensors_too():
     check_policy(Summed(recurrent("cpu")), EnvSpec(SEEN, BOX))
     with pytest.warns(UserWarning, match="get_tensor_actions differs from get_actions"):
         check_policy(Forgetful(gaussian("cpu")), EnvSpec(SEEN, BOX))
+
+
+def test_a_policy_on_an_apple_gpu_is_given_arrays():
+    def player(device):
+        return batched(GaussianNoise(TorchPolicy(nn.Identity(), BOX, device=device), BOX))
+
+    assert (player("mps").takes_tensors, player("mps").device) == (False, None)
+    assert (player("meta").takes_tensors, player("meta").device) == (True, torch.device("meta"))
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def test_a_copys_rnn_is_flattened_once(device):
+    flattened = []
+
+    class Gru(nn.GRU):
+        def flatten_parameters(self):
+            flattened.append(self)
+            super().flatten_parameters()
+
+        def forward(self, observations):
+            return super().forward(observations[None])[0][0]
+
+    twin = copy.deepcopy(TorchPolicy(Gru(3, 2), BOX, device=device))
+    for _ in range(2):
+        twin.get_actions(np.zeros((LANES, 3), np.float32))
+    assert flattened.count(twin.module) == 1

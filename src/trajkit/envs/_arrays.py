@@ -4,8 +4,6 @@ import importlib.util
 import sys
 from typing import Any, TypeVar
 
-import numpy as np
-
 from trajkit.data._shared import Columns, columns, tensors
 
 T = TypeVar("T")
@@ -55,11 +53,7 @@ class JaxArrays(EnvArrays):
     """For an env that gets JAX arrays. The loop's tensors cross by DLPack, without a copy."""
 
     def __init__(self, observation: Any, keeps_tensors: bool) -> None:
-        self.keeps_tensors = (
-            keeps_tensors
-            and _platform(observation) in ("cpu", "gpu")
-            and importlib.util.find_spec("torch") is not None
-        )
+        self.keeps_tensors = keeps_tensors and _torch_runs_on(_platform(observation))
         if self.keeps_tensors:
             self._device = _as_tensor(observation).device
 
@@ -111,21 +105,14 @@ def is_on_accelerator(observations: object) -> bool:
     )
 
 
-def fetch_flags(terminated: object, truncated: object) -> tuple[np.ndarray, np.ndarray]:
-    """Both as bool arrays. For two tensors that is one wait for the device."""
-    if tensors.is_tensor(terminated) and tensors.is_tensor(truncated):
-        terminated, truncated = columns.as_array(
-            sys.modules["torch"].stack([terminated, truncated])
-        )
-    return columns.as_array(terminated).astype(bool), columns.as_array(truncated).astype(bool)
-
-
 def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) -> Columns | None:
     """A copy of `observations` with the rows of `final` where either flag is set.
 
     It needs no index, so nothing is uploaded. None unless all are tensors that fit each other.
     """
     if not all(map(tensors.is_tensor, flags)) or not _are_alike(observations, final):
+        return None
+    if flags[0].device != flags[1].device or flags[0].shape != flags[1].shape:
         return None
     ended = flags[0].logical_or(flags[1])
     return columns.map_leaves(
@@ -156,6 +143,13 @@ def is_jax_array(value: object) -> bool:
 
 def _platform(array: Any) -> str:
     return next(iter(array.devices())).platform
+
+
+def _torch_runs_on(platform: str) -> bool:
+    """JAX may have a GPU where the installed torch is a build for CPUs."""
+    if platform not in ("cpu", "gpu") or importlib.util.find_spec("torch") is None:
+        return False
+    return platform == "cpu" or importlib.import_module("torch").cuda.is_available()
 
 
 def _as_tensor(leaf: object) -> Any:

@@ -1,12 +1,12 @@
 """The shapes of what a vector env returns. numpy would broadcast many that are wrong."""
 
 import sys
+from typing import Any
 
 import numpy as np
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import columns, tensors
-from trajkit.envs._arrays import fetch_flags
 
 
 def shape_error(spec: EnvSpec, what: str, detail: str) -> ValueError:
@@ -46,18 +46,23 @@ def check_rewards(rewards: object, before: tuple[int, ...] | None, n_lanes: int)
 def read_flags(
     terminated: object, truncated: object, rewards: object, n_lanes: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-    """Both flags as bool `[lanes]`; and, if all three are tensors, which lanes were paid.
-
-    That is one wait for the device.
-    """
+    """Both flags as bool `[lanes]`; and, if all three are tensors, which lanes got a reward."""
+    given = [terminated, truncated]
     if all(map(tensors.is_tensor, (terminated, truncated, rewards))):
-        torch = sys.modules["torch"]
-        paid = torch.ne(rewards, 0).reshape(n_lanes, -1).any(1)
-        if getattr(terminated, "shape", ()) == getattr(truncated, "shape", ()) == paid.shape:
-            flags = columns.as_array(torch.stack([terminated, truncated, paid])).astype(bool)
-            return flags[0], flags[1], flags[2]
-    terminated, truncated = fetch_flags(terminated, truncated)
-    return _flags("terminated", terminated, n_lanes), _flags("truncated", truncated, n_lanes), None
+        given.append(sys.modules["torch"].ne(rewards, 0).reshape(n_lanes, -1).any(1))
+    fetched = _fetch_bools(given)
+    return (
+        _flags("terminated", fetched[0], n_lanes),
+        _flags("truncated", fetched[1], n_lanes),
+        fetched[2] if len(fetched) > 2 else None,
+    )
+
+
+def _fetch_bools(values: list[Any]) -> list[np.ndarray]:
+    """Tensors of one shape on one device take one wait for it."""
+    if all(map(tensors.is_tensor, values)) and len({(v.device, v.shape) for v in values}) == 1:
+        return list(columns.as_array(sys.modules["torch"].stack(values)).astype(bool))
+    return [columns.as_array(value).astype(bool) for value in values]
 
 
 def _flags(name: str, flags: np.ndarray, n_lanes: int) -> np.ndarray:

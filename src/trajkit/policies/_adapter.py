@@ -54,8 +54,11 @@ class BatchedPolicy:
     @functools.cached_property
     def takes_tensors(self) -> bool:
         """Whether it can act on tensors without a fetch."""
-        return _is_current(self.policy, "get_tensor_actions") and all(
-            inner.takes_tensors for inner in self._wrapped()
+        return (
+            _is_current(self.policy, "get_tensor_actions")
+            # Apple's GPUs have no float64, in which noise is drawn and rewards are kept.
+            and not str(getattr(self.policy, "device", "")).startswith("mps")
+            and all(inner.takes_tensors for inner in self._wrapped())
         )
 
     @property

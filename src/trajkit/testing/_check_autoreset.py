@@ -27,7 +27,8 @@ class Move(NamedTuple):
 
 def flat(observation: object) -> np.ndarray:
     """float64 `[D]`: all its numbers."""
-    leaves = [np.asarray(leaf) for _, leaf in columns.leaves(observation) if _is_numeric(leaf)]
+    found = columns.leaves(columns.fetch(observation))
+    leaves = [np.asarray(leaf) for _, leaf in found if _is_numeric(leaf)]
     return np.concatenate([np.zeros(0), *(leaf.ravel() for leaf in leaves)])
 
 
@@ -128,7 +129,7 @@ def _move(env: SingleEnv, policy: RandomPolicy, before: np.ndarray) -> Move:
 
 def move_of(before: np.ndarray, observation: object, *results: object) -> Move:
     """From a step's observation, reward, terminated and truncated."""
-    is_paid, terminated, truncated = (bool(np.asarray(result).any()) for result in results)
+    is_paid, terminated, truncated = (bool(columns.as_array(each).any()) for each in results)
     return Move(before, flat(observation), is_paid, (terminated, truncated))
 
 

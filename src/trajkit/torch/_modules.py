@@ -29,6 +29,13 @@ def set_training(layers: list[torch.nn.Module], training: bool) -> None:
             layer.training = training
 
 
+def flatten_rnns(module: torch.nn.Module) -> None:
+    """A copy's weights lie apart in memory. cuDNN would warn, and gather them at every call."""
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            layer.flatten_parameters()
+
+
 def get_values(module: torch.nn.Module) -> dict[str, Any]:
     """A copy of the `state_dict`, as arrays."""
     return {

@@ -13,7 +13,7 @@ from trajkit.torch._actions import ActionChooser
 from trajkit.torch._convert import Device, tensors
 from trajkit.torch._heads import Categorical, Gaussian
 from trajkit.torch._memory import Memory
-from trajkit.torch._modules import first_tensor, get_values, set_training, set_values
+from trajkit.torch._modules import first_tensor, flatten_rnns, get_values, set_training, set_values
 from trajkit.torch._outputs import as_arrays, as_tensors, by_name, step_outputs
 from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
@@ -59,6 +59,7 @@ class TorchPolicy(SingleActionMixin):
     _takes_live = True
     _acts_on_tensors = False  # whether the last actions came from get_tensor_actions
     _deferred: DeferredCheck | None = None
+    _is_unused_copy = False
 
     def __init__(
         self,
@@ -80,7 +81,7 @@ class TorchPolicy(SingleActionMixin):
         self.deterministic = deterministic
         self._space = space = space_of(env_spec, "action_space")
         self._eval_mode = eval_mode
-        self._device = torch.device(device or "cpu")  # for a module with no tensors
+        self._device = torch.device("cpu" if device is None else device)  # if it has no tensors
         self._bootstraps = True
 
         initial = {} if initial_state is None else {"state": initial_state}
@@ -219,7 +220,7 @@ class TorchPolicy(SingleActionMixin):
 
     def __getstate__(self) -> dict[str, object]:
         # A TorchScript module's copy has layers of its own, not the copies of these.
-        state = {**vars(self), "_eval_mode": bool(self._layers)}
+        state = {**vars(self), "_eval_mode": bool(self._layers), "_is_unused_copy": True}
         return {name: value for name, value in state.items() if name not in _CACHES}
 
     @functools.cached_property
@@ -261,6 +262,9 @@ class TorchPolicy(SingleActionMixin):
 
     def _run(self, observations: Columns) -> tuple[dict[str, TensorColumns], dict[str, Columns]]:
         """The module's outputs, with no gradients, and the memory that it was given."""
+        if self._is_unused_copy:
+            self._is_unused_copy = False
+            flatten_rnns(self._module)
         if self._anchor is None:
             device, dtype = self._device, torch.get_default_dtype()
         else:

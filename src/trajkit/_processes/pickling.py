@@ -62,7 +62,7 @@ class ProcessPickler(Pickler):
         self.dump(value)
         return self._file.getvalue(), self._buffers
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: object) -> object:
         if type(value) is np.ndarray:
             return self._reduce_env(value) if self.has_mujoco else NotImplemented
         if _is_importable(value):

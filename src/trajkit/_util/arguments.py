@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,18 @@ def check_count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
+def check_size(name: str, value: object) -> int:
+    """`check_count` that also takes a whole float, since sizes such as 1e4 are common."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return check_count(name, value)
+
+
 def check_limit(value: object) -> int | None:
     """An episode limit as an int. None and infinity mean no limit."""
     if value is None or (isinstance(value, float) and value == math.inf):
         return None
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return check_count("max_episode_length", value)
+    return check_size("max_episode_length", value)
 
 
 def check_seed(seed: object) -> int | None:
@@ -38,11 +42,10 @@ def check_seconds(name: str, value: object) -> float | None:
     return None if value is None else float(value)
 
 
-def check_fraction(name: str, value: Any) -> float:
+def check_fraction(name: str, value: object) -> float:
     """A number from 0 to 1, or a 0-d array or tensor of one, as a float. Or else ValueError."""
-    number = value.item() if getattr(value, "ndim", None) == 0 else value
-    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-    if not is_number or not 0 <= number <= 1:
+    number = value.item() if hasattr(value, "item") and getattr(value, "ndim", 1) == 0 else value
+    if type(number) is bool or not (isinstance(number, numbers.Real) and 0 <= float(number) <= 1):
         raise ValueError(f"{name} must be a number from 0 to 1, but got {value!r:.80}")
     return float(number)
 

@@ -31,9 +31,8 @@ def deep_copy(value: T) -> T:
     shared: dict[int, object] = {id(generator): generator for generator in generators}
     try:
         copy_live_parts(value, memo := dict(shared))
-    except (
-        Exception
-    ):  # an attribute that only pickles; `deepcopy` rebuilds the env, or says why not
+    except Exception:
+        # An attribute can be pickled but not copied. `deepcopy` rebuilds the env, or says why not.
         memo = shared
     copied = copy.deepcopy(value, memo)
     rebind_functions(memo)

@@ -12,7 +12,6 @@ import io
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import cloudpickle
 
@@ -30,7 +29,7 @@ class Pickler(cloudpickle.Pickler):
 
     uses_script_classes = False
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
         if not isinstance(value, type) or reduced is NotImplemented or len(reduced) < 6:
             return reduced

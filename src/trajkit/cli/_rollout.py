@@ -16,14 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._util.arguments import check_count
+from trajkit._util.arguments import check_count, check_fraction
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import kind_of
 from trajkit.envs import spec_of
 from trajkit.envs._shared import close
 from trajkit.evaluation._shared import check_video, in_order, play
 from trajkit.performance import log_performance
-from trajkit.performance._shared import check_discount
 from trajkit.policies import PerAgentPolicy, RandomPolicy
 from trajkit.policies._shared import Policy, is_policy
 from trajkit.sampler import CentralSampler, RaySampler, WorkerError
@@ -68,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     check_count("--seed", args.seed, 0)
     if args.max_episode_length is not None:
         check_count("--max-episode-length", args.max_episode_length)
-    check_discount(args.discount)
+    check_fraction("discount", args.discount)
     if args.save is not None:
         _check_writable("--save", args.save)
         if args.csv is not None and Path(args.csv).resolve() == Path(args.save).resolve():

@@ -60,13 +60,9 @@ def watched(env: object, step: Callable[[object], Step]) -> Callable[[object], S
 def is_same(first: object, second: object) -> bool:
     """Whether two observations are equal. Objects that cannot be compared are not."""
     try:
-        return columns.equal(copy_of(first), copy_of(second))
+        return columns.equal(snapshot_info(first), snapshot_info(second))
     except (ValueError, TypeError):
         return False
-
-
-def copy_of(observation: object) -> object:
-    return snapshot_info({"observation": observation})["observation"]
 
 
 def reported_final(info: object) -> tuple[str, object] | None:
@@ -107,7 +103,7 @@ class _WatchResetCalls:
             result = self._step(action)
         observation, _, terminated, truncated, _ = result
         if not (terminated or truncated):
-            self._previous = [copy_of(observation)]
+            self._previous = [snapshot_info(observation)]
             if resets:  # its way to draw each observation, as in a contextual bandit
                 self._endings_left = 0
             return result

@@ -14,6 +14,7 @@ from trajkit.envs._protocol import (
 from trajkit.envs._single import SingleEnv, limits_of
 from trajkit.envs._unsupported import refuse_unsupported
 from trajkit.envs._vector import batched_vector_env
+from trajkit.envs._vector_results import shape_error
 from trajkit.envs._vector_traits import is_vector_env, n_lanes_of
 
 __all__ = [
@@ -37,4 +38,5 @@ __all__ = [
     "limits_of",
     "n_lanes_of",
     "refuse_unsupported",
+    "shape_error",
 ]

@@ -1,7 +1,6 @@
 """The shapes of what a vector env returns. numpy would broadcast many that are wrong."""
 
 import sys
-from typing import Any
 
 import numpy as np
 
@@ -58,9 +57,10 @@ def read_flags(
     )
 
 
-def _fetch_bools(values: list[Any]) -> list[np.ndarray]:
+def _fetch_bools(values: list[object]) -> list[np.ndarray]:
     """Tensors of one shape on one device take one wait for it."""
-    if all(map(tensors.is_tensor, values)) and len({(v.device, v.shape) for v in values}) == 1:
+    forms = {(getattr(value, "device", None), getattr(value, "shape", None)) for value in values}
+    if len(forms) == 1 and all(map(tensors.is_tensor, values)):
         return list(columns.as_array(sys.modules["torch"].stack(values)).astype(bool))
     return [columns.as_array(value).astype(bool) for value in values]
 

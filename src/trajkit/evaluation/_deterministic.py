@@ -1,10 +1,10 @@
-"""Acting on a policy's best guess."""
+"""Executing a policy's mode or mean in place of its sampled action."""
 
 import numpy as np
 
 from trajkit.data._shared import Columns, InfoColumns
 from trajkit.policies import PerAgentPolicy
-from trajkit.policies._shared import BatchedPolicy, Policy, Wrapper, batched
+from trajkit.policies._shared import Policy, Wrapper
 
 
 class Evaluated(Wrapper):
@@ -42,15 +42,10 @@ class Evaluated(Wrapper):
 
 
 def executing(policy: Policy, deterministic: bool) -> Policy:
-    """The policy as it is, or else one that takes its best guesses."""
+    """The policy as it is or, if `deterministic`, wrapped in Evaluated."""
     if not deterministic:
         return policy
     if isinstance(policy, PerAgentPolicy):
         wrapped = {id(each): Evaluated(each, True) for each in policy.policies.values()}
         return PerAgentPolicy({name: wrapped[id(each)] for name, each in policy.policies.items()})
     return Evaluated(policy, True)
-
-
-def acting(policy: Policy, deterministic: bool) -> BatchedPolicy:
-    """The same, for a loop."""
-    return batched(executing(policy, deterministic))

@@ -12,8 +12,8 @@ from trajkit._stepping.loop import ENDLESS, Loop
 from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import TrajectoryBatch
 from trajkit.envs._shared import EnvList, SingleEnv, close, construct, is_constructor, is_vector_env
-from trajkit.evaluation._deterministic import acting
-from trajkit.policies._shared import Policy
+from trajkit.evaluation._deterministic import executing
+from trajkit.policies._shared import Policy, batched
 
 _SECONDS_A_FRAME = 0.05
 
@@ -79,6 +79,7 @@ def _started(
             raise ValueError(
                 f"This needs single envs with one agent, but got {given}. Use trajkit.evaluate."
             )
-        loop = Loop(EnvList([SingleEnv(env)], check_limit(limit)), acting(policy, deterministic))
+        lanes = EnvList([SingleEnv(env)], check_limit(limit))
+        loop = Loop(lanes, batched(executing(policy, deterministic)))
         loop.start(np.array([n_episodes]))
         yield env, loop

@@ -14,7 +14,6 @@ from trajkit.evaluation._results import episodes_in
 from trajkit.evaluation._rounds import Round, blocks, shares
 from trajkit.evaluation._video import check_video, filming, rendering
 from trajkit.evaluation._worker import EpisodeWorker, PlayCentrally, PlayRounds, Settings
-from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, batched, copy_policy
 from trajkit.sampler import (
     CentralSampler,
@@ -159,7 +158,6 @@ class _Player:
         """CentralSampler takes only the built-in workers, so each env has a sampler of its own."""
         # Copied first, so that an error names the user's policy.
         agent = Evaluated(copy_policy(self._policy), self._settings.deterministic)
-        must_be_game = bool(self._settings.game_args) or isinstance(self._policy, PerAgentPolicy)
         for task, env in enumerate(self._envs):
             if not (own := [each for each in rounds if each.task == task]):
                 continue
@@ -171,10 +169,9 @@ class _Player:
                 worker_class=VecWorker,
                 worker_args={"n_envs": -(-n_lanes // n_workers)},
             )
-            start = functools.partial(sampler_class, factory, agent, env, **options)
-            with start_for_env(
-                functools.partial(_unless_game, start), env, must_be_game
-            ) as sampler:
+            make = functools.partial(sampler_class, factory, agent, env, **options)
+            start = functools.partial(_unless_game, make)
+            with start_for_env(start, env, self._policy, self._settings.game_args) as sampler:
                 for each in own:
                     job = PlayCentrally(each, self._settings)
                     yield self._counted(run_jobs(sampler, {0: job})[0])

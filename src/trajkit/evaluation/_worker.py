@@ -1,6 +1,7 @@
 """Playing rounds of evaluation episodes: the jobs, and the worker that does them."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
@@ -25,7 +26,6 @@ from trajkit.evaluation._results import join_results, numbered
 from trajkit.evaluation._rounds import Round, spread
 from trajkit.evaluation._tasks import widest_spec
 from trajkit.evaluation._video import Camera
-from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, copy_policy
 from trajkit.sampler import MultiAgentWorker, VecWorker, Worker
 from trajkit.sampler._shared import HostedWorker, Report, Runner, Samples, runner_of, start_for_env
@@ -196,10 +196,9 @@ class EpisodeWorker(Worker[Samples]):
             return self._tasks[due.task]
         if len(due.lanes) > 1:  # such rounds come task by task, and would keep too many envs
             self.shutdown()
-        must_be_game = bool(self._settings.game_args) or isinstance(self._policy, PerAgentPolicy)
-        task = self._tasks[due.task] = start_for_env(
-            lambda is_game: self._new_task(due, camera, is_game), self._envs[due.task], must_be_game
-        )
+        start, env = functools.partial(self._new_task, due, camera), self._envs[due.task]
+        task = start_for_env(start, env, self._policy, self._settings.game_args)
+        self._tasks[due.task] = task
         if isinstance(spec := task.runner.spec, EnvSpec):
             # Spaces that cannot be joined are refused now, not after the last episode.
             self._first_spec = self._first_spec or spec

@@ -10,6 +10,7 @@ from typing import TypeAlias, overload
 
 import numpy as np
 
+from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.performance._games import sum_by_game
@@ -17,7 +18,6 @@ from trajkit.performance._statistics import (
     EpisodeStatistics,
     NameMap,
     as_text,
-    check_discount,
     check_name_map,
     game_keys,
     measure,
@@ -120,7 +120,7 @@ def _by_agent(
     batch: object, discount: float, *, with_tasks: bool
 ) -> dict[Hashable, EpisodeStatistics]:
     """Checked statistics for each agent. A lone batch is that of the agent ""."""
-    discount = check_discount(discount)
+    discount = check_fraction("discount", discount)
     measured = {}
     for agent, episodes in (batch if isinstance(batch, Mapping) else {"": batch}).items():
         if isinstance(episodes, TrajectoryBatch):

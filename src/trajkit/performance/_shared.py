@@ -6,7 +6,6 @@ from trajkit.performance._figure import draw
 from trajkit.performance._games import games_of
 from trajkit.performance._intervals import BANDS, STATISTICS
 from trajkit.performance._read_log import read_run
-from trajkit.performance._statistics import check_discount
 from trajkit.performance._table import as_csv, as_markdown, final_scores
 
 __all__ = [
@@ -16,7 +15,6 @@ __all__ = [
     "Run",
     "as_csv",
     "as_markdown",
-    "check_discount",
     "draw",
     "final_scores",
     "games_of",

@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trajkit._util.arguments import check_fraction
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TERMINAL, BatchIndex, check_batches, columns
 from trajkit.performance import _infos as infos
@@ -185,10 +184,6 @@ def merge(episodes: EpisodeStatistics, groups: np.ndarray) -> EpisodeStatistics:
         task_names=first_known(episodes.task_names),
         task_ids=first_known(episodes.task_ids),
     )
-
-
-def check_discount(discount: object) -> float:
-    return check_fraction("discount", discount)
 
 
 def check_name_map(name_map: object) -> NameMap:

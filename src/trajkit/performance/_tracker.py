@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
+from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TERMINAL, Columns, columns, is_mask, starts_mid_episode, stored
@@ -18,7 +19,6 @@ from trajkit.performance._links import Pieces, find_heads
 from trajkit.performance._statistics import (
     EpisodeStatistics,
     GameKey,
-    check_discount,
     game_keys,
     measure,
     merge,
@@ -50,7 +50,7 @@ class EpisodeTracker:
 
     def __init__(self, discount: float) -> None:
         self._lock = Lock()
-        self._discount = check_discount(discount)
+        self._discount = check_fraction("discount", discount)
         self._open: dict[Hashable, _Open] = {}  # by agent; None stands for a lone batch's
         self._has_warned = False
 

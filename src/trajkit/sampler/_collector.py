@@ -7,9 +7,8 @@ from typing import Generic, cast
 
 from typing_extensions import Self
 
-from trajkit._util.arguments import check_count
+from trajkit._util.arguments import check_count, check_size
 from trajkit.envs._shared import is_vector_env, n_lanes_of
-from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, batched
 from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._central import CentralSampler
@@ -62,9 +61,7 @@ class Collector(Generic[SamplesT]):
         sampler_class: Callable[..., Sampler[Samples]] | None = None,
         **sampler_options: object,
     ) -> None:
-        # Sizes such as 1e4 are common.
-        is_whole = isinstance(steps, float) and steps % 1 == 0
-        self._steps = check_count("steps", int(steps) if is_whole else steps)
+        self._steps = check_size("steps", steps)
         self._n_envs = check_count("n_envs", n_envs)
         self._n_workers = check_count("n_workers", n_workers)
         self._whole_episodes = whole_episodes
@@ -96,8 +93,7 @@ class Collector(Generic[SamplesT]):
                 game_args if is_game else None,
             )
 
-        is_game = bool(game_args) or isinstance(policy, PerAgentPolicy)
-        self._sampler = cast(Sampler[SamplesT], start_for_env(start, env, is_game))
+        self._sampler = cast(Sampler[SamplesT], start_for_env(start, env, policy, game_args))
         is_here = isinstance(self.sampler, LocalSampler | VecSampler | CentralSampler)
         self._updates = PolicyUpdates(
             policy, has_open_episodes=not whole_episodes, shares_classes=is_here

@@ -1,9 +1,10 @@
 """Telling games from envs with one agent, for callers that choose the worker themselves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from trajkit.envs._shared import is_constructor
+from trajkit.policies import PerAgentPolicy
 
 T = TypeVar("T")
 
@@ -21,13 +22,15 @@ def is_game(env: object) -> bool:
     return not is_constructor(env) and hasattr(env, "possible_agents")
 
 
-def start_for_env(start: Callable[[bool], T], env: object, must_be_game: bool) -> T:
-    """`start(whether the env is a game)`.
+def start_for_env(
+    start: Callable[[bool], T], env: object, policy: object, game_args: Mapping[str, object]
+) -> T:
+    """`start(whether the env is a game)`. A PerAgentPolicy or any `game_args` say that it is.
 
     A constructor is not called beforehand to find out, since some simulators cannot be made twice,
     or in this process. So a game's is known by the refusal, which may come from another process.
     """
-    if must_be_game or is_game(first_env(env)):
+    if game_args or isinstance(policy, PerAgentPolicy) or is_game(first_env(env)):
         return start(True)
     try:
         return start(False)

@@ -7,7 +7,7 @@ import sys
 from trajkit._processes.pickling import Pickled
 from trajkit._processes.tensors import restore_tensor
 from trajkit._stepping.assembly import Origin
-from trajkit.sampler._multi_agent import game, turns
+from trajkit.sampler._multi_agent import game, team, turns
 from trajkit.sampler._old_pickles import OldObject
 from trajkit.sampler._scheduling.messages import WorkerError
 from trajkit.sampler._scheduling.transport import Copied
@@ -21,7 +21,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "trajkit.sampler._tensors": {"_tensor": restore_tensor},
     "trajkit.sampler._track": {"Track": OldObject},
     "trajkit.sampler._transport": {"Held": Copied, "WorkerError": WorkerError},
-    "trajkit.sampler._turns": {"TurnTaker": turns.TurnTaker, "_Team": turns._Team},
+    "trajkit.sampler._turns": {"TurnTaker": turns.TurnTaker, "_Team": team.Team},
 }
 
 

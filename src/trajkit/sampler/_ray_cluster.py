@@ -10,9 +10,7 @@ from trajkit._util.streams import GlobalStreams, seed_sequence
 
 _lock = threading.RLock()
 _n_samplers = 0
-_our_job: tuple[str, str] | None = (
-    None  # what `current_job` gave for the Ray that was initialised here
-)
+_our_job: tuple[str, str] | None = None  # `current_job` of the Ray that was initialised here
 _is_local = False
 
 

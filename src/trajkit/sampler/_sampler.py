@@ -11,7 +11,7 @@ from typing import Any, Generic, cast
 
 from typing_extensions import Self
 
-from trajkit._util.arguments import check_count
+from trajkit._util.arguments import check_count, check_size
 from trajkit._util.attributes import overridable_property
 from trajkit._util.pickling import dumps
 from trajkit.data import EnvSpec
@@ -114,7 +114,7 @@ class Sampler(Generic[SamplesT]):
         Every episode that the call starts is played to its end. With FragmentWorker, every worker
         instead does the same number of rollouts. `itr` is not used.
         """
-        count = _check_samples(num_samples)
+        count = check_size("num_samples", num_samples)
         with self._turn():
             self._prepare(agent_update, env_update)
             return self._serve(self._scheduler.samples, count, count)
@@ -139,7 +139,7 @@ class Sampler(Generic[SamplesT]):
         The updates are copied first, so the learner may go on changing them. Any other call raises
         RuntimeError until the future is done. LocalSampler and VecSampler finish the work here.
         """
-        count = _check_samples(num_samples)
+        count = check_size("num_samples", num_samples)
         future: RequestFuture[SamplesT] = RequestFuture()
         future.set_running_or_notify_cancel()
 
@@ -300,13 +300,6 @@ def _resume(sampler: Sampler[Samples], state: tuple[dict[str, object], Checkpoin
 def run_jobs(sampler: Sampler[SamplesT], jobs: Mapping[int, Job]) -> list[SamplesT]:
     """Have the workers with these numbers do jobs of your own, and return what each gave."""
     return cast(list[SamplesT], sampler._scheduler.run(jobs))
-
-
-def _check_samples(count: object) -> int:
-    # Sizes such as 1e4 are common.
-    if isinstance(count, float) and count.is_integer():
-        count = int(count)
-    return check_count("num_samples", count)
 
 
 def _close(transport: Transport, requests: _Requests, lock: "threading.RLock", pid: int) -> None:

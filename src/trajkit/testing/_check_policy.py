@@ -292,12 +292,13 @@ def _private_generators(policy: Policy) -> set[bytes]:
 
 
 def _halve(leaf: Any) -> object:
-    return leaf * 0.5 if "float" in str(getattr(leaf, "dtype", "")) else leaf
+    return leaf * 0.5 if _is_float(leaf) else leaf
 
 
 def _arrays(values: object) -> object:
     """The parameters that `_halve` changes."""
-    return columns.map_leaves(
-        lambda leaf: columns.as_array(leaf) if "float" in str(getattr(leaf, "dtype", "")) else 0,
-        values,
-    )
+    return columns.map_leaves(lambda leaf: columns.as_array(leaf) if _is_float(leaf) else 0, values)
+
+
+def _is_float(leaf: object) -> bool:
+    return "float" in str(getattr(leaf, "dtype", ""))

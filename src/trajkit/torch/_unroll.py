@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +15,9 @@ def unroll(
     module: torch.nn.Module,
     bare_name: str,
     observations: TensorColumns,
-    given: Mapping[str, Any],
+    given: Mapping[str, object],
     initial: Mapping[str, Columns],
-) -> dict[str, Any]:
+) -> dict[str, TensorColumns]:
     """The module's outputs as `[N, T, ...]`.
 
     Args:
@@ -38,7 +37,7 @@ def unroll(
                 f"{n_steps} steps, as {expected}, but got {shapes(value)}"
             )
     steps, is_recurrent = [], "state" in initial
-    state = columns.take(inputs.pop("state", ()), np.s_[:, 0])
+    state = columns.map_leaves(operator.itemgetter(np.s_[:, 0]), inputs.pop("state", ()))
     for step in range(n_steps):
         now, keywords = columns.map_leaves(
             operator.itemgetter(np.s_[:, step]), (observations, inputs)

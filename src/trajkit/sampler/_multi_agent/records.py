@@ -20,6 +20,7 @@ from trajkit.data._shared import (
     stack_samples,
     tidy_infos,
 )
+from trajkit.envs._shared import shape_error
 
 
 class Record:
@@ -118,7 +119,4 @@ def stack_observations(spec: EnvSpec, visits: Sequence[Visit]) -> Columns:
     try:
         return stack_samples(spec.observation_space, [visit.observation for visit in visits])
     except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise ValueError(
-            f"The env's observations must conform to observation_space, {spec.observation_space}, "
-            f"and keep their shape: {error}"
-        ) from None
+        raise shape_error(spec, "observations", str(error)) from None

@@ -17,7 +17,6 @@ from trajkit.sampler._multi_agent.team import Handover, Team
 FINAL = "final"
 """The one final info of a game: Moves without actions."""
 
-_Team = Team  # as 0.1's pickles name it
 _ByTeam = dict[Hashable, list[tuple[int, Visit]]]
 
 

@@ -35,18 +35,18 @@ from trajkit.sampler._shared import (
 def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> None:
     """Save the objects together, and the global `random`, numpy and torch generators.
 
-    A sampler or Collector among them will go on bit for bit, with its live envs, open episodes and
-    policy state. A pending `request` is finished first. Saving does not change the run, and even
-    after a kill the file at `path` is the old checkpoint or the new one, whole.
+    A sampler or Collector among them resumes bit for bit, with its envs' state, open episodes and
+    policy state. A pending `request` is finished first. Saving does not change the run. The write
+    is atomic: after a kill, the file at `path` is the complete old checkpoint or the new one.
 
     Args:
         path: The file.
         exact: Raise ValueError for an env whose state cannot be captured. By default that is a
             warning, and its worker starts new episodes after loading.
-        **objects: Anything that cloudpickle takes. What they share, they share again when loaded.
+        **objects: Anything that cloudpickle takes. Shared parts are still shared after loading.
 
     Raises:
-        TypeError: It names an object that cannot be saved.
+        TypeError: An object cannot be saved. The message names it.
     """
     if not isinstance(exact, bool):
         raise TypeError(
@@ -81,7 +81,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     workers start at its first call. Its `pending` has the batch of a request that was under way.
 
     Raises:
-        trajkit.io.FormatError: The file is cut, damaged, of a newer version, or no checkpoint.
+        trajkit.io.FormatError: The file is truncated, damaged, too new, or not a checkpoint.
     """
     generators, data, *buffers = read_blocks(path)
     try:

@@ -28,9 +28,9 @@ class Request:
     Attributes:
         number: The child's.
         seconds_left: How much longer the parent will wait, once the earlier requests are answered.
-        is_slow_by_nature: Whether it starts a child or makes envs, which is not the usual.
+        is_setup: Whether it starts a child or makes envs, and so says nothing of the usual time.
         silence: The seconds of waiting since the child was last heard from.
-        has_warned: Of that silence.
+        has_warned: Whether that silence has been warned of.
         progress: What the child last reported.
         reply: Its answer, when that has come whole.
         loss: In place of a reply: how the child ended, as in "exited with status 1".
@@ -38,7 +38,7 @@ class Request:
 
     number: int
     seconds_left: float
-    is_slow_by_nature: bool = False
+    is_setup: bool = False
     silence: float = 0
     has_warned: bool = False
     progress: int = 0
@@ -125,10 +125,10 @@ class ProcessPool:
         message: Message,
         seconds: float,
         setup: ParentSetup | None = None,
-        is_slow_by_nature: bool = False,
+        is_setup: bool = False,
     ) -> Request:
         """Begin to send, without waiting. The child installs `setup` first, if it is new to it."""
-        link, request = self._links[number], Request(number, seconds, is_slow_by_nature)
+        link, request = self._links[number], Request(number, seconds, is_setup)
         link.unanswered.append(request)
         if setup is not None and setup is not link.setup:
             link.setup = setup
@@ -171,7 +171,7 @@ class ProcessPool:
             request.silence += waited
             if link.fd in ready:
                 self._transfer(number)
-                if not request.is_slow_by_nature:
+                if not request.is_setup:
                     self._longest_silence = max(self._longest_silence, request.silence)
                 request.silence = 0
             elif is_quiet and link.child.has_ended():  # a child of its own holds the socket
@@ -209,7 +209,7 @@ class ProcessPool:
                 self.kill(number)
 
     def _warn_if_hung(self, request: Request, child: Child) -> None:
-        usual = 0 if request.is_slow_by_nature else self._longest_silence
+        usual = 0 if request.is_setup else self._longest_silence
         if seems_hung(request.silence, usual) and not request.has_warned:
             request.has_warned = True
             stack = child.stack() or "(It does not say: it may be stopped.)"

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--discount", type=float, default=0.99, help="for the discounted return (default: 0.99)")
     add("--csv", metavar="FILE", help="append the figures to this log")
     add("--save", metavar="PATH", help="save the episodes, for trajkit.load")
-    add("--video", metavar="FILE", help="film the first episode, as a .gif or an .mp4")
+    add("--video", metavar="FILE", help="record the first episode, as a .gif or an .mp4")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         if Path(args.video).resolve() in others:
             raise ValueError("--video must name a file of its own")
     with warnings.catch_warnings(record=True):  # they come again when the env is made for real
-        env, specs = _load_env(args.env_id, is_filmed=args.video is not None)
+        env, specs = _load_env(args.env_id, has_video=args.video is not None)
     if args.policy is None:
         policy = _one_each(RandomPolicy if isinstance(specs, EnvSpec) else _random_player, specs)
     else:
@@ -130,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load_env(reference: str, is_filmed: bool) -> tuple[object, _Specs]:
+def _load_env(reference: str, has_video: bool) -> tuple[object, _Specs]:
     """The Gymnasium id, or else the constructor that it names, and its specs."""
     try:
         return reference, spec_of(reference)
@@ -141,7 +141,7 @@ def _load_env(reference: str, is_filmed: bool) -> tuple[object, _Specs]:
             raise not_an_id from None
     try:
         constructor = (
-            functools.partial(function, render_mode="rgb_array") if is_filmed else function
+            functools.partial(function, render_mode="rgb_array") if has_video else function
         )
         env = constructor()
     except Exception as error:

@@ -29,7 +29,7 @@ def bound_actions(env: object, *, rescale: bool = False) -> object:
     Args:
         env: A Gymnasium env, VectorEnv or id, or an old gym env. The result is of the same kind.
         rescale: By default actions are clipped, and the action space stays. With True the space
-            is from -1 to 1, which is mapped onto the env's bounds; what is beyond is clipped.
+            is from -1 to 1, which is mapped onto the env's bounds; values outside are clipped.
     """
     if isinstance(env, str):
         env = gymnasium.make(env)

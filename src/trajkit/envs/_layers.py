@@ -13,8 +13,8 @@ def layers(env: object) -> Iterator[Any]:
         env = inner if inner is not env and hasattr(inner, "step") else None
 
 
-def find_method(env: object, name: str) -> Any:
-    """The outermost layer's method of that name, or None. Gymnasium's wrappers hide them."""
+def find_attribute(env: object, name: str) -> Any:
+    """The outermost layer's attribute of that name, or None. Gymnasium's wrappers hide them."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 

@@ -79,7 +79,7 @@ def close(env: object) -> None:
 
 
 def spec_of(env: object) -> EnvSpec:
-    """The EnvSpec that batches from `env` have, unless a sampler sets a smaller limit.
+    """The EnvSpec of batches from `env`, unless a sampler sets a smaller episode limit.
 
     Args:
         env: An env, a VectorEnv (the spec is one lane's), a constructor or a Gymnasium id.

@@ -16,7 +16,7 @@ class NamedTask(gymnasium.Wrapper):
         env: A Gymnasium env.
         name: Its task.
         one_hot_of: The names of all tasks. Infos then have `task_id`, the position of `name`, and
-            observations get its one-hot: at the end of a flat Box, or under `task` in a Dict.
+            observations get its one-hot, appended to a flat Box or under `task` in a Dict.
     """
 
     def __init__(

@@ -1,6 +1,6 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
-from trajkit.envs._layers import find_method, layers
+from trajkit.envs._layers import find_attribute, layers
 from trajkit.envs._list import EnvList
 from trajkit.envs._make import EnvConstructor, close, construct, constructor_seeds, is_constructor
 from trajkit.envs._protocol import (
@@ -31,7 +31,7 @@ __all__ = [
     "close",
     "construct",
     "constructor_seeds",
-    "find_method",
+    "find_attribute",
     "is_constructor",
     "is_vector_env",
     "layers",

@@ -17,7 +17,7 @@ from trajkit.envs._unsupported import refuse_unsupported
 
 
 class SingleEnv:
-    """An env with `reset()` and `step(action)` as in Gymnasium, and the seed that it awaits."""
+    """An env with `reset()` and `step(action)` as in Gymnasium, and the seed for its next reset."""
 
     def __init__(self, env: Any) -> None:
         refuse_unsupported(env)

@@ -24,13 +24,13 @@ def from_unity(
     The infos have Unity's `agent_id`, `group_id` and `group_reward`.
 
     One sensor gives a Box, and several give a Tuple. With discrete actions the observation is
-    `{"observation": ..., "action_mask": ...}`, whose mask has the branches end to end, and 1 where
+    `{"observation": ..., "action_mask": ...}`, whose mask has the branches concatenated, and 1 if
     an action is allowed. Actions are a Box from -1 to 1, Discrete, MultiDiscrete, or
     `{"continuous": ..., "discrete": ...}`.
 
     Args:
         env: It is reset here if it has no `behavior_specs` yet, and closed with the game.
-        max_agents: The most agents of one behaviour at a time. Unused places cost next to nothing.
+        max_agents: The most agents of one behaviour at a time. A generous limit costs very little.
         add_group_reward: Add the group's reward to each agent's own.
     """
     if missing := [name for name in _METHODS if not hasattr(env, name)]:
@@ -51,7 +51,7 @@ class _Results(NamedTuple):
 class UnityGame:
     """What `from_unity` gives. Only the agents that are shown an observation are to act.
 
-    Unity's ids have no bound, so each agent borrows a name, "behaviour/0" and so on, for an
+    Unity's ids have no bound, so each agent is assigned a name, "behaviour/0" and so on, for an
     episode. An id may end and decide anew in one of Unity's steps, which one parallel step cannot
     say. So where there are endings, the decisions are held for the next `step`, which takes no
     actions and leaves the scene as it is.
@@ -168,7 +168,7 @@ class UnityGame:
 
 
 class _Behavior:
-    """One behaviour's spaces, and the names that its agents have borrowed.
+    """One behaviour's spaces, and the names that are assigned to its agents.
 
     Attributes:
         names: All that there are.

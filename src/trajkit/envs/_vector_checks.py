@@ -185,7 +185,7 @@ class _ResetTicks(VectorCheck):
             starts = columns.take(self._starts, lanes)
             before, after = columns.take((tick.before, tick.after), lanes)
             if is_same(before, starts) and not is_same(after, starts):
-                self._suspect(len(lanes), "its episodes end on their first observation")
+                self._add_evidence(len(lanes), "its episodes end on their first observation")
             else:
                 self._starts = None
 
@@ -196,11 +196,11 @@ class _ResetTicks(VectorCheck):
         if (later := first != 0).any():
             if (lengths[later] == first[later] - 1).all():
                 evidence = "each episode after a lane's first is one step shorter than that"
-                self._suspect(int(later.sum()) * (2 if lengths.min() >= 10 else 1), evidence)
+                self._add_evidence(int(later.sum()) * (2 if lengths.min() >= 10 else 1), evidence)
             else:
                 self._lengths_vary = True
 
-    def _suspect(self, weight: int, evidence: str) -> None:
+    def _add_evidence(self, weight: int, evidence: str) -> None:
         self._n_suspect += weight
         if self._n_suspect >= _SUSPECT_TIMES:
             self._warn(evidence)

@@ -16,7 +16,7 @@ from gymnasium.vector import (
 
 from trajkit._util.arguments import check_limit
 from trajkit.data._shared import Space
-from trajkit.envs._layers import find_method, is_from, layers, step_module
+from trajkit.envs._layers import find_attribute, is_from, layers, step_module
 from trajkit.envs._self_reset import known_self_reset
 from trajkit.envs._single import limits_of
 from trajkit.envs._unsupported import is_pool as is_pool
@@ -72,12 +72,12 @@ def wrappers_may_add_rewards(env: object) -> bool:
 
 
 def n_lanes_of(env: Any) -> int:
-    return int(find_method(env, "num_envs") or len(env))
+    return int(find_attribute(env, "num_envs") or len(env))
 
 
 def lane_space(env: Any, name: str) -> Space:
     """One lane's `observation_space` or `action_space`."""
-    space = find_method(env, f"single_{name}")
+    space = find_attribute(env, f"single_{name}")
     return getattr(env, name) if space is None else space  # EnvPool's are those of one lane
 
 
@@ -102,7 +102,7 @@ def autoreset_mode_of(env: Any) -> AutoresetMode:
             f"{name} steps {n_lanes_of(env)} lanes, but does not say how they are reset. Wrap a "
             "ManiSkill env in ManiSkillVectorEnv. In another, set metadata['autoreset_mode']."
         )
-    if is_simulator(env) and find_method(env, "auto_reset") is False:
+    if is_simulator(env) and find_attribute(env, "auto_reset") is False:
         raise ValueError(f"The lanes of {name} are never reset. Make it with auto_reset=True.")
     return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
 
@@ -147,7 +147,7 @@ def limit_of(env: Any) -> int | None:
     elif isinstance(getattr(base, "config", None), Mapping):  # EnvPool
         limits = [base.config.get("max_episode_steps")]
     elif is_simulator(env):  # ManiSkillVectorEnv keeps its wrapped env as `_env`
-        limits = [limits_of(find_method(env, "_env") or env)[0]]
+        limits = [limits_of(find_attribute(env, "_env") or env)[0]]
     else:
         limits = [getattr(getattr(base, "spec", None), "max_episode_steps", None)]
     return None if None in limits else check_limit(max(filter(None, limits), default=None))

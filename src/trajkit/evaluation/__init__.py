@@ -1,4 +1,4 @@
-"""Measuring a policy, or an algorithm's power to adapt."""
+"""Evaluating a policy, or how well a meta-RL algorithm adapts."""
 
 from trajkit.evaluation._evaluate import evaluate
 from trajkit.evaluation._in_place import obtain_evaluation_samples, rollout

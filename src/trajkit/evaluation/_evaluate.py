@@ -46,11 +46,11 @@ def evaluate(  # type: ignore[misc]
     video: str | os.PathLike[str] | None = None,
     **sampler_options: object,
 ) -> TrajectoryBatch | MultiAgentBatch:
-    """Exactly `n_episodes` whole episodes. A game gives a mapping from agent to batch.
+    """Play exactly `n_episodes` whole episodes. A game gives a mapping from agent to batch.
 
     Episode k is trajectory k, or has `game_id` k, and its env is seeded from `(seed, k)`. With one
-    lane a worker, so are the policy and the global generators, and the batch is the same for any
-    number of workers. The policy and the env are copied, and stay as they were.
+    lane per worker, the policy and the global generators are seeded that way too, and the batch is
+    the same for any number of workers. The policy and the env are copied, and are not changed.
 
     Args:
         policy: Any policy. For a game, a PerAgentPolicy or one that every agent plays.
@@ -58,18 +58,20 @@ def evaluate(  # type: ignore[misc]
             episode k is in `env[k % len(env)]`. Their spaces must agree, except in the bounds of
             Boxes, of which the batch's spec has the widest. A VectorEnv is used as given: its lanes
             share the episodes equally, and only their first ones are seeded.
-        n_episodes: How many.
-        seed: None gives other episodes each time.
+        n_episodes: The number of episodes, or of games.
+        seed: Decides the episodes. None gives different ones each time.
         n_workers: With more than one, each is a process.
         deterministic: Execute the agent info's `mode`, else its `mean`, else the sampled action.
             The other infos, such as `log_prob`, still describe the sampled one.
         max_episode_length: Episodes time out at this or the env's own limit.
         sampler_class: By default, LocalSampler for one worker and MultiprocessingSampler for more.
-            CentralSampler and VecSampler act for all workers' lanes in one call.
+            CentralSampler and VecSampler act for all workers' lanes in one call. Give those two as
+            the class itself, not inside a function.
         progress: Show a progress bar.
-        n_envs: The lanes of all workers together, each of which has at least one. A worker's lanes
-            share a policy call and the global generators. So the batch depends on the layout only
-            if the policy or the env draws from those, or the policy draws or mixes its rows.
+        n_envs: The total number of lanes; each worker has at least one. A worker's lanes share a
+            policy call and the global generators. So the batch depends on `n_envs` and `n_workers`
+            only if the env draws from the global generators, or if the policy draws random numbers
+            or lets one row affect another.
         video: A .gif or .mp4 file for the first episode. It needs `trajkit[video]`, and a Gymnasium
             id or an env with `render_mode="rgb_array"`.
         **sampler_options: For the sampler, such as `timeout` or `on_device`. `teams`,

@@ -27,9 +27,9 @@ def rollout(
     speedup: float = 1,
     deterministic: bool = False,
 ) -> dict[str, Any]:
-    """One episode, as a dict of `[T, ...]` columns. The env and the agent are used as they are.
+    """Play one episode, and return a dict of `[T, ...]` columns. Nothing is copied or seeded.
 
-    The keys are those of `TrajectoryBatch.to_trajectory_list`, and `dones`: the TERMINAL row.
+    The keys are those of `TrajectoryBatch.to_trajectory_list`, and `dones`, True if TERMINAL.
 
     Args:
         env: An env, a constructor or a Gymnasium id.
@@ -55,7 +55,7 @@ def rollout(
 def obtain_evaluation_samples(
     policy: Policy, env: object, max_episode_length: int | None = 1000, num_trajs: int = 100
 ) -> TrajectoryBatch:
-    """`num_trajs` deterministic episodes, one after another, in the env and policy as they are.
+    """Play `num_trajs` deterministic episodes, one after another. Nothing is copied or seeded.
 
     `evaluate` does the same on seeded copies, and can use several processes.
     """

@@ -25,7 +25,7 @@ class MetaEvaluator:
         n_test_tasks: By default, all that the task sampler has.
         n_test_rollouts: The episodes of the adapted policy, in each task.
         prefix: Columns are logged under it.
-        test_task_names: The names of the `task_id`s in the envs' infos. Each is logged every time.
+        test_task_names: The name for each `task_id` in the infos. All are logged every time.
         worker_class: As for WorkerFactory.
         worker_args: As for WorkerFactory.
         seed: For the episodes, and for the tasks unless their sampler has its own. By default, each
@@ -70,8 +70,8 @@ class MetaEvaluator:
 
         Args:
             algo: Has `get_exploration_policy()` and `adapt_policy(policy, batch)`, which returns
-                the policy to test. `policy` is the one that it gave; a copy did the exploring. Its
-                `discount` is used if it has one; otherwise 1.
+                the policy to test. `policy` is the exploration policy, a copy of which sampled
+                `batch`. `algo.discount` is used if there is one; otherwise the discount is 1.
             test_rollouts_per_task: In place of `n_test_rollouts`.
         """
         from dowel import tabular

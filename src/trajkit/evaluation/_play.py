@@ -12,7 +12,7 @@ from trajkit._util.streams import derived_seed, seed_sequence
 from trajkit.evaluation._deterministic import Evaluated
 from trajkit.evaluation._results import episodes_in
 from trajkit.evaluation._rounds import Round, blocks, shares
-from trajkit.evaluation._video import check_video, filming, rendering
+from trajkit.evaluation._video import check_video, rendering, video_writer
 from trajkit.evaluation._worker import EpisodeWorker, PlayCentrally, PlayRounds, Settings
 from trajkit.policies._shared import Policy, batched, copy_policy
 from trajkit.sampler import (
@@ -83,20 +83,20 @@ def play(
         rounds = shares(n_episodes, len(envs), n_envs, n_workers)
 
     with _progress_bar(n_episodes, progress) as show:
-        player = _Player(policy, envs, settings, max_episode_length, show)
+        dealer = _RoundDealer(policy, envs, settings, max_episode_length, show)
         if video is not None:
-            yield player.film(rounds.pop(0), video)
+            yield dealer.record_video(rounds.pop(0), video)
         if not rounds:
             return
         chosen = sampler_class or (LocalSampler if n_workers == 1 else MultiprocessingSampler)
         if is_central:
-            yield from player.play_centrally(rounds, chosen, n_workers, options)
+            yield from dealer.play_centrally(rounds, chosen, n_workers, options)
         else:
             n_waves = _N_WAVES if progress else 1
-            yield from player.play(rounds, chosen, min(n_workers, len(rounds)), options, n_waves)
+            yield from dealer.play(rounds, chosen, min(n_workers, len(rounds)), options, n_waves)
 
 
-class _Player:
+class _RoundDealer:
     """Starts samplers, deals rounds to them, and tells `show` how many episodes are done."""
 
     def __init__(
@@ -111,11 +111,14 @@ class _Player:
         self._show = show
         self._done: set[int] = set()
 
-    def film(self, first: Round, path: str | os.PathLike[str]) -> Samples:
+    def record_video(self, first: Round, path: str | os.PathLike[str]) -> Samples:
         """Play it in this process, where the file is."""
         envs = list(map(rendering, self._envs))
-        with filming(path) as camera, LocalSampler(self._factory(1), self._policy, [envs]) as local:
-            return self._counted(run_jobs(local, {0: PlayRounds([first], 1, camera)})[0])
+        with (
+            video_writer(path) as add_frame,
+            LocalSampler(self._factory(1), self._policy, [envs]) as local,
+        ):
+            return self._counted(run_jobs(local, {0: PlayRounds([first], 1, add_frame)})[0])
 
     def play(
         self,

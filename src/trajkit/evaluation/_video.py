@@ -14,12 +14,12 @@ import numpy as np
 from trajkit._util.extras import require
 from trajkit._util.files import atomic_write
 from trajkit.envs import spec_of
-from trajkit.envs._shared import find_method
+from trajkit.envs._shared import find_attribute
 
 _DEFAULT_FPS = 30
 _SHORTEST_GIF_FRAME = 20  # in milliseconds; viewers show shorter ones for 100
 
-Camera = Callable[[object], None]
+FrameWriter = Callable[[object], None]
 """Adds what an env now shows to a video."""
 
 
@@ -38,7 +38,7 @@ def rendering(env: object) -> object:
 
 
 @contextlib.contextmanager
-def filming(path: str | os.PathLike[str]) -> Iterator[Camera]:
+def video_writer(path: str | os.PathLike[str]) -> Iterator[FrameWriter]:
     """The file appears once the body has finished. If that raises, an older file stays."""
     suffix = Path(path).suffix.lower()
     with atomic_write(path) as file, tempfile.TemporaryDirectory() as directory:
@@ -70,13 +70,13 @@ def _make_rendering(env_id: str) -> object:
 
 
 def _frame_of(env: object) -> np.ndarray:
-    mode = find_method(env, "render_mode")
+    mode = find_attribute(env, "render_mode")
     if mode != "rgb_array":
         raise ValueError(
             f"A video needs an env whose render_mode is 'rgb_array', but {env} has {mode!r}. Make "
             "it as in gymnasium.make(env_id, render_mode='rgb_array'), or give its id."
         )
-    frame = np.array(find_method(env, "render")())  # a copy, since the env may draw over it
+    frame = np.array(find_attribute(env, "render")())  # a copy, since the env may draw over it
     if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
         raise ValueError(
             f"render() must give a uint8 [height, width, 3] image, but {env} gave {frame.dtype} "
@@ -86,7 +86,7 @@ def _frame_of(env: object) -> np.ndarray:
 
 
 def _options(env: object, suffix: str) -> dict[str, float]:
-    fps = (find_method(env, "metadata") or {}).get("render_fps") or _DEFAULT_FPS
+    fps = (find_attribute(env, "metadata") or {}).get("render_fps") or _DEFAULT_FPS
     if suffix == ".gif":
         return {"duration": max(1000 / fps, _SHORTEST_GIF_FRAME), "loop": 0}
     return {"fps": fps, "macro_block_size": 2}  # H.264 needs even sides, and no more

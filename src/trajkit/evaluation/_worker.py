@@ -25,7 +25,7 @@ from trajkit.evaluation._deterministic import executing
 from trajkit.evaluation._results import join_results, numbered
 from trajkit.evaluation._rounds import Round, spread
 from trajkit.evaluation._tasks import widest_spec
-from trajkit.evaluation._video import Camera
+from trajkit.evaluation._video import FrameWriter
 from trajkit.policies._shared import Policy, copy_policy
 from trajkit.sampler import MultiAgentWorker, VecWorker, Worker
 from trajkit.sampler._shared import HostedWorker, Report, Runner, Samples, runner_of, start_for_env
@@ -58,13 +58,13 @@ class PlayRounds(NamedTuple):
     Attributes:
         rounds: All that the worker has left to play.
         n_due: How many of them to play now. A VectorEnv plays all of its own at once.
-        camera: Is shown the first lane's first episode.
+        add_frame: Is called with the env at each step of the first lane's first episode.
         on_progress: Is called when a lane goes on to another episode of its round.
     """
 
     rounds: Sequence[Round]
     n_due: int
-    camera: Camera | None = None
+    add_frame: FrameWriter | None = None
     on_progress: Callable[[], object] | None = None
 
     def run(self, worker: HostedWorker, report: Report | None) -> Samples:
@@ -88,7 +88,7 @@ class PlayCentrally(NamedTuple):
 
 
 class _Lane(SingleEnv):
-    """An env that seeds each of its episodes, and can show one to a camera.
+    """An env that seeds each of its episodes, and can add the frames of one to a video.
 
     Args:
         env: As the loop is to see it.
@@ -101,35 +101,35 @@ class _Lane(SingleEnv):
         self._later_seeds: collections.deque[int] = collections.deque()
         self._has_begun = False
         self._on_progress: Callable[[], object] | None = None
-        self._camera: Camera | None = None
+        self._add_frame: FrameWriter | None = None
 
     def expect(self, later_seeds: Iterable[int], on_progress: Callable[[], object] | None) -> None:
         """Take the seeds of the episodes that follow the next."""
         self._later_seeds = collections.deque(later_seeds)
         self._has_begun, self._on_progress = False, on_progress
 
-    def film(self, camera: Camera) -> None:
-        """Show it the next episode. Call this before the lanes are batched."""
-        self._camera, plain_step = camera, self.step
+    def record_video(self, add_frame: FrameWriter) -> None:
+        """Record the next episode. Call this before the lanes are batched."""
+        self._add_frame, plain_step = add_frame, self.step
 
         def step(action: object) -> tuple[object, object, object, object, Info | None]:
             result = plain_step(action)
-            if self._camera is not None:
-                self._camera(self._given)
+            if self._add_frame is not None:
+                self._add_frame(self._given)
             return result
 
         self.step = step
 
     def reset(self) -> tuple[object, Info | None]:
         if self._has_begun:
-            self._camera = None
+            self._add_frame = None
             self.seed(self._later_seeds.popleft())
             if self._on_progress is not None:
                 self._on_progress()
         self._has_begun = True
         result = super().reset()
-        if self._camera is not None:
-            self._camera(self._given)
+        if self._add_frame is not None:
+            self._add_frame(self._given)
         return result
 
 
@@ -170,9 +170,9 @@ class EpisodeWorker(Worker[Samples]):
         for due in job.rounds[: job.n_due]:
             if due.task in finished:
                 continue
-            runner, lanes = self._task_for(due, job.camera)
+            runner, lanes = self._task_for(due, job.add_frame)
             if not lanes:
-                if job.camera is not None:
+                if job.add_frame is not None:
                     raise ValueError(
                         "A video needs a single env, but got a VectorEnv. Give the env's id or a "
                         "constructor of one."
@@ -191,12 +191,12 @@ class EpisodeWorker(Worker[Samples]):
         while self._tasks:
             self._tasks.popitem()[1].runner.close()
 
-    def _task_for(self, due: Round, camera: Camera | None) -> _Task:
+    def _task_for(self, due: Round, add_frame: FrameWriter | None) -> _Task:
         if due.task in self._tasks:
             return self._tasks[due.task]
         if len(due.lanes) > 1:  # such rounds come task by task, and would keep too many envs
             self.shutdown()
-        start, env = functools.partial(self._new_task, due, camera), self._envs[due.task]
+        start, env = functools.partial(self._new_task, due, add_frame), self._envs[due.task]
         task = start_for_env(start, env, self._policy, self._settings.game_args)
         self._tasks[due.task] = task
         if isinstance(spec := task.runner.spec, EnvSpec):
@@ -205,7 +205,7 @@ class EpisodeWorker(Worker[Samples]):
             widest_spec([self._first_spec, spec])
         return task
 
-    def _new_task(self, due: Round, camera: Camera | None, is_game: bool) -> _Task:
+    def _new_task(self, due: Round, add_frame: FrameWriter | None, is_game: bool) -> _Task:
         settings = self._settings
         worker_class: Callable[..., Worker[Samples]] = MultiAgentWorker if is_game else VecWorker
         runner = runner_of(
@@ -227,8 +227,8 @@ class EpisodeWorker(Worker[Samples]):
 
         def add_lane(env: object) -> _Lane:
             lanes.append(_Lane(adapt(env).env if is_game else env, env))
-            if camera is not None and len(lanes) == 1:
-                lanes[0].film(camera)
+            if add_frame is not None and len(lanes) == 1:
+                lanes[0].record_video(add_frame)
             return lanes[-1]
 
         runner.lanes.adapt = add_lane

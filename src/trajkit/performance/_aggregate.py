@@ -53,9 +53,9 @@ def aggregate(
             a mapping from each task to its logs.
         y: A column. Or its name after the last slash: each such column is then a task, apart
             from those under `Average/`, `TaskAverage/` and `Evaluation/`.
-        x: A column, likewise. By default TotalEnvSteps, else Iteration, else the row.
-        statistic: "mean", "median" or "iqm", the mean of the middle half. In the mean each task
-            counts once, and the others pool all scores.
+        x: A column, named in the same way. By default TotalEnvSteps, else Iteration, else the row.
+        statistic: "mean", "median" or "iqm", the mean of the middle half. The mean weighs all
+            tasks equally, and the other two pool all scores.
         band: "std", one population standard deviation either way; "minmax"; or "ci95", a 95%
             interval: Student's t for the mean, and otherwise a seeded bootstrap, stratified by
             task. One seed has no interval.

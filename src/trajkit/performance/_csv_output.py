@@ -1,4 +1,4 @@
-"""A dowel output that writes a CSV file and keeps it whole."""
+"""A dowel output that writes a CSV file, and keeps it readable after a kill."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LOCK = Lock()  # one for all outputs, since several may write to one file
 
 
 class Position(NamedTuple):
-    """How far a log has come. Pickles name this class."""
+    """A log's position. Pickles name this class."""
 
     n_rows: int
     n_columns: int
@@ -40,9 +40,9 @@ class CsvOutput(LogOutput):
 
     Columns are in first-seen order, and a row is blank where it lacks a key. An existing log is
     continued. Each row is written at once, and a new column replaces the file atomically, so a
-    killed process can tear only its last row; that row is dropped, with a warning, on resuming.
-    From its first row until `close`, the file is this process's: a row from any other, a forked
-    child included, raises RuntimeError there.
+    killed process can damage only its last row; that row is dropped, with a warning, on resuming.
+    From its first row until `close`, this process locks the file. Writing a row from any other
+    process, a forked child included, raises RuntimeError there.
 
     0-d arrays and tensors are written as numbers. Text that a spreadsheet would run as a formula
     gets a leading apostrophe, which `read_log` removes.

@@ -150,17 +150,17 @@ def curve(run: Run, x: str | None, y: str, smooth: int) -> Curve:
     xs, ys, is_logged = (column[np.isfinite(xs)] for column in (xs, ys, is_logged))
     if not np.isfinite(ys).any():
         return xs[:0], ys[:0]
-    # A run that resumes from a checkpoint logs some steps again, and the later rows stand, even
+    # A run that resumes from a checkpoint logs some steps again, and the later rows count, even
     # where they have no value. A row that only repeats x may hold other columns of the same step.
     replaces = np.where(is_logged | np.append(False, np.diff(xs) < 0), xs, np.inf)
-    stands = xs < np.append(np.minimum.accumulate(replaces[::-1])[-2::-1], np.inf)
-    if (np.isfinite(ys) & ~stands).any():
+    is_kept = xs < np.append(np.minimum.accumulate(replaces[::-1])[-2::-1], np.inf)
+    if (np.isfinite(ys) & ~is_kept).any():
         warnings.warn(
             f"{run.name}: {x.split('/')[-1] if x else ROW} repeats or goes back, as after "
             f"resuming, so only the later rows are drawn. To see all, give --x {ROW}.",
             stacklevel=2,
         )
-    drawn = stands & np.isfinite(ys)
+    drawn = is_kept & np.isfinite(ys)
     xs, ys = xs[drawn], ys[drawn]
     if not len(xs):
         return xs, ys

@@ -9,7 +9,7 @@ from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TERMINAL, InfoMapping, columns, is_mask, mask_key, stored
 
 
-def fetch(batch: TrajectoryBatch, field: str, key: str) -> InfoMapping:
+def fetch_info(batch: TrajectoryBatch, field: str, key: str) -> InfoMapping:
     """One info and its mask, as arrays. The others, which may be large, stay on their device."""
     infos = stored(batch, field)
     return columns.fetch({name: infos[name] for name in (key, mask_key(key)) if name in infos})
@@ -48,7 +48,7 @@ def scores(batch: TrajectoryBatch) -> np.ndarray | None:
     """
     last_rows = batch._stops - 1
     found = None
-    infos = fetch(batch, "env_infos", "episode")
+    infos = fetch_info(batch, "env_infos", "episode")
     if isinstance(episode := infos.get("episode"), dict):
         totals = _numbers(episode, "r", last_rows)
         if totals is not None:
@@ -57,7 +57,7 @@ def scores(batch: TrajectoryBatch) -> np.ndarray | None:
                 is_final &= present[last_rows]
             found = totals
             found[~is_final] = np.nan
-    rewards = _numbers(fetch(batch, "env_infos", "reward"), "reward", slice(None))
+    rewards = _numbers(fetch_info(batch, "env_infos", "reward"), "reward", slice(None))
     if rewards is None or rewards.ndim > 1:
         return found
     _warn_of_lives(batch)
@@ -79,7 +79,7 @@ def _numbers(infos: InfoMapping, key: str, rows: np.ndarray | slice) -> np.ndarr
 def _warn_of_lives(batch: TrajectoryBatch) -> None:
     """EnvPool's info `terminated` marks a game's end, even where each life is an episode."""
     last_rows = batch._stops - 1
-    game_over = _numbers(fetch(batch, "env_infos", "terminated"), "terminated", last_rows)
+    game_over = _numbers(fetch_info(batch, "env_infos", "terminated"), "terminated", last_rows)
     if game_over is not None and (game_over[batch.step_types[last_rows] == TERMINAL] == 0).any():
         warnings.warn(
             "Episodes end at each lost life, so AverageScore is the score of a life, not of a "
@@ -90,7 +90,7 @@ def _warn_of_lives(batch: TrajectoryBatch) -> None:
 
 def game_ids(batch: TrajectoryBatch) -> np.ndarray | None:
     """`[N]`: the game that each trajectory of a multi-agent sampler's batch is from."""
-    infos = fetch(batch, "episode_infos", "game_id")
+    infos = fetch_info(batch, "episode_infos", "game_id")
     ids = infos.get("game_id")
     if isinstance(ids, np.ndarray) and ids.ndim == 1 and ids.dtype.kind in "iu":
         return None if mask_key("game_id") in infos else ids.astype(np.int64)
@@ -120,7 +120,7 @@ def _info(
     batch: TrajectoryBatch, field: str, key: str
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     """An info that has one value a row, and its mask. Either may be None."""
-    infos = fetch(batch, field, key)
+    infos = fetch_info(batch, field, key)
     values = infos.get(key)
     if values is None:
         return None, None

@@ -91,7 +91,7 @@ def log_multitask_performance(
 
     An episode's task is its info `task_name`, else its `task_id` through `name_map` (unmapped:
     `Task #id`), else `__unnamed_task__`. Each is read at the first step that has it, else from
-    `episode_infos`. `Average/` pools all episodes. `TaskAverage/` has the mean of each figure
+    `episode_infos`. `Average/` pools all episodes. `TaskAverage/` has the mean of each key
     over the tasks with episodes, and their total NumTrajs.
 
     Args:

@@ -23,7 +23,7 @@ RowFunction: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 class RowWriter:
-    """What `log_to` gives. Pickled, it holds how far the log had come, for `log_to(resume=)`."""
+    """What `log_to` gives. Its pickle holds the log's position, for `log_to(resume=)`."""
 
     def __init__(self, position: Position, next_step: int) -> None:
         self._saved = position, next_step

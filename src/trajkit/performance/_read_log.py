@@ -31,7 +31,7 @@ def read_log(
         object array of strings.
 
     Raises:
-        ValueError: The file is no table, or can be read in two ways. The message has the line.
+        ValueError: The file is not a table, or is ambiguous. The message gives the line.
     """
     return dict(read_run(path, decimal=decimal, encoding=encoding).columns)
 
@@ -66,9 +66,11 @@ def read_run(
 
 def _text_column(path: Path, table: Table, name: str, mark: str) -> np.ndarray:
     cells = table.columns[name]
-    strays = [row for row, cell in enumerate(cells) if to_number(cell, mark) is None]
-    if 2 * len(strays) < sum(map(bool, cells)):
-        warn(path, f"{_where(table, name, strays[0])} is no number, so its column is read as text")
+    text_rows = [row for row, cell in enumerate(cells) if to_number(cell, mark) is None]
+    if 2 * len(text_rows) < sum(map(bool, cells)):
+        warn(
+            path, f"{_where(table, name, text_rows[0])} is no number, so its column is read as text"
+        )
     return np.array(list(map(unguard, cells)), object)
 
 
@@ -76,29 +78,29 @@ def _find_mark(
     table: Table, by_point: dict[str, np.ndarray | None], by_comma: dict[str, np.ndarray | None]
 ) -> str:
     """The decimal mark, from the cells of numeric columns that only one mark can read."""
-    proofs: dict[str, str] = {}
-    doubt = None
+    evidence: dict[str, str] = {}
+    unclear = None
     for name, cells in table.columns.items():
         point, comma = by_point[name], by_comma[name]
         if point is not None and comma is not None:
             for row in np.flatnonzero((point != comma) & ~np.isnan(point)).tolist():
                 # Between commas, a lone point is what Python wrote.
-                if doubt is None and (table.delimiter != "," or "," in cells[row]):
-                    doubt = f"{_where(table, name, row)} may be {point[row]:g} or {comma[row]:g}"
+                if unclear is None and (table.delimiter != "," or "," in cells[row]):
+                    unclear = f"{_where(table, name, row)} may be {point[row]:g} or {comma[row]:g}"
         elif point is not None or comma is not None or all(map(is_number, filter(None, cells))):
             for mark, other, own in ((".", ",", comma), (",", ".", point)):
-                if mark not in proofs and own is None:
+                if mark not in evidence and own is None:
                     first = next(i for i, c in enumerate(cells) if to_number(c, other) is None)
-                    proofs[mark] = _where(table, name, first)
-    if len(proofs) == 1:
-        return next(iter(proofs))
-    if proofs and table.delimiter != ",":  # with commas, "64,64" beside 0.5 is just text
+                    evidence[mark] = _where(table, name, first)
+    if len(evidence) == 1:
+        return next(iter(evidence))
+    if evidence and table.delimiter != ",":  # with commas, "64,64" beside 0.5 is just text
         raise ValueError(
-            f"{proofs['.']} needs a decimal point, but {proofs[',']} needs a decimal comma. A "
+            f"{evidence['.']} needs a decimal point, but {evidence[',']} needs a decimal comma. A "
             f"spreadsheet may have misread the log; if so, use the original. Or: {_SAY_WHICH}"
         )
-    if doubt and not proofs:
-        raise ValueError(f"{doubt}. {_SAY_WHICH}")
+    if unclear and not evidence:
+        raise ValueError(f"{unclear}. {_SAY_WHICH}")
     return "."
 
 

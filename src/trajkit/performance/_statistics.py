@@ -23,7 +23,7 @@ _BLOCK = 2**15
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class EpisodeStatistics:
-    """Figures for N episodes, as `EpisodeTracker` gives them. N is `len()`, and may be 0.
+    """Statistics of N episodes, as `EpisodeTracker` gives them. N is `len()`, and may be 0.
 
     The arrays are read-only. Index it by int, slice, mask or index array to choose episodes.
 
@@ -68,7 +68,7 @@ class EpisodeStatistics:
 
     @classmethod
     def concatenate(cls, *parts: EpisodeStatistics) -> EpisodeStatistics:
-        """The episodes of several updates, end to end. Their discounts must be the same."""
+        """Join the episodes of several updates. Their discounts must be the same."""
         check_batches(EpisodeStatistics, parts)
         if len(discounts := {part.discount for part in parts}) > 1:
             raise ValueError(f"Cannot join statistics with the discounts {sorted(discounts)}")

@@ -14,7 +14,7 @@ from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TERMINAL, Columns, columns, is_mask, starts_mid_episode, stored
 from trajkit.performance._games import OpenGames, games_of
-from trajkit.performance._infos import fetch
+from trajkit.performance._infos import fetch_info
 from trajkit.performance._links import Pieces, find_heads
 from trajkit.performance._statistics import (
     EpisodeStatistics,
@@ -34,11 +34,11 @@ _OPEN_PER_LANE = 8
 class EpisodeTracker:
     """Follows episodes across one sampler's batches, and gives their statistics as they finish.
 
-    Fragments are joined where the stream, the episode id and the step continue, and the first
-    observation, unless it is on a device, equals the earlier last one. Episodes that the sampler
-    abandoned are never counted, nor are those with a part that the tracker did not see. A fragment
-    that could continue two different episodes is a ValueError. It keeps a few numbers and one
-    observation for each open episode, and can be pickled.
+    A fragment is joined to an earlier one if its stream and episode id match, its steps follow on,
+    and its first observation, unless it is on a device, equals the earlier last one. Episodes that
+    the sampler abandoned are never counted, nor are those with a part that the tracker did not see.
+    A fragment that could continue two different episodes is a ValueError. It keeps a few numbers
+    and one observation for each open episode, and can be pickled.
 
     Args:
         discount: From 0 to 1, for the discounted returns.
@@ -72,7 +72,7 @@ class EpisodeTracker:
 
     @property
     def unfinished(self) -> EpisodeStatistics | dict[Hashable, EpisodeStatistics]:
-        """EpisodeStatistics of the episodes under way, so far, by lane. For agents, a dict of them.
+        """EpisodeStatistics so far of the open episodes, in lane order. For agents, a dict of them.
 
         An abandoned episode stays here until a batch shows that its lane has moved on.
         """
@@ -143,7 +143,7 @@ class _Open:
 
 def _games_over(batch: TrajectoryBatch) -> Iterable[tuple[GameKey, bool]]:
     """Each trajectory's game and whether it has ended, if the batch says."""
-    is_over = fetch(batch, "episode_infos", "game_over").get("game_over")
+    is_over = fetch_info(batch, "episode_infos", "game_over").get("game_over")
     return zip(games_of(batch), is_over.tolist()) if is_mask(is_over) else ()
 
 

@@ -81,7 +81,7 @@ class PolicyGroup(BatchedPolicy):
             raise ValueError(f"Cannot share {n_lanes} lanes among {len(self.members)} policies")
         return PolicyGroup(self.members, n_lanes // len(self.members))
 
-    def _shares(self) -> Iterator[tuple[BatchedPolicy, slice]]:
+    def _members_with_lanes(self) -> Iterator[tuple[BatchedPolicy, slice]]:
         for member, start in zip(self.members, itertools.count(0, self._width)):
             yield member, slice(start, start + self._width)
 
@@ -112,7 +112,10 @@ class PolicyGroup(BatchedPolicy):
 
     def check_actions(self) -> None:
         errors = []
-        for member, lanes in self._shares():  # all of them, so that none raises in a later call
+        for (
+            member,
+            lanes,
+        ) in self._members_with_lanes():  # all of them, so that none raises in a later call
             try:
                 member.check_actions()
             except ValueError as error:
@@ -135,14 +138,14 @@ class PolicyGroup(BatchedPolicy):
         actions, info = zip(
             *[
                 act(columns.take(observations, lanes), None if live is None else live[lanes])
-                for act, (_, lanes) in zip(methods, self._shares())
+                for act, (_, lanes) in zip(methods, self._members_with_lanes())
             ]
         )
         sizes = [self._width] * len(info)
         return columns.concatenate(actions, "actions"), concatenate_infos(info, sizes)
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
-        for member, lanes in self._shares():
+        for member, lanes in self._members_with_lanes():
             if do_resets is None:
                 member.reset(np.ones(self._width, bool))
             elif do_resets[lanes].any():
@@ -151,7 +154,7 @@ class PolicyGroup(BatchedPolicy):
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         if self.given_tensors:
             actions, rewards = self._placed((actions, rewards))
-        for member, lanes in self._shares():
+        for member, lanes in self._members_with_lanes():
             member.observe(columns.take(actions, lanes), rewards[lanes])
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
@@ -161,7 +164,7 @@ class PolicyGroup(BatchedPolicy):
             member.final_info(columns.take(observations, lanes), mask[lanes])
             if mask[lanes].any()
             else None
-            for member, lanes in self._shares()
+            for member, lanes in self._members_with_lanes()
         ]
         # Rows outside the mask are never read; a placeholder keeps them from adding masks.
         stand_in = next((part for part in parts if part is not None), {})
@@ -178,7 +181,7 @@ class PolicyGroup(BatchedPolicy):
 
     def set_state(self, state: Columns | None) -> None:
         if state is not None:
-            for member, lanes in self._shares():
+            for member, lanes in self._members_with_lanes():
                 member.set_state(columns.take(state, lanes))
 
     def seed(self, seed: int) -> None:
@@ -204,7 +207,7 @@ class _PerLane(PolicyGroup):
         super().__init__([BatchedPolicy(policy)], 1)
         self._seed = 0
 
-    def _fit(self, n_lanes: int) -> None:
+    def _resize(self, n_lanes: int) -> None:
         known = len(self.members)
         del self.members[n_lanes:]
         if n_lanes > known:
@@ -217,11 +220,11 @@ class _PerLane(PolicyGroup):
     ) -> tuple[Columns, InfoColumns]:
         self.given_tensors = False
         n_lanes = columns.n_rows(observations)
-        self._fit(n_lanes)
+        self._resize(n_lanes)
         rows: list[tuple[Columns, Info] | None] = [None] * n_lanes
         asked = range(n_lanes) if live is None else np.flatnonzero(live).tolist()
         if not asked:  # every lane is in its reset tick, and any valid actions will do
-            return self._spare or self._ask_a_copy(observations)
+            return self._spare or self._act_with_a_copy(observations)
         for lane in asked:
             result = self.members[lane].policy.get_action(columns.take(observations, lane))
             action, info = as_pair(result, "get_action")
@@ -231,7 +234,7 @@ class _PerLane(PolicyGroup):
         self._spare = stacked, stack_infos(info_rows)
         return self._spare
 
-    def _ask_a_copy(self, observations: Columns) -> tuple[Columns, InfoColumns]:
+    def _act_with_a_copy(self, observations: Columns) -> tuple[Columns, InfoColumns]:
         """Actions that advance no state of the policy, when it has given none yet."""
         first_lane = np.arange(columns.n_rows(observations)) == 0
         self._spare = _PerLane(copy_policy(self.policy)).get_actions(observations, first_lane)
@@ -239,12 +242,12 @@ class _PerLane(PolicyGroup):
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         if do_resets is not None:
-            self._fit(len(do_resets))
+            self._resize(len(do_resets))
         super().reset(do_resets)
 
     def set_state(self, state: Columns | None) -> None:
         if state is not None:
-            self._fit(columns.n_rows(state))
+            self._resize(columns.n_rows(state))
         super().set_state(state)
 
     def seed(self, seed: int) -> None:

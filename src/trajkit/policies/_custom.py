@@ -9,7 +9,7 @@ from trajkit.policies._wrapper import Wrapper
 
 
 class PolicyWrapper(Wrapper):
-    """A base for wrappers of your own. As it is, it behaves just like the policy in it.
+    """A base class for your own wrappers. By itself, it behaves like the wrapped policy.
 
     Override `get_actions`, or any optional method of a policy, and call `super()` to reach the
     wrapped one. If you change the observations, do so in `final_info` too.
@@ -28,10 +28,10 @@ class PolicyWrapper(Wrapper):
 
     @property
     def state(self) -> Columns | None:
-        """Yours to set: `[lanes, ...]` arrays, alone or in dicts and tuples.
+        """Per-lane state that you may set: `[lanes, ...]` arrays, alone or in dicts and tuples.
 
         A lane's rows become zeros when its episode starts. It is None at first, and again when all
-        lanes start at once. It is part of `get_state`, and so outlasts a change of policy.
+        lanes start at once. It is part of `get_state`, so it is kept when the policy changes.
         """
         return self._state
 
@@ -43,7 +43,7 @@ class PolicyWrapper(Wrapper):
     def get_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
-        """The wrapped policy's `[lanes, ...]` actions and infos, which are yours to change.
+        """The wrapped policy's `[lanes, ...]` actions and infos, which you may change.
 
         Args:
             observations: `[lanes, ...]`.

@@ -75,12 +75,12 @@ class _Exploration(Wrapper):
         return self._explore(proposed, observations), {**added, **infos}
 
     def set_total_steps(self, steps: int) -> None:
-        """Move the schedules to this many env steps. Samplers call it."""
+        """Set the schedules to this many env steps. Samplers call it."""
         self._follow(steps)
         super().set_total_steps(steps)
 
     def seed(self, seed: int) -> None:
-        """Give each layer its own random stream. Samplers call it."""
+        """Seed each wrapper and the policy separately. Samplers call it."""
         super().seed(seed)
         self._seed_own(child_seeds(seed, 2)[1])
 
@@ -99,7 +99,7 @@ class _Exploration(Wrapper):
 
 
 class EpsilonGreedy(_Exploration):
-    """With probability epsilon, in each lane, a uniformly random action.
+    """Replaces each lane's action by a uniformly random one, with probability epsilon.
 
     `agent_infos["proposed_action"]` keeps the wrapped policy's choice.
 
@@ -109,7 +109,7 @@ class EpsilonGreedy(_Exploration):
         epsilon: A probability, or a function of the total env steps such as `LinearSchedule`.
         mask_key: For Discrete actions, the entry of a Dict observation that is nonzero for the
             legal ones. Random actions are then legal.
-        seed: For use outside a sampler, which seeds each of its copies.
+        seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class EpsilonGreedy(_Exploration):
 
     @property
     def epsilon(self) -> float:
-        """The probability now. A sampler moves its copies along the schedule, not the original."""
+        """The current probability. A sampler advances only its own copies' schedules."""
         return self._level
 
     def _seed_own(self, seed: int | None) -> None:
@@ -168,7 +168,7 @@ class EpsilonGreedy(_Exploration):
 class _AdditiveNoise(_Exploration):
     @property
     def sigma(self) -> float | np.ndarray:
-        """The scale now. A sampler moves its copies along the schedule, not the original."""
+        """The current scale. A sampler advances only its own copies' schedules."""
         return self._level
 
     def _checked(self, level: float | np.ndarray) -> float | np.ndarray:
@@ -216,7 +216,7 @@ class GaussianNoise(_AdditiveNoise):
         env_spec: An EnvSpec, an env, or an action space.
         sigma: The standard deviation, in the actions' units: a number, an array with an action's
             shape, or a function of the total env steps such as `LinearSchedule`.
-        seed: For use outside a sampler, which seeds each of its copies.
+        seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
     def __init__(
@@ -239,7 +239,7 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
             the total env steps such as `LinearSchedule`.
         theta: How fast the noise returns to 0. `theta * dt` must be from 0 to 1.
         dt: The time that one step takes.
-        seed: For use outside a sampler, which seeds each of its copies.
+        seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
     _STATE = "ornstein_uhlenbeck"

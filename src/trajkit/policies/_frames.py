@@ -22,10 +22,10 @@ from trajkit.policies._wrapper import Wrapper, check_lanes
 
 
 class FrameStack(Wrapper):
-    """Shows the policy the last `n_frames` observations, while batches carry single ones.
+    """Gives the policy the last `n_frames` observations, while batches store single ones.
 
     The policy gets `[lanes, n_frames, ...]`, oldest first, with zeros before an episode's start:
-    the same stacks as a replay buffer with `frame_stack=n_frames`. As there, 1 adds no axis.
+    the same stacks as a replay buffer with `frame_stack=n_frames`. `n_frames=1` adds no axis.
     Each array of a Dict or Tuple observation is stacked.
     """
 
@@ -62,7 +62,7 @@ class FrameStack(Wrapper):
         return self._inner.get_tensor_actions(stacks, live)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        """The wrapped policy's values at an ending or a cut. No state advances."""
+        """The wrapped policy's infos where a trajectory stops. Its state does not change."""
         if not self._inner.has("final_info"):
             return {}
         device = None
@@ -71,7 +71,7 @@ class FrameStack(Wrapper):
         return self._inner.final_info(self._ending_in(observations, device), mask)
 
     def set_state(self, state: Columns | None) -> None:
-        """Go on from what `get_state` gave, or from the state of the bare policy."""
+        """Restore what `get_state` returned, this wrapper's or the wrapped policy's."""
         super().set_state(state)
         if self._state is not None and n_frames(self._state) != self._n_frames - 1:
             depth, self._state = n_frames(self._state) + 1, None
@@ -90,7 +90,7 @@ class FrameStack(Wrapper):
         """`[S, n_frames, ...]`: what the policy saw at each step of `batch`.
 
         With `last`, `[N, n_frames, ...]`: the stacks that end in `batch.last_observations`.
-        With a torch `device` they are tensors, stacked there, and nothing is fetched from it.
+        With a torch `device` they are tensors, stacked on it with no copy to the host.
         """
 
         def read(name: str) -> Any:

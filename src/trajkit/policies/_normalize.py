@@ -25,10 +25,10 @@ T = TypeVar("T")
 
 
 class NormalizeObservations(Wrapper):
-    """Shows the policy `(observation - mean) / std`, while batches carry raw observations.
+    """Gives the policy `(observation - mean) / std`, while batches store raw observations.
 
-    Acting never changes the statistics. Call `update(batch)` on the original: they travel to the
-    workers in `get_param_values()`, so all use the same ones and no step is counted twice.
+    Acting never changes the statistics. Call `update(batch)` on the original policy. The statistics
+    reach the workers in `get_param_values()`, so all use the same ones and no step counts twice.
 
     Args:
         policy: The policy to wrap.
@@ -76,17 +76,17 @@ class NormalizeObservations(Wrapper):
 
     @property
     def count(self) -> int:
-        """How many observations the statistics are of."""
+        """The number of observations that the statistics cover."""
         return next(iter(self._moments.values())).n
 
     @property
     def mean(self) -> Columns:
-        """Shaped like an observation, with None for what is not normalised. At first 0."""
+        """The mean, 0 at first. Nested like an observation, with None where not normalised."""
         return self._nested({key: moments.mean.copy() for key, moments in self._moments.items()})
 
     @property
     def std(self) -> Columns:
-        """The population standard deviation, as `mean` is the mean. At first 1."""
+        """The population standard deviation, 1 at first. Nested like `mean`."""
         return self._nested({key: moments.variance**0.5 for key, moments in self._moments.items()})
 
     def update(self, batch: object) -> None:
@@ -110,9 +110,10 @@ class NormalizeObservations(Wrapper):
         self._set_moments(updated)
 
     def normalize(self, observations: T) -> T:
-        """What the policy is shown, for the learner. Any leading axes; integers become float32.
+        """Normalise observations as the policy gets them, for the learner.
 
-        Arrays give arrays. Tensors give tensors, on their device and with their gradients.
+        They may have any leading axes, and integers become float32. Arrays give arrays. Tensors
+        give tensors, on their device and with their gradients.
         """
         if hasattr(observations, "observations"):
             raise TypeError(
@@ -135,7 +136,7 @@ class NormalizeObservations(Wrapper):
         return self._inner.get_tensor_actions(self.normalize(observations), live)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        """The wrapped policy's values at an ending or a cut. No state advances."""
+        """The wrapped policy's infos where a trajectory stops. Its state does not change."""
         if not self._inner.has("final_info"):
             return {}
         return self._inner.final_info(self.normalize(observations), mask)
@@ -149,7 +150,7 @@ class NormalizeObservations(Wrapper):
         return {"normalizer": statistics, "policy": super().get_param_values()}
 
     def set_param_values(self, values: object) -> None:
-        """Take what `get_param_values` gave. Per-lane state stays."""
+        """Load what `get_param_values` returned. Per-lane state is kept."""
         if not isinstance(values, dict) or values.keys() != {"normalizer", "policy"}:
             raise ValueError(
                 "Expected a dict of 'normalizer' and 'policy'. Call get_param_values() on the "

@@ -61,7 +61,7 @@ class PerAgentPolicy:
     def set_param_values(self, values: Mapping[Name, object]) -> None:
         """Take parameters for every policy that has any, under one of its names.
 
-        None may be left out, since a sampler keeps only the latest update for replacing a worker.
+        All must be given, since a sampler keeps only the latest update for replacing a worker.
         """
         if not isinstance(values, Mapping) or values.keys() - self._policies.keys():
             given = list(values) if isinstance(values, Mapping) else type(values).__name__

@@ -26,7 +26,7 @@ class _WithoutParameters:
         return ()
 
     def set_param_values(self, values: Sized) -> None:
-        """Accept what `get_param_values` gave."""
+        """Accept the empty tuple that `get_param_values` returns."""
         if len(values):
             raise ValueError(f"{type(self).__name__} has no parameters, but got {len(values)}")
 
@@ -36,7 +36,7 @@ class RandomPolicy(_WithoutParameters):
 
     Args:
         env_spec: An EnvSpec, an env, or an action space.
-        seed: For use outside a sampler, which seeds each of its copies.
+        seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
     _is_stateless = True
@@ -58,11 +58,9 @@ class RandomPolicy(_WithoutParameters):
         return self._sample(columns.n_rows(observations)), {}
 
     def get_tensor_actions(self, observations: Columns) -> tuple[Columns, InfoColumns]:
-        """The same actions, as tensors beside `observations`, which are not fetched."""
-        actions, device = (
-            self._sample(columns.n_rows(observations)),
-            columns.device_of(observations),
-        )
+        """The same actions, as tensors on the device of `observations`."""
+        actions = self._sample(columns.n_rows(observations))
+        device = columns.device_of(observations)
         return actions if device is None else columns.to_device(actions, device), {}
 
     def _sample(self, count: int) -> Columns:
@@ -128,7 +126,7 @@ class FixedPolicy(_WithoutParameters):
         return np.array([self._step])
 
     def set_state(self, state: np.ndarray) -> None:
-        """Go on from what `get_state` gave."""
+        """Restore what `get_state` returned."""
         self._step = int(state[0])
 
 

@@ -72,7 +72,7 @@ class Wrapper(SingleActionMixin):
         self._inner.observe(actions, rewards)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        """The wrapped policy's values at an ending or a cut. No state advances."""
+        """The wrapped policy's infos where a trajectory stops. Its state does not change."""
         return self._inner.final_info(observations, mask)
 
     def check_actions(self) -> None:
@@ -80,11 +80,11 @@ class Wrapper(SingleActionMixin):
         self._inner.check_actions()
 
     def set_total_steps(self, steps: int) -> None:
-        """Move the schedules to this many env steps. Samplers call it."""
+        """Set the schedules to this many env steps. Samplers call it."""
         self._inner.set_total_steps(steps)
 
     def seed(self, seed: int) -> None:
-        """Give each layer its own random stream. Samplers call it."""
+        """Seed each wrapper and the policy separately. Samplers call it."""
         self._inner.seed(child_seeds(seed, 1)[0])
 
     def get_param_values(self) -> Any:
@@ -92,7 +92,7 @@ class Wrapper(SingleActionMixin):
         return self._inner.get_param_values()
 
     def set_param_values(self, values: object) -> None:
-        """Take what `get_param_values` gave. Per-lane state stays."""
+        """Load what `get_param_values` returned. Per-lane state is kept."""
         if values is not None:
             self._inner.set_param_values(values)
 
@@ -105,7 +105,7 @@ class Wrapper(SingleActionMixin):
         return own if inner is None else {**own, "policy": inner}
 
     def set_state(self, state: Columns | None) -> None:
-        """Go on from what `get_state` gave, or from the state of the bare policy."""
+        """Restore what `get_state` returned, this wrapper's or the wrapped policy's."""
         if self._STATE is not None and isinstance(state, dict) and self._STATE in state:
             self._state = columns.snapshot(state[self._STATE])
             state = state.get("policy")

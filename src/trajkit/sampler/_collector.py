@@ -23,9 +23,9 @@ from trajkit.sampler._workers import FragmentWorker, VecWorker, Worker
 
 
 class Collector(Generic[SamplesT]):
-    """Batches of `steps` steps, each from the policy's weights as they are at that moment.
+    """Collects batches of `steps` steps, each with the policy's current weights.
 
-    Call `collect`, or iterate it for batches without end. It is a thin layer over a sampler, and
+    Call `collect`, or iterate over it, which never stops. It is a thin layer over a sampler, and
     pickles and checkpoints as one does. A PettingZoo game gives a mapping from agent to batch.
 
     Args:
@@ -33,9 +33,9 @@ class Collector(Generic[SamplesT]):
             EnvUpdate. The entries of a list share the lanes equally, in order.
         policy: Any policy. The workers' copies get its `get_param_values()` before each batch. One
             without that method is copied anew whenever it has changed.
-        steps: In a batch; fewer where a VectorEnv spends ticks on resets. For fragments of a game
-            it counts moves, in each of which several agents may step.
-        n_envs: The lanes of all workers together. A VectorEnv's own number overrides it.
+        steps: The steps in a batch; fewer where a VectorEnv spends ticks on resets. For fragments
+            of a game it counts moves, in each of which several agents may step.
+        n_envs: The total number of lanes, over all workers. A VectorEnv's own number overrides it.
         n_workers: With more than one, each is a process.
         whole_episodes: Give whole episodes, with at least `steps` steps in all. By default each
             lane takes `steps / n_envs` ticks, and its episode goes on in the next batch.
@@ -43,8 +43,8 @@ class Collector(Generic[SamplesT]):
         max_episode_length: Episodes time out at this or the env's own limit.
         sampler_class: By default VecSampler for one worker, CentralSampler for more with a policy
             on a GPU, and otherwise MultiprocessingSampler.
-        **sampler_options: For the sampler, such as `timeout`. `on_device` is on where the sampler
-            has it. `teams`, `mask_from_info` and `record_state` go to MultiAgentWorker.
+        **sampler_options: For the sampler, such as `timeout`. `on_device` defaults to True if the
+            sampler has it. `teams`, `mask_from_info` and `record_state` go to MultiAgentWorker.
     """
 
     def __init__(
@@ -110,11 +110,11 @@ class Collector(Generic[SamplesT]):
         return self._updates.policy
 
     def collect(self, env_update: object = None) -> SamplesT:
-        """The next batch.
+        """Sample the next batch.
 
         Args:
-            env_update: As `env`. It applies first, and drops the open episodes. None in a list
-                leaves those lanes' envs as they are.
+            env_update: New envs, in any form that `env` takes. They are put in first, and the open
+                episodes are dropped. None in a list leaves those lanes' envs as they are.
         """
         envs = self._for_workers(env_update)
         update = self._updates.next_update()

@@ -5,7 +5,7 @@ import uuid
 import weakref
 from typing import Any
 
-from trajkit.envs._shared import EnvConstructor, construct, find_method, is_constructor, layers
+from trajkit.envs._shared import EnvConstructor, construct, find_attribute, is_constructor, layers
 
 _SOURCE = "_trajkit_source"
 _tokens: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
@@ -60,14 +60,14 @@ class SetTaskUpdate(EnvUpdate):
         env = old_env
         if not self._suits(env):
             env = construct_marked(self._constructor, self._source)
-        set_task = find_method(env, "set_task")
+        set_task = find_attribute(env, "set_task")
         if set_task is None:
             raise TypeError(f"SetTaskUpdate needs an env with set_task, but {env!r} has none")
         set_task(self._task)
         return env
 
     def _suits(self, env: object) -> bool:
-        if find_method(env, "set_task") is None:
+        if find_attribute(env, "set_task") is None:
             return False
         if isinstance(self._constructor, type):
             return any(isinstance(layer, self._constructor) for layer in layers(env))
@@ -94,7 +94,7 @@ class ExistingEnvUpdate(EnvUpdate):
 def construct_marked(constructor: EnvConstructor, source: str | None = None) -> object:
     """A new env, which tells SetTaskUpdate where it came from."""
     env = construct(constructor)
-    if find_method(env, "set_task") is not None:
+    if find_attribute(env, "set_task") is not None:
         with contextlib.suppress(AttributeError):
             setattr(env, _SOURCE, source or (constructor if isinstance(constructor, str) else "?"))
     return env

@@ -47,10 +47,10 @@ class RaySampler(Sampler[SamplesT]):
         actor_options: As for an actor's `options`. On your own Ray, each worker reserves one CPU
             by default. Math libraries get a thread for each CPU that it reserves, and at least one.
         timeout: The seconds that a worker may take over one job before it is replaced. A new
-            worker has 60 more to start in.
-        max_restarts: How often in one call a worker may be replaced, before WorkerError.
+            worker gets 60 more seconds to start.
+        max_restarts: How many times a worker may be replaced in one call, before WorkerError.
         placement_timeout: The seconds to wait for an actor to start, as on an autoscaler. By
-            default, a cluster that is too small is an error at once, and a busy one after 60.
+            default, too small a cluster is an error at once, and a busy one after 60 seconds.
         progress: Show a progress bar in each call.
         allow_missing_final: As for LocalSampler.
     """

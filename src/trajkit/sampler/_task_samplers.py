@@ -8,7 +8,7 @@ import numpy as np
 
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.streams import GlobalStreams, seed_sequence
-from trajkit.envs._shared import EnvConstructor, construct, find_method, is_constructor
+from trajkit.envs._shared import EnvConstructor, construct, find_attribute, is_constructor
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._lanes import copy_env
 
@@ -66,14 +66,14 @@ class SetTaskSampler(TaskSampler):
             raise TypeError(f"Expected a callable or a Gymnasium id, but got {env_constructor!r}")
         self._constructor = env_constructor
         self._env = construct(env_constructor)
-        if find_method(self._env, "sample_tasks") is None:
+        if find_attribute(self._env, "sample_tasks") is None:
             raise TypeError(f"SetTaskSampler needs an env with sample_tasks, not {self._env!r}")
         self._rng = _generator(seed)
 
     @property
     def n_tasks(self) -> int | None:
         """The env's `num_tasks`, if it has one."""
-        return find_method(self._env, "num_tasks")
+        return find_attribute(self._env, "num_tasks")
 
     def sample(self, n_tasks: int, with_replacement: bool = False) -> list[EnvUpdate]:
         """What the env's `sample_tasks` gives. It alone decides about replacement."""
@@ -82,7 +82,7 @@ class SetTaskSampler(TaskSampler):
         base = getattr(self._env, "unwrapped", self._env)
         if hasattr(type(base), "np_random"):
             base.np_random = np.random.default_rng(seed)  # type: ignore[attr-defined]
-        sample_tasks = find_method(self._env, "sample_tasks")
+        sample_tasks = find_attribute(self._env, "sample_tasks")
         tasks = GlobalStreams(seed_sequence(seed)).run(lambda: list(sample_tasks(count)))
         if len(tasks) != count:
             raise ValueError(f"The env's sample_tasks({count}) gave {len(tasks)} tasks")

@@ -10,7 +10,7 @@ import numpy as np
 from trajkit.data._shared import columns
 from trajkit.envs._shared import SingleEnv
 from trajkit.policies import RandomPolicy
-from trajkit.testing._report import Doubt, Fault
+from trajkit.testing._report import Caution, Failure
 
 _STARTS = 32
 _TRIALS = 3
@@ -33,7 +33,7 @@ def flat(observation: object) -> np.ndarray:
 
 
 def check_autoreset(env: SingleEnv, policy: RandomPolicy, moves: Sequence[Move]) -> None:
-    """Raise Fault if it resets in the step that ends an episode, and Doubt if in the next.
+    """Raise Failure if it resets in the step that ends an episode, and Caution if in the next.
 
     An env does the first if its final observations look like first ones, are not where its steps
     were leading, and further steps then play a whole episode.
@@ -56,7 +56,7 @@ def check_autoreset(env: SingleEnv, policy: RandomPolicy, moves: Sequence[Move])
             for move in own
         ]
         if np.mean(jumps) > 0.5 and _plays_on(env, policy, flags, 2 * len(moves)):
-            raise Fault(
+            raise Failure(
                 "it resets itself in the step that ends an episode (autoreset): that step gives a "
                 "first observation, and further steps play a new episode. The final observation "
                 "is lost. Return it from step, and leave the reset to the caller."
@@ -69,7 +69,7 @@ def check_autoreset(env: SingleEnv, policy: RandomPolicy, moves: Sequence[Move])
         return move.after in starts and move.before not in starts and _distance(move) > far
 
     if endings[0].after not in starts and all(restarts() for _ in range(_TRIALS)):
-        raise Doubt(
+        raise Caution(
             "it resets itself in the step after an ending (autoreset). Samplers call reset first, "
             "so make sure that this cancels its own reset."
         )

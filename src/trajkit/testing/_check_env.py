@@ -24,7 +24,7 @@ from trajkit.policies import RandomPolicy
 from trajkit.testing._check_autoreset import check_autoreset, flat, move_of
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
-from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators
+from trajkit.testing._report import Caution, Failure, Report, repickled, seed_generators
 
 Env = TypeVar("Env")
 
@@ -40,7 +40,7 @@ def check_env(env: object, *, steps: int = 1000, seed: int = 0) -> None:
 
     Args:
         env: A Gymnasium or old gym env, which is reset and stepped; a constructor; or an id.
-        steps: How many to look at. Episodes that are longer are not seen to end.
+        steps: How many steps to play. The endings of longer episodes are not checked.
         seed: For the env and the actions.
     """
     __tracebackhide__ = True
@@ -93,7 +93,7 @@ class _Checks:
     def reset_and_step(self) -> None:
         for name in ("observation_space", "action_space"):
             if not hasattr(getattr(self.env, name, None), "sample"):
-                raise Fault(f"{name} must be a space, but is {getattr(self.env, name, None)!r}")
+                raise Failure(f"{name} must be a space, but is {getattr(self.env, name, None)!r}")
         self._events = list(_play(self.env, self._seed, self._steps))
 
     def observations(self) -> None:
@@ -103,7 +103,7 @@ class _Checks:
             for kind, problem in misfits("observation", self.env.observation_space, observation):
                 found.setdefault(kind, f"at {event}, {problem}")
         if found:
-            raise Fault("; ".join(found.values()))
+            raise Failure("; ".join(found.values()))
 
     def rewards(self) -> None:
         stepped = [event for event in self._events if event.step]
@@ -111,28 +111,28 @@ class _Checks:
             given = event.values["reward"]
             reward = np.asarray(given)
             if reward.dtype.kind not in "biuf" or reward.ndim > 1 or not np.isfinite(reward).all():
-                raise Fault(f"at {event}, the reward must be a finite number, but is {given!r}")
+                raise Failure(f"at {event}, the reward must be a finite number, but is {given!r}")
             if reward.shape != (shape := np.shape(stepped[0].values["reward"])):
-                raise Fault(
+                raise Failure(
                     f"at {event}, the reward has shape {reward.shape}, not {shape} as before"
                 )
         if shape == (1,):
-            raise Doubt("rewards have shape (1,), so a batch's will be [S, 1]. Return a float.")
+            raise Caution("rewards have shape (1,), so a batch's will be [S, 1]. Return a float.")
 
     def endings(self) -> None:
         for event, flag in itertools.product(self._events, ("terminated", "truncated")):
             if event.step and not isinstance(event.values[flag], bool | np.bool_):
-                raise Fault(f"at {event}, {flag} must be a bool, but is {event.values[flag]!r}")
+                raise Failure(f"at {event}, {flag} must be a bool, but is {event.values[flag]!r}")
         ends = [e for e in self._events if e.values.get("terminated") or e.values.get("truncated")]
         # Short episodes of one length are usual: bandits, and games of a few moves.
         same_length = len(ends) > 2 and len({end.step for end in ends}) == 1 and ends[0].step >= 10
         if same_length and all(end.values["terminated"] for end in ends):
-            raise Doubt(
+            raise Caution(
                 f"all {len(ends)} episodes terminated after exactly {ends[0].step} steps. If that "
                 "is a time limit, report it as truncated, or learners will not bootstrap."
             )
         if not ends and limits_of(self.env)[0] is None:
-            raise Doubt(
+            raise Caution(
                 f"no episode ended in {self._steps} steps, and it declares no limit. If none "
                 "ever ends, give samplers a max_episode_length."
             )
@@ -140,13 +140,13 @@ class _Checks:
     def actions(self) -> None:
         for event in self._events:
             if event.step and not columns.equal(event.values["action"], event.original["action"]):
-                raise Fault(f"the action given at {event} was changed in place. Copy it first.")
+                raise Failure(f"the action given at {event} was changed in place. Copy it first.")
 
     def buffers(self) -> None:
         for event, name in itertools.product(self._events, ("observation", "info")):
             then, now = (_plain(part[name]) for part in (event.values, event.original))
             if not columns.equal(then, now):
-                raise Doubt(
+                raise Caution(
                     f"the {name} from {event} changed afterwards. trajkit copies it in time, but "
                     "other code that keeps it will not. Return a new one from each call."
                 )
@@ -155,13 +155,13 @@ class _Checks:
         # The first run is the env's first use, so what outlasts a reset shows too.
         first = self._events[: len(again := self._replay(self.env))]
         if difference := _difference(again, first):
-            raise Fault(
+            raise Failure(
                 f"two runs from reset(seed={self._seed}) differ at {difference}. Either the seed "
                 "is not used (call super().reset(seed=seed) and draw from self.np_random), or "
                 "reset leaves some state from the episode before."
             )
         if difference := _difference(self._replay(self.env, global_seed=1), first):
-            raise Fault(
+            raise Failure(
                 f"it draws from a global generator: with another state of those, runs from one "
                 f"seed differ at {difference}. Draw from self.np_random."
             )
@@ -169,7 +169,7 @@ class _Checks:
         later = [snapshot_info(_reset(self.env, None)[0]) for _ in range(32)]
         varied = sum(not columns.equal(start, starts[0]) for start in starts) > len(starts) / 2
         if varied and all(columns.equal(start, later[0]) for start in later):
-            raise Fault(
+            raise Failure(
                 "every reset() without a seed starts the same episode, though seeds give "
                 "different ones. Reseed only when a seed is given."
             )
@@ -178,19 +178,19 @@ class _Checks:
         """Two lanes, made as a sampler makes them, and stepped by turns."""
         twin = self._another()
         if difference := _difference(self._replay(twin), self._events):
-            raise Fault(f"a second env differs from the first, under one seed, at {difference}")
+            raise Failure(f"a second env differs from the first, under one seed, at {difference}")
         count = min(self._steps, _REPLAYED)
         other = _play(self._another(), self._seed + 1, count)
         by_turns = [event for event, _ in zip(_play(twin, self._seed, count), other)]
         if difference := _difference(by_turns, self._events):
-            raise Fault(
+            raise Failure(
                 f"stepping one env changes another, at {difference}. They share state, perhaps in "
                 "a class attribute or a global."
             )
 
     def pickling(self) -> None:
         # Made from an id or a constructor, the env itself need never travel.
-        problem = Fault if self._is_instance else Doubt
+        problem = Failure if self._is_instance else Caution
         advice = "Give samplers its constructor or its id, not an instance."
         try:
             restored = self._own(repickled(self.env))
@@ -250,14 +250,14 @@ def _reset(env: Any, seed: int | None) -> tuple[object, object]:
         return adapted.reset()
     result = env.reset(seed=seed)
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-        raise Fault(f"reset must return (observation, info dict), but returned {result!r}")
+        raise Failure(f"reset must return (observation, info dict), but returned {result!r}")
     return result
 
 
 def _named(result: object) -> dict[str, object]:
     names = "observation", "reward", "terminated", "truncated", "info"
     if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[-1], Mapping)):
-        raise Fault(f"step must return ({', '.join(names)} dict), but returned {result!r}")
+        raise Failure(f"step must return ({', '.join(names)} dict), but returned {result!r}")
     return dict(zip(names, result))
 
 
@@ -272,7 +272,7 @@ def _plain(value: object) -> dict[KeyPath, object]:
 
 
 def _difference(got: list[_Event], wanted: list[_Event]) -> str | None:
-    """Where two runs part. Infos are left out, since they may hold timings."""
+    """Where two runs first differ. Infos are left out, since they may hold timings."""
     for ours, theirs in zip(got, wanted):
         for name in ("observation", "reward", "terminated", "truncated"):
             if found := first_difference(name, ours.values.get(name), theirs.values.get(name)):

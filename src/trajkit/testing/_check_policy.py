@@ -23,7 +23,7 @@ from trajkit.policies._shared import (
 from trajkit.testing._builders import distinct_samples
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
-from trajkit.testing._report import Doubt, Fault, Report, repickled, seed_generators
+from trajkit.testing._report import Caution, Failure, Report, repickled, seed_generators
 
 _LANES = 5
 _TICKS = 12
@@ -34,7 +34,7 @@ _Tick = dict[str, Columns]  # "actions" and "infos"
 
 
 def check_policy(policy: Policy, env_spec: HasSpaces | TrajectoryBatch, *, seed: int = 0) -> None:
-    """Drive copies of `policy` as a sampler would, and raise one AssertionError with all faults.
+    """Run copies of `policy` as a sampler would, and raise one AssertionError with all faults.
 
     It checks the shapes and dtypes of actions and infos, seeding and pickling, that lanes are
     independent and reset one by one, and those optional methods that the policy has.
@@ -76,7 +76,7 @@ class _Checks:
         self._rows = np.arange(count).reshape(-1, _LANES)  # `[tick, lane]`, into those two
 
     def actions(self) -> None:
-        doubt = None
+        caution = None
         for lanes in (_LANES, 1):
             for tick in self._play(self._start(lanes=lanes), self._rows[_BEFORE, :lanes]):
                 _check_rows("actions", tick["actions"], lanes)
@@ -84,11 +84,11 @@ class _Checks:
                     action = columns.take(tick["actions"], lane)
                     for kind, problem in misfits("action", self._action_space, action):
                         if kind == "precision":
-                            doubt = f"{problem}. It is recorded, and given to the env, as it is."
+                            caution = f"{problem}. It is recorded, and given to the env, as it is."
                         elif kind != "bounds":  # a Gaussian's samples are for the env to clip
-                            raise Fault(f"with {lanes} lanes, {problem}")
-        if doubt:
-            raise Doubt(doubt)
+                            raise Failure(f"with {lanes} lanes, {problem}")
+        if caution:
+            raise Caution(caution)
 
     def infos(self) -> None:
         for lanes in (_LANES, 1):
@@ -101,11 +101,11 @@ class _Checks:
             given = columns.take(self._observations, rows)
             player.get_actions(given)
             if not columns.equal(given, columns.take(self._observations, rows)):
-                raise Fault("it changes the observations that it is given. Copy them first.")
+                raise Failure("it changes the observations that it is given. Copy them first.")
 
     def seeding(self) -> None:
         if found := _difference(self._run(), self._run()):
-            raise Fault(
+            raise Failure(
                 f"two copies with one seed differ at {found}. Draw from the global generators of "
                 "random, numpy or torch, or from one that seed(seed) sets."
             )
@@ -114,7 +114,7 @@ class _Checks:
         self._play(player, self._rows[_BEFORE, :1])
         used = at_first - _private_generators(player.policy)
         if used & _private_generators(self._start(offset=1, lanes=1).policy):
-            raise Fault(
+            raise Failure(
                 "it draws from a generator of its own that seed(seed) does not set, so every "
                 "worker would draw the same numbers. Add that method, or reseed it there."
             )
@@ -124,7 +124,7 @@ class _Checks:
         rows[:, 1] = self._rows[_AFTER, 1]
         others = np.arange(_LANES) != 1
         if found := _difference(self._play(self._start(), rows), self._run(), others):
-            raise Fault(
+            raise Failure(
                 f"other observations in lane 1 changed the other lanes, at {found}. Look for a "
                 "mean or a softmax over axis 0, or batch norm in training mode."
             )
@@ -143,12 +143,12 @@ class _Checks:
         past, other_past = self._rows[_BEFORE], self._rows[2 * _TICKS : -1]
         ticks = after(self._start(), past, chosen)
         if found := _difference(ticks, after(self._start(), past, None), ~chosen):
-            raise Fault(
+            raise Failure(
                 f"reset({chosen.tolist()}) changed the lanes that go on, at {found}. Clear only "
                 "the rows where do_resets is True."
             )
         if found := _difference(ticks, after(self._start(offset=1), other_past, chosen), chosen):
-            raise Fault(
+            raise Failure(
                 f"after reset({chosen.tolist()}), those lanes still depend on the episode before, "
                 f"at {found}. Clear their state in reset, and move schedules in set_total_steps."
             )
@@ -161,12 +161,12 @@ class _Checks:
         final = columns.take(self._observations, self._rows[-1])
         _check_rows("final_info", player.final_info(final, np.ones(_LANES, bool)), _LANES)
         if found := self._goes_on_differently(player):
-            raise Fault(f"final_info must not advance any state, but it changed {found}")
+            raise Failure(f"final_info must not advance any state, but it changed {found}")
 
     def state(self) -> None:
         player = self._start()
         if player.has("get_state") != player.has("set_state"):
-            raise Fault("it must have both get_state and set_state, or neither")
+            raise Failure("it must have both get_state and set_state, or neither")
         self._play(player, self._rows[_BEFORE])
         if (state := player.get_state()) is None:
             return
@@ -175,7 +175,7 @@ class _Checks:
         successor = self._start()
         successor.set_state(state)
         if found := self._goes_on_differently(successor):
-            raise Fault(
+            raise Failure(
                 f"a copy given set_state(get_state()) in mid-episode differs at {found}. The "
                 "state must hold all that the policy remembers."
             )
@@ -185,23 +185,23 @@ class _Checks:
         if (values := copy.deepcopy(player.get_param_values())) is None:
             return
         if isinstance(values, list):
-            raise Fault(
+            raise Failure(
                 "get_param_values returns a list, which a sampler takes as one update for each "
                 "worker. Return a dict, a tuple or an array."
             )
         player.set_param_values(copy.deepcopy(values))
         if found := _difference(self._run(player.policy), self._run()):
-            raise Fault(f"set_param_values(get_param_values()) changed {found}")
+            raise Failure(f"set_param_values(get_param_values()) changed {found}")
         halved = columns.map_leaves(_halve, values)
         player.set_param_values(copy.deepcopy(halved))
         got, wanted = (_arrays(part) for part in (player.get_param_values(), halved))
         if found := first_difference("parameters", got, wanted, _TOLERANCE):
-            raise Fault(f"get_param_values does not give what set_param_values took: {found}")
+            raise Failure(f"get_param_values does not give what set_param_values took: {found}")
 
     def pickling(self) -> None:
         restored = repickled(self._policy)
         if found := _difference(self._run(restored), self._run()):
-            raise Fault(f"an unpickled policy differs at {found}")
+            raise Failure(f"an unpickled policy differs at {found}")
 
     def tensors(self) -> None:
         player = self._start()
@@ -219,7 +219,7 @@ class _Checks:
         player.check_actions()
         # A GPU draws other random numbers than the host does.
         if device.type == "cpu" and (found := _difference(played, self._run())):
-            raise Doubt(
+            raise Caution(
                 f"get_tensor_actions differs from get_actions at {found}. That is right only if "
                 "they draw different random numbers."
             )
@@ -250,7 +250,7 @@ class _Checks:
         return played
 
     def _goes_on_differently(self, player: BatchedPolicy) -> str | None:
-        """Where `player` parts from a copy that has played the first ticks and nothing else."""
+        """Where `player` differs from a copy that has played the first ticks and nothing else."""
         plain, runs = self._start(), []
         self._play(plain, self._rows[_BEFORE])
         for each in (player, plain):
@@ -262,7 +262,7 @@ class _Checks:
 def _check_rows(name: str, values: Columns, lanes: int) -> None:
     for path, leaf in columns.leaves(values):
         if np.shape(leaf)[:1] != (lanes,):
-            raise Fault(
+            raise Failure(
                 f"{columns.path_name(name, path)} must have a row for each lane, but with {lanes} "
                 f"it has shape {np.shape(leaf)}"
             )

@@ -10,7 +10,7 @@ from trajkit.data import StepType, TrajectoryBatch
 from trajkit.data._shared import InfoColumns, columns
 from trajkit.sampler import LocalSampler, WorkerFactory
 from trajkit.testing._compare import differences, first_difference, place
-from trajkit.testing._report import Fault, Report, repickled
+from trajkit.testing._report import Failure, Report, repickled
 
 _LIMIT = 4
 _SAMPLES = 150
@@ -111,13 +111,13 @@ class _Checks:
     def observations(self) -> None:
         batch, seen = self._batch, np.asarray(self._batch.observations)
         if seen.dtype != np.float64:
-            raise Fault(f"the env gave float64, but they are {seen.dtype}")
+            raise Failure(f"the env gave float64, but they are {seen.dtype}")
         expected = seen[batch._starts].repeat(batch.lengths, 0)
         expected[:, 0] += np.arange(batch.n_steps) - batch._starts.repeat(batch.lengths)
         advice = "Record the one that the action was chosen on, and copy it: envs reuse buffers."
         self._expect("observations", seen, expected, advice)
         if np.any(expected[:, 0] >= np.minimum(expected[:, 1], _LIMIT)):
-            raise Fault(
+            raise Failure(
                 "some come from an episode's end or after it. Record the one that the action was "
                 f"chosen on, and stop at a termination or at max_episode_length ({_LIMIT})."
             )
@@ -166,23 +166,27 @@ class _Checks:
                 if np.any(
                     np.asarray(batch.actions)[:, 0] != np.asarray(batch.observations)[:, 0] + offset
                 ):
-                    raise Fault(f"after update_agent with {name}, another policy acted")
+                    raise Failure(f"after update_agent with {name}, another policy acted")
             batch = sampler.obtain_samples(0, 20, None, _Env(task=1))
             if np.any(np.asarray(batch.observations)[:, 3] != 1):
-                raise Fault("after update_env, steps still came from the old env")
+                raise Failure("after update_env, steps still came from the old env")
 
     def seeding(self) -> None:
         if found := differences(self._sample(), self._batch):
-            raise Fault(f"two runs with one seed differ, in {found[0]}. Seed the env from `seed`.")
+            raise Failure(
+                f"two runs with one seed differ, in {found[0]}. Seed the env from `seed`."
+            )
         starts = [np.asarray(batch.observations) for batch in (self._batch, self._sample(seed=1))]
         ours, theirs = (rows[rows[:, 0] == 0, 2] for rows in starts)
         if len(set(ours)) < len(ours):
-            raise Fault(
+            raise Failure(
                 "episodes repeat. Seed each worker's and each lane's env differently, and only at "
                 "its first reset."
             )
         if set(ours) & set(theirs):
-            raise Fault("the seeds 0 and 1 share episodes. Use a SeedSequence, not seed + number.")
+            raise Failure(
+                "the seeds 0 and 1 share episodes. Use a SeedSequence, not seed + number."
+            )
 
     def buffers(self) -> None:
         worker = self._factory(0)
@@ -196,7 +200,9 @@ class _Checks:
         finally:
             worker.shutdown()
         if found := differences(batch, before):
-            raise Fault(f"later rollouts changed a batch, in {found[0]}. Copy out of your buffers.")
+            raise Failure(
+                f"later rollouts changed a batch, in {found[0]}. Copy out of your buffers."
+            )
 
     def pickling(self) -> None:
         """What crosses to another process: the class with its arguments, and the batches."""
@@ -213,11 +219,11 @@ class _Checks:
 
     def _expect(self, name: str, got: Any, expected: np.ndarray, advice: str) -> None:
         if got is None:
-            raise Fault(f"{name} is missing. {advice}")
+            raise Failure(f"{name} is missing. {advice}")
         if np.shape(got) != expected.shape:
-            raise Fault(f"{name} must have shape {expected.shape}, but has {np.shape(got)}")
+            raise Failure(f"{name} must have shape {expected.shape}, but has {np.shape(got)}")
         if first_difference(name, got, expected, 1e-6):
             pairs = (first_difference("", *rows, 1e-6) for rows in zip(got, expected))
             row, found = next(pair for pair in enumerate(pairs) if pair[1])
             field = "last_observations" if name == "last_observations" else "observations"
-            raise Fault(f"{name} at {place(self._batch, field, row)}{found}. {advice}")
+            raise Failure(f"{name} at {place(self._batch, field, row)}{found}. {advice}")

@@ -20,7 +20,7 @@ def assert_batches_equal(
     dtypes: bool = False,
     provenance: bool = False,
 ) -> None:
-    """Raise AssertionError, naming each field that differs and its first trajectory and step.
+    """Raise AssertionError, naming each field that differs, and where it first does.
 
     By default it passes exactly when `actual == expected`.
 

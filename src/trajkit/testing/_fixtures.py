@@ -46,7 +46,7 @@ def single_step_data(env_spec: EnvSpec) -> dict[str, Any]:
 
 @pytest.fixture
 def trajectory_batch(env_spec: EnvSpec) -> TrajectoryBatch:
-    """Eight whole episodes of different lengths, which end in TERMINAL and TIMEOUT by turns."""
+    """Eight whole episodes of different lengths, which end in TERMINAL and TIMEOUT in turn."""
     return testing.make_trajectory_batch(endings=["terminal", "timeout"] * 4, env_spec=env_spec)
 
 

@@ -15,7 +15,7 @@ _LANES, _ROUNDS = 16, 8  # a policy is judged on their product of episodes
 
 
 class ProbeEnv(gymnasium.Env):
-    """What the probes share.
+    """The base class of the probe envs.
 
     Args:
         continuous: Take a Box action, whose sign is the choice, in place of Discrete(2).
@@ -70,17 +70,18 @@ class ProbeEnv(gymnasium.Env):
     ) -> None:
         """Raise AssertionError, with the likeliest cause, if what was learned here is wrong.
 
-        Give all that the learner has. The first four probes judge `value` and `q_value`,
-        ActionProbe judges `q_value` and `policy`, and MemoryProbe `policy`. ValueError means that
-        the probe could prove nothing: it got none of its own, or `atol` would pass a known mistake.
+        Give every one of `value`, `q_value` and `policy` that the learner has. The first four
+        probes check `value` and `q_value`, ActionProbe checks `q_value` and `policy`, and
+        MemoryProbe `policy`. It raises ValueError if it got none that it checks, or if `atol` is so
+        large that a known mistake would pass.
 
         Args:
             discount: The one used in training. From 0.5 to 0.9, mistakes are far from the truth.
             value: From `[B, 4]` observations, as numpy, to `[B]` or `[B, 1]` values.
             q_value: From observations and `[B, ...]` actions to values.
             policy: Any policy. A copy of it plays 128 episodes.
-            atol: The greatest error in a value.
-            accuracy: The least share of episodes in which the policy chooses rightly.
+            atol: The largest error allowed in a value.
+            accuracy: The smallest share of episodes in which the policy must choose correctly.
         """
         __tracebackhide__ = True
         if not 0 < discount < 1:

@@ -16,11 +16,11 @@ from trajkit._util.streams import GlobalStreams, torch_generators
 T = TypeVar("T")
 
 
-class Fault(Exception):
+class Failure(Exception):
     """The subject breaks its contract."""
 
 
-class Doubt(Exception):
+class Caution(Exception):
     """The subject does something that is allowed, but is often a mistake."""
 
 
@@ -48,10 +48,10 @@ class Report:
             status, message = "ok", ""
             try:
                 GlobalStreams(np.random.SeedSequence(0)).run(check)
-            except Doubt as doubt:
-                status, message = "warning", str(doubt)
-            except Fault as fault:
-                status, message = "failed", str(fault)
+            except Caution as caution:
+                status, message = "warning", str(caution)
+            except Failure as failure:
+                status, message = "failed", str(failure)
             except Exception as error:
                 status, message = "failed", f"raised {type(error).__name__}: {error}"
                 self._cause = self._cause or error
@@ -59,7 +59,7 @@ class Report:
         return self.passed
 
     def conclude(self) -> None:
-        """Warn of each doubt, and raise one AssertionError for all the faults."""
+        """Warn of each Caution, and raise one AssertionError for all the Failures."""
         __tracebackhide__ = True
         faults = ""
         for name, status, message in self.results:

@@ -72,7 +72,7 @@ def to_torch(
     batch: tuple[object, ...], device: Device = None, dtype: torch.dtype | None = None
 ) -> tuple[TensorColumns, ...]: ...
 def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = None) -> object:
-    """The same columns as tensors. They are copies: writing to them never reaches `batch`.
+    """Convert a batch's columns to tensors. They are copies: writing to them leaves `batch` alone.
 
     Text and object columns, which no tensor can hold, stay numpy arrays. Columns that a batch keeps
     on a device are copied from there, and do not pass through the host.

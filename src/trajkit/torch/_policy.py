@@ -24,14 +24,14 @@ _CACHES = ("_layers", "_anchor", "_chooser")
 
 
 class TorchPolicy(SingleActionMixin):
-    """Makes an `nn.Module` a policy.
+    """Wraps an `nn.Module` as a policy.
 
     The module is called with `[lanes, ...]` observations as tensors, in dicts and tuples if the
     space has them. Floats are in the module's dtype; integers keep theirs. It returns a dict of
     `[lanes, ...]` tensors, which chooses the action by one of:
 
-    - `logits`: categorical, for Discrete or MultiDiscrete (the parts end to end). -inf rules an
-      action out.
+    - `logits`: categorical, for Discrete or MultiDiscrete (with the parts' logits concatenated).
+      A logit of -inf masks its action.
     - `mean` and `log_std`: Gaussian, for a Box. `log_std` may lack the lanes' axis.
     - `action`: taken as it is, for any space. Add `mode`, the action to take when deterministic.
 
@@ -44,7 +44,7 @@ class TorchPolicy(SingleActionMixin):
     Args:
         module: Not copied. Samplers make their own copies.
         env_spec: An EnvSpec, an env, or an action space.
-        deterministic: Take the likeliest action. Also an attribute that can be set.
+        deterministic: Take the most likely action. Also an attribute that can be set.
         device: Move the module there. The policy follows the module wherever it is.
         initial_state: Makes the policy recurrent: one lane's state at an episode's start, as a
             tensor or a dict or tuple of them. The module is called with `state=`, `[lanes, ...]`,
@@ -53,7 +53,7 @@ class TorchPolicy(SingleActionMixin):
         prev_reward: Call the module with `prev_reward=`, as in `batch.prev_rewards`.
         reward_shape: `(K,)` if `prev_reward` is a vector.
         eval_mode: Act with dropout off and batch norm frozen, whatever mode the module is in.
-        seed: For use outside a sampler, which seeds each of its copies.
+        seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
     _takes_live = True
@@ -99,7 +99,7 @@ class TorchPolicy(SingleActionMixin):
 
     @property
     def device(self) -> torch.device:
-        """Where the module is."""
+        """The device that the module is on."""
         return self._device if self._anchor is None else getattr(*self._anchor).device
 
     def get_actions(
@@ -107,7 +107,7 @@ class TorchPolicy(SingleActionMixin):
     ) -> tuple[Columns, InfoColumns]:
         """An action for each lane, and the infos, as arrays.
 
-        Raises ValueError if a lane's distribution is not valid, unless it is idle: False in `live`.
+        Raises ValueError if a lane's distribution is not valid, unless `live` is False there.
         """
         self._acts_on_tensors = False
         return self._act(observations, live, as_arrays, check_finite)
@@ -132,9 +132,9 @@ class TorchPolicy(SingleActionMixin):
             self._deferred.finish()
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        """The module's outputs at an ending or a cut, such as `value`. No state advances.
+        """The module's outputs, such as `value`, where a trajectory stops. No state changes.
 
-        After `get_tensor_actions`, tensors give tensors.
+        After `get_tensor_actions`, tensor observations give tensors.
         """
         if not self._bootstraps:
             return {}
@@ -186,7 +186,7 @@ class TorchPolicy(SingleActionMixin):
             self._memory.reset(None if do_resets is None else np.asarray(do_resets, bool))
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
-        """Note the executed actions and their rewards, as the next step's previous ones."""
+        """Store the executed actions and their rewards, for `prev_action` and `prev_reward`."""
         if self._memory is not None and self._memory.initial.keys() != {"state"}:
             if not (self._acts_on_tensors and isinstance(rewards, torch.Tensor)):
                 rewards = np.asarray(rewards, np.float64)
@@ -198,7 +198,7 @@ class TorchPolicy(SingleActionMixin):
         return columns.snapshot(current) if current else None
 
     def set_state(self, state: Columns | None) -> None:
-        """Go on from what `get_state` gave. What it lacks starts from its initial value."""
+        """Restore what `get_state` returned. Missing parts start from their initial values."""
         if self._memory is not None and isinstance(state, dict) and state:
             self._memory.reset(None)
             self._memory.keep(columns.n_rows(state), **state)
@@ -208,7 +208,7 @@ class TorchPolicy(SingleActionMixin):
         return get_values(self._module)
 
     def set_param_values(self, values: Mapping[str, object]) -> None:
-        """Take what `get_param_values` gave, or a `state_dict`. Per-lane state stays."""
+        """Load what `get_param_values` returned, or a `state_dict`. Per-lane state is kept."""
         set_values(self._module, values)
 
     def seed(self, seed: int | None) -> None:

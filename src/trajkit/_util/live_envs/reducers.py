@@ -24,7 +24,7 @@ def why_not_captured(env: object) -> str | None:
     """A sentence that names the env and says why no pickle of it goes on exactly, or None.
 
     It looks at all that `env` holds, so through wrappers and vector envs, and changes nothing.
-    A class with its own `__getstate__` or `__reduce__` is taken at its word.
+    A class with its own `__getstate__` or `__reduce__` is trusted to pickle whole.
     """
     from trajkit._util.live_envs.trial import find_obstacle
 

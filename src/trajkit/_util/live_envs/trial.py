@@ -1,4 +1,4 @@
-"""Finding out whether an env can be captured, by pickling all of it but its bulk."""
+"""Finding out whether an env can be captured, by pickling all of it but its large parts."""
 
 import io
 import pickle
@@ -17,32 +17,32 @@ from trajkit._util.live_envs.parts import reduce_part
 if TYPE_CHECKING:
     from ale_py import ALEInterface
 
-_OUT_OF_REACH = {
+_UNCAPTURED_CLASSES = {
     "AsyncVectorEnv": "its envs live in other processes (a SyncVectorEnv can be captured)",
     "AtariVectorEnv": "ale-py's vector env does not give out its state",
     "EnvPoolMixin": "EnvPool does not give out its state",
 }
-_BULK = (("torch", "Tensor"), ("torch.nn", "Module"), ("jax", "Array"))
+_LARGE_CLASSES = (("torch", "Tensor"), ("torch.nn", "Module"), ("jax", "Array"))
 
 
 def find_obstacle(outermost: object) -> str | None:
-    """As `why_not_captured`. Each layer has a trial of its own, so that the right one is named."""
+    """As `why_not_captured`. Each layer is tried separately, so that the right one is named."""
     seen: dict[int, object] = {}
     obstacles: list[str] = []
 
-    def look_into(env: object) -> None:
+    def check_inner(env: object) -> None:
         if id(env) not in seen and not obstacles:
             seen[id(env)] = env
-            if obstacle := obstacle_in(env, look_into):
+            if obstacle := obstacle_in(env, check_inner):
                 obstacles.append(f"{_name(env)}: {obstacle}")
 
-    look_into(outermost)
+    check_inner(outermost)
     return obstacles[0] if obstacles else None
 
 
-def obstacle_in(env: object, look_into: Callable[[object], None] | None = None) -> str | None:
-    """Why `env` cannot be captured, or None. The envs that it holds only go to `look_into`."""
-    trial = _Trial(env, look_into)
+def obstacle_in(env: object, check_inner: Callable[[object], None] | None = None) -> str | None:
+    """Why `env` cannot be captured, or None. The envs that it holds only go to `check_inner`."""
+    trial = _TrialPickler(env, check_inner)
     if kind_of(env) is not Kind.REBUILT_ENV:
         return trial.failure(env)
     for name, value in vars(env).items():
@@ -59,21 +59,21 @@ class _Obstacle(Exception):
     pass
 
 
-class _Trial(cloudpickle.Pickler):
+class _TrialPickler(cloudpickle.Pickler):
     """Passes by reference what is large, and known to pickle.
 
     In an `EzPickle` env, an object that has a `__del__` and does not say how to pickle it is an
     obstacle. It stands for something outside, such as a PyBullet client, which copies would share.
     """
 
-    def __init__(self, env: object, look_into: Callable[[object], None] | None) -> None:
+    def __init__(self, env: object, check_inner: Callable[[object], None] | None) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, 5)
-        self._env, self._look_into = env, look_into
+        self._env, self._check_inner = env, check_inner
         self._refuses_handles = kind_of(env) is Kind.REBUILT_ENV
         self._passed: list[object] = []
-        loaded = [getattr(sys.modules.get(module), name, None) for module, name in _BULK]
-        self._bulk = (type, types.ModuleType, *filter(None, loaded))
+        loaded = [getattr(sys.modules.get(module), name, None) for module, name in _LARGE_CLASSES]
+        self._large_classes = (type, types.ModuleType, *filter(None, loaded))
 
     def failure(self, value: object) -> str | None:
         try:
@@ -88,15 +88,15 @@ class _Trial(cloudpickle.Pickler):
         kind = kind_of(value)
         # Other envs in an `EzPickle` env are parts of it: if they do not pickle, it is rebuilt.
         if kind is Kind.REBUILT_ENV or (not self._refuses_handles and self._is_other_env(value)):
-            if self._look_into:
-                self._look_into(value)
+            if self._check_inner:
+                self._check_inner(value)
         elif kind is Kind.EMULATOR:
             if obstacle := atari.obstacle_in(cast("ALEInterface", value)):
                 raise _Obstacle(obstacle)
         elif kind is Kind.MUJOCO_OWNER:
             physics.note_owner(value)
         elif not (
-            isinstance(value, self._bulk)
+            isinstance(value, self._large_classes)
             or (type(value) is np.ndarray and not value.dtype.hasobject)
             or (kind is Kind.PYGAME and drawing.is_supported(value))
         ):
@@ -107,8 +107,8 @@ class _Trial(cloudpickle.Pickler):
     def reducer_override(self, value: object) -> object:
         cls = type(value)
         for base in cls.__mro__:
-            if base.__name__ in _OUT_OF_REACH:
-                raise _Obstacle(_OUT_OF_REACH[base.__name__])
+            if base.__name__ in _UNCAPTURED_CLASSES:
+                raise _Obstacle(_UNCAPTURED_CLASSES[base.__name__])
         if origin(cls)[0] == "Box2D":
             raise _Obstacle("Box2D does not give out its state")
         if self._refuses_handles and hasattr(cls, "__del__") and not pickling_classes(cls):

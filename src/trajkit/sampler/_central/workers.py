@@ -153,7 +153,7 @@ class EnvWorkers:
         alive = [number for number in range(len(self.workers)) if number in self._pool]
         message = Message(pickle.dumps(Save()))
         seconds = self._timeout + SECONDS_TO_START
-        requests = [self._pool.send(n, message, seconds, is_slow_by_nature=True) for n in alive]
+        requests = [self._pool.send(n, message, seconds, is_setup=True) for n in alive]
         answers = dict(zip(alive, self.wait(requests)))
         reasons: list[str] = []
         for number, worker in enumerate(self.workers):
@@ -233,16 +233,14 @@ class EnvWorkers:
                 worker.incarnation += 1
                 self._send_create(number)
             message = Message(*dumps_apart(UpdateEnvs([each.packed for each in own])))
-            requests.append(
-                self._pool.send(number, message, seconds, self.setup, is_slow_by_nature=True)
-            )
+            requests.append(self._pool.send(number, message, seconds, self.setup, is_setup=True))
         return self._wait_for_all(requests)
 
     def _send_create(self, number: int) -> None:
         seed = derived_seed(self._seed, number, GLOBALS, self.workers[number].incarnation)
         create = Message(*dumps_apart(self._create._replace(seed=seed)))
         seconds = self._timeout + SECONDS_TO_START
-        self._pool.send(number, create, seconds, self.setup, is_slow_by_nature=True)
+        self._pool.send(number, create, seconds, self.setup, is_setup=True)
 
     def _new_seeds(self, number: int) -> list[int]:
         key = number, RESTART, self.workers[number].incarnation
@@ -264,7 +262,7 @@ class EnvWorkers:
             blocks.append(memory := SharedMemory(sum(mailbox_sizes(spec, worker.group_sizes))))
             worker.mailboxes = mailboxes_in(memory.array, spec, worker.group_sizes)
             message = Message(pickle.dumps(call), fds=[memory.fd])
-            request = self._pool.send(number, message, seconds, self.setup, is_slow_by_nature=True)
+            request = self._pool.send(number, message, seconds, self.setup, is_setup=True)
             requests.append(request)
         try:
             self._wait_for_all(requests)

@@ -58,8 +58,8 @@ class Game(gymnasium.Env):
     def step(self, action: Moves) -> tuple[Position, float, bool, bool, dict[str, object]]:
         game, roster = self._game, self._roster
         moves = {
-            roster.names[number]: _own_copy(columns.take(answer.values, index))
-            for number, (answer, index) in action.actions.items()
+            roster.names[number]: _own_copy(columns.take(output.values, index))
+            for number, (output, index) in action.actions.items()
         }
         self._playing.update(self._turns)
         self._begin_tick()

@@ -1,4 +1,4 @@
-"""What games and policies tell each other through the stepping loop, which stores it unread.
+"""The records that pass between games and policies. The stepping loop stores them as objects.
 
 Only the agents that something has happened to appear in it, so the absent ones take no memory.
 """
@@ -24,7 +24,7 @@ from trajkit.envs._shared import shape_error
 
 
 class Record:
-    """It is never changed once it has been handed on, so it serves as its own copy."""
+    """Never changed after it is passed on, so copying it returns the same object."""
 
     __slots__ = ()
 
@@ -62,7 +62,7 @@ class Position(Record):
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Answer:
+class PolicyOutput:
     """The wanted rows of what a team's policy gave in one call.
 
     Attributes:
@@ -78,8 +78,8 @@ class Answer:
     n_frames: int = 0
 
 
-Row: TypeAlias = tuple[Answer, int]
-"""One agent's part of an Answer."""
+Row: TypeAlias = tuple[PolicyOutput, int]
+"""One agent's part of a PolicyOutput."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -102,14 +102,14 @@ def as_column(records: Sequence[Record]) -> np.ndarray:
 
 def gather(rows: Sequence[Row]) -> tuple[Columns, InfoColumns]:
     """The values and the infos of these rows, as columns."""
-    starts: dict[Answer, int] = {}
+    starts: dict[PolicyOutput, int] = {}
     size = 0
-    for answer, _ in rows:
-        if answer not in starts:
-            starts[answer] = size
-            size += answer.size
-    order = np.array([starts[answer] + index for answer, index in rows])
-    values = columns.concatenate([answer.values for answer in starts], "actions")
+    for output, _ in rows:
+        if output not in starts:
+            starts[output] = size
+            size += output.size
+    order = np.array([starts[output] + index for output, index in rows])
+    values = columns.concatenate([output.values for output in starts], "actions")
     infos = concatenate_infos([each.infos for each in starts], [each.size for each in starts])
     return columns.take(values, order), tidy_infos(columns.take(infos, order))
 

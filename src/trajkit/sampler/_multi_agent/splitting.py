@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Episode:
-    """One agent's.
+    """One agent's episode.
 
     Attributes:
         first: Its first turn.
@@ -75,7 +75,7 @@ class Fragment(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Lane:
-    """What outlasts a batch, in one lane of games.
+    """The state of one lane of games that is kept from batch to batch.
 
     Attributes:
         episodes: The open ones, by agent.

@@ -24,8 +24,8 @@ from trajkit.data._shared import (
 )
 from trajkit.policies._shared import BatchedPolicy, PolicyGroup, Wrapper
 from trajkit.sampler._multi_agent.records import (
-    Answer,
     Moves,
+    PolicyOutput,
     Row,
     Visit,
     gather,
@@ -38,17 +38,17 @@ LARGEST_FIXED_TEAM = 32
 Visits: TypeAlias = Sequence[tuple[int, Visit]]
 """Visits, each with the lane of its game."""
 
-_NO_INFOS: Row = Answer(1, (), {}), 0
+_NO_INFOS: Row = PolicyOutput(1, (), {}), 0
 
 
 @dataclasses.dataclass(slots=True)
-class Seat:
+class Player:
     """An agent whose episode is under way.
 
     Attributes:
-        lane: Its game's.
+        lane: The lane of its game.
         row: Its row in the policy's inputs and state.
-        visit: Its latest.
+        visit: Its latest visit.
         move: Its latest action, while the outcome is not known.
         ended_a_step: Whether `move` was made at the end of a step that is in the present batch.
         state_before: The policy's state before `move`, from which to work out `final_info`.
@@ -69,9 +69,9 @@ class Seat:
 
 
 class Handover(NamedTuple):
-    """A seat, its `[1, ...]` policy state and that policy, for the policy that comes next."""
+    """A player, its `[1, ...]` policy state and that policy, for the policy that comes next."""
 
-    seat: Seat
+    player: Player
     state: Columns | None
     policy: BatchedPolicy
 
@@ -80,9 +80,9 @@ class Team:
     """The policy has a row for each agent in each lane: agent by agent, then by lane.
 
     Args:
-        policy: The team's own.
-        numbers: Those of its agents.
-        spec: Theirs.
+        policy: The team's own copy.
+        numbers: Its agents' numbers in the roster.
+        spec: Their EnvSpec.
         n_lanes: The number of games.
         may_cut: Whether a batch may end while a step's outcome is not known.
     """
@@ -95,44 +95,44 @@ class Team:
         self._spec = spec
         self._n_lanes = n_lanes
         self._n_frames = policy.frame_stack - 1 if may_cut else 0
-        self._must_warn = _hides_state(policy)
+        self._must_warn = _has_hidden_state(policy)
         self._has_fixed_rows = len(numbers) <= LARGEST_FIXED_TEAM or self._must_warn
         has_state = any(map(policy.has, ("reset", "observe", "get_state")))
-        self._must_remember = (
+        self._must_save_for_cut = (
             may_cut and policy.has("final_info") and has_state and not policy.is_stateless
         )
-        self._seats: dict[tuple[int, int], Seat] = {}  # by lane and agent
+        self._players: dict[tuple[int, int], Player] = {}  # by lane and agent
         self._is_taken = np.zeros(0, bool)
         # Each row's latest action.
         self._actions = columns.map_leaves(
-            lambda leaf: np.asarray(leaf)[None], map_space(_blank, spec.action_space)
+            lambda leaf: np.asarray(leaf)[None], map_space(_placeholder, spec.action_space)
         )
         self._has_checked_observations = False
 
     def take_outcomes(self, endings: Visits, turns: Visits, moves: Sequence[Moves]) -> None:
         """Tell the policy what came of its actions, and let the agents that have ended leave."""
         if endings:
-            seats = self._observe(endings)
-            _set_finals(moves, seats, self._final_infos(seats))
-            self._vacate(seats)
+            players = self._observe(endings)
+            _set_finals(moves, players, self._final_infos(players))
+            self._remove_players(players)
         later_turns = [each for each in turns if each[1].step_type == MID]
-        seats = self._observe(later_turns) if later_turns else []
+        players = self._observe(later_turns) if later_turns else []
         # A fragment has one policy version, so a step of the old policy is one by itself.
-        if stale := [seat for seat in seats if seat.is_stale]:
+        if stale := [player for player in players if player.is_stale]:
             _set_finals(moves, stale, self._final_infos(stale))
 
     def act(self, turns: Visits, moves: Sequence[Moves]) -> None:
         """Choose an action for each turn, and put it in the moves of its lane."""
         if first_turns := [each for each in turns if each[1].step_type == FIRST]:
-            newcomers = self._seat(first_turns)
-            self.policy.reset(self._mask([seat.row for seat in newcomers]))
-        seats = [self._seats[lane, visit.agent] for lane, visit in turns]
-        if self._must_remember:
-            self._remember([seat for seat in seats if seat.visit.step_type == MID])
-        rows = np.array([seat.row for seat in seats])
+            newcomers = self._add_players(first_turns)
+            self.policy.reset(self._mask([player.row for player in newcomers]))
+        players = [self._players[lane, visit.agent] for lane, visit in turns]
+        if self._must_save_for_cut:
+            self._save_for_cut([player for player in players if player.visit.step_type == MID])
+        rows = np.array([player.row for player in players])
         acting = self._mask(rows)
-        with self._only(acting):
-            actions, infos = self.policy.get_actions(self._observations_for(seats, rows), acting)
+        with self._advancing_only(acting):
+            actions, infos = self.policy.get_actions(self._observations_for(players, rows), acting)
         expected, found = (columns.map_leaves(np.shape, each) for each in (self._actions, actions))
         if found != expected:
             raise ValueError(
@@ -142,90 +142,94 @@ class Team:
             check_infos("agent_infos", infos, len(acting))
         if self.policy.has("observe"):
             self._actions = _merged(acting, actions, self._actions)
-        own = Answer(
+        own = PolicyOutput(
             len(rows), columns.take(actions, rows), columns.take(infos, rows), self._n_frames
         )
-        for index, seat in enumerate(seats):
-            seat.move = moves[seat.lane].actions[seat.visit.agent] = own, index
-            seat.ended_a_step = seat.visit.step_type == MID
-            seat.is_carried = seat.is_stale = False
+        for index, player in enumerate(players):
+            player.move = moves[player.lane].actions[player.visit.agent] = own, index
+            player.ended_a_step = player.visit.step_type == MID
+            player.is_carried = player.is_stale = False
 
     def cut(self, lanes: np.ndarray, moves: Sequence[Moves]) -> None:
         """Give the final infos of the fragments that stop in `lanes`, a mask, with the batch.
 
         That of an agent which waits for an outcome is for the observation that it has acted on.
         """
-        seats = [seat for seat in self._seats.values() if lanes[seat.lane]]
+        players = [player for player in self._players.values() if lanes[player.lane]]
         asked = []
-        for seat in seats:
-            if seat.move is None or (seat.ended_a_step and seat.final_before is None):
-                asked.append(seat)
-            elif seat.ended_a_step and seat.final_before is not None:
-                moves[seat.lane].finals[seat.visit.agent] = seat.final_before
+        for player in players:
+            if player.move is None or (player.ended_a_step and player.final_before is None):
+                asked.append(player)
+            elif player.ended_a_step and player.final_before is not None:
+                moves[player.lane].finals[player.visit.agent] = player.final_before
         if asked:
             with self._before_their_moves(asked):
                 _set_finals(moves, asked, self._final_infos(asked))
-        for seat in seats:
-            seat.ended_a_step, seat.state_before, seat.final_before = False, None, None
-            seat.is_carried = seat.move is not None
+        for player in players:
+            player.ended_a_step, player.state_before, player.final_before = False, None, None
+            player.is_carried = player.move is not None
 
     def note_update(self) -> None:
         """The policy has other parameters now."""
-        for seat in self._seats.values():
-            seat.is_stale = seat.is_carried
+        for player in self._players.values():
+            player.is_stale = player.is_carried
 
     def drop(self, lanes: np.ndarray | None) -> None:
         """Forget the agents in the games of this mask, or in all."""
-        self._vacate([seat for seat in self._seats.values() if lanes is None or lanes[seat.lane]])
+        self._remove_players(
+            [player for player in self._players.values() if lanes is None or lanes[player.lane]]
+        )
 
     def hand_over(self) -> list[Handover]:
         """What another policy needs to go on with the open episodes."""
-        state = self._state() if self._seats else None
+        state = self._state() if self._players else None
         return [
-            Handover(seat, None if state is None else columns.take(state, [seat.row]), self.policy)
-            for seat in self._seats.values()
+            Handover(
+                player, None if state is None else columns.take(state, [player.row]), self.policy
+            )
+            for player in self._players.values()
         ]
 
     def take_over(self, handovers: Sequence[tuple[int, Handover]]) -> None:
         """Go on with these episodes, in these lanes."""
-        seats = self._seat([(lane, each.seat.visit) for lane, each in handovers])
+        players = self._add_players([(lane, each.player.visit) for lane, each in handovers])
         rows, states = [], []
-        for seat, (_, (old, state, policy)) in zip(seats, handovers):
-            seat.move, seat.ended_a_step = old.move, old.ended_a_step
-            seat.is_carried = seat.is_stale = old.is_carried
+        for player, (_, (old, state, policy)) in zip(players, handovers):
+            player.move, player.ended_a_step = old.move, old.ended_a_step
+            player.is_carried = player.is_stale = old.is_carried
             if state is not None and can_take_over(self.policy, policy, state):
-                rows.append(seat.row)
+                rows.append(player.row)
                 states.append(state)
-        if waiting := {seat.row: seat.move for seat in seats if seat.move is not None}:
+        if waiting := {player.row: player.move for player in players if player.move is not None}:
             actions, _ = gather(list(waiting.values()))
             self._actions = columns.put(self._actions, list(waiting), actions)
         if states:
             self._restore(rows, columns.concatenate(states, "get_state()"))
 
-    def _seat(self, visits: Visits) -> list[Seat]:
+    def _add_players(self, visits: Visits) -> list[Player]:
         """Find a row for each agent."""
         width = self._n_lanes
         if self._has_fixed_rows:
             self._grow(len(self._numbers))
         else:
-            counts = collections.Counter(lane for lane, _ in [*self._seats, *visits])
+            counts = collections.Counter(lane for lane, _ in [*self._players, *visits])
             if (needed := max(counts.values())) > (size := len(self._is_taken) // width):
                 self._grow(min(max(needed, 2 * size), len(self._numbers)))
-        seats = []
+        players = []
         for lane, visit in visits:
             if self._has_fixed_rows:
                 row = (visit.agent - self._numbers.start) * width + lane
             else:
                 row = int(self._is_taken[lane::width].argmin()) * width + lane
             self._is_taken[row] = True
-            seats.append(Seat(lane, row, visit))
-            self._seats[lane, visit.agent] = seats[-1]
-        return seats
+            players.append(Player(lane, row, visit))
+            self._players[lane, visit.agent] = players[-1]
+        return players
 
-    def _vacate(self, seats: Sequence[Seat]) -> None:
-        for seat in seats:
-            del self._seats[seat.lane, seat.visit.agent]
-            self._is_taken[seat.row] = False
+    def _remove_players(self, players: Sequence[Player]) -> None:
+        for player in players:
+            del self._players[player.lane, player.visit.agent]
+            self._is_taken[player.row] = False
 
     def _grow(self, n_agents: int) -> None:
         """Have rows for so many agents in each lane. Those so far keep their place and state."""
@@ -250,49 +254,58 @@ class Team:
             restored if fresh is None else _merged(self._mask(rows), restored, fresh)
         )
 
-    def _observe(self, visits: Visits) -> list[Seat]:
+    def _observe(self, visits: Visits) -> list[Player]:
         """Tell the policy what came of these agents' last actions."""
-        seats = [self._seats[lane, visit.agent] for lane, visit in visits]
-        for seat, (_, visit) in zip(seats, visits):
-            seat.visit, seat.move, seat.state_before, seat.final_before = visit, None, None, None
+        players = [self._players[lane, visit.agent] for lane, visit in visits]
+        for player, (_, visit) in zip(players, visits):
+            player.visit, player.move, player.state_before, player.final_before = (
+                visit,
+                None,
+                None,
+                None,
+            )
         if self.policy.has("observe"):
-            rows, rewards = [seat.row for seat in seats], np.zeros(len(self._is_taken))
+            rows, rewards = [player.row for player in players], np.zeros(len(self._is_taken))
             rewards[rows] = [visit.reward for _, visit in visits]
             outcomes = columns.snapshot(self._actions), rewards
             if isinstance(self.policy, PolicyGroup):  # a copy in each row, which may show no state
                 for row in sorted(rows):
                     self.policy.members[row].observe(*columns.take(outcomes, slice(row, row + 1)))
             else:
-                with self._only(self._mask(rows)):
+                with self._advancing_only(self._mask(rows)):
                     self.policy.observe(*outcomes)
-        return seats
+        return players
 
-    def _final_infos(self, seats: Sequence[Seat]) -> list[Row]:
-        """The policy's `final_info`, for each seat's latest observation."""
+    def _final_infos(self, players: Sequence[Player]) -> list[Row]:
+        """The policy's `final_info`, for each player's latest observation."""
         if not self.policy.has("final_info"):
-            return [_NO_INFOS] * len(seats)
-        rows = np.array([seat.row for seat in seats])
-        infos = self.policy.final_info(self._observations_for(seats, rows), self._mask(rows))
+            return [_NO_INFOS] * len(players)
+        rows = np.array([player.row for player in players])
+        infos = self.policy.final_info(self._observations_for(players, rows), self._mask(rows))
         check_infos("final_info", infos, len(self._is_taken))
-        answer = Answer(len(rows), (), columns.take(infos, rows))
-        return [(answer, index) for index in range(len(rows))]
+        output = PolicyOutput(len(rows), (), columns.take(infos, rows))
+        return [(output, index) for index in range(len(rows))]
 
-    def _remember(self, seats: Sequence[Seat]) -> None:
+    def _save_for_cut(self, players: Sequence[Player]) -> None:
         """Keep what `cut` needs, in case the batch ends before these agents' next turns."""
-        if not seats:
+        if not players:
             return
         if (state := self._state()) is None:
-            for seat, final in zip(seats, self._final_infos(seats)):
-                seat.final_before = final
+            for player, final in zip(players, self._final_infos(players)):
+                player.final_before = final
         else:
-            answer = Answer(len(seats), columns.take(state, [seat.row for seat in seats]), {})
-            for index, seat in enumerate(seats):
-                seat.state_before = answer, index
+            output = PolicyOutput(
+                len(players), columns.take(state, [player.row for player in players]), {}
+            )
+            for index, player in enumerate(players):
+                player.state_before = output, index
 
     @contextlib.contextmanager
-    def _before_their_moves(self, seats: Sequence[Seat]) -> Iterator[None]:
+    def _before_their_moves(self, players: Sequence[Player]) -> Iterator[None]:
         """For a while, put the policy's state back to what it was before the open steps."""
-        earlier = {seat.row: seat.state_before for seat in seats if seat.state_before is not None}
+        earlier = {
+            player.row: player.state_before for player in players if player.state_before is not None
+        }
         present = self._state() if earlier else None
         if present is not None:
             states, _ = gather(list(earlier.values()))
@@ -301,7 +314,7 @@ class Team:
         self.policy.set_state(present)
 
     @contextlib.contextmanager
-    def _only(self, rows: np.ndarray) -> Iterator[None]:
+    def _advancing_only(self, rows: np.ndarray) -> Iterator[None]:
         """Undo what happens to the policy's state in the other rows."""
         before = None
         if (self._is_taken & ~rows).any():
@@ -318,11 +331,11 @@ class Team:
         if before is not None and (after := self.policy.get_state()) is not None:
             self.policy.set_state(_merged(rows, after, before))
 
-    def _observations_for(self, seats: Sequence[Seat], rows: np.ndarray) -> Columns:
+    def _observations_for(self, players: Sequence[Player], rows: np.ndarray) -> Columns:
         """The observations. Other rows repeat a wanted one, as their own may allow no action."""
-        stacked = stack_observations(self._spec, [seat.visit for seat in seats])
+        stacked = stack_observations(self._spec, [player.visit for player in players])
         if not self._has_checked_observations:
-            check_samples("observations", stacked, self._spec, "observation_space", len(seats))
+            check_samples("observations", stacked, self._spec, "observation_space", len(players))
             self._has_checked_observations = True
         source = np.full(len(self._is_taken), rows.argmin())
         source[rows] = np.arange(len(rows))
@@ -338,19 +351,19 @@ class Team:
         return mask
 
 
-def _set_finals(moves: Sequence[Moves], seats: Sequence[Seat], finals: Sequence[Row]) -> None:
-    for seat, final in zip(seats, finals):
-        moves[seat.lane].finals.setdefault(seat.visit.agent, final)
+def _set_finals(moves: Sequence[Moves], players: Sequence[Player], finals: Sequence[Row]) -> None:
+    for player, final in zip(players, finals):
+        moves[player.lane].finals.setdefault(player.visit.agent, final)
 
 
-def _blank(space: Any) -> object:
+def _placeholder(space: Any) -> object:
     """A sample that stands in for an agent that has none."""
     if kind_of(space) == "other":
         return space.sample()
     return np.clip(np.zeros(space.shape), *bounds_of(space)).astype(space.dtype)  # type: ignore[misc]
 
 
-def _hides_state(policy: BatchedPolicy) -> bool:
+def _has_hidden_state(policy: BatchedPolicy) -> bool:
     """Whether the policy may have state that advances in all rows at once, and cannot be undone."""
     inner = policy
     while isinstance(inner.policy, Wrapper):

@@ -106,7 +106,7 @@ class TurnTaker:
         states = [LaneState(position, []) for position in self._seen]
         for team in self._teams.values():
             for handover in team.hand_over():
-                states[handover.seat.lane].episodes.append(handover)
+                states[handover.player.lane].episodes.append(handover)
         return as_column(states)
 
     def set_state(self, state: np.ndarray) -> None:
@@ -115,7 +115,7 @@ class TurnTaker:
         by_team = collections.defaultdict(list)
         for lane, own in enumerate(state):
             for handover in own.episodes:
-                by_team[roster.team_of[handover.seat.visit.agent]].append((lane, handover))
+                by_team[roster.team_of[handover.player.visit.agent]].append((lane, handover))
         for name, handovers in by_team.items():
             self._team(name).take_over(handovers)
 

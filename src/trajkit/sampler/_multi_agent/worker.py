@@ -12,11 +12,11 @@ from trajkit.sampler._workers import LoopWorker
 
 
 class MultiAgentWorker(LoopWorker[MultiAgentBatch]):
-    """Plays PettingZoo envs, turn-based or parallel. By default a rollout is one game a lane.
+    """Plays PettingZoo envs, turn-based or parallel. By default a rollout is one game per lane.
 
     In place of a batch, it gives a read-only mapping from agent or team to TrajectoryBatch, without
     those that never acted. An agent's step runs from one of its turns to its next, or to its
-    ending: it has the rewards of all that time, and the observation and the info at its end.
+    ending. Its reward sums all that the agent earned between, and its info is the one at its end.
     `max_episode_length` counts the game's moves, and `num_samples` all agents' steps.
     Trajectories from one game have the same `episode_infos["game_id"]`. In a team, and in
     fragments, each agent of each game has its own `provenance["lane"]`. Otherwise it is the game's.
@@ -32,7 +32,7 @@ class MultiAgentWorker(LoopWorker[MultiAgentBatch]):
         timesteps_per_call: The ticks in a rollout. Games then go on across rollouts, and batches
             hold fragments. A step whose outcome is not known yet waits for the next rollout.
         record_state: Put the game's `state()` at the start of each step in `env_infos["state"]`,
-            and that at its end in `env_infos["next_state"]`.
+            and the state at its end in `env_infos["next_state"]`.
     """
 
     def __init__(

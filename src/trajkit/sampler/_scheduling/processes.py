@@ -120,7 +120,7 @@ class Processes(Remote):
             holds_from = memory.steps_worth_holding(len(self._pool))
         call = _Call(order, forms, holds_from)
         message = Message(*dumps_apart(call), fds=fds)
-        return self._pool.send(slot, message, seconds, self._setup, is_slow_by_nature=not order.job)
+        return self._pool.send(slot, message, seconds, self._setup, is_setup=not order.job)
 
     def _reply_to(
         self, request: Request, earlier: Reply | Lost | None, memory: BatchMemory | None

@@ -72,6 +72,7 @@ def test_copying_a_sampler_or_an_evaluator_leaves_classes_as_they_are():
     assert event_class.size is method
 
 
+@pytest.mark.slow
 def test_after_a_resume_infos_are_of_the_loading_scripts_class(launch):  # noqa: F811
     script = """
         import enum, trajkit

@@ -1,13 +1,12 @@
 """check_worker."""
 
 import functools
-from typing import Any
 
 import gymnasium
 import numpy as np
 
 from trajkit.data import StepType, TrajectoryBatch
-from trajkit.data._shared import InfoColumns, columns
+from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.sampler import LocalSampler, WorkerFactory
 from trajkit.testing._compare import differences, first_difference, place
 from trajkit.testing._report import Failure, Report, repickled
@@ -217,11 +216,11 @@ class _Checks:
             calls = [sampler.obtain_samples(itr, _SAMPLES // 3, None) for itr in range(3)]
         return TrajectoryBatch.concatenate(*calls)
 
-    def _expect(self, name: str, got: Any, expected: np.ndarray, advice: str) -> None:
+    def _expect(self, name: str, got: Columns | None, expected: np.ndarray, advice: str) -> None:
         if got is None:
             raise Failure(f"{name} is missing. {advice}")
-        if np.shape(got) != expected.shape:
-            raise Failure(f"{name} must have shape {expected.shape}, but has {np.shape(got)}")
+        if (shape := np.asarray(got).shape) != expected.shape:
+            raise Failure(f"{name} must have shape {expected.shape}, but has {shape}")
         if first_difference(name, got, expected, 1e-6):
             pairs = (first_difference("", *rows, 1e-6) for rows in zip(got, expected))
             row, found = next(pair for pair in enumerate(pairs) if pair[1])

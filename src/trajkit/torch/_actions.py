@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trajkit.data._shared import Space, is_float_box, kind_of
+from trajkit.data._shared import is_float_box, kind_of
 from trajkit.torch._heads import Categorical, Choices, Gaussian
 from trajkit.torch._outputs import shapes
 
@@ -24,7 +24,7 @@ class ActionChooser:
         bare_name: The output that a module means when it returns one tensor.
     """
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Any) -> None:
         self._space = space
         self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
         self._is_continuous = is_float_box(space)

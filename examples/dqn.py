@@ -1,4 +1,7 @@
-"""Double DQN with prioritized, n-step replay, which solves CartPole-v1 (a mean return of 475)."""
+"""Double DQN with prioritized, n-step replay, which solves CartPole-v1 (a mean return of 475).
+
+python examples/dqn.py --seed 1    # after a kill, --resume gives the same run
+"""
 
 import argparse
 import copy
@@ -34,7 +37,7 @@ def start(seed: int, n_steps: int) -> tuple:
 
 def main(argv: list[str] | None = None) -> float:
     """Train until the goal is reached, and return the mean return of a last evaluation."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=150_000, help="the most env steps to take")
     parser.add_argument("--episodes", type=int, default=100, help="in the last evaluation")

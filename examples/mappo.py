@@ -1,11 +1,13 @@
 """MAPPO on mpe2's simple_spread: one actor for all agents, and a critic that sees the whole game.
 
+pip install mpe2
 python examples/mappo.py --seed 1
 trajkit plot runs/mappo-1
 """
 
 import argparse
 import collections
+import math
 
 import numpy as np
 import torch
@@ -49,10 +51,8 @@ def update(policy, critic, optimizer, batch):
         for rows in torch.randperm(batch.n_steps).split(MINIBATCH):
             distribution = policy.distribution(policy.module(data.observations[rows]))
             ratios = torch.exp(distribution.log_prob(data.actions[rows]) - log_probs[rows])
-            gains, errors = (
-                advantages[rows],
-                critic(views[rows])[:, 0] - returns[rows] / VALUE_SCALE,
-            )
+            gains = advantages[rows]
+            errors = critic(views[rows])[:, 0] - returns[rows] / VALUE_SCALE
             loss = (
                 -torch.min(ratios * gains, ratios.clamp(1 - CLIP, 1 + CLIP) * gains).mean()
                 + VALUE_WEIGHT * errors.square().mean()
@@ -86,9 +86,9 @@ def main(argv=None):
         worker_class=MultiAgentWorker,
         worker_args={
             "n_envs": N_GAMES,
-            "teams": {"team": names},
+            "teams": {"team": names},  # one policy and one batch for all agents
             "timesteps_per_call": FRAGMENT_LENGTH,
-            "record_state": True,
+            "record_state": True,  # for the critic
         },
     )
     batch_size = N_WORKERS * N_GAMES * len(names) * FRAGMENT_LENGTH
@@ -99,7 +99,7 @@ def main(argv=None):
         SAMPLER(factory, policy, simple_spread.parallel_env) as sampler,
         log_to(args.log_dir or f"runs/mappo-{args.seed}", console=not args.quiet) as write_row,
     ):
-        for itr, _ in enumerate(range(0, args.steps, batch_size)):
+        for itr in range(math.ceil(args.steps / batch_size)):
             batches = sampler.obtain_samples(itr, batch_size, policy.get_param_values())
             returns = log_performance(itr, tracker.update(batches), DISCOUNT, prefix="Train")
             recent.extend(returns["team"])

@@ -6,6 +6,7 @@ trajkit plot runs/ppo-1
 
 import argparse
 import collections
+import math
 
 import gymnasium
 import numpy as np
@@ -87,7 +88,7 @@ def main(argv=None):
     policy, critic, optimizer, collector, tracker, recent = run
 
     with collector, log_to(folder, console=not args.quiet, resume=saved.get("log")) as write_row:
-        for itr in range(collector.sampler.total_env_steps // BATCH, -(-args.steps // BATCH)):
+        for itr in range(collector.sampler.total_env_steps // BATCH, math.ceil(args.steps / BATCH)):
             if itr % SAVE_EVERY == 0:
                 save_checkpoint(f"{folder}/checkpoint", run=run, log=write_row)
             batch = collector.collect()

@@ -93,7 +93,8 @@ def main(argv=None):
 
     torch.manual_seed(args.seed)
     env = functools.partial(make_env, args.game)
-    actions = env().action_space
+    with env() as first:
+        actions = first.action_space
     policy = TorchPolicy(NatureCnn(actions.n), actions, device=args.device)
     optimizer = torch.optim.Adam(policy.module.parameters(), LEARNING_RATE, eps=1e-5)
     n_envs = args.workers * args.envs

@@ -1,12 +1,14 @@
 """PPO on 1,024 lanes of gymnax's CartPole-v1, with data that stays on the device.
 
+pip install gymnax
 python examples/ppo_device.py --seed 1
 trajkit plot runs/ppo-device-1
 
-It needs torch, JAX and gymnax. For a GPU, install their CUDA builds and add --device cuda.
+For a GPU, install the CUDA builds of torch and JAX, and add --device cuda.
 """
 
 import argparse
+import math
 import os
 
 import numpy as np
@@ -89,10 +91,8 @@ def main(argv=None):
     env = from_gymnax(*gymnax.make(args.env), n_envs=args.lanes)
     n_inputs = int(np.prod(env.single_observation_space.shape))
     module = ActorCritic(n_inputs, env.single_action_space.n).to(args.device)
-    policy, optimizer = (
-        TorchPolicy(module, env),
-        torch.optim.Adam(module.parameters(), LEARNING_RATE),
-    )
+    policy = TorchPolicy(module, env)
+    optimizer = torch.optim.Adam(module.parameters(), LEARNING_RATE)
     factory = WorkerFactory(
         seed=args.seed,
         n_workers=1,
@@ -107,7 +107,7 @@ def main(argv=None):
         LocalSampler(factory, policy, env, on_device=True) as sampler,
         log_to(args.log_dir or f"runs/ppo-device-{args.seed}", console=not args.quiet) as write_row,
     ):
-        for itr, _ in enumerate(range(0, args.steps, batch_size)):
+        for itr in range(math.ceil(args.steps / batch_size)):
             batch = sampler.obtain_samples(itr, batch_size, module.state_dict())
             returns += log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train")
             returns = returns[-args.lanes :]

@@ -6,6 +6,7 @@ python examples/recurrent_ppo.py --seed 1 --no-memory    # stays at chance, 25%
 
 import argparse
 import collections
+import math
 
 import gymnasium
 import numpy as np
@@ -110,7 +111,7 @@ def main(argv=None):
     recent = collections.deque(maxlen=500)
 
     with collector, log_to(log_dir, console=not args.quiet) as write_row:
-        for itr, _ in enumerate(range(0, args.steps, BATCH)):
+        for itr in range(math.ceil(args.steps / BATCH)):
             batch = collector.collect()
             recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
             score = np.mean(recent)

@@ -1,4 +1,7 @@
-"""TD3 with Ornstein-Uhlenbeck noise and normalised observations: -200 on Pendulum-v1."""
+"""TD3 with Ornstein-Uhlenbeck noise and normalised observations, on Pendulum-v1.
+
+python examples/td3.py --seed 1    # the goal is a mean return of -200
+"""
 
 import argparse
 import copy
@@ -46,7 +49,7 @@ class Critics(nn.Module):
 
 def main(argv: list[str] | None = None) -> float:
     """Train, and return the mean return of a last evaluation."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=10_000, help="the env steps to take")
     parser.add_argument("--episodes", type=int, default=100, help="in the last evaluation")
@@ -66,7 +69,7 @@ def main(argv: list[str] | None = None) -> float:
     def learn(update_actor: bool) -> None:
         drawn = buffer.sample(128)
         sample = to_torch(drawn, dtype=torch.float32)
-        # The buffer holds raw observations, so old ones get today's statistics.
+        # The buffer holds raw observations, so old ones get the current statistics.
         observations = to_torch(policy.normalize(drawn.observations))
         next_observations = to_torch(policy.normalize(drawn.next_observations))
         with torch.no_grad():

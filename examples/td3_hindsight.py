@@ -1,4 +1,9 @@
-"""TD3 with hindsight, from sparse rewards: 0.8 success in Gymnasium-Robotics' U-shaped maze."""
+"""TD3 with hindsight, from sparse rewards, in Gymnasium-Robotics' U-shaped maze.
+
+pip install gymnasium-robotics
+python examples/td3_hindsight.py    # the goal is a success rate of 0.8
+python examples/td3_hindsight.py --relabel 0    # the same without hindsight
+"""
 
 import argparse
 import copy
@@ -60,11 +65,11 @@ class Critics(nn.Module):
 
 def main(argv: list[str] | None = None) -> float:
     """Train, and return the success rate of a last evaluation."""
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=64_000, help="the env steps to take")
     parser.add_argument("--episodes", type=int, default=100, help="in the last evaluation")
-    parser.add_argument("--relabel", type=float, default=0.8, help="0 turns hindsight off")
+    parser.add_argument("--relabel", type=float, default=0.8, help="the share of new goals")
     options = parser.parse_args(argv)
     torch.manual_seed(options.seed)
 
@@ -106,9 +111,8 @@ def main(argv: list[str] | None = None) -> float:
                     target.lerp_(source, TARGET_RATE)
 
     def success_rate(n_episodes: int, seed: int) -> float:
-        return (
-            trajkit.evaluate(policy, make_env, n_episodes, seed=seed).terminals.sum() / n_episodes
-        )
+        episodes = trajkit.evaluate(policy, make_env, n_episodes, seed=seed)
+        return episodes.terminals.sum() / n_episodes  # only reaching the goal terminates one
 
     factory = WorkerFactory(
         seed=options.seed,

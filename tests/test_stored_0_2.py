@@ -1,0 +1,58 @@
+"""Checkpoints and pickles that version 0.2 wrote open, and go on as they did in that version."""
+
+import pickle
+import pkgutil
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+from tests.pickles_0_1.uses import assert_results, flatten
+from tests.stored_0_2.cases import CASES, CLASSES_OF_0_1
+from tests.test_old_pickles import assert_goes_on
+from trajkit import load_checkpoint
+
+HERE = Path(__file__).parent
+FILES = HERE / "stored_0_2"
+NEEDS = {"mujoco.ckpt": "mujoco", "atari.ckpt": "ale_py", "pygame.ckpt": "pygame"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
+    if name in NEEDS:
+        library = pytest.importorskip(NEEDS[name])
+    if name == "mujoco.ckpt":
+        written_by = (FILES / "mujoco_version.txt").read_text(encoding="utf-8")
+        reason = f"MuJoCo {written_by} wrote it, and another version may refuse its model"
+        request.applymarker(pytest.mark.xfail(library.__version__ != written_by, reason=reason))
+    monkeypatch.chdir(tmp_path)
+    path, (_, use) = FILES / name, CASES[name]
+    value = load_checkpoint(path) if path.suffix == ".ckpt" else pickle.loads(path.read_bytes())
+    assert_results(dict(flatten(use(value))), path.with_suffix(".json"))
+
+
+@pytest.mark.parametrize("name", CLASSES_OF_0_1)
+def test_a_class_of_0_1_that_0_2_pickled_goes_on_as_in_both(name):
+    with zipfile.ZipFile(FILES / "classes_of_0_1.zip") as archive:
+        assert_goes_on(name, pickle.loads(archive.read(name)))
+
+
+def test_every_file_is_tested():
+    assert {path.name for path in FILES.iterdir() if path.suffix in (".ckpt", ".pickle")} == {
+        *CASES
+    }
+
+
+def test_every_new_public_class_has_a_pickle():
+    def classes(path):
+        names = [line.partition("(")[0] for line in path.read_text(encoding="utf-8").splitlines()]
+        names = [name for name in names if " " not in name and name.split(".")[-1][0].isupper()]
+        return {
+            each.__name__ for each in map(pkgutil.resolve_name, names) if isinstance(each, type)
+        }
+
+    new = classes(HERE / "public_api.txt") - classes(HERE / "pickles_0_1" / "public_api.txt")
+    assert "Collector" in new
+    assert {name for name in new if f"{name}.pickle" not in CASES} == set()

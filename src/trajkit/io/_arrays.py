@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def _read_and_sum(file: BinaryIO, position: int, pages: np.ndarray) -> list[np.n
         sums = []
         for offset in part:
             chunk = pages[offset : offset + _CHUNK]
-            read_into(file, position + offset, chunk)
+            read_into(file, position + offset, chunk.data)
             sums.append(_page_sums(chunk))
         return sums
 
@@ -101,7 +101,7 @@ def _checksums(sums: list[np.ndarray], position: int) -> np.ndarray:
     return joined.astype(WORD, copy=False)
 
 
-def read_into(file: BinaryIO, position: int, buffer: Any) -> None:
+def read_into(file: BinaryIO, position: int, buffer: bytearray | memoryview) -> None:
     """Fill `buffer` from `position`. Raises EOFError if the file has shrunk."""
     view = memoryview(buffer).cast("B")
     while len(view):
@@ -162,7 +162,7 @@ class StoredArray:
         position = self.position + start
         found = _checksums(_read_and_sum(file, position, pages), position)
         expected = np.empty_like(found)
-        read_into(file, self.position + padded + start // PAGE * WORD.itemsize, expected)
+        read_into(file, self.position + padded + start // PAGE * WORD.itemsize, expected.data)
         if found.tobytes() != expected.tobytes():
             byte = position + PAGE * int((found != expected).argmax())
             raise ValueError(f"{self.name} fails its checksum in the page at byte {byte}")

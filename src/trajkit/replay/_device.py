@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -56,8 +57,8 @@ class OnDevice(Place):
     def accept(self, values: ColumnsT) -> ColumnsT:
         return values
 
-    def deliver(self, values: dict[str, Any]) -> dict[str, Any]:
-        return columns.to_device(values, self.device)
+    def deliver(self, values: Mapping[str, object]) -> dict[str, Any]:
+        return columns.to_device(dict(values), self.device)
 
     def write(self, target: Columns, rows: np.ndarray | slice, values: Any) -> None:
         index = None

@@ -2,7 +2,7 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -42,9 +42,9 @@ class Place:
         """Values that may hold tensors, in a form that `write` and `digest` take."""
         return columns.fetch(values)
 
-    def deliver(self, values: dict[str, Any]) -> dict[str, Any]:
+    def deliver(self, values: Mapping[str, object]) -> dict[str, Any]:
         """A sample's fields as the learner gets them."""
-        return values
+        return dict(values)
 
     def write(self, target: Columns, rows: np.ndarray | slice, values: Any) -> None:
         """`target[rows] = values`, leaf by leaf, in place."""

@@ -100,8 +100,7 @@ def _outcomes(
     store: Store, hindsight: Hindsight, steps: _Steps, goals: Columns
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each step's float64 `[S, K]` reward for its new goal, and whether it is terminal."""
-    model: Any = store.observation_model
-    desired = columns.take(_layout.on_host(goals, model[hindsight.desired_key]), steps.owners)
+    desired = columns.take(_on_host(store, goals, hindsight.desired_key), steps.owners)
     achieved = _fetch(store, steps.outcomes, hindsight.achieved_key)
     infos: Columns = {}
     if kept := store.steps["env_infos"]:
@@ -129,8 +128,13 @@ def _outcomes(
 
 
 def _fetch(store: Store, rows: np.ndarray, key: Hashable) -> Columns:
+    return _on_host(store, store.pool.read(rows, key), key)
+
+
+def _on_host(store: Store, values: Columns, key: Hashable) -> Columns:
+    """As arrays, in the dtypes that the observations have under `key`."""
     model: Any = store.observation_model
-    return _layout.on_host(store.pool.read(rows, key), model[key])
+    return _layout.on_host(values, model[key])
 
 
 def _terminated(function: Callable[..., ArrayLike], arguments: tuple[Columns, ...]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Overwriting the agent infos of stored steps."""
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -81,7 +81,7 @@ def _check_fits(key: Hashable, given: Columns, model: Columns) -> None:
         )
     for path, leaf in new.items():
         # Floats may be rounded to the stored precision. Nothing else may change.
-        rule: Any = "same_kind" if old[path].dtype.kind == "f" else "safe"
+        rule: Literal["same_kind", "safe"] = "same_kind" if old[path].dtype.kind == "f" else "safe"
         if not np.can_cast(leaf.dtype, old[path].dtype, rule):
             name = columns.path_name("agent_infos", (key, *path))
             raise ValueError(

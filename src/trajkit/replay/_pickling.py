@@ -25,6 +25,6 @@ class _ByValue:
         return self.function(*args)
 
     def __reduce__(self) -> tuple[object, ...]:
-        import cloudpickle
+        from trajkit._util.pickling import dumps  # which imports cloudpickle
 
-        return pickle.loads, (cloudpickle.dumps(self.function),)
+        return pickle.loads, (dumps(self.function),)

@@ -76,7 +76,7 @@ def prose(value):
         if line in ("Args:", "Attributes:", "Returns:", "Raises:"):
             lines += [f"*{line[:-1]}*", ""]
             is_list = line != "Returns:"
-        elif is_list and (entry := re.match(r"    ([\w*]+): (.*)", line)):
+        elif is_list and (entry := re.match(r"    ([\w*.]+): (.*)", line)):
             lines.append(f"- `{entry[1]}`: {entry[2]}")
         elif lines[-2:-1] == ["*Returns*"] or (is_list and line.startswith("     ")):
             lines.append(f"  {line.strip()}")
@@ -85,7 +85,8 @@ def prose(value):
     return "\n".join(lines).strip()
 
 
-def section(name, value, listed):
+def section(name, value, listed, described):
+    """`described` has the class under which each inherited member was first described."""
     if not callable(value) or typing.get_origin(value):
         text = re.sub(r"[a-z_.]+\.(?=[A-Z])", "", repr(value))  # a type, without its modules
         return [f"### `{name}`", f"`{text}`"]
@@ -95,19 +96,25 @@ def section(name, value, listed):
         bases = [base for base in value.__mro__[1:] if base in listed]
         if bases:
             parts.append(f"It also has all that `{bases[0].__name__}` has.")
+        shared = {}
         for member, owner in own.items():
-            if not any(member in members(base) for base in bases) or (
-                owner is value and vars(owner)[member].__doc__
-            ):
-                attribute = getattr(value, member)
-                text = prose(attribute).replace("\n", "\n  ").replace("\n  \n", "\n\n")
-                parts.append(f"- `{member}{signature(attribute)}`{': ' * bool(text)}{text}")
+            is_documented = owner is value and vars(owner)[member].__doc__
+            if not is_documented and any(member in members(base) for base in bases):
+                continue
+            if (first := described.setdefault((owner, member), name)) != name:
+                shared.setdefault(first, []).append(f"`{member}`")
+                continue
+            attribute = getattr(value, member)
+            text = prose(attribute).replace("\n", "\n  ").replace("\n  \n", "\n\n")
+            parts.append(f"- `{member}{signature(attribute)}`{': ' * bool(text)}{text}")
+        parts += [f"As in `{first}`: {', '.join(names)}." for first, names in shared.items()]
     return parts
 
 
 def page():
     packages = {package: public_names(package) for package in PACKAGES}
     listed = [value for names in packages.values() for value in names.values() if callable(value)]
+    described = {}
     links = [f"[`{package}`](#{package.replace('.', '')})" for package in PACKAGES]
     parts = [
         "# API reference",
@@ -118,7 +125,7 @@ def page():
         parts += [f"## {package}", prose(importlib.import_module(package))]
         for name, value in names.items():
             if package == "trajkit" or name not in packages["trajkit"]:
-                parts += section(name, value, listed)
+                parts += section(name, value, listed, described)
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -60,7 +60,7 @@ def evaluate(  # type: ignore[misc]
             share the episodes equally, and only their first ones are seeded.
         n_episodes: The number of episodes, or of games.
         seed: Decides the episodes. None gives different ones each time.
-        n_workers: With more than one, each is a process.
+        n_workers: The number of workers. With more than one, each runs in its own process.
         deterministic: Execute the agent info's `mode`, else its `mean`, else the sampled action.
             The other infos, such as `log_prob`, still describe the sampled one.
         max_episode_length: Episodes time out at this or the env's own limit.

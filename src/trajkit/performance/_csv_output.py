@@ -74,7 +74,7 @@ class CsvOutput(LogOutput):
 
     @property
     def types_accepted(self) -> tuple[type, ...]:
-        """What the logger sends here: tables alone."""
+        """The types that dowel's logger sends to this output: only tables."""
         return (TabularInput,)
 
     def record(self, data: TabularInput, prefix: str = "") -> None:

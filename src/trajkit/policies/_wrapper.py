@@ -76,7 +76,7 @@ class Wrapper(SingleActionMixin):
         return self._inner.final_info(observations, mask)
 
     def check_actions(self) -> None:
-        """Raise what the wrapped policy's `get_tensor_actions` could not raise without waiting."""
+        """Raise any error, such as a NaN action, that `get_tensor_actions` put off checking."""
         self._inner.check_actions()
 
     def set_total_steps(self, steps: int) -> None:

@@ -36,10 +36,10 @@ class Collector(Generic[SamplesT]):
         steps: The steps in a batch; fewer where a VectorEnv spends ticks on resets. For fragments
             of a game it counts moves, in each of which several agents may step.
         n_envs: The total number of lanes, over all workers. A VectorEnv's own number overrides it.
-        n_workers: With more than one, each is a process.
+        n_workers: The number of workers. With more than one, each runs in its own process.
         whole_episodes: Give whole episodes, with at least `steps` steps in all. By default each
             lane takes `steps / n_envs` ticks, and its episode goes on in the next batch.
-        seed: Every random stream in the workers comes from it. None gives new ones each run.
+        seed: Seeds every random generator in the workers. With None, each run differs.
         max_episode_length: Episodes time out at this or the env's own limit.
         sampler_class: By default VecSampler for one worker, CentralSampler for more with a policy
             on a GPU, and otherwise MultiprocessingSampler.

@@ -58,7 +58,7 @@ class WorkerFactory(Generic[SamplesT]):
     def prepare_worker_messages(
         self, objs: object, preprocess: Callable[..., object] | None = None
     ) -> list[Any]:
-        """One message for each worker, from a list with one each, or from one for all.
+        """A list with a value for each worker, from such a list or from one shared value.
 
         `preprocess` is applied once to each object given. A list of the wrong length raises
         ValueError.

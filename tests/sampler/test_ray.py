@@ -161,9 +161,10 @@ def test_more_than_the_cluster_holds_is_refused(n_workers, options, room):
         RaySampler(factory(n_workers), Constant(), Faulty, actor_options=options)
 
 
-def test_a_busy_cluster_is_waited_for_only_so_long(ray):
+def test_a_busy_cluster_is_waited_for_only_so_long(ray, monkeypatch):
     with RaySampler(factory(), Constant(), Faulty, actor_options={"num_cpus": 16}):
         wait_until(lambda: "CPU" not in ray.available_resources())
+        monkeypatch.setattr(pool, "_SECONDS_TO_WARN_AT_FIRST", 0.1)  # waiting for room is no hang
         with pytest.raises(WorkerError, match=r"did not place worker 0.*placement_timeout"):
             RaySampler(factory(), Constant(), Faulty, placement_timeout=1)
 

@@ -147,6 +147,8 @@ class Actors(Remote):
         stored: dict[int, ObjectRef] = {}
         exchanges = {slot: self._exchange(slot, order, stored) for slot, order in orders.items()}
         replies: dict[int, Reply | Lost] = {}
+        is_setup = any(order.create is not None for order in orders.values())
+        usual = 0 if is_setup else self._longest_job
         try:
             waiting = {slot: next(each) for slot, each in exchanges.items()}
             start, has_warned = self._now(), self._timeout < math.inf
@@ -177,11 +179,13 @@ class Actors(Remote):
                 waiting = {slot: wait for slot, wait in waiting.items() if slot not in replies}
                 if report is not None:
                     report(steps_in(replies.values()))
+                if left < math.inf and not has_warned:  # only placement has a deadline then
+                    start = self._now()
                 seconds = self._now() - start
-                if waiting and not has_warned and seems_hung(seconds, self._longest_job):
+                if waiting and not has_warned and seems_hung(seconds, usual):
                     has_warned, hint = True, " `ray stack` shows where it is."
                     warnings.warn(hang_message(min(waiting), seconds) + hint, RuntimeWarning, 1)
-            if all(order.create is None for order in orders.values()):
+            if not is_setup:
                 self._longest_job = max(self._longest_job, self._now() - start)
         except BaseException:
             for slot in orders.keys() - replies.keys():

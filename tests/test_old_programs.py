@@ -1,5 +1,6 @@
 """Programs that were right under version 0.1, and that what 0.2 added could have broken."""
 
+import copy
 import pickle
 
 import gymnasium
@@ -12,6 +13,7 @@ from tests.envs.self_resetting import Drifting, Undeclared
 from tests.files_0_1.write import fragments
 from tests.pickles_0_1.parts import Game
 from trajkit import load_checkpoint, save_checkpoint
+from trajkit.cli import main
 from trajkit.performance import EpisodeTracker
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.sampler import MultiAgentWorker
@@ -97,6 +99,25 @@ def test_a_program_may_keep_its_own_device_and_directory_on_a_buffer(kind, tmp_p
         assert (each.device, each.directory) == ("cpu", str(tmp_path / "mine"))
         assert type(each.sample(2).observations) is np.ndarray
     assert not (tmp_path / "mine").exists()
+
+
+def test_a_subclass_of_a_buffer_may_keep_its_own_hindsight():
+    class Mine(ReplayBuffer):
+        pass
+
+    batch = fragments()[0]
+    buffer = Mine(batch.env_spec, 9)
+    buffer.hindsight = 0.8
+    buffer.add(batch)
+    assert buffer.hindsight == copy.deepcopy(buffer).hindsight == 0.8
+    assert len(buffer.sample(2).rewards) == 2
+
+
+def test_abbreviated_flags_are_still_taken(tmp_path):
+    log, picture = str(tmp_path / "log.csv"), tmp_path / "curve.png"
+    assert not main(["rollout", "CartPole-v1", "--episodes", "1", "--c", log])
+    assert not main(["plot", log, "--s", "2", "-o", str(picture)])
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_an_agent_in_no_team_has_the_lane_of_its_whole_game():

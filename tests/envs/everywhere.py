@@ -37,7 +37,9 @@ def no_warning():
 def one_warning(pattern):
     with pytest.warns(UserWarning, match=pattern) as caught:
         yield
-    assert len(caught) == 1
+    # From Python 3.12, AsyncVectorEnv's fork gives a DeprecationWarning if there are other threads.
+    messages = [str(each.message) for each in caught if "fork()" not in str(each.message)]
+    assert len(messages) == 1, messages
 
 
 def refusal_of(env):

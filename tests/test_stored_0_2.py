@@ -4,6 +4,7 @@ import pickle
 import pkgutil
 import zipfile
 from pathlib import Path
+from typing import get_origin
 
 import pytest
 
@@ -16,7 +17,12 @@ from trajkit import load_checkpoint
 
 HERE = Path(__file__).parent
 FILES = HERE / "stored_0_2"
-NEEDS = {"mujoco.ckpt": "mujoco", "atari.ckpt": "ale_py", "pygame.ckpt": "pygame"}
+NEEDS = {
+    "mujoco.ckpt": "mujoco",
+    "atari.ckpt": "ale_py",
+    "pygame.ckpt": "pygame",
+    "games.ckpt": "pettingzoo",
+}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -27,6 +33,10 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
         written_by = (FILES / "mujoco_version.txt").read_text(encoding="utf-8")
         reason = f"MuJoCo {written_by} wrote it, and another version may refuse its model"
         request.applymarker(pytest.mark.xfail(library.__version__ != written_by, reason=reason))
+    if name == "games.ckpt":
+        version = tuple(map(int, library.__version__.split(".")[:2]))
+        reason = "PettingZoo 1.28 wrote it, and earlier versions pickle tic-tac-toe in another way"
+        request.applymarker(pytest.mark.xfail(version < (1, 28), reason=reason, raises=KeyError))
     monkeypatch.chdir(tmp_path)
     path, (_, use) = FILES / name, CASES[name]
     value = load_checkpoint(path) if path.suffix == ".ckpt" else pickle.loads(path.read_bytes())
@@ -49,9 +59,9 @@ def test_every_new_public_class_has_a_pickle():
     def classes(path):
         names = [line.partition("(")[0] for line in path.read_text(encoding="utf-8").splitlines()]
         names = [name for name in names if " " not in name and name.split(".")[-1][0].isupper()]
-        return {
-            each.__name__ for each in map(pkgutil.resolve_name, names) if isinstance(each, type)
-        }
+        # In Python 3.10, an alias such as Mapping[K, V] counts as a type.
+        values = [each for each in map(pkgutil.resolve_name, names) if not get_origin(each)]
+        return {each.__name__ for each in values if isinstance(each, type)}
 
     new = classes(HERE / "public_api.txt") - classes(HERE / "pickles_0_1" / "public_api.txt")
     assert "Collector" in new

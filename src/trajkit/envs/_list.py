@@ -23,6 +23,7 @@ from trajkit.data._shared import (
 from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
 from trajkit.envs._single import SingleEnv
 from trajkit.envs._single_checks import EndingChecks
+from trajkit.envs._vector_results import shape_error
 from trajkit.spaces import to_akro
 
 _SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
@@ -172,7 +173,7 @@ class EnvList(LocalEnv):
             if old is not None:
                 new = columns.map_leaves(lambda leaf, own: _put(leaf, lanes, own), old, new)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            raise self._shape_error(str(error)) from None
+            raise shape_error(self.spec, "observations", str(error)) from None
         if old is None:
             check_samples("observations", new, self.spec, "observation_space", len(lanes))
             # A lane that has not begun shows a real observation, which any policy can take.
@@ -189,12 +190,6 @@ class EnvList(LocalEnv):
                 new.shape[1:],
                 new.nbytes // len(new),
             )
-
-    def _shape_error(self, detail: str) -> ValueError:
-        return ValueError(
-            f"The env's observations must conform to observation_space, "
-            f"{self.spec.observation_space}, and keep their shape: {detail}"
-        )
 
 
 def _put(old: np.ndarray, rows: list[int] | np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from trajkit.testing import (
 from trajkit.testing.strategies import trajectory_batches
 
 minari = pytest.importorskip("minari", minversion="0.5.4")
+h5py = pytest.importorskip("h5py")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -52,6 +53,15 @@ def counting_episode(**changes):
     no = [False] * 3
     episode = {"observations": [0, 1, 2, 3], "actions": [0, 1, 0], "rewards": [1.0] * 3}
     return {**episode, "terminations": no, "truncations": no, **changes}
+
+
+def overwrite(dataset, episode, arrays):
+    """In the file itself, so that it does not matter what Minari would agree to write."""
+    with h5py.File(dataset.storage.data_path / "main_data.hdf5", "r+") as file:
+        group = file[f"episode_{episode}"]
+        for name, values in arrays.items():
+            group.pop(name, None)
+            group[name] = values
 
 
 @pytest.mark.parametrize("case", [case for case in AWKWARD_CASES if case != "fragments"])
@@ -129,8 +139,9 @@ def test_we_read_what_minari_writes():
 
 
 def test_foreign_infos_of_any_length_and_marks_in_mid_episode():
-    infos = {"a": {"each": [1, 2, 3], "all": [4, 5, 6, 7]}, "seed": 5, "50%2F": ["é", "b", "c"]}
-    dataset = written_by_minari([counting_episode(infos=infos, terminations=[False, True, False])])
+    dataset = written_by_minari([counting_episode(infos={"a": {"all": [4, 5, 6, 7]}})])
+    infos = {"infos/a/each": [1, 2, 3], "infos/seed": 5, "infos/50%2F": ["é", "b", "c"]}
+    overwrite(dataset, 0, {**infos, "terminations": [False, True, False]})
     with pytest.warns(UserWarning, match="before their last step"):
         batch = from_minari(dataset)
     assert batch.step_types.tolist() == [StepType.FIRST, StepType.MID, StepType.MID]
@@ -141,7 +152,8 @@ def test_foreign_infos_of_any_length_and_marks_in_mid_episode():
 
 
 def test_a_missing_final_observation_is_refused():
-    dataset = written_by_minari([counting_episode(), counting_episode(observations=[0, 1, 2])])
+    dataset = written_by_minari([counting_episode(), counting_episode()])
+    overwrite(dataset, 1, {"observations": [0, 1, 2]})
     with pytest.raises(ValueError, match=r"episode 1 .* 3 steps need 4 observations"):
         from_minari(dataset)
 
@@ -309,12 +321,37 @@ def test_another_s_infos_stay_env_infos_when_combined_with_ours():
     assert from_minari(combined, [1]).agent_infos["value"].tolist() == [1, 1]
 
 
-def test_images_that_combining_made_lossy_are_reported():
+def image_batch():
     spec = make_env_spec(spaces.Box(0, 255, (32, 32, 3), np.uint8))
-    batch = make_trajectory_batch([2], env_spec=spec)
-    combined = minari.combine_datasets([to_minari(batch, "a-v0")] * 2, "all-v0")
+    return make_trajectory_batch([2], env_spec=spec)
+
+
+def test_images_that_combining_made_lossy_are_reported():
+    """The dataset is built as `combine_datasets` left it before Minari 0.6."""
+    batch = image_batch()
+    ours = to_minari(batch, "a-v0")
+    [episode] = ours
+    fields = "observations", "actions", "rewards", "terminations", "truncations"
+    combined = written_by_minari(
+        [{name: getattr(episode, name) for name in fields}],
+        observation_space=ours.observation_space,
+        action_space=ours.action_space,
+        jpeg_encoding=True,
+    )
+    assert (from_minari(combined).observations != batch.observations).any()  # another's: no warning
+    combined.storage.update_metadata({"combined_datasets": ["a-v0"]})
     with pytest.warns(UserWarning, match="not exact"):
-        assert (from_minari(combined)[0].observations != batch.observations).any()
+        assert (from_minari(combined).observations != batch.observations).any()
+
+
+def test_combined_images_are_either_exact_or_reported():
+    batch = image_batch()
+    combined = minari.combine_datasets([to_minari(batch, "a-v0")] * 2, "all-v0")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".*not exact")
+        found = from_minari(combined)
+    is_reported = any("not exact" in str(each.message) for each in caught)
+    assert is_reported != (found == TrajectoryBatch.concatenate(batch, batch))
 
 
 @pytest.mark.parametrize("cut", [9, 2])

@@ -1,5 +1,7 @@
 """EnvPool and ale-py's vector env, against their own actions played again."""
 
+import re
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,6 +12,8 @@ from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
 
 pytestmark = [pytest.mark.outside, pytest.mark.filterwarnings("ignore:.*precision lowered")]
+
+FROZEN = "FunctionalJaxVectorEnv.*others freeze"
 
 
 def assert_lanes_play_again(batch, env, observations):
@@ -88,13 +92,53 @@ def test_envpools_other_forms_are_refused():
         sample(lambda: envpool.make_dm("CartPole-v1", num_envs=2))
 
 
-@pytest.mark.parametrize("env_id", ["phys2d/CartPole-v1", "phys2d/Pendulum-v0"])
-def test_gymnasiums_functional_vector_env_is_refused_if_lanes_freeze(env_id):
+def functional_cart_poles(freezes=None):
+    """Gymnasium's own, or with lanes that do or do not freeze while another resets."""
     pytest.importorskip("flax")
-    env = gymnasium.make_vec(env_id, 4, max_episode_steps=20)
-    if "Pendulum" in env_id:  # its lanes all reset together
-        with no_warning():
-            assert sample(env, 60, policy=RandomPolicy(env)).timeouts.sum() == 8
-        return
-    with pytest.raises(ValueError, match=r"FunctionalJaxVectorEnv.*others freeze"):
+    env = gymnasium.make_vec("phys2d/CartPole-v1", 4, max_episode_steps=20)
+    own_step, resetting = env.step, np.zeros(4, bool)
+
+    def step(actions):
+        others = env.state if freezes else env.func_env.transition(env.state, actions, None)
+        _, rewards, terminated, truncated, infos = own_step(actions)
+        if resetting.any():
+            env.state = env.state.at[~resetting].set(others[~resetting])
+        resetting[:] = terminated | truncated
+        return env.state, rewards, terminated, truncated, infos
+
+    if freezes is not None:
+        env.step = step
+    return env
+
+
+def assert_obeys_physics(batch, env):
+    assert batch.terminals.any()
+    expected = env.func_env.transition(batch.observations, batch.actions, None)
+    np.testing.assert_allclose(batch.next_observations, expected, atol=1e-5)
+
+
+def test_a_functional_vector_env_is_refused_only_if_lanes_freeze():
+    env = functional_cart_poles(freezes=True)
+    with pytest.raises(ValueError, match=FROZEN):
         sample(env, 60, policy=RandomPolicy(env))
+    env = functional_cart_poles(freezes=False)
+    with no_warning():
+        assert_obeys_physics(sample(env, 60, policy=RandomPolicy(env)), env)
+
+
+def test_gymnasiums_functional_vector_env_is_either_right_or_refused():
+    env = functional_cart_poles()
+    try:
+        with no_warning():
+            batch = sample(env, 60, policy=RandomPolicy(env))
+    except ValueError as error:
+        assert re.search(FROZEN, str(error))
+    else:
+        assert_obeys_physics(batch, env)
+
+
+def test_functional_lanes_that_all_reset_together_are_sampled():
+    pytest.importorskip("flax")
+    env = gymnasium.make_vec("phys2d/Pendulum-v0", 4, max_episode_steps=20)
+    with no_warning():
+        assert sample(env, 60, policy=RandomPolicy(env)).timeouts.sum() == 8

@@ -1,4 +1,5 @@
-# Each target first installs what it needs into .venv, and again when pyproject.toml changes.
+# Each target first installs what it needs into .venv, at the versions in locks/, and again when
+# they or pyproject.toml change.
 #
 #   make demo             play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
 #   make test             the tests that carry no marker, on two cores; ARGS goes to pytest
@@ -7,22 +8,26 @@
 #   make test-0.1         version 0.1's own tests, taken from git, on today's source
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
+#   make lock             rewrite locks/ with the newest versions; UPGRADE= keeps those that still fit
 
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LOCK ?= locks/dev.txt
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
+# As constraints, a lock decides the versions, and each target still installs only what it needs.
+PIP := $(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) --build-constraint $(LOCK)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 # On Linux, PyPI's torch is a CUDA build of several gigabytes, so the CPU build is taken instead.
 # For the CUDA build: make test TORCH_BUILD=
-TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+TORCH := $(shell grep -m 1 -o 'torch==[0-9.]*' pyproject.toml)
 TORCH_BUILD ?= $(if $(filter Linux,$(shell uname -s)),+cpu)
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
-.PHONY: demo test test-outside outside-tests test-installed test-0.1 lint bench
+.PHONY: demo test test-outside outside-tests test-installed test-0.1 lint bench lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -34,7 +39,7 @@ test: $(VENV)/.has-dev
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
 test-outside:
-	$(MAKE) outside-tests VENV=.venv-outside
+	$(MAKE) outside-tests VENV=.venv-outside LOCK=locks/outside.txt
 
 # The files are named, since the others import packages that this environment lacks.
 OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' 'mark\.outside' tests)
@@ -60,25 +65,39 @@ bench: $(VENV)/.has-bench
 		OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name $(ARGS); \
 	done
 
-# The pip that comes with Python 3.10 backtracks for many minutes over the dev extra.
+# Each lock holds for every platform, and for Python 3.10 and later. uv has an environment of its
+# own, so that this works whatever state the locks are in.
+UPGRADE ?= --upgrade
+COMPILE := .venv-lock/bin/uv pip compile pyproject.toml --group install --quiet $(UPGRADE) \
+	--universal --python-version 3.10 --no-python-downloads --no-annotate \
+	--custom-compile-command 'make lock'
+lock:
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/python $(PIP_INSTALL) 'uv>=0.8'
+	$(COMPILE) --extra dev --extra bench --extra trackers --output-file locks/dev.txt
+	$(COMPILE) --extra outside --output-file locks/outside.txt
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit(sys.argv[1])' \
 		'trajkit needs Python 3.10 or later. Name one: make PYTHON=python3.12'
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) 'pip>=23.2'
 
-$(VENV)/.has-trajkit: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-pip: $(LOCK) | $(BIN)/pip
+	$(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) pip
+	@touch $@
+
+$(VENV)/.has-trajkit: pyproject.toml $(VENV)/.has-pip
 	$(PIP) --editable .
 	@touch $@
 
-# A mirror or a wheel folder in pip's own configuration comes before PyTorch's index.
-$(VENV)/.has-torch: pyproject.toml | $(BIN)/pip
-ifeq ($(TORCH_BUILD),)
-	$(PIP) $(TORCH)
-else
-	$(PIP) $(TORCH)$(TORCH_BUILD) 2>/dev/null || \
-		$(PIP) $(TORCH)$(TORCH_BUILD) --index-url $(TORCH_INDEX)
+# A mirror or a wheel folder in pip's own configuration comes before PyTorch's index. That index
+# may lack the locked versions of torch's dependencies, so they are installed in a second step.
+$(VENV)/.has-torch: pyproject.toml $(VENV)/.has-pip
+ifneq ($(TORCH_BUILD),)
+	$(PIP) --no-deps $(TORCH)$(TORCH_BUILD) 2>/dev/null || \
+		$(PIP) --no-deps $(TORCH)$(TORCH_BUILD) --index-url $(TORCH_INDEX)
 endif
+	$(PIP) $(TORCH)$(TORCH_BUILD)
 	@touch $@
 
 $(addprefix $(VENV)/.has-,dev bench outside trackers): $(VENV)/.has-%: $(VENV)/.has-torch

@@ -17,6 +17,7 @@ LOCK ?= locks/dev.txt
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 # As constraints, a lock decides the versions, and each target still installs only what it needs.
 PIP := $(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) --build-constraint $(LOCK)
+LOCK_HINT := { echo 'After changing a dependency, run: make lock UPGRADE=' >&2; exit 1; }
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 # On Linux, PyPI's torch is a CUDA build of several gigabytes, so the CPU build is taken instead.
@@ -87,7 +88,7 @@ $(VENV)/.has-pip: $(LOCK) | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.has-trajkit: pyproject.toml $(VENV)/.has-pip
-	$(PIP) --editable .
+	$(PIP) --editable . || $(LOCK_HINT)
 	@touch $@
 
 # A mirror or a wheel folder in pip's own configuration comes before PyTorch's index. That index
@@ -101,5 +102,5 @@ endif
 	@touch $@
 
 $(addprefix $(VENV)/.has-,dev bench outside trackers): $(VENV)/.has-%: $(VENV)/.has-torch
-	$(PIP) --editable '.[$*]'
+	$(PIP) --editable '.[$*]' || $(LOCK_HINT)
 	@touch $@ $(VENV)/.has-trajkit

@@ -85,7 +85,7 @@ def test_samplers_that_append_by_turns_lose_no_episode(inspect, path):
     for pair in zip(first, second):
         for fragment in pair:
             dataset.append(fragment)
-    dataset.append(first[1:])  # an episode without its start
+    dataset.append(first[1:].replace(episode_totals=None))  # an episode without its start
     lines = inspect()[1]
     assert "whole episodes 2 (steps in partial ones, left out: 4)" in lines
     assert "return mean 12 std 6 min 6 median 12 max 18" in lines

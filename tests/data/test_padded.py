@@ -33,13 +33,27 @@ def test_to_padded(batch):
     assert padded.last_observations is batch.last_observations
 
 
+def follows(piece, earlier):
+    if earlier.step_types[-1] >= 2:
+        return piece.provenance["start_step"] == 0
+    return piece.provenance["episode_id"] == earlier.provenance["episode_id"]
+
+
 @given(trajectory_batches(), st.integers(1, 6))
 def test_to_time_major(batch, length):
     batch = batch.chunk(length)
-    lanes = list(range(len(batch)) if batch.provenance is None else batch.provenance["lane"])
-    order = sorted(set(lanes))
+    runs, latest = [], {}  # a run is its lane, and its trajectories
+    for index, piece in enumerate(batch):
+        lane = index if batch.provenance is None else piece.provenance["lane"][0]
+        if lane in latest and follows(piece, batch[latest[lane][-1]]):
+            latest[lane].append(index)
+        else:
+            latest[lane] = [index]
+            runs.append((sum(run[1] == lane for run in runs), lane, latest[lane]))
+    order = [members for *_, members in sorted(runs)]
     clocks, cells = [0] * len(order), []
-    for lane, size in zip(map(order.index, lanes), batch.lengths):
+    for index, size in enumerate(batch.lengths):
+        lane = next(lane for lane, members in enumerate(order) if index in members)
         cells += [(clocks[lane] + step, lane) for step in range(size)]
         clocks[lane] += size
     padded = batch.to_time_major(row=np.arange(batch.n_steps))

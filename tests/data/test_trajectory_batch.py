@@ -50,11 +50,11 @@ def test_flat_columns_split_and_paths(batch):
     paths = batch.to_trajectory_list()
     assert len(paths) == len(expected)
     for path, steps in zip(paths, expected):
-        assert path.keys() == steps[0].keys()
+        assert path.keys() - {"episode_infos", "provenance", "episode_totals"} == steps[0].keys()
         rows = range(len(path["rewards"]))
         assert [naive.step_at(SimpleNamespace(**path), row) for row in rows] == steps
     rebuilt = TrajectoryBatch.from_trajectory_list(batch.env_spec, paths)
-    assert_batches_equal(rebuilt, batch.replace(episode_infos={}, history=None), dtypes=True)
+    assert_batches_equal(rebuilt, batch.replace(history=None), dtypes=True, provenance=True)
 
 
 @given(env_specs().flatmap(lambda s: st.lists(trajectory_batches(s), min_size=1, max_size=3)))
@@ -62,7 +62,7 @@ def test_concatenate(parts):
     joined = TrajectoryBatch.concatenate(*parts)
     assert naive.trajectories(joined) == [one for part in parts for one in naive.trajectories(part)]
     assert joined.prev_rewards.tolist() == [r for part in parts for r in part.prev_rewards]
-    assert (joined.provenance is None) == any(part.provenance is None for part in parts)
+    assert (joined.provenance is None) == all(part.provenance is None for part in parts)
     assert joined.replace() == joined  # which validates it
 
 

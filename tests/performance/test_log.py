@@ -1,7 +1,6 @@
 import math
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +9,7 @@ from dowel import tabular
 from tests.data.naive import stack_infos
 from tests.performance import naive
 from trajkit import log_multitask_performance, log_performance
-from trajkit.testing import make_env_spec, make_trajectory_batch
+from trajkit.testing import make_trajectory_batch
 
 REWARDS = [
     *(0.34026529, 0.58263177, 0.84307509, 0.97651095, 0.81723901, 0.22631398, 0.03421301),
@@ -95,10 +94,13 @@ def test_agrees_with_a_naive_loop(performance_log, discount, longest):
         assert naive.under(f"Task #{task}", row) == pytest.approx(naive.figures(own), rel=1e-9)
 
 
-@pytest.mark.filterwarnings("ignore:This batch holds fragments")
 def test_takes_any_batch(performance_log, any_trajectory_batch):
     log_performance(0, any_trajectory_batch, 0.5)
-    expected = naive.figures(naive.episodes(any_trajectory_batch, 0.5))
+    episodes = naive.episodes(any_trajectory_batch, 0.5)
+    if any_trajectory_batch.provenance is not None:  # an episode's tail, and a whole one in pieces
+        tail, whole = naive.episodes(any_trajectory_batch.join_fragments()[:2], 0.5)
+        episodes = [tail | {"length": 5 + 2, "discounted": 0.5**5 * tail["discounted"]}, whole]
+    expected = naive.figures(episodes)
     del expected["SuccessRate"]
     assert naive.under("Evaluation", performance_log.rows()[0]) == pytest.approx(expected)
 
@@ -185,20 +187,6 @@ def test_agents_and_prefixes(performance_log):
     assert row["Run/Evaluation/hider/AverageReturn"] == row["AverageReturn"] == 3
     assert row["Run/Evaluation/seeker/AverageReturn"] == row["Run/seeker/maze/AverageReturn"] == 5
     assert row["Run/Loss"] == 2
-
-
-@pytest.mark.parametrize("options", [{"endings": "fragment"}, {"start_steps": 3}])
-def test_a_samplers_fragments_warn_once(performance_log, options):
-    spec = make_env_spec()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        log_performance(0, make_trajectory_batch(env_spec=spec, provenance=True), 1)
-        assert not caught
-        for log in (log_performance, log_multitask_performance):
-            log(0, make_trajectory_batch(env_spec=spec, provenance=True, **options), 1)
-    (warning,) = caught
-    assert "EpisodeTracker" in str(warning.message)
-    assert warning.filename == __file__
 
 
 def test_bad_arguments_log_nothing(performance_log):

@@ -17,9 +17,9 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def pieces(length=2, **options):
-    """An episode of the rewards 1, 2, 4, 8, 16 in lane 0, cut up."""
+    """An episode of the rewards 1, 2, 4, 8, 16 in lane 0, cut up, with no totals to go by."""
     options = {"rewards": [1, 2, 4, 8, 16], "lanes": 0, **options}
-    return make_trajectory_batch(**options).chunk(length).split()
+    return make_trajectory_batch(**options).chunk(length).replace(episode_totals=None).split()
 
 
 def track(batches, discount=0.5):
@@ -43,8 +43,8 @@ def test_an_episode_is_unfinished_until_it_ends():
     assert len(tracker.unfinished) == 0
 
 
-@given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([0, 0.9, 1]))
-def test_any_cutting_gives_the_whole_episodes(seed, length, discount):
+@given(st.integers(0, 10**6), st.integers(1, 6), st.sampled_from([0, 0.9, 1]), st.booleans())
+def test_any_cutting_gives_the_whole_episodes(seed, length, discount, has_totals):
     rng = np.random.default_rng(seed)
     lengths = rng.integers(1, 12, 9)
     whole = make_trajectory_batch(
@@ -55,7 +55,7 @@ def test_any_cutting_gives_the_whole_episodes(seed, length, discount):
         lanes=np.arange(9) % 3,
         env_infos={"success": rng.random(lengths.sum()) < 0.1},
     )
-    cut = whole.chunk(length)
+    cut = whole.chunk(length) if has_totals else whole.chunk(length).replace(episode_totals=None)
     # The lanes take turns at random, and each keeps its own order.
     order = np.empty(len(cut), int)
     order[np.argsort(rng.permutation(cut.provenance["lane"]), kind="stable")] = np.argsort(

@@ -38,7 +38,7 @@ class Paid(gymnasium.Env):
         return self._step + 10 * action * self._visible, float(action), self._step == 7, False, {}
 
 
-def in_turns(actions, visible):
+def in_turns(actions, visible, has_totals=False):
     """Batches of two samplers with one seed. Each pays 7 times its action in an episode."""
     runs = []
     for action in actions:
@@ -50,25 +50,24 @@ def in_turns(actions, visible):
             worker_args={"n_envs": 2, "timesteps_per_call": 3},
         ) as sampler:
             runs.append([sampler.obtain_samples(itr, 1, None) for itr in range(7)])
-    return [batch for pair in zip(*runs) for batch in pair]
+    batches = [batch for pair in zip(*runs) for batch in pair]
+    return batches if has_totals else [batch.replace(episode_totals=None) for batch in batches]
 
 
 @pytest.mark.parametrize("joined", [False, True])
-@pytest.mark.parametrize(("actions", "visible"), [((1, 2), True), ((1, 1), False)])
-def test_the_returns_are_true_where_the_data_settles_them(actions, visible, joined):
-    batches = in_turns(actions, visible)
+@pytest.mark.parametrize(
+    ("actions", "visible", "has_totals"),
+    [((1, 2), True, False), ((1, 1), False, True), ((1, 2), False, True)],
+)
+def test_the_returns_are_true_where_the_data_settles_them(actions, visible, has_totals, joined):
+    batches = in_turns(actions, visible, has_totals)
     returns = track([TrajectoryBatch.concatenate(*batches)] if joined else batches).returns
     assert sorted(returns) == [7 * action for action in actions for _ in range(6)]
 
 
-def test_it_is_an_error_where_the_data_does_not():
-    tracker, (first, twin, second, *_) = EpisodeTracker(1), in_turns((1, 2), False)
-    tracker.update(first)
-    tracker.update(twin)
-    before = pickle.dumps(tracker)
-    with pytest.raises(ValueError, match="one EpisodeTracker for each sampler"):
-        tracker.update(second)
-    assert pickle.dumps(tracker) == before
+def test_nothing_is_guessed_where_the_data_does_not():
+    with pytest.warns(UserWarning, match="does not continue"):
+        assert len(track(in_turns((1, 2), False))) == 0
 
 
 def test_streams_tell_apart_what_nothing_else_does():

@@ -1,7 +1,5 @@
 """The tracker and the logs on real samplers' batches."""
 
-import warnings
-
 import gymnasium
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ from trajkit.performance import EpisodeStatistics, EpisodeTracker
 from trajkit.sampler import FragmentWorker, LocalSampler, MultiprocessingSampler, VecSampler
 from trajkit.testing import make_sampler
 
-pytestmark = pytest.mark.filterwarnings("error:A fragment does not continue")
+pytestmark = pytest.mark.filterwarnings("error:.*does not continue")
 
 
 def open_sampler(sampler_class, env, steps):
@@ -34,7 +32,7 @@ def make_env():
     ("sampler_class", "steps"),
     [(LocalSampler, 1), (LocalSampler, 25), (VecSampler, 4), (MultiprocessingSampler, 4)],
 )
-def test_the_tracker_agrees_with_gymnasium(sampler_class, steps):
+def test_the_tracker_and_the_log_agree_with_gymnasium(sampler_class, steps, performance_log):
     tracker, parts, expected = EpisodeTracker(1), [], []
     with open_sampler(sampler_class, make_env, steps) as sampler:
         # Two rounds a call, and an env update that abandons the episodes under way.
@@ -44,21 +42,11 @@ def test_the_tracker_agrees_with_gymnasium(sampler_class, steps):
         ]
     for batch in batches:
         parts.append(tracker.update(batch))
+        assert log_performance(0, batch, 1) == parts[-1].returns.tolist()
         if batch.terminals.any():
             expected += batch.env_infos["episode"]["r"][batch.terminals].tolist()
     assert len(expected) >= 8
     assert EpisodeStatistics.concatenate(*parts).returns.tolist() == expected
-
-
-@pytest.mark.parametrize("sampler_class", [LocalSampler, VecSampler, MultiprocessingSampler])
-def test_raw_fragments_warn_once_a_sampler(performance_log, sampler_class):
-    with open_sampler(sampler_class, "CartPole-v1", 3) as sampler:
-        batches = [sampler.obtain_samples(itr, 1, None) for itr in range(3)]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for batch in batches:
-            log_performance(0, batch, 1)
-    assert ["EpisodeTracker" in str(warning.message) for warning in caught] == [True]
 
 
 def test_every_step_of_a_vector_env_is_counted_once():

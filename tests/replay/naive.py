@@ -144,8 +144,7 @@ class NaiveBuffer:
             and all(step is not taken for taken in claimed)
             and plain(step.next_observation) == plain(first)
         ]
-        is_doubtful = len(matches) > 1 and place[0][0] is not None
-        return matches[-1] if matches and not is_doubtful else None
+        return matches[0] if len(matches) == 1 else None
 
     def update(self, ids, priorities):
         for index, priority in zip(ids, priorities):

@@ -33,6 +33,10 @@ def problems(draw):
     return batch, values, last_values, draw(FRACTIONS), draw(st.booleans())
 
 
+def has_ending(batch):
+    return batch.step_types[np.cumsum(batch.lengths) - 1] >= 2
+
+
 def futures(batch, values, last_values, episodic):
     """For each row: the rows from it on, their rewards, and their values with one more."""
     stops = np.cumsum(batch.lengths)
@@ -67,6 +71,10 @@ def test_discounted_returns_agree_with_the_definition(problem):
         expected = [
             window(r, v, discount, len(r)) for _, r, v in futures(batch, values, tails, episodic)
         ]
+        if given_values is None and batch.provenance is not None and not has_ending(batch).all():
+            with pytest.raises(ValueError, match="was cut in mid-episode"):
+                discounted_returns(batch, discount, episodic=episodic)
+            continue
         found = discounted_returns(batch, discount, given_values, episodic=episodic)
         assert_allclose(found, expected, atol=1e-9)
 

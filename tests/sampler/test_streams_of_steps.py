@@ -42,7 +42,7 @@ def test_a_lane_counts_its_steps_through_resets_and_jumps_at_gaps(ticks, mode):
         assert sorted(jumps(*batches)) == [0, 0, 1, 1, 2, 3]
 
 
-def test_streams_follow_the_seed_and_are_dropped_beside_data_without_them():
+def test_streams_follow_the_seed_and_are_kept_beside_data_without_them():
     def sample(seed):
         with make_sampler(Constant(), Counting, seed=seed, n_workers=2, **fragments()) as sampler:
             return sampler.obtain_samples(0, 1, None)
@@ -52,7 +52,9 @@ def test_streams_follow_the_seed_and_are_dropped_beside_data_without_them():
     batch = sample(1)
     keys = ["episode_id", "start_step", "lane", "policy_version"]
     older = batch.replace(provenance={key: batch.provenance[key] for key in keys})
-    assert list(TrajectoryBatch.concatenate(batch, older).provenance) == keys
+    joined = TrajectoryBatch.concatenate(batch, older).provenance
+    assert joined["stream_id"].tolist() == first + [-1] * len(older)
+    assert joined["episode_id"].tolist() == 2 * batch.provenance["episode_id"].tolist()
     with pytest.raises(ValueError, match="both of"):
         batch.replace(provenance={**older.provenance, "lane_step": np.zeros(2, int)})
 

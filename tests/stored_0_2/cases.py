@@ -176,7 +176,9 @@ def learn(run):
     run["optimizer"].zero_grad()
     errors.square().mean().backward()
     run["optimizer"].step()
-    return batch, fields(run["tracker"].update(batch)), run["scaler"].std, errors.detach()
+    finished = fields(run["tracker"].update(batch))
+    finished.pop("episode_infos", None)  # 0.2 lacks it
+    return batch, finished, run["scaler"].std, errors.detach()
 
 
 def learner():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajkit._stepping.ledger import Fragments
 from trajkit._stepping.recording import CUT, Endings, Recording, Steps
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
@@ -51,6 +52,7 @@ def assemble(
     spec: EnvSpec,
     n_frames: int,
     origin: Origin,
+    has_false_records: Callable[[], bool],
     final_infos_of: Callable[[Columns], InfoColumns] | None = None,
 ) -> TrajectoryBatch:
     """The batch of all trajectories that have ended or been cut, lane by lane.
@@ -62,6 +64,7 @@ def assemble(
         spec: The batch's.
         n_frames: How many earlier observations `history` is to have.
         origin: For provenance and messages.
+        has_false_records: The env's. It is asked only if there are records of episodes.
         final_infos_of: Gives the agent infos of last observations, if the endings lack them.
     """
     ends = _take_endings(recording)
@@ -106,6 +109,21 @@ def assemble(
     episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
     has_reset_infos = bool(recording.reset_infos)
     optional = _mark_unknown_finals(recording, episodes, ends) if recording.without_final else {}
+    after_gaps = None
+    if recording.after_gaps:
+        after_gaps, recording.after_gaps = (
+            np.isin(episodes, np.concatenate(recording.after_gaps)),
+            [],
+        )
+    fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
+    if is_one_tick and after_gaps is None:
+        totals = recording.ledger.add_tick(fragments)
+    else:
+        totals = recording.ledger.add(fragments, after_gaps)
+    if "episode" in steps.env_infos and has_false_records():
+        totals["false_record"] = end_types != CUT
+    if totals:
+        optional["episode_totals"] = totals
     provenance = {
         "episode_id": episodes + origin.first_id,
         "start_step": start_steps,
@@ -115,7 +133,7 @@ def assemble(
     if origin.stream is not None:
         provenance["stream_id"] = _repeated(origin.stream + origin.first_id, len(lanes))
         provenance["lane_step"] = _count_lane_steps(
-            recording, lanes, lengths, episodes, is_one_tick
+            recording, lanes, lengths, after_gaps, is_one_tick
         )
     return TrajectoryBatch._trusted(
         spec,
@@ -165,20 +183,17 @@ def _count_lane_steps(
     recording: Recording,
     lanes: np.ndarray,
     lengths: np.ndarray,
-    episodes: np.ndarray,
+    after_gaps: np.ndarray | None,
     is_one_tick: bool,
 ) -> np.ndarray:
     """`[N]`: the steps that each trajectory's lane took before it. A gap counts as one."""
     before = recording.lane_steps
     if before is None:
         before = np.zeros(recording.n_lanes, np.int64)
-    if is_one_tick and not recording.after_gaps:
+    if is_one_tick and after_gaps is None:
         recording.lane_steps = before + lengths
         return before
-    spans = lengths
-    if recording.after_gaps:
-        spans = lengths + np.isin(episodes, np.concatenate(recording.after_gaps))
-        recording.after_gaps = []
+    spans = lengths if after_gaps is None else lengths + after_gaps
     totals = np.bincount(lanes, spans, recording.n_lanes).astype(np.int64)
     recording.lane_steps = before + totals
     return spans.cumsum() - lengths + (recording.lane_steps - totals.cumsum())[lanes]

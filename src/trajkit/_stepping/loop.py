@@ -241,7 +241,10 @@ class Loop:
         deferred = None
         if self._on_device and self._defers_final_info:
             deferred = functools.partial(final_infos_of, self._policy, n_lanes=self._n_lanes)
-        batch = assemble(self.recording, self.env.spec, self.n_frames, origin, deferred)
+        env = self.env
+        batch = assemble(
+            self.recording, env.spec, self.n_frames, origin, env.has_false_records, deferred
+        )
         self.recording.first_tick = self.state.tick
         return batch
 

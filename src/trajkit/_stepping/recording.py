@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from trajkit._stepping.ledger import Ledger
 from trajkit.data._shared import Columns, InfoColumns, KeyPath, tensors
 from trajkit.envs._shared import StepInfos
 
@@ -88,6 +89,7 @@ class Recording:
         without_final: The numbers of the episodes whose final observation the env has lost.
         device: Where the batch's observations are kept. None for numpy arrays.
         expected_ticks: The length of the next batches, if all lanes are likely to step throughout.
+        ledger: The open episodes' rewards and figures before `first_tick`, by lane.
     """
 
     steps: Recorder
@@ -101,10 +103,26 @@ class Recording:
     expected_ticks: int | None = None
     lane_steps: np.ndarray | None = None
     after_gaps: list[np.ndarray] = dataclasses.field(default_factory=list)
+    ledger: Ledger = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self.n_lanes)
+
+    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
+        for name, value in state[1].items():
+            setattr(self, name, value)
+        if "ledger" not in state[1]:
+            self.lose_earlier_steps()
+
+    def lose_earlier_steps(self) -> None:
+        """For one that was stored without a ledger."""
+        self.ledger = Ledger(self.n_lanes)
+        self.ledger.lose(slice(None))
 
     def clear(self, first_tick: int) -> None:
         """Drop the batch so far, and all that is known of the open episodes."""
         self.steps.clear()
+        self.ledger.restart()
         self.first_tick, self.endings, self.reset_infos, self.history = first_tick, [], [], {}
         self.without_final, self.after_gaps = [], []
 

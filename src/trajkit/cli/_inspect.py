@@ -9,10 +9,25 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Columns, columns, starts_mid_episode
+from trajkit.data._shared import (
+    Columns,
+    OpenEpisodes,
+    Places,
+    columns,
+    has_ending,
+    logged,
+    starts_mid_episode,
+)
 from trajkit.io import Dataset, load
-from trajkit.io._shared import OpenEpisodes, map_buffer_state, verify
-from trajkit.performance._shared import games_of
+from trajkit.io._shared import map_buffer_state, verify
+from trajkit.performance import EpisodeStatistics
+from trajkit.performance._shared import (
+    games_of,
+    measure,
+    with_earlier_steps,
+    with_reset_infos,
+    with_unplayed,
+)
 
 if TYPE_CHECKING:
     from trajkit.replay import ReplayBuffer
@@ -39,22 +54,30 @@ def run(args: argparse.Namespace) -> int:
     size = _size(os.path.getsize(args.path))
     if not isinstance(content, Mapping):
         _print("file", f"{args.path} ({type(content).__name__}, {size})")
-        return _describe(content, args.path)
+        return _describe(content, args.path, _Summary())
     _print("file", f"{args.path} (batches by agent, {size})")
-    statuses = [0]
-    for agent, batch in content.items():
+    statuses, unplayed = [0], with_unplayed({}, content, 1)
+    for agent in dict.fromkeys([*content, *unplayed]):
         print()
         _print("agent", agent)
-        statuses.append(_describe(batch, args.path))
+        summary = _Summary()
+        if agent in unplayed:
+            summary.add_episodes(unplayed[agent])
+        if agent in content:
+            statuses.append(_describe(content[agent], args.path, summary))
+        else:
+            for label, value in summary.episode_rows():
+                _print(label, value)
     return max(statuses)
 
 
 def _describe(
-    content: "TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset", path: str
+    content: "TrajectoryBatch | TimeStepBatch | ReplayBuffer | Dataset",
+    path: str,
+    summary: "_Summary",
 ) -> int:
     """Print what there is to say of one agent's data, and return the exit status."""
     rows: list[tuple[str, object]] = []
-    summary = _Summary()
     if isinstance(content, Dataset):
         for batch in content.batches():
             summary.add_trajectories(batch)
@@ -86,8 +109,9 @@ class _Summary:
         self._trajectories = 0
         self._step_types = np.zeros(len(StepType), np.int64)
         self._columns: dict[tuple[str, str], int] = {}
-        # An EpisodeTracker follows one sampler, and several may have appended to a dataset.
+        # Batches may have lost their past. An EpisodeTracker would not do: it follows one sampler.
         self._open = OpenEpisodes[tuple[np.ndarray, int, bool]]()  # return, length, has its start
+        self._n_counted = 0  # the steps here of the episodes that end here
         self._games: set[tuple[int, int]] = set()
         self._n_unknown = 0
         self._rewards: list[np.ndarray] = []  # of steps that are in no trajectory
@@ -114,7 +138,7 @@ class _Summary:
         self._step_types += np.bincount(batch.step_types, minlength=len(StepType))
         for finding in batch.check():
             self._note(finding._replace(trajectory=finding.trajectory + self._trajectories))
-        self._add_episodes(batch)
+        self._follow_episodes(batch)
         self._trajectories += len(batch)
         self._n_unknown += int(np.count_nonzero(~batch.last_observation_known))
         self._games.update(games_of(batch))
@@ -131,7 +155,7 @@ class _Summary:
                 yield "", f"{self._n_unknown} lack their final observation"
             if self._games:
                 yield "games", len(self._games)
-            yield from self._episode_rows(steps)
+            yield from self.episode_rows()
         else:
             yield "steps", f"{steps} ({endings})"
             if steps:
@@ -145,27 +169,42 @@ class _Summary:
         if self.n_findings > _FINDINGS_SHOWN:
             yield "", f"and {self.n_findings - _FINDINGS_SHOWN} more"
 
-    def _add_episodes(self, batch: TrajectoryBatch) -> None:
-        """Note the return and the length of each whole episode that ends in `batch`."""
-        returns = np.add.reduceat(batch.rewards, batch._starts, dtype=np.float64)
-        lengths = batch.lengths.astype(np.int64)
-        has_start = ~starts_mid_episode(batch)
-        ends = batch.step_types[batch._stops - 1] >= StepType.TERMINAL
-        if batch.provenance is not None:
-            for index in np.flatnonzero(~(has_start & ends)).tolist():
-                if not has_start[index] and (earlier := self._open.claim(batch, index)):
-                    returns[index] += earlier[0]
-                    lengths[index] += earlier[1]
-                    has_start[index] = earlier[2]
-                if not ends[index]:
-                    so_far = returns[index].copy(), lengths[index], has_start[index]
-                    self._open.leave(batch, index, so_far)
-        self._returns.append(returns[has_start & ends])
-        self._lengths.append(lengths[has_start & ends])
+    def add_episodes(self, episodes: EpisodeStatistics) -> None:
+        self._returns.append(episodes.returns)
+        self._lengths.append(episodes.lengths)
 
-    def _episode_rows(self, steps: int) -> Rows:
+    def _follow_episodes(self, batch: TrajectoryBatch) -> None:
+        """Note each episode that ends in `batch`: as the logs have it, or else from its pieces."""
+        own = measure(
+            batch, 1, logged.select(batch.episode_infos, [logged.EARLY_PAY]), with_tasks=False
+        )
+        chains, claimed = self._open.claim(batch)
+        returns, lengths = chains.sums(own.returns), chains.sums(own.lengths)
+        has_start = ~starts_mid_episode(batch)[chains.firsts]
+        for chain, earlier in enumerate(claimed):
+            if earlier is not None:
+                returns[chain] += earlier[0]
+                lengths[chain] += earlier[1]
+                has_start[chain] = earlier[2]
+        ends = has_ending(batch)[chains.lasts]
+        is_placed = Places.of(batch.provenance, len(batch)).start_step[chains.lasts] >= 0
+        cut = np.flatnonzero(~ends & is_placed)
+        so_far = zip(returns[cut], lengths[cut].tolist(), has_start[cut].tolist())
+        self._open.leave(batch, dict(zip(chains.lasts[cut].tolist(), so_far)))
+
+        whole, lacks_past = with_earlier_steps(batch, own)
+        is_carried = ends & is_placed & ~lacks_past[chains.lasts]
+        is_joined = ends & has_start & ~is_carried
+        joined = own[chains.lasts[is_joined]]._with(
+            returns=returns[is_joined], lengths=lengths[is_joined]
+        )
+        for episodes in (whole[chains.lasts[is_carried]], joined):
+            self.add_episodes(with_reset_infos(episodes))
+        self._n_counted += int(lengths[is_carried | is_joined].sum())
+
+    def episode_rows(self) -> Rows:
         returns, lengths = np.concatenate(self._returns), np.concatenate(self._lengths)
-        outside = steps - lengths.sum()
+        outside = self._step_types.sum() - self._n_counted
         note = f" (steps in partial ones, left out: {outside})" if outside else ""
         yield "whole episodes", f"{len(lengths)}{note}"
         if len(lengths):

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar, overload
 import numpy as np
 
 from trajkit.data import _tensors as tensors
-from trajkit.data._comparing import equal, equal_rows
+from trajkit.data._comparing import are_same_arrays, equal, equal_rows
 from trajkit.data._moves import (
     as_array,
     clone,
@@ -42,6 +42,7 @@ __all__ = [
     "EMPTY",
     "MAX_DEPTH",
     "FrozenDict",
+    "are_same_arrays",
     "as_array",
     "clone",
     "concatenate",

@@ -37,6 +37,12 @@ def equal(first: object, second: object) -> bool:
     return bool(np.array_equal(first, second, equal_nan=can_be_nan))
 
 
+def are_same_arrays(first: object, second: object) -> bool:
+    """Whether they have one structure, and the very same object in each place."""
+    ours, theirs = dict(leaves(first)), dict(leaves(second))
+    return ours.keys() == theirs.keys() and all(ours[path] is theirs[path] for path in ours)
+
+
 def equal_rows(first: Columns, second: Columns, count: int) -> np.ndarray:
     """bool `[count]`: the rows on which every leaf agrees.
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data._infos import concatenate_infos, mask_key
 from trajkit.data._nested import Columns, ColumnsT
+from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import TrajectoryColumns, known_history, starts_mid_episode
 
 SOURCES = {"action": "actions", "reward": "rewards", "observations": "observations"}
@@ -72,53 +72,20 @@ def frames_before(
     )
 
 
-def chunk(batch: TrajectoryColumns, length: int) -> dict[str, Columns | None]:
-    """The `[N, ...]` fields of the batch cut into pieces of at most `length` steps."""
-    counts = -(-batch.lengths.astype(np.int64) // length)
-    owners = np.repeat(np.arange(len(batch)), counts)
-    offsets = columns.ranges(np.zeros_like(counts), counts) * length
-    starts = batch._starts[owners] + offsets
-    stops = np.minimum(starts + length, batch._stops[owners])
-    later = np.flatnonzero(offsets)  # pieces that start at a new cut; `later - 1` end at one
-    cuts = starts[later]
-    own = batch._stored_fields()
+def of_pieces(
+    batch: TrajectoryColumns, owners: np.ndarray, starts: np.ndarray, later: np.ndarray
+) -> dict[str, Columns] | None:
+    """That of the pieces of trajectories `owners` that begin at the rows `starts`.
 
-    fields: dict[str, Columns] = {
-        "lengths": stops - starts,
-        "last_observations": columns.put(
-            columns.take(own["last_observations"], owners),
-            later - 1,
-            columns.take(own["observations"], cuts),
-        ),
-        "episode_infos": columns.take(own["episode_infos"], owners),
-    }
-    if "last_observation_known" in own:
-        known = own["last_observation_known"][owners]
-        known[later - 1] = True
-        fields["last_observation_known"] = known
-    if (last_infos := own["last_agent_infos"]) and len(cuts):
-        wanted = {*last_infos, *map(mask_key, last_infos)}
-        shared = {key: column for key, column in own["agent_infos"].items() if key in wanted}
-        joined = concatenate_infos(
-            [last_infos, columns.take(shared, cuts)], [len(batch), len(cuts)]
-        )
-        source = owners.copy()
-        source[later - 1] = len(batch) + np.arange(len(cuts))
-        fields["last_agent_infos"] = columns.take(joined, source)
-    if batch.provenance is not None:
-        provenance = columns.take(batch.provenance, owners)
-        start_steps = provenance["start_step"].astype(np.int64) + offsets  # uint64 gives floats
-        provenance["start_step"] = start_steps
-        if "lane_step" in provenance:
-            provenance["lane_step"] = provenance["lane_step"].astype(np.int64) + offsets
-        fields["provenance"] = provenance
+    `later` are the pieces that are not the first of their trajectory.
+    """
     history: dict[str, Columns] = {}
     for key, before in known_history(batch).items():
-        flat = own[SOURCES[key]]
+        flat = stored(batch, SOURCES[key])
         if key == "observations":
             history[key] = frames_before(flat, before, owners, batch._starts[owners], starts)
         else:
             history[key] = columns.put(
-                columns.take(before, owners), later, columns.take(flat, cuts - 1)
+                columns.take(before, owners), later, columns.take(flat, starts[later] - 1)
             )
-    return {**fields, "history": history or None}
+    return history or None

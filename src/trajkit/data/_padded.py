@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._continuity import Chains, Places, followed
 from trajkit.data._nested import Columns, ColumnsLike, InfoColumns
 from trajkit.data._record import stored
 from trajkit.data._spec import EnvSpec
-from trajkit.data._trajectory_columns import TrajectoryColumns
+from trajkit.data._trajectory_columns import TrajectoryColumns, from_sampler
 from trajkit.data._validation import check_infos
 
 Extra_co = TypeVar("Extra_co", bound=Columns, covariant=True)
@@ -117,11 +118,12 @@ class PaddedBatch(Generic[Extra_co]):
     def by_time(
         cls, batch: TrajectoryColumns, extra: Mapping[str, ColumnsLike]
     ) -> PaddedBatch[Extra_co]:
-        lanes = np.arange(len(batch)) if batch.provenance is None else batch.provenance["lane"]
-        lanes = np.repeat(np.unique(lanes, return_inverse=True)[1], batch.lengths.astype(np.int64))
-        counts = np.bincount(lanes)
-        times = np.empty_like(lanes)
-        times[np.argsort(lanes, kind="stable")] = columns.ranges(np.zeros_like(counts), counts)
+        chains = Chains.of(followed(batch))
+        counts = chains.sums(batch.lengths.astype(np.int64))
+        rows = chains.rows(batch._starts, batch.lengths)
+        times, lanes = np.empty((2, batch.n_steps), np.int64)
+        times[rows] = columns.ranges(np.zeros_like(counts), counts)
+        lanes[rows] = _positions(batch, chains.firsts).repeat(counts)
         return cls(batch, (times, lanes), extra, ())
 
     def _names(self) -> tuple[str, ...]:
@@ -180,3 +182,16 @@ class PaddedBatch(Generic[Extra_co]):
 
     def __repr__(self) -> str:
         return f"PaddedBatch(shape {self.valids.shape}, {self._batch.n_steps} valid steps)"
+
+
+def _positions(batch: TrajectoryColumns, firsts: np.ndarray) -> np.ndarray:
+    """Where on the axis of lanes the runs that begin with these trajectories go.
+
+    Each lane's first run comes first, in the order of the lanes, then each one's second, and so on.
+    Hand-built trajectories come last.
+    """
+    lanes = Places.of(batch.provenance, len(batch)).lane[firsts]
+    order = lanes.argsort(kind="stable")
+    repeats = np.empty_like(order)
+    repeats[order] = np.arange(len(order)) - lanes[order].searchsorted(lanes[order])
+    return np.lexsort((lanes, repeats, ~from_sampler(batch)[firsts])).argsort()

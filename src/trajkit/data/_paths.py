@@ -1,4 +1,4 @@
-"""Reading garage-style path dicts."""
+"""Batches as garage-style path dicts, and back."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data import _totals
 from trajkit.data import _validation as validation
 from trajkit.data._infos import snapshot_columns, snapshot_info, stack_infos
 from trajkit.data._nested import Columns
@@ -16,6 +17,26 @@ from trajkit.data._spec import EnvSpec
 from trajkit.data._trajectory_columns import TrajectoryColumns
 
 Batch = TypeVar("Batch", bound=TrajectoryColumns)
+
+# In a path's `episode_totals`: the columns that they came from, to tell if the caller changed any.
+_SOURCES = "sources"
+
+
+def write_paths(batch: TrajectoryColumns, per_step: Sequence[str]) -> list[dict[str, Any]]:
+    """A dict for each trajectory, with the columns `per_step` and what logs need of the rest."""
+    flat = {name: getattr(batch, name) for name in per_step}
+    names = ("episode_infos", "provenance", "episode_totals")
+    whole = {name: getattr(batch, name) for name in names if getattr(batch, name)}
+    paths = []
+    for index, rows in enumerate(map(slice, batch._starts, batch._stops)):
+        path: dict[str, Any] = columns.take(flat, rows) | columns.take(
+            whole, np.s_[index : index + 1]
+        )
+        if "episode_totals" in path:
+            views: object = columns.map_leaves(np.ndarray.view, _sources_in(path))
+            path["episode_totals"][_SOURCES] = views
+        paths.append(path)
+    return paths
 
 
 def read_paths(
@@ -67,19 +88,36 @@ def _read_path(
         endings = {"step_types": path["step_types"]}
     else:
         endings = {"terminals": columns.as_array(path["dones"]).astype(bool)}
+    fields = {**path, "env_infos": _read_infos(path.get("env_infos"))}
     batch = cls(
         env_spec,
         columns.take(observations, slice(steps)),
         columns.take(final, slice(-1, None)),
         path["actions"],
         path["rewards"],
-        _read_infos(path.get("env_infos")),
+        fields["env_infos"],
         _read_infos(path.get("agent_infos")),
         lengths=np.array([steps]),
+        episode_infos=path.get("episode_infos"),
+        provenance=path.get("provenance"),
+        episode_totals=_read_totals(fields),
         copy=True,
         **endings,
     )
     return batch, has_final
+
+
+def _read_totals(path: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    totals = dict(path.get("episode_totals") or {})
+    before, now = totals.pop(_SOURCES, {}), _sources_in(path)
+    return _totals.still_true(
+        totals, {key: columns.equal(before.get(key), now[key]) for key in now}
+    )
+
+
+def _sources_in(path: Mapping[str, object]) -> _totals.Sources:
+    rewards = columns.as_array(path["rewards"])
+    return _totals.sources(rewards, path.get("env_infos"), path.get("episode_infos"))
 
 
 def _read_infos(infos: object) -> object:

@@ -1,8 +1,11 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.data import _columns as columns
+from trajkit.data import _logged as logged
 from trajkit.data import _tensors as tensors
+from trajkit.data import _totals as totals
 from trajkit.data._columns import FrozenDict
+from trajkit.data._continuity import Chains, Cuts, OpenEpisodes, Places, continued, follows_ending
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
 from trajkit.data._infos import (
@@ -45,6 +48,10 @@ from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
 from trajkit.data._trajectory_columns import (
     STEP_FIELDS,
     TRAJECTORY_FIELDS,
+    UNKNOWN,
+    Totals,
+    from_sampler,
+    has_ending,
     starts_mid_episode,
     unknown_bootstraps,
 )
@@ -67,18 +74,24 @@ __all__ = [
     "TERMINAL",
     "TIMEOUT",
     "TRAJECTORY_FIELDS",
+    "UNKNOWN",
     "BatchIndex",
+    "Chains",
     "Columns",
     "ColumnsLike",
     "ColumnsT",
+    "Cuts",
     "FrozenDict",
     "Info",
     "InfoColumns",
     "InfoMapping",
     "KeyPath",
+    "OpenEpisodes",
     "PaddedBatch",
+    "Places",
     "Rows",
     "Space",
+    "Totals",
     "bounds_of",
     "check_batches",
     "check_infos",
@@ -91,12 +104,17 @@ __all__ = [
     "columns",
     "common_spec",
     "concatenate_infos",
+    "continued",
     "first_non_finite",
     "flat_dim",
+    "follows_ending",
     "frames_before",
+    "from_sampler",
+    "has_ending",
     "is_float_box",
     "is_mask",
     "kind_of",
+    "logged",
     "map_space",
     "mask_key",
     "mask_keys",
@@ -112,5 +130,6 @@ __all__ = [
     "stored",
     "tensors",
     "tidy_infos",
+    "totals",
     "unknown_bootstraps",
 ]

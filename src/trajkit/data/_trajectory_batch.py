@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 
 from trajkit._util.arguments import check_count
 from trajkit.data import _columns as columns
-from trajkit.data import _history, _paths
+from trajkit.data import _history, _paths, _pieces, _totals
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
+from trajkit.data._continuity import NONE, Chains, continued
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._nested import BatchIndex, Columns, ColumnsLike, InfoMapping
 from trajkit.data._padded import PaddedBatch
@@ -21,7 +22,12 @@ from trajkit.data._record import check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, TIMEOUT
 from trajkit.data._time_step import TimeStepBatch
-from trajkit.data._trajectory_columns import STEP_FIELDS, TrajectoryColumns, rows_with_outcomes
+from trajkit.data._trajectory_columns import (
+    STEP_FIELDS,
+    UNKNOWN,
+    TrajectoryColumns,
+    rows_with_outcomes,
+)
 
 
 class TrajectoryBatch(TrajectoryColumns):
@@ -51,9 +57,11 @@ class TrajectoryBatch(TrajectoryColumns):
             `reward`, `[N, ...]`, and for stacked frames `observations`, `[N, frames - 1, ...]`.
         provenance: Where each trajectory came from, as a dict of `[N]` integers: `episode_id`,
             `start_step`, `lane` and `policy_version`; and optionally `stream_id` and `lane_step`,
-            which link a lane's episodes.
+            which link a lane's episodes. With it, a trajectory counts as a sampler's: one with no
+            ending was cut.
         last_observation_known: bool `[N]`, False where the final observation was lost, and
             `last_observations` holds zeros in its place. By default all True.
+        episode_totals: Another batch's, for the same trajectories. Samplers and `chunk` make them.
         copy: Copy the arrays, and leave the caller's as they are.
     """
 
@@ -75,6 +83,7 @@ class TrajectoryBatch(TrajectoryColumns):
         history: Mapping[str, Columns] | None = None,
         provenance: dict[str, np.ndarray] | None = None,
         last_observation_known: ArrayLike | None = None,
+        episode_totals: InfoMapping | None = None,
         copy: bool = False,
     ) -> None:
         validation.check_spec(env_spec)
@@ -108,6 +117,11 @@ class TrajectoryBatch(TrajectoryColumns):
         }
         if last_observation_known is not None:
             fields["last_observation_known"] = validation.check_known(last_observation_known, count)
+        if episode_totals:
+            fields["episode_totals"] = validation.check_infos(
+                "episode_totals", episode_totals, count
+            )
+            _totals.check(episode_totals, np.asarray(checked["rewards"]))
         fields["step_types"], terminals = validation.check_endings(
             step_types, terminals, lengths, env_spec.max_episode_length
         )
@@ -119,8 +133,8 @@ class TrajectoryBatch(TrajectoryColumns):
     def concatenate(cls, *batches: TrajectoryBatch) -> TrajectoryBatch:
         """Join batches with equal spaces. An info key that some batches lack gets a mask.
 
-        The result has `provenance` only if all have it, and those parts of `history` that are
-        known for every trajectory.
+        In `provenance`, a trajectory that lacks a key gets -1. The result has those parts of
+        `history` that are known for every trajectory.
         """
         check_batches(TrajectoryBatch, batches)
         attributes = [batch.__dict__ for batch in batches]
@@ -142,15 +156,14 @@ class TrajectoryBatch(TrajectoryColumns):
                 fields[name] = concatenate_infos(values, sizes) if sizes else {}
             elif name == "history":
                 fields[name] = _history.concatenate(batches, values) if any(values) else None
-            elif name == "provenance" and not all(values):
-                fields[name] = None
-            elif name == "provenance" and len(set(map(len, values))) > 1:  # some lack streams
-                common = [{key: own[key] for key in validation.PROVENANCE_KEYS} for own in values]
-                fields[name] = columns.concatenate(common, name)
+            elif name == "provenance":
+                fields[name] = _joined_provenance(batches, values) if any(values) else None
             elif name == "lengths":  # numpy would join uint64 and int64 as floats
                 fields[name] = np.concatenate(values, dtype=np.int64)
             else:
                 fields[name] = columns.concatenate(values, name)
+        if "episode_totals" in given:
+            fields["episode_totals"] = _totals.concatenate(batches)
         return cls._trusted(env_spec, **fields)
 
     def split(self) -> list[TrajectoryBatch]:
@@ -162,10 +175,10 @@ class TrajectoryBatch(TrajectoryColumns):
         """A dict of `[T, ...]` columns for each trajectory.
 
         The keys are observations, next_observations, actions, rewards, step_types, env_infos and
-        agent_infos. The dicts may be changed; the arrays are read-only views.
+        agent_infos. If the batch has episode_infos, provenance or episode_totals, those are there
+        too, with one row. The dicts may be changed; the arrays are read-only views.
         """
-        flat = {name: getattr(self, name) for name in TimeStepBatch._FIELDS}
-        return [columns.take(flat, rows) for rows in map(slice, self._starts, self._stops)]
+        return _paths.write_paths(self, TimeStepBatch._FIELDS)
 
     @classmethod
     def from_trajectory_list(
@@ -173,10 +186,10 @@ class TrajectoryBatch(TrajectoryColumns):
     ) -> TrajectoryBatch:
         """A batch from one dict for each trajectory. The data is copied.
 
-        Each has `actions`, `rewards`, `step_types` or `dones`, and optionally `env_infos` and
-        `agent_infos`. It has T + 1 `observations`, or T and `next_observations`. With T alone,
-        the last one is also used as the final observation, with a warning unless the trajectory
-        ends in TERMINAL.
+        Each has `actions`, `rewards`, `step_types` or `dones`, and optionally the other keys that
+        `to_trajectory_list` gives. It has T + 1 `observations`, or T and `next_observations`. With
+        T alone, the last one is also used as the final observation, with a warning unless the
+        trajectory ends in TERMINAL.
         """
         return cls.concatenate(*_paths.read_paths(cls, env_spec, paths))
 
@@ -184,7 +197,8 @@ class TrajectoryBatch(TrajectoryColumns):
         """A new batch with some constructor arguments changed. It is validated, and not copied.
 
         Replacing `rewards`, `actions` or `observations` drops that part of `history`, unless
-        `history` is given too.
+        `history` is given too. Other arrays for `rewards`, or for an info that logs read, drop
+        what `episode_totals` knows of earlier fragments.
         """
         names = {"env_spec", "terminals", "copy", *self._FIELDS, *self._OPTIONAL_FIELDS}
         if unknown := fields.keys() - names:
@@ -199,6 +213,8 @@ class TrajectoryBatch(TrajectoryColumns):
                 if _history.SOURCES[key] not in fields
             }
             kept["history"] = columns.freeze(valid) or None
+        if "episode_totals" in kept:
+            kept["episode_totals"] = columns.freeze(self._totals_after(fields))
         arguments: dict[str, Any] = {"env_spec": self.env_spec, **kept, **fields}
         on_device = {
             name: kept[name]
@@ -217,8 +233,29 @@ class TrajectoryBatch(TrajectoryColumns):
 
         Where a piece ends at a new cut, its `last_agent_infos` are the next step's `agent_infos`.
         """
-        fields = _history.chunk(self, check_count("length", length))
-        return self._trusted(self.env_spec, **{**self._stored_fields(), **fields})
+        return self._trusted(self.env_spec, **_pieces.chunk(self, check_count("length", length)))
+
+    def cut(self, k: int, start: int, stop: int) -> TrajectoryBatch:
+        """Steps `start` to `stop - 1` of trajectory `k`, with their history and provenance."""
+        trajectory = self[operator.index(k)]
+        start, stop, length = operator.index(start), operator.index(stop), trajectory.n_steps
+        if not 0 <= start < stop <= length:
+            raise ValueError(
+                f"Trajectory {k} has {length} steps, so cut needs 0 <= start < stop <= {length}, "
+                f"but got {start} and {stop}"
+            )
+        offsets = np.array(sorted({0, start, stop} - {length}))
+        pieces = _pieces.cut(trajectory, np.zeros_like(offsets), offsets)
+        return self._trusted(self.env_spec, **pieces)[int(start > 0)]
+
+    def join_fragments(self) -> TrajectoryBatch:
+        """With the fragments that continue one another as one trajectory, in place of the first.
+
+        Other trajectories stay as they are. A joined one has the `policy_version` of its start.
+        """
+        if ((links := continued(self)) == NONE).all():
+            return self
+        return self._trusted(self.env_spec, **_pieces.join(self, Chains.of(links)))
 
     @overload
     def to_padded(self, **extra: ArrayLike) -> PaddedBatch[np.ndarray]: ...
@@ -239,7 +276,8 @@ class TrajectoryBatch(TrajectoryColumns):
     def to_time_major(self, **extra: ColumnsLike) -> PaddedBatch[Columns]:
         """The columns as `[T, lanes, ...]`, each lane's trajectories end to end, with `valids`.
 
-        Lanes are those in `provenance`, in ascending order; without it, each trajectory is one.
+        Lanes are those in `provenance`, in ascending order. Another sampler's lane, or the rest of
+        one after a gap, is a further lane, as is each trajectory without provenance.
         `extra` are flat `[S, ...]` columns of your own, to be laid out in the same way. Read one as
         `padded["name"]` or `padded.name`; only the first passes a type checker.
         """
@@ -297,11 +335,24 @@ class TrajectoryBatch(TrajectoryColumns):
                 fields[name] = columns.take(value, rows if name in STEP_FIELDS else chosen)
         return self._trusted(self.env_spec, **fields)
 
+    def _totals_after(self, replaced: Mapping[str, object]) -> dict[str, np.ndarray]:
+        """The `episode_totals` that are still true once these fields are replaced."""
+        if "lengths" in replaced or replaced.get("provenance", self.provenance) is None:
+            return {}
+        names = ("rewards", "env_infos", "episode_infos")
+        # Infos that the caller has read are arrays by now, also in a batch that is on a device.
+        old = [self.__dict__.get(name, self._on_device.get(name)) for name in names]
+        before = _totals.sources(*old)
+        after = _totals.sources(*map(replaced.get, names, old))
+        same = {key: columns.are_same_arrays(before[key], after[key]) for key in before}
+        return _totals.still_true(self.episode_totals, same)
+
     def _compared(self) -> dict[str, object]:
         return {
             **self._fields(),
             "last_observation_known": self.last_observation_known,
             "provenance": None,
+            "episode_totals": None,
             "history": _history.without_blanks(self.history),
         }
 
@@ -312,3 +363,21 @@ class TrajectoryBatch(TrajectoryColumns):
             f"{endings[TERMINAL]} terminal, {endings[TIMEOUT]} timeout, "
             f"{endings[:TERMINAL].sum()} unfinished)"
         )
+
+
+def _joined_provenance(
+    batches: Sequence[TrajectoryBatch], given: Sequence[dict[str, np.ndarray] | None]
+) -> dict[str, np.ndarray]:
+    parts = [own or {} for own in given]
+    if len(set(map(len, parts))) == 1:
+        return columns.concatenate(parts, "provenance")
+    return {
+        key: np.concatenate(
+            [
+                part[key] if key in part else np.full(len(batch), UNKNOWN)
+                for part, batch in zip(parts, batches)
+            ],
+            dtype=np.int64,
+        )
+        for key in max(parts, key=len)
+    }

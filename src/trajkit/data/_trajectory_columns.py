@@ -1,10 +1,12 @@
 """The fields of a TrajectoryBatch, and the columns that are derived from them."""
 
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data import _logged as logged
 from trajkit.data._nested import Columns, ColumnsT, InfoColumns
 from trajkit.data._record import Record, stored
 from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
@@ -19,6 +21,12 @@ TRAJECTORY_FIELDS = (
     "provenance",
 )
 
+UNKNOWN = -1
+"""In provenance, for a trajectory that was joined to a sampler's and has no such number."""
+
+Totals: TypeAlias = dict[str, np.ndarray]
+"""`episode_totals`. See `_totals`."""
+
 
 class TrajectoryColumns(Record):
     """What can be read from a TrajectoryBatch, which is the only subclass.
@@ -27,7 +35,7 @@ class TrajectoryColumns(Record):
     """
 
     _FIELDS = STEP_FIELDS + TRAJECTORY_FIELDS
-    _OPTIONAL_FIELDS = ("last_observation_known",)
+    _OPTIONAL_FIELDS = ("last_observation_known", "episode_totals")
     observations: Columns
     last_observations: Columns
     actions: Columns
@@ -51,6 +59,33 @@ class TrajectoryColumns(Record):
         """bool `[N]`: False where the final observation was lost, and its row holds zeros."""
         known = self.__dict__.get("last_observation_known")
         return columns.freeze(np.ones(len(self), bool)) if known is None else known
+
+    @property
+    def episode_totals(self) -> Totals:
+        """What a trajectory that ends an episode carries about its earlier fragments, for logs."""
+        return self.__dict__.get("episode_totals", columns.EMPTY)
+
+    @cached_property
+    def is_whole(self) -> np.ndarray:
+        """bool `[N]`: the trajectories that have both their episode's start and its ending."""
+        return columns.freeze(has_ending(self) & ~starts_mid_episode(self))
+
+    @cached_property
+    def returns(self) -> np.ndarray:
+        """float64 `[N]`, or `[N, K]`: each episode's undiscounted return.
+
+        It includes an agent's pay before its first turn. Raises ValueError if any trajectory is
+        a fragment.
+        """
+        if not self.is_whole.all():
+            raise ValueError(
+                f"Trajectory {self.is_whole.argmin()} is a fragment, so its rewards are not its "
+                "episode's return. Join the fragments with batch.join_fragments(), or keep the "
+                "whole episodes with batch[batch.is_whole]."
+            )
+        sums = np.add.reduceat(self.rewards, self._starts, dtype=np.float64)
+        pay = logged.early_pay(logged.fetch(stored(self, "episode_infos"), [logged.EARLY_PAY]))
+        return columns.freeze(sums if pay is None else (sums.T + pay).T)
 
     @cached_property
     def terminals(self) -> np.ndarray:
@@ -109,13 +144,27 @@ class TrajectoryColumns(Record):
         return len(self.lengths)
 
 
+def has_ending(batch: TrajectoryColumns) -> np.ndarray:
+    """bool `[N]`: the trajectories whose last step is TERMINAL or TIMEOUT."""
+    return batch.step_types[batch._stops - 1] >= TERMINAL
+
+
+def from_sampler(batch: TrajectoryColumns) -> np.ndarray:
+    """bool `[N]`: the trajectories with provenance. One of these with no ending was cut."""
+    if batch.provenance is None:
+        return np.zeros(len(batch), bool)
+    starts, lanes = (columns.as_array(batch.provenance[key]) for key in ("start_step", "lane"))
+    return (starts >= 0) | (lanes >= 0)
+
+
 def starts_mid_episode(batch: TrajectoryColumns) -> np.ndarray:
     """bool `[N]`: the trajectories that are known not to start at a reset."""
     first_types = batch.step_types[batch._starts]
-    mid_episode = first_types == MID
+    mid_episode, is_doubtful = first_types == MID, first_types > MID
     if batch.provenance is not None:
         mid_episode |= batch.provenance["start_step"] > 0
-    elif len(lone := np.flatnonzero(first_types > MID)) and batch.history:
+        is_doubtful &= batch.provenance["start_step"] < 0
+    if len(lone := np.flatnonzero(is_doubtful)) and batch.history:
         # A trajectory of one ending step may be a whole episode, but not if it has a history.
         for _, before in columns.leaves(columns.take(batch.history, lone)):
             blank = columns.zeros(before, 1)

@@ -155,6 +155,9 @@ class EnvList(LocalEnv):
             )
         return StepResult(self._observations, paid, ended, end_types, infos)
 
+    def _wrapped_envs(self) -> Sequence[object]:
+        return [each.env for each in self._envs]
+
     def _check_endings(
         self, checks: EndingChecks, rows: list[int], before: Columns, infos: list[Info]
     ) -> None:

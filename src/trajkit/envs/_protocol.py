@@ -8,6 +8,7 @@ import numpy as np
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import Columns, Info, InfoColumns
+from trajkit.envs._scores import records_changed_rewards
 
 NO_LIMIT = 2**62
 NO_LANES = np.zeros(0, np.int64)
@@ -99,12 +100,24 @@ class BatchedEnv(Protocol):
     def finish_step(self) -> StepResult:
         """Wait for the step that was begun."""
 
+    def has_false_records(self) -> bool:
+        """Whether the info `episode` may add up rewards that a wrapper has changed."""
+
 
 class LocalEnv:
     """The base of batched envs in this process, which do a step's work when it is waited for."""
 
     resetting = NO_LANES
     has_reset_ticks = False
+    _has_false_records: bool | None = None  # until it is asked for
+
+    def has_false_records(self) -> bool:
+        if self._has_false_records is None:
+            self._has_false_records = any(map(records_changed_rewards, self._wrapped_envs()))
+        return self._has_false_records
+
+    def _wrapped_envs(self) -> Sequence[object]:
+        raise NotImplementedError
 
     def start_step(self, actions: Columns, lanes: np.ndarray | None, resets_follow: bool) -> None:
         self._actions, self._stepped_lanes = actions, lanes

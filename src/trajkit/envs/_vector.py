@@ -190,6 +190,9 @@ class VectorLanes(LocalEnv, abc.ABC):
     ) -> tuple[Columns, InfoColumns]:
         """The step's true next observations and its infos, for all lanes."""
 
+    def _wrapped_envs(self) -> Sequence[object]:
+        return [self._env]
+
     def _start_episodes(self, lanes: np.ndarray) -> tuple[np.ndarray, InfoColumns]:
         """The lanes that are ready, and their infos, now that `lanes` of `_ended` are wanted."""
         if lanes is self._ready or not len(lanes):

@@ -10,7 +10,12 @@ from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.envs import _vector_traits as traits
 from trajkit.envs._layers import is_from, name_of
 from trajkit.envs._protocol import NO_LANES
-from trajkit.envs._scores import changes_rewards, warn_of_atari_clipping, warn_of_changed_rewards
+from trajkit.envs._scores import (
+    changes_rewards,
+    layer_names,
+    warn_of_atari_clipping,
+    warn_of_changed_rewards,
+)
 from trajkit.envs._self_reset import (
     gymnax_error,
     is_same,
@@ -305,7 +310,7 @@ class _SubEnvs(VectorCheck):
         if hasattr(self._env, "envs"):
             if error := known_self_reset(self._env.envs[lane]):
                 raise error
-        elif "GymnaxToGymWrapper" in traits.layer_names(self._env):
+        elif "GymnaxToGymWrapper" in layer_names(self._env):
             raise gymnax_error(self._env)
 
 
@@ -353,7 +358,7 @@ def _lives(infos: InfoColumns) -> np.ndarray | None:
 
 class _ChangedRewards(VectorCheck):
     def __init__(self, env: object) -> None:
-        self._layer_names = traits.layer_names(env)
+        self._layer_names = layer_names(env)
 
     def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
         return changes_rewards(self._layer_names)

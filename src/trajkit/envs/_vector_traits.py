@@ -51,17 +51,6 @@ def has_sub_envs(env: object) -> bool:
     return isinstance(unwrapped(env), SyncVectorEnv | AsyncVectorEnv)
 
 
-def layer_names(env: object) -> list[str]:
-    """The classes of the env's layers, outermost first, and then those of its first sub-env."""
-    found = list(layers(env))
-    if isinstance(found[-1], AsyncVectorEnv):
-        described = found[-1].call("__str__")[0]  # as in <TimeLimit<CartPoleEnv<CartPole-v1>>>
-        return [*(type(layer).__name__ for layer in found), *re.findall(r"<([\w-]+)", described)]
-    if isinstance(found[-1], SyncVectorEnv):
-        found += layers(found[-1].envs[0])
-    return [type(layer).__name__ for layer in found]
-
-
 def wrappers_may_add_rewards(env: object) -> bool:
     """Whether a wrapper may turn the zero that the env pays for a reset into something else."""
     return any(

@@ -13,7 +13,9 @@ from trajkit.io._records import NewRecord, Record, read_tree
 from trajkit.io._spaces import build_spec, describe_spaces
 
 _KNOWN = "last_observation_known"
-_NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance", _KNOWN)  # small, and validated
+_TOTALS = "episode_totals"
+# These are small, and validated.
+_NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance", _KNOWN, _TOTALS)
 # Version 0.1 refuses other keys in `provenance`, and passes over a field that it does not know.
 _FORMAT_1_PROVENANCE = ("episode_id", "start_step", "lane", "policy_version")
 _MORE_PROVENANCE = "more_provenance"
@@ -28,6 +30,8 @@ def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = 
     fields = batch._fields()
     if _KNOWN in fields and fields[_KNOWN].all():
         del fields[_KNOWN]
+    if not fields.get(_TOTALS):
+        fields.pop(_TOTALS, None)
     provenance = fields.get("provenance") or {}
     if more := {key: provenance[key] for key in provenance if key not in _FORMAT_1_PROVENANCE}:
         fields["provenance"] = {key: provenance[key] for key in provenance if key not in more}
@@ -84,8 +88,8 @@ class StoredBatch:
         self.count, self.steps = read_counts(record)
         self._env_spec = env_spec
         self.fields = {name: record.content[name] for name in STEP_FIELDS + TRAJECTORY_FIELDS}
-        if _KNOWN in record.content:
-            self.fields[_KNOWN] = record.content[_KNOWN]
+        for name in filter(record.content.__contains__, (_KNOWN, _TOTALS)):
+            self.fields[name] = record.content[name]
         if _MORE_PROVENANCE in record.content:
             self.fields["provenance"] = self.fields["provenance"] | record.content[_MORE_PROVENANCE]
         for name, tree in self.fields.items():

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
-import weakref
-from collections.abc import Callable, Hashable, Mapping
+import collections
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeAlias, overload
 
 import numpy as np
 
 from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
-from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.performance._games import sum_by_game
+from trajkit.data import TrajectoryBatch
+from trajkit.performance._games import LONE, with_games, with_unplayed
+from trajkit.performance._measure import ended_episodes
 from trajkit.performance._statistics import (
     EpisodeStatistics,
+    GameKey,
     NameMap,
     as_text,
     check_name_map,
     game_keys,
-    measure,
 )
-from trajkit.performance._tracker import Agent, fragments
+from trajkit.performance._tracker import Agent
 
 Episodes: TypeAlias = TrajectoryBatch | EpisodeStatistics
 Returns: TypeAlias = list[float] | list[list[float]]
@@ -34,8 +34,8 @@ _COUNTS = ("NumTrajs", "NumGames")
 TABLE_LOCK = Lock()
 """Held while `dowel.tabular`, which all threads share, is filled or written."""
 
-# A sampler's batches share its spec, so this remembers the samplers that were warned about.
-_warned: weakref.WeakValueDictionary[int, EnvSpec] = weakref.WeakValueDictionary()
+# For each open `log_to` block: the keys named Iteration that were recorded within it.
+_iteration_keys: list[set[str]] = []
 
 
 @overload
@@ -45,7 +45,10 @@ def log_performance(
     itr: int, batch: Mapping[Agent, Episodes], discount: float, prefix: str = ...
 ) -> dict[Agent, Returns]: ...
 def log_performance(itr: int, batch: object, discount: float, prefix: str = "Evaluation") -> object:
-    """Record the performance of some episodes in `dowel.tabular`, under `prefix/`.
+    """Record in `dowel.tabular`, under `prefix/`, the episodes that ended in a batch, each whole.
+
+    An episode's steps in earlier batches count too, and no state is kept between calls. If none
+    ended, NumTrajs is 0 and the rest NaN. A trajectory without provenance is logged as it is.
 
     The keys are Iteration, NumTrajs, AverageDiscountedReturn, AverageReturn, StdReturn (of the
     population), MaxReturn, MinReturn, TerminationRate and AverageLength. Vector rewards give
@@ -55,14 +58,18 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
 
     Args:
         itr: Recorded as Iteration.
-        batch: A TrajectoryBatch of whole episodes, or what `EpisodeTracker.update` returned. A
-            mapping from agent name to either is logged under `prefix/name/`.
+        batch: A TrajectoryBatch, or what `EpisodeTracker.update` returned. A mapping from agent
+            name to either is logged under `prefix/name/`.
         discount: From 0 to 1.
         prefix: Goes after any `tabular.prefix` in force. With "", the keys are bare.
 
     Returns:
         Each episode's undiscounted return (a list, for vector rewards), in batch order. For a
         mapping, a dict of such lists.
+
+    Raises:
+        ValueError: An episode's earlier steps are unknown. Or, within `log_to`, this `itr` and
+            `prefix` were logged already, and that row has not been written.
     """
     measured = _by_agent(batch, discount, with_tasks=False)
     row = _count_games(prefix, measured)
@@ -70,7 +77,7 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
         row |= _cells(itr, [_join(prefix, agent)], _summarise_all(episodes))
     _record(row)
     returns = {agent: episodes.returns.tolist() for agent, episodes in measured.items()}
-    return returns if isinstance(batch, Mapping) else returns[""]
+    return returns if isinstance(batch, Mapping) else returns[LONE]
 
 
 @overload
@@ -113,21 +120,19 @@ def log_multitask_performance(
         row |= _cells(itr, [_join(agent, _BY_TASK)], _average_over_tasks(table))
     _record(row)
     returns = {agent: episodes.returns.tolist() for agent, episodes in measured.items()}
-    return returns if isinstance(batch, Mapping) else returns[""]
+    return returns if isinstance(batch, Mapping) else returns[LONE]
 
 
 def _by_agent(
     batch: object, discount: float, *, with_tasks: bool
 ) -> dict[Hashable, EpisodeStatistics]:
-    """Checked statistics for each agent. A lone batch is that of the agent ""."""
+    """Checked statistics for each agent, or for the one agent LONE."""
     discount = check_fraction("discount", discount)
-    measured = {}
-    for agent, episodes in (batch if isinstance(batch, Mapping) else {"": batch}).items():
+    measured, batches = {}, {}
+    for agent, episodes in (batch if isinstance(batch, Mapping) else {LONE: batch}).items():
         if isinstance(episodes, TrajectoryBatch):
-            _warn_of_fragments(episodes)
-            episodes = measure(episodes, discount, with_tasks=with_tasks)
-            if episodes.game_ids is not None:
-                episodes = dataclasses.replace(episodes, games=sum_by_game(episodes))
+            batches[agent] = episodes
+            episodes = ended_episodes(episodes, discount, with_tasks=with_tasks)
         elif not isinstance(episodes, EpisodeStatistics):
             where = f" under the key {agent!r}" if isinstance(batch, Mapping) else ""
             raise TypeError(
@@ -141,20 +146,8 @@ def _by_agent(
                 f"{episodes.discount}. Give the EpisodeTracker and the log the same one."
             )
         measured[agent] = episodes
-    return measured
-
-
-def _warn_of_fragments(batch: TrajectoryBatch) -> None:
-    # Only a sampler's batches are sure to mark their endings.
-    if batch.provenance is None or id(batch.env_spec) in _warned or not fragments(batch).any():
-        return
-    _warned[id(batch.env_spec)] = batch.env_spec
-    warnings.warn(
-        "This batch holds fragments of episodes, and each is logged as if it were whole, so "
-        "returns and lengths are wrong. Make one trajkit.performance.EpisodeTracker(discount), "
-        "and log tracker.update(batch) instead.",
-        stacklevel=4,
-    )
+    ended = with_unplayed({agent: measured[agent] for agent in batches}, batches, discount)
+    return measured | with_games(ended, batches, discount)
 
 
 def _summarise_by_task(
@@ -179,9 +172,12 @@ def _summarise_by_task(
 def _count_games(prefix: str, measured: Mapping[Hashable, EpisodeStatistics]) -> dict[str, object]:
     """The number of games that any of the agents played in."""
     games = [episodes.games for episodes in measured.values() if episodes.games is not None]
-    if not games or "" in measured:
+    if not games or LONE in measured:
         return {}
-    return {_join(prefix, "NumGames"): len({key for own in games for key in game_keys(own)})}
+    counts = collections.Counter[GameKey]()  # samplers with one seed repeat a key
+    for own in games:
+        counts |= collections.Counter(game_keys(own))
+    return {_join(prefix, "NumGames"): counts.total()}
 
 
 def _summarise_all(episodes: EpisodeStatistics) -> dict[str, np.ndarray]:
@@ -257,7 +253,7 @@ def _average_over_tasks(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 def _join(*parts: Hashable) -> str:
-    return "/".join(str(part) for part in parts if part != "")
+    return "/".join(str(part) for part in parts if part is not LONE and part != "")
 
 
 def _cells(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> dict[str, object]:
@@ -270,9 +266,36 @@ def _cells(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> dict[
     }
 
 
+@contextlib.contextmanager
+def refusing_repeats() -> Iterator[None]:
+    """Within it, figures that were not written yet may not be replaced by the same iteration's."""
+    with TABLE_LOCK:
+        _iteration_keys.append(set())
+    try:
+        yield
+    finally:
+        with TABLE_LOCK:
+            _iteration_keys.pop()
+
+
 def _record(row: Mapping[str, object]) -> None:
     from dowel import tabular
 
     with TABLE_LOCK:
+        iterations = {
+            tabular._prefix_str + key: value
+            for key, value in row.items()
+            if key.rpartition("/")[2] == "Iteration"
+        }
+        for recorded in _iteration_keys:
+            for key in recorded.intersection(iterations, tabular.as_dict) - tabular._recorded:
+                if tabular.as_dict[key] == iterations[key]:
+                    raise ValueError(
+                        f"{key} {iterations[key]} is logged already, and those figures would be "
+                        "lost. Give the second call another prefix, call write_row() between the "
+                        "two, or log both batches as one: TrajectoryBatch.concatenate(a, b)."
+                    )
+        for recorded in _iteration_keys:
+            recorded.update(iterations)
         for key, value in row.items():
             tabular.record(key, value)

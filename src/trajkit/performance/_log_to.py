@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,7 +15,7 @@ from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
 from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._csv_output import CsvOutput, Position, as_scalar, scalars
-from trajkit.performance._log import TABLE_LOCK
+from trajkit.performance._log import TABLE_LOCK, refusing_repeats
 from trajkit.performance._read_log import read_log
 from trajkit.performance._tensorboard import TensorBoard
 
@@ -30,11 +31,34 @@ class RowWriter:
         self._csv: CsvOutput | None = None
         self._tensorboard: TensorBoard | None = None
 
-    def __call__(self, step: int | None = None) -> None:
-        """Log the table as a row, flush the outputs and clear the table."""
+    def __call__(
+        self,
+        row: Mapping[str, object] | int | None = None,
+        /,
+        step: int | None = None,
+        **values: object,
+    ) -> None:
+        """Add the values to the table, log it as a row, flush the outputs and clear the table.
+
+        Give values by keyword, or as a dict: `write_row({"Train/Loss": loss}, Epochs=4)`. `step`
+        is for TensorBoard, and may come first in place of the dict.
+        """
+        if isinstance(row, Mapping):
+            values = {**row, **values}
+        elif row is not None and step is None:
+            step = row
+        elif row is not None:
+            raise TypeError(
+                f"Write write_row(values, step=...), but got {row!r:.40} and {step!r:.40}"
+            )
+        if not isinstance(as_scalar(step), numbers.Real | None):
+            raise TypeError(
+                f"step must be a number, but got {step!r:.60}. Give the values to log as one dict, "
+                "or by keyword."
+            )
         if self._tensorboard is not None:
             self._tensorboard.check_process()  # before any other output has written
-        _write_row(step)
+        _write_row(step, values)
 
     def __reduce__(self) -> tuple[object, ...]:
         return RowWriter, self._progress()
@@ -61,9 +85,9 @@ def log_to(
 ) -> Iterator[RowWriter]:
     """Send `dowel.logger` to the console and to `directory/progress.csv` within a `with` block.
 
-    It gives a writer, to call as `write_row(step=None)`: short for `logger.log(tabular)`,
-    `logger.dump_all(step)` and `tabular.clear()`. An existing log is continued. Outputs that
-    were added elsewhere stay as they are.
+    It gives a writer, to call as `write_row(step=None, **values)` or `write_row(dict)`. That
+    writes a row of those values, and of all that was logged since the last row. An existing log is
+    continued. Outputs that were added elsewhere stay as they are.
 
     Args:
         directory: Made if it is missing.
@@ -112,6 +136,7 @@ def log_to(
         with TABLE_LOCK:
             logger._outputs = [*logger._outputs, *added]
         cleanup.callback(_remove_outputs, added)
+        cleanup.enter_context(refusing_repeats())
         yield writer
         if unwritten := [key for key in tabular.as_dict.copy() if key not in tabular._recorded]:
             warnings.warn(
@@ -121,9 +146,11 @@ def log_to(
             )
 
 
-def _write_row(step: int | None = None) -> None:
+def _write_row(step: int | None = None, values: Mapping[str, object] | None = None) -> None:
     """Pickles of 0.1 name this function, which was its writer."""
     with TABLE_LOCK:
+        for key, value in (values or {}).items():
+            tabular.record(key, as_scalar(value))
         logger.log(tabular)
         logger.dump_all(step)
         tabular.clear()

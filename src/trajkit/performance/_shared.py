@@ -3,8 +3,9 @@
 from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._curves import Run
 from trajkit.performance._figure import draw
-from trajkit.performance._games import games_of
+from trajkit.performance._games import games_of, with_unplayed
 from trajkit.performance._intervals import BANDS, STATISTICS
+from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
 from trajkit.performance._read_log import read_run
 from trajkit.performance._table import as_csv, as_markdown, final_scores
 
@@ -18,5 +19,9 @@ __all__ = [
     "draw",
     "final_scores",
     "games_of",
+    "measure",
     "read_run",
+    "with_earlier_steps",
+    "with_reset_infos",
+    "with_unplayed",
 ]

@@ -1,4 +1,4 @@
-"""Reducing a batch to a few figures for each trajectory."""
+"""EpisodeStatistics."""
 
 from __future__ import annotations
 
@@ -8,17 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import TERMINAL, BatchIndex, check_batches, columns
-from trajkit.performance import _infos as infos
+from trajkit.data._shared import BatchIndex, InfoColumns, check_batches, columns, concatenate_infos
 
 NameMap: TypeAlias = Mapping[Any, str]
 """From task id to name."""
 
 UNNAMED_TASK = "__unnamed_task__"
-
-# Steps reduced at a time. Temporaries of this size stay in the cache.
-_BLOCK = 2**15
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -29,7 +24,8 @@ class EpisodeStatistics:
 
     Attributes:
         discount: The discount in `discounted_returns`.
-        returns: float64 `[N]`, or `[N, K]` for vector rewards: the sums of the rewards.
+        returns: float64 `[N]`, or `[N, K]` for vector rewards: the sums of the rewards, with any
+            pay before an agent's first turn.
         discounted_returns: Likewise, discounted from each episode's first step.
         lengths: `[N]` steps.
         terminated: bool `[N]`: whether the episode ended TERMINAL.
@@ -46,6 +42,7 @@ class EpisodeStatistics:
         games: Statistics with an entry for each finished game, in which this agent's or team's
             episodes are summed. Indexing keeps the games of the chosen episodes. None for
             single-agent data.
+        episode_infos: A dict of `[N, ...]` columns from the env's resets, as in a batch.
     """
 
     discount: float
@@ -62,9 +59,11 @@ class EpisodeStatistics:
     stream_ids: np.ndarray | None = None
     game_ids: np.ndarray | None = None
     games: EpisodeStatistics | None = None
+    episode_infos: InfoColumns = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         columns.freeze(self._arrays())
+        object.__setattr__(self, "episode_infos", columns.freeze(self.episode_infos))
 
     @classmethod
     def concatenate(cls, *parts: EpisodeStatistics) -> EpisodeStatistics:
@@ -79,6 +78,9 @@ class EpisodeStatistics:
             else columns.concatenate([getattr(part, name) for part in filled], name)
             for name in _ARRAYS
         }
+        arrays["episode_infos"] = concatenate_infos(
+            [part.episode_infos for part in filled], list(map(len, filled))
+        )
         games = [part.games for part in parts if part.games is not None]
         return cls(parts[0].discount, **arrays, games=cls.concatenate(*games) if games else None)
 
@@ -90,6 +92,9 @@ class EpisodeStatistics:
 
     def _arrays(self) -> dict[str, np.ndarray | None]:
         return {name: getattr(self, name) for name in _ARRAYS}
+
+    def _with(self, **fields: object) -> EpisodeStatistics:
+        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
 
     def tasks(self, name_map: NameMap | None = None) -> list[str]:
         """Each episode's task, as `log_multitask_performance` names it."""
@@ -106,19 +111,26 @@ class EpisodeStatistics:
         arrays: dict[str, Any] = {
             name: None if array is None else array[chosen] for name, array in self._arrays().items()
         }
-        part = EpisodeStatistics(self.discount, **arrays)
+        part = EpisodeStatistics(
+            self.discount, **arrays, episode_infos=columns.take(self.episode_infos, chosen)
+        )
         if self.games is None:
             return part
         return dataclasses.replace(part, games=self.games[in_games(self.games, game_keys(part))])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return EpisodeStatistics, (self.discount, *self._arrays().values(), self.games)
+        return EpisodeStatistics, (
+            self.discount,
+            *self._arrays().values(),
+            self.games,
+            dict(self.episode_infos),
+        )
 
     def __repr__(self) -> str:
         return f"EpisodeStatistics({len(self)} episodes, {self.lengths.sum()} steps)"
 
 
-_ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:-1]]
+_ARRAYS = [field.name for field in dataclasses.fields(EpisodeStatistics)[1:-2]]
 # The arrays that may be None, and what stands for them beside episodes that have them.
 _BLANKS = {"successes": False, "scores": np.nan, "stream_ids": -1, "game_ids": -1}
 
@@ -195,45 +207,6 @@ def check_name_map(name_map: object) -> NameMap:
             "list of names, give dict(enumerate(names))."
         )
     return name_map
-
-
-def measure(batch: TrajectoryBatch, discount: float, *, with_tasks: bool) -> EpisodeStatistics:
-    """The statistics of each trajectory, as if it were a whole episode."""
-    returns, discounted_returns = _sum_rewards(batch, discount)
-    provenance = batch.provenance or dict.fromkeys(("episode_id", "lane"), np.full(len(batch), -1))
-    no_tasks = np.empty(len(batch), object)
-    return EpisodeStatistics(
-        discount=discount,
-        returns=returns,
-        discounted_returns=discounted_returns,
-        lengths=batch.lengths.astype(np.int64),
-        terminated=batch.step_types[batch._stops - 1] == TERMINAL,
-        successes=infos.successes(batch),
-        task_names=infos.first_values(batch, "task_name") if with_tasks else no_tasks,
-        task_ids=infos.first_values(batch, "task_id") if with_tasks else no_tasks,
-        episode_ids=provenance["episode_id"].astype(np.int64),
-        lanes=provenance["lane"].astype(np.int64),
-        scores=infos.scores(batch),
-        stream_ids=provenance["stream_id"].astype(np.int64) if "stream_id" in provenance else None,
-        game_ids=infos.game_ids(batch),
-    )
-
-
-def _sum_rewards(batch: TrajectoryBatch, discount: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each trajectory's plain and discounted sum, in float64."""
-    starts, stops, lengths = batch._starts, batch._stops, batch.lengths
-    powers = discount ** np.arange(int(lengths.max()), dtype=np.float64)
-    powers = powers.reshape(-1, *[1] * (batch.rewards.ndim - 1))
-    plain, discounted = np.empty((2, len(batch), *batch.rewards.shape[1:]))
-    edges = [0, *(np.flatnonzero(np.diff(starts // _BLOCK)) + 1).tolist(), len(batch)]
-    for block in map(slice, edges, edges[1:]):
-        first_row = starts[block.start]
-        rewards = batch.rewards[first_row : stops[block.stop - 1]].astype(np.float64)
-        offsets = starts[block] - first_row
-        plain[block] = np.add.reduceat(rewards, offsets)
-        rewards *= powers.take(columns.ranges(np.zeros_like(offsets), lengths[block]), 0)
-        discounted[block] = np.add.reduceat(rewards, offsets)
-    return plain, discounted
 
 
 def _task_label(name: object, task_id: Hashable, name_map: NameMap) -> str:

@@ -12,17 +12,23 @@ import numpy as np
 from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import TERMINAL, Columns, columns, is_mask, starts_mid_episode, stored
-from trajkit.performance._games import OpenGames, games_of
-from trajkit.performance._infos import fetch_info
-from trajkit.performance._links import Pieces, find_heads
-from trajkit.performance._statistics import (
-    EpisodeStatistics,
-    GameKey,
-    game_keys,
-    measure,
-    merge,
+from trajkit.data._shared import (
+    Chains,
+    Columns,
+    Cuts,
+    Places,
+    columns,
+    continued,
+    has_ending,
+    is_mask,
+    logged,
+    starts_mid_episode,
+    stored,
+    tidy_infos,
 )
+from trajkit.performance._games import LONE, OpenGames, carried_games, games_of, with_unplayed
+from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
+from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_keys, merge, streams_of
 
 Agent = TypeVar("Agent", bound=Hashable)
 """An agent's name."""
@@ -34,11 +40,12 @@ _OPEN_PER_LANE = 8
 class EpisodeTracker:
     """Follows episodes across one sampler's batches, and gives their statistics as they finish.
 
-    A fragment is joined to an earlier one if its stream and episode id match, its steps follow on,
-    and its first observation, unless it is on a device, equals the earlier last one. Episodes that
-    the sampler abandoned are never counted, nor are those with a part that the tracker did not see.
-    A fragment that could continue two different episodes is a ValueError. It keeps a few numbers
-    and one observation for each open episode, and can be pickled.
+    The logs need no tracker. Use one to keep the episodes' figures, to see the open episodes, or
+    for batches that have lost their past: those that trajkit 0.2 stored, and those whose rewards or
+    logged infos were replaced. It joins their fragments itself, as `join_fragments` does, except
+    that observations on a device are not compared. An episode whose start is neither carried nor
+    was seen is left out, with a warning. It keeps a few numbers, the reset's info and one
+    observation for each open episode, and can be pickled.
 
     Args:
         discount: From 0 to 1, for the discounted returns.
@@ -51,7 +58,7 @@ class EpisodeTracker:
     def __init__(self, discount: float) -> None:
         self._lock = Lock()
         self._discount = check_fraction("discount", discount)
-        self._open: dict[Hashable, _Open] = {}  # by agent; None stands for a lone batch's
+        self._open: dict[Hashable, _Open] = {}  # by agent
         self._has_warned = False
 
     @overload
@@ -62,13 +69,13 @@ class EpisodeTracker:
         """Take the next batch, and return the episodes that end in it, in batch order.
 
         Give every batch, in the order sampled. A mapping from agent name to batch gives a dict
-        with the same keys, and those of other agents whose game has now ended. After an error the
-        tracker is as it was.
+        with the same keys, and those of other agents that never acted, or whose game has now
+        ended. After an error the tracker is as it was.
         """
-        batches = batch if isinstance(batch, Mapping) else {None: batch}
+        batches = batch if isinstance(batch, Mapping) else {LONE: batch}
         with self._lock:
             finished = self._update(batches)
-        return finished if isinstance(batch, Mapping) else finished[None]
+        return finished if isinstance(batch, Mapping) else finished[LONE]
 
     @property
     def unfinished(self) -> EpisodeStatistics | dict[Hashable, EpisodeStatistics]:
@@ -77,7 +84,7 @@ class EpisodeTracker:
         An abandoned episode stays here until a batch shows that its lane has moved on.
         """
         by_agent = {agent: state.under_way() for agent, state in self._open.items()}
-        return by_agent.get(None, by_agent or EpisodeStatistics._empty(self._discount))
+        return by_agent.get(LONE, by_agent or EpisodeStatistics._empty(self._discount))
 
     def __getstate__(self) -> dict[str, object]:
         with self._lock:
@@ -86,7 +93,7 @@ class EpisodeTracker:
     def _update(
         self, batches: Mapping[Hashable, TrajectoryBatch]
     ) -> dict[Hashable, EpisodeStatistics]:
-        if batches and self._open and (None in batches) != (None in self._open):
+        if batches and self._open and (LONE in batches) != (LONE in self._open):
             raise ValueError(
                 "This tracker was given both a batch and a mapping of batches. Make one "
                 "EpisodeTracker for each sampler."
@@ -104,15 +111,16 @@ class EpisodeTracker:
             # A game is over if any fragment says so. Sorted, those come last.
             reports = [report for own in batches.values() for report in _games_over(own)]
             finished, games = games.advance(
-                finished,
+                with_unplayed(finished, batches, self._discount),
                 dict(sorted(reports, key=lambda report: report[1])),
                 {key for own in still_open.values() for key in game_keys(own.episodes)},
                 {key for own in advances.values() for key in game_keys(own.incomplete)},
+                carried_games(batches, self._discount),
             )
         if not self._has_warned and any(own.has_gap for own in advances.values()):
             warnings.warn(
-                "A fragment does not continue any episode that this EpisodeTracker has seen, so "
-                "its episode is not counted. Give a tracker every batch of one sampler, in order.",
+                "An episode's ending does not continue any that this EpisodeTracker has seen, so "
+                "it is not counted. Give a tracker every batch of one sampler, in order.",
                 stacklevel=3,
             )
             self._has_warned = True
@@ -138,22 +146,14 @@ class _Open:
     is_latest: np.ndarray | bool = True
 
     def under_way(self) -> EpisodeStatistics:
-        return self.episodes[np.ones(len(self.episodes), bool) & self.begins & self.is_latest]
+        chosen = np.ones(len(self.episodes), bool) & self.begins & self.is_latest
+        return with_reset_infos(self.episodes[chosen])
 
 
 def _games_over(batch: TrajectoryBatch) -> Iterable[tuple[GameKey, bool]]:
     """Each trajectory's game and whether it has ended, if the batch says."""
-    is_over = fetch_info(batch, "episode_infos", "game_over").get("game_over")
+    is_over = logged.fetch(stored(batch, "episode_infos"), ["game_over"]).get("game_over")
     return zip(games_of(batch), is_over.tolist()) if is_mask(is_over) else ()
-
-
-def fragments(batch: TrajectoryBatch) -> np.ndarray:
-    """bool `[N]`: the trajectories that are not whole episodes."""
-    return starts_mid_episode(batch) | ~_ends(batch)
-
-
-def _ends(batch: TrajectoryBatch) -> np.ndarray:
-    return batch.step_types[batch._stops - 1] >= TERMINAL
 
 
 def _check_batch(batch: object) -> None:
@@ -162,9 +162,10 @@ def _check_batch(batch: object) -> None:
             "batch must be a TrajectoryBatch, or a mapping from agent name to one, but got a "
             f"{type(batch).__name__}"
         )
-    if batch.provenance is None and (partial := fragments(batch)).any():
+    partial = ~batch.is_whole & (Places.of(batch.provenance, len(batch)).start_step < 0)
+    if partial.any():
         raise ValueError(
-            f"Trajectory {partial.argmax()} is a fragment, and the batch has no provenance to "
+            f"Trajectory {partial.argmax()} is a fragment, and has no provenance to "
             "say of which episode. Use a sampler's batches, or give provenance=."
         )
 
@@ -172,8 +173,8 @@ def _check_batch(batch: object) -> None:
 class _Advance(NamedTuple):
     """What one batch did: the episodes that it finished, and those that it left open.
 
-    `incomplete` are those that lack their start or were abandoned. `has_gap` says that some
-    fragment continued nothing.
+    `incomplete` are those that lack their start or were abandoned. `has_gap` says that one
+    of the finished ones is left out.
     """
 
     finished: EpisodeStatistics
@@ -182,12 +183,31 @@ class _Advance(NamedTuple):
     has_gap: bool
 
 
+class _Pieces(NamedTuple):
+    """P parts of episodes: first the M that were left open, then a batch's N trajectories.
+
+    Attributes:
+        statistics: With `discounted_returns` discounted from the episode's start.
+        start_steps: `[P]`.
+        begins, ends: bool `[P]`: whether each has its episode's start, and its ending.
+        last_observations: `[P, ...]`. None where observations are not compared.
+        links: `[P]`: the piece that each continues, or -1.
+    """
+
+    statistics: EpisodeStatistics
+    start_steps: np.ndarray
+    begins: np.ndarray
+    ends: np.ndarray
+    last_observations: Columns | None
+    links: np.ndarray
+
+
 def _advance(before: _Open | None, batch: TrajectoryBatch, discount: float) -> _Advance:
-    pieces = _pieces(before, batch, discount)
-    heads = find_heads(pieces)
-    runs = merge(pieces.statistics, heads)
-    tails = len(heads) - 1 - np.unique(heads[::-1], return_index=True)[1]
-    heads = heads[tails]
+    own = measure(batch, discount, batch.episode_infos, with_tasks=True)
+    pieces = _pieces(before, batch, own)
+    chains, n_open = Chains.of(pieces.links), len(pieces.ends) - len(batch)
+    heads, tails = chains.firsts, chains.lasts
+    runs = merge(pieces.statistics[chains.order], np.isin(chains.order, heads).cumsum())
     is_whole, ends = pieces.begins[heads], pieces.ends[tails]
 
     # A lane runs one episode at a time, so all but its latest have ended or been abandoned.
@@ -198,49 +218,72 @@ def _advance(before: _Open | None, batch: TrajectoryBatch, discount: float) -> _
     open_later = open_so_far[latest].repeat(np.diff(latest, prepend=-1)) - open_so_far
     is_kept = ~ends[order] & (open_later < _OPEN_PER_LANE)
     kept = order[is_kept]
-    n_open = len(pieces.ends) - len(batch)
     if before is not None:
         was_latest = np.append(np.broadcast_to(before.is_latest, n_open), np.ones(len(batch), bool))
         is_latest &= was_latest[tails[order]]
 
-    finished = np.flatnonzero(is_whole & ends)
-    last = pieces.last_observations
+    seen_whole = is_whole & ends
+    finished = _finished(batch, own, runs[seen_whole], tails[seen_whole] - n_open)
+    still_open, last = runs[kept], pieces.last_observations
     return _Advance(
-        runs[finished[np.argsort(tails[finished])]],
+        finished,
         _Open(
-            runs[kept],
+            dataclasses.replace(still_open, episode_infos=tidy_infos(still_open.episode_infos)),
             None if last is None else columns.take(last, tails[kept]),
             pieces.start_steps[heads[kept]],
             is_whole[kept],
             is_latest[is_kept],
         ),
         runs[order[~is_whole[order] | ~(ends[order] | is_latest)]],
-        bool((~is_whole & (heads >= n_open)).any()),
+        len(finished) < int(ends.sum()),
     )
 
 
-def _pieces(before: _Open | None, batch: TrajectoryBatch, discount: float) -> Pieces:
-    statistics = measure(batch, discount, with_tasks=True)
-    start_steps = np.zeros(len(batch), np.int64)
-    if batch.provenance is not None:
-        start_steps[:] = batch.provenance["start_step"]
-    discounted = (statistics.discounted_returns.T * discount**start_steps).T
-    statistics = dataclasses.replace(statistics, discounted_returns=discounted)
-    begins, ends = ~starts_mid_episode(batch), _ends(batch)
-    observations, last = stored(batch, "observations"), stored(batch, "last_observations")
-    if columns.has_tensors((observations, last)):  # comparing them would wait for the device
-        observations = last = None
+def _finished(
+    batch: TrajectoryBatch, own: EpisodeStatistics, tracked: EpisodeStatistics, rows: np.ndarray
+) -> EpisodeStatistics:
+    """The episodes that end in the batch: as the logs have them, or else as they were `tracked`.
+
+    `own` are the batch's trajectories, and `rows` those in which the tracked episodes end.
+    """
+    episodes, lacks_past = with_earlier_steps(batch, own)
+    known = np.flatnonzero(has_ending(batch) & ~lacks_past)
+    tracked, rows = tracked[lacks_past[rows]], rows[lacks_past[rows]]
+    if own.scores is not None and tracked.scores is not None:
+        is_final = np.isnan(own.scores) | batch.episode_totals.get("has_score", False)
+        tracked = tracked._with(scores=np.where(is_final[rows], own.scores[rows], tracked.scores))
+    rows = np.append(known, rows)
+    episodes = EpisodeStatistics.concatenate(episodes[known], tracked)[rows.argsort()]
+    infos = columns.take(own.episode_infos, np.sort(rows))
+    return with_reset_infos(dataclasses.replace(episodes, episode_infos=infos))
+
+
+def _pieces(before: _Open | None, batch: TrajectoryBatch, own: EpisodeStatistics) -> _Pieces:
+    start_steps = np.maximum(Places.of(batch.provenance, len(batch)).start_step, 0)
+    discounted = (own.discounted_returns.T * own.discount**start_steps).T
+    statistics = dataclasses.replace(own, discounted_returns=discounted)
+    begins, ends = ~starts_mid_episode(batch), has_ending(batch)
+    last = stored(batch, "last_observations")
+    if columns.has_tensors((stored(batch, "observations"), last)):
+        last = None  # comparing them would wait for the device
+    cuts = Cuts(np.zeros((0, 3), np.int64), None if last is None else columns.take(last, np.s_[:0]))
     if before is not None:
         # What is known of an open episode is one more piece.
-        statistics = EpisodeStatistics.concatenate(before.episodes, statistics)
-        if n_open := len(before.episodes):
+        episodes = before.episodes
+        statistics = EpisodeStatistics.concatenate(episodes, statistics)
+        if n_open := len(episodes):
             start_steps = np.append(np.broadcast_to(before.start_steps, n_open), start_steps)
             begins = np.append(np.broadcast_to(before.begins, n_open), begins)
             ends = np.append(np.zeros(n_open, bool), ends)
-            if last is None or before.observations is None:
+            keys = (
+                streams_of(episodes),
+                episodes.episode_ids,
+                start_steps[:n_open] + episodes.lengths,
+            )
+            cuts = Cuts(np.stack(keys, 1), None if last is None else before.observations)
+            if cuts.observations is None:
                 last = None
             else:
-                last = columns.concatenate(
-                    [before.observations, last], "One tracker's observations"
-                )
-    return Pieces(statistics, start_steps, begins, ends, last, observations, batch._starts)
+                last = columns.concatenate([cuts.observations, last], "One tracker's observations")
+    links = np.append(np.full(len(cuts.keys), -1), continued(batch, cuts))
+    return _Pieces(statistics, start_steps, begins, ends, last, links)

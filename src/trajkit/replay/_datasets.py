@@ -22,7 +22,7 @@ class Dataset(Protocol):
 
 
 def pieces(dataset: Dataset) -> list[slice]:
-    """Runs of trajectories. None spans two appends, as joining those could drop provenance."""
+    """Runs of trajectories. None spans two appends, as joining those could drop history."""
     return [
         slice(first + rows.start, first + rows.stop)
         for (byte, first, _), (end, stop, _) in pairwise(list(dataset._starts))

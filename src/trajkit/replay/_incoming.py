@@ -97,17 +97,19 @@ class Incoming:
         plan[LENGTH] = batch.lengths
         if provenance is None:
             plan[START_STEP] = NONE
+        else:
+            plan[EPISODE_ID] = provenance["episode_id"]
+            plan[START_STEP] = provenance["start_step"]
+            if "stream_id" in provenance:
+                self.has_lanes = True
+                plan[_links.STREAM], plan[_links.LANE] = provenance["stream_id"], provenance["lane"]
+                plan[_links.LANE_STEP] = provenance["lane_step"]
+        if np.count_nonzero(is_hand_built := plan[START_STEP] < 0):
+            plan[EPISODE_ID, is_hand_built], plan[_links.LANE_STEP, is_hand_built] = 0, NONE
             # An episode of one step has no FIRST to show where it starts.
             is_lone_ending = batch.step_types[batch._starts] >= TERMINAL
-            if np.count_nonzero(is_lone_ending):
-                plan[START_STEP, is_lone_ending & ~starts_mid_episode(batch)] = 0
-            return
-        plan[EPISODE_ID] = provenance["episode_id"]
-        plan[START_STEP] = np.maximum(provenance["start_step"], NONE, dtype=np.int64)
-        if "stream_id" in provenance:
-            self.has_lanes = True
-            plan[_links.STREAM], plan[_links.LANE] = provenance["stream_id"], provenance["lane"]
-            plan[_links.LANE_STEP] = provenance["lane_step"]
+            is_start = is_lone_ending & ~starts_mid_episode(batch)
+            plan[START_STEP, is_hand_built] = np.where(is_start, 0, NONE)[is_hand_built]
 
     def all_observations(self) -> list[Columns]:
         """Columns that show the layout of each kind of observation here."""

@@ -46,6 +46,9 @@ def find_endings(
     keys, ids = np.empty(2 * count, np.int64), np.empty(2 * count, np.int64)
     entries = row = 0
     for index in range(count):
+        row += plan[LENGTH, index]
+        if plan[LANE_STEP, index] < 0:  # it has no stream, and was joined to some that have
+            continue
         stream = mix(u(0), plan[STREAM, index])
         lane = mix(stream, plan[LANE, index])
         plan[EPISODE_ID, index] += np.int64(stream)
@@ -73,7 +76,6 @@ def find_endings(
                     keys[entries], ids[entries] = key, found
                     chain[entries], heads[key % count] = heads[key % count], entries
                     entries += 1
-        row += plan[LENGTH, index]
         if step_types[row - 1] >= TERMINAL:
             key = np.int64(mix(lane, plan[LANE_STEP, index] + plan[LENGTH, index]))
             plan[END_KEY, index] = keys[entries] = key

@@ -91,14 +91,14 @@ def find_sources(
     added: int,
     plan: np.ndarray,
     step_types: np.ndarray,
-    has_streams: bool,
 ) -> None:
     """Fill in `plan[SOURCE]`: the newest open step, stored or earlier in the batch, that matches.
 
     With provenance, a trajectory continues its source, and no other can. Without, the two merely
     share the memory of an observation. `links` is left as it was.
 
-    With `has_streams`, two matches mean two samplers with one seed, and neither is taken.
+    Two matches with provenance mean two samplers with one seed, and neither is taken. This is the
+    rule of `data/_continuity.py`, with digests for the observations.
     """
     capacity, count = len(links), plan.shape[1]
     oldest = max(0, added - capacity)
@@ -111,7 +111,7 @@ def find_sources(
         wanted, source = plan[FIRST_DIGEST, index], NONE
         if step_types[row] != FIRST and start != 0:
             key = wanted + episode * _HASH_FACTOR + start
-            other, own, matches, enough = heads[key % count], NONE, 0, 1 + has_streams
+            other, own, matches, enough = heads[key % count], NONE, 0, 1 + (start != NONE)
             while other != NONE and matches < enough:
                 if (
                     plan[LAST_DIGEST, other] == wanted

@@ -199,7 +199,7 @@ class Store:
         )
         if new.has_lanes:
             _lanes.find_endings(self.links, self.buckets, added, plan, step_types)
-        _links.find_sources(self.links, self.buckets, added, plan, step_types, new.has_lanes)
+        _links.find_sources(self.links, self.buckets, added, plan, step_types)
         if self.frame_stack > 1:
             self._plan_history(new)
         targets = np.empty(len(step_types) + plan.shape[1] * self.frame_stack, np.int64)

@@ -8,9 +8,9 @@ The estimators share these rules.
 - With vector rewards, the rewards, values and results all have a last axis `K`, and `discount` may
   be `[K]`. A wrong shape raises ValueError: nothing is broadcast.
 - `rewards=` is used instead of `batch.rewards`, for scaled, shaped or intrinsic rewards.
-- `episodic=False` ignores endings, as intrinsic returns do. A return then includes the next episode
-  of the same lane in the batch, according to `batch.provenance`; in a team's batch, that of the
-  same agent. Where there is none, it bootstraps from the last value, even after TERMINAL.
+- `episodic=False` ignores endings, as intrinsic returns do. A return then includes the episode
+  that follows in the same lane of the same sampler; in a team's batch, that of the same agent.
+  Where the batch has none, it bootstraps from the last value, even after TERMINAL.
 - Bootstrapping where `batch.last_observation_known` is False raises ValueError. With
   `allow_missing_final=True`, the value of the trajectory's last step is used there instead.
   `discounted_returns` has no `values`, so it then uses `last_values` unchanged.

@@ -44,9 +44,12 @@ def discounted_returns(
     """`[S]`: the discounted sum of the rewards from each step on.
 
     `G[t] = r[t] + discount * G[t + 1]`. After a TIMEOUT or an unfinished fragment, G is
-    `last_values` (`[N]`). Without `last_values` it is 0, so only the batch's own rewards count.
+    `last_values` (`[N]`). Without `last_values` it is 0, and a trajectory that a sampler cut in
+    mid-episode raises ValueError, since its returns would lack the rest of the episode.
     """
     runs = inputs.Runs(batch, rewards, last_values, discount, episodic, allow_missing_final)
+    if last_values is None:
+        inputs.refuse_cuts(batch)
     like = runs.common[1] if last_values is None else inputs.as_floats("last_values", last_values)
     returns = runs.output(like.dtype)
     scans.sum_backward(*runs.common, returns)

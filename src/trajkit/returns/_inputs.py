@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trajkit._util.arguments import refuse_agents
-from trajkit.data._shared import TERMINAL, columns
+from trajkit.data._shared import TERMINAL, Chains, Places, columns, follows_ending, from_sampler
 
 
 def as_floats(name: str, value: object) -> np.ndarray:
@@ -132,6 +132,19 @@ class Runs:
         return as_columns(flat if self._order is None else flat[self._order])
 
 
+def refuse_cuts(batch: Any) -> None:
+    """For an estimator that was given no last values."""
+    if getattr(batch, "provenance", None) is None:
+        return
+    endings = columns.as_array(batch.step_types)[columns.as_array(batch.lengths).cumsum() - 1]
+    if len(cut := np.flatnonzero(from_sampler(batch) & (endings < TERMINAL))):
+        raise ValueError(
+            f"Trajectory {cut[0]} ({len(cut)} in all) was cut in mid-episode, so its returns need "
+            "last_values, the [N] values of batch.last_observations. TorchPolicy records them as "
+            "batch.last_agent_infos['value']. Without a critic, collect with whole_episodes=True."
+        )
+
+
 def _describe_missing(missing: np.ndarray, has_values: bool) -> str:
     way = "allow_missing_final=True"
     if not has_values:
@@ -160,17 +173,18 @@ def _along_lanes(
     batch: Any, edges: np.ndarray, endings: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows lane by lane, the edges of their unbroken runs, and each run's last trajectory."""
-    provenance, infos = batch.provenance, batch.episode_infos
-    lanes = columns.as_array(provenance["lane"])
-    if "game_id" in infos and hasattr(infos.get("agent"), "shape"):
-        # A team's agents play in one lane at the same time, so each gets a lane of its own here.
+    lengths, infos = np.diff(edges), batch.episode_infos
+    places = Places.of(batch.provenance, len(lengths))
+    if (
+        "stream_id" not in batch.provenance
+        and "game_id" in infos
+        and hasattr(infos.get("agent"), "shape")
+    ):
+        # In 0.1's batches, a team's agents share their game's lane.
         lane_of: dict[tuple[int, str], int] = {}
-        pairs = zip(lanes.tolist(), map(repr, infos["agent"]))
-        lanes = np.array([lane_of.setdefault(pair, len(lane_of)) for pair in pairs])
-    order = np.argsort(lanes, kind="stable")
-    at_reset = columns.as_array(provenance["start_step"])[order] == 0
-    runs_on = (np.diff(lanes[order]) == 0) & (endings[order[:-1]] >= TERMINAL) & at_reset[1:]
-    is_last = np.append(~runs_on, True)
-    lengths = np.diff(edges)[order]
-    run_edges = np.append(0, np.cumsum(lengths)[is_last])
-    return columns.ranges(edges[order], lengths), run_edges, order[is_last]
+        pairs = zip(places.lane.tolist(), map(repr, infos["agent"]))
+        places = places._replace(
+            lane=np.array([lane_of.setdefault(pair, len(lane_of)) for pair in pairs])
+        )
+    chains = Chains.of(follows_ending(places, lengths, endings >= TERMINAL))
+    return chains.rows(edges, lengths), np.append(0, chains.sums(lengths).cumsum()), chains.lasts

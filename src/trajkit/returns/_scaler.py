@@ -4,15 +4,24 @@ import numpy as np
 
 from trajkit._util.moments import Moments
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import TERMINAL, Columns, columns, stored
+from trajkit.data._shared import (
+    Chains,
+    Columns,
+    Cuts,
+    Places,
+    columns,
+    continued,
+    has_ending,
+    stored,
+)
 from trajkit.returns import _inputs as inputs
 from trajkit.returns import _scans as scans
 from trajkit.returns._types import Array, Numbers, Tensor
 
 _MIN_SPREAD = 1e-3  # of the mean: below this, the returns count as all the same
 
-_OpenEpisode = tuple[tuple[int, int], Columns, np.ndarray]
-"""For a lane in mid-episode: (episode id, next step), the next observation, and G."""
+_OpenEpisode = tuple[tuple[int, ...], Columns, np.ndarray]
+"""For a lane in mid-episode: (stream, episode id, next step), the next observation, and G."""
 
 
 class RewardScaler:
@@ -99,30 +108,36 @@ class RewardScaler:
         still_open = dict(self._open)
         if batch.provenance is None:
             return still_open
-        lanes, ids, steps = (
-            batch.provenance[key].tolist() for key in ("lane", "episode_id", "start_step")
-        )
-        is_open = (batch.step_types[edges[1:] - 1] < TERMINAL).tolist()
-        # Only these rows are fetched from a device.
-        firsts = _rows(batch, "observations", np.flatnonzero(steps), edges)
-        lasts = _rows(batch, "last_observations", np.flatnonzero(is_open), np.arange(len(lanes)))
-        for index, (start, stop) in enumerate(zip(edges.tolist(), edges[1:].tolist())):
-            position, observation, total = still_open.pop(lanes[index], (None, None, None))
-            if position == (ids[index], steps[index]) and columns.equal(observation, firsts[index]):
-                sums[start:stop] += total * discounts ** np.arange(1, stop - start + 1)[:, None]
-            if is_open[index]:
-                still_open[lanes[index]] = (
-                    (ids[index], steps[index] + stop - start),
-                    columns.snapshot(lasts[index]),
-                    sums[stop - 1].copy(),
-                )
+        batch = getattr(batch, "_source", batch)  # what `to_torch` was given
+        places = Places.of(batch.provenance, len(batch))
+        streams = dict(zip(places.lane.tolist(), places.stream_id.tolist()))
+        earlier = {lane: still_open.pop(lane) for lane in streams if lane in still_open}
+        cuts = None
+        if earlier:
+            # A pickle of 0.2 has no streams.
+            keys = [(streams[lane], *key)[-3:] for lane, (key, _, _) in earlier.items()]
+            rows = [observation for _, observation, _ in earlier.values()]
+            cuts = Cuts(np.array(keys), columns.map_leaves(_stacked, *rows))
+        links, totals = continued(batch, cuts), [total for _, _, total in earlier.values()]
+        order = Chains.of(np.maximum(links - len(totals), -1)).order
+        for index in order[links[order] >= 0].tolist():
+            link, start, stop = links[index] - len(totals), edges[index], edges[index + 1]
+            total = totals[link] if link < 0 else sums[edges[link + 1] - 1]
+            sums[start:stop] += total * discounts ** np.arange(1, stop - start + 1)[:, None]
+
+        latest = np.array(list(dict(zip(places.lane.tolist(), range(len(batch)))).values()))
+        cut = latest[~has_ending(batch)[latest]]
+        lasts = columns.fetch(columns.take(stored(batch, "last_observations"), cut))
+        stops = places.keys(batch.lengths)[cut].tolist()
+        for row, (index, lane) in enumerate(zip(cut.tolist(), places.lane[cut].tolist())):
+            still_open[lane] = (
+                tuple(stops[row]),
+                columns.take(lasts, row),
+                sums[edges[index + 1] - 1].copy(),
+            )
         return still_open
 
 
-def _rows(
-    batch: TrajectoryBatch, name: str, trajectories: np.ndarray, rows: np.ndarray
-) -> dict[int, object]:
-    """For each of `trajectories`, its row in `rows` of a field, on the host."""
-    field = stored(batch, name) if isinstance(batch, TrajectoryBatch) else getattr(batch, name)
-    taken = columns.fetch(columns.take(field, rows[trajectories]))
-    return {index: columns.take(taken, row) for row, index in enumerate(trajectories.tolist())}
+def _stacked(*rows: object) -> np.ndarray:
+    is_numeric = all(np.asarray(row).dtype.kind in "biuf" for row in rows)
+    return np.array(rows) if is_numeric else np.fromiter(rows, object, len(rows))

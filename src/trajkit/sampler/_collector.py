@@ -101,8 +101,13 @@ class Collector(Generic[SamplesT]):
 
     @property
     def sampler(self) -> Sampler[SamplesT]:
-        """The sampler underneath, which has `total_env_steps` and `env_spec`."""
+        """The sampler underneath, which has `env_spec`."""
         return self._sampler
+
+    @property
+    def total_env_steps(self) -> int:
+        """The steps in all batches so far, which logs plot against as `TotalEnvSteps`."""
+        return self._sampler.total_env_steps
 
     @property
     def policy(self) -> Policy:

@@ -48,8 +48,12 @@ def _loop_state(old: OldObject) -> LoopState:
     lanes[old.env.resetting] = RESETTING
     if old._active is not None:
         lanes[old._quotas == 0] = IDLE
+    recording = Recording(
+        recorder, n_lanes, first_tick, endings, ledger._reset_infos, ledger._before
+    )
+    recording.lose_earlier_steps()
     return LoopState(
-        Recording(recorder, n_lanes, first_tick, endings, ledger._reset_infos, ledger._before),
+        recording,
         old._all,
         lanes,
         old._births,

@@ -11,7 +11,7 @@ from trajkit._stepping.destination import Destination
 from trajkit._stepping.loop import Loop
 from trajkit._stepping.overlap import OverlappedLoops
 from trajkit._util.live_envs import why_not_captured
-from trajkit._util.streams import ENVS, POLICY, STREAM_ID, seed_sequence
+from trajkit._util.streams import ENVS, POLICY, seed_sequence, stream_id
 from trajkit.data import EnvSpec
 from trajkit.envs._shared import BatchedEnv, is_vector_env
 from trajkit.policies._shared import BatchedPolicy
@@ -46,8 +46,7 @@ class Runner:
         self.n_envs = 1
         self.ticks_per_rollout: int | None = None
         self.options = Options()
-        stream = seed_sequence(seed, worker_number, STREAM_ID).generate_state(1, np.uint64)
-        self.origin = Origin(worker_number, stream=int(stream[0]) >> 2)
+        self.origin = Origin(worker_number, stream=stream_id(seed, worker_number))
         self.lanes = Lanes(limit, np.random.default_rng(seed_sequence(seed, worker_number, ENVS)))
         self.env: BatchedEnv | None = None
         self.policy = PolicyHolder(

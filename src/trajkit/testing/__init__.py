@@ -16,6 +16,7 @@ from trajkit.testing._builders import (
 )
 from trajkit.testing._cases import AWKWARD_CASES, make_awkward_batch
 from trajkit.testing._compare import assert_batches_equal
+from trajkit.testing._fragments import make_fragments
 from trajkit.testing._samplers import make_sampler
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ __all__ = [
     "check_worker",
     "make_awkward_batch",
     "make_env_spec",
+    "make_fragments",
     "make_sampler",
     "make_single_step_data",
     "make_timestep_data",

@@ -17,7 +17,9 @@ from trajkit.data._shared import (
     check_lengths,
     check_spec,
     columns,
+    has_ending,
     map_space,
+    totals,
 )
 from trajkit.policies._shared import sample_leaf
 
@@ -70,7 +72,7 @@ def make_trajectory_batch(
     """A valid batch whose values differ from row to row, so that off-by-one errors show.
 
     It has the env infos `goal` and `foo`, and the agent infos `hidden` and `prev_action`. For
-    fragments that continue one another, use `provenance=True` and `chunk` the result.
+    fragments that continue one another, give the result to `make_fragments`.
 
     `endings`, `tasks`, `start_steps` and `lanes` are one value, or one for each trajectory.
 
@@ -83,7 +85,8 @@ def make_trajectory_batch(
             trajectory. By default random float64s.
         tasks: Integers become the env info `task_id`, and strings `task_name`.
         seed: The same arguments and seed give the same batch.
-        start_steps: Above 0, the trajectory starts in mid-episode, with MID.
+        start_steps: Above 0, the trajectory starts in mid-episode, with MID. If it has provenance,
+            logs count the steps before it, as paying nothing.
         lanes: For `provenance`, which this turns on. By default a lane for each trajectory.
         provenance: True adds it, with episode ids 0 to N - 1. A dict replaces some of its columns.
         history: True adds it: zeros at an episode's start, else random. A dict is used as given.
@@ -105,6 +108,8 @@ def make_trajectory_batch(
         **fields,
     )
     batch = TrajectoryBatch(**{"copy": True, **data})
+    if batch.provenance is not None and "episode_totals" not in fields:
+        batch = _with_unpaid_past(batch, batch.provenance["start_step"])
     if "agent_infos" in fields or not ("actions" in fields or isinstance(history, dict)):
         return batch
     # Only now are the caller's actions and history known to be valid columns.
@@ -265,6 +270,16 @@ def _step_types(
         if found >= StepType.TERMINAL:
             step_types[stop - 1] = found
     return step_types
+
+
+def _with_unpaid_past(batch: TrajectoryBatch, start_steps: np.ndarray) -> TrajectoryBatch:
+    if not len(rows := np.flatnonzero(has_ending(batch) & (start_steps > 0))):
+        return batch
+    carried = totals.with_whole_episodes(batch, rows)
+    for row in rows.tolist():
+        earlier = columns.zeros(batch.rewards, int(start_steps[row]))
+        carried["rewards"][row] = columns.freeze(np.concatenate([earlier, carried["rewards"][row]]))
+    return batch.replace(episode_totals=columns.freeze(carried))
 
 
 def _prev_actions(actions: Columns, starts: np.ndarray, before: Columns) -> Columns:

@@ -51,6 +51,12 @@ def trajectory_batch(env_spec: EnvSpec) -> TrajectoryBatch:
 
 
 @pytest.fixture
+def fragment_batches(trajectory_batch: TrajectoryBatch) -> list[TrajectoryBatch]:
+    """The episodes of `trajectory_batch`, as a Collector with two lanes would give them in turn."""
+    return testing.make_fragments(trajectory_batch)
+
+
+@pytest.fixture
 def make_trajectory_batch(env_spec: EnvSpec) -> Callable[..., TrajectoryBatch]:
     """`trajkit.testing.make_trajectory_batch`, with the `env_spec` fixture as its default spec."""
     default = env_spec

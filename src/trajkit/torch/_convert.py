@@ -183,6 +183,8 @@ class TensorBatch:
     def __dir__(self) -> list[str]:
         kind = type(self._source)
         names = [name for name in dir(self._source) if not name.startswith("_")]
+        if isinstance(self._source, TrajectoryBatch) and not self._source.is_whole.all():
+            names.remove("returns")
         return [name for name in names if not callable(getattr(kind, name, None))]
 
     def __repr__(self) -> str:

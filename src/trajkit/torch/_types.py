@@ -60,6 +60,8 @@ class TrajectoryTensors(_Trajectories, Protocol):
     """`to_torch` of a TrajectoryBatch."""
 
     n_steps: int
+    is_whole: torch.Tensor
+    returns: torch.Tensor
 
 
 class PaddedTensors(_Trajectories, Protocol[Extra_co]):

@@ -19,7 +19,6 @@ from tests.sampler.multi_agent.games import (
     NAMES,
     Scripted,
     Tavern,
-    classic,
     dice,
     factory,
     legal,
@@ -310,9 +309,11 @@ def test_gae_replay_and_the_tracker_take_fragments_as_whole_games():
         following = batch.next_observations[:, 0] * ~batch.terminals
         errors, _ = gae(batch, values, last_values, 0.5, 0.0)
         np.testing.assert_allclose(errors, batch.rewards + 0.5 * following - values, atol=1e-5)
-    assert returns == {each.rewards.sum() for each in whole}
-    game_ids = whole.episode_infos["game_id"]
-    assert game_returns == {whole[game_ids == id_].rewards.sum() for id_ in game_ids}
+    never_acted = EpisodeTracker(1.0).update(whole)[len(whole) :]
+    assert returns == {*whole.returns, *never_acted.returns}
+    game_ids = np.append(whole.episode_infos["game_id"], never_acted.game_ids)
+    earned = np.append(whole.returns, never_acted.returns)
+    assert game_returns == {earned[game_ids == id_].sum() for id_ in game_ids}
 
     def windows(sample):
         ends = sample.observations, sample.next_observations, sample.rewards
@@ -451,7 +452,11 @@ def test_the_state_of_simple_spread_is_all_its_observations():
 
 
 def test_a_game_without_a_state_is_refused_when_the_sampler_is_made():
-    for game in (Crowd(3), classic("tictactoe").env):
+    class Stateless(Tavern):
+        def state(self):
+            raise NotImplementedError
+
+    for game in (Crowd(3), Stateless(0)):
         with pytest.raises(ValueError, match=r"record_state needs a game with state\(\)"):
             LocalSampler(factory(record_state=True), legal, game)
 

@@ -60,6 +60,7 @@ class EnvLayout(NamedTuple):
     limits: np.ndarray
     has_reset_ticks: bool
     is_vector_env: bool
+    has_false_records: bool = False
 
 
 class FormGroups(NamedTuple):
@@ -191,7 +192,10 @@ class EnvProcess:
             self._env = self._lanes.update(update := packed.open(), self._n_envs)
             self._unseeded.append(update)
         env = self._env
-        return EnvLayout(env.spec, env.limits, env.has_reset_ticks, not isinstance(env, EnvList))
+        is_vector_env = not isinstance(env, EnvList)
+        return EnvLayout(
+            env.spec, env.limits, env.has_reset_ticks, is_vector_env, env.has_false_records()
+        )
 
     def _form_groups(self, call: FormGroups, memory: np.ndarray) -> None:
         while self._unseeded:

@@ -85,6 +85,9 @@ class GroupEnv:
         # A worker answers a step that is still under way before it sees anything else.
         self._parts = [_Part(part.number, part.start, part.size) for part in self._parts]
 
+    def has_false_records(self) -> bool:
+        return any(layout.has_false_records for layout in self._workers.layouts)
+
     def renew_mailboxes(self) -> None:
         """After a checkpoint is loaded, the workers have new ones."""
         for part in self._parts:

@@ -6,14 +6,14 @@ observation change, and only then is it paid, for all that it earned since it la
 
 import contextlib
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, Info, columns, snapshot_info
-from trajkit.sampler._multi_agent.records import Moves, Position, Visit
+from trajkit.sampler._multi_agent.records import UNPLAYED, Moves, Position, Unplayed, Visit
 from trajkit.sampler._multi_agent.roster import MASK, Roster
 
 _RECORDS: gymnasium.Space[object] = gymnasium.Space()
@@ -23,6 +23,10 @@ class Game(gymnasium.Env):
     """Its observation is a Position, and its action is Moves. It always ends by terminating."""
 
     observation_space = action_space = _RECORDS
+    _present: frozenset[Hashable] = frozenset()  # the game's `agents`, when it was last looked at
+    _seen: set[Hashable] | frozenset[Hashable] = frozenset()  # all that were ever there
+    _yet_to_act: frozenset[Hashable] = frozenset()  # those that have neither acted nor ended since
+    _unplayed: tuple[Visit, ...] = ()  # the endings of such agents, until a step reports them
 
     def __init__(self, game: Any, roster: Roster, record_state: bool) -> None:
         self._game = game
@@ -47,6 +51,8 @@ class Game(gymnasium.Env):
         self._infos: dict[Hashable, Info] = {}
         # The last visit of each agent that has acted, and has had no ending since.
         self._playing: dict[Hashable, Visit] = {}
+        self._present = self._yet_to_act = frozenset()
+        self._seen, self._unplayed = set(), ()
         self._n_moves = 0
         self._begin_tick()
         if self._roster.is_turn_based:
@@ -62,6 +68,8 @@ class Game(gymnasium.Env):
             for number, (output, index) in action.actions.items()
         }
         self._playing.update(self._turns)
+        if self._yet_to_act:
+            self._yet_to_act = self._yet_to_act.difference(self._turns)
         self._begin_tick()
         if roster.is_turn_based:
             if moves:
@@ -79,8 +87,21 @@ class Game(gymnasium.Env):
         leaving = self._playing.keys() - (() if is_over else game.agents)
         for name in sorted(leaving, key=self._number):
             self._cut(name)
+        for name in sorted(self._yet_to_act if is_over else (), key=self._number):
+            self._cut(name)
         turns = [] if is_over else sorted(self._turns.values())
-        return Position(self._endings, turns, is_over), 0.0, is_over, False, {}
+        info: dict[str, object] = {UNPLAYED: Unplayed([*self._unplayed])} if self._unplayed else {}
+        self._unplayed = ()
+        return Position(self._endings, turns, is_over), 0.0, is_over, False, info
+
+    def _note_arrivals(self, names: Iterable[Hashable]) -> None:
+        """Some games keep listing the agents that have ended, so only a new name is an arrival."""
+        present = frozenset(names)
+        if present != self._present:
+            arrivals = (present - self._present).difference(self._playing)
+            self._present = present
+            self._seen |= arrivals
+            self._yet_to_act |= {name for name in arrivals if name in self._roster.numbers}
 
     def _begin_tick(self) -> None:
         self._turns: dict[Hashable, Visit] = {}
@@ -91,6 +112,7 @@ class Game(gymnasium.Env):
         """Let the agents whose episodes have ended leave, up to one that has a move to make."""
         game, left = self._game, set()
         while game.agents:
+            self._note_arrivals(game.agents)
             name = game.agent_selection
             if name in left:
                 return  # it is back already, and has its turn in the next tick
@@ -100,6 +122,7 @@ class Game(gymnasium.Env):
             if not (terminated or truncated):
                 return
             left.add(name)
+            self._present -= {name}
             game.step(None)
             self._state = None
 
@@ -113,6 +136,7 @@ class Game(gymnasium.Env):
     ) -> set[Hashable]:
         """Take a parallel step's results, and return who ended. Those not shown do not act."""
         ended, present = set(), set(self._game.agents)
+        self._note_arrivals(present)
         for name in dict.fromkeys([*observations, *rewards, *terminations, *truncations]):
             if name not in self._roster.numbers and name not in present:
                 continue  # such as the "common" or "__all__" of some games
@@ -128,8 +152,7 @@ class Game(gymnasium.Env):
         """End the episode of an agent that the game has not given an ending."""
         game, ending = self._game, TIMEOUT
         if name in self._turns:
-            self._endings.append(self._turns.pop(name)._replace(step_type=TIMEOUT))
-            del self._playing[name]
+            self._end(name, self._turns.pop(name)._replace(step_type=TIMEOUT))
             return
         if self._roster.is_turn_based and name in game.agents:
             # What `last` would show at its turn.
@@ -165,7 +188,10 @@ class Game(gymnasium.Env):
         reward, info = self._rewards.pop(name, 0.0), self._infos.pop(name, columns.EMPTY)
         observation = self._observations.pop(name, None)
         if previous is None and step_type != MID:
-            return  # it has ended without having acted
+            if name in self._yet_to_act or (reward and name not in self._seen):
+                self._seen |= {name}
+                self._end(name, Visit(number, step_type, None, reward, info, None))
+            return
         if observation is None:
             if previous is None:
                 raise ValueError(f"The agent {name!r} has its first turn, but no observation")
@@ -179,8 +205,14 @@ class Game(gymnasium.Env):
         if step_type <= MID:
             self._turns[name] = visit
         else:
+            self._end(name, visit)
+
+    def _end(self, name: Hashable, visit: Visit) -> None:
+        if self._playing.pop(name, None) is not None:
             self._endings.append(visit)
-            del self._playing[name]
+        else:
+            self._yet_to_act -= {name}
+            self._unplayed += (visit,)
 
     def _mask(self, name: Hashable, info: Info, step_type: int) -> np.ndarray:
         if info.get(MASK) is not None:

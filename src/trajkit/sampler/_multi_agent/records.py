@@ -61,6 +61,16 @@ class Position(Record):
     is_over: bool
 
 
+UNPLAYED = "unplayed"
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Unplayed(Record):
+    """A game's one info: the endings of agents that never acted, with all that they were paid."""
+
+    visits: list[Visit]
+
+
 @dataclasses.dataclass(eq=False, slots=True)
 class PolicyOutput:
     """The wanted rows of what a team's policy gave in one call.

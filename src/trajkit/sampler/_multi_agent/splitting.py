@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, cast
 
@@ -14,6 +15,7 @@ from trajkit.data._shared import (
     InfoColumns,
     check_samples,
     columns,
+    logged,
     stack_infos,
     stack_values,
 )
@@ -26,6 +28,7 @@ from trajkit.sampler._multi_agent.records import (
     stack_observations,
 )
 from trajkit.sampler._multi_agent.roster import AGENTS_PER_LANE, Roster
+from trajkit.sampler._multi_agent.scoring import Scorer
 from trajkit.sampler._multi_agent.turns import FINAL
 
 _MOST_LANE_STEPS = 10**12
@@ -103,6 +106,10 @@ class Splitter:
         self._record_state = record_state
         self._lanes: dict[int, Lane] = collections.defaultdict(Lane)
 
+    @functools.cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer()
+
     def split(
         self, games: TrajectoryBatch, roster: Roster, n_frames: int, are_fragments: bool
     ) -> dict[Hashable, TrajectoryBatch]:
@@ -123,10 +130,11 @@ class Splitter:
             if episode.id is None:
                 episode.id, self.next_id = self.next_id, self.next_id + 1
             by_team[roster.team_of[episode.first.agent]].append(fragment)
-        return {
+        batches = {
             team: self._batch(games, own, roster, team, are_fragments)
             for team, own in by_team.items()
         }
+        return self._scorer.scored(games, batches, roster)
 
     def _follow(self, games: TrajectoryBatch, game: int, n_kept: int) -> list[Fragment]:
         """The agents' trajectories in one of the games'."""
@@ -194,7 +202,7 @@ class Splitter:
 
         episode_infos = stack_infos([visit.info for visit in firsts])
         if any(early := [visit.reward for visit in firsts]):
-            episode_infos["reward_before_first_step"] = np.array(early)
+            episode_infos[logged.EARLY_PAY] = np.array(early)
         episode_infos["game_id"] = provenance["episode_id"]
         if are_fragments:
             episode_infos["game_over"] = games.terminals[games._stops[owners] - 1]

@@ -1,22 +1,18 @@
 """The interface through which jobs reach a worker, whether it is trajkit's or the user's."""
 
-import copy
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from trajkit._stepping.destination import Destination
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import starts_mid_episode
 from trajkit.sampler._batches import Samples
 from trajkit.sampler._lanes import Options
+from trajkit.sampler._scheduling.custom import Numbering
+from trajkit.sampler._totalling import Totaller, with_totals
 from trajkit.sampler._workers import Worker, runner_of, takes_quotas
 
 # The episode ids of one incarnation of a worker span at most 2 ** this.
 _ID_BITS = 40
-# A user's worker does not say how many lanes it has, so their numbers are 2 ** this apart.
-_LANE_BITS = 20
 
 
 class JobContext(NamedTuple):
@@ -46,19 +42,32 @@ class HostedWorker:
     """
 
     def __init__(
-        self, worker: Worker[Samples], incarnation: int, n_merged: int, options: Options
+        self,
+        worker: Worker[Samples],
+        incarnation: int,
+        n_merged: int,
+        options: Options,
+        stream: int,
+        limit: int | None,
     ) -> None:
         self.worker = worker
         self.runner = runner_of(worker)
         self.takes_quotas = takes_quotas(worker)
-        self._first_id = incarnation << _ID_BITS
-        self._n_ids = 0
+        first_id = incarnation << _ID_BITS
+        self._numbering = Numbering(first_id, stream, limit)
+        self._totaller = Totaller()
         self._context = JobContext()
         self.destination: Destination | None = None
         if self.runner is not None:
             self.runner.options = options
             self.runner.n_envs *= n_merged
-            self.runner.origin = self.runner.origin._replace(first_id=self._first_id)
+            self.runner.origin = self.runner.origin._replace(first_id=first_id)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if "_numbering" not in state:  # stored by 0.2, whose batches from here had no stream
+            first_id, n_ids = vars(self).pop("_first_id"), vars(self).pop("_n_ids")
+            self._numbering, self._totaller = Numbering(first_id, None, None, n_ids), Totaller()
 
     def begin_job(self, context: JobContext) -> None:
         """Pass the context on to the worker and its policy."""
@@ -76,7 +85,7 @@ class HostedWorker:
         runner.set_total_steps(total_steps)
 
     def rollout(self) -> Samples:
-        """One of the worker's rollouts, with provenance."""
+        """One of the worker's rollouts, with provenance and totals."""
         if self.takes_quotas and self.runner is not None:
             return self.runner.rollout(self.destination)
         batch = self.worker.rollout()
@@ -87,24 +96,7 @@ class HostedWorker:
                 f"{type(self.worker).__name__}.rollout must return a TrajectoryBatch, but "
                 f"returned a {type(batch).__name__}"
             )
-        if batch.provenance is not None and self.runner is not None:
-            return batch
-        # The user's worker may reuse its arrays.
-        fields = copy.deepcopy({**batch._stored_fields(), "provenance": self._provenance_of(batch)})
-        return TrajectoryBatch._trusted(batch.env_spec, **fields)
-
-    def _provenance_of(self, batch: TrajectoryBatch) -> dict[str, np.ndarray] | None:
-        """What the worker gave, or else new ids, made unique in the sampler. None if unknown."""
-        own = batch.provenance
-        if own is None:
-            if starts_mid_episode(batch).any():
-                return None
-            ids = np.arange(self._n_ids, self._n_ids + len(batch))
-            own = {"episode_id": ids, "start_step": 0 * ids, "lane": 0 * ids}
-            self._n_ids += len(batch)
-        return {
-            "episode_id": own["episode_id"].astype(np.int64) + self._first_id,
-            "start_step": own["start_step"],
-            "lane": self._context.first_lane + (own["lane"].astype(np.int64) << _LANE_BITS),
-            "policy_version": np.full(len(batch), self._context.policy_version),
-        }
+        if batch.provenance is None or self.runner is None:
+            _, first_lane, policy_version, _ = self._context
+            batch = self._numbering.numbered(batch, first_lane, policy_version)
+        return with_totals(batch, self._totaller.add(batch))

@@ -1,0 +1,227 @@
+"""Keeping account of open episodes, to give the trajectory that ends each its `episode_totals`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from trajkit.data._shared import TERMINAL, InfoMapping, Totals, columns, logged, totals
+
+KEPT_REWARDS = 2**15
+"""Of each episode's rewards, so many are kept one by one. The later ones are only summed."""
+
+# For each figure: its value where nothing was reported, and how a later fragment's is added to it.
+_FIGURES: dict[str, tuple[object, Callable[[np.ndarray, np.ndarray], np.ndarray]]] = {
+    "later_rewards": (0.0, np.add),
+    "is_lost": (False, np.logical_or),
+    "success": (False, np.logical_or),
+    "score": (np.nan, np.add),
+    "task_name": (None, logged.first_known),
+    "task_id": (None, logged.first_known),
+}
+_RARE_FIGURES = ("later_rewards", "is_lost")
+_FEW = 32  # endings in a tick, which are quicker to take one by one
+_LOGGED = frozenset(logged.STEP_KEYS)
+
+
+class Fragments(NamedTuple):
+    """N trajectories with S steps, as a Ledger takes them.
+
+    Attributes:
+        slots: `[N]`: where each one's episode is kept, such as its lane. A slot has at most one
+            that continues an episode, and one that is cut.
+        start_steps, lengths: `[N]`.
+        end_types: `[N]`: TERMINAL, TIMEOUT, or anything less for a cut.
+        rewards: `[S, ...]`.
+        env_infos: `[S, ...]`. Only those that logs read are fetched from a device.
+    """
+
+    slots: np.ndarray
+    start_steps: np.ndarray
+    lengths: np.ndarray
+    end_types: np.ndarray
+    rewards: np.ndarray
+    env_infos: InfoMapping
+
+
+class Ledger:
+    """The rewards and figures so far of one open episode in each of several slots."""
+
+    def __init__(self, n_slots: int) -> None:
+        self._rewards = np.zeros((n_slots, 0), np.float16)  # [slots, steps, ...]
+        self._figures: Totals = {}  # [slots, ...]
+        self._lives = _Lives()
+
+    def make_room(self, n_slots: int) -> None:
+        """For at least so many slots."""
+        if (lacking := n_slots - len(self._rewards)) > 0:
+            lacking = max(lacking, len(self._rewards))
+            self._rewards, self._figures = columns.map_leaves(
+                lambda old: np.concatenate([old, columns.zeros(old, lacking)]),
+                (self._rewards, self._figures),
+            )
+
+    def lose(self, slots: np.ndarray | slice) -> None:
+        """The episodes that are open in these slots have steps that were never added."""
+        self._figures.setdefault("is_lost", np.zeros(len(self._rewards), bool))[slots] = True
+
+    def restart(self) -> None:
+        """All open episodes have been dropped."""
+        self._lives.restart()
+
+    def add_tick(self, new: Fragments) -> Totals:
+        """`add` for one step in each slot, in their order, quickly."""
+        slots, start_steps, _, end_types, rewards, env_infos = new
+        table = self._rewards
+        if self._figures or table.dtype != rewards.dtype or not _LOGGED.isdisjoint(env_infos):
+            return self.add(new)
+        try:
+            table[slots, start_steps] = rewards
+        except IndexError:
+            return self.add(new)
+        ended = (end_types >= TERMINAL).nonzero()[0].tolist()
+        if not ended:
+            return {}
+        if len(ended) > _FEW:
+            return self.add(new)
+        cells = np.empty(len(slots), object)
+        for slot in ended:
+            cells[slot] = own = table[slot, : start_steps.item(slot) + 1].copy()
+            own.setflags(False)  # type: ignore[call-arg]  # as in freeze, without a call
+        return {"rewards": cells}
+
+    def add(
+        self,
+        new: Fragments,
+        after_gaps: np.ndarray | None = None,
+        *,
+        lanes: np.ndarray | None = None,
+        in_pieces: np.ndarray | bool = False,
+    ) -> Totals:
+        """Take the next trajectories, and return their totals.
+
+        Args:
+            new: Each lane's in the order played.
+            after_gaps: bool `[N]`: those before which their lane's steps were lost.
+            lanes: `[N]`, if they are not the slots.
+            in_pieces: bool `[N]`: those that the caller has in pieces, and so needs totals for.
+        """
+        has_ended = new.end_types >= TERMINAL
+        closing = np.flatnonzero(has_ended & ((new.start_steps > 0) | in_pieces))
+        cut = np.flatnonzero(~has_ended)
+        infos = logged.fetch(new.env_infos, logged.STEP_KEYS)
+        if not (len(closing) or len(cut) or "reward" in infos):
+            return {}
+        starts = new.lengths.cumsum() - new.lengths
+        figures = self._add_figures(new, starts, infos, cut)
+        is_lost = figures.pop("is_lost", np.zeros(len(starts), bool))
+        known = closing[~is_lost[closing]]
+
+        found = columns.take(figures, known)
+        if len(known):
+            self._write(new, starts, known)
+            found["rewards"] = self._read(new.slots[known], (new.start_steps + new.lengths)[known])
+        if len(cut):
+            self._write(new, starts, cut)
+        result = totals.put({}, len(starts), known, found) if len(known) else {}
+        if "score" in figures:
+            lost = logged.lost_lives(infos, starts + new.lengths - 1, new.end_types == TERMINAL)
+            scores = np.where(is_lost, np.nan, figures["score"])
+            lanes = new.slots if lanes is None else lanes
+            result["score"] = self._lives.add(lanes, has_ended, lost, scores, after_gaps)
+            result["has_score"] = has_ended
+        return result
+
+    def _add_figures(
+        self, new: Fragments, starts: np.ndarray, infos: InfoMapping, cut: np.ndarray
+    ) -> Totals:
+        """`[N]`: the figures of each one's episode so far. Those of the `cut` ones are kept."""
+        figures = logged.totals_of(infos, starts) if infos else {}
+        if (new.start_steps + new.lengths).max() > KEPT_REWARDS:
+            is_late = columns.ranges(new.start_steps, new.lengths) >= KEPT_REWARDS
+            late = (new.rewards.T * is_late).T
+            figures["later_rewards"] = np.add.reduceat(late, starts, dtype=np.float64)
+        if not figures and not self._figures:
+            return figures
+        later = np.flatnonzero(new.start_steps)
+        for key, model in {**figures, **self._figures}.items():
+            blank, combine = _FIGURES[key]
+            own, kept = (
+                held[key] if key in held else np.full((count, *model.shape[1:]), blank)
+                for held, count in ((figures, len(starts)), (self._figures, len(self._rewards)))
+            )
+            own[later] = combine(kept[new.slots[later]], own[later])
+            kept[new.slots] = blank
+            kept[new.slots[cut]] = own[cut]
+            figures[key], self._figures[key] = own, kept
+            if key in _RARE_FIGURES and not kept.any():
+                del self._figures[key]
+        return figures
+
+    def _write(self, new: Fragments, starts: np.ndarray, chosen: np.ndarray) -> None:
+        """Put the rewards of these trajectories in their slots."""
+        steps = new.start_steps[chosen]
+        counts = np.clip(KEPT_REWARDS - steps, 0, new.lengths[chosen])
+        self._widen(min(int((steps + counts).max()), KEPT_REWARDS), new.rewards)
+        cells = columns.ranges(new.slots[chosen] * self._rewards.shape[1] + steps, counts)
+        flat = self._rewards.reshape(-1, *new.rewards.shape[1:])
+        flat[cells] = new.rewards.take(columns.ranges(starts[chosen], counts), 0)
+
+    def _read(self, slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """An object column of each slot's first so many rewards, as far as they are kept."""
+        table, counts = self._rewards, np.minimum(counts, KEPT_REWARDS)
+        flat = table.reshape(-1, *table.shape[2:]).take(
+            columns.ranges(slots * table.shape[1], counts), 0
+        )
+        stops = counts.cumsum()
+        return totals.as_cells(columns.freeze(flat), stops - counts, stops)
+
+    def _widen(self, width: int, rewards: np.ndarray) -> None:
+        old = self._rewards
+        dtype = np.result_type(old, rewards)
+        if old.shape[1] and old.shape[2:] != rewards.shape[1:]:
+            raise ValueError(
+                f"The env's rewards must keep one shape, but got {rewards.shape[1:]} after "
+                f"{old.shape[2:]}"
+            )
+        if width > old.shape[1] or dtype != old.dtype:
+            width = max(old.shape[1], 1 << (width - 1).bit_length())
+            self._rewards = np.zeros((len(old), width, *rewards.shape[1:]), dtype)
+            if old.size:
+                self._rewards[:, : old.shape[1]] = old
+
+
+class _Lives:
+    """Adds up an Atari game's score over the episodes that are its single lives."""
+
+    def __init__(self) -> None:
+        self._so_far: dict[int, float] = {}  # by lane
+        self._at_start = 0.0  # for the others
+        self._has_seen_one = False
+
+    def restart(self) -> None:
+        """A reset after a lost life goes on with the game, whose score so far is then unknown."""
+        if self._has_seen_one:
+            self._so_far, self._at_start = {}, np.nan
+
+    def add(
+        self,
+        lanes: np.ndarray,
+        has_ended: np.ndarray,
+        lost_life: np.ndarray,
+        scores: np.ndarray,
+        after_gaps: np.ndarray | None,
+    ) -> np.ndarray:
+        """The episodes' `scores`, with the game's at its last life, and NaN at the others."""
+        self._has_seen_one = self._has_seen_one or bool(lost_life.any())
+        if not self._has_seen_one:
+            return scores
+        for index, lane in enumerate(lanes.tolist()):
+            if after_gaps is not None and after_gaps[index]:
+                self._so_far[lane] = np.nan
+            if has_ended[index]:
+                total = self._so_far.get(lane, self._at_start) + scores[index]
+                scores[index], self._so_far[lane] = (
+                    (np.nan, total) if lost_life[index] else (total, 0)
+                )
+        return scores

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
@@ -190,10 +191,15 @@ class OpenGames(NamedTuple):
 
 
 def _corrected(tracked: EpisodeStatistics, carried: EpisodeStatistics) -> EpisodeStatistics:
-    """The tracked games, whose discounted returns are known, unless they miss some steps."""
-    lengths = dict(zip(game_keys(tracked), tracked.lengths.tolist()))
-    pairs = zip(game_keys(carried), carried.lengths.tolist())
-    missed = {key for key, length in pairs if lengths.get(key) != length}
+    """The tracked games, whose discounted returns are known, unless they miss an episode."""
+    rows = {key: row for row, key in enumerate(game_keys(tracked))}
+    missed = {
+        key
+        for key, length, total in zip(game_keys(carried), carried.lengths, carried.returns)
+        if key not in rows
+        or tracked.lengths[rows[key]] != length
+        or not math.isclose(tracked.returns[rows[key]], total, abs_tol=1e-9)
+    }
     if not missed:
         return tracked
     return EpisodeStatistics.concatenate(

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 pytest.importorskip("pettingzoo")
@@ -119,6 +119,7 @@ def diary(seed, limit):
     st.sampled_from([None, 4]),
     st.sampled_from([None, ones]),
 )
+@example(362, 2, None, 4, None)  # the tracker misses an agent that never acts
 def test_each_game_is_logged_once_and_whole(seed, ticks, teams, limit, update):
     def team_of(name):
         return "pair" if teams and name in teams["pair"] else name

@@ -232,11 +232,27 @@ def test_a_very_long_episode_loses_only_a_discounted_return_that_it_cannot_know(
     length = KEPT_REWARDS + 2500
     with Collector(partial(Count, length), zeros, steps=2000, n_envs=1) as collector:
         *_, batch = (collector.collect() for _ in range(length // 2000 + 1))
-    assert len(batch.episode_totals["rewards"][0]) == KEPT_REWARDS
     for discount, expected in ((1, length), (0.99, 100), (0.99999, math.nan)):
         returns, row = logged(batch, discount)
         assert returns == [row["AverageLength"]] == [length]
         assert row["AverageDiscountedReturn"] == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("ticks", [1, 3, 8, 11])
+@pytest.mark.parametrize("length", [7, 8, 9, 10, 30])
+def test_returns_are_exact_on_both_sides_of_that_length(monkeypatch, ticks, length):
+    monkeypatch.setattr("trajkit._stepping.ledger.KEPT_REWARDS", 8)
+    batches = collect([partial(Count, length), partial(Count, 3)], 70 // ticks, 2 * ticks, 2)
+    returns = [each for batch in batches for each in logged(batch)[0]]
+    assert set(returns) == {3, length}
+
+
+def test_a_part_of_a_batch_is_stored_without_the_others_past():
+    batch = collect(partial(Count, 150), 2, 3000, 30)[-1]
+    assert (
+        len(pickle.dumps(batch[0]))
+        < len(pickle.dumps(batch[0].replace(episode_totals=None))) + 1600
+    )
 
 
 def test_an_endless_episode_takes_bounded_memory(monkeypatch):

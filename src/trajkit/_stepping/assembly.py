@@ -50,6 +50,7 @@ class Origin(NamedTuple):
 def assemble(
     recording: Recording,
     spec: EnvSpec,
+    n_ticks: int,
     n_frames: int,
     origin: Origin,
     has_false_records: Callable[[], bool],
@@ -62,6 +63,7 @@ def assemble(
     Args:
         recording: With at least one ending.
         spec: The batch's.
+        n_ticks: How many it spans.
         n_frames: How many earlier observations `history` is to have.
         origin: For provenance and messages.
         has_false_records: The env's. It is asked only if there are records of episodes.
@@ -74,16 +76,21 @@ def assemble(
     if final_infos_of is not None:
         ends = ends._replace(last_agent_infos=final_infos_of(ends.last_observations))
     lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
-    start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
-    start_steps = start_ticks - ends.episode_start_ticks
+    # Whether each lane has one step. Off-policy loops ask for that, so it has its short cuts.
+    is_one_tick = recording.steps.n_rows == len(lanes) == recording.n_lanes and n_ticks == 1
+    if is_one_tick:
+        start_steps = recording.first_tick - ends.episode_start_ticks
+        start_ticks, lengths = ends.episode_start_ticks + start_steps, _repeated(1, len(lanes))
+    else:
+        start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
+        start_steps, lengths = start_ticks - ends.episode_start_ticks, ends.stop_ticks - start_ticks
     is_continued = start_steps.astype(bool)
-    lengths = ends.stop_ticks - start_ticks
     steps = recording.steps.read(lanes, start_ticks, lengths)
     rewards = _as_floats(steps.rewards, origin)
 
     # A first row is FIRST (0), or MID (1) if its episode began earlier. An ending outranks both.
-    if len(rewards) == len(lanes):
-        last_rows = np.arange(len(lanes))
+    if is_one_tick:
+        last_rows = lanes
         step_types = np.maximum(is_continued, end_types)
     else:
         last_rows = lengths.cumsum() - 1
@@ -100,9 +107,8 @@ def assemble(
         )
 
     steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
-    history = _history(recording.history, steps, lanes, is_continued, n_frames)
-    is_one_tick = (  # with one step in each lane
-        len(rewards) == len(lanes) == recording.n_lanes and lanes.tobytes() == last_rows.tobytes()
+    history = _history(
+        recording.history, steps, None if is_one_tick else lanes, is_continued, n_frames
     )
     n_lanes = None if is_one_tick else recording.n_lanes
     recording.history = _next_history(n_lanes, steps, history, lanes, lengths, last_rows)
@@ -115,17 +121,18 @@ def assemble(
             np.isin(episodes, np.concatenate(recording.after_gaps)),
             [],
         )
-    fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
+    totals = None
     if is_one_tick and after_gaps is None:
-        totals = recording.ledger.add_tick(fragments)
-    else:
+        totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, steps.env_infos)
+    if totals is None:
+        fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
         totals = recording.ledger.add(fragments, after_gaps)
     if "episode" in steps.env_infos and has_false_records():
         totals["false_record"] = end_types != CUT
     if totals:
         optional["episode_totals"] = totals
     provenance = {
-        "episode_id": episodes + origin.first_id,
+        "episode_id": episodes + origin.first_id if origin.first_id else episodes,
         "start_step": start_steps,
         "lane": lanes + origin.first_lane,
         "policy_version": _repeated(origin.policy_version, len(lanes)),
@@ -235,13 +242,16 @@ def _take_reset_infos(
 def _history(
     by_lane: dict[str, Columns],
     steps: Steps,
-    lanes: np.ndarray,
+    lanes: np.ndarray | None,
     is_continued: np.ndarray,
     n_frames: int,
 ) -> dict[str, Columns]:
-    """`[N, ...]`: what came before each trajectory. Zeros where an episode starts."""
+    """`[N, ...]`: what came before each trajectory. Zeros where an episode starts.
+
+    `lanes` is None where each lane has one trajectory.
+    """
     if not by_lane:
-        count = len(lanes)
+        count = len(is_continued)
         history: dict[str, Columns] = {
             "action": columns.zeros(steps.actions, count),
             "reward": columns.zeros(steps.rewards, count),
@@ -254,8 +264,17 @@ def _history(
                 steps.observations,
             )
         return history
-    history = {key: columns.take(part, lanes) for key, part in by_lane.items()}
-    if len(starting := (~is_continued).nonzero()[0]):
+    starting = (~is_continued).nonzero()[0]
+    if lanes is not None:
+        history = {key: columns.take(part, lanes) for key, part in by_lane.items()}
+    elif len(starting):
+        history = {
+            key: part.copy() if type(part) is np.ndarray else columns.clone(part)
+            for key, part in by_lane.items()
+        }
+    else:
+        return by_lane
+    if len(starting):
         for part in history.values():
             if type(part) is np.ndarray and part.dtype.kind in "biuf":
                 part[starting] = 0

@@ -21,6 +21,7 @@ _FIGURES: dict[str, tuple[object, Callable[[np.ndarray, np.ndarray], np.ndarray]
 }
 _RARE_FIGURES = ("later_rewards", "is_lost")
 _FEW = 32  # endings in a tick, which are quicker to take one by one
+_CUT_CODE = 255  # the loop's -1, as a byte
 _LOGGED = frozenset(logged.STEP_KEYS)
 
 
@@ -69,25 +70,31 @@ class Ledger:
         """All open episodes have been dropped."""
         self._lives.restart()
 
-    def add_tick(self, new: Fragments) -> Totals:
-        """`add` for one step in each slot, in their order, quickly."""
-        slots, start_steps, _, end_types, rewards, env_infos = new
+    def add_tick(
+        self,
+        slots: np.ndarray,
+        start_steps: np.ndarray,
+        end_types: np.ndarray,
+        rewards: np.ndarray,
+        env_infos: InfoMapping,
+    ) -> Totals | None:
+        """`add` for one step in each slot, in their order. None if there is no quick way."""
         table = self._rewards
         if self._figures or table.dtype != rewards.dtype or not _LOGGED.isdisjoint(env_infos):
-            return self.add(new)
+            return None
         try:
             table[slots, start_steps] = rewards
         except IndexError:
-            return self.add(new)
-        ended = (end_types >= TERMINAL).nonzero()[0].tolist()
-        if not ended:
+            return None
+        if (codes := end_types.tobytes()).count(_CUT_CODE) == len(codes):
             return {}
+        ended = (end_types >= TERMINAL).nonzero()[0].tolist()
         if len(ended) > _FEW:
-            return self.add(new)
+            return None
         cells = np.empty(len(slots), object)
         for slot in ended:
-            cells[slot] = own = table[slot, : start_steps.item(slot) + 1].copy()
-            own.setflags(False)  # type: ignore[call-arg]  # as in freeze, without a call
+            so_far = table[slot, : start_steps.item(slot) + 1]
+            cells[slot] = so_far.astype(totals.REWARD, copy=False).tobytes()
         return {"rewards": cells}
 
     def add(
@@ -117,13 +124,12 @@ class Ledger:
         is_lost = figures.pop("is_lost", np.zeros(len(starts), bool))
         known = closing[~is_lost[closing]]
 
-        found = columns.take(figures, known)
+        result: Totals = {}
         if len(known):
-            self._write(new, starts, known)
-            found["rewards"] = self._read(new.slots[known], (new.start_steps + new.lengths)[known])
+            found = columns.take(figures, known) | self._read(new, starts, known)
+            result = totals.put({}, len(starts), known, found)
         if len(cut):
             self._write(new, starts, cut)
-        result = totals.put({}, len(starts), known, found) if len(known) else {}
         if "score" in figures:
             lost = logged.lost_lives(infos, starts + new.lengths - 1, new.end_types == TERMINAL)
             scores = np.where(is_lost, np.nan, figures["score"])
@@ -160,21 +166,22 @@ class Ledger:
 
     def _write(self, new: Fragments, starts: np.ndarray, chosen: np.ndarray) -> None:
         """Put the rewards of these trajectories in their slots."""
-        steps = new.start_steps[chosen]
-        counts = np.clip(KEPT_REWARDS - steps, 0, new.lengths[chosen])
-        self._widen(min(int((steps + counts).max()), KEPT_REWARDS), new.rewards)
+        steps, counts = _kept(new, chosen)
+        self._widen(int((steps + counts).max()), new.rewards)
         cells = columns.ranges(new.slots[chosen] * self._rewards.shape[1] + steps, counts)
         flat = self._rewards.reshape(-1, *new.rewards.shape[1:])
         flat[cells] = new.rewards.take(columns.ranges(starts[chosen], counts), 0)
 
-    def _read(self, slots: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """An object column of each slot's first so many rewards, as far as they are kept."""
-        table, counts = self._rewards, np.minimum(counts, KEPT_REWARDS)
-        flat = table.reshape(-1, *table.shape[2:]).take(
-            columns.ranges(slots * table.shape[1], counts), 0
-        )
-        stops = counts.cumsum()
-        return totals.as_cells(columns.freeze(flat), stops - counts, stops)
+    def _read(self, new: Fragments, starts: np.ndarray, chosen: np.ndarray) -> Totals:
+        """The rewards of the episodes that these trajectories end."""
+        self._widen(1, new.rewards)
+        (steps, counts), table = _kept(new, chosen), self._rewards
+        cells = columns.ranges(new.slots[chosen] * table.shape[1], steps)
+        both = np.concatenate([new.rewards, table.reshape(-1, *table.shape[2:]).take(cells, 0)])
+        # Each episode's earlier rewards, and then its trajectory's.
+        firsts = np.stack([len(new.rewards) + steps.cumsum() - steps, starts[chosen]], 1)
+        rows = columns.ranges(firsts.ravel(), np.stack([steps, counts], 1).ravel())
+        return totals.pack_rewards(both.take(rows, 0), steps + counts)
 
     def _widen(self, width: int, rewards: np.ndarray) -> None:
         old = self._rewards
@@ -185,10 +192,16 @@ class Ledger:
                 f"{old.shape[2:]}"
             )
         if width > old.shape[1] or dtype != old.dtype:
-            width = max(old.shape[1], 1 << (width - 1).bit_length())
+            width = max(old.shape[1], min(width * 3 // 2, KEPT_REWARDS))
             self._rewards = np.zeros((len(old), width, *rewards.shape[1:]), dtype)
             if old.size:
                 self._rewards[:, : old.shape[1]] = old
+
+
+def _kept(new: Fragments, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """How many of the rewards before each of these trajectories are kept, and of its own."""
+    steps = np.minimum(new.start_steps[chosen], KEPT_REWARDS)
+    return steps, np.minimum(new.lengths[chosen], KEPT_REWARDS - steps)
 
 
 class _Lives:

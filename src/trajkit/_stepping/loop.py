@@ -243,7 +243,13 @@ class Loop:
             deferred = functools.partial(final_infos_of, self._policy, n_lanes=self._n_lanes)
         env = self.env
         batch = assemble(
-            self.recording, env.spec, self.n_frames, origin, env.has_false_records, deferred
+            self.recording,
+            env.spec,
+            self.n_ticks,
+            self.n_frames,
+            origin,
+            env.has_false_records,
+            deferred,
         )
         self.recording.first_tick = self.state.tick
         return batch

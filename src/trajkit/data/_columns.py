@@ -266,5 +266,12 @@ def concatenate(parts: Sequence[Any], name: str = "columns") -> Columns:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`range(start, start + length)` for each pair, end to end."""
     lengths = lengths.astype(np.int64, copy=False)
-    stops = np.cumsum(lengths)
-    return np.arange(stops[-1]) + np.repeat(starts - (stops - lengths), lengths)
+    if not lengths.all():
+        starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    # Each is one more than the one before, but for a jump where a range starts. With short ranges,
+    # this is many times as fast as np.repeat.
+    jumps, stops = starts.astype(np.int64), lengths.cumsum()
+    jumps[1:] -= jumps[:-1] + lengths[:-1] - 1
+    result = np.ones(stops[-1] if len(stops) else 0, np.int64)
+    result[stops - lengths] = jumps
+    return result.cumsum(out=result)

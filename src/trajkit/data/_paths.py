@@ -25,8 +25,8 @@ _SOURCES = "sources"
 def write_paths(batch: TrajectoryColumns, per_step: Sequence[str]) -> list[dict[str, Any]]:
     """A dict for each trajectory, with the columns `per_step` and what logs need of the rest."""
     flat = {name: getattr(batch, name) for name in per_step}
-    names = ("episode_infos", "provenance", "episode_totals")
-    whole = {name: getattr(batch, name) for name in names if getattr(batch, name)}
+    fields, names = batch._fields(), ("episode_infos", "provenance", "episode_totals")
+    whole = {name: fields[name] for name in names if fields.get(name)}
     paths = []
     for index, rows in enumerate(map(slice, batch._starts, batch._stops)):
         path: dict[str, Any] = columns.take(flat, rows) | columns.take(

@@ -12,6 +12,8 @@ from trajkit.data._spec import EnvSpec
 
 R = TypeVar("R", bound="Record")
 
+_ALWAYS_ON_HOST = ("provenance", "episode_totals")
+
 
 class Record:
     """An `env_spec` and named fields that cannot be set, with read-only arrays.
@@ -38,7 +40,7 @@ class Record:
                 attributes[name] = value
             elif type(value) is dict and not value:
                 attributes[name] = columns.EMPTY
-            elif name != "provenance" and columns.has_tensors(value):
+            elif name not in _ALWAYS_ON_HOST and columns.has_tensors(value):
                 attributes.setdefault("_on_device", {})[name] = freeze(value)
             else:
                 attributes[name] = freeze(value)

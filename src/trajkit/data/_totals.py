@@ -3,7 +3,10 @@
 They cover the whole episode, that trajectory included, so they stay true however it is cut or
 joined. Each key is an `[N]` column, blank in the rows that carry nothing, and absent if all are.
 
-    rewards        object: the episode's rewards from its first step on, or None if unknown
+    rewards        object: the episode's rewards from its first step on, as the bytes of
+                   little-endian float64s, or None if unknown
+    span           int64 `[N, 2]`: the part of those bytes that is the episode's, or zeros for all.
+                   Many episodes then need no object each. Files, pickles and paths never have it.
     later_rewards  float64: the sum of those that came after these, in a very long episode
     success        bool
     task_name      object: the first that a step had; likewise task_id
@@ -29,10 +32,13 @@ from trajkit.data._nested import InfoMapping
 from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import Totals, TrajectoryColumns
 
+REWARD = np.dtype("<f8")
+
 _KINDS = {
     **dict.fromkeys(("rewards", *logged.TASK_KEYS, "teams", "unplayed"), "O"),
     **dict.fromkeys(("success", "has_score", "false_record"), "b"),
     **dict.fromkeys(("later_rewards", "score"), "f"),
+    "span": "i",
 }
 _SCORE_KEYS = ("score", "has_score", "false_record")
 _SCORE_INFOS = (*logged.RAW_REWARD_KEYS, "episode")
@@ -44,19 +50,21 @@ Sources: TypeAlias = dict[str, Mapping[str, object]]
 def check(totals: InfoMapping, rewards: np.ndarray) -> None:
     """Raise ValueError unless checked info columns are the totals of a batch with `rewards`."""
     for key, column in totals.items():
-        row_shape = rewards.shape[1:] if key == "later_rewards" else ()
+        row_shape = {"later_rewards": rewards.shape[1:], "span": (2,)}.get(key, ())
         fits = isinstance(column, np.ndarray) and column.shape[1:] == row_shape
         if not (fits and np.asarray(column).dtype.kind == _KINDS.get(key)):
             raise ValueError(f"episode_totals[{key!r}] is not a column of a batch's episode_totals")
-    if ("score" in totals) != ("has_score" in totals):
-        raise ValueError("episode_totals must have both score and has_score, or neither")
+    for key, needed in (("score", "has_score"), ("span", "rewards")):
+        if key in totals and needed not in totals:
+            raise ValueError(f"episode_totals has {key}, and so must have {needed}")
+    row_bytes = REWARD.itemsize * rewards[0].size
     for cell in totals.get("rewards", ()):
-        is_numeric = isinstance(cell, np.ndarray) and cell.dtype.kind in "biuf"
-        shape = np.asarray(cell).shape if is_numeric else ()
-        if cell is not None and not (shape and shape[0] and shape[1:] == rewards.shape[1:]):
+        if cell is not None and not (
+            isinstance(cell, bytes) and cell and not len(cell) % row_bytes
+        ):
             raise ValueError(
-                f"Each of episode_totals['rewards'] must be None or rewards with rows of shape "
-                f"{rewards.shape[1:]}, but got {cell!r:.60}"
+                f"Each of episode_totals['rewards'] must be None, or rows of {row_bytes} bytes, but "
+                f"got {cell!r:.60}"
             )
 
 
@@ -84,10 +92,32 @@ def put(totals: Totals, count: int, rows: np.ndarray, new: Totals) -> Totals:
     return result
 
 
-def as_cells(flat: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """An object column of views of these rows."""
-    bounds = map(slice, starts.tolist(), stops.tolist())
-    return np.fromiter(map(flat.__getitem__, bounds), object, len(starts))
+def pack_rewards(rewards: np.ndarray, counts: np.ndarray) -> Totals:
+    """The totals that hold the flat rewards of episodes with so many steps each."""
+    cells = np.empty(len(counts), object)
+    cells.fill(rewards.astype(REWARD).tobytes())
+    sizes = counts.astype(np.int64) * (REWARD.itemsize * rewards[0].size)
+    stops = sizes.cumsum()
+    return {"rewards": cells, "span": np.stack([stops - sizes, stops], 1)}
+
+
+def unpack_rewards(totals: Totals, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The reverse, for rewards of this shape."""
+    cells = without_spans(totals)["rewards"]
+    rewards = np.frombuffer(b"".join(cells), REWARD).reshape(-1, *shape)
+    return rewards, np.fromiter(map(len, cells), np.int64, len(cells)) // rewards[0].nbytes
+
+
+def without_spans(totals: Totals) -> Totals:
+    """The same, with each episode's own bytes alone in its cell."""
+    if "span" not in totals:
+        return totals
+    totals = dict(totals)
+    spans, cells = totals.pop("span"), totals["rewards"].copy()
+    rows = np.flatnonzero(spans[:, 1])
+    for row, (start, stop) in zip(rows.tolist(), spans[rows].tolist()):
+        cells[row] = cells[row][start:stop]
+    return {**totals, "rewards": cells}
 
 
 def with_whole_episodes(batch: TrajectoryColumns, rows: np.ndarray) -> Totals:
@@ -97,7 +127,8 @@ def with_whole_episodes(batch: TrajectoryColumns, rows: np.ndarray) -> Totals:
     if "score" in own:
         own["score"], own["has_score"] = game_scores(batch, infos, own["score"]), batch.is_whole
     new = columns.take(own, rows)
-    new["rewards"] = as_cells(batch.rewards, batch._starts[rows], batch._stops[rows])
+    lengths = batch.lengths[rows]
+    new |= pack_rewards(batch.rewards[columns.ranges(batch._starts[rows], lengths)], lengths)
     if "later_rewards" in batch.episode_totals:
         new["later_rewards"] = columns.zeros(batch.episode_totals["later_rewards"], len(rows))
     return put(batch.episode_totals, len(batch), rows, new)

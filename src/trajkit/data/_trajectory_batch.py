@@ -347,6 +347,12 @@ class TrajectoryBatch(TrajectoryColumns):
         same = {key: columns.are_same_arrays(before[key], after[key]) for key in before}
         return _totals.still_true(self.episode_totals, same)
 
+    def _fields(self) -> dict[str, Any]:
+        fields = super()._fields()
+        if "episode_totals" in fields:
+            fields["episode_totals"] = columns.freeze(_totals.without_spans(self.episode_totals))
+        return fields
+
     def _compared(self) -> dict[str, object]:
         return {
             **self._fields(),

@@ -150,7 +150,7 @@ def check_rewards(rewards: object, rows: int, field: str = "rewards") -> np.ndar
 def first_non_finite(rewards: np.ndarray) -> int | None:
     """The first row with NaN or infinity, if any."""
     finite = np.isfinite(rewards)
-    if np.count_nonzero(finite) == finite.size:
+    if 0 not in finite.tobytes():  # quicker than any numpy call, for a few rewards
         return None
     return int(np.nonzero(~finite)[0][0])
 

@@ -96,10 +96,10 @@ def with_earlier_steps(
     if not len(rows := np.flatnonzero(is_known)):
         return own, is_late
 
-    cells, discount = carried["rewards"][rows].tolist(), own.discount
-    counts = np.fromiter(map(len, cells), np.int64, len(cells))
+    rewards, counts = totals.unpack_rewards(columns.take(carried, rows), batch.rewards.shape[1:])
+    discount = own.discount
     lengths = batch.provenance["start_step"][rows].astype(np.int64) + own.lengths[rows]
-    returns, discounted = _sum_rewards(np.concatenate(cells), counts, discount)
+    returns, discounted = _sum_rewards(rewards, counts, discount)
     if "later_rewards" in carried:
         returns += carried["later_rewards"][rows]
     if (is_long := counts < lengths).any():

@@ -187,4 +187,8 @@ def _along_lanes(
             lane=np.array([lane_of.setdefault(pair, len(lane_of)) for pair in pairs])
         )
     chains = Chains.of(follows_ending(places, lengths, endings >= TERMINAL))
-    return chains.rows(edges, lengths), np.append(0, chains.sums(lengths).cumsum()), chains.lasts
+    return (
+        chains.rows(edges[:-1], lengths),
+        np.append(0, chains.sums(lengths).cumsum()),
+        chains.lasts,
+    )

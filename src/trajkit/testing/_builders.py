@@ -275,10 +275,10 @@ def _step_types(
 def _with_unpaid_past(batch: TrajectoryBatch, start_steps: np.ndarray) -> TrajectoryBatch:
     if not len(rows := np.flatnonzero(has_ending(batch) & (start_steps > 0))):
         return batch
-    carried = totals.with_whole_episodes(batch, rows)
+    carried = totals.without_spans(totals.with_whole_episodes(batch, rows))
     for row in rows.tolist():
-        earlier = columns.zeros(batch.rewards, int(start_steps[row]))
-        carried["rewards"][row] = columns.freeze(np.concatenate([earlier, carried["rewards"][row]]))
+        earlier = np.zeros((start_steps[row], *batch.rewards.shape[1:]), totals.REWARD)
+        carried["rewards"][row] = earlier.tobytes() + carried["rewards"][row]
     return batch.replace(episode_totals=columns.freeze(carried))
 
 

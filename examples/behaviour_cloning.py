@@ -65,7 +65,7 @@ def main(argv=None):
     policy = clone(dataset, args.epochs, np.random.default_rng(args.seed))
     # From starts that it never saw.
     episodes = evaluate(policy, ENV, args.episodes, seed=args.seed + 1, n_envs=20)
-    score = episodes.rewards.sum() / len(episodes)
+    score = episodes.returns.mean()
     print(f"The clone's mean return over {len(episodes)} episodes: {score:.1f}")
     return score
 

@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> float:
 
     def mean_return(n_episodes: int, seed: int) -> float:
         episodes = trajkit.evaluate(greedy, ENV, n_episodes, seed=seed, n_envs=20)
-        return episodes.rewards.sum() / n_episodes
+        return episodes.returns.mean()
 
     with collector:
         while buffer.total_steps + STEPS_A_ROUND <= options.steps:

@@ -11,12 +11,11 @@ import math
 
 import numpy as np
 import torch
-from dowel import tabular
 from mpe2.simple_spread import simple_spread
 from torch import nn
 
 from trajkit import log_performance
-from trajkit.performance import EpisodeTracker, log_to
+from trajkit.performance import log_to
 from trajkit.returns import gae
 from trajkit.sampler import LocalSampler, MultiAgentWorker, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
@@ -92,7 +91,6 @@ def main(argv=None):
         },
     )
     batch_size = N_WORKERS * N_GAMES * len(names) * FRAGMENT_LENGTH
-    tracker = EpisodeTracker(DISCOUNT)
     first, recent = [], collections.deque(maxlen=600)  # agents' returns
 
     with (
@@ -101,11 +99,10 @@ def main(argv=None):
     ):
         for itr in range(math.ceil(args.steps / batch_size)):
             batches = sampler.obtain_samples(itr, batch_size, policy.get_param_values())
-            returns = log_performance(itr, tracker.update(batches), DISCOUNT, prefix="Train")
+            returns = log_performance(itr, batches, DISCOUNT, prefix="Train")
             recent.extend(returns["team"])
             first = first or list(recent)
-            tabular.record("TotalEnvSteps", sampler.total_env_steps)
-            write_row()
+            write_row(TotalEnvSteps=sampler.total_env_steps)
             update(policy, critic, optimizer, batches["team"])
         print(
             f"An agent's mean return went from {np.mean(first):.1f} to {np.mean(recent):.1f}, in "

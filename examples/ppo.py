@@ -11,11 +11,10 @@ import math
 import gymnasium
 import numpy as np
 import torch
-from dowel import tabular
 from torch import nn
 
 from trajkit import Collector, load_checkpoint, log_performance, save_checkpoint
-from trajkit.performance import EpisodeTracker, log_to
+from trajkit.performance import log_to
 from trajkit.returns import gae
 from trajkit.torch import TorchPolicy, to_torch
 
@@ -68,8 +67,7 @@ def start(env, seed):
     optimizer = torch.optim.Adam(parameters, LEARNING_RATE, eps=1e-5, fused=True)
     policy = TorchPolicy(actor, env)  # its outputs are the logits
     collector = Collector(env, policy, steps=BATCH, n_envs=N_ENVS, n_workers=N_WORKERS, seed=seed)
-    tracker = EpisodeTracker(DISCOUNT)  # episodes span batches, and this joins them
-    return policy, critic, optimizer, collector, tracker, collections.deque(maxlen=100)
+    return policy, critic, optimizer, collector, collections.deque(maxlen=100)
 
 
 def main(argv=None):
@@ -85,17 +83,16 @@ def main(argv=None):
     folder = args.log_dir or f"runs/ppo-{args.seed}"
     saved = load_checkpoint(f"{folder}/checkpoint") if args.resume else {}
     run = saved.get("run") or start(gymnasium.make(args.env), args.seed)
-    policy, critic, optimizer, collector, tracker, recent = run
+    policy, critic, optimizer, collector, recent = run
 
     with collector, log_to(folder, console=not args.quiet, resume=saved.get("log")) as write_row:
-        for itr in range(collector.sampler.total_env_steps // BATCH, math.ceil(args.steps / BATCH)):
+        for itr in range(collector.total_env_steps // BATCH, math.ceil(args.steps / BATCH)):
             if itr % SAVE_EVERY == 0:
                 save_checkpoint(f"{folder}/checkpoint", run=run, log=write_row)
             batch = collector.collect()
-            recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
-            tabular.record("TotalEnvSteps", collector.sampler.total_env_steps)
-            tabular.record("RecentReturn", score := np.mean(recent or np.nan))
-            write_row()
+            recent.extend(log_performance(itr, batch, DISCOUNT, prefix="Train"))
+            score = np.mean(recent or np.nan)
+            write_row(TotalEnvSteps=collector.total_env_steps, RecentReturn=score)
             if len(recent) == recent.maxlen and score >= args.target:
                 break
             update(policy, critic, optimizer, batch)

@@ -11,11 +11,10 @@ import os
 
 import gymnasium
 import torch
-from dowel import tabular
 from torch import nn
 
 from trajkit import Collector, log_performance
-from trajkit.performance import EpisodeTracker, log_to
+from trajkit.performance import log_to
 from trajkit.returns import gae
 from trajkit.sampler import CentralSampler
 from trajkit.torch import TorchPolicy, to_torch
@@ -108,15 +107,13 @@ def main(argv=None):
         max_episode_length=args.max_episode_length,
         sampler_class=CentralSampler,  # the default for a GPU: only envs run in the workers
     )
-    tracker = EpisodeTracker(DISCOUNT)
     directory = args.log_dir or f"runs/ppo-{args.game}-{args.seed}"
 
     with collector, log_to(directory, console=not args.quiet) as write_row:
         for itr, done in enumerate(range(0, args.steps, n_envs * args.ticks)):
             batch = collector.collect()
-            log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train")
-            tabular.record("TotalEnvSteps", collector.sampler.total_env_steps)
-            write_row()
+            log_performance(itr, batch, DISCOUNT, prefix="Train")
+            write_row(TotalEnvSteps=collector.total_env_steps)
             optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done / args.steps)
             update(policy, optimizer, batch)
     return policy

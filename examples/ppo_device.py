@@ -13,12 +13,11 @@ import os
 
 import numpy as np
 import torch
-from dowel import tabular
 from torch import nn
 
 from trajkit import log_performance
 from trajkit.envs import from_gymnax
-from trajkit.performance import EpisodeTracker, log_to
+from trajkit.performance import log_to
 from trajkit.returns import gae
 from trajkit.sampler import FragmentWorker, LocalSampler, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
@@ -100,7 +99,6 @@ def main(argv=None):
         worker_args={"timesteps_per_call": FRAGMENT_LENGTH},
     )
     batch_size = args.lanes * FRAGMENT_LENGTH
-    tracker = EpisodeTracker(DISCOUNT)  # episodes span batches, and this joins them
     returns, score = [], np.nan
 
     with (
@@ -109,12 +107,10 @@ def main(argv=None):
     ):
         for itr in range(math.ceil(args.steps / batch_size)):
             batch = sampler.obtain_samples(itr, batch_size, module.state_dict())
-            returns += log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train")
+            returns += log_performance(itr, batch, DISCOUNT, prefix="Train")
             returns = returns[-args.lanes :]
             score = np.mean(returns) if returns else np.nan
-            tabular.record("TotalEnvSteps", sampler.total_env_steps)
-            tabular.record("RecentReturn", score)
-            write_row()
+            write_row(TotalEnvSteps=sampler.total_env_steps, RecentReturn=score)
             if score >= args.target:
                 break
             update(policy, optimizer, batch)

@@ -11,11 +11,10 @@ import math
 import gymnasium
 import numpy as np
 import torch
-from dowel import tabular
 from torch import nn
 
 from trajkit import Collector, log_performance
-from trajkit.performance import EpisodeTracker, log_to
+from trajkit.performance import log_to
 from trajkit.returns import gae
 from trajkit.torch import TorchPolicy, to_torch
 
@@ -107,17 +106,14 @@ def main(argv=None):
     policy = TorchPolicy(ActorCritic(env), env, initial_state=initial_state)
     optimizer = torch.optim.Adam(policy.module.parameters(), LEARNING_RATE)
     collector = Collector(env, policy, steps=BATCH, n_envs=N_ENVS, seed=args.seed)
-    tracker = EpisodeTracker(DISCOUNT)
     recent = collections.deque(maxlen=500)
 
     with collector, log_to(log_dir, console=not args.quiet) as write_row:
         for itr in range(math.ceil(args.steps / BATCH)):
             batch = collector.collect()
-            recent.extend(log_performance(itr, tracker.update(batch), DISCOUNT, prefix="Train"))
-            score = np.mean(recent)
-            tabular.record("TotalEnvSteps", steps := collector.sampler.total_env_steps)
-            tabular.record("RecentReturn", score)
-            write_row()
+            recent.extend(log_performance(itr, batch, DISCOUNT, prefix="Train"))
+            score, steps = np.mean(recent), collector.total_env_steps
+            write_row(TotalEnvSteps=steps, RecentReturn=score)
             if len(recent) == recent.maxlen and score >= 0.95:
                 break
             update(policy, optimizer, batch)

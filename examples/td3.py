@@ -90,7 +90,7 @@ def main(argv: list[str] | None = None) -> float:
 
     def mean_return(n_episodes: int, seed: int) -> float:
         episodes = trajkit.evaluate(policy, ENV, n_episodes, seed=seed, n_envs=50)
-        return episodes.rewards.sum() / n_episodes
+        return episodes.returns.mean()
 
     collector = trajkit.Collector(
         ENV, explorer, steps=STEPS_A_ROUND, n_envs=LANES, seed=options.seed

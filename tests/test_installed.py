@@ -147,4 +147,4 @@ def test_with_torch(source, venv, wheel, tmp_path):
     run("make", f"VENV={venv}", venv / ".has-torch", cwd=ROOT)  # the CPU build
     install(venv, wheel, source, "[torch]")
     assert_commands_run(venv, tmp_path)
-    assert "Evaluation/AverageReturn" in run_readme(venv, tmp_path)
+    assert "Train/AverageReturn" in run_readme(venv, tmp_path)

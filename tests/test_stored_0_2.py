@@ -10,6 +10,7 @@ import pytest
 
 pytest.importorskip("torch")
 
+from tests.performance.stories import logged
 from tests.pickles_0_1.uses import assert_results, flatten
 from tests.stored_0_2.cases import CASES, CLASSES_OF_0_1
 from tests.test_old_pickles import assert_goes_on
@@ -47,6 +48,31 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
 def test_a_class_of_0_1_that_0_2_pickled_goes_on_as_in_both(name):
     with zipfile.ZipFile(FILES / "classes_of_0_1.zip") as archive:
         assert_goes_on(name, pickle.loads(archive.read(name)))
+
+
+def test_only_its_tracker_knows_the_episodes_that_were_open_in_a_checkpoint():
+    run = load_checkpoint(FILES / "learner.ckpt")
+    with run["collector"] as collector:
+        batches = [collector.collect() for _ in range(8)]
+    n_refused = n_carried = 0
+    for batch in batches:
+        finished = run["tracker"].update(batch)
+        if (finished.episode_ids < 6).any():  # begun in the three ticks of two lanes before it
+            with pytest.raises(ValueError, match=r"0\.2 stored its start.*EpisodeTracker"):
+                logged(batch, 0.9)
+            n_refused += 1
+        else:
+            assert logged(batch, 0.9)[1] == pytest.approx(logged(finished, 0.9)[1], nan_ok=True)
+            n_carried += bool(batch.episode_totals)
+    assert n_refused and n_carried
+
+
+def test_a_batch_of_fragments_that_0_2_stored_is_logged_only_through_a_tracker():
+    tracker, batches = pickle.loads((FILES / "EpisodeTracker.pickle").read_bytes())["games"]
+    with pytest.raises(ValueError, match="EpisodeTracker"):
+        logged(batches, 0.9)
+    _, row = logged(tracker.update(batches), 0.9)
+    assert (row["NumGames"], row["ann/NumTrajs"], row["ann/AverageLength"]) == (4, 4, 3)
 
 
 def test_every_file_is_tested():

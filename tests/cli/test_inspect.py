@@ -9,7 +9,7 @@ from trajkit import TimeStepBatch, save
 from trajkit.cli import main
 from trajkit.io import Dataset
 from trajkit.replay import PrioritizedReplayBuffer
-from trajkit.testing import make_env_spec, make_trajectory_batch
+from trajkit.testing import make_env_spec, make_fragments, make_trajectory_batch
 
 
 @pytest.fixture
@@ -89,6 +89,15 @@ def test_samplers_that_append_by_turns_lose_no_episode(inspect, path):
     lines = inspect()[1]
     assert "whole episodes 2 (steps in partial ones, left out: 4)" in lines
     assert "return mean 12 std 6 min 6 median 12 max 18" in lines
+
+
+def test_a_later_batch_of_fragments_agrees_with_the_log(inspect):
+    _, later = make_fragments(
+        make_trajectory_batch(rewards=[[1, 2, 4], [8, 8]]), n_envs=1, ticks=2
+    )[:2]
+    lines = inspect(later)[1]
+    assert "whole episodes 1 (steps in partial ones, left out: 1)" in lines
+    assert "return mean 7 std 0 min 7 median 7 max 7" in lines
 
 
 def test_time_steps(inspect):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.envs.everywhere import no_warning, one_warning, open_sampler, sample
 from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay
+from tests.performance.stories import logged
+from trajkit import Collector, TrajectoryBatch
 from trajkit.envs import spec_of
 from trajkit.policies import RandomPolicy
 
@@ -82,6 +84,19 @@ def test_envpools_single_lives_warn_in_whole_episodes_only():
     assert set(batch.episode_infos["lives"].tolist()) == {1, 2, 3, 4, 5}
     with one_warning("each lost life.*FragmentWorker"):
         sample(env, steps=300, policy=RandomPolicy(env))
+
+
+def test_envpools_single_lives_add_up_to_their_games_scores():
+    env = pytest.importorskip("envpool").make_gymnasium(
+        "SpaceInvaders-v5", num_envs=1, episodic_life=True, reward_clip=True, seed=0
+    )
+    with Collector(env, RandomPolicy(env), steps=100, seed=0) as collector:
+        batches = [collector.collect() for _ in range(20)]
+    scores = [logged(batch)[1]["AverageScore"] for batch in batches]
+    infos = TrajectoryBatch.concatenate(*batches).env_infos
+    games = np.split(infos["reward"], np.flatnonzero(infos["terminated"]) + 1)[:-1]
+    assert len(games) > 1 and sum(batch.terminals.sum() for batch in batches) > 2 * len(games)
+    assert [score for score in scores if not np.isnan(score)] == [game.sum() for game in games]
 
 
 def test_envpools_other_forms_are_refused():

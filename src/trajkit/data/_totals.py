@@ -63,8 +63,8 @@ def check(totals: InfoMapping, rewards: np.ndarray) -> None:
             isinstance(cell, bytes) and cell and not len(cell) % row_bytes
         ):
             raise ValueError(
-                f"Each of episode_totals['rewards'] must be None, or rows of {row_bytes} bytes, but "
-                f"got {cell!r:.60}"
+                f"Each of episode_totals['rewards'] must be None, or rows of {row_bytes} bytes, "
+                f"but got {cell!r:.60}"
             )
 
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Discrete, Graph, Sequence, Text
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -126,6 +126,15 @@ def test_a_scaler_keeps_samplers_apart():
     scaler.update(first)
     scaler.update(other)
     assert scaler.std == np.std([1, 2, 1, 2])
+
+
+@pytest.mark.parametrize("space", [Sequence(Discrete(3)), Graph(Discrete(2), None), Text(4)])
+def test_a_scaler_follows_observations_of_no_fixed_shape(space):
+    whole = make_trajectory_batch([6, 6], env_spec=make_env_spec(space), rewards=1)
+    scaler = RewardScaler(1)
+    for batch in make_fragments(whole, ticks=2):
+        scaler.update(batch)
+    assert scaler.std == pytest.approx(np.std(range(6)))
 
 
 def tangle(seed):

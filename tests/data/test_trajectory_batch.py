@@ -54,7 +54,9 @@ def test_flat_columns_split_and_paths(batch):
         rows = range(len(path["rewards"]))
         assert [naive.step_at(SimpleNamespace(**path), row) for row in rows] == steps
     rebuilt = TrajectoryBatch.from_trajectory_list(batch.env_spec, paths)
-    assert_batches_equal(rebuilt, batch.replace(history=None), dtypes=True, provenance=True)
+    assert_batches_equal(
+        rebuilt, batch.replace(history=None), dtypes=True, provenance=not batch.is_whole.all()
+    )
 
 
 @given(env_specs().flatmap(lambda s: st.lists(trajectory_batches(s), min_size=1, max_size=3)))

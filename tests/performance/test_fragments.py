@@ -17,6 +17,8 @@ from tests.performance.stories import Count, Stories, logged, mean, told, zeros
 from tests.sampler.conftest import local_ray  # noqa: F401
 from trajkit import Collector, TrajectoryBatch
 from trajkit._stepping.ledger import KEPT_REWARDS
+from trajkit.envs import spec_of
+from trajkit.evaluation import rollout
 from trajkit.io import Dataset
 from trajkit.performance import EpisodeTracker
 from trajkit.sampler import (
@@ -185,6 +187,16 @@ def test_a_batch_keeps_its_past(late, change):
     assert_logs(change(late), told(late, 12, 0.9), 0.9)
 
 
+def test_the_paths_of_whole_episodes_are_plain():
+    paths = [rollout(Count(3), zeros) for _ in range(2)]
+    paths += collect(partial(Count, 3), 1, 3, whole_episodes=True)[0][0].to_trajectory_list()
+    assert all("provenance" not in path for path in paths)
+    paths[0]["episode_infos"] = {"task_id": 3, "goal": np.ones(2)}  # as garage has it
+    batch = TrajectoryBatch.from_trajectory_list(spec_of(Count), paths)
+    assert batch.to_time_major().rewards.shape == (3, 3)
+    assert logged(batch, by_task=True)[1]["Task #3/NumTrajs"] == 1
+
+
 def test_files_keep_the_past(late, tmp_path):
     trajkit.save(late, tmp_path / "batch")
     dataset = Dataset(tmp_path / "dataset", "a")
@@ -192,6 +204,8 @@ def test_files_keep_the_past(late, tmp_path):
         dataset.append(part)
     for batch in (*[trajkit.load(tmp_path / "batch", mmap) for mmap in (False, True)], dataset[:]):
         assert_logs(batch, told(late, 12, 0.9), 0.9)
+    for index, part in enumerate(late):
+        assert_logs(dataset[index], told(part, 12, 0.9), 0.9)
 
 
 @pytest.mark.parametrize(
@@ -283,10 +297,10 @@ class Prepared(Worker):
         return next(self.batches)
 
 
-def prepared(batches, **options):
+def prepared(batches):
     env = Count()
     env.batches = batches
-    with make_sampler(zeros, env, n_workers=1, worker_class=Prepared, **options) as sampler:
+    with make_sampler(zeros, env, n_workers=1, worker_class=Prepared) as sampler:
         return [sampler.obtain_samples(0, 1, None) for _ in batches]
 
 
@@ -299,6 +313,14 @@ def test_a_worker_that_changes_the_rewards_is_logged_with_its_own():
     assert [logged(batch)[0] for batch in batches] == [[], [20] * 4, [], [20] * 4]
 
 
+def test_a_worker_that_leaves_the_rewards_alone_keeps_their_totals():
+    shifted = [
+        batch.replace(observations=batch.observations + n)
+        for n, batch in enumerate(collect(Count, 5))
+    ]
+    assert [logged(batch)[0] for batch in prepared(shifted)] == [[], [], [10], [], [10]]
+
+
 def test_a_users_worker_needs_only_provenance():
     batches = collect([partial(Stories, lane, 12) for lane in range(3)], 9, 9, 3)
     bare = [batch.replace(episode_totals=None) for batch in batches]
@@ -307,15 +329,15 @@ def test_a_users_worker_needs_only_provenance():
 
 
 def test_fragments_of_a_users_worker_without_provenance_are_refused():
-    first, _, last = prepared([batch.replace(provenance=None) for batch in collect(Count, 3)])
-    assert logged(first)[0] == []
+    _, middle, last = prepared([batch.replace(provenance=None) for batch in collect(Count, 3)])
+    assert logged(middle)[0] == []
     with pytest.raises(ValueError, match="Have the worker give provenance="):
         logged(last)
 
 
-def test_a_users_worker_may_stop_at_the_limit_without_marking_it():
+def test_a_users_worker_may_stop_without_marking_it():
     batch = make_trajectory_batch(endings=["fragment", "terminal"], rewards=[[1, 1, 1], [5]])
-    assert logged(prepared([batch], max_episode_length=3)[0])[0] == [3, 5]
+    assert logged(prepared([batch])[0])[0] == [3, 5]
 
 
 def test_the_tracker_gives_the_resets_infos(late):

@@ -163,7 +163,12 @@ def test_a_record_of_changed_rewards_is_no_score(env, options):
     with Collector(env, push_left, steps=24, n_envs=2, **options) as collector:
         batch = collector.collect()
     assert "episode" in batch.env_infos
-    for source in (batch, batch.chunk(3), EpisodeTracker(1).update(batch)):
+    for source in (
+        batch,
+        batch.chunk(3),
+        batch.replace(provenance=None),
+        EpisodeTracker(1).update(batch),
+    ):
         returns, row = logged(source)
         assert returns and "AverageScore" not in row
 

@@ -65,6 +65,10 @@ def test_the_returns_are_true_where_the_data_settles_them(actions, visible, has_
     assert sorted(returns) == [7 * action for action in actions for _ in range(6)]
 
 
+def test_twins_with_the_same_figures_need_no_totals():
+    assert track(in_turns((1, 1), False)).returns.tolist() == [7] * 12
+
+
 def test_nothing_is_guessed_where_the_data_does_not():
     with pytest.warns(UserWarning, match="does not continue"):
         assert len(track(in_turns((1, 2), False))) == 0

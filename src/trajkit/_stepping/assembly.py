@@ -117,10 +117,8 @@ def assemble(
     optional = _mark_unknown_finals(recording, episodes, ends) if recording.without_final else {}
     after_gaps = None
     if recording.after_gaps:
-        after_gaps, recording.after_gaps = (
-            np.isin(episodes, np.concatenate(recording.after_gaps)),
-            [],
-        )
+        after_gaps = np.isin(episodes, np.concatenate(recording.after_gaps))
+        recording.after_gaps = []
     totals = None
     if is_one_tick and after_gaps is None:
         totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, steps.env_infos)

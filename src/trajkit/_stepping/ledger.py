@@ -91,11 +91,11 @@ class Ledger:
         ended = (end_types >= TERMINAL).nonzero()[0].tolist()
         if len(ended) > _FEW:
             return None
-        cells = np.empty(len(slots), object)
+        cells, spans = np.empty(len(slots), object), np.zeros((len(slots), 2), np.int64)
         for slot in ended:
-            so_far = table[slot, : start_steps.item(slot) + 1]
-            cells[slot] = so_far.astype(totals.REWARD, copy=False).tobytes()
-        return {"rewards": cells}
+            spans[slot, 1] = length = start_steps.item(slot) + 1
+            cells[slot] = columns.freeze(table[slot, :length].copy())
+        return {"rewards": cells, "span": spans}
 
     def add(
         self,
@@ -181,7 +181,7 @@ class Ledger:
         # Each episode's earlier rewards, and then its trajectory's.
         firsts = np.stack([len(new.rewards) + steps.cumsum() - steps, starts[chosen]], 1)
         rows = columns.ranges(firsts.ravel(), np.stack([steps, counts], 1).ravel())
-        return totals.pack_rewards(both.take(rows, 0), steps + counts)
+        return totals.with_rewards(both.take(rows, 0), totals.spans_of(steps + counts))
 
     def _widen(self, width: int, rewards: np.ndarray) -> None:
         old = self._rewards
@@ -234,7 +234,6 @@ class _Lives:
                 self._so_far[lane] = np.nan
             if has_ended[index]:
                 total = self._so_far.get(lane, self._at_start) + scores[index]
-                scores[index], self._so_far[lane] = (
-                    (np.nan, total) if lost_life[index] else (total, 0)
-                )
+                scores[index] = np.nan if lost_life[index] else total
+                self._so_far[lane] = total if lost_life[index] else 0
         return scores

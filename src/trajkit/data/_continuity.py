@@ -59,10 +59,13 @@ class Cuts(NamedTuple):
     Attributes:
         keys: `[M, 3]`: the stream, episode and step at which each would go on.
         observations: `[M, ...]`: their last ones. With None, no observations are compared.
+        are_alike: Says of several that fit one fragment whether it makes no difference which it
+            continues.
     """
 
     keys: np.ndarray
     observations: Columns | None
+    are_alike: Callable[[np.ndarray], bool] | None = None
 
 
 def continued(batch: TrajectoryColumns, cuts: Cuts | None = None) -> np.ndarray:
@@ -92,7 +95,10 @@ def continued(batch: TrajectoryColumns, cuts: Cuts | None = None) -> np.ndarray:
                 )
         return same
 
-    links[later] = _match(keys, earlier, places.keys()[later], n_cuts + later, fits)
+    def are_alike(left: np.ndarray) -> bool:
+        return bool(cuts and cuts.are_alike and left.max() < n_cuts and cuts.are_alike(left))
+
+    links[later] = _match(keys, earlier, places.keys()[later], n_cuts + later, fits, are_alike)
     return links
 
 
@@ -104,7 +110,7 @@ def follows_ending(places: Places, lengths: np.ndarray, ends: np.ndarray) -> np.
     keys = np.stack([places.stream_id, places.lane, places.lane_step], 1)
     stops = keys[earlier]
     stops[:, 2] += lengths[earlier].astype(np.int64)
-    links[later] = _match(stops, earlier, keys[later], later, None)
+    links[later] = _match(stops, earlier, keys[later], later)
 
     others = np.flatnonzero(~is_counted & (places.start_step >= 0))
     others = others[places.lane[others].argsort(kind="stable")]
@@ -220,7 +226,8 @@ def _match(
     left: np.ndarray,
     right_keys: np.ndarray,
     right: np.ndarray,
-    fits: _Fits | None,
+    fits: _Fits | None = None,
+    are_alike: Callable[[np.ndarray], bool] | None = None,
 ) -> np.ndarray:
     """For each of `right`, the one of `left` that has its key and `fits` it, or NONE."""
     matches = np.full(len(right), NONE)
@@ -241,11 +248,18 @@ def _match(
     for start, stop in zip(starts[crowded].tolist(), stops[crowded].tolist()):
         members = order[start:stop]
         rows = members[members >= n_left] - n_left
-        matches[rows] = _match_in_turn(left[members[members < n_left]], right[rows], fits)
+        matches[rows] = _match_in_turn(
+            left[members[members < n_left]], right[rows], fits, are_alike
+        )
     return matches
 
 
-def _match_in_turn(left: np.ndarray, right: np.ndarray, fits: _Fits | None) -> list[int]:
+def _match_in_turn(
+    left: np.ndarray,
+    right: np.ndarray,
+    fits: _Fits | None,
+    are_alike: Callable[[np.ndarray], bool] | None,
+) -> list[int]:
     """The same where all have one key. Those that are out of order are matched last."""
 
     def fitting(candidates: np.ndarray, later: int) -> list[int]:
@@ -255,7 +269,8 @@ def _match_in_turn(left: np.ndarray, right: np.ndarray, fits: _Fits | None) -> l
 
     matches = dict.fromkeys(right.tolist(), NONE)
     for later in matches:
-        if len(found := fitting(left[left < later], later)) == 1:
+        found = fitting(left[left < later], later)
+        if len(found) == 1 or (found and are_alike and are_alike(np.array(found))):
             matches[later], left = found[0], left[left != found[0]]
     choices = {later: fitting(left, later) for later, found in matches.items() if found == NONE}
     wanted = [each for found in choices.values() for each in found]

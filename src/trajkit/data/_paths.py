@@ -25,8 +25,11 @@ _SOURCES = "sources"
 def write_paths(batch: TrajectoryColumns, per_step: Sequence[str]) -> list[dict[str, Any]]:
     """A dict for each trajectory, with the columns `per_step` and what logs need of the rest."""
     flat = {name: getattr(batch, name) for name in per_step}
-    fields, names = batch._fields(), ("episode_infos", "provenance", "episode_totals")
-    whole = {name: fields[name] for name in names if fields.get(name)}
+    whole = {
+        name: own for name in ("episode_infos", "episode_totals") if (own := getattr(batch, name))
+    }
+    if batch.provenance and (batch.episode_totals or not batch.is_whole.all()):
+        whole["provenance"] = batch.provenance
     paths = []
     for index, rows in enumerate(map(slice, batch._starts, batch._stops)):
         path: dict[str, Any] = columns.take(flat, rows) | columns.take(
@@ -34,7 +37,7 @@ def write_paths(batch: TrajectoryColumns, per_step: Sequence[str]) -> list[dict[
         )
         if "episode_totals" in path:
             views: object = columns.map_leaves(np.ndarray.view, _sources_in(path))
-            path["episode_totals"][_SOURCES] = views
+            path["episode_totals"] = _totals.compacted(path["episode_totals"]) | {_SOURCES: views}
         paths.append(path)
     return paths
 
@@ -88,7 +91,11 @@ def _read_path(
         endings = {"step_types": path["step_types"]}
     else:
         endings = {"terminals": columns.as_array(path["dones"]).astype(bool)}
-    fields = {**path, "env_infos": _read_infos(path.get("env_infos"))}
+    fields = {
+        **path,
+        "env_infos": _read_infos(path.get("env_infos")),
+        "episode_infos": _read_reset_info(path.get("episode_infos")),
+    }
     batch = cls(
         env_spec,
         columns.take(observations, slice(steps)),
@@ -98,7 +105,7 @@ def _read_path(
         fields["env_infos"],
         _read_infos(path.get("agent_infos")),
         lengths=np.array([steps]),
-        episode_infos=path.get("episode_infos"),
+        episode_infos=fields["episode_infos"],
         provenance=path.get("provenance"),
         episode_totals=_read_totals(fields),
         copy=True,
@@ -118,6 +125,16 @@ def _read_totals(path: Mapping[str, Any]) -> dict[str, np.ndarray]:
 def _sources_in(path: Mapping[str, object]) -> _totals.Sources:
     rewards = columns.as_array(path["rewards"])
     return _totals.sources(rewards, path.get("env_infos"), path.get("episode_infos"))
+
+
+def _read_reset_info(info: object) -> object:
+    """Columns of one row, from those or from the info itself, as garage's paths have it."""
+    leaves = [leaf for _, leaf in columns.leaves(info)]
+    if isinstance(info, Mapping) and not all(
+        isinstance(leaf, np.ndarray) and leaf.shape[:1] == (1,) for leaf in leaves
+    ):
+        return _read_infos([info])
+    return info
 
 
 def _read_infos(infos: object) -> object:

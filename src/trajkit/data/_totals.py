@@ -3,10 +3,8 @@
 They cover the whole episode, that trajectory included, so they stay true however it is cut or
 joined. Each key is an `[N]` column, blank in the rows that carry nothing, and absent if all are.
 
-    rewards        object: the episode's rewards from its first step on, as the bytes of
-                   little-endian float64s, or None if unknown
-    span           int64 `[N, 2]`: the part of those bytes that is the episode's, or zeros for all.
-                   Many episodes then need no object each. Files, pickles and paths never have it.
+    rewards        object: a flat array of rewards, which many rows may share. None if unknown.
+    span           int64 `[N, 2]`: the episode's are `rewards[start:stop]` of that array
     later_rewards  float64: the sum of those that came after these, in a very long episode
     success        bool
     task_name      object: the first that a step had; likewise task_id
@@ -16,9 +14,9 @@ joined. Each key is an `[N]` column, blank in the rows that carry nothing, and a
     teams          object: a tuple of dicts, each a team's sums for a game that is over
     unplayed       object: a tuple of dicts, each the pay of an agent that ended without acting
 
-The dicts have `return`, `length`, `terminated`, `success`, `task_name`, `task_id` and `number`,
-which tells those of one game apart. They have `team` and `game_id` where those are not the
-trajectory's own.
+The dicts have `return`, `length`, `terminated`, `success`, `task_name`, `task_id`, `team_number`
+and `number`, which counts a game's unplayed agents. They also have `team`, the team's name, and
+`game_id`, where those are not the trajectory's own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,15 +30,13 @@ from trajkit.data._nested import InfoMapping
 from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import Totals, TrajectoryColumns
 
-REWARD = np.dtype("<f8")
-
 _KINDS = {
     **dict.fromkeys(("rewards", *logged.TASK_KEYS, "teams", "unplayed"), "O"),
     **dict.fromkeys(("success", "has_score", "false_record"), "b"),
     **dict.fromkeys(("later_rewards", "score"), "f"),
     "span": "i",
 }
-_SCORE_KEYS = ("score", "has_score", "false_record")
+SCORE_KEYS = ("score", "has_score", "false_record")
 _SCORE_INFOS = (*logged.RAW_REWARD_KEYS, "episode")
 
 Sources: TypeAlias = dict[str, Mapping[str, object]]
@@ -54,18 +50,24 @@ def check(totals: InfoMapping, rewards: np.ndarray) -> None:
         fits = isinstance(column, np.ndarray) and column.shape[1:] == row_shape
         if not (fits and np.asarray(column).dtype.kind == _KINDS.get(key)):
             raise ValueError(f"episode_totals[{key!r}] is not a column of a batch's episode_totals")
-    for key, needed in (("score", "has_score"), ("span", "rewards")):
-        if key in totals and needed not in totals:
-            raise ValueError(f"episode_totals has {key}, and so must have {needed}")
-    row_bytes = REWARD.itemsize * rewards[0].size
-    for cell in totals.get("rewards", ()):
-        if cell is not None and not (
-            isinstance(cell, bytes) and cell and not len(cell) % row_bytes
-        ):
-            raise ValueError(
-                f"Each of episode_totals['rewards'] must be None, or rows of {row_bytes} bytes, "
-                f"but got {cell!r:.60}"
-            )
+    for first, second in (("score", "has_score"), ("rewards", "span")):
+        if (first in totals) != (second in totals):
+            raise ValueError(f"episode_totals must have both {first} and {second}, or neither")
+    if "rewards" in totals and not _spans_fit(totals, rewards):
+        raise ValueError(
+            "episode_totals['span'] must choose rows of the arrays in episode_totals['rewards'], "
+            f"and a row must have the shape {rewards.shape[1:]}"
+        )
+
+
+def _spans_fit(totals: InfoMapping, rewards: np.ndarray) -> bool:
+    cells, spans = np.asarray(totals["rewards"]), np.asarray(totals["span"])
+    cells, (starts, stops) = cells[spans.any(1)], spans[spans.any(1)].T
+    for block in _distinct(cells):
+        is_numeric = isinstance(block, np.ndarray) and block.ndim and block.dtype.kind in "biuf"
+        if not is_numeric or block.shape[1:] != rewards.shape[1:]:
+            return False
+    return bool(((starts >= 0) & (starts < stops) & (stops <= list(map(len, cells)))).all())
 
 
 def concatenate(batches: Sequence[TrajectoryColumns]) -> Totals:
@@ -92,32 +94,42 @@ def put(totals: Totals, count: int, rows: np.ndarray, new: Totals) -> Totals:
     return result
 
 
-def pack_rewards(rewards: np.ndarray, counts: np.ndarray) -> Totals:
-    """The totals that hold the flat rewards of episodes with so many steps each."""
-    cells = np.empty(len(counts), object)
-    cells.fill(rewards.astype(REWARD).tobytes())
-    sizes = counts.astype(np.int64) * (REWARD.itemsize * rewards[0].size)
-    stops = sizes.cumsum()
-    return {"rewards": cells, "span": np.stack([stops - sizes, stops], 1)}
+def with_rewards(block: np.ndarray, spans: np.ndarray) -> Totals:
+    """Totals in which row i has the rewards `block[slice(*spans[i])]`, unless that is empty."""
+    cells, holder = np.empty(len(spans), object), np.empty((), object)
+    holder[()] = columns.freeze(block)
+    cells[spans[:, 1] > 0] = holder
+    return {"rewards": cells, "span": spans}
 
 
-def unpack_rewards(totals: Totals, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The reverse, for rewards of this shape."""
-    cells = without_spans(totals)["rewards"]
-    rewards = np.frombuffer(b"".join(cells), REWARD).reshape(-1, *shape)
-    return rewards, np.fromiter(map(len, cells), np.int64, len(cells)) // rewards[0].nbytes
+def spans_of(counts: np.ndarray) -> np.ndarray:
+    """`[N, 2]`: where so many rows each lie, end to end. Zeros for a count of 0."""
+    stops = counts.cumsum(dtype=np.int64)
+    return np.stack([stops - counts, stops], 1) * (counts > 0)[:, None]
 
 
-def without_spans(totals: Totals) -> Totals:
-    """The same, with each episode's own bytes alone in its cell."""
-    if "span" not in totals:
+def flat_rewards(totals: Totals) -> tuple[np.ndarray, np.ndarray]:
+    """The episodes' rewards end to end, and `[N]`, how many each has."""
+    spans = totals["span"]
+    counts = spans[:, 1] - spans[:, 0]
+    cells, spans = totals["rewards"][counts > 0], spans[counts > 0]
+    if len(blocks := _distinct(cells)) == 1:
+        return blocks[0].take(columns.ranges(spans[:, 0], counts[counts > 0]), 0), counts
+    pieces = [block[start:stop] for block, (start, stop) in zip(cells, spans.tolist())]
+    return np.concatenate(pieces or [np.zeros(0)]), counts
+
+
+def compacted(totals: Totals) -> Totals:
+    """The same, with no rewards but those of these rows, to be stored."""
+    if "rewards" not in totals:
         return totals
-    totals = dict(totals)
-    spans, cells = totals.pop("span"), totals["rewards"].copy()
-    rows = np.flatnonzero(spans[:, 1])
-    for row, (start, stop) in zip(rows.tolist(), spans[rows].tolist()):
-        cells[row] = cells[row][start:stop]
-    return {**totals, "rewards": cells}
+    block, counts = flat_rewards(totals)
+    others = {key: own for key, own in totals.items() if key not in ("rewards", "span")}
+    return others | with_rewards(block, spans_of(counts))
+
+
+def _distinct(cells: np.ndarray) -> list[np.ndarray]:
+    return list(dict(zip(map(id, cells), cells)).values())
 
 
 def with_whole_episodes(batch: TrajectoryColumns, rows: np.ndarray) -> Totals:
@@ -127,8 +139,7 @@ def with_whole_episodes(batch: TrajectoryColumns, rows: np.ndarray) -> Totals:
     if "score" in own:
         own["score"], own["has_score"] = game_scores(batch, infos, own["score"]), batch.is_whole
     new = columns.take(own, rows)
-    lengths = batch.lengths[rows]
-    new |= pack_rewards(batch.rewards[columns.ranges(batch._starts[rows], lengths)], lengths)
+    new |= with_rewards(batch.rewards, np.stack([batch._starts[rows], batch._stops[rows]], 1))
     if "later_rewards" in batch.episode_totals:
         new["later_rewards"] = columns.zeros(batch.episode_totals["later_rewards"], len(rows))
     return put(batch.episode_totals, len(batch), rows, new)
@@ -163,5 +174,5 @@ def still_true(totals: Totals, unchanged: Mapping[str, bool]) -> Totals:
     """Without what came from the `sources` that have changed."""
     if unchanged["others"]:
         return totals
-    kept = ("unplayed", *_SCORE_KEYS) if unchanged["score"] else ("unplayed",)
+    kept = ("unplayed", *SCORE_KEYS) if unchanged["score"] else ("unplayed",)
     return {key: totals[key] for key in kept if key in totals}

@@ -175,8 +175,9 @@ class TrajectoryBatch(TrajectoryColumns):
         """A dict of `[T, ...]` columns for each trajectory.
 
         The keys are observations, next_observations, actions, rewards, step_types, env_infos and
-        agent_infos. If the batch has episode_infos, provenance or episode_totals, those are there
-        too, with one row. The dicts may be changed; the arrays are read-only views.
+        agent_infos. So that logs and returns stay right, there may also be episode_infos,
+        episode_totals and, with fragments or totals, provenance. Those have one row. The dicts may
+        be changed; the arrays are read-only views.
         """
         return _paths.write_paths(self, TimeStepBatch._FIELDS)
 
@@ -337,7 +338,7 @@ class TrajectoryBatch(TrajectoryColumns):
 
     def _totals_after(self, replaced: Mapping[str, object]) -> dict[str, np.ndarray]:
         """The `episode_totals` that are still true once these fields are replaced."""
-        if "lengths" in replaced or replaced.get("provenance", self.provenance) is None:
+        if "lengths" in replaced:
             return {}
         names = ("rewards", "env_infos", "episode_infos")
         # Infos that the caller has read are arrays by now, also in a batch that is on a device.
@@ -345,12 +346,15 @@ class TrajectoryBatch(TrajectoryColumns):
         before = _totals.sources(*old)
         after = _totals.sources(*map(replaced.get, names, old))
         same = {key: columns.are_same_arrays(before[key], after[key]) for key in before}
-        return _totals.still_true(self.episode_totals, same)
+        totals = _totals.still_true(self.episode_totals, same)
+        if replaced.get("provenance", self.provenance) is None:  # each is then logged as it is
+            return {key: totals[key] for key in _totals.SCORE_KEYS if key in totals}
+        return totals
 
     def _fields(self) -> dict[str, Any]:
         fields = super()._fields()
         if "episode_totals" in fields:
-            fields["episode_totals"] = columns.freeze(_totals.without_spans(self.episode_totals))
+            fields["episode_totals"] = columns.freeze(_totals.compacted(self.episode_totals))
         return fields
 
     def _compared(self) -> dict[str, object]:

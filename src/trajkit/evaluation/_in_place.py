@@ -29,7 +29,7 @@ def rollout(
 ) -> dict[str, Any]:
     """Play one episode, and return a dict of `[T, ...]` columns. Nothing is copied or seeded.
 
-    The keys are those of `TrajectoryBatch.to_trajectory_list`, and `dones`, True if TERMINAL.
+    They are those of `TrajectoryBatch.to_trajectory_list`, and `dones`, True if TERMINAL.
 
     Args:
         env: An env, a constructor or a Gymnasium id.
@@ -49,7 +49,10 @@ def rollout(
                 played.render()
                 time.sleep(_SECONDS_A_FRAME / speedup)
         batch = loop.collect(Origin())
-    return {**batch.to_trajectory_list()[0], "dones": batch.terminals}
+    return {
+        **batch.replace(episode_infos={}, episode_totals={}).to_trajectory_list()[0],
+        "dones": batch.terminals,
+    }
 
 
 def obtain_evaluation_samples(

@@ -6,7 +6,14 @@ import numpy as np
 
 from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import STEP_FIELDS, TERMINAL, TRAJECTORY_FIELDS, check_lengths, columns
+from trajkit.data._shared import (
+    STEP_FIELDS,
+    TERMINAL,
+    TRAJECTORY_FIELDS,
+    check_lengths,
+    columns,
+    totals,
+)
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects, map_file
 from trajkit.io._records import NewRecord, Record, read_tree
@@ -14,6 +21,7 @@ from trajkit.io._spaces import build_spec, describe_spaces
 
 _KNOWN = "last_observation_known"
 _TOTALS = "episode_totals"
+_EPISODE_REWARDS = "episode_rewards"  # the one array that all the totals' spans are of
 # These are small, and validated.
 _NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance", _KNOWN, _TOTALS)
 # Version 0.1 refuses other keys in `provenance`, and passes over a field that it does not know.
@@ -30,8 +38,11 @@ def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = 
     fields = batch._fields()
     if _KNOWN in fields and fields[_KNOWN].all():
         del fields[_KNOWN]
-    if not fields.get(_TOTALS):
-        fields.pop(_TOTALS, None)
+    if carried := dict(fields.pop(_TOTALS, {})):
+        if "rewards" in carried:
+            fields[_EPISODE_REWARDS], _ = totals.flat_rewards(carried)
+            del carried["rewards"]
+        fields[_TOTALS] = carried
     provenance = fields.get("provenance") or {}
     if more := {key: provenance[key] for key in provenance if key not in _FORMAT_1_PROVENANCE}:
         fields["provenance"] = {key: provenance[key] for key in provenance if key not in more}
@@ -90,6 +101,7 @@ class StoredBatch:
         self.fields = {name: record.content[name] for name in STEP_FIELDS + TRAJECTORY_FIELDS}
         for name in filter(record.content.__contains__, (_KNOWN, _TOTALS)):
             self.fields[name] = record.content[name]
+        self._content = record.content
         if _MORE_PROVENANCE in record.content:
             self.fields["provenance"] = self.fields["provenance"] | record.content[_MORE_PROVENANCE]
         for name, tree in self.fields.items():
@@ -107,7 +119,7 @@ class StoredBatch:
             self.rows_without_outcome = rows[self.fields["step_types"].read(file)[rows] != TERMINAL]
 
     def read(self, file: BinaryIO, mapped: bool = False) -> TrajectoryBatch:
-        return TrajectoryBatch(self._env_spec, **_read_fields(file, self.fields, mapped))
+        return self._batch(file, _read_fields(file, self.fields, mapped))
 
     def read_trajectories(self, file: BinaryIO, chosen: range) -> TrajectoryBatch:
         rows = range(self._bounds[chosen.start], self._bounds[chosen.stop])
@@ -115,6 +127,17 @@ class StoredBatch:
             name: read_tree(file, tree, rows if name in STEP_FIELDS else chosen)
             for name, tree in self.fields.items()
         }
+        return self._batch(file, fields)
+
+    def _batch(self, file: BinaryIO, fields: dict[str, Any]) -> TrajectoryBatch:
+        if (spans := fields.get(_TOTALS, {}).get("span")) is not None:
+            is_given = spans.any(1, keepdims=True)
+            stop = int(spans.max())
+            start = int(spans.min(initial=stop, where=is_given))
+            block = self._content[_EPISODE_REWARDS].read(file, range(start, stop))
+            fields[_TOTALS] = fields[_TOTALS] | totals.with_rewards(
+                block, (spans - start) * is_given
+            )
         return TrajectoryBatch(self._env_spec, **columns.freeze(fields))
 
     def read_steps(self, file: BinaryIO, rows: range) -> TimeStepBatch:

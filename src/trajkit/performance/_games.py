@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from trajkit.performance._measure import UNKNOWN_PAST
 from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_keys, in_games, merge
 
 ByAgent = dict[Hashable, EpisodeStatistics]
+_Entry = dict[str, object]
 
 LONE = None
 """The agent of a batch that is in no mapping. Nothing is reported of the other agents."""
@@ -81,36 +82,61 @@ def _in_whole_games(episodes: EpisodeStatistics) -> EpisodeStatistics:
 
 
 def _carried(batches: Mapping[Hashable, TrajectoryBatch], kind: str, discount: float) -> ByAgent:
-    """What the dicts in `episode_totals[kind]` say, by team. Several trajectories may carry one."""
-    found: dict[Hashable, dict[Hashable, dict[str, object]]] = {}
+    """What the dicts in `episode_totals[kind]` say, by agent or team."""
+    found: dict[Hashable, dict[Hashable, _Entry]] = {}
     for agent, batch in batches.items():
-        if kind not in batch.episode_totals or not (games := games_of(batch)):
-            continue
-        cells, places = batch.episode_totals[kind], Places.of(batch.provenance, len(batch))
-        infos = logged.fetch(stored(batch, "episode_infos"), ["game_over"])
-        is_over = logged.numbers_in(infos, "game_over")
-        copies = collections.Counter[Hashable]()  # samplers with one seed repeat their ids
-        for row in np.flatnonzero(logged.is_given(cells) & has_ending(batch)).tolist():
-            (stream, game_id), lane = games[row], int(places.lane[row])
-            copies[carrier := (games[row], lane, int(places.episode_id[row]))] += 1
-            context = {"stream_id": stream, "game_id": game_id}
-            if is_over is not None and not np.isnan(is_over[row]):
-                context["game_over"] = bool(is_over[row])
-            for entry in cells[row]:
-                if "team" not in entry or agent is not LONE:
-                    own = context | entry
-                    key = (
-                        stream,
-                        copies[carrier],
-                        *map(own.get, ("game_id", "number", "return", "length")),
-                    )
-                    found.setdefault(entry.get("team", agent), {})[key] = own
-    return {team: _as_statistics([*own.values()], kind, discount) for team, own in found.items()}
+        entries = list(_entries(batch, kind))
+        # The caller may have joined several teams' batches.
+        own_teams = {entry["team_number"] for _, entry in entries if "team" not in entry}
+        for copy, entry in entries:
+            is_own = entry["team_number"] in own_teams
+            if is_own or agent is not LONE:
+                # Several trajectories carry the same dict.
+                key = (
+                    copy,
+                    *map(
+                        entry.get,
+                        ("stream_id", "game_id", "team_number", "number", "return", "length"),
+                    ),
+                )
+                found.setdefault(agent if is_own else entry["team"], {})[key] = entry
+    result = {team: _as_statistics([*own.values()], kind, discount) for team, own in found.items()}
+    if kind == "teams":
+        result = {
+            team: merge(result[team], _games_of([*own.values()])) for team, own in found.items()
+        }
+    return result
 
 
-def _as_statistics(
-    entries: list[dict[str, object]], kind: str, discount: float
-) -> EpisodeStatistics:
+def _entries(batch: TrajectoryBatch, kind: str) -> Iterator[tuple[int, _Entry]]:
+    """Each dict with its game, after how often its carrier has come: samplers may repeat ids."""
+    if kind not in batch.episode_totals or not (games := games_of(batch)):
+        return
+    cells, places = batch.episode_totals[kind], Places.of(batch.provenance, len(batch))
+    infos = logged.fetch(stored(batch, "episode_infos"), ["game_over"])
+    is_over = logged.numbers_in(infos, "game_over")
+    copies = collections.Counter[Hashable]()
+    for row in np.flatnonzero(logged.is_given(cells) & has_ending(batch)).tolist():
+        carrier = games[row], int(places.lane[row]), int(places.episode_id[row])
+        copies[carrier] += 1
+        context: _Entry = dict(zip(("stream_id", "game_id"), games[row]))
+        if is_over is not None and not np.isnan(is_over[row]):
+            context["game_over"] = bool(is_over[row])
+        yield from ((copies[carrier], context | entry) for entry in cells[row])
+
+
+def _games_of(entries: list[_Entry]) -> np.ndarray:
+    """A number for the game of each team's sums. A team's second for one id is another game."""
+    repeats, numbers = collections.Counter[Hashable](), dict[Hashable, int]()
+    groups = []
+    for entry in entries:
+        game = entry["stream_id"], entry["game_id"]
+        repeats[game, entry["team_number"]] += 1
+        groups.append(numbers.setdefault((game, repeats[game, entry["team_number"]]), len(numbers)))
+    return np.array(groups)
+
+
+def _as_statistics(entries: list[_Entry], kind: str, discount: float) -> EpisodeStatistics:
     def column(key: str, dtype: type) -> np.ndarray:
         return np.fromiter((entry[key] for entry in entries), dtype, len(entries))
 
@@ -197,8 +223,11 @@ def _corrected(tracked: EpisodeStatistics, carried: EpisodeStatistics) -> Episod
         key
         for key, length, total in zip(game_keys(carried), carried.lengths, carried.returns)
         if key not in rows
-        or tracked.lengths[rows[key]] != length
-        or not math.isclose(tracked.returns[rows[key]], total, abs_tol=1e-9)
+        or tracked.lengths[rows[key]] < length
+        or (
+            tracked.lengths[rows[key]] == length
+            and not math.isclose(tracked.returns[rows[key]], total, abs_tol=1e-9)
+        )
     }
     if not missed:
         return tracked

@@ -27,7 +27,7 @@ _BLOCK = 2**15
 _NEGLIGIBLE = 1e-14
 
 UNKNOWN_PAST = (
-    "trajkit 0.2 stored its start, or replace() changed the rewards or a logged info. Give every "
+    "trajkit 0.2 stored its start, or its rewards or a logged info were replaced. Give every "
     "batch, in order, to one trajkit.performance.EpisodeTracker(discount), and log "
     "tracker.update(batch)."
 )
@@ -92,11 +92,11 @@ def with_earlier_steps(
     is_late &= from_sampler(batch)
     if "rewards" not in carried or batch.provenance is None:
         return own, is_late
-    is_known = is_late & logged.is_given(carried["rewards"])
+    is_known = is_late & (carried["span"][:, 1] > 0)
     if not len(rows := np.flatnonzero(is_known)):
         return own, is_late
 
-    rewards, counts = totals.unpack_rewards(columns.take(carried, rows), batch.rewards.shape[1:])
+    rewards, counts = totals.flat_rewards(columns.take(carried, rows))
     discount = own.discount
     lengths = batch.provenance["start_step"][rows].astype(np.int64) + own.lengths[rows]
     returns, discounted = _sum_rewards(rewards, counts, discount)

@@ -145,6 +145,16 @@ class _Open:
     begins: np.ndarray | bool = True
     is_latest: np.ndarray | bool = True
 
+    def are_alike(self, rows: np.ndarray) -> bool:
+        """Whether these have the same figures so far, as samplers with one seed may."""
+        first, *others = (self.episodes[row] for row in rows)
+        return np.ptp(np.broadcast_to(self.start_steps, len(self.episodes))[rows]) == 0 and all(
+            columns.equal(
+                (own._arrays(), own.episode_infos), (first._arrays(), first.episode_infos)
+            )
+            for own in others
+        )
+
     def under_way(self) -> EpisodeStatistics:
         chosen = np.ones(len(self.episodes), bool) & self.begins & self.is_latest
         return with_reset_infos(self.episodes[chosen])
@@ -280,7 +290,9 @@ def _pieces(before: _Open | None, batch: TrajectoryBatch, own: EpisodeStatistics
                 episodes.episode_ids,
                 start_steps[:n_open] + episodes.lengths,
             )
-            cuts = Cuts(np.stack(keys, 1), None if last is None else before.observations)
+            cuts = Cuts(
+                np.stack(keys, 1), None if last is None else before.observations, before.are_alike
+            )
             if cuts.observations is None:
                 last = None
             else:

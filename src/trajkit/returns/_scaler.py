@@ -111,14 +111,16 @@ class RewardScaler:
         batch = getattr(batch, "_source", batch)  # what `to_torch` was given
         places = Places.of(batch.provenance, len(batch))
         streams = dict(zip(places.lane.tolist(), places.stream_id.tolist()))
-        earlier = {lane: still_open.pop(lane) for lane in streams if lane in still_open}
-        cuts = None
+        earlier, cuts = {}, None
+        for lane in streams.keys() & still_open.keys():
+            key, observation, total = still_open.pop(lane)
+            if key[:-2] in ((), (streams[lane],)):  # a pickle of 0.2 has no streams
+                earlier[(streams[lane], *key[-2:])] = observation, total
         if earlier:
-            # A pickle of 0.2 has no streams.
-            keys = [(streams[lane], *key)[-3:] for lane, (key, _, _) in earlier.items()]
-            rows = [observation for _, observation, _ in earlier.values()]
-            cuts = Cuts(np.array(keys), columns.map_leaves(_stacked, *rows))
-        links, totals = continued(batch, cuts), [total for _, _, total in earlier.values()]
+            model = columns.placeholders(stored(batch, "last_observations"))
+            rows = [observation for observation, _ in earlier.values()]
+            cuts = Cuts(np.array(list(earlier)), columns.map_leaves(_stacked, model, *rows))
+        links, totals = continued(batch, cuts), [total for _, total in earlier.values()]
         order = Chains.of(np.maximum(links - len(totals), -1)).order
         for index in order[links[order] >= 0].tolist():
             link, start, stop = links[index] - len(totals), edges[index], edges[index + 1]
@@ -138,6 +140,5 @@ class RewardScaler:
         return still_open
 
 
-def _stacked(*rows: object) -> np.ndarray:
-    is_numeric = all(np.asarray(row).dtype.kind in "biuf" for row in rows)
-    return np.array(rows) if is_numeric else np.fromiter(rows, object, len(rows))
+def _stacked(model: np.ndarray, *rows: object) -> np.ndarray:
+    return np.fromiter(rows, object, len(rows)) if model.dtype.hasobject else np.array(rows)

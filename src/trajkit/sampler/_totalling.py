@@ -17,7 +17,6 @@ from trajkit.data._shared import (
     totals,
 )
 
-_KEPT_AS_GIVEN = ("score", "has_score", "false_record", "teams", "unplayed")
 _SPARE_SLOT = 0  # for whole episodes, which leave nothing to keep
 
 
@@ -29,8 +28,8 @@ class Totaller:
         self._open = OpenEpisodes[tuple[int, int]]()  # each one's lane, and its slot in the ledger
 
     def add(self, batch: TrajectoryBatch) -> Totals:
-        """Take the next batch, and return its totals."""
-        given = {key: own for key, own in batch.episode_totals.items() if key in _KEPT_AS_GIVEN}
+        """Take the next batch, and return its totals. Its own stay where no others are known."""
+        given = dict(batch.episode_totals)
         infos = logged.fetch(stored(batch, "env_infos"), logged.STEP_KEYS)
         if "reward" not in infos and batch.is_whole.all():
             return given
@@ -60,7 +59,10 @@ class Totaller:
         found = self._ledger.add(fragments, lanes=lanes, in_pieces=in_pieces)
         left_open = zip(lanes[is_cut].tolist(), slots[is_cut].tolist())
         self._open.leave(batch, dict(zip(chains.lasts[is_cut].tolist(), left_open)))
-        return totals.put({}, len(batch), chains.lasts, found) | given
+        scores = {key: found.pop(key) for key in totals.SCORE_KEYS if key in found}
+        known = np.flatnonzero(found["span"][:, 1] if found else [])
+        result = totals.put(given, len(batch), chains.lasts[known], columns.take(found, known))
+        return totals.put({}, len(batch), chains.lasts, scores) | result
 
     def _give_slots(self, slots: np.ndarray, lacking: np.ndarray) -> None:
         taken = {_SPARE_SLOT, *slots.tolist(), *(slot for _, slot in self._open)}

@@ -109,7 +109,7 @@ def make_trajectory_batch(
     )
     batch = TrajectoryBatch(**{"copy": True, **data})
     if batch.provenance is not None and "episode_totals" not in fields:
-        batch = _with_unpaid_past(batch, batch.provenance["start_step"])
+        batch = _with_unpaid_past(batch, batch.provenance["start_step"].astype(np.int64))
     if "agent_infos" in fields or not ("actions" in fields or isinstance(history, dict)):
         return batch
     # Only now are the caller's actions and history known to be valid columns.
@@ -275,10 +275,13 @@ def _step_types(
 def _with_unpaid_past(batch: TrajectoryBatch, start_steps: np.ndarray) -> TrajectoryBatch:
     if not len(rows := np.flatnonzero(has_ending(batch) & (start_steps > 0))):
         return batch
-    carried = totals.without_spans(totals.with_whole_episodes(batch, rows))
-    for row in rows.tolist():
-        earlier = np.zeros((start_steps[row], *batch.rewards.shape[1:]), totals.REWARD)
-        carried["rewards"][row] = earlier.tobytes() + carried["rewards"][row]
+    carried, counts = totals.with_whole_episodes(batch, rows), (start_steps + batch.lengths)[rows]
+    spans, rewards = totals.spans_of(counts), columns.zeros(batch.rewards, int(counts.sum()))
+    own = columns.ranges(batch._starts[rows], batch.lengths[rows])
+    rewards[columns.ranges(spans[:, 1] - batch.lengths[rows], batch.lengths[rows])] = batch.rewards[
+        own
+    ]
+    carried = totals.put(carried, len(batch), rows, totals.with_rewards(rewards, spans))
     return batch.replace(episode_totals=columns.freeze(carried))
 
 

@@ -71,6 +71,15 @@ def test_an_agent_that_never_acts_counts(script, tmp_path, capsys):
     assert "mean 2  std 3  min -1" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("script", "total"), [("aaT.", 6), ("aaaT", 9)])
+def test_agents_batches_that_are_joined_count_as_one_team(script, total):
+    batches = play(ones, Scripted(a=script, b="aaT."), 2)
+    both = TrajectoryBatch.concatenate(*batches.values())
+    for source in (both, EpisodeTracker(1).update(both)):
+        row = logged(source)[1]
+        assert (row["NumGames"], row["AverageTeamReturn"]) == (2, total)
+
+
 def test_an_agent_that_is_listed_after_its_ending_is_not_counted_again():
     assert logged(play(ones, Scripted(a="aaaT", b="aTTT", c="wTTT")))[0] == {
         "a": [6],

@@ -60,7 +60,7 @@ class EnvLayout(NamedTuple):
     limits: np.ndarray
     has_reset_ticks: bool
     is_vector_env: bool
-    has_false_records: bool = False
+    has_false_records: bool | None = None  # until a resumed worker is asked
 
 
 class FormGroups(NamedTuple):

@@ -86,7 +86,7 @@ class GroupEnv:
         self._parts = [_Part(part.number, part.start, part.size) for part in self._parts]
 
     def has_false_records(self) -> bool:
-        return any(layout.has_false_records for layout in self._workers.layouts)
+        return any(layout.has_false_records is not False for layout in self._workers.layouts)
 
     def renew_mailboxes(self) -> None:
         """After a checkpoint is loaded, the workers have new ones."""

@@ -171,6 +171,9 @@ class EnvWorkers:
             self._send_create(number)
         with contextlib.suppress(WorkerLostError):
             self._share_memory(saved, self._timeout + SECONDS_TO_START)
+            unasked = [n for n in saved if self.layouts[n].has_false_records is None]
+            for number, layout in zip(unasked, self._load(unasked, [None] * len(self.workers))):
+                self.layouts[number] = layout
         for number, own in saved.items():
             if own.reasons and number in self._pool:  # new envs, in the wrappers of the old
                 self.workers[number].incarnation += 1

@@ -101,9 +101,9 @@ class Scorer:
             team: self._totallers.setdefault(team, Totaller()).add(batch)
             for team, batch in batches.items()
         }
-        self._waiting = []
+        self._waiting, team_numbers = [], {team: own[0] for team, own in roster.teams.items()}
         for note in notes:
-            deliveries = list(self._deliveries(note, carriers))
+            deliveries = list(self._deliveries(note, team_numbers.get(note.team), carriers))
             if not deliveries:
                 self._waiting.append(note)
             for team, rows, entry in deliveries:
@@ -140,11 +140,16 @@ class Scorer:
                     yield _Note("unplayed", game_id, team, game.n_unplayed, sums)
 
     def _deliveries(
-        self, note: _Note, carriers: _Carriers
+        self, note: _Note, team_number: int | None, carriers: _Carriers
     ) -> Iterator[tuple[Hashable, list[int], dict[str, object]]]:
         """The trajectories that are to carry a note, by team, and the dict that they get."""
         total, *others = note.sums
-        entry = {"return": total, **dict(zip(_Sums._fields[1:], others)), "number": note.number}
+        entry = {
+            "return": total,
+            **dict(zip(_Sums._fields[1:], others)),
+            "number": note.number,
+            "team_number": team_number,
+        }
         by_team = carriers.get(note.game_id, {})
         if not by_team and note.game_id not in self._games:  # no more will end in that game
             by_team, entry["game_id"] = next(iter(carriers.values()), {}), note.game_id

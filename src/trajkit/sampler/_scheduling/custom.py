@@ -17,14 +17,12 @@ class Numbering:
     Args:
         first_id: Is added to the worker's episode ids, and to its stream.
         stream: For batches that have none. None leaves it out.
-        limit: The factory's `max_episode_length`.
         n_ids: How many ids have been given out.
     """
 
-    def __init__(
-        self, first_id: int, stream: int | None, limit: int | None, n_ids: int = 0
-    ) -> None:
-        self._first_id, self._stream, self._limit, self._n_ids = first_id, stream, limit, n_ids
+    def __init__(self, first_id: int, stream: int | None, n_ids: int = 0) -> None:
+        self._first_id, self._stream, self._n_ids = first_id, stream, n_ids
+        self._gives_fragments = False
         self._lane_steps: dict[int, int] = {}
 
     def numbered(self, batch: TrajectoryBatch, first_lane: int, version: int) -> TrajectoryBatch:
@@ -40,7 +38,9 @@ class Numbering:
         if self._stream is not None:
             streams = own.get("stream_id", np.full(len(batch), self._stream))
             provenance["stream_id"] = streams + self._first_id
-            provenance["lane_step"] = own.get("lane_step", self._count_steps(batch, own["lane"]))
+            provenance["lane_step"] = (
+                own["lane_step"] if "lane_step" in own else self._count_steps(batch, own["lane"])
+            )
         for column in provenance.values():
             column[(own["start_step"] < 0) & (own["lane"] < 0)] = UNKNOWN
         fields = copy.deepcopy({**batch._stored_fields(), "provenance": provenance})
@@ -50,11 +50,14 @@ class Numbering:
         """Each trajectory is an episode of its own, in lane 0."""
         ids = np.arange(self._n_ids, self._n_ids + len(batch))
         self._n_ids += len(batch)
-        # garage's workers stop at the limit and mark no ending. Such a trajectory was not cut.
-        is_unmarked = ~has_ending(batch) & (batch.lengths >= (self._limit or np.inf))
+        # A trajectory with no ending is taken as it is, as in garage, whose workers mark no
+        # timeout. But once the worker has gone on with an episode, such a one is known to be cut.
+        mid_episode = starts_mid_episode(batch)
+        self._gives_fragments |= bool(mid_episode.any())
+        is_unmarked = ~has_ending(batch) & (not self._gives_fragments)
         return {
             "episode_id": ids,
-            "start_step": np.where(is_unmarked | starts_mid_episode(batch), UNKNOWN, 0),
+            "start_step": np.where(is_unmarked | mid_episode, UNKNOWN, 0),
             "lane": np.where(is_unmarked, UNKNOWN, 0),
         }
 

@@ -8,7 +8,7 @@ from trajkit._processes.exact import pickled_if_possible
 from trajkit._stepping.destination import Destination
 from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence, stream_id
 from trajkit.sampler._batches import Samples, size_of
-from trajkit.sampler._factory import WorkerFactory, limit_of, seed_of
+from trajkit.sampler._factory import WorkerFactory, seed_of
 from trajkit.sampler._runner import Report, Runner, uncaptured
 from trajkit.sampler._scheduling.hosted import HostedWorker
 from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply, SavedWorker
@@ -80,9 +80,9 @@ class Host:
         factory, number = create.factory.open(), create.worker_number
         self._streams = GlobalStreams(seed_sequence(seed_of(factory), number, GLOBALS))
         worker = self._with_streams(self._make_worker, factory, number)
-        stream, limit = stream_id(seed_of(factory), number), limit_of(factory)
+        stream = stream_id(seed_of(factory), number)
         self.hosted = HostedWorker(
-            worker, create.incarnation, create.n_merged, create.options, stream, limit
+            worker, create.incarnation, create.n_merged, create.options, stream
         )
         return self.hosted
 

@@ -48,13 +48,12 @@ class HostedWorker:
         n_merged: int,
         options: Options,
         stream: int,
-        limit: int | None,
     ) -> None:
         self.worker = worker
         self.runner = runner_of(worker)
         self.takes_quotas = takes_quotas(worker)
         first_id = incarnation << _ID_BITS
-        self._numbering = Numbering(first_id, stream, limit)
+        self._numbering = Numbering(first_id, stream)
         self._totaller = Totaller()
         self._context = JobContext()
         self.destination: Destination | None = None
@@ -67,7 +66,7 @@ class HostedWorker:
         vars(self).update(state)
         if "_numbering" not in state:  # stored by 0.2, whose batches from here had no stream
             first_id, n_ids = vars(self).pop("_first_id"), vars(self).pop("_n_ids")
-            self._numbering, self._totaller = Numbering(first_id, None, None, n_ids), Totaller()
+            self._numbering, self._totaller = Numbering(first_id, None, n_ids), Totaller()
 
     def begin_job(self, context: JobContext) -> None:
         """Pass the context on to the worker and its policy."""

@@ -17,6 +17,7 @@ from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_key
 
 ByAgent = dict[Hashable, EpisodeStatistics]
 _Entry = dict[str, object]
+_IDENTIFYING_KEYS = ("stream_id", "game_id", "team_number", "number", "return", "length")
 
 LONE = None
 """The agent of a batch that is in no mapping. Nothing is reported of the other agents."""
@@ -27,7 +28,13 @@ def with_unplayed(
 ) -> ByAgent:
     """With an episode of no steps, after its team's others, for each agent that never acted."""
     result = dict(episodes)
-    for team, unplayed in _carried(batches, "unplayed", discount).items():
+    for team, entries in _carried(batches, "unplayed").items():
+        infos = [
+            {key: entry[key] for key in ("game_id", "game_over") if key in entry}
+            | {logged.EARLY_PAY: entry["return"]}
+            for entry in entries
+        ]
+        unplayed = _as_statistics(entries, discount)._with(episode_infos=stack_infos(infos))
         own = [episodes[team]] if team in episodes else []
         result[team] = EpisodeStatistics.concatenate(*own, unplayed)
     return result
@@ -50,14 +57,17 @@ def with_games(
 
 def carried_games(batches: Mapping[Hashable, TrajectoryBatch], discount: float) -> ByAgent:
     """Each team's sums for the games that the batches' ending trajectories say are over."""
-    return _carried(batches, "teams", discount)
+    return {
+        team: merge(_as_statistics(entries, discount), _number_games(entries))
+        for team, entries in _carried(batches, "teams").items()
+    }
 
 
 def games_of(batch: TrajectoryBatch) -> list[GameKey]:
     """Each trajectory's game. Empty for a single agent's batch."""
     if (ids := logged.game_ids(logged.fetch(stored(batch, "episode_infos"), ["game_id"]))) is None:
         return []
-    streams = (batch.provenance or {}).get("stream_id", np.full(len(batch), -1))
+    streams = Places.of(batch.provenance, len(batch)).stream_id
     return list(zip(streams.tolist(), ids.tolist()))
 
 
@@ -81,8 +91,10 @@ def _in_whole_games(episodes: EpisodeStatistics) -> EpisodeStatistics:
     return episodes[np.isnan(is_over) | is_hand_built]
 
 
-def _carried(batches: Mapping[Hashable, TrajectoryBatch], kind: str, discount: float) -> ByAgent:
-    """What the dicts in `episode_totals[kind]` say, by agent or team."""
+def _carried(
+    batches: Mapping[Hashable, TrajectoryBatch], kind: str
+) -> dict[Hashable, list[_Entry]]:
+    """The dicts in `episode_totals[kind]`, each once, by agent or team."""
     found: dict[Hashable, dict[Hashable, _Entry]] = {}
     for agent, batch in batches.items():
         entries = list(_entries(batch, kind))
@@ -92,20 +104,9 @@ def _carried(batches: Mapping[Hashable, TrajectoryBatch], kind: str, discount: f
             is_own = entry["team_number"] in own_teams
             if is_own or agent is not LONE:
                 # Several trajectories carry the same dict.
-                key = (
-                    copy,
-                    *map(
-                        entry.get,
-                        ("stream_id", "game_id", "team_number", "number", "return", "length"),
-                    ),
-                )
+                key = (copy, *map(entry.get, _IDENTIFYING_KEYS))
                 found.setdefault(agent if is_own else entry["team"], {})[key] = entry
-    result = {team: _as_statistics([*own.values()], kind, discount) for team, own in found.items()}
-    if kind == "teams":
-        result = {
-            team: merge(result[team], _games_of([*own.values()])) for team, own in found.items()
-        }
-    return result
+    return {team: list(own.values()) for team, own in found.items()}
 
 
 def _entries(batch: TrajectoryBatch, kind: str) -> Iterator[tuple[int, _Entry]]:
@@ -125,7 +126,7 @@ def _entries(batch: TrajectoryBatch, kind: str) -> Iterator[tuple[int, _Entry]]:
         yield from ((copies[carrier], context | entry) for entry in cells[row])
 
 
-def _games_of(entries: list[_Entry]) -> np.ndarray:
+def _number_games(entries: list[_Entry]) -> np.ndarray:
     """A number for the game of each team's sums. A team's second for one id is another game."""
     repeats, numbers = collections.Counter[Hashable](), dict[Hashable, int]()
     groups = []
@@ -136,7 +137,7 @@ def _games_of(entries: list[_Entry]) -> np.ndarray:
     return np.array(groups)
 
 
-def _as_statistics(entries: list[_Entry], kind: str, discount: float) -> EpisodeStatistics:
+def _as_statistics(entries: list[_Entry], discount: float) -> EpisodeStatistics:
     def column(key: str, dtype: type) -> np.ndarray:
         return np.fromiter((entry[key] for entry in entries), dtype, len(entries))
 
@@ -145,11 +146,6 @@ def _as_statistics(entries: list[_Entry], kind: str, discount: float) -> Episode
         column("success", bool),
         column("stream_id", np.int64),
     )
-    infos = [
-        {key: entry[key] for key in ("game_id", "game_over") if key in entry}
-        | {logged.EARLY_PAY: entry["return"]}
-        for entry in (entries if kind == "unplayed" else ())
-    ]
     lengths, unknown = column("length", np.int64), np.full(len(entries), -1)
     return EpisodeStatistics(
         discount,
@@ -164,7 +160,6 @@ def _as_statistics(entries: list[_Entry], kind: str, discount: float) -> Episode
         lanes=unknown,
         stream_ids=None if (streams == -1).all() else streams,
         game_ids=column("game_id", np.int64),
-        episode_infos=stack_infos(infos),
     )
 
 

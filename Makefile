@@ -5,7 +5,6 @@
 #   make test             the tests that carry no marker, on two cores; ARGS goes to pytest
 #   make test-outside     the tests of outside env libraries, in .venv-outside
 #   make test-installed   the README and the commands, from a wheel and from a git URL
-#   make test-0.1         version 0.1's own tests, taken from git, on today's source
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
 #   make lock             rewrite locks/ with the newest versions; UPGRADE= keeps those that still fit
@@ -28,7 +27,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
-.PHONY: demo test test-outside outside-tests test-installed test-0.1 lint bench lock
+.PHONY: demo test test-outside outside-tests test-installed lint bench lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -50,9 +49,6 @@ outside-tests: $(VENV)/.has-outside
 
 test-installed: $(VENV)/.has-dev
 	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
-
-test-0.1: $(VENV)/.has-dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.release_0_1 -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

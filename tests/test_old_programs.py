@@ -10,8 +10,8 @@ from gymnasium.vector import AutoresetMode
 
 from tests.envs.everywhere import no_warning, one_warning, open_sampler, sample
 from tests.envs.self_resetting import Drifting, Undeclared
-from tests.files_0_1.write import fragments
 from tests.pickles_0_1.parts import Game
+from tests.stored.v0_1.files.write import fragments
 from trajkit import load_checkpoint, save_checkpoint
 from trajkit.cli import main
 from trajkit.performance import EpisodeTracker

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.stored import V0_1
+
 HERE = Path(__file__).parent
 
 
@@ -46,7 +48,7 @@ def test_every_call_that_version_0_1_took_is_still_taken():
         return {name: rest.removesuffix(")").split(", ") if rest else [] for name, _, rest in parts}
 
     current = read(HERE / "public_api.txt")
-    for name, old in read(HERE / "pickles_0_1" / "public_api.txt").items():
+    for name, old in read(V0_1 / "public_api.txt").items():
         old, new = [each for each in old if each], [each for each in current[name] if each]
         assert [each for each in new if each in old] == old, name
         by_position = old[: old.index("*")] if "*" in old else [p for p in old if p[:2] != "**"]
@@ -56,7 +58,7 @@ def test_every_call_that_version_0_1_took_is_still_taken():
 
 def test_every_argument_of_version_0_1_s_commands_is_still_taken(reference):
     """Each keeps its default and its choices, and a new one is not required."""
-    old = set((HERE / "release_0_1" / "commands.txt").read_text(encoding="utf-8").splitlines())
+    old = set((V0_1 / "commands.txt").read_text(encoding="utf-8").splitlines())
     current, old_commands = set(reference["commands"]()), {line.split()[1] for line in old}
     assert old_commands == {"rollout", "plot", "inspect", "check"}
     assert old - current == set()

@@ -2,19 +2,19 @@
 
 import shutil
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from tests.io.helpers import assert_identical, objects
+from tests.stored import V0_1
 from trajkit import TimeStepBatch, TrajectoryBatch, load
 from trajkit.io import Dataset
 from trajkit.replay import PrioritizedReplayBuffer
 from trajkit.testing import make_env_spec
 
-FILES = Path(__file__).with_name("format_1")
+FILES = V0_1 / "format_1"
 
 
 def stored_batch():

@@ -2,7 +2,6 @@
 
 import shutil
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +9,14 @@ import pytest
 from tests.io.helpers import assert_identical, objects, split_file
 from tests.io.test_format_1 import FILES as FORMAT_1
 from tests.io.test_format_1 import stored_batch
+from tests.stored import V0_2
 from trajkit import TimeStepBatch, load, save
 from trajkit.cli import main
 from trajkit.data import _columns as columns
 from trajkit.io import Dataset, FormatError
 from trajkit.testing import make_sampler, make_trajectory_batch
 
-FILES = Path(__file__).with_name("format_2")
+FILES = V0_2 / "format_2"
 
 
 def unknown_batch():

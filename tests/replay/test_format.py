@@ -2,12 +2,12 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.replay.builders import SPEC, counted, every_step, in_stream
+from tests.stored import V0_1, V0_2
 from trajkit import load
 from trajkit.data import _columns as columns
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
@@ -81,7 +81,7 @@ def test_a_subclass_keeps_its_class_and_attributes():
 
 def test_a_pickle_of_version_1_opens_and_goes_on():
     """Never regenerate the file. It had frames 1 to 6, of which it holds the last 4 steps."""
-    buffer = pickle.loads(Path(__file__).with_name("buffer_v1.pickle").read_bytes())
+    buffer = pickle.loads((V0_1 / "buffer_v1.pickle").read_bytes())
     assert buffer.sample(6).indices.tolist() == [4, 3, 3, 1, 2, 1]
     buffer.add(counted([6, 7], start=5))
     steps = every_step(buffer)
@@ -94,7 +94,7 @@ def test_a_pickle_of_version_1_opens_and_goes_on():
 @pytest.mark.parametrize("name", ["buffer_v2.pickle", "buffer_v2.traj"])
 def test_version_2_opens_and_goes_on(name):
     """Never regenerate the files. Stream 9 had 1-4, then 10-11 and a lost end; 8 had 20-21."""
-    path = Path(__file__).with_name(name)
+    path = V0_2 / name
     buffer = load(path) if name.endswith("traj") else pickle.loads(path.read_bytes())
     assert buffer.sample(6).indices.tolist() == [5, 3, 4, 2, 2, 2]
     runs = buffer.sample_sequences(50, 4, cross_episodes=True)
@@ -114,7 +114,7 @@ def test_version_2_opens_and_goes_on(name):
 
 def test_a_state_is_of_version_1_unless_it_needs_more():
     assert used()._state()["version"] == 1
-    state = load(Path(__file__).with_name("buffer_v2.traj"))._state()
+    state = load(V0_2 / "buffer_v2.traj")._state()
     assert state["version"] == 2
     for links in (
         [0, -1, -1, -1, -1],

@@ -1,0 +1,1 @@
+"""The files in tests/stored/ name these modules as the user's code, so they stay here."""

@@ -11,13 +11,13 @@ import pytest
 pytest.importorskip("torch")
 
 from tests.performance.stories import logged
-from tests.pickles_0_1.uses import assert_results, flatten
-from tests.stored_0_2.cases import CASES, CLASSES_OF_0_1
-from tests.test_old_pickles import assert_goes_on
+from tests.stored import V0_1, V0_2
+from tests.stored.test_pickles_0_1 import assert_goes_on
+from tests.stored.uses import assert_results, flatten
+from tests.stored.v0_2.pickles.cases import CASES, CLASSES_OF_0_1
 from trajkit import load_checkpoint
 
-HERE = Path(__file__).parent
-FILES = HERE / "stored_0_2"
+FILES = V0_2 / "pickles"
 NEEDS = {
     "mujoco.ckpt": "mujoco",
     "atari.ckpt": "ale_py",
@@ -89,6 +89,6 @@ def test_every_new_public_class_has_a_pickle():
         values = [each for each in map(pkgutil.resolve_name, names) if not get_origin(each)]
         return {each.__name__ for each in values if isinstance(each, type)}
 
-    new = classes(HERE / "public_api.txt") - classes(HERE / "pickles_0_1" / "public_api.txt")
+    new = classes(Path(__file__).parents[1] / "public_api.txt") - classes(V0_1 / "public_api.txt")
     assert "Collector" in new
     assert {name for name in new if f"{name}.pickle" not in CASES} == set()

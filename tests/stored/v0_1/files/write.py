@@ -2,7 +2,7 @@
 
 Run it with the source of version 0.1 (commit 805c3de) on the path, and never with a later one:
 
-    PYTHONPATH=/path/to/0.1/src python -m tests.files_0_1.write
+    PYTHONPATH=/path/to/0.1/src python -m tests.stored.v0_1.files.write
 """
 
 import os

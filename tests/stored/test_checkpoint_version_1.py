@@ -1,6 +1,6 @@
 """The committed checkpoint of version 1 opens, and goes on as its run did."""
 
-from tests.checkpoint.version_1 import PATH
+from tests.stored.v0_2.version_1 import PATH
 from trajkit import load_checkpoint
 from trajkit.performance import log_to
 from trajkit.testing import assert_batches_equal

@@ -2,18 +2,17 @@
 
 import pkgutil
 import shutil
-from pathlib import Path
 
 import pytest
 
-from tests.pickles_0_1 import paths
-from tests.pickles_0_1.cases import CASES, FILES
-from tests.pickles_0_1.uses import assert_results, flatten
 from tests.sampler.conftest import local_ray  # noqa: F401
+from tests.stored import V0_1
+from tests.stored.uses import assert_results, flatten
+from tests.stored.v0_1.pickles import paths
+from tests.stored.v0_1.pickles.cases import CASES, FILES
 from trajkit import TrajectoryBatch
 
-HERE = Path(__file__).parent
-PICKLES = HERE / "pickles_0_1"
+PICKLES = V0_1 / "pickles"
 SAMPLERS = ["LocalSampler", "VecSampler", "MultiprocessingSampler"]
 NEWER_THAN_0_1 = ("/provenance/stream_id", "/provenance/lane_step")
 
@@ -77,7 +76,7 @@ def test_every_pickle_is_tested():
 
 def test_every_public_class_of_0_1_has_a_pickle_or_a_reason():
     pytest.importorskip("torch")
-    lines = (PICKLES / "public_api.txt").read_text(encoding="utf-8").splitlines()
+    lines = (V0_1 / "public_api.txt").read_text(encoding="utf-8").splitlines()
     names = [line.partition("(")[0] for line in lines]
     named = [pkgutil.resolve_name(name) for name in names if name.split(".")[-1][0].isupper()]
     classes = {each.__name__ for each in named if isinstance(each, type)}

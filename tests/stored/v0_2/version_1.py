@@ -1,4 +1,4 @@
-"""Writes version_1.ckpt: `python -m tests.checkpoint.version_1`. Never run it on a later version.
+"""Writes version_1.ckpt: `python -m tests.stored.v0_2.version_1`. Never run it on a later version.
 
 The checkpoint holds what an unbroken run gave next, and no code by value.
 """

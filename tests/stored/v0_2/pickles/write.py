@@ -1,6 +1,6 @@
 """Writes every file in this folder, and beside each what came of going on with its objects.
 
-    python -m tests.stored_0_2.write
+    python -m tests.stored.v0_2.pickles.write
 
 Never run it on a version later than 0.2.0. The files hold no code by value, so that any version of
 Python opens them.
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import mujoco
 
-from tests.pickles_0_1 import cases as old
-from tests.pickles_0_1.uses import flatten
-from tests.stored_0_2.cases import CASES, CLASSES_OF_0_1
+from tests.stored.uses import flatten
+from tests.stored.v0_1.pickles import cases as old
+from tests.stored.v0_2.pickles.cases import CASES, CLASSES_OF_0_1
 from trajkit import save_checkpoint
 
 HERE = Path(__file__).parent

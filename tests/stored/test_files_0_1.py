@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.files_0_1.write import fragments, log_row
+from tests.stored import V0_1
+from tests.stored.v0_1.files.write import fragments, log_row
 from tests.test_old_programs import with_provenance_of_0_1
 from trajkit import TrajectoryBatch, load
 from trajkit.cli import main
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture
 def files(tmp_path):
-    return Path(shutil.copytree(Path(__file__).with_name("files_0_1"), tmp_path / "run"))
+    return Path(shutil.copytree(V0_1 / "files", tmp_path / "run"))
 
 
 def test_the_log_is_read(files):

@@ -2,7 +2,7 @@
 
 Run it with the source of version 0.1 (commit 805c3de) on the path, and never with a later one:
 
-    PYTHONPATH=/path/to/0.1/src python -m tests.pickles_0_1.write NAME...
+    PYTHONPATH=/path/to/0.1/src python -m tests.stored.v0_1.pickles.write NAME...
 
 The pickles named after the three samplers without Ray are older, and have a test of their own.
 """
@@ -14,9 +14,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.pickles_0_1 import paths
-from tests.pickles_0_1.cases import CASES, FILES
-from tests.pickles_0_1.uses import flatten
+from tests.stored.uses import flatten
+from tests.stored.v0_1.pickles import paths
+from tests.stored.v0_1.pickles.cases import CASES, FILES
 from trajkit.sampler import Sampler
 
 HERE = Path(__file__).parent

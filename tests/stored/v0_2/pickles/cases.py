@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from dowel import tabular
 
-from tests.pickles_0_1 import cases as old
-from tests.pickles_0_1 import uses
 from tests.pickles_0_1.parts import Counting, Game, Walk
+from tests.stored import uses
+from tests.stored.v0_1.pickles import cases as old
 from tests.stored_0_2 import parts
 from trajkit import Collector, sampler
 from trajkit.envs import spec_of

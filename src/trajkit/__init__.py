@@ -8,6 +8,7 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn that a plugin's package was imp
 import importlib
 from typing import TYPE_CHECKING
 
+from trajkit._stored import finder as _finder
 from trajkit.data import EnvSpec, StepType, TimeStep, TimeStepBatch, TrajectoryBatch
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ _SUBMODULES = (
     "torch",
 )
 
+_finder.install()
 
 if not TYPE_CHECKING:  # a type checker would accept every misspelt name
 

@@ -16,7 +16,7 @@ from tests.performance import naive
 from tests.performance.stories import Count, Stories, logged, mean, told, zeros
 from tests.sampler.conftest import local_ray  # noqa: F401
 from trajkit import Collector, TrajectoryBatch
-from trajkit._stepping.ledger import KEPT_REWARDS
+from trajkit._loop.ledger import KEPT_REWARDS
 from trajkit.envs import spec_of
 from trajkit.evaluation import rollout
 from trajkit.io import Dataset
@@ -255,7 +255,7 @@ def test_a_very_long_episode_loses_only_a_discounted_return_that_it_cannot_know(
 @pytest.mark.parametrize("ticks", [1, 3, 8, 11])
 @pytest.mark.parametrize("length", [7, 8, 9, 10, 30])
 def test_returns_are_exact_on_both_sides_of_that_length(monkeypatch, ticks, length):
-    monkeypatch.setattr("trajkit._stepping.ledger.KEPT_REWARDS", 8)
+    monkeypatch.setattr("trajkit._loop.ledger.KEPT_REWARDS", 8)
     batches = collect([partial(Count, length), partial(Count, 3)], 70 // ticks, 2 * ticks, 2)
     returns = [each for batch in batches for each in logged(batch)[0]]
     assert set(returns) == {3, length}
@@ -270,7 +270,7 @@ def test_a_part_of_a_batch_is_stored_without_the_others_past():
 
 
 def test_an_endless_episode_takes_bounded_memory(monkeypatch):
-    monkeypatch.setattr("trajkit._stepping.ledger.KEPT_REWARDS", 64)
+    monkeypatch.setattr("trajkit._loop.ledger.KEPT_REWARDS", 64)
     worker = FragmentWorker(seed=0, max_episode_length=None, worker_number=0, timesteps_per_call=50)
     worker.update_agent(zeros)
     worker.update_env(partial(Count, None))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.data import naive
 from tests.stepping.stories import Oracle, Story, checksum
 from trajkit import StepType, TrajectoryBatch
-from trajkit._stepping import recorder
+from trajkit._loop import recorder
 from trajkit.sampler import DefaultWorker, FragmentWorker, LocalSampler, VecSampler, VecWorker
 from trajkit.testing import make_sampler, strategies
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tests.sampler.parts import Remembering
-from trajkit._stepping.assembly import Origin
-from trajkit._stepping.loop import Loop
-from trajkit._stepping.state import LaneState
+from trajkit._loop.assembly import Origin
+from trajkit._loop.loop import Loop
+from trajkit._loop.state import LaneState
 from trajkit.envs._shared import EnvList, SingleEnv, batched_vector_env
 from trajkit.policies._shared import batched
 from trajkit.testing import assert_batches_equal

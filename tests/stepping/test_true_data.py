@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from tests.sampler.parts import Constant, Counting, OldGym, fragments
 from trajkit import StepType, TrajectoryBatch
-from trajkit._stepping import loop
+from trajkit._loop import loop
 from trajkit.policies import RandomPolicy
 from trajkit.sampler import ExistingEnvUpdate, VecWorker
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from trajkit._stepping.assembly import Origin
-from trajkit._stepping.loop import Loop
+from trajkit._loop.assembly import Origin
+from trajkit._loop.loop import Loop
 from trajkit._util.streams import (
     ENVS,
     EPISODE,

@@ -8,7 +8,6 @@ from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._local import LocalSampler, VecSampler
 from trajkit.sampler._multi_agent import MultiAgentWorker
 from trajkit.sampler._multiprocessing import MultiprocessingSampler
-from trajkit.sampler._old_modules import register_old_modules
 from trajkit.sampler._ray import RaySampler
 from trajkit.sampler._sampler import Sampler
 from trajkit.sampler._scheduling.messages import WorkerError
@@ -45,5 +44,3 @@ __all__ = [
     "WorkerError",
     "WorkerFactory",
 ]
-
-register_old_modules()

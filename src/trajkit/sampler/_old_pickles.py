@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._stepping.loop import Loop
-from trajkit._stepping.recorder import ArrayRecorder
-from trajkit._stepping.recording import CUT, Endings, Recording
-from trajkit._stepping.state import IDLE, RESETTING, STEPPING, LoopState
+from trajkit._loop.loop import Loop
+from trajkit._loop.recorder import ArrayRecorder
+from trajkit._loop.recording import CUT, Endings, Recording
+from trajkit._loop.state import IDLE, RESETTING, STEPPING, LoopState
 from trajkit.data._shared import TERMINAL, TIMEOUT, columns
 from trajkit.sampler._runner import Runner
 

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from trajkit._stepping.assembly import Origin
-from trajkit._stepping.destination import Destination
-from trajkit._stepping.loop import Loop
-from trajkit._stepping.overlap import OverlappedLoops
+from trajkit._loop.assembly import Origin
+from trajkit._loop.destination import Destination
+from trajkit._loop.loop import Loop
+from trajkit._loop.overlap import OverlappedLoops
 from trajkit._util.live_envs import why_not_captured
 from trajkit._util.streams import ENVS, POLICY, seed_sequence, stream_id
 from trajkit.data import EnvSpec

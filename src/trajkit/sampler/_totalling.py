@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from trajkit._stepping.ledger import Fragments, Ledger
+from trajkit._loop.ledger import Fragments, Ledger
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import (
     TERMINAL,

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trajkit._stepping.loop import Loop, new_recording
-from trajkit._stepping.overlap import OverlappedLoops
-from trajkit._stepping.state import LoopState
+from trajkit._loop.loop import Loop, new_recording
+from trajkit._loop.overlap import OverlappedLoops
+from trajkit._loop.state import LoopState
 from trajkit._util.streams import POLICY, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.policies._shared import BatchedPolicy, PolicyGroup, copy_policy

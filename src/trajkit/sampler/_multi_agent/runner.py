@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajkit._stepping.destination import Destination
-from trajkit._stepping.loop import Loop
-from trajkit._stepping.overlap import OverlappedLoops
+from trajkit._loop.destination import Destination
+from trajkit._loop.loop import Loop
+from trajkit._loop.overlap import OverlappedLoops
 from trajkit.data._shared import FrozenDict
 from trajkit.envs._shared import BatchedEnv, SingleEnv
 from trajkit.policies._shared import BatchedPolicy, Policy, is_policy

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from trajkit._stepping.loop import can_take_over
+from trajkit._loop.loop import can_take_over
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     FIRST,

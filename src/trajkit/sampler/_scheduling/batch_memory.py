@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from trajkit._loop.destination import PLACED_FIELDS, Destination, join_in_place
 from trajkit._processes.channel import MAX_FDS
 from trajkit._processes.shared_memory import SharedMemory
-from trajkit._stepping.destination import PLACED_FIELDS, Destination, join_in_place
 from trajkit._util.memory import memory_limit
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, columns, map_space

@@ -4,8 +4,8 @@ import pickle
 from collections.abc import Callable
 from typing import TypeVar
 
+from trajkit._loop.destination import Destination
 from trajkit._processes.exact import pickled_if_possible
-from trajkit._stepping.destination import Destination
 from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence, stream_id
 from trajkit.sampler._batches import Samples, size_of
 from trajkit.sampler._factory import WorkerFactory, seed_of

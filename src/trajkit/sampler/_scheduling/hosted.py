@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from trajkit._stepping.destination import Destination
+from trajkit._loop.destination import Destination
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._batches import Samples
 from trajkit.sampler._lanes import Options

@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from trajkit._stepping.destination import Destination, join_in_place
+from trajkit._loop.destination import Destination, join_in_place
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._batches import Samples, join, size_of
 from trajkit.sampler._runner import Report

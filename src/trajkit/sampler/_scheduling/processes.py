@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajkit._processes.channel import Message
-from trajkit._processes.pickling import dumps_apart
-from trajkit._processes.pool import ProcessPool, Request
-from trajkit._processes.shared_memory import map_memory
-from trajkit._stepping.destination import (
+from trajkit._loop.destination import (
     PLACED_FIELDS,
     first_rows,
     no_columns,
     with_leaves,
 )
+from trajkit._processes.channel import Message
+from trajkit._processes.pickling import dumps_apart
+from trajkit._processes.pool import ProcessPool, Request
+from trajkit._processes.shared_memory import map_memory
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import KeyPath, columns
 from trajkit.sampler._runner import Report

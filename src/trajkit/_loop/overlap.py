@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from trajkit._stepping.assembly import Origin
-from trajkit._stepping.loop import Loop
-from trajkit._stepping.recording import Recording
+from trajkit._loop.assembly import Origin
+from trajkit._loop.loop import Loop
+from trajkit._loop.recording import Recording
 from trajkit.data import TrajectoryBatch
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trajkit._stepping.ledger import Fragments
-from trajkit._stepping.recording import CUT, Endings, Recording, Steps
+from trajkit._loop.ledger import Fragments
+from trajkit._loop.recording import CUT, Endings, Recording, Steps
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     MID,

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from trajkit._stepping.recorder import ArrayRecorder
-from trajkit._stepping.recording import Recording
-from trajkit._stepping.tensor_recorder import TensorRecorder
+from trajkit._loop.recorder import ArrayRecorder
+from trajkit._loop.recording import Recording
+from trajkit._loop.tensor_recorder import TensorRecorder
 from trajkit.data._shared import Columns, InfoColumns, check_infos, columns, concatenate_infos
 from trajkit.policies._shared import BatchedPolicy
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._stepping.destination import check_row_shape
-from trajkit._stepping.recorder import ArrayRecorder, Span
-from trajkit._stepping.recording import Steps
+from trajkit._loop.destination import check_row_shape
+from trajkit._loop.recorder import ArrayRecorder, Span
+from trajkit._loop.recording import Steps
 from trajkit.data._shared import Columns, KeyPath, columns, tensors, tidy_infos
 
 

@@ -6,7 +6,7 @@ from typing import Final
 
 import numpy as np
 
-from trajkit._stepping.recording import Recording
+from trajkit._loop.recording import Recording
 from trajkit.data._shared import Columns, InfoColumns
 from trajkit.envs._shared import NO_LANES
 

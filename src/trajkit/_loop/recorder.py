@@ -6,9 +6,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from trajkit._stepping.buffers import ColumnBuffer
-from trajkit._stepping.destination import LaneTable, no_columns, with_leaf
-from trajkit._stepping.recording import Steps
+from trajkit._loop.buffers import ColumnBuffer
+from trajkit._loop.destination import LaneTable, no_columns, with_leaf
+from trajkit._loop.recording import Steps
 from trajkit.data._shared import (
     Columns,
     Info,

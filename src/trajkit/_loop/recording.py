@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from trajkit._stepping.ledger import Ledger
+from trajkit._loop.ledger import Ledger
 from trajkit.data._shared import Columns, InfoColumns, KeyPath, tensors
 from trajkit.envs._shared import StepInfos
 

@@ -5,11 +5,11 @@ import functools
 
 import numpy as np
 
-from trajkit._stepping.assembly import Origin, assemble
-from trajkit._stepping.devices import final_infos_of, place_batch
-from trajkit._stepping.recorder import ArrayRecorder
-from trajkit._stepping.recording import CUT, Endings, Recording
-from trajkit._stepping.state import IDLE, RESETTING, STEPPING, LoopState
+from trajkit._loop.assembly import Origin, assemble
+from trajkit._loop.devices import final_infos_of, place_batch
+from trajkit._loop.recorder import ArrayRecorder
+from trajkit._loop.recording import CUT, Endings, Recording
+from trajkit._loop.state import IDLE, RESETTING, STEPPING, LoopState
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import (
     TIMEOUT,

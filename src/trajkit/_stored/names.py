@@ -1,0 +1,51 @@
+"""The names in old pickles that do not exist today."""
+
+# The modules that are gone. In them, a public name gives today's object, and a private class a
+# shell, unless it is in MOVED. No module of today may have one of these names.
+_GONE = (
+    # Data and its consumers
+    "_moments",
+    # Policies
+    # Envs
+    # Live objects
+    "_copying",
+    # Sampling
+    "_stepping _stepping.assembly _stepping.buffers _stepping.loop _stepping.overlap",
+    "_stepping.recorder _stepping.recording _stepping.state _stepping.tensor_recorder",
+    "envs._game sampler._ledger sampler._loop sampler._pickling sampler._tape sampler._tensors",
+    "sampler._track sampler._transport sampler._turns",
+)
+MODULES = frozenset(f"trajkit.{name}" for line in _GONE for name in line.split())
+
+_MOVED = {
+    # Data and its consumers
+    "_moments:Moments": "_util.moments:Moments",
+    # Policies
+    # Envs
+    # Live objects
+    "_copying:global_generator": "_util.copying:global_generator",
+    "sampler._pickling:Pickled": "_processes.pickling:Pickled",
+    "sampler._tensors:_tensor": "_processes.tensors:restore_tensor",
+    # Sampling
+    "_stepping.assembly:Origin": "_loop.assembly:Origin",
+    "_stepping.buffers:ColumnBuffer": "_loop.buffers:ColumnBuffer",
+    "_stepping.loop:Loop": "_loop.loop:Loop",
+    "_stepping.overlap:OverlappedLoops": "_loop.overlap:OverlappedLoops",
+    "_stepping.recorder:ArrayRecorder": "_loop.recorder:ArrayRecorder",
+    "_stepping.recorder:Span": "_loop.recorder:Span",
+    "_stepping.recording:Endings": "_loop.recording:Endings",
+    "_stepping.recording:Recording": "_loop.recording:Recording",
+    "_stepping.state:LoopState": "_loop.state:LoopState",
+    "_stepping.tensor_recorder:TensorRecorder": "_loop.tensor_recorder:TensorRecorder",
+    "envs._game:Game": "sampler._multi_agent.game:Game",
+    "envs._game:Roster": "sampler._multi_agent.game:Roster",
+    "sampler._ledger:Ledger": "sampler._old_pickles:OldObject",
+    "sampler._ledger:Origin": "_loop.assembly:Origin",
+    "sampler._loop:Loop": "sampler._old_pickles:OldObject",
+    "sampler._tape:Tape": "sampler._old_pickles:OldObject",
+    "sampler._track:Track": "sampler._old_pickles:OldObject",
+    "sampler._transport:Held": "sampler._scheduling.transport:Copied",
+    "sampler._turns:TurnTaker": "sampler._multi_agent.turns:TurnTaker",
+    "sampler._turns:_Team": "sampler._multi_agent.team:Team",
+}
+MOVED = {f"trajkit.{old}": f"trajkit.{new}" for old, new in _MOVED.items()}

@@ -1,0 +1,41 @@
+"""What an object of an old private class loads as."""
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Self
+
+
+class Shell:
+    """An old object's attributes, and none of its behaviour.
+
+    Attributes:
+        kind: The name that its class had.
+        fields: The values of a named tuple, or the one of an enum.
+    """
+
+    kind: str
+    fields: tuple[Any, ...] = ()
+
+    def __new__(cls, *fields: object) -> Self:
+        shell = super().__new__(cls)
+        shell.fields = fields
+        return shell
+
+    def __setstate__(self, state: dict[str, object] | tuple[None, dict[str, object]]) -> None:
+        vars(self).update(state[1] if isinstance(state, tuple) else state)  # a tuple, for slots
+
+    def _method(self) -> None:
+        """Old objects held bound methods of one another, which unpickling looks up."""
+
+    add = adapt = get_roster = step = _step_any = _method
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+@functools.cache
+def shell_class(kind: str) -> type[Shell]:
+    """The stand-in for the old class of this name."""
+    return type(kind, (Shell,), {"kind": kind})

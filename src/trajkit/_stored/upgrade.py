@@ -1,0 +1,28 @@
+"""From an old public object's attributes to today's state."""
+
+import pkgutil
+
+from trajkit._state import State, declared
+
+# By public class: a function that takes the class's own attributes out of the dict, and returns the
+# state. It returns None for today's attributes, which a subclass's own `__getstate__` may give.
+_UPGRADES: dict[str, str] = {
+    # Data and its consumers
+    # Policies
+    # Envs
+    # Sampling
+}
+
+
+def upgrade(cls: type, attributes: State) -> tuple[State | None, State]:
+    """The state, and the attributes that are left, which the user had added."""
+    for base in cls.__mro__:
+        if base.__module__.startswith("trajkit.") and base.__name__ in _UPGRADES:
+            function = pkgutil.resolve_name(f"trajkit._stored.{_UPGRADES[base.__name__]}")
+            return function(attributes), attributes
+    return take(attributes, *declared(cls, "_STORED")), attributes
+
+
+def take(attributes: State, *names: str) -> State:
+    """Move these attributes into a state, each under its name less the underscore."""
+    return {name.lstrip("_"): attributes.pop(name) for name in names}

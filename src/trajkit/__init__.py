@@ -8,6 +8,7 @@ PYTEST_DONT_REWRITE: pytest would otherwise warn that a plugin's package was imp
 import importlib
 from typing import TYPE_CHECKING
 
+from trajkit._state import publish as _publish
 from trajkit._stored import finder as _finder
 from trajkit.data import EnvSpec, StepType, TimeStep, TimeStepBatch, TrajectoryBatch
 
@@ -74,6 +75,7 @@ _SUBMODULES = (
 )
 
 _finder.install()
+_publish(__name__)
 
 if not TYPE_CHECKING:  # a type checker would accept every misspelt name
 

@@ -75,7 +75,7 @@ class Stateful:
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
-        if "__setstate__" in vars(cls) and not cls.__module__.startswith("trajkit."):
+        if "__setstate__" in vars(cls) and not is_ours(cls):
             cls.__setstate__ = _given_attributes(cls.__setstate__)  # type: ignore[method-assign, assignment]
 
 
@@ -97,13 +97,21 @@ def restore(kind: str) -> object:
     return cls.__new__(cls)
 
 
-def publish(package: str) -> None:
-    """Have a package's public classes and functions pickle under its name, not their file's."""
-    module = sys.modules[package]
-    for name in module.__all__:
-        value = vars(module).get(name)
+def publish(module: str) -> None:
+    """Have public classes and functions pickle under their shortest public name, not their file's.
+
+    A package calls this last, and so does each file that its package imports only on demand.
+    """
+    package = module.partition("._")[0]
+    for name in sys.modules[package].__all__:
+        value = vars(sys.modules[module]).get(name)
         if getattr(value, "__qualname__", None) == name and "._" in value.__module__:
-            value.__module__ = package
+            value.__module__ = "trajkit" if name in sys.modules["trajkit"].__all__ else package
+
+
+def is_ours(value: type | Callable[..., object]) -> bool:
+    """Whether trajkit defines this class or function."""
+    return str(value.__module__).partition(".")[0] == "trajkit"
 
 
 def _given_attributes(set_state: Callable[[Stateful, State], None]) -> Callable[..., None]:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from trajkit._util.moments import Moments
+from trajkit._util.running_moments import Moments
 
 
 @given(st.lists(st.integers(0, 9), max_size=5), st.sampled_from([0, 1e8]))

@@ -90,7 +90,7 @@ def _is_importable(value: object) -> bool:
     """A quick yes for the classes and functions in every message. cloudpickle is slow to say it."""
     return (
         (type(value) is type or type(value) is types.FunctionType)
-        and str(value.__module__).startswith(("trajkit.", "numpy."))
+        and f"{value.__module__}.".startswith(("trajkit.", "numpy."))
         and getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
     )
 

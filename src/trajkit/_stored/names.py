@@ -4,7 +4,7 @@
 # shell, unless it is in MOVED. No module of today may have one of these names.
 _GONE = (
     # Data and its consumers
-    "_moments",
+    "_moments _util.moments",
     # Policies
     # Envs
     # Live objects
@@ -19,7 +19,8 @@ MODULES = frozenset(f"trajkit.{name}" for line in _GONE for name in line.split()
 
 _MOVED = {
     # Data and its consumers
-    "_moments:Moments": "_util.moments:Moments",
+    "_moments:Moments": "_util.running_moments:Moments",
+    "_util.moments:Moments": "_util.running_moments:Moments",
     # Policies
     # Envs
     # Live objects

@@ -1,6 +1,7 @@
 """What an object of an old private class loads as."""
 
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
@@ -24,6 +25,9 @@ class Shell:
 
     def __setstate__(self, state: dict[str, object] | tuple[None, dict[str, object]]) -> None:
         vars(self).update(state[1] if isinstance(state, tuple) else state)  # a tuple, for slots
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.fields)
 
     def _method(self) -> None:
         """Old objects held bound methods of one another, which unpickling looks up."""

@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from trajkit._state import State, declared
+from trajkit._state import State, declared, is_ours
 
 # By public class: a function that takes the class's own attributes out of the dict, and returns the
 # state. It returns None for today's attributes, which a subclass's own `__getstate__` may give.
@@ -17,7 +17,7 @@ _UPGRADES: dict[str, str] = {
 def upgrade(cls: type, attributes: State) -> tuple[State | None, State]:
     """The state, and the attributes that are left, which the user had added."""
     for base in cls.__mro__:
-        if base.__module__.startswith("trajkit.") and base.__name__ in _UPGRADES:
+        if is_ours(base) and base.__name__ in _UPGRADES:
             function = pkgutil.resolve_name(f"trajkit._stored.{_UPGRADES[base.__name__]}")
             return function(attributes), attributes
     return take(attributes, *declared(cls, "_STORED")), attributes

@@ -3,6 +3,7 @@
 Samplers take Gymnasium envs, old gym envs and VectorEnvs as they are; none needs a wrapper.
 """
 
+from trajkit._state import publish
 from trajkit.envs._actions import bound_actions
 from trajkit.envs._from_jax import from_brax, from_gymnax
 from trajkit.envs._grid_world import GridWorldEnv
@@ -21,3 +22,5 @@ __all__ = [
     "from_unity",
     "spec_of",
 ]
+
+publish(__name__)

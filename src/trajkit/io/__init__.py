@@ -3,6 +3,7 @@
 The format is versioned and numpy alone can read it. Loading never unpickles or runs anything.
 """
 
+from trajkit._state import publish
 from trajkit.io._container import FormatError
 from trajkit.io._dataset import Dataset
 from trajkit.io._files import load, save
@@ -11,3 +12,5 @@ from trajkit.io._from_minari import from_minari
 from trajkit.io._to_minari import to_minari
 
 __all__ = ["Dataset", "FormatError", "from_arrays", "from_minari", "load", "save", "to_minari"]
+
+publish(__name__)

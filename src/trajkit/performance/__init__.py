@@ -6,6 +6,7 @@ dowel takes seconds to import, so it loads only when something is logged or an o
 import importlib
 from typing import TYPE_CHECKING
 
+from trajkit._state import publish
 from trajkit.performance._aggregate import Aggregate, aggregate
 from trajkit.performance._log import log_multitask_performance, log_performance
 from trajkit.performance._read_log import read_log
@@ -44,3 +45,6 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *_NEED_DOWEL})
+
+
+publish(__name__)

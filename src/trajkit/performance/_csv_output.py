@@ -16,6 +16,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from dowel import LogOutput, TabularInput
 
+from trajkit._state import publish
 from trajkit._util.files import atomic_write, sync
 from trajkit._util.locks import Lock
 from trajkit.data._shared import columns
@@ -286,3 +287,6 @@ def _records(lines: Iterable[bytes]) -> Iterator[bytes]:
 
 def _width(record: bytes) -> int:
     return _QUOTED.sub(b"", record).count(b",") + 1
+
+
+publish(__name__)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
+from trajkit._state import publish
 from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._csv_output import CsvOutput, Position, as_scalar, scalars
 from trajkit.performance._log import TABLE_LOCK, refusing_repeats
@@ -210,3 +211,6 @@ class _FunctionOutput(LogOutput):
         }
         if row:
             self._function(row)
+
+
+publish(__name__)

@@ -27,6 +27,7 @@ actions. It needs no base class. It may also have:
 Row i is always lane i, idle or not. A policy with only `get_action` is copied for each lane.
 """
 
+from trajkit._state import publish
 from trajkit.policies._custom import PolicyWrapper
 from trajkit.policies._exploration import (
     EpsilonGreedy,
@@ -52,3 +53,5 @@ __all__ = [
     "RandomPolicy",
     "ScriptedPolicy",
 ]
+
+publish(__name__)

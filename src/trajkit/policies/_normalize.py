@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trajkit._util.moments import BLOCK, Moments
+from trajkit._util.running_moments import BLOCK, Moments
 from trajkit.data import TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import (
     Columns,

@@ -19,6 +19,7 @@ The estimators share these rules.
   computed in float64.
 """
 
+from trajkit._state import publish
 from trajkit.returns._estimators import (
     discount_cumsum,
     discounted_returns,
@@ -36,3 +37,5 @@ __all__ = [
     "n_step_returns",
     "vtrace",
 ]
+
+publish(__name__)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trajkit._util.moments import Moments
+from trajkit._util.running_moments import Moments
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import (
     Chains,

@@ -1,5 +1,6 @@
 """Samplers, which turn a policy and envs into TrajectoryBatches, and the workers in them."""
 
+from trajkit._state import publish
 from trajkit.sampler._batches import MultiAgentBatch
 from trajkit.sampler._central import CentralSampler
 from trajkit.sampler._collector import Collector
@@ -44,3 +45,5 @@ __all__ = [
     "WorkerError",
     "WorkerFactory",
 ]
+
+publish(__name__)

@@ -7,6 +7,7 @@ Installing trajkit also offers the builders to pytest as fixtures. Only those ne
 import importlib
 from typing import TYPE_CHECKING
 
+from trajkit._state import publish
 from trajkit.testing._builders import (
     make_env_spec,
     make_single_step_data,
@@ -52,3 +53,6 @@ if not TYPE_CHECKING:  # a type checker would accept every misspelt name
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+publish(__name__)

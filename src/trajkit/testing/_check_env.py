@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import gymnasium
 import numpy as np
 
+from trajkit._state import publish
 from trajkit._util.arguments import check_count
 from trajkit._util.copying import deep_copy
 from trajkit.data._shared import KeyPath, columns, snapshot_info
@@ -278,3 +279,6 @@ def _difference(got: list[_Event], wanted: list[_Event]) -> str | None:
             if found := first_difference(name, ours.values.get(name), theirs.values.get(name)):
                 return f"{theirs} ({found})"
     return None
+
+
+publish(__name__)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._state import publish
 from trajkit._util.arguments import check_count
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import Columns, Rows, columns
@@ -302,3 +303,6 @@ def _arrays(values: object) -> object:
 
 def _is_float(leaf: object) -> bool:
     return "float" in str(getattr(leaf, "dtype", ""))
+
+
+publish(__name__)

@@ -5,6 +5,7 @@ import functools
 import gymnasium
 import numpy as np
 
+from trajkit._state import publish
 from trajkit.data import StepType, TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.sampler import LocalSampler, WorkerFactory
@@ -226,3 +227,6 @@ class _Checks:
             row, found = next(pair for pair in enumerate(pairs) if pair[1])
             field = "last_observations" if name == "last_observations" else "observations"
             raise Failure(f"{name} at {place(self._batch, field, row)}{found}. {advice}")
+
+
+publish(__name__)

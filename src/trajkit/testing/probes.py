@@ -9,6 +9,7 @@ failure: ConstantProbe, ObservationProbe, DiscountProbe, TimeoutProbe, ActionPro
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trajkit._state import publish
 from trajkit.testing._probe_env import ProbeEnv
 
 __all__ = [
@@ -174,3 +175,6 @@ class MemoryProbe(ProbeEnv):
         if self._state == 3:
             return direction if self._start else -direction, None
         return 0.0, max(self._state + 1, 2)
+
+
+publish(__name__)

@@ -1,5 +1,6 @@
 """Tensors from batches, and policies from torch modules. Needs the `torch` extra."""
 
+from trajkit._state import publish
 from trajkit._util.extras import require
 
 require("torch", "torch")
@@ -8,3 +9,5 @@ from trajkit.torch._convert import to_torch  # noqa: E402
 from trajkit.torch._policy import TorchPolicy  # noqa: E402
 
 __all__ = ["TorchPolicy", "to_torch"]
+
+publish(__name__)

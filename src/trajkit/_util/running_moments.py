@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajkit._state import State
+
 BLOCK = 1 << 20  # values widened to float64 in one go, so that images do not take 8 times the room
 
 
@@ -17,6 +19,13 @@ class Moments(NamedTuple):
     @classmethod
     def empty(cls, shape: tuple[int, ...]) -> "Moments":
         return cls(0, np.zeros(shape), np.ones(shape))
+
+    @classmethod
+    def from_state(cls, state: State) -> "Moments":
+        return cls(state["count"], state["mean"], state["variance"])
+
+    def state(self) -> State:
+        return {"count": self.n, "mean": self.mean, "variance": self.variance}
 
     def including(self, rows: np.ndarray) -> "Moments":
         """The moments with `rows` added."""

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
@@ -34,9 +33,11 @@ class WorkerFactory(Generic[SamplesT]):
     ) -> None:
         self._seed = check_seed(seed)
         self._max_episode_length = check_limit(max_episode_length)
-        self.n_workers = (
-            usable_cores() if n_workers is None else check_count("n_workers", n_workers)
-        )
+        if n_workers is None:
+            import joblib
+
+            n_workers = joblib.cpu_count()
+        self.n_workers = check_count("n_workers", n_workers)
         self._worker_class = worker_class
         self._worker_args = dict(worker_args or {})
         try:
@@ -96,14 +97,3 @@ def reseeded(factory: WorkerFactory[SamplesT], *key: int) -> WorkerFactory[Sampl
     factory = copy.copy(factory)
     factory._seed = derived_seed(factory._seed, 0, RESTART, *key)
     return factory
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or its container's share if that is smaller."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        with open("/sys/fs/cgroup/cpu.max", encoding="ascii") as file:
-            quota, period = map(int, file.read().split())
-    except (OSError, ValueError):  # no container, or no limit
-        return cores or 1
-    return max(1, min(cores or 1, quota // period))

@@ -1,7 +1,6 @@
 """Programs that were right under version 0.1, and that what 0.2 added could have broken."""
 
 import copy
-import pickle
 
 import gymnasium
 import numpy as np
@@ -12,10 +11,9 @@ from tests.envs.everywhere import no_warning, one_warning, open_sampler, sample
 from tests.envs.self_resetting import Drifting, Undeclared
 from tests.pickles_0_1.parts import Game
 from tests.stored.v0_1.files.write import fragments
-from trajkit import load_checkpoint, save_checkpoint
 from trajkit.cli import main
 from trajkit.performance import EpisodeTracker
-from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.replay import ReplayBuffer
 from trajkit.sampler import MultiAgentWorker
 from trajkit.testing import assert_batches_equal
 
@@ -76,29 +74,6 @@ def test_an_info_of_that_name_may_hold_something_else(value):
     with one_warning("is unlike its observations"):
         batch = sample(lambda: Reports(Drifting(spread=1), lambda _: value))
     assert batch.replace(env_infos={}) == sample(Drifting(spread=1))
-
-
-def test_a_program_may_keep_its_own_pending_on_a_sampler(tmp_path):
-    with open_sampler(Drifting) as sampler:
-        sampler.pending = ["mine"]
-        batch = sampler.request(1, None)
-        assert sampler.pending == pickle.loads(pickle.dumps(sampler)).pending == ["mine"]
-        save_checkpoint(tmp_path / "checkpoint", sampler=sampler)
-    with load_checkpoint(tmp_path / "checkpoint")["sampler"] as loaded:
-        del loaded.pending
-        assert loaded.pending.result() == batch.result()
-
-
-@pytest.mark.parametrize("kind", [ReplayBuffer, PrioritizedReplayBuffer])
-def test_a_program_may_keep_its_own_device_and_directory_on_a_buffer(kind, tmp_path):
-    batch = fragments()[0]
-    buffer = kind(batch.env_spec, 9)
-    buffer.device, buffer.directory = "cpu", str(tmp_path / "mine")
-    buffer.add(batch)
-    for each in (buffer, pickle.loads(pickle.dumps(buffer))):
-        assert (each.device, each.directory) == ("cpu", str(tmp_path / "mine"))
-        assert type(each.sample(2).observations) is np.ndarray
-    assert not (tmp_path / "mine").exists()
 
 
 def test_a_subclass_of_a_buffer_may_keep_its_own_hindsight():

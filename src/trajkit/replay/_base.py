@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._util.attributes import overridable_property
 from trajkit.data import EnvSpec
 from trajkit.replay import _format, _snapshot
 from trajkit.replay._goals import GoalIndex
@@ -68,12 +67,12 @@ class BufferBase:
         """How many steps have ever been added, overwritten ones included."""
         return self._store.added
 
-    @overridable_property
+    @property
     def device(self) -> object:
         """The `torch.device` of its columns and samples, or None."""
         return self._store.place.device
 
-    @overridable_property
+    @property
     def directory(self) -> str | None:
         """The absolute path of the directory that has its files, or None."""
         return self._store.place.directory

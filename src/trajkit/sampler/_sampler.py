@@ -12,7 +12,6 @@ from typing import Any, Generic, cast
 from typing_extensions import Self
 
 from trajkit._util.arguments import check_count, check_size
-from trajkit._util.attributes import overridable_property
 from trajkit._util.pickling import dumps
 from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
@@ -98,7 +97,7 @@ class Sampler(Generic[SamplesT]):
         specs = [slot.layout.spec for slot in self._scheduler.slots]
         return common_spec(cast(list[EnvSpec], specs)) if type(specs[0]) is EnvSpec else specs[0]
 
-    @overridable_property
+    @property
     def pending(self) -> Future[SamplesT] | None:
         """The future of the latest `request`, until its `result()` is taken. Otherwise None.
 

@@ -1,4 +1,4 @@
-"""Writing a file or a directory all or nothing: under a temporary name, then renamed."""
+"""Writing files safely: all or nothing, and one process at a time."""
 
 import contextlib
 import errno
@@ -85,6 +85,36 @@ def sync(file: BinaryIO) -> None:
     """Wait until all that was written to `file` is on the disk."""
     file.flush()
     os.fsync(file.fileno())
+
+
+def lock(file: BinaryIO, *, wait: bool = False) -> None:
+    """Take an exclusive lock, which ends with the last descriptor of this opening of the file.
+
+    Windows is left out, since its locks would also stop those who only read.
+
+    Raises:
+        BlockingIOError: Another opening of the file has the lock, and `wait` is False.
+        OSError: The file system has no locks.
+    """
+    if os.name != "posix":
+        return
+    import portalocker
+
+    try:
+        portalocker.lock(file, portalocker.LOCK_EX | (0 if wait else portalocker.LOCK_NB))
+    except portalocker.AlreadyLocked as error:
+        raise BlockingIOError(errno.EAGAIN, "The file is locked") from error
+    except portalocker.LockException as error:
+        raise OSError(errno.ENOLCK, "The file system has no locks") from error
+
+
+def unlock(file: BinaryIO) -> None:
+    """End the lock, if there is one. Closing the file does not, if a forked child has it open."""
+    if os.name == "posix":
+        import portalocker
+
+        with contextlib.suppress(OSError, portalocker.LockException):
+            portalocker.unlock(file)
 
 
 def describe_special(mode: int) -> str:

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
-from trajkit._util.files import Path, atomic_write, describe_special, sync
+from trajkit._util.files import Path, atomic_write, describe_special, lock, sync, unlock
 from trajkit.io._records import NewRecord, Record
 
 MAGIC = b"\x89TRAJKIT"
@@ -156,19 +156,12 @@ def _write_file(
 def appending(path: Path) -> Iterator[BinaryIO]:
     """Open a file for `append_record`, and keep other writers waiting until it is closed."""
     with open(path, "r+b", buffering=0) as file:
-        if os.name != "posix":
-            yield file
-            return
-        import fcntl
-
         with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(file, fcntl.LOCK_EX)
+            lock(file, wait=True)
         try:
             yield file
         finally:
-            # Closing is not enough if another thread has forked meanwhile.
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)
+            unlock(file)
 
 
 def append_record(file: BinaryIO, preamble: Preamble, record: NewRecord) -> Preamble:

@@ -1,6 +1,6 @@
 """Keeping other processes from writing to a log while this one does.
 
-The lock is an `flock` on the log itself, so it leaves no file behind and ends with its process.
+The lock is on the log itself, so it leaves no file behind and ends with its process.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from trajkit._util.files import atomic_write
+from trajkit._util.files import atomic_write, lock
 
 
 class _Held(NamedTuple):
@@ -26,7 +26,7 @@ def acquire(path: Path, owner: object) -> bool:
 
     Owners within one process share the lock.
     """
-    if sys.platform == "win32":  # which has no flock, and cannot replace a file that is open
+    if sys.platform == "win32":  # which cannot replace a file that is open
         return True
     owners = _held[path].owners if path in _held else set()
     owners.add(id(owner))
@@ -62,10 +62,8 @@ def replacing(path: Path, temporary: Path) -> Iterator[BinaryIO]:
 
 
 def _lock(file: BinaryIO) -> bool:
-    import fcntl
-
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(file)
     except OSError as error:  # any other says that the file system has no locks
         return not isinstance(error, BlockingIOError)
     return True

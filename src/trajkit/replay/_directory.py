@@ -11,7 +11,7 @@ import weakref
 
 import numpy as np
 
-from trajkit._util.files import Path
+from trajkit._util.files import Path, lock
 from trajkit.data._shared import ColumnsT, columns
 from trajkit.replay._place import Place
 
@@ -67,7 +67,7 @@ class Directory(Place):
         try:
             with open(descriptor, "r+b") as file:
                 with contextlib.suppress(OSError):  # some network file systems have no locks
-                    _lock(descriptor)
+                    lock(file)
                 # Writing to a mapped page for which the disk has no room would kill the process.
                 if hasattr(os, "posix_fallocate"):
                     os.posix_fallocate(descriptor, 0, size)
@@ -80,22 +80,14 @@ class Directory(Place):
         return mapping
 
     def _remove_abandoned_files(self) -> None:
-        """Those that a killed process left: no lock is held on them."""
+        """Those that a killed process left: they are not locked or, on Windows, not in use."""
         for name in os.listdir(self.directory):
             if name.startswith(_PREFIX) and name.endswith(_SUFFIX):
                 path = os.path.join(self.directory, name)
                 with contextlib.suppress(OSError):
                     with open(path, "r+b") as file:
-                        _lock(file.fileno())
+                        lock(file)
                     os.remove(path)
-
-
-def _lock(descriptor: int) -> None:
-    """OSError if the file is in use. Windows needs no lock: it refuses to remove such a file."""
-    if os.name == "posix":
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _remove(path: str, owner: int) -> None:

@@ -76,6 +76,40 @@ def test_a_log_cut_anywhere_keeps_its_whole_rows(read):
         np.testing.assert_equal({name: cells[:3] for name, cells in log.items()}, EXPECTED)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_torn_character_is_all_that_is_lost(read, encoding, is_given):
+    phase = "é上😊한🚀"
+    start = ("\ufeff" * (encoding != "utf-8") + PLAIN + "4000,1.5,d").encode(encoding)
+    last = phase.encode(encoding)
+    for cut in range(len(last) + 1):
+        with pytest.warns(UserWarning, match="line 5 has no line break"):
+            log = read(start + last[:cut], encoding=encoding if is_given else None)
+        assert log["Phase"] == [*"ébc", "d" + last[:cut].decode(encoding, "ignore")]
+
+
+def test_a_last_row_without_a_line_break_counts_towards_the_encoding(read):
+    with pytest.warns(UserWarning, match="Windows-1252|no line break"):
+        assert read("a,b\n1,café noir".encode("cp1252"))["b"] == ["café noir"]
+
+
+@pytest.mark.parametrize("name", ["<?xml encoding='koi8-r'?>", "<meta charset=koi8-r>"])
+def test_markup_in_a_log_does_not_choose_its_encoding(read, name):
+    assert read(f"{name},b\n1,é\n") == {name: [1], "b": ["é"]}
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert read(f"{name},b\n1,é\n".encode("cp1252")) == {name: [1], "b": ["é"]}
+
+
+def test_a_log_in_none_of_the_encodings_keeps_its_numbers(read):
+    with pytest.warns(UserWarning, match="give its encoding"):
+        assert read("Step,Phase\n1,学習、評価\n2,b\n".encode("shift-jis"))["Step"] == [1, 2]
+
+
+def test_an_empty_log_is_read_quietly(read, caplog):
+    assert read("") == {}
+    assert not caplog.records
+
+
 def test_reads_what_dowel_wrote_exactly(performance_log):
     for itr in range(3):
         log_performance(itr, make_trajectory_batch(seed=itr), 0.9)

@@ -35,12 +35,46 @@ class Table:
 
 def read_table(path: Path, encoding: str | None) -> Table:
     """Raises ValueError, without the path, where the file is no table or is ambiguous."""
-    text = _decode(path, encoding)
+    data = path.read_bytes()
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError("it is a workbook or an archive. Save or unpack it as CSV.")
+    text = _to_text(data, encoding, path).lstrip("\ufeff").rstrip("\0\x1a")
+    if "\0" in text:
+        raise ValueError("it is not CSV text. Save it as CSV in UTF-8, or give its encoding.")
     limit = csv.field_size_limit(max(csv.field_size_limit(), min(len(text) + 8, 2**31 - 1)))
     try:
         return _parse(text, path)
     finally:
         csv.field_size_limit(limit)
+
+
+def _to_text(data: bytes, encoding: str | None, path: Path) -> str:
+    """The text, less a last character that a kill tore, which incremental decoders pass over."""
+    if encoding or not data:
+        try:
+            return codecs.getincrementaldecoder(encoding or "utf-8")().decode(data)
+        except LookupError:
+            raise ValueError(f"there is no encoding {encoding!r}") from None
+
+    from bs4 import UnicodeDammit
+
+    end = _intact_length(data)
+    intact = UnicodeDammit(data[:end], user_encodings=["utf-8", "windows-1252"])
+    used = str(intact.original_encoding)
+    if len(intact.tried_encodings) > 1:
+        warn(path, f"not UTF-8, so read as {used.title()}. If names look wrong, give its encoding.")
+    rest = codecs.getincrementaldecoder(used)("replace").decode(data[end:])
+    return f"{intact.unicode_markup}{rest}"
+
+
+def _intact_length(data: bytes) -> int:
+    """How many bytes are sure to end with a whole character, wherever a kill cut the file.
+
+    The even offset beside an ASCII byte is between two characters in UTF-8 and in UTF-16, unless
+    that byte follows one of a leading surrogate.
+    """
+    last_ascii = re.match(rb"(?s).*(?<![\xd8-\xdb])[\x01-\x7f]", data)
+    return last_ascii.end() // 2 * 2 if last_ascii else len(data)
 
 
 def _parse(text: str, path: Path) -> Table:
@@ -62,28 +96,6 @@ def _parse(text: str, path: Path) -> Table:
 
 def warn(path: Path, message: str) -> None:
     warnings.warn(f"{path}: {message}", stacklevel=2)
-
-
-def _decode(path: Path, encoding: str | None) -> str:
-    data = path.read_bytes()
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError("it is a workbook or an archive. Save or unpack it as CSV.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        # An incremental decoder passes over a last character that was cut short.
-        decoder = codecs.getincrementaldecoder(encoding or ("utf-16" if is_utf16 else "utf-8"))
-        text = decoder().decode(data)
-    except LookupError:
-        raise ValueError(f"there is no encoding {encoding!r}") from None
-    except UnicodeError as error:
-        if encoding or is_utf16:
-            raise ValueError(str(error)) from None
-        warn(path, "not UTF-8, so read as Windows-1252. If names look wrong, give its encoding.")
-        text = data.decode("cp1252", errors="replace")
-    text = text.lstrip("\ufeff").rstrip("\0\x1a")
-    if "\0" in text:
-        raise ValueError("it is not CSV text. Save it as CSV in UTF-8, or give its encoding.")
-    return text
 
 
 def _records(text: str, delimiter: str) -> Iterator[Row]:

@@ -4,6 +4,7 @@ import functools
 import pickle
 
 import gymnasium
+import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
@@ -203,3 +204,61 @@ def test_check_env_doubts_a_reset_in_the_next_step():
 def test_check_env_passes_right_envs(env):
     with no_warning():
         check_env(env, steps=420 if env == "Pendulum-v1" else 100)
+
+
+class AlwaysPays(Undeclared):
+    def step(self, actions):
+        observations, rewards, *others = super().step(actions)
+        return observations, np.ones_like(rewards), *others
+
+
+@pytest.mark.parametrize(("lengths", "spread"), [((12, 12), 0), ((2, 3), 0), ((5, 7, 11), 1)])
+@pytest.mark.parametrize(("ticks", "steps"), [(300, 1), (1, 40), (None, 100)])
+def test_a_next_step_env_that_declares_no_mode_may_pay_for_its_resets(
+    lengths, spread, ticks, steps
+):
+    declared = Undeclared("next step", lengths, spread=spread)
+    declared.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    with one_warning("declares no autoreset mode"):
+        batch = sample(AlwaysPays("next step", lengths, spread=spread), ticks, steps)
+    assert batch == sample(declared, ticks, steps)
+
+
+@pytest.mark.parametrize("spread", [0, 1, 100])
+@pytest.mark.parametrize("lengths", [(12, 12), (2, 3), (5, 7, 11)])
+@pytest.mark.filterwarnings("ignore:.*declares no autoreset mode")
+def test_a_same_step_env_is_still_refused(lengths, spread):
+    with pytest.raises(ValueError, match="resets itself in the same step"):
+        sample(AlwaysPays("same step", lengths, spread=spread), 20)
+
+
+class Reports(gymnasium.Wrapper):
+    """Puts `report(observation)` in the info of an episode's last step."""
+
+    def __init__(self, env, report):
+        super().__init__(env)
+        self.report = report
+
+    def step(self, action):
+        *results, info = self.env.step(action)
+        if results[2] or results[3]:
+            info = {
+                "terminal_observation": self.report(info.get("terminal_observation", results[0]))
+            }
+        return *results, info
+
+
+@pytest.mark.parametrize("report", [np.ndarray.tolist, np.float32])
+def test_an_info_may_repeat_the_final_observation_in_another_type(report):
+    with no_warning():
+        batch = sample(lambda: Reports(Drifting(spread=1), report))
+    assert batch.replace(env_infos={}) == sample(Drifting(spread=1))
+    with pytest.raises(ValueError, match="resets itself in the same step"):
+        sample(lambda: Reports(Drifting("with an info", spread=1), report))
+
+
+@pytest.mark.parametrize("value", [True, "You won", {"hidden": 3}, [[1], [2, 3]]], ids=str)
+def test_an_info_of_that_name_may_hold_something_else(value):
+    with one_warning("is unlike its observations"):
+        batch = sample(lambda: Reports(Drifting(spread=1), lambda _: value))
+    assert batch.replace(env_infos={}) == sample(Drifting(spread=1))

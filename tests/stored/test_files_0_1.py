@@ -8,12 +8,12 @@ import pytest
 
 from tests.stored import V0_1
 from tests.stored.v0_1.files.write import fragments, log_row
-from tests.test_old_programs import with_provenance_of_0_1
 from trajkit import TrajectoryBatch, load
 from trajkit.cli import main
 from trajkit.io import Dataset, from_minari
 from trajkit.performance import EpisodeTracker, aggregate, log_to, read_log
 from trajkit.replay import ReplayBuffer
+from trajkit.testing import assert_batches_equal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -98,3 +98,28 @@ def test_the_minari_dataset_has_each_info_where_it_was(files, monkeypatch):
         {"value": [0.5, 1, 1.5, 2]},
         {"level": [7]},
     ]
+
+
+def with_provenance_of_0_1(batch):
+    keys = "episode_id", "start_step", "lane", "policy_version"
+    return batch.replace(provenance={key: batch.provenance[key] for key in keys})
+
+
+@pytest.mark.parametrize("changed", [0, 1, 2])
+def test_a_tracker_joins_fragments_of_which_only_some_name_their_stream(changed):
+    batches, tracker = fragments(), EpisodeTracker(1)
+    batches[changed] = with_provenance_of_0_1(batches[changed])
+    assert [tracker.update(batch).returns.tolist() for batch in batches] == [[], [140], [140]]
+
+
+def test_a_sampler_s_batch_equals_one_with_the_provenance_of_0_1():
+    batch = fragments()[1]
+    old = with_provenance_of_0_1(batch)
+    assert_batches_equal(batch, old, provenance=True)
+    assert_batches_equal(old, batch, provenance=True)
+    for other, key in [(old, "lane"), (batch, "stream_id")]:
+        other = other.replace(provenance={**other.provenance, key: other.provenance[key] + 1})
+        with pytest.raises(AssertionError, match=key):
+            assert_batches_equal(batch, other, provenance=True)
+    with pytest.raises(AssertionError, match="provenance"):
+        assert_batches_equal(batch, batch.replace(provenance=None), provenance=True)

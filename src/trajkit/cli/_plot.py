@@ -42,9 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--x", metavar="COLUMN", help="default: TotalEnvSteps, else Iteration, else Row"
     )
-    # "--s" was a valid abbreviation before there was --stat.
     parser.add_argument(
-        "--smooth", "--s", type=int, default=1, metavar="N", help="average each run's last N points"
+        "--smooth", type=int, default=1, metavar="N", help="average each run's last N points"
     )
     parser.add_argument(
         "--stat",

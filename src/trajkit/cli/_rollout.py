@@ -56,8 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-episode-length", type=int, metavar="N", help="time episodes out at N steps")
     add("--stochastic", action="store_true", help="take sampled actions, not the mode or mean")
     add("--discount", type=float, default=0.99, help="for the discounted return (default: 0.99)")
-    # "--c" was a valid abbreviation before there was --central.
-    add("--csv", "--c", metavar="FILE", help="append the figures to this log")
+    add("--csv", metavar="FILE", help="append the figures to this log")
     add("--save", metavar="PATH", help="save the episodes, for trajkit.load")
     add("--video", metavar="FILE", help="record the first episode, as a .gif or an .mp4")
 

@@ -104,15 +104,10 @@ class ReplayBuffer(BufferBase):
     @property
     def hindsight(self) -> Hindsight | None:
         """The `Hindsight` with which `sample` relabels goals, or None. It can be set."""
-        return vars(self).get("hindsight", self._hindsight)
+        return self._hindsight
 
     @hindsight.setter
     def hindsight(self, hindsight: Hindsight | None) -> None:
-        vars(self).pop("hindsight", None)
-        is_subclass = not type(self).__module__.startswith("trajkit.")
-        if is_subclass and not isinstance(hindsight, Hindsight | None):
-            vars(self)["hindsight"] = hindsight  # its own, from before the base class had one
-            return
         with self._lock:
             if hindsight is not None:
                 _relabel.check_spec(hindsight, self._env_spec)

@@ -9,11 +9,14 @@ import functools
 import pickle
 import pkgutil
 import sys
+import types
 from collections.abc import Callable
-from typing import Any, ClassVar, SupportsIndex, TypeAlias
+from typing import Any, ClassVar, ForwardRef, SupportsIndex, TypeAlias, TypeVar, cast
 
 State: TypeAlias = dict[str, Any]
 """Its keys are part of the stored format, and each has a type of its own."""
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 VERSION = 1
 KEY = "trajkit_state"
@@ -21,14 +24,22 @@ KEY = "trajkit_state"
 
 # The classes that users get objects of, but cannot name. Only the keys are stored.
 _UNNAMED_CLASSES: dict[str, str] = {
+    "subclass's setstate": "trajkit._state:_OwnSetState",
     # Data and its consumers
     # Envs
     # Sampling
 }
 
 
+def _cached(function: _Function) -> _Function:
+    """For facts about a class. Those that come by value may be many, so not all are kept."""
+    return cast(_Function, functools.lru_cache(maxsize=1024)(function))
+
+
 class Stateful:
     """The base of the classes that users can pickle.
+
+    A user's subclass may add attributes, and pickle in any way that a plain class can.
 
     Attributes:
         _STORED: The attributes that are the state, each under its name less the underscore.
@@ -50,51 +61,54 @@ class Stateful:
             object.__setattr__(self, name, state[name.lstrip("_")])
 
     def __getstate__(self) -> State:
-        return with_attributes(self, self._to_state())
+        cls, own = type(self), _own_names(type(self))
+        is_set_up = not own or is_ours(cls) or not own.isdisjoint(_attributes(self))
+        return with_attributes(self, self._to_state() if is_set_up else None)
 
     def __setstate__(self, stored: State) -> None:
-        attributes = dict(stored)
-        version, state = attributes.pop(KEY, (0, None))
-        if version > VERSION:
-            raise pickle.UnpicklingError(
-                f"This {type(self).__name__} has a state of version {version}, but this trajkit "
-                f"reads up to version {VERSION}. Upgrade trajkit."
-            )
-        if version < VERSION:
-            upgrade = pkgutil.resolve_name("trajkit._stored.upgrade:upgrade")
-            state, attributes = upgrade(type(self), attributes)
-        if attributes:
-            vars(self).update(attributes)
-        if state is not None:
-            self._from_state(state)
+        _fill(self, *_unpack(self, stored))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if "_KIND" in vars(type(self)):
             return restore, (self._KIND,), self.__getstate__()
-        return super().__reduce_ex__(protocol)
+        reduced = super().__reduce_ex__(protocol)
+        if 2 < len(reduced) < 6 and type(reduced[2]) is dict and KEY not in reduced[2]:
+            return *reduced[:2], _with_version(self, reduced[2]), *reduced[3:]
+        return reduced
 
     def __init_subclass__(cls, **options: object) -> None:
+        """Let the methods that a user gives the class, by any base, come before those here."""
         super().__init_subclass__(**options)
-        if "__setstate__" in vars(cls) and not is_ours(cls):
-            cls.__setstate__ = _given_attributes(cls.__setstate__)  # type: ignore[method-assign, assignment]
+        ours = {each for base in filter(is_ours, cls.__mro__) for each in base.__mro__}
+        theirs = [vars(base) for base in cls.__mro__ if base not in ours]
+        for name in ("__getstate__", "__setstate__"):
+            method = next((each[name] for each in theirs if name in each), None)
+            if name == "__setstate__" and isinstance(method, types.FunctionType):
+                method = _OwnSetState(method)
+            if method is not None and getattr(cls, name) is not method:
+                setattr(cls, name, method)
 
 
-def with_attributes(value: Stateful, state: State) -> State:
+def with_attributes(value: Stateful, state: State | None) -> State:
     """What a pickle holds: the state, and the attributes that the user has added."""
-    own = declared(type(value), "_STORED") + declared(type(value), "_NOT_STORED")
-    others = {key: each for key, each in getattr(value, "__dict__", {}).items() if key not in own}
-    return {**others, KEY: (VERSION, state)}
+    attributes, own = _attributes(value), _own_names(type(value))
+    if own.issuperset(attributes):
+        return {KEY: (VERSION, state)}
+    return {key: attributes[key] for key in attributes if key not in own} | {KEY: (VERSION, state)}
 
 
+@_cached
 def declared(cls: type, name: str) -> tuple[str, ...]:
     """The `_STORED` or `_NOT_STORED` of a class and all its bases."""
     return tuple(each for base in reversed(cls.__mro__) for each in vars(base).get(name, ()))
 
 
-def restore(kind: str) -> object:
-    """An empty object, for pickle to fill. Pickles name this function."""
-    cls = pkgutil.resolve_name(_UNNAMED_CLASSES[kind])
-    return cls.__new__(cls)
+def restore(kind: str, *fields: object) -> object:
+    """An empty object for pickle to fill, or a named tuple. Pickles name this function."""
+    if kind not in _UNNAMED_CLASSES:
+        raise pickle.UnpicklingError(f"This trajkit cannot open a {kind!r}. Upgrade trajkit.")
+    cls = _resolve(_UNNAMED_CLASSES[kind])
+    return cls.__new__(cls, *fields)
 
 
 def publish(module: str) -> None:
@@ -104,8 +118,12 @@ def publish(module: str) -> None:
     """
     package = module.partition("._")[0]
     for name in sys.modules[package].__all__:
-        value = vars(sys.modules[module]).get(name)
+        value: Any = vars(sys.modules[module]).get(name)
         if getattr(value, "__qualname__", None) == name and "._" in value.__module__:
+            if isinstance(value, type):  # for get_type_hints, which looks in the class's module
+                for field, hint in value.__annotations__.items():
+                    if isinstance(hint, str):
+                        value.__annotations__[field] = ForwardRef(hint, module=value.__module__)
             value.__module__ = "trajkit" if name in sys.modules["trajkit"].__all__ else package
 
 
@@ -114,14 +132,100 @@ def is_ours(value: type | Callable[..., object]) -> bool:
     return str(value.__module__).partition(".")[0] == "trajkit"
 
 
-def _given_attributes(set_state: Callable[[Stateful, State], None]) -> Callable[..., None]:
-    """A user's `__setstate__` expects attributes, as in any class, and may not call its base's."""
+_resolve = functools.cache(pkgutil.resolve_name)
 
-    @functools.wraps(set_state)
-    def set_attributes(self: Stateful, stored: State) -> None:
-        if isinstance(stored, dict):
-            Stateful.__setstate__(self, stored)
-            stored = dict(vars(self))
-        set_state(self, stored)
 
-    return set_attributes
+@_cached
+def _own_names(cls: type) -> frozenset[str]:
+    return frozenset(declared(cls, "_STORED") + declared(cls, "_NOT_STORED"))
+
+
+@_cached
+def _slots(cls: type) -> tuple[str, ...]:
+    members = [
+        each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
+    ]
+    return tuple(name for name, each in members if isinstance(each, types.MemberDescriptorType))
+
+
+def _attributes(value: Stateful) -> State:
+    attributes = getattr(value, "__dict__", {})
+    if slots := _slots(type(value)):
+        return attributes | {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    return attributes
+
+
+def _has_own_attributes(value: Stateful, attributes: State) -> bool:
+    """Whether these include all that trajkit has given the object, as they are now."""
+    now = _attributes(value)
+    own = _own_names(type(value)).intersection(now)
+    return bool(own) and all(name in attributes and attributes[name] is now[name] for name in own)
+
+
+def _with_version(value: Stateful, attributes: State) -> State:
+    """What a subclass chose to pickle. If that is all of its base's, the state stands for it."""
+    own = _own_names(type(value))
+    if _has_own_attributes(value, attributes):
+        others = {key: each for key, each in attributes.items() if key not in own}
+        return others | {KEY: (VERSION, value._to_state())}
+    return attributes if own.isdisjoint(attributes) else attributes | {KEY: (VERSION, None)}
+
+
+def _unpack(
+    value: Stateful, stored: State | tuple[State | None, State]
+) -> tuple[State | None, State]:
+    """The state, if the pickle has one, and the other attributes."""
+    if isinstance(stored, tuple):  # Python's form for slots
+        stored = (stored[0] or {}) | stored[1]
+    attributes = dict(stored)
+    version, state = attributes.pop(KEY, (0, None))
+    if version > VERSION:
+        raise pickle.UnpicklingError(
+            f"This {type(value).__name__} has a state of version {version}, but this trajkit "
+            f"reads up to version {VERSION}. Upgrade trajkit."
+        )
+    if version == VERSION or _has_own_attributes(value, attributes):
+        return state, attributes
+    try:
+        return _resolve("trajkit._stored.upgrade:upgrade")(type(value), attributes)
+    except KeyError:
+        if is_ours(type(value)):
+            raise
+        return None, stored  # a subclass's own form, without its base's attributes
+
+
+def _fill(value: Stateful, state: State | None, attributes: State) -> None:
+    for name, each in attributes.items():
+        if name in _slots(type(value)):
+            object.__setattr__(value, name, each)
+        else:
+            vars(value)[name] = each
+    if state is not None:
+        value._from_state(state)
+
+
+class _OwnSetState(Stateful):
+    """A subclass's `__setstate__`, which expects attributes and need not call its base's.
+
+    It is an object, so that a class that is pickled by value takes none of this code along.
+    """
+
+    _KIND = "subclass's setstate"
+    _STORED = ("method",)
+
+    def __init__(self, method: Callable[[Stateful, object], None]) -> None:
+        self.method = method
+
+    def __get__(self, value: Stateful | None, cls: type | None = None) -> Callable[..., None]:
+        return self if value is None else types.MethodType(self, value)
+
+    def __call__(self, value: Stateful, stored: object) -> None:
+        if type(stored) is dict:
+            state, stored = _unpack(value, stored)
+            if state is not None:
+                added = stored.keys() - _own_names(type(value))
+                _fill(value, state, stored)
+                stored = dict(_attributes(value))
+                for name in added:  # the method decides which of them become attributes
+                    vars(value).pop(name, None)
+        self.method(value, stored)

@@ -5,7 +5,7 @@ import pkgutil
 from trajkit._state import State, declared, is_ours
 
 # By public class: a function that takes the class's own attributes out of the dict, and returns the
-# state. It returns None for today's attributes, which a subclass's own `__getstate__` may give.
+# state. It raises KeyError if they are not there, as in a subclass that pickled in its own way.
 _UPGRADES: dict[str, str] = {
     # Data and its consumers
     # Policies

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from trajkit._processes.pickling import Pickled, dumps_apart
+from trajkit._live import Pickled, dumps_apart
 
 torch = pytest.importorskip("torch")
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

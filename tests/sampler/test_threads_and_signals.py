@@ -17,7 +17,7 @@ from tests.sampler.faults import arm, descendants, marks, output_of, wait_until
 from tests.sampler.parts import Constant, Counting, Drawing, fragments, value
 from trajkit import evaluate
 from trajkit._processes import pool
-from trajkit._util import streams
+from trajkit._util import global_generators
 from trajkit.sampler import CentralSampler, LocalSampler, MultiprocessingSampler, VecSampler
 from trajkit.testing import make_sampler
 
@@ -82,7 +82,7 @@ def test_ctrl_c_at_any_instruction_of_the_swap_leaves_the_callers_generators():
     def interrupt_at(count):
         def trace(frame, event, argument):
             nonlocal count
-            if frame.f_code.co_filename != streams.__file__:
+            if frame.f_code.co_filename != global_generators.__file__:
                 return None
             if event in ("call", "line", "return") and (count := count - 1) == 0:
                 raise KeyboardInterrupt

@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 
-from trajkit._util.copying import deep_copy
+from trajkit._live import deep_copy
 
 
 class Holder:

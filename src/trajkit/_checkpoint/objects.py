@@ -15,12 +15,13 @@ from typing import Any
 from gymnasium.utils import EzPickle
 
 from trajkit._checkpoint.file import read_blocks, write_blocks
-from trajkit._processes.exact import ExactPickler, dumps_exactly, pickled_if_possible
-from trajkit._processes.pickling import LARGE_BYTES
+from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
+from trajkit._live.exact import ExactPickler
+from trajkit._live.kinds import pickling_classes
+from trajkit._live.parts import by_attributes
+from trajkit._live.pickler import LARGE_BYTES
 from trajkit._util.files import Path
-from trajkit._util.live_envs.kinds import pickling_classes
-from trajkit._util.live_envs.parts import by_attributes
-from trajkit._util.streams import generators_in_use, set_global_generators
+from trajkit._util.global_generators import generators_in_use, set_global_generators
 from trajkit.evaluation import MetaEvaluator
 from trajkit.sampler import Sampler
 from trajkit.sampler._shared import (
@@ -28,7 +29,6 @@ from trajkit.sampler._shared import (
     finished_future,
     outcome_of,
     reduce_exactly,
-    uncaptured,
 )
 
 

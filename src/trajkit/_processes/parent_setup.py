@@ -7,7 +7,7 @@ import warnings
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from trajkit._processes.pickling import Pickled
+from trajkit._live import Pickled
 
 _CONSTRUCTORS = ("entry_point", "vector_entry_point")
 

@@ -8,11 +8,11 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 
+from trajkit._live import dumps_apart
 from trajkit._processes import channel
 from trajkit._processes.channel import Channel, Message
 from trajkit._processes.child import Child, StackFile
 from trajkit._processes.parent_setup import ParentSetup
-from trajkit._processes.pickling import dumps_apart
 
 SECONDS_TO_EXIT = 3.0
 """How long children have to close their envs."""

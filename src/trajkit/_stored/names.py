@@ -8,7 +8,9 @@ _GONE = (
     # Policies
     # Envs
     # Live objects
-    "_copying",
+    "_copying _processes.modules _processes.pickling _processes.tensors _util.copying",
+    "_util.live_envs _util.live_envs.atari _util.live_envs.drawing _util.live_envs.lanes",
+    "_util.live_envs.parts _util.live_envs.physics _util.pickling _util.streams",
     # Sampling
     "_stepping _stepping.assembly _stepping.buffers _stepping.loop _stepping.overlap",
     "_stepping.recorder _stepping.recording _stepping.state _stepping.tensor_recorder",
@@ -24,9 +26,23 @@ _MOVED = {
     # Policies
     # Envs
     # Live objects
-    "_copying:global_generator": "_util.copying:global_generator",
-    "sampler._pickling:Pickled": "_processes.pickling:Pickled",
-    "sampler._tensors:_tensor": "_processes.tensors:restore_tensor",
+    "_copying:global_generator": "_live.copying:global_generator",
+    "_util.copying:global_generator": "_live.copying:global_generator",
+    "sampler._tensors:_tensor": "_live.tensors:restore_tensor",
+    "_util.live_envs.atari:restore_emulator": "_live.atari:restore_emulator",
+    "_util.live_envs.drawing:restore_surface": "_live.drawing:restore_surface",
+    "_util.live_envs.drawing:restore_window": "_live.drawing:restore_window",
+    "_util.live_envs.drawing:restore_font": "_live.drawing:restore_font",
+    "_util.live_envs.lanes:restore_constructed": "_live.lanes:restore_constructed",
+    "_util.live_envs.parts:restore_empty": "_live.parts:restore_empty",
+    "_util.live_envs.parts:restore_attributes": "_live.parts:restore_attributes",
+    "_util.live_envs.physics:restore_view": "_live.physics:restore_view",
+    "_util.pickling:restore_script_class": "_live.classes:restore_script_class",
+    "_util.pickling:restore_class_state": "_live.classes:restore_class_state",
+    "_processes.modules:restore_scripted": "_live.modules:restore_scripted",
+    "_processes.modules:restore_tensors": "_live.modules:restore_tensors",
+    "_processes.modules:restore_parametrized": "_live.modules:restore_parametrized",
+    "_processes.tensors:restore_tensor": "_live.tensors:restore_tensor",
     # Sampling
     "_stepping.assembly:Origin": "_loop.assembly:Origin",
     "_stepping.buffers:ColumnBuffer": "_loop.buffers:ColumnBuffer",

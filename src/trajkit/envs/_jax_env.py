@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from trajkit._util.pickling import dumps
+from trajkit._live import dumps
 
 Tree: TypeAlias = object
 """A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""

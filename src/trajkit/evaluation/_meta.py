@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._live import dumps
 from trajkit._util.arguments import check_count, check_limit, check_seed
-from trajkit._util.pickling import dumps
-from trajkit._util.streams import EPISODE, GlobalStreams, seed_sequence
+from trajkit._util.global_generators import GlobalStreams
+from trajkit._util.seeds import EPISODE, seed_sequence
 from trajkit.data import TrajectoryBatch
 from trajkit.evaluation._tasks import join_tasks
 from trajkit.performance import log_multitask_performance

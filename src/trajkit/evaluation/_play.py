@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 from trajkit._util.arguments import check_count, check_seed
-from trajkit._util.streams import derived_seed, seed_sequence
+from trajkit._util.seeds import derived_seed, seed_sequence
 from trajkit.evaluation._deterministic import Evaluated
 from trajkit.evaluation._results import episodes_in
 from trajkit.evaluation._rounds import Round, blocks, shares

@@ -9,15 +9,8 @@ import numpy as np
 
 from trajkit._loop.assembly import Origin
 from trajkit._loop.loop import Loop
-from trajkit._util.streams import (
-    ENVS,
-    EPISODE,
-    GLOBALS,
-    POLICY,
-    GlobalStreams,
-    derived_seed,
-    seed_sequence,
-)
+from trajkit._util.global_generators import GlobalStreams
+from trajkit._util.seeds import ENVS, EPISODE, GLOBALS, POLICY, derived_seed, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.data._shared import Info
 from trajkit.envs._shared import SingleEnv

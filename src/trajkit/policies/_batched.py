@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from trajkit._util.copying import deep_copy
+from trajkit._live import deep_copy
 from trajkit.data._shared import (
     Columns,
     Info,

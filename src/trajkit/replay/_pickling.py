@@ -25,6 +25,6 @@ class _ByValue:
         return self.function(*args)
 
     def __reduce__(self) -> tuple[object, ...]:
-        from trajkit._util.pickling import dumps  # which imports cloudpickle
+        from trajkit._live import dumps  # which imports cloudpickle
 
         return pickle.loads, (dumps(self.function),)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
 from trajkit._util.arguments import check_count, check_limit, check_seed
-from trajkit._util.streams import RESTART, derived_seed
+from trajkit._util.seeds import RESTART, derived_seed
 from trajkit.sampler._batches import Samples, SamplesT
 from trajkit.sampler._workers import DefaultWorker, Worker
 

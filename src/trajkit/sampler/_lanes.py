@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from trajkit._util.copying import deep_copy
+from trajkit._live import deep_copy
 from trajkit.envs._shared import (
     BatchedEnv,
     EnvList,

@@ -1,12 +1,9 @@
 """Working out the agent update that brings a sampler's copies of a policy up to date."""
 
-import hashlib
-import io
 import warnings
 from collections.abc import Iterator
 
-import cloudpickle
-
+from trajkit._live import digest
 from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, Wrapper, batched
 
@@ -69,26 +66,9 @@ class PolicyUpdates:
         if self._sends_parameters:
             return None
         try:
-            pickler = _SteadyPickler(file := io.BytesIO())
-            pickler.shares_classes = self._shares_classes
-            pickler.dump(self.policy)
-            return hashlib.sha256(file.getbuffer()).digest()
+            return digest(self.policy, self._shares_classes)
         except Exception:  # in this process it need only be copied
             return None
-
-
-class _SteadyPickler(cloudpickle.Pickler):
-    """Leaves out the cache that Python adds to a class when it first copies an instance."""
-
-    shares_classes: bool
-
-    def reducer_override(self, value: object) -> object:
-        if self.shares_classes and isinstance(value, type) and value.__module__ == "__main__":
-            return str, (value.__qualname__,)  # this pickle is never loaded
-        reduced = super().reducer_override(value)
-        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) > 2:
-            reduced[2][0].pop("__slotnames__", None)
-        return reduced
 
 
 def _innermost(policy: Policy) -> Iterator[Policy]:

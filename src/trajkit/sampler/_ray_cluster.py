@@ -6,7 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from trajkit._processes.child import thread_settings
-from trajkit._util.streams import GlobalStreams, seed_sequence
+from trajkit._util.global_generators import GlobalStreams
+from trajkit._util.seeds import seed_sequence
 
 _lock = threading.RLock()
 _n_samplers = 0

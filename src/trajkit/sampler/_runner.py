@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from trajkit._live import uncaptured
 from trajkit._loop.assembly import Origin
 from trajkit._loop.destination import Destination
 from trajkit._loop.loop import Loop
 from trajkit._loop.overlap import OverlappedLoops
-from trajkit._util.live_envs import why_not_captured
-from trajkit._util.streams import ENVS, POLICY, seed_sequence, stream_id
+from trajkit._util.seeds import ENVS, POLICY, seed_sequence, stream_id
 from trajkit.data import EnvSpec
 from trajkit.envs._shared import BatchedEnv, is_vector_env
 from trajkit.policies._shared import BatchedPolicy
@@ -226,8 +226,3 @@ class Runner:
         if not self.in_rollout:
             raise RuntimeError("No rollout is under way: call start_rollout first")
         return self._ready_loop()
-
-
-def uncaptured(envs: Sequence[object]) -> list[str]:
-    """For each kind of env whose state a checkpoint cannot hold, its name and the reason."""
-    return list(dict.fromkeys(filter(None, map(why_not_captured, envs))))

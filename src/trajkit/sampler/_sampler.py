@@ -11,8 +11,8 @@ from typing import Any, Generic, cast
 
 from typing_extensions import Self
 
+from trajkit._live import dumps
 from trajkit._util.arguments import check_count, check_size
-from trajkit._util.pickling import dumps
 from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._batches import Samples, SamplesT

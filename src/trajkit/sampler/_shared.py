@@ -3,7 +3,7 @@
 from trajkit.sampler._batches import Samples, join
 from trajkit.sampler._env_kinds import GAME_OPTIONS, is_game, start_for_env
 from trajkit.sampler._requests import finished_future, outcome_of
-from trajkit.sampler._runner import Report, Runner, uncaptured
+from trajkit.sampler._runner import Report, Runner
 from trajkit.sampler._sampler import NotSavableNowError, reduce_exactly, run_jobs
 from trajkit.sampler._scheduling.hosted import HostedWorker
 from trajkit.sampler._workers import runner_of
@@ -23,5 +23,4 @@ __all__ = [
     "run_jobs",
     "runner_of",
     "start_for_env",
-    "uncaptured",
 ]

@@ -7,7 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from trajkit._util.arguments import check_count, check_seed
-from trajkit._util.streams import GlobalStreams, seed_sequence
+from trajkit._util.global_generators import GlobalStreams
+from trajkit._util.seeds import seed_sequence
 from trajkit.envs._shared import EnvConstructor, construct, find_attribute, is_constructor
 from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit.sampler._lanes import copy_env

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 import gymnasium
 import numpy as np
 
+from trajkit._live import deep_copy
 from trajkit._state import publish
 from trajkit._util.arguments import check_count
-from trajkit._util.copying import deep_copy
 from trajkit.data._shared import KeyPath, columns, snapshot_info
 from trajkit.envs._shared import (
     SingleEnv,

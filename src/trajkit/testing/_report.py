@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from trajkit._util.live_envs import reduce_for_lane
-from trajkit._util.pickling import Pickler
-from trajkit._util.streams import GlobalStreams, torch_generators
+from trajkit._live.classes import Pickler
+from trajkit._live.lanes import reduce_for_lane
+from trajkit._util.global_generators import GlobalStreams, torch_generators
 
 T = TypeVar("T")
 

@@ -7,9 +7,8 @@ import pickle
 import cloudpickle
 import numpy as np
 
-from trajkit._processes.pickling import Pickled
-from trajkit._util.copying import deep_copy
-from trajkit._util.live_envs import reduce_live_env
+from trajkit._live import Pickled, deep_copy
+from trajkit._live.reducers import reduce_live_env
 
 
 class LivePickler(cloudpickle.Pickler):

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from tests.util.live_envs.helpers import bits, repickled
-from trajkit._util.copying import deep_copy
-from trajkit._util.live_envs import why_not_captured
+from trajkit._live import deep_copy, why_not_captured
 
 pytest.importorskip("pettingzoo")
 pytest.importorskip("pygame")

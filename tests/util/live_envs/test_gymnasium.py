@@ -23,8 +23,8 @@ from tests.util.live_envs.helpers import (
     sent,
     started,
 )
-from trajkit._util.copying import deep_copy
-from trajkit._util.live_envs import reduce_live_env, why_not_captured
+from trajkit._live import deep_copy, why_not_captured
+from trajkit._live.reducers import reduce_live_env
 
 
 @pytest.fixture(params=COPIERS)
@@ -178,7 +178,7 @@ def test_in_a_new_process(tmp_path):
 
 def test_other_objects_are_left_alone_and_no_simulator_is_imported():
     script = (
-        "import sys, numpy; from trajkit._util.live_envs import reduce_live_env;"
+        "import sys, numpy; from trajkit._live.reducers import reduce_live_env;"
         "assert all(reduce_live_env(x) is NotImplemented for x in (numpy.ones(2)[1:], int, sys));"
         "assert not {'gymnasium', 'mujoco', 'ale_py', 'pygame', 'cloudpickle'} & set(sys.modules)"
     )

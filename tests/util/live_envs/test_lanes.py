@@ -9,8 +9,7 @@ import pytest
 
 from tests.util.live_envs.helpers import repickled, sent, started
 from tests.util.live_envs.test_gymnasium import Counter
-from trajkit._processes.pickling import dumps_apart
-from trajkit._util.copying import deep_copy
+from trajkit._live import deep_copy, dumps_apart
 from trajkit.evaluation import evaluate
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, WorkerFactory
 

@@ -7,22 +7,17 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from trajkit._live import dumps_apart, dumps_exactly, pickled_if_possible, uncaptured
 from trajkit._processes.channel import Message
-from trajkit._processes.exact import dumps_exactly, pickled_if_possible
-from trajkit._processes.pickling import dumps_apart
 from trajkit._processes.shared_memory import map_memory
-from trajkit._util.streams import (
-    GlobalStreams,
-    generators_in_use,
-    seed_sequence,
-    set_global_generators,
-)
+from trajkit._util.global_generators import GlobalStreams, generators_in_use, set_global_generators
+from trajkit._util.seeds import seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.data._shared import InfoColumns, columns
 from trajkit.envs._shared import BatchedEnv, EnvList, StepInfos
 from trajkit.sampler._central.mailbox import Mailbox, Posted, room_for
 from trajkit.sampler._lanes import Lanes, Options
-from trajkit.sampler._runner import Report, uncaptured
+from trajkit.sampler._runner import Report
 from trajkit.sampler._scheduling.messages import Packed
 from trajkit.sampler._scheduling.remote import worker_error
 

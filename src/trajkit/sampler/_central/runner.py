@@ -7,7 +7,7 @@ import numpy as np
 from trajkit._loop.loop import Loop, new_recording
 from trajkit._loop.overlap import OverlappedLoops
 from trajkit._loop.state import LoopState
-from trajkit._util.streams import POLICY, seed_sequence
+from trajkit._util.seeds import POLICY, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.policies._shared import BatchedPolicy, PolicyGroup, copy_policy
 from trajkit.sampler._central.group_env import GroupEnv

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from trajkit._live import Pickled
 from trajkit._processes.parent_setup import ParentSetup
-from trajkit._processes.pickling import Pickled
 from trajkit._util.arguments import check_seconds
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._batches import Samples

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajkit._live import dumps_apart
 from trajkit._processes.channel import Message
 from trajkit._processes.parent_setup import ParentSetup
-from trajkit._processes.pickling import dumps_apart
 from trajkit._processes.pool import ProcessPool, Request
 from trajkit._processes.shared_memory import SharedMemory
-from trajkit._util.streams import ENVS, GLOBALS, RESTART, derived_seed, seed_sequence
+from trajkit._util.seeds import ENVS, GLOBALS, RESTART, derived_seed, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._central.env_process import (

@@ -4,12 +4,13 @@ import pickle
 from collections.abc import Callable
 from typing import TypeVar
 
+from trajkit._live import pickled_if_possible, uncaptured
 from trajkit._loop.destination import Destination
-from trajkit._processes.exact import pickled_if_possible
-from trajkit._util.streams import GLOBALS, GlobalStreams, seed_sequence, stream_id
+from trajkit._util.global_generators import GlobalStreams
+from trajkit._util.seeds import GLOBALS, seed_sequence, stream_id
 from trajkit.sampler._batches import Samples, size_of
 from trajkit.sampler._factory import WorkerFactory, seed_of
-from trajkit.sampler._runner import Report, Runner, uncaptured
+from trajkit.sampler._runner import Report, Runner
 from trajkit.sampler._scheduling.hosted import HostedWorker
 from trajkit.sampler._scheduling.messages import CreateWorker, Layout, Order, Reply, SavedWorker
 from trajkit.sampler._workers import Worker

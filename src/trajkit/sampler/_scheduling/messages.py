@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from trajkit._util.streams import GlobalStreams
+from trajkit._util.global_generators import GlobalStreams
 from trajkit.data import EnvSpec
 from trajkit.data._shared import Columns, KeyPath
 from trajkit.sampler._batches import MultiAgentSpec, Samples

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajkit._live import dumps_apart
 from trajkit._loop.destination import (
     PLACED_FIELDS,
     first_rows,
@@ -11,7 +12,6 @@ from trajkit._loop.destination import (
     with_leaves,
 )
 from trajkit._processes.channel import Message
-from trajkit._processes.pickling import dumps_apart
 from trajkit._processes.pool import ProcessPool, Request
 from trajkit._processes.shared_memory import map_memory
 from trajkit.data import TrajectoryBatch

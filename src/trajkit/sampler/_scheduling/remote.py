@@ -3,10 +3,9 @@
 import math
 import traceback
 
+from trajkit._live import Pickled, dumps_apart, dumps_exactly
 from trajkit._processes.channel import Message
-from trajkit._processes.exact import dumps_exactly
 from trajkit._processes.parent_setup import ParentSetup
-from trajkit._processes.pickling import Pickled, dumps_apart
 from trajkit._util.arguments import check_seconds
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._scheduling.host import Host

@@ -10,7 +10,7 @@ import weakref
 
 import numpy as np
 
-from trajkit._util.live_envs.kinds import Reduction
+from trajkit._live.kinds import Reduction
 
 # A view does not say whose memory it is, so models and data are noted as they are met. Each has
 # the address ranges of its arrays, by name, once they have been needed.

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trajkit._util.closures import rebind_functions
-from trajkit._util.live_envs import copy_live_parts
+from trajkit._live.closures import rebind_functions
+from trajkit._live.lanes import copy_live_parts
 
 T = TypeVar("T")
 

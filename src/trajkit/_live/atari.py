@@ -5,8 +5,8 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trajkit._util.live_envs.held_action import NOOP, HeldAction, read_held_action
-from trajkit._util.live_envs.kinds import Reduction
+from trajkit._live.held_action import NOOP, HeldAction, read_held_action
+from trajkit._live.kinds import Reduction
 
 if TYPE_CHECKING:
     from ale_py import ALEInterface
@@ -77,7 +77,7 @@ def restore_emulator(
     import ale_py
     from ale_py import roms
 
-    from trajkit._util.live_envs.restored_emulator import RestoredEmulator
+    from trajkit._live.restored_emulator import RestoredEmulator
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     emulator = RestoredEmulator()

@@ -9,10 +9,10 @@ from types import NotImplementedType
 
 import numpy as np
 
-from trajkit._util.live_envs import physics
-from trajkit._util.live_envs.kinds import Kind, Reduction, kind_of, origin
-from trajkit._util.live_envs.parts import restore_attributes
-from trajkit._util.live_envs.reducers import reduce_live_env
+from trajkit._live import physics
+from trajkit._live.kinds import Kind, Reduction, kind_of, origin
+from trajkit._live.parts import restore_attributes
+from trajkit._live.reducers import reduce_live_env
 
 _SEEDED_BY_RESET = ("_np_random", "np_random")
 _NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.FrameType)

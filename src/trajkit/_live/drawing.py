@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trajkit._util.live_envs.kinds import Reduction
+from trajkit._live.kinds import Reduction
 
 if TYPE_CHECKING:
     from pygame import Surface

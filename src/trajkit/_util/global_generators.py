@@ -1,4 +1,4 @@
-"""Random streams: seeds for each purpose, and a worker's own global generators."""
+"""A worker's own global `random`, numpy and torch generators."""
 
 import dataclasses
 import importlib.util
@@ -12,27 +12,14 @@ from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
+from typing_extensions import Self
+
+from trajkit._state import State
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-ENVS, POLICY, GLOBALS, RESTART, EPISODE, STREAM_ID = range(6)
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
-
-
-def seed_sequence(seed: int | None, *key: int) -> np.random.SeedSequence:
-    """The stream of `seed` that `key` names. With no seed, a new one each time."""
-    return np.random.SeedSequence(seed, spawn_key=key)
-
-
-def stream_id(seed: int | None, worker_number: int) -> int:
-    """A worker's number in `provenance["stream_id"]`, with room to add an episode id."""
-    return int(seed_sequence(seed, worker_number, STREAM_ID).generate_state(1, np.uint64)[0]) >> 2
-
-
-def derived_seed(seed: int | None, *key: int) -> int:
-    """A seed from that stream, small enough for a simulator that takes only an int32."""
-    return int(seed_sequence(seed, *key).generate_state(1)[0] >> 1)
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,6 +41,9 @@ class _Generators:
         return cls(
             random.getstate(), _legacy.get_bit_generator(), _spare_gaussian(), _torch_states()
         )
+
+    def state(self) -> State:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def install(self) -> None:
         random.setstate(self.python)
@@ -80,6 +70,25 @@ class GlobalStreams:
         self._first_draw: float | None = python.random()  # until anything has used `random`
         self._is_installed = False
 
+    def state(self) -> State:
+        """Where its generators stand, between runs. It shares numpy's, so pickle or copy it."""
+        return {**self._own.state(), "torch_seed": self._torch_seed}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """Streams that go on from what `state` gave."""
+        streams = cls.__new__(cls)
+        streams._own = _Generators(
+            state["python"], state["numpy"], state["gaussian"], state["torch"]
+        )
+        streams._torch_seed = state["torch_seed"]
+        python = random.Random()
+        python.setstate(state["python"])
+        # A spare Gaussian can be used up with no draw, so then a draw does not show a change.
+        streams._first_draw = python.random() if state["python"][2] is None else None
+        streams._is_installed = False
+        return streams
+
     def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Call the function. Not a `with`, whose exit Ctrl-C can cut short before it has begun."""
         try:
@@ -87,9 +96,9 @@ class GlobalStreams:
                 self.install()
                 return function(*args, **kwargs)
             finally:
-                self._uninstall()
+                self.uninstall()
         except BaseException:
-            self._uninstall()  # in case the exception came from inside the first attempt
+            self.uninstall()  # in case the exception came from inside the first attempt
             raise
 
     def install(self) -> None:
@@ -108,8 +117,8 @@ class GlobalStreams:
         for generator in torch_generators()[len(self._own.torch) :]:
             generator.manual_seed(self._torch_seed)
 
-    def _uninstall(self) -> None:
-        """Whatever line it is interrupted at, calling it again finishes the job."""
+    def uninstall(self) -> None:
+        """Undo `install`. Whatever line it is interrupted at, calling it again finishes the job."""
         with _swaps.lock:
             running = _swaps.running
             if running and running[-1].streams is self:
@@ -180,14 +189,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_swaps.renew_lock)
 
 
-def generators_in_use() -> dict[str, Any]:
+def generators_in_use() -> State:
     """The state of the global generators, for a checkpoint, which stores these keys."""
     with _swaps.lock:
-        own = _Generators.in_use()
-    return {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
+        return _Generators.in_use().state()
 
 
-def set_global_generators(saved: dict[str, Any]) -> None:
+def set_global_generators(saved: State) -> None:
     """Go on from what `generators_in_use` gave."""
     if len(saved["torch"]) > len(torch_generators()) and sys.modules["torch"].cuda.is_available():
         sys.modules["torch"].cuda.init()

@@ -10,12 +10,15 @@ from typing import Any, SupportsIndex
 
 import cloudpickle
 import numpy as np
+from typing_extensions import Self
 
-from trajkit._processes.modules import reduce_compiled, reduce_module
-from trajkit._processes.tensors import TensorPacker
-from trajkit._util.copying import global_generator
-from trajkit._util.live_envs import reduce_for_lane, reduce_live_env
-from trajkit._util.pickling import Pickler
+from trajkit._live.classes import Pickler
+from trajkit._live.copying import global_generator
+from trajkit._live.lanes import reduce_for_lane
+from trajkit._live.modules import reduce_compiled, reduce_module
+from trajkit._live.reducers import reduce_live_env
+from trajkit._live.tensors import TensorPacker
+from trajkit._state import State
 
 LARGE_BYTES = 32 * 1024
 _GENERATORS = {id(global_generator(name)): name for name in ("random", "numpy")}
@@ -122,6 +125,15 @@ class Pickled:
             return pickle.loads(self.data)
         except Exception as error:
             raise TypeError(f"Cannot unpickle the {self._name} in a worker: {error!r}") from error
+
+    def state(self) -> State:
+        return {"name": self._name, "pickle": bytes(self.data)}
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        pickled = cls.__new__(cls)
+        pickled._name, pickled.data = state["name"], state["pickle"]
+        return pickled
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # As a buffer, the bytes can go to each worker without being copied for each.

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from trajkit._util.live_envs import atari, drawing, physics
-from trajkit._util.live_envs.kinds import Kind, Reduction
+from trajkit._live import atari, drawing, physics
+from trajkit._live.kinds import Kind, Reduction
 
 if TYPE_CHECKING:
     from ale_py import ALEInterface

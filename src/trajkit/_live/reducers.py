@@ -1,9 +1,10 @@
 """Pickling a live env so that it goes on exactly, and saying why one cannot."""
 
+from collections.abc import Sequence
 from types import NotImplementedType
 
-from trajkit._util.live_envs.kinds import Kind, Reduction, kind_of
-from trajkit._util.live_envs.parts import by_attributes, reduce_part
+from trajkit._live.kinds import Kind, Reduction, kind_of
+from trajkit._live.parts import by_attributes, reduce_part
 
 
 def reduce_live_env(value: object) -> Reduction | NotImplementedType:
@@ -15,7 +16,7 @@ def reduce_live_env(value: object) -> Reduction | NotImplementedType:
         return NotImplemented
     if kind is not Kind.REBUILT_ENV:
         return reduce_part(value, kind) or NotImplemented
-    from trajkit._util.live_envs.trial import obstacle_in  # imports cloudpickle
+    from trajkit._live.trial import obstacle_in  # imports cloudpickle
 
     return NotImplemented if obstacle_in(value) else by_attributes(value)
 
@@ -26,6 +27,11 @@ def why_not_captured(env: object) -> str | None:
     It looks at all that `env` holds, so through wrappers and vector envs, and changes nothing.
     A class with its own `__getstate__` or `__reduce__` is trusted to pickle whole.
     """
-    from trajkit._util.live_envs.trial import find_obstacle
+    from trajkit._live.trial import find_obstacle
 
     return find_obstacle(env)
+
+
+def uncaptured(envs: Sequence[object]) -> list[str]:
+    """For each kind of env whose state a checkpoint cannot hold, its name and the reason."""
+    return list(dict.fromkeys(filter(None, map(why_not_captured, envs))))

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, cast
 import cloudpickle
 import numpy as np
 
-from trajkit._util.live_envs import atari, drawing, physics
-from trajkit._util.live_envs.kinds import Kind, kind_of, origin, pickling_classes
-from trajkit._util.live_envs.parts import reduce_part
+from trajkit._live import atari, drawing, physics
+from trajkit._live.kinds import Kind, kind_of, origin, pickling_classes
+from trajkit._live.parts import reduce_part
 
 if TYPE_CHECKING:
     from ale_py import ALEInterface

@@ -1,0 +1,15 @@
+"""Old snapshots of live objects, and old global generators."""
+
+from trajkit._state import State
+from trajkit._stored.shell import Shell
+
+
+def pickled_state(old: Shell) -> State:
+    """The state of a `Pickled`."""
+    return {"name": old._name, "pickle": bytes(old.data)}
+
+
+def streams_state(old: Shell) -> State:
+    """The state of a `GlobalStreams`."""
+    names = "python", "numpy", "gaussian", "torch"
+    return {**{name: getattr(old._own, name) for name in names}, "torch_seed": old._torch_seed}

@@ -16,7 +16,8 @@ from tests.outside.jax_by_hand import (  # noqa: E402
 )
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.data._shared import columns, stored  # noqa: E402
-from trajkit.envs import _arrays, bound_actions, from_gymnax, spec_of  # noqa: E402
+from trajkit.envs import bound_actions, from_gymnax, spec_of  # noqa: E402
+from trajkit.envs._adapters import arrays  # noqa: E402
 from trajkit.policies import RandomPolicy  # noqa: E402
 
 # All of them, since a process in which JAX has started its threads must not fork.
@@ -92,7 +93,7 @@ def test_bounded_actions_stay_jax_arrays():
 
 def test_results_go_to_the_host_where_torch_lacks_jaxs_gpu(monkeypatch):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr(_arrays, "_platform", lambda array: "gpu")
+    monkeypatch.setattr(arrays, "_platform", lambda array: "gpu")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     env = from_gymnax(*gymnax.make("Pendulum-v1"), 2)
     with sampler_of(RandomPolicy(env), env, 2, on_device=True) as sampler:

@@ -10,7 +10,7 @@ from tests.sampler.parts import Remembering
 from trajkit._loop.assembly import Origin
 from trajkit._loop.loop import Loop
 from trajkit._loop.state import LaneState
-from trajkit.envs._shared import EnvList, SingleEnv, batched_vector_env
+from trajkit.envs._shared import SingleEnv, batch_singles, batch_vector
 from trajkit.policies._shared import batched
 from trajkit.testing import assert_batches_equal
 
@@ -20,10 +20,10 @@ IDLE, RESETTING, STEPPING = LaneState.IDLE, LaneState.RESETTING, LaneState.STEPP
 def parts(mode, lengths=(3, 5, 4)):
     envs = [gymnasium.make("Pendulum-v1", max_episode_steps=length) for length in lengths]
     if mode == "list":
-        env = EnvList(list(map(SingleEnv, envs)), None)
+        env = batch_singles(list(map(SingleEnv, envs)), None)
     else:
         makers = [Given(each) for each in envs]
-        env = batched_vector_env(gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode), None)
+        env = batch_vector(gymnasium.vector.SyncVectorEnv(makers, autoreset_mode=mode), None)
     env.seed(range(len(envs)))
     return env, batched(Remembering())
 

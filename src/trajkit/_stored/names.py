@@ -7,6 +7,8 @@ _GONE = (
     "_moments _util.moments",
     # Policies
     # Envs
+    "envs._arrays envs._list envs._protocol envs._self_reset envs._single envs._single_checks",
+    "envs._vector envs._vector_checks",
     # Live objects
     "_copying _processes.modules _processes.pickling _processes.tensors _util.copying",
     "_util.live_envs _util.live_envs.atari _util.live_envs.drawing _util.live_envs.lanes",

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from trajkit.data._shared import columns, is_float_box, kind_of, map_space, tensors
-from trajkit.envs._arrays import is_jax_array
+from trajkit.envs._adapters.arrays import is_jax_array
 from trajkit.spaces import to_gymnasium
 
 

@@ -13,6 +13,10 @@ def layers(env: object) -> Iterator[Any]:
         env = inner if inner is not env and hasattr(inner, "step") else None
 
 
+def unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
 def find_attribute(env: object, name: str) -> Any:
     """The outermost layer's attribute of that name, or None. Gymnasium's wrappers hide them."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)

@@ -5,18 +5,14 @@ import contextvars
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TypeAlias, TypeGuard
 
 import gymnasium
 
 from trajkit.data import EnvSpec
-from trajkit.envs._list import EnvList
-from trajkit.envs._single import SingleEnv
-from trajkit.envs._vector import batched_vector_env
-from trajkit.envs._vector_traits import is_vector_env
-
-EnvConstructor: TypeAlias = str | Callable[..., object]
-"""A Gymnasium id, or what makes an env when it is called: with nothing, or with `seed`."""
+from trajkit.envs._adapters.autoreset import adapt_vector
+from trajkit.envs._adapters.env_list import adapt_singles
+from trajkit.envs._adapters.single import SingleEnv
+from trajkit.envs._kinds import EnvConstructor, is_constructor, is_vector_env
 
 # Constructors are called from inside env updates, whose signature has no place for a seed.
 _draw_seed: contextvars.ContextVar[Callable[[], int]] = contextvars.ContextVar(
@@ -39,11 +35,6 @@ def make_env(env_id: str) -> gymnasium.Env:
     except Exception as error:
         kind = "" if isinstance(error, gymnasium.error.Error) else f"{type(error).__name__}: "
         raise ValueError(f"Cannot make the env {env_id!r}: {kind}{error}") from error
-
-
-def is_constructor(value: object) -> TypeGuard[EnvConstructor]:
-    """Whether `value` makes an env, as an id or a callable does, rather than being one."""
-    return isinstance(value, str | type) or (callable(value) and not hasattr(value, "step"))
 
 
 def construct(constructor: EnvConstructor) -> object:
@@ -91,5 +82,5 @@ def spec_of(env: object) -> EnvSpec:
         finally:
             close(made)
     if is_vector_env(env):
-        return batched_vector_env(env, None, allow_missing_final=True).spec
-    return EnvList([SingleEnv(env)], None).spec
+        return adapt_vector(env, None, on_device=False, allow_missing_final=True).spec
+    return adapt_singles([SingleEnv(env)], None).spec

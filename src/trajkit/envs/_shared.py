@@ -1,9 +1,6 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
-from trajkit.envs._layers import find_attribute, layers
-from trajkit.envs._list import EnvList
-from trajkit.envs._make import EnvConstructor, close, construct, constructor_seeds, is_constructor
-from trajkit.envs._protocol import (
+from trajkit.envs._adapters.protocol import (
     NO_LANES,
     NO_LIMIT,
     BatchedEnv,
@@ -11,32 +8,42 @@ from trajkit.envs._protocol import (
     StepInfos,
     StepResult,
 )
-from trajkit.envs._single import SingleEnv, limits_of
+from trajkit.envs._adapters.shapes import shape_error
+from trajkit.envs._adapters.single import SingleEnv
+from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, restore_vector
+from trajkit.envs._checks.watchers import WatchedEnv
+from trajkit.envs._description import EnvDescription, describe, limits_of
+from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
+from trajkit.envs._layers import find_attribute, layers
+from trajkit.envs._make import close, construct, constructor_seeds
 from trajkit.envs._unsupported import refuse_unsupported
-from trajkit.envs._vector import batched_vector_env
-from trajkit.envs._vector_results import shape_error
-from trajkit.envs._vector_traits import is_vector_env, n_lanes_of
 
 __all__ = [
     "NO_LANES",
     "NO_LIMIT",
     "BatchedEnv",
     "EnvConstructor",
-    "EnvList",
+    "EnvDescription",
     "ResetResult",
     "SingleEnv",
     "StepInfos",
     "StepResult",
-    "batched_vector_env",
+    "WatchedEnv",
+    "batch_singles",
+    "batch_vector",
     "close",
     "construct",
     "constructor_seeds",
+    "describe",
     "find_attribute",
     "is_constructor",
+    "is_game",
     "is_vector_env",
     "layers",
     "limits_of",
     "n_lanes_of",
     "refuse_unsupported",
+    "restore_singles",
+    "restore_vector",
     "shape_error",
 ]

@@ -1,11 +1,9 @@
 """Envs of other libraries that a sampler cannot take, and what to give in their place."""
 
-from trajkit.envs._layers import is_from, layers
+from trajkit.envs._kinds import is_pool
+from trajkit.envs._layers import is_from, layers, name_of, step_module
 
-
-def is_pool(env: object) -> bool:
-    """Whether it is one of EnvPool's, which are `gymnasium.Env`s too."""
-    return all(hasattr(type(env), name) for name in ("send", "recv", "__len__"))
+_DROP_THE_RESET = "Return the last observation from step, and leave the reset to the caller."
 
 
 def refuse_unsupported(env: object) -> None:
@@ -38,4 +36,37 @@ def _problem(env: object) -> str | None:
         return "is a gymnax env of pure functions. Give trajkit.envs.from_gymnax(env, params, n)."
     if is_from(env, "brax.envs.base") or is_from(env, "mujoco_playground"):
         return "is a Brax env of pure functions. Give trajkit.envs.from_brax(env, n, limit)."
+    return None
+
+
+def self_reset_error(env: object, evidence: str, remedy: str = _DROP_THE_RESET) -> ValueError:
+    return ValueError(
+        f"{name_of(env)} resets itself in the same step in which an episode ends (autoreset), so "
+        f"the final observation is lost: {evidence}. {remedy}"
+    )
+
+
+def gymnax_error(env: object) -> ValueError:
+    return self_reset_error(
+        env,
+        "gymnax's wrappers do so, and report a timeout as terminated",
+        "Give trajkit.envs.from_gymnax(env, params, n_envs) in place of the wrapper.",
+    )
+
+
+def known_self_reset(env: object) -> ValueError | None:
+    """The error for a library's wrapper that is known to do so, in any of its layers."""
+    for layer in layers(env):
+        if step_module(layer).startswith("gymnax.wrappers"):
+            return gymnax_error(env)
+        if step_module(layer).startswith("brax.") and any(
+            type(inner).__name__.endswith("AutoResetWrapper")
+            for inner in layers(getattr(layer, "_env", None))
+        ):
+            return self_reset_error(
+                env,
+                "it has Brax's AutoResetWrapper",
+                "Give trajkit.envs.from_brax(env, n_envs, max_episode_length) in place of the "
+                "wrappers.",
+            )
     return None

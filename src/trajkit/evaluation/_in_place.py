@@ -11,7 +11,14 @@ from trajkit._loop.assembly import Origin
 from trajkit._loop.loop import ENDLESS, Loop
 from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import TrajectoryBatch
-from trajkit.envs._shared import EnvList, SingleEnv, close, construct, is_constructor, is_vector_env
+from trajkit.envs._shared import (
+    SingleEnv,
+    batch_singles,
+    close,
+    construct,
+    is_constructor,
+    is_vector_env,
+)
 from trajkit.evaluation._deterministic import executing
 from trajkit.policies._shared import Policy, batched
 
@@ -82,7 +89,7 @@ def _started(
             raise ValueError(
                 f"This needs single envs with one agent, but got {given}. Use trajkit.evaluate."
             )
-        lanes = EnvList([SingleEnv(env)], check_limit(limit))
+        lanes = batch_singles([SingleEnv(env)], check_limit(limit))
         loop = Loop(lanes, batched(executing(policy, deterministic)))
         loop.start(np.array([n_episodes]))
         yield env, loop

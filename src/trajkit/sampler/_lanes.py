@@ -11,9 +11,9 @@ import numpy as np
 from trajkit._live import deep_copy
 from trajkit.envs._shared import (
     BatchedEnv,
-    EnvList,
     SingleEnv,
-    batched_vector_env,
+    batch_singles,
+    batch_vector,
     close,
     constructor_seeds,
     is_constructor,
@@ -96,7 +96,7 @@ class Lanes:
 
     def part(self, lanes: range) -> BatchedEnv:
         """Some of the separate envs, as a batched env of their own."""
-        return EnvList([self._singles[lane] for lane in lanes], self._limit)
+        return batch_singles([self._singles[lane] for lane in lanes], self._limit)
 
     def close(self) -> None:
         """Close the envs that were made here."""
@@ -147,7 +147,7 @@ class Lanes:
 
     def _batched_env(self, updates: list[object]) -> BatchedEnv:
         if is_vector_env(self.envs[0]):
-            vector = batched_vector_env(
+            vector = batch_vector(
                 self.envs[0], self._limit, self.options.on_device, self.options.allow_missing_final
             )
             vector.seed(draw_seeds(self._rng, len(vector.limits)))
@@ -157,7 +157,7 @@ class Lanes:
             if updates[lane] is not None:
                 singles[lane] = self.adapt(self.envs[lane])
                 singles[lane].seed(seed)
-        batched = EnvList(list(singles.values()), self._limit)
+        batched = batch_singles(list(singles.values()), self._limit)
         self._singles = singles
         return batched
 

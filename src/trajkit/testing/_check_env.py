@@ -15,6 +15,7 @@ from trajkit._util.arguments import check_count
 from trajkit.data._shared import KeyPath, columns, snapshot_info
 from trajkit.envs._shared import (
     SingleEnv,
+    WatchedEnv,
     close,
     construct,
     is_constructor,
@@ -207,7 +208,7 @@ class _Checks:
             for before, event in itertools.pairwise(self._events)
             if event.step
         ]
-        env = SingleEnv(self.env)
+        env = WatchedEnv(self.env)
         env.seed(self._seed)
         check_autoreset(env, RandomPolicy(copy.deepcopy(self.env.action_space), self._seed), moves)
 
@@ -227,7 +228,7 @@ def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Ev
     """Only the first reset is seeded, as in a sampler."""
     seed_generators(global_seed)
     policy = RandomPolicy(copy.deepcopy(env.action_space), seed)
-    adapted, episode, step = SingleEnv(env), 0, 0
+    adapted, episode, step = WatchedEnv(env), 0, 0
     for _ in range(steps):
         if not step:
             given: dict[str, Any] = dict(

@@ -14,7 +14,7 @@ from trajkit._util.global_generators import GlobalStreams, generators_in_use, se
 from trajkit._util.seeds import seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.data._shared import InfoColumns, columns
-from trajkit.envs._shared import BatchedEnv, EnvList, StepInfos
+from trajkit.envs._shared import BatchedEnv, StepInfos, is_vector_env
 from trajkit.sampler._central.mailbox import Mailbox, Posted, room_for
 from trajkit.sampler._lanes import Lanes, Options
 from trajkit.sampler._runner import Report
@@ -187,9 +187,9 @@ class EnvProcess:
             self._env = self._lanes.update(update := packed.open(), self._n_envs)
             self._unseeded.append(update)
         env = self._env
-        is_vector_env = not isinstance(env, EnvList)
+        is_vector = is_vector_env(self._lanes.envs[0])
         return EnvLayout(
-            env.spec, env.limits, env.has_reset_ticks, is_vector_env, env.has_false_records()
+            env.spec, env.limits, env.has_reset_ticks, is_vector, env.has_false_records()
         )
 
     def _form_groups(self, call: FormGroups, memory: np.ndarray) -> None:

@@ -2,21 +2,68 @@
 
 import importlib.util
 import sys
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from trajkit.data._shared import Columns, columns, tensors
+from trajkit.data import EnvSpec
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    check_samples,
+    columns,
+    snapshot_columns,
+    tensors,
+)
+from trajkit.envs._description import ArrayType, EnvDescription
 
 T = TypeVar("T")
 
 
+class HostResults:
+    """The operations on an env's results, where the loop gets them as numpy arrays."""
+
+    copy = staticmethod(columns.snapshot)
+    copy_infos = staticmethod(snapshot_columns)
+    as_column = staticmethod(columns.as_array)
+
+    @staticmethod
+    def checked(observations: Columns, spec: EnvSpec, n_lanes: int) -> Columns:
+        """First observations, which must conform to the spec."""
+        shaped = columns.placeholders(observations)
+        return check_samples("observations", shaped, spec, "observation_space", n_lanes)
+
+
+class TensorResults:
+    """The same operations, where tensors stay on their device."""
+
+    copy = staticmethod(columns.clone)
+
+    @staticmethod
+    def copy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
+        return snapshot_columns(infos, True)
+
+    @staticmethod
+    def as_column(leaf: Any) -> object:
+        return leaf.detach() if tensors.is_tensor(leaf) else columns.as_array(leaf)
+
+    @staticmethod
+    def checked(observations: Columns, spec: EnvSpec, n_lanes: int) -> Columns:
+        HostResults.checked(observations, spec, n_lanes)
+        return observations
+
+
 class EnvArrays:
-    """For an env that gets numpy actions, and whose results are copied to the host.
+    """For an env that gets numpy actions.
 
     Attributes:
-        keeps_tensors: Whether the loop gets the env's results as tensors.
+        device: Where its observations are as tensors, if they ever are.
+        keeps_tensors: Whether the loop gets its results as tensors.
+        results: The operations on them.
     """
 
-    keeps_tensors = False
+    def __init__(self, device: Any = None, keeps_tensors: bool = False) -> None:
+        self.device, self.keeps_tensors = device, keeps_tensors
+        self.results = TensorResults() if keeps_tensors else HostResults()
 
     def read(self, results: T) -> T:
         """The env's results as arrays or tensors, which may share its memory."""
@@ -28,47 +75,27 @@ class EnvArrays:
 
 
 class TorchArrays(EnvArrays):
-    """For an env that gets tensors on `device`.
+    """For an env that gets tensors. With `narrows` float64 becomes float32, as simulators need."""
 
-    Args:
-        device: That of its observations.
-        keeps_tensors: As for the base class.
-        narrows: Whether float64 actions become float32, which is all that a simulator takes.
-    """
-
-    def __init__(self, device: tensors.Device, keeps_tensors: bool, narrows: bool) -> None:
-        self._device, self.keeps_tensors, self._narrows = device, keeps_tensors, narrows
+    def __init__(self, device: tensors.Device | None, keeps_tensors: bool, narrows: bool) -> None:
+        super().__init__(device, keeps_tensors)
+        self._narrows = narrows
 
     def give(self, actions: Columns) -> object:
         return columns.map_leaves(self._copy, actions)
 
     def _copy(self, leaf: object) -> object:
-        moved = tensors.move(leaf, self._device)
+        moved = tensors.move(leaf, self.device)
         if self._narrows and moved.dtype == sys.modules["torch"].float64:
             return moved.float()
         return columns.clone(leaf) if moved is leaf else moved
 
 
 class JaxArrays(EnvArrays):
-    """For an env that gets JAX arrays. The loop's tensors cross by DLPack, without a copy."""
-
-    def __init__(self, observation: Any, keeps_tensors: bool) -> None:
-        self.keeps_tensors = keeps_tensors and _torch_runs_on(_platform(observation))
-        if self.keeps_tensors:
-            self._device = _as_tensor(observation).device
-
-    def read(self, results: T) -> T:
-        if self.keeps_tensors:
-            # JAX knows nothing of torch's stream, and would reuse the memory of an array that
-            # torch is still to copy. So the arrays are held until the env's next results.
-            results = self._latest = columns.map_leaves(_as_tensor, results)
-        return results
+    """For an env that gets JAX arrays."""
 
     def give(self, actions: Columns) -> object:
         return columns.map_leaves(self._copy, actions)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_latest"}
 
     def _copy(self, leaf: Any) -> object:
         jax = importlib.import_module("jax")
@@ -76,12 +103,35 @@ class JaxArrays(EnvArrays):
             return jax.device_put(leaf.copy())
         # Narrowed here, since JAX would do it in a computation of its own.
         dtype = tensors.torch_dtype(jax.dtypes.canonicalize_dtype(tensors.numpy_dtype(leaf)))
-        own = tensors.move(leaf, self._device).to(dtype, copy=True).contiguous()
+        own = tensors.move(leaf, self.device).to(dtype, copy=True).contiguous()
         return jax.dlpack.from_dlpack(own)
 
 
-def arrays_for(observations: object, on_device: bool, is_simulator: bool) -> EnvArrays:
-    """The copier for an env whose reset gave `observations`.
+class JaxTensors(JaxArrays):
+    """The same, where the loop keeps tensors. They cross by DLPack, without a copy."""
+
+    def read(self, results: T) -> T:
+        # JAX knows nothing of torch's stream, and would reuse the memory of an array that torch is
+        # still to copy. So the arrays are held until the env's next results.
+        self._latest = columns.map_leaves(_as_tensor, results)
+        return self._latest
+
+
+def arrays_for(
+    description: EnvDescription, device: tensors.Device | None, keeps_tensors: bool
+) -> EnvArrays:
+    """The copier for an env's `array_type`."""
+    if description.array_type == "torch":
+        return TorchArrays(device, keeps_tensors, narrows=description.is_simulator)
+    if description.array_type == "jax":
+        return JaxTensors(device, True) if keeps_tensors else JaxArrays()
+    return EnvArrays()
+
+
+def find_arrays(
+    observations: object, on_device: bool, is_simulator: bool
+) -> tuple[ArrayType, tensors.Device | None, bool]:
+    """The array type of an env whose reset gave `observations`, and the rest for `arrays_for`.
 
     Args:
         observations: As the env gave them.
@@ -91,10 +141,11 @@ def arrays_for(observations: object, on_device: bool, is_simulator: bool) -> Env
     if on_device or is_simulator:
         for _, leaf in columns.leaves(observations):
             if tensors.is_tensor(leaf):
-                return TorchArrays(leaf.device, on_device, narrows=is_simulator)
+                return "torch", leaf.device, on_device
             if is_jax_array(leaf):
-                return JaxArrays(leaf, on_device)
-    return EnvArrays()
+                keeps_tensors = on_device and _torch_runs_on(_platform(leaf))
+                return "jax", _as_tensor(leaf).device if keeps_tensors else None, keeps_tensors
+    return "numpy", None, False
 
 
 def is_on_accelerator(observations: object) -> bool:

@@ -6,6 +6,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from trajkit._state import State
 from trajkit.data import EnvSpec
 from trajkit.data._shared import Columns, Info, InfoColumns
 from trajkit.envs._scores import records_changed_rewards
@@ -103,6 +104,9 @@ class BatchedEnv(Protocol):
     def has_false_records(self) -> bool:
         """Whether the info `episode` may add up rewards that a wrapper has changed."""
 
+    def state(self) -> State:
+        """All but the envs, between ticks. Its arrays are not copies: the loop shares some."""
+
 
 class LocalEnv:
     """The base of batched envs in this process, which do a step's work when it is waited for."""
@@ -111,18 +115,13 @@ class LocalEnv:
     has_reset_ticks = False
     _has_false_records: bool | None = None  # until it is asked for
 
+    def __init__(self, envs: Sequence[object], spec: EnvSpec, limits: np.ndarray) -> None:
+        self._given_envs, self.spec, self.limits = envs, spec, limits
+
     def has_false_records(self) -> bool:
         if self._has_false_records is None:
-            self._has_false_records = any(map(records_changed_rewards, self._wrapped_envs()))
+            self._has_false_records = any(map(records_changed_rewards, self._given_envs))
         return self._has_false_records
-
-    def _wrapped_envs(self) -> Sequence[object]:
-        raise NotImplementedError
 
     def start_step(self, actions: Columns, lanes: np.ndarray | None, resets_follow: bool) -> None:
         self._actions, self._stepped_lanes = actions, lanes
-
-
-def smallest(*limits: int | None) -> int | None:
-    """The tightest of the limits that are set."""
-    return min((limit for limit in limits if limit is not None), default=None)

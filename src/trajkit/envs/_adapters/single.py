@@ -3,21 +3,27 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 import gymnasium
 
-from trajkit._util.arguments import check_limit
+from trajkit._state import State
 from trajkit.data._shared import Info, kind_of
+from trajkit.envs._description import limits_of
 from trajkit.envs._layers import layers
-from trajkit.envs._protocol import smallest
-from trajkit.envs._self_reset import watched
 from trajkit.envs._unsupported import refuse_unsupported
+
+Step: TypeAlias = tuple[Any, object, object, object, Info | None]
+"""The observation, the reward, terminated, truncated and the info."""
 
 
 class SingleEnv:
-    """An env with `reset()` and `step(action)` as in Gymnasium, and the seed for its next reset."""
+    """An env with `reset()` and `step(action)` as in Gymnasium, and the seed for its next reset.
+
+    Attributes:
+        limit, cut_at: As `limits_of` gives them.
+    """
 
     def __init__(self, env: Any) -> None:
         refuse_unsupported(env)
@@ -32,18 +38,38 @@ class SingleEnv:
         self.env = env
         self.limit, self.cut_at = limits_of(env)
         is_new = isinstance(env, gymnasium.Env) and takes_seed(env)
-        self.step = watched(env, env.step if is_new else self._step_any)
+        self.step: Callable[[object], Step] = env.step if is_new else self.step_any
         self._seed: int | None = None
+        self._later: Iterator[int] | None = None
         self._is_modern = False
 
-    def seed(self, seed: int) -> None:
-        """Seed the spaces now, and the env at its next reset."""
-        self._seed = seed
+    @classmethod
+    def from_state(cls, env: object, state: State) -> "SingleEnv":
+        """The adapter that gave `state`. The env is neither seeded nor reset."""
+        single = cls(env)
+        single.limit, single.cut_at = state["limit"], state["cut_at"]
+        single._seed, single._is_modern = state["seed"], state["reset_gives_info"]
+        return single
+
+    def state(self) -> State:
+        """All but the env and the later seeds."""
+        return {
+            "limit": self.limit,
+            "cut_at": self.cut_at,
+            "seed": self._seed,
+            "reset_gives_info": self._is_modern,
+        }
+
+    def seed(self, seed: int, later: Iterator[int] | None = None) -> None:
+        """Seed the spaces now, and the env at its next reset. `later` seeds each reset after it."""
+        self._seed, self._later = seed, later
         _own_spaces(self.env)
         seed_spaces(seed, self.env.action_space, self.env.observation_space)
 
     def reset(self) -> tuple[object, Info | None]:
         """The first observation and the info."""
+        if self._later is not None and self._seed is None:
+            self.seed(next(self._later), self._later)
         if self._seed is None:
             result = self.env.reset()
             if self._is_modern:
@@ -70,8 +96,12 @@ class SingleEnv:
         last = space.spaces[-1]
         return not (kind_of(last) == "dict" and last.spaces.keys() == result[1].keys())
 
-    def _step_any(self, action: object) -> tuple[Any, object, object, object, Info | None]:
-        result = self.env.step(action)
+    def step_any(self, action: object) -> Step:
+        """The `step` of an env that is not known to be of Gymnasium's generation."""
+        return self.as_step(self.env.step(action))
+
+    def as_step(self, result: Any) -> Step:
+        """What the env's own `step` returned, in Gymnasium's form."""
         if not hasattr(result, "__len__"):  # such as garage's EnvStep
             raise TypeError(
                 "An env's step must return (observation, reward, terminated, truncated, info), "
@@ -84,29 +114,6 @@ class SingleEnv:
             done and info and (info.get("TimeLimit.truncated") or info.get("truncation"))
         )
         return observation, reward, done and not truncated, truncated, info
-
-
-def limits_of(env: object) -> tuple[int | None, int | None]:
-    """The episode limit that an env declares, and the one that its caller must apply.
-
-    A TimeLimit applies its own, and a wrapper around it may play several of its episodes as one.
-    """
-    own = _limit(env, "max_episode_length")
-    names = "_max_episode_steps", "max_episode_length"
-    inner = smallest(*[_limit(layer, name) for layer in layers(env) for name in names])
-    if inner is None:
-        spec = getattr(env, "spec", None)
-        inner = own = smallest(
-            _limit(spec, "max_episode_steps"), _limit(spec, "max_episode_length")
-        )
-    return own or inner, own
-
-
-def _limit(holder: object, name: str) -> int | None:
-    try:
-        return check_limit(getattr(holder, name, None))
-    except ValueError as error:
-        raise ValueError(f"{type(holder).__name__}.{name} is not a limit: {error}") from None
 
 
 def takes_seed(env: object) -> bool:

@@ -2,57 +2,69 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, Info, columns
-from trajkit.envs._layers import layers, name_of
-from trajkit.envs._scores import warn_of_changed_rewards
-from trajkit.envs._self_reset import is_same, reported_final, self_reset_error
+from trajkit.data._shared import Columns, Info, InfoColumns, columns
+from trajkit.envs._adapters.vector import Tick
+from trajkit.envs._checks.base import Check, VectorCheck, is_same, reported_final
+from trajkit.envs._checks.rewards import warn_of_changed_rewards
+from trajkit.envs._layers import layers, name_of, unwrapped
+from trajkit.envs._scores import layer_names
+from trajkit.envs._unsupported import gymnax_error, known_self_reset, self_reset_error
 
 _SUSPECT_ENDINGS = 3  # in a row, in one lane
 _MOST_ENDINGS = 16
 
 
-class EndingChecks:
+class EndingChecks(Check):
     """Looks at each lane until one of its endings shows that it does not reset itself.
 
-    Args:
-        envs: The user's env in each lane.
-        first_observations: Those of the lanes' first episodes.
-
     Attributes:
-        lanes: For each lane that is still looked at, its endings so far.
+        n_endings: For each lane that is still looked at, its endings so far.
     """
 
-    def __init__(self, envs: Sequence[object], first_observations: Columns) -> None:
-        self._envs, self._starts = list(envs), columns.snapshot(first_observations)
-        self.lanes = dict.fromkeys(range(len(envs)), 0)
+    _PROGRESS = ("n_endings", "_starts", "_n_suspect", "_kinds_seen")
+
+    def __init__(self, envs: Sequence[object]) -> None:
+        self._envs = list(envs)
+        self.n_endings = dict.fromkeys(range(len(envs)), 0)
+        self._starts: Any = None  # columns: the observations that the first episodes began with
         self._n_suspect = [0] * len(envs)
         self._kinds_seen: set[tuple[str, ...]] = set()
 
+    def begin(self, observations: Columns) -> None:
+        """The lanes have been reset. Only the first time counts."""
+        if self._starts is None and self.n_endings:
+            self._starts = columns.snapshot(observations)
+
     def check(self, lane: int, before: Columns, after: Columns, info: Info) -> None:
         """Look at a lane's ending, given all lanes' observations before that step and after it."""
-        if not self.lanes[lane]:
+        if not self.n_endings[lane]:
             self._check_wrappers(self._envs[lane], columns.take(after, lane), info)
         self.compare_with_start(lane, before, after)
 
     def compare_with_start(self, lane: int, before: Columns, after: Columns) -> None:
         """The part of `check` that needs only the observations."""
         env, final = self._envs[lane], columns.take(after, lane)
-        self.lanes[lane] += 1
-        if self.lanes[lane] > _MOST_ENDINGS or not is_same(final, columns.take(self._starts, lane)):
-            del self.lanes[lane]
+        self.n_endings[lane] += 1
+        if self.n_endings[lane] > _MOST_ENDINGS or not is_same(
+            final, columns.take(self._starts, lane)
+        ):
+            del self.n_endings[lane]
         elif not is_same(final, columns.take(before, lane)):
             self._n_suspect[lane] += 1
             if self._n_suspect[lane] == _SUSPECT_ENDINGS:
-                self.lanes.clear()
+                self.n_endings.clear()
                 warnings.warn(
                     f"Each episode of {name_of(env)} so far has ended on its first observation. "
                     "If it resets itself (autoreset), its final observations are lost. "
                     "trajkit.testing.check_env can tell.",
                     stacklevel=1,
                 )
+        if not self.n_endings:
+            self._starts = None
 
     def _check_wrappers(self, env: object, final: object, info: Info) -> None:
         reported = reported_final(info)
@@ -63,6 +75,34 @@ class EndingChecks:
         if names not in self._kinds_seen:
             self._kinds_seen.add(names)
             warn_of_changed_rewards(names, info)
+
+
+class SubEnvs(EndingChecks, VectorCheck):
+    """The single envs in a SyncVectorEnv or an AsyncVectorEnv must not reset themselves either."""
+
+    def __init__(self, env: object) -> None:
+        self._base = base = unwrapped(env)
+        super().__init__(getattr(base, "envs", [base] * base.num_envs))
+
+    def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
+        if is_on_host := not columns.has_tensors(observations):
+            self.begin(observations)
+        return is_on_host
+
+    def after_step(self, tick: Tick) -> bool:
+        for lane in tick.ended.tolist():
+            if lane in self.n_endings:
+                if tick.terminated[lane] and not self.n_endings[lane]:
+                    self._refuse_known(lane)
+                self.compare_with_start(lane, tick.before, tick.after)
+        return bool(self.n_endings)
+
+    def _refuse_known(self, lane: int) -> None:
+        if hasattr(self._base, "envs"):
+            if error := known_self_reset(self._base.envs[lane]):
+                raise error
+        elif "GymnaxToGymWrapper" in layer_names(self._base):
+            raise gymnax_error(self._base)
 
 
 def _compare_finals(env: object, key: str, reported: object, final: object) -> None:

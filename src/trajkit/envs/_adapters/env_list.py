@@ -1,12 +1,13 @@
 """Separate envs as lanes."""
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy import ndarray
 
+from trajkit._state import State
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     TERMINAL,
@@ -20,41 +21,58 @@ from trajkit.data._shared import (
     stack_infos,
     stack_samples,
 )
-from trajkit.envs._protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult, smallest
-from trajkit.envs._single import SingleEnv
-from trajkit.envs._single_checks import EndingChecks
-from trajkit.envs._vector_results import shape_error
+from trajkit.envs._adapters.protocol import NO_LANES, NO_LIMIT, LocalEnv, ResetResult, StepResult
+from trajkit.envs._adapters.shapes import shape_error
+from trajkit.envs._adapters.single import SingleEnv, Step
+from trajkit.envs._description import smallest
 from trajkit.spaces import to_akro
 
 _SCALARS = frozenset({float, int, bool, np.float64, np.float32, np.int64, np.int32})
 _LARGE_BYTES = 4096
 
+OnEnding: TypeAlias = Callable[[int, Columns, Columns, Info], None]
+"""Gets a lane that has ended, all observations before that step and after it, and its info."""
+
+
+def adapt_singles(singles: Sequence[SingleEnv], limit: int | None) -> "EnvList":
+    """The adapter for these envs, under the caller's episode limit."""
+    spec = common_spec(
+        [
+            EnvSpec(each.env.observation_space, each.env.action_space, smallest(each.limit, limit))
+            for each in singles
+        ]
+    )
+    spaces = to_akro(spec.observation_space), to_akro(spec.action_space)
+    limits = np.array([smallest(each.cut_at, limit, NO_LIMIT) for each in singles])
+    return EnvList(singles, EnvSpec(*spaces, spec.max_episode_length), limits)
+
 
 class EnvList(LocalEnv):
     """A BatchedEnv with one env a lane. Lanes can idle, and any limit can be honoured."""
 
-    _checks: EndingChecks | None = None  # from the first reset, until they are done
-    _has_begun = False
-
-    def __init__(self, envs: Sequence[SingleEnv], limit: int | None) -> None:
-        self._envs = list(envs)
-        self._steps = [env.step for env in envs]
-        limits = [smallest(env.limit, limit) for env in envs]
-        self.limits = np.array([smallest(env.cut_at, limit, NO_LIMIT) for env in envs])
-        spec = common_spec(
-            [
-                EnvSpec(each.env.observation_space, each.env.action_space, own)
-                for each, own in zip(envs, limits)
-            ]
-        )
-        self.spec = EnvSpec(
-            to_akro(spec.observation_space), to_akro(spec.action_space), spec.max_episode_length
-        )
-        self._no_infos: list[Info] = [columns.EMPTY] * len(envs)
+    def __init__(
+        self,
+        singles: Sequence[SingleEnv],
+        spec: EnvSpec,
+        limits: np.ndarray,
+        observations: Columns | None = None,
+    ) -> None:
+        super().__init__([each.env for each in singles], spec, limits)
+        self.singles = list(singles)
+        self._steps = [each.step for each in singles]
+        self._no_infos: list[Info] = [columns.EMPTY] * len(singles)
         self.restart()
+        self._show(observations)
+
+    @classmethod
+    def from_state(cls, singles: Sequence[SingleEnv], state: State) -> "EnvList":
+        return cls(singles, state["spec"], state["limits"], state["observations"])
+
+    def state(self) -> State:
+        return {"spec": self.spec, "limits": self.limits, "observations": self._observations}
 
     def seed(self, seeds: Sequence[int]) -> None:
-        for env, seed in zip(self._envs, seeds):
+        for env, seed in zip(self.singles, seeds):
             env.seed(seed)
 
     def restart(self) -> None:
@@ -66,7 +84,7 @@ class EnvList(LocalEnv):
     def reset(self, lanes: np.ndarray) -> ResetResult:
         others, infos = {}, {}
         for lane in lanes.tolist():
-            observation, info = self._envs[lane].reset()
+            observation, info = self.singles[lane].reset()
             if (
                 type(observation) is ndarray
                 and observation.dtype is self._dtype
@@ -82,10 +100,13 @@ class EnvList(LocalEnv):
         stacked = stack_infos([infos.get(lane, {}) for lane in lanes.tolist()]) if infos else {}
         return ResetResult(self._observations, lanes, stacked)
 
-    def finish_step(self) -> StepResult:
+    def finish_step(
+        self, steps: Sequence[Callable[[object], Step]] = (), on_ending: OnEnding | None = None
+    ) -> StepResult:
+        """A layer above may give `steps` to call in place of the lanes' own, and `on_ending`."""
         lanes = self._stepped_lanes
         actions: Any = self._actions  # columns at first, and then one action a lane
-        steps, infos, dtype = self._steps, self._no_infos, self._dtype
+        steps, infos, dtype = steps or self._steps, self._no_infos, self._dtype
         if lanes is not None:
             steps, infos = [steps[lane] for lane in lanes.tolist()], infos[: len(lanes)]
             actions = columns.take(actions, lanes)
@@ -146,27 +167,16 @@ class EnvList(LocalEnv):
         ended = NO_LANES
         if rows:
             ended = np.array(rows)
-            if self._checks is not None:
-                self._check_endings(self._checks, rows, before, infos)
+            if on_ending is not None:
+                for row in rows:
+                    lane = row if lanes is None else int(lanes[row])
+                    on_ending(lane, before, self._observations, infos[row])
         if lanes is not None:
             paid, ended = (
                 columns.put(columns.zeros(paid, len(self._steps)), lanes, paid),
                 lanes[ended],
             )
         return StepResult(self._observations, paid, ended, end_types, infos)
-
-    def _wrapped_envs(self) -> Sequence[object]:
-        return [each.env for each in self._envs]
-
-    def _check_endings(
-        self, checks: EndingChecks, rows: list[int], before: Columns, infos: list[Info]
-    ) -> None:
-        for row in rows:
-            lane = row if self._stepped_lanes is None else int(self._stepped_lanes[row])
-            if lane in checks.lanes:
-                checks.check(lane, before, self._observations, infos[row])
-        if not checks.lanes:
-            self._checks = None
 
     def _write(self, lanes: list[int] | np.ndarray, samples: Sequence[object]) -> None:
         """Put samples of any form into those rows of the observations, or make the first ones."""
@@ -180,19 +190,16 @@ class EnvList(LocalEnv):
         if old is None:
             check_samples("observations", new, self.spec, "observation_space", len(lanes))
             # A lane that has not begun shows a real observation, which any policy can take.
-            source = np.zeros(len(self._envs), np.int64)
+            source = np.zeros(len(self.singles), np.int64)
             source[lanes] = np.arange(len(lanes))
             new = columns.take(new, source)
-            if not self._has_begun:
-                self._has_begun = True
-                self._checks = EndingChecks([each.env for each in self._envs], new)
+        self._show(new)
+
+    def _show(self, new: Columns | None) -> None:
         self._observations = new
         if type(new) is ndarray and new.dtype.kind in "biuf":
-            self._dtype, self._shape, self._n_bytes = (
-                new.dtype,
-                new.shape[1:],
-                new.nbytes // len(new),
-            )
+            self._dtype, self._shape = new.dtype, new.shape[1:]
+            self._n_bytes = new.nbytes // len(new)
 
 
 def _put(old: np.ndarray, rows: list[int] | np.ndarray, new: np.ndarray) -> np.ndarray:

@@ -1,0 +1,193 @@
+"""The adapter of a vector env for each autoreset mode."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+from trajkit._state import State
+from trajkit.data import EnvSpec
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    Space,
+    columns,
+    concatenate_infos,
+    stack_samples,
+)
+from trajkit.envs._adapters.arrays import with_finals
+from trajkit.envs._adapters.protocol import NO_LIMIT
+from trajkit.envs._adapters.shapes import check_observations, shape_error
+from trajkit.envs._adapters.vector import GivenInfos, VectorLanes, missing_final_error
+from trajkit.envs._description import EnvDescription, describe, describe_vector, limits_of, smallest
+from trajkit.envs._layers import find_attribute
+from trajkit.spaces import to_akro
+
+_FINAL_NAMES = ("final_obs", "final_observation", "final_info")
+_FINAL_KEYS = frozenset({*_FINAL_NAMES, *[f"_{name}" for name in _FINAL_NAMES]})
+# RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
+_STATISTICS_KEYS = ("episode", "_episode")
+
+
+def adapt_vector(
+    env: object, limit: int | None, on_device: bool, allow_missing_final: bool
+) -> VectorLanes:
+    """The adapter for the env's mode. The arguments are those of `batch_vector`."""
+    description = describe(env)
+    if description.has_final_obs_off and not allow_missing_final:
+        raise missing_final_error(env)
+    limits = _limits(env, description, limit)
+    spaces = [to_akro(_lane_space(env, name)) for name in ("observation_space", "action_space")]
+    spec = EnvSpec(spaces[0], spaces[1], smallest(description.limit, limit))
+    return _adapter(description)(env, description, spec, limits, on_device, allow_missing_final)
+
+
+def vector_from_state(env: object, state: State) -> VectorLanes:
+    """The adapter that gave `state`."""
+    description = describe_vector(env, AutoresetMode(state["autoreset_mode"]), state["own_limit"])
+    options = state["on_device"], state["allow_missing_final"]
+    adapter = _adapter(description)(env, description, state["spec"], state["limits"], *options)
+    adapter.resume(state)
+    return adapter
+
+
+def _adapter(description: EnvDescription) -> type[VectorLanes]:
+    if description.autoreset_mode is AutoresetMode.SAME_STEP:
+        return _Simulator if description.is_simulator else _SameStep
+    return _NextStep if description.autoreset_mode is AutoresetMode.NEXT_STEP else _Disabled
+
+
+def _limits(env: object, description: EnvDescription, limit: int | None) -> np.ndarray:
+    """`[lanes]`: the step at which the caller must cut an episode."""
+    own, can_cut = description.limit, description.can_reset_lanes
+    if limit is not None and (own is None or limit < own) and not can_cut:
+        raise ValueError(
+            f"Cannot cut the episodes of {type(env).__name__} at max_episode_length={limit}, "
+            f"since it cannot reset one lane alone; its own limit is {own or 'unknown'}. Set "
+            "the limit in the env itself, and leave max_episode_length out."
+        )
+    limits = np.full(description.n_lanes, limit if limit and can_cut else NO_LIMIT)
+    if isinstance(env, SyncVectorEnv):
+        return limits.clip(max=[limits_of(each)[1] or NO_LIMIT for each in env.envs])
+    return limits
+
+
+def _lane_space(env: object, name: str) -> Space:
+    """One lane's `observation_space` or `action_space`."""
+    space = find_attribute(env, f"single_{name}")
+    return getattr(env, name) if space is None else space  # EnvPool's are those of one lane
+
+
+class _NextStep(VectorLanes):
+    """The step after an ending is a reset, whatever its action."""
+
+    has_reset_ticks = True
+
+    def _undo_autoreset(
+        self, observations: Columns, infos: GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
+        self._ready = self.resetting
+        if not infos:
+            self._ready_infos = infos = {}
+        elif "final_obs" in infos or "final_observation" in infos:
+            raise ValueError(
+                f"{type(self.env).__name__} resets in the same step, but does not say so. Set "
+                "its metadata['autoreset_mode'] to AutoresetMode.SAME_STEP, and keep the final "
+                "observations in infos['final_obs']."
+            )
+        else:
+            infos = self._as_columns(infos)
+            self._ready_infos = columns.take(infos, self._ready) if len(self._ready) else {}
+        return observations, infos
+
+    def _start_episodes(self, lanes: np.ndarray) -> tuple[np.ndarray, InfoColumns]:
+        self.resetting = lanes
+        return self._ready, self._ready_infos
+
+
+class _SameStep(VectorLanes):
+    """An ending shows the next episode's start, and keeps its own end in the infos."""
+
+    def _undo_autoreset(
+        self, observations: Columns, infos: GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
+        self._ready = ended = self._ended
+        if not isinstance(infos, Mapping):
+            raise ValueError("With same-step autoreset, infos must be a dict: drop DictInfoToList")
+        if len(ended):
+            observations = self._with_finals(observations, infos)
+        return observations, self._step_infos(infos)
+
+    def _with_finals(self, observations: Columns, infos: Mapping[Any, Any]) -> Columns:
+        """A copy in which the lanes that ended show their final observations, or else zeros."""
+        ended, final = self._ended, infos.get("final_obs", infos.get("final_observation"))
+        self._has_finals = final is not None
+        if final is None:
+            if not self._allows_missing_final:
+                raise missing_final_error(self.env)
+            rows = columns.zeros(observations, len(ended))
+        elif isinstance(final, np.ndarray) and final.dtype == object:
+            try:
+                rows = stack_samples(self.spec.observation_space, list(final[ended]))
+            except ValueError as error:
+                raise shape_error(self.spec, "final observations", str(error)) from None
+            check_observations(rows, observations, self.spec, len(ended), is_final=True)
+        else:  # dense, as in ale-py
+            if (merged := with_finals(observations, final, self._given_flags)) is not None:
+                return merged
+            final = self._as_observations(final)
+            check_observations(final, observations, self.spec, self._n_lanes, is_final=True)
+            rows = columns.take(final, ended)
+        return columns.put(self._arrays.results.copy(observations), ended, rows)
+
+    def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
+        """An ended lane's are in `final_info`, and its others are those of its reset."""
+        ended, plain = self._ended, self._as_columns(_without_finals(infos))
+        if not len(ended) or not (plain or infos.get("final_info")):
+            self._ready_infos = {}
+            return plain
+        self._ready_infos = columns.take(plain, ended)
+        last = columns.take(self._as_columns(infos.get("final_info")), ended)
+        for key in self._ready_infos.keys() & _STATISTICS_KEYS:
+            if key not in last:
+                last[key] = self._ready_infos.pop(key)
+        source = np.arange(self._n_lanes)
+        source[ended] = self._n_lanes + np.arange(len(ended))
+        joined = concatenate_infos([plain, last], [self._n_lanes, len(ended)])
+        return columns.take(joined, source)
+
+
+class _Simulator(_SameStep):
+    """Same-step autoreset as Isaac Lab and ManiSkill have it, with infos that have no masks."""
+
+    def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
+        """The infos are the step's in every lane, unless `final_info` holds those for all lanes."""
+        if not len(self._ended) or "final_info" not in infos:
+            self._ready_infos = {}
+            return self._as_columns(_without_finals(infos))
+        self._ready_infos = columns.take(self._reset_infos(infos), self._ended)
+        return self._as_columns(infos["final_info"])
+
+    def _reset_infos(self, infos: GivenInfos | None) -> InfoColumns:
+        if isinstance(infos, Mapping):
+            infos = _without_finals(infos)
+            infos.pop("_elapsed_steps", None)  # ManiSkill's copy of the endings
+        return self._as_columns(infos)
+
+
+class _Disabled(VectorLanes):
+    """Lanes reset only when told, and must be told before they step again."""
+
+    def _undo_autoreset(
+        self, observations: Columns, infos: GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
+        infos = self._as_columns(infos)
+        self._ready = self._ended
+        if len(self._ended):
+            self._ready_infos = self._reset_some(self._ended)
+        return observations, infos
+
+
+def _without_finals(infos: Mapping[Any, object]) -> dict[Any, object]:
+    return {key: value for key, value in infos.items() if key not in _FINAL_KEYS}

@@ -1,0 +1,303 @@
+"""A Gymnasium VectorEnv as lanes: what is the same in every autoreset mode."""
+
+import abc
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium.vector import SyncVectorEnv
+
+from trajkit._state import State
+from trajkit.data import EnvSpec
+from trajkit.data._shared import (
+    TERMINAL,
+    TIMEOUT,
+    Columns,
+    Info,
+    InfoColumns,
+    columns,
+    concatenate_infos,
+    kind_of,
+    map_space,
+    snapshot_info,
+    stack_infos,
+    stack_samples,
+    tensors,
+)
+from trajkit.envs._adapters.arrays import EnvArrays, arrays_for, find_arrays, is_on_accelerator
+from trajkit.envs._adapters.protocol import NO_LANES, LocalEnv, ResetResult, StepResult
+from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags
+from trajkit.envs._adapters.single import seed_spaces, takes_seed
+from trajkit.envs._description import ArrayType, EnvDescription
+from trajkit.envs._layers import unwrapped
+
+_BOOL = np.dtype(bool)
+_END_TYPES = np.array([TIMEOUT, TERMINAL], np.int8)  # by whether the episode terminated
+# The attributes that change as the lanes step. A state has each under its name less the underscore.
+_PROGRESS = (
+    "_seeds",
+    "_observations",
+    "_ended",
+    "_ready",
+    "_ready_infos",
+    "resetting",
+    "_has_finals",
+    "_reward_shape",
+    "_has_warned",
+)
+
+GivenInfos: TypeAlias = Mapping[Any, Any] | Sequence[Info]
+
+
+class Tick(NamedTuple):
+    """One step of all lanes, as the env gave it.
+
+    Attributes:
+        before: The observations before it.
+        after: The true ones after it.
+        rewards: `[lanes, ...]`. For tensors, only whether each lane was paid; or None.
+        terminated: bool `[lanes]`.
+        ended: The lanes whose episode it ended.
+        ended_before: The same for the step before it.
+        infos: The step's.
+        has_idle_lanes: Whether some lanes have played their share of whole episodes.
+    """
+
+    before: Columns
+    after: Columns
+    rewards: np.ndarray | None
+    terminated: np.ndarray
+    ended: np.ndarray
+    ended_before: np.ndarray
+    infos: InfoColumns
+    has_idle_lanes: bool
+
+
+class VectorLanes(LocalEnv, abc.ABC):
+    """A BatchedEnv over a VectorEnv. Lanes not asked to step do so unrecorded.
+
+    A subclass's `_undo_autoreset` takes a step's results, and leaves in `_ready` and `_ready_infos`
+    the lanes that now stand at the start of an episode.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        description: EnvDescription,
+        spec: EnvSpec,
+        limits: np.ndarray,
+        on_device: bool,
+        allow_missing_final: bool,
+    ) -> None:
+        super().__init__([env], spec, limits)
+        self.env, self.description, self._n_lanes = env, description, description.n_lanes
+        self._on_device, self._allows_missing_final = on_device, allow_missing_final
+        are_tuples = map_space(_is_batched_as_tuple, spec.observation_space)
+        self._has_sample_tuples = any(leaf for _, leaf in columns.leaves(are_tuples))
+        self._arrays = EnvArrays()
+        self._seeds: Sequence[int] | None = None
+        self._has_warned = False
+        self._has_finals = True  # whether the latest endings came with their final observations
+        self._given_flags: tuple[object, object] = None, None  # the latest that were not numpy's
+        # Those of the first observations and rewards, which later ones must keep.
+        self._shape: tuple[int, ...] | None = None
+        self._reward_shape: tuple[int, ...] | None = None
+        self.restart()
+
+    def state(self) -> State:
+        return {
+            "spec": self.spec,
+            "limits": self.limits,
+            "own_limit": self.description.limit,
+            "autoreset_mode": self.description.autoreset_mode.value,
+            "array_type": self.description.array_type,
+            "device": self._arrays.device,
+            "keeps_tensors": self._arrays.keeps_tensors,
+            "on_device": self._on_device,
+            "allow_missing_final": self._allows_missing_final,
+            **{name.lstrip("_"): getattr(self, name) for name in _PROGRESS},
+        }
+
+    def resume(self, state: State) -> None:
+        """Go on from where the adapter that gave `state` was."""
+        self._use_arrays(state["array_type"], state["device"], state["keeps_tensors"])
+        for name in _PROGRESS:
+            setattr(self, name, state[name.lstrip("_")])
+        self._shape = getattr(self._observations, "shape", None)
+
+    def seed(self, seeds: Sequence[int]) -> None:
+        self._seeds = seeds
+        names = ("action_space", "single_action_space", "single_observation_space")
+        seed_spaces(seeds[0], *[getattr(self.env, name, None) for name in names])
+        if isinstance(base := getattr(self.env, "unwrapped", None), SyncVectorEnv):
+            for env, seed in zip(base.envs, seeds):
+                seed_spaces(seed, env.action_space, env.observation_space)
+
+    def restart(self) -> None:
+        self._observations: Columns | None = None
+        self._ended = self._ready = self.resetting = NO_LANES
+        self._ready_infos: InfoColumns = {}
+
+    def reset(
+        self, lanes: np.ndarray, on_start: Callable[[Columns, InfoColumns], None] | None = None
+    ) -> ResetResult:
+        """A layer above may give `on_start`, to see each reset of all lanes."""
+        if self._observations is None:
+            self._observations, infos = self._reset_all()
+            self._shape = getattr(self._observations, "shape", None)
+            if on_start is not None:
+                on_start(self._observations, infos)
+            return ResetResult(self._observations, lanes, columns.take(infos, lanes))
+        cut = NO_LANES
+        if lanes is not self._ended:
+            has_ended = np.isin(lanes, self._ended)
+            lanes, cut = lanes[has_ended], lanes[~has_ended]
+        ready, infos = self._start_episodes(lanes)
+        if len(cut):
+            infos = concatenate_infos([infos, self._reset_some(cut)], [len(ready), len(cut)])
+            ready = np.concatenate([ready, cut])
+        return ResetResult(self._observations, ready, infos)
+
+    def finish_step(self, on_tick: Callable[[Tick], None] | None = None) -> StepResult:
+        """A layer above may give `on_tick`, to see the step of all lanes."""
+        arrays, lanes = self._arrays, self._stepped_lanes
+        results = arrays.read(self.env.step(arrays.give(self._actions)))
+        observations, rewards, terminated, truncated, infos = results
+        if self._has_sample_tuples:
+            observations = _stack_tuples(self.spec.observation_space, observations)
+        copy = arrays.results.copy
+        before, ended_before = self._observations, self._ended
+        self._observations = observations = copy(observations)
+        rewards = copy(rewards)
+        if getattr(observations, "shape", ()) != self._shape:  # always, for a dict or a tuple
+            check_observations(observations, before, self.spec, self._n_lanes)
+        if getattr(rewards, "shape", ()) != self._reward_shape:
+            self._reward_shape = check_rewards(rewards, self._reward_shape, self._n_lanes)
+        paid = None
+        if not (
+            type(terminated) is type(truncated) is np.ndarray
+            and terminated.dtype is _BOOL
+            and terminated.shape == truncated.shape == self.limits.shape
+        ):
+            self._given_flags = terminated, truncated
+            wanted = rewards if on_tick and self.has_reset_ticks else None
+            terminated, truncated, paid = read_flags(terminated, truncated, wanted, self._n_lanes)
+        self._ended = ended = (terminated | truncated).nonzero()[0]
+        end_types = _END_TYPES.take(terminated[ended])
+        observations, infos = self._undo_autoreset(observations, infos)
+        if on_tick and before is not None:
+            paid = rewards if type(rewards) is np.ndarray else paid
+            is_idle = lanes is not None
+            on_tick(
+                Tick(before, observations, paid, terminated, ended, ended_before, infos, is_idle)
+            )
+        if lanes is not None:
+            asked = np.isin(ended, lanes, kind="table")
+            ended, end_types, infos = ended[asked], end_types[asked], columns.take(infos, lanes)
+        without_final = None if self._has_finals else ended
+        return StepResult(observations, rewards, ended, end_types, infos, without_final)
+
+    @abc.abstractmethod
+    def _undo_autoreset(
+        self, observations: Columns, infos: GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
+        """The step's true next observations and its infos, for all lanes."""
+
+    def _start_episodes(self, lanes: np.ndarray) -> tuple[np.ndarray, InfoColumns]:
+        """The lanes that are ready, and their infos, now that `lanes` of `_ended` are wanted."""
+        if lanes is self._ready or not len(lanes):
+            return lanes, self._ready_infos if len(lanes) else {}
+        return lanes, columns.take(self._ready_infos, np.searchsorted(self._ready, lanes))
+
+    def _reset_all(self) -> tuple[Columns, InfoColumns]:
+        options: dict[str, int | list[int]] = {}
+        # EnvPool takes a seed only when it is made, and warns of any other.
+        if self._seeds is not None and takes_seed(self.env) and not self.description.is_pool:
+            options["seed"] = list(self._seeds) if self.description.has_sub_envs else self._seeds[0]
+        observations, infos = self.env.reset(**options)
+        self._seeds = None
+        self._use_arrays(*find_arrays(observations, self._on_device, self.description.is_simulator))
+        if not self._on_device and not self._has_warned and is_on_accelerator(observations):
+            self._has_warned = True
+            warnings.warn(
+                f"{type(unwrapped(self.env)).__name__} gives observations on a GPU, and "
+                "each step's are copied to the host, which is slow. LocalSampler and VecSampler "
+                "keep them there with on_device=True.",
+                stacklevel=1,
+            )
+        observations, infos = self._arrays.read((observations, infos))
+        observations = self._arrays.results.copy(self._as_observations(observations))
+        observations = self._arrays.results.checked(observations, self.spec, self._n_lanes)
+        return observations, self._reset_infos(infos)
+
+    def _reset_some(self, lanes: np.ndarray) -> InfoColumns:
+        mask = np.zeros(self._n_lanes, bool)
+        mask[lanes] = True
+        observations, infos = self._arrays.read(self.env.reset(options={"reset_mask": mask}))
+        assert self._observations is not None
+        observations = self._as_observations(observations)
+        check_observations(observations, self._observations, self.spec, self._n_lanes)
+        first = columns.take(observations, lanes)
+        self._observations = columns.put(
+            self._arrays.results.copy(self._observations), lanes, first
+        )
+        return columns.take(self._reset_infos(infos), lanes)
+
+    def _use_arrays(
+        self, array_type: ArrayType | None, device: tensors.Device | None, keeps_tensors: bool
+    ) -> None:
+        self.description = self.description._replace(array_type=array_type)
+        self._arrays = arrays_for(self.description, device, keeps_tensors)
+
+    def _as_observations(self, given: Any) -> Columns:
+        """The env's observations of all lanes as columns, which may share its memory."""
+        if self._has_sample_tuples:
+            given = _stack_tuples(self.spec.observation_space, given)
+        return columns.map_leaves(self._arrays.results.as_column, given)
+
+    def _reset_infos(self, infos: GivenInfos | None) -> InfoColumns:
+        return self._as_columns(infos)
+
+    def _as_columns(self, infos: GivenInfos | None) -> InfoColumns:
+        """A copy with a row for each lane. A value for the whole env is repeated."""
+        if not infos:
+            return {}
+        if not isinstance(infos, Mapping):  # from DictInfoToList
+            return stack_infos([snapshot_info(row) for row in infos])
+
+        def widen(leaf: Any) -> np.ndarray:
+            if leaf.shape[:1] == (self._n_lanes,):
+                return leaf
+            if isinstance(leaf, np.ndarray):
+                return leaf[None].repeat(self._n_lanes, 0)
+            return leaf.expand(self._n_lanes, *leaf.shape)
+
+        return columns.map_leaves(widen, self._arrays.results.copy_infos(infos))
+
+
+def missing_final_error(env: object) -> ValueError:
+    remedy = "Have the env put them there, for all lanes"
+    if hasattr(unwrapped(env), "cfg"):
+        remedy = "In Isaac Lab, set cfg.compute_final_obs = True before making the env"
+    return ValueError(
+        f"{type(unwrapped(env)).__name__} resets in the same step, but its infos have no "
+        f"'final_obs', so the last observation of each episode is lost. {remedy}. To go on "
+        "without them, give the sampler allow_missing_final=True."
+    )
+
+
+def _is_batched_as_tuple(space: object) -> bool:
+    """Gymnasium gives a tuple of samples for Text, Sequence, Graph and custom spaces."""
+    return kind_of(space) == "other" and getattr(space, "shape", None) is None
+
+
+def _stack_tuples(space: Any, batched: Any) -> Columns:
+    """A VectorEnv's observations, with a column in place of each tuple of samples."""
+    if kind_of(space) == "dict":
+        return {key: _stack_tuples(space.spaces[key], part) for key, part in batched.items()}
+    if kind_of(space) == "tuple":
+        return tuple(map(_stack_tuples, space.spaces, batched))
+    if _is_batched_as_tuple(space) and isinstance(batched, tuple):
+        return stack_samples(space, batched)
+    return batched

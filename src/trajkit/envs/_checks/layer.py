@@ -1,0 +1,153 @@
+"""The layer that checks an adapter's envs, and takes itself off when it is done."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from trajkit._state import State
+from trajkit.data._shared import Columns, Info, InfoColumns
+from trajkit.envs._adapters.env_list import EnvList
+from trajkit.envs._adapters.protocol import NO_LANES, BatchedEnv, ResetResult, StepResult
+from trajkit.envs._adapters.vector import Tick, VectorLanes
+from trajkit.envs._checks.base import VectorCheck
+from trajkit.envs._checks.endings import EndingChecks, SubEnvs
+from trajkit.envs._checks.next_step import FUNCTIONAL, FrozenLanes, ResetTicks
+from trajkit.envs._checks.rewards import AtariClipping, ChangedRewards, Lives
+from trajkit.envs._checks.undeclared import UndeclaredMode
+from trajkit.envs._checks.watchers import watcher_for
+from trajkit.envs._kinds import is_pool
+from trajkit.envs._layers import is_from, unwrapped
+
+# By their keys in a state, in the order in which they run. A key that is not here is ignored.
+_VECTOR_CHECKS: dict[str, type[VectorCheck]] = {
+    "changed_rewards": ChangedRewards,
+    "atari_clipping": AtariClipping,
+    "sub_envs": SubEnvs,
+    "lives": Lives,
+    "frozen_lanes": FrozenLanes,
+    "reset_ticks": ResetTicks,
+    "undeclared_mode": UndeclaredMode,
+}
+
+
+def with_checks(adapter: EnvList | VectorLanes, progress: State | None = None) -> BatchedEnv:
+    """The adapter under new checks, or under those that were a state's `checks`."""
+    if isinstance(adapter, EnvList):
+        return _CheckedSingles(adapter, progress)
+    return _CheckedVector(adapter, progress)
+
+
+class _Layer:
+    """A BatchedEnv whose methods are its adapter's own, so that it adds no call to a step.
+
+    While there are checks, a subclass gives `reset` and `finish_step` their callbacks.
+    """
+
+    def __init__(self, adapter: EnvList | VectorLanes) -> None:
+        self._adapter = adapter
+        self.spec, self.limits = adapter.spec, adapter.limits
+        self.has_reset_ticks = adapter.has_reset_ticks
+        self.seed, self.restart = adapter.seed, adapter.restart
+        self.start_step, self.has_false_records = adapter.start_step, adapter.has_false_records
+        self._take_off()
+
+    def state(self) -> State:
+        return {**self._adapter.state(), "checks": self._progress()}
+
+    def _progress(self) -> State:
+        raise NotImplementedError
+
+    def _take_off(self) -> None:
+        self.reset: Callable[[np.ndarray], ResetResult] = self._adapter.reset
+        self.finish_step: Callable[[], StepResult] = self._adapter.finish_step
+
+
+class _CheckedSingles(_Layer):
+    resetting = NO_LANES
+
+    def __init__(self, adapter: EnvList, progress: State | None) -> None:
+        super().__init__(adapter)
+        self._endings = EndingChecks([single.env for single in adapter.singles])
+        self._watchers = {
+            lane: watcher
+            for lane, single in enumerate(adapter.singles)
+            if (progress is None or lane in progress["watched"])
+            and (watcher := watcher_for(single))
+        }
+        if progress is not None:
+            self._endings.resume(progress["endings"])
+            for lane, watcher in self._watchers.items():
+                watcher.resume(progress["watched"][lane])
+        if self._endings.n_endings or self._watchers:
+            steps = [
+                self._watchers.get(lane, each.step) for lane, each in enumerate(adapter.singles)
+            ]
+            self.reset = self._first_reset
+            self.finish_step = functools.partial(adapter.finish_step, steps, self._on_ending)
+
+    def _progress(self) -> State:
+        watched = {
+            lane: each.state() for lane, each in self._watchers.items() if not each.is_done()
+        }
+        return {"endings": self._endings.state(), "watched": watched}
+
+    def _first_reset(self, lanes: np.ndarray) -> ResetResult:
+        result = self._adapter.reset(lanes)
+        if len(lanes):
+            self._endings.begin(result.observations)
+            self.reset = self._adapter.reset
+        return result
+
+    def _on_ending(self, lane: int, before: Columns, after: Columns, info: Info) -> None:
+        if lane in self._endings.n_endings:
+            self._endings.check(lane, before, after, info)
+        if lane in self._watchers and self._watchers[lane].is_done():
+            del self._watchers[lane]
+        if not (self._endings.n_endings or self._watchers):
+            self._take_off()
+
+
+class _CheckedVector(_Layer):
+    resetting = property(operator.attrgetter("_adapter.resetting"))
+
+    def __init__(self, adapter: VectorLanes, progress: State | None) -> None:
+        super().__init__(adapter)
+        wanted = _reasons(adapter) if progress is None else progress
+        self._checks = {
+            key: new(adapter.env) for key, new in _VECTOR_CHECKS.items() if key in wanted
+        }
+        if progress is not None:
+            for key, check in self._checks.items():
+                check.resume(progress[key])
+        if self._checks:
+            self.reset = functools.partial(adapter.reset, on_start=self._on_start)
+            self.finish_step = functools.partial(adapter.finish_step, self._on_tick)
+
+    def _progress(self) -> State:
+        return {key: check.state() for key, check in self._checks.items()}
+
+    def _on_start(self, observations: Columns, infos: InfoColumns) -> None:
+        checks = self._checks.items()
+        self._checks = {key: each for key, each in checks if each.after_reset(observations, infos)}
+        if not self._checks:
+            self._take_off()
+
+    def _on_tick(self, tick: Tick) -> None:
+        self._checks = {key: each for key, each in self._checks.items() if each.after_step(tick)}
+        if not self._checks:
+            self._take_off()
+
+
+def _reasons(adapter: VectorLanes) -> list[str]:
+    """The keys of the checks that this env gives a reason for."""
+    base, description = unwrapped(adapter.env), adapter.description
+    keys = ["changed_rewards", "sub_envs" if description.has_sub_envs else "lives"]
+    if is_from(base, "ale_py.vector_env"):
+        keys.append("atari_clipping")
+    if adapter.has_reset_ticks and not (description.has_sub_envs or is_pool(base)):
+        keys.append("frozen_lanes")
+        if not is_from(base, FUNCTIONAL):  # it pays for its true resets
+            keys.append("reset_ticks" if description.declares_mode else "undeclared_mode")
+    return keys

@@ -16,7 +16,7 @@ from trajkit.data._shared import (
 )
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects, map_file
-from trajkit.io._records import NewRecord, Record, read_tree
+from trajkit.io._records import NewRecord, StoredRecord, read_tree
 from trajkit.io._spaces import build_spec, describe_spaces
 
 _KNOWN = "last_observation_known"
@@ -51,12 +51,12 @@ def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = 
     return NewRecord(summary, {**spaces, **fields}, 2 if _KNOWN in fields else 1)
 
 
-def read_spec(file: BinaryIO, record: Record) -> EnvSpec:
+def read_spec(file: BinaryIO, record: StoredRecord) -> EnvSpec:
     spaces = read_tree(file, record.content["spaces"])
     return build_spec(spaces, record.summary["max_episode_length"])
 
 
-def read_counts(record: Record) -> tuple[int, int]:
+def read_counts(record: StoredRecord) -> tuple[int, int]:
     """The numbers of trajectories and of steps that a batch's header declares."""
     if record.summary["kind"] != "batch":
         raise ValueError(f"expected a batch, but found {record.summary['kind']!r}")
@@ -66,7 +66,7 @@ def read_counts(record: Record) -> tuple[int, int]:
     return count, steps
 
 
-def read_time_steps(file: BinaryIO, record: Record, mapped: bool) -> TimeStepBatch:
+def read_time_steps(file: BinaryIO, record: StoredRecord, mapped: bool) -> TimeStepBatch:
     fields = {name: record.content[name] for name in TimeStepBatch._FIELDS}
     for tree in fields.values():
         _check_rows(tree, record.summary["steps"])
@@ -95,7 +95,7 @@ def _read_fields(file: BinaryIO, fields: dict[str, object], mapped: bool) -> dic
 class StoredBatch:
     """A batch in a file. Its lengths are in memory; the methods read and validate the rest."""
 
-    def __init__(self, file: BinaryIO, record: Record, env_spec: EnvSpec) -> None:
+    def __init__(self, file: BinaryIO, record: StoredRecord, env_spec: EnvSpec) -> None:
         self.count, self.steps = read_counts(record)
         self._env_spec = env_spec
         self.fields = {name: record.content[name] for name in STEP_FIELDS + TRAJECTORY_FIELDS}

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from trajkit._util.files import Path, atomic_write, describe_special, lock, sync, unlock
-from trajkit.io._records import NewRecord, Record
+from trajkit.io._records import NewRecord, StoredRecord
 
 MAGIC = b"\x89TRAJKIT"
 VERSION = 2
@@ -113,9 +113,9 @@ def read_preamble(file: BinaryIO, path: Path) -> Preamble:
     return Preamble(end, identity, version)
 
 
-def first_record(file: BinaryIO, preamble: Preamble) -> Record:
+def first_record(file: BinaryIO, preamble: Preamble) -> StoredRecord:
     """The record whose `kind` says what the file is."""
-    record = Record(file, PREAMBLE_BYTES, preamble.end)
+    record = StoredRecord(file, PREAMBLE_BYTES, preamble.end)
     kind = record.summary["kind"]
     if kind not in KINDS:
         raise ValueError(f"{kind!r:.40} is not a kind of file in format {VERSION}")
@@ -124,9 +124,9 @@ def first_record(file: BinaryIO, preamble: Preamble) -> Record:
     return record
 
 
-def records_from(file: BinaryIO, preamble: Preamble, position: int) -> Iterator[Record]:
+def records_from(file: BinaryIO, preamble: Preamble, position: int) -> Iterator[StoredRecord]:
     while position < preamble.end:
-        record = Record(file, position, preamble.end)
+        record = StoredRecord(file, position, preamble.end)
         yield record
         position = record.stop
 

@@ -19,7 +19,7 @@ from trajkit.io import _container as container
 from trajkit.io import _shuffle
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
 from trajkit.io._container import Preamble
-from trajkit.io._records import NewRecord, Record, stored_arrays
+from trajkit.io._records import NewRecord, StoredRecord, stored_arrays
 from trajkit.io._text_spaces import with_text_spaces
 
 if TYPE_CHECKING:
@@ -232,7 +232,7 @@ class Dataset:
         if preamble.identity != self._identity or preamble.end < end:
             raise FileNotFoundError(f"{self._path} was replaced after it was opened. Reopen it.")
 
-    def _spec_of(self, record: Record) -> EnvSpec:
+    def _spec_of(self, record: StoredRecord) -> EnvSpec:
         spec, limit = self._env_spec, record.summary["max_episode_length"]
         assert spec is not None
         if limit == spec.max_episode_length:
@@ -242,7 +242,7 @@ class Dataset:
     def _batch(self, file: BinaryIO, preamble: Preamble, append: int) -> StoredBatch:
         stored = self._stored.get(append)
         if stored is None:
-            record = Record(file, self._starts[append][0], preamble.end)
+            record = StoredRecord(file, self._starts[append][0], preamble.end)
             stored = StoredBatch(file, record, self._spec_of(record))
             if len(self._stored) >= _MAX_CACHED_HEADERS:
                 self._stored.clear()

@@ -14,7 +14,7 @@ from trajkit.io import _container as container
 from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps
 from trajkit.io._dataset import Dataset
-from trajkit.io._records import NewRecord, Record, read_tree, stored_arrays
+from trajkit.io._records import NewRecord, StoredRecord, read_tree, stored_arrays
 
 if TYPE_CHECKING:
     from trajkit.replay import ReplayBuffer
@@ -94,9 +94,9 @@ def load(
 
 
 def _read_batches(
-    file: BinaryIO, preamble: container.Preamble, first: Record, mapped: bool
+    file: BinaryIO, preamble: container.Preamble, first: StoredRecord, mapped: bool
 ) -> TrajectoryBatch | TimeStepBatch | Mapping[Hashable, TrajectoryBatch]:
-    def read(record: Record) -> TrajectoryBatch:
+    def read(record: StoredRecord) -> TrajectoryBatch:
         return StoredBatch(file, record, read_spec(file, record)).read(file, mapped)
 
     if first.summary["kind"] == "time_steps":
@@ -139,12 +139,12 @@ def _agent_records(batches: Mapping[Agent, TrajectoryBatch]) -> list[NewRecord]:
     return records
 
 
-def _buffer_state(file: BinaryIO, record: Record, mapped: bool) -> dict[str, Any]:
+def _buffer_state(file: BinaryIO, record: StoredRecord, mapped: bool) -> dict[str, Any]:
     if mapped:
         _verify(file, record)  # a buffer copies all of it, so it is all read anyway
     return read_tree(file, record.content["buffer"], mapping=map_file(file) if mapped else None)
 
 
-def _verify(file: BinaryIO, record: Record) -> None:
+def _verify(file: BinaryIO, record: StoredRecord) -> None:
     for stored in stored_arrays(record.content):
         stored.verify(file)

@@ -23,7 +23,7 @@ from trajkit.data._shared import (
     columns,
 )
 from trajkit.io._flat_arrays import read_arrays
-from trajkit.io._layouts import LAYOUTS, Cuts, Rows, name_rows
+from trajkit.io._layouts import LAYOUTS, RowRoles, Rows, name_rows
 from trajkit.spaces import to_akro
 
 _SYNONYMS = {"terminations": "terminals", "truncations": "timeouts"}
@@ -81,18 +81,18 @@ def convert(
         limit,
         doubts=[],
     )
-    cuts = LAYOUTS[layout].cut(rows)
-    steps, last_rows, lengths = _trajectories(rows, cuts)
+    roles = LAYOUTS[layout].cut(rows)
+    steps, last_rows, lengths = _trajectories(rows, roles)
 
     step_types = np.full(len(steps), MID, np.int8)
-    stops, endings = np.cumsum(lengths), cuts.endings[last_rows]
+    stops, endings = np.cumsum(lengths), roles.endings[last_rows]
     step_types[stops - lengths] = FIRST
     step_types[stops[endings != MID] - 1] = endings[endings != MID]
-    is_unknown = cuts.is_unknown[last_rows]
+    is_unknown = roles.is_unknown[last_rows]
     batch = TrajectoryBatch(
         env_spec or EnvSpec(_space_of(rows.observations), _space_of(fields["actions"]), limit),
         columns.take(rows.observations, steps),
-        _last_observations(rows, cuts, last_rows),
+        _last_observations(rows, roles, last_rows),
         columns.take(fields["actions"], steps),
         rewards[steps],
         columns.take(_as_infos(others, count, rows.doubts), steps),
@@ -148,14 +148,14 @@ def _as_flags(name: str, values: np.ndarray) -> np.ndarray:
     return values != 0
 
 
-def _trajectories(rows: Rows, cuts: Cuts) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _trajectories(rows: Rows, roles: RowRoles) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows that are steps, and each trajectory's last row and number of steps."""
-    last_rows = np.flatnonzero(cuts.is_last)
+    last_rows = np.flatnonzero(roles.is_last)
     n_rows = np.diff(last_rows, prepend=-1)
-    lengths = n_rows - cuts.is_observation_only[last_rows]
+    lengths = n_rows - roles.is_observation_only[last_rows]
 
     def doubt(trajectories: np.ndarray, what: str) -> None:
-        rows.doubt(np.isin(np.arange(len(cuts.is_last)), last_rows[trajectories]), what)
+        rows.doubt(np.isin(np.arange(len(roles.is_last)), last_rows[trajectories]), what)
 
     doubt(lengths == 0, "a trajectory has one observation and no next one; it is left out")
     if (limit := rows.max_episode_length) is not None:
@@ -164,15 +164,15 @@ def _trajectories(rows: Rows, cuts: Cuts) -> tuple[np.ndarray, np.ndarray, np.nd
         )
     if not lengths.any():
         raise ValueError("The arrays hold no step: no row has a next observation or a terminal")
-    return np.flatnonzero(~cuts.is_observation_only), last_rows[lengths > 0], lengths[lengths > 0]
+    return np.flatnonzero(~roles.is_observation_only), last_rows[lengths > 0], lengths[lengths > 0]
 
 
-def _last_observations(rows: Rows, cuts: Cuts, last_rows: np.ndarray) -> Columns:
+def _last_observations(rows: Rows, roles: RowRoles, last_rows: np.ndarray) -> Columns:
     last = columns.take(rows.observations, last_rows)
     if rows.next_observations is not None:
-        is_step = ~cuts.is_observation_only[last_rows]
+        is_step = ~roles.is_observation_only[last_rows]
         last = columns.put(last, is_step, columns.take(rows.next_observations, last_rows[is_step]))
-    is_unknown = cuts.is_unknown[last_rows]
+    is_unknown = roles.is_unknown[last_rows]
     return columns.put(last, is_unknown, columns.zeros(last, int(is_unknown.sum())))
 
 

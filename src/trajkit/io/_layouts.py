@@ -39,7 +39,7 @@ class Rows:
 
 
 @dataclasses.dataclass
-class Cuts:
+class RowRoles:
     """The meaning of each row, as `[S]` arrays.
 
     Attributes:
@@ -61,7 +61,7 @@ def name_rows(mask: np.ndarray) -> str:
     return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_SHOWN]))}{more}"
 
 
-def _d4rl(rows: Rows) -> Cuts:
+def _d4rl(rows: Rows) -> RowRoles:
     if rows.timeouts is None and rows.max_episode_length is not None:
         rows.timeouts = _timeouts_at_limit(rows, rows.max_episode_length)
     elif rows.timeouts is None and rows.next_observations is None:
@@ -69,11 +69,11 @@ def _d4rl(rows: Rows) -> Cuts:
             "there are no timeouts and no episode limit, so an episode that timed out runs on "
             "into the next. Give max_episode_length."
         )
-    cuts = _cut_at_endings(rows)
-    unmarked = cuts.is_last & (cuts.endings == MID)
+    roles = _cut_at_endings(rows)
+    unmarked = roles.is_last & (roles.endings == MID)
     unmarked[-1] = False
     rows.doubt(unmarked, "the next observations break with no flag; cut there, with no ending")
-    return cuts
+    return roles
 
 
 def _timeouts_at_limit(rows: Rows, limit: int) -> np.ndarray:
@@ -84,7 +84,7 @@ def _timeouts_at_limit(rows: Rows, limit: int) -> np.ndarray:
     return ((numbers - starts + 1) % limit == 0) & ~rows.terminals
 
 
-def _cut_at_endings(rows: Rows) -> Cuts:
+def _cut_at_endings(rows: Rows) -> RowRoles:
     terminals = rows.terminals
     timeouts = np.zeros_like(terminals) if rows.timeouts is None else rows.timeouts
     rows.doubt(terminals & timeouts, "both a terminal and a timeout; taken for a terminal")
@@ -106,7 +106,7 @@ def _cut_at_endings(rows: Rows) -> Cuts:
                 "the observations run on through these timeouts, as if they cut one "
                 "continuous run; each still ends a trajectory",
             )
-        return Cuts(is_last, endings, is_last & ~terminals, terminals)
+        return RowRoles(is_last, endings, is_last & ~terminals, terminals)
 
     breaks = rows.breaks()
     is_last |= breaks
@@ -130,7 +130,7 @@ def _cut_at_endings(rows: Rows) -> Cuts:
         "a timeout's next observation is the start of the next trajectory, and may be from a "
         "reset; the row supplies the final observation instead",
     )
-    return Cuts(is_last, endings, is_reset, paired)
+    return RowRoles(is_last, endings, is_reset, paired)
 
 
 def _moves_smoothly(observations: Columns, is_last: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -151,7 +151,7 @@ def _moves_smoothly(observations: Columns, is_last: np.ndarray, chosen: np.ndarr
     return smooth & is_telling
 
 
-def _ogbench(rows: Rows) -> Cuts:
+def _ogbench(rows: Rows) -> RowRoles:
     """The files, and the compact and regular forms that OGBench's loader makes of them."""
     marked = rows.terminals if rows.valids is None else ~rows.valids
     is_last = marked.copy()
@@ -160,23 +160,25 @@ def _ogbench(rows: Rows) -> Cuts:
         is_last |= rows.breaks()
     rows.doubt(is_last & ~marked, "a trajectory stops with no flag; cut there, with no ending")
     is_observation_only = is_last & (rows.next_observations is None)
-    return Cuts(is_last, np.where(marked, TIMEOUT, MID), is_observation_only, np.zeros_like(marked))
+    return RowRoles(
+        is_last, np.where(marked, TIMEOUT, MID), is_observation_only, np.zeros_like(marked)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ArrayLayout:
     """The arrays that a layout must have and may have, and how it is cut."""
 
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    cut: Callable[[Rows], Cuts]
+    cut: Callable[[Rows], RowRoles]
 
 
 _COMMON = ("observations", "actions", "terminals")
 LAYOUTS = {
-    "d4rl": Layout((*_COMMON, "rewards"), ("timeouts", "next_observations"), _d4rl),
-    "ogbench": Layout(_COMMON, ("rewards", "valids", "next_observations"), _ogbench),
-    "transitions": Layout(
+    "d4rl": ArrayLayout((*_COMMON, "rewards"), ("timeouts", "next_observations"), _d4rl),
+    "ogbench": ArrayLayout(_COMMON, ("rewards", "valids", "next_observations"), _ogbench),
+    "transitions": ArrayLayout(
         (*_COMMON, "rewards", "next_observations"), ("timeouts",), _cut_at_endings
     ),
 }

@@ -109,7 +109,7 @@ def how_to_leave_out(path: KeyPath) -> str:
     )
 
 
-class Record:
+class StoredRecord:
     """The record at `position`, which must stop by `end`. Only its header is read.
 
     Attributes:

@@ -115,7 +115,7 @@ class ReplayBuffer(BufferBase):
                     _relabel.check_observations(hindsight, self._store.observation_model)
             self._hindsight = hindsight
 
-    def add(self, batch: TrajectoryBatch | TimeStepBatch | _datasets.Dataset) -> None:
+    def add(self, batch: TrajectoryBatch | TimeStepBatch | _datasets.DatasetLike) -> None:
         """Copy in the steps of a batch or a Dataset. After an error, the buffer is unchanged.
 
         A fragment is joined to an earlier one if their provenance matches and its first observation
@@ -266,7 +266,7 @@ class ReplayBuffer(BufferBase):
         return new
 
     def _add_dataset(self, dataset: object) -> None:
-        if not isinstance(dataset, _datasets.Dataset):
+        if not isinstance(dataset, _datasets.DatasetLike):
             refuse_agents(dataset, "Add each agent's batch on its own, as in add(batch[name]).")
             raise TypeError(
                 "Expected a TrajectoryBatch, a TimeStepBatch or a Dataset, but got "

@@ -9,7 +9,7 @@ from trajkit.replay._place import chunks
 
 
 @runtime_checkable
-class Dataset(Protocol):
+class DatasetLike(Protocol):
     """A `trajkit.io.Dataset`."""
 
     @property
@@ -21,7 +21,7 @@ class Dataset(Protocol):
     def batches(self) -> Iterator[TrajectoryBatch]: ...
 
 
-def pieces(dataset: Dataset) -> list[slice]:
+def pieces(dataset: DatasetLike) -> list[slice]:
     """Runs of trajectories. None spans two appends, as joining those could drop history."""
     return [
         slice(first + rows.start, first + rows.stop)

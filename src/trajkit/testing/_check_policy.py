@@ -48,7 +48,7 @@ def check_policy(policy: Policy, env_spec: HasSpaces | TrajectoryBatch, *, seed:
     """
     __tracebackhide__ = True
     batched(policy)  # refuses what is no policy
-    checks = _Checks(policy, env_spec, check_count("seed", seed, 0))
+    checks = _PolicyChecks(policy, env_spec, check_count("seed", seed, 0))
     report = Report(getattr(policy, "__name__", type(policy).__name__))
     # The later checks compare runs, which means something only if a run can be repeated.
     if report.run(checks.actions) and report.run(checks.infos, checks.inputs, checks.seeding):
@@ -57,7 +57,7 @@ def check_policy(policy: Policy, env_spec: HasSpaces | TrajectoryBatch, *, seed:
     report.conclude()
 
 
-class _Checks:
+class _PolicyChecks:
     def __init__(self, policy: Policy, source: HasSpaces | TrajectoryBatch, seed: int) -> None:
         self._policy, self._seed = policy, seed
         spec = source.env_spec if isinstance(source, TrajectoryBatch) else source

@@ -30,7 +30,7 @@ def check_worker(worker_class: type, worker_args: dict[str, object] | None = Non
     __tracebackhide__ = True
     if not isinstance(worker_class, type):
         raise TypeError(f"Expected a Worker class, but got {worker_class!r}")
-    checks = _Checks(worker_class, worker_args)
+    checks = _WorkerChecks(worker_class, worker_args)
     report = Report(worker_class.__name__)
     # The later checks read what happened from the columns.
     if all(map(report.run, (checks.sampling, checks.observations, checks.steps))):
@@ -94,7 +94,7 @@ class _Policy:
         self._offset = values[0]
 
 
-class _Checks:
+class _WorkerChecks:
     def __init__(self, worker_class: type, worker_args: dict[str, object] | None) -> None:
         self._make_factory = functools.partial(
             WorkerFactory,

@@ -26,6 +26,16 @@ KEY = "trajkit_state"
 _UNNAMED_CLASSES: dict[str, str] = {
     "subclass's setstate": "trajkit._state:_OwnSetState",
     # Data and its consumers
+    "read-only dict": "trajkit.data._columns:FrozenDict",
+    "padded batch": "trajkit.data._padded_batch:PaddedBatch",
+    "finding": "trajkit.data._check:Finding",
+    "akro box": "trajkit.spaces._akro_spaces:Box",
+    "akro discrete": "trajkit.spaces._akro_spaces:Discrete",
+    "akro multi-discrete": "trajkit.spaces._akro_spaces:MultiDiscrete",
+    "akro multi-binary": "trajkit.spaces._akro_spaces:MultiBinary",
+    "akro dict": "trajkit.spaces._akro_spaces:Dict",
+    "akro tuple": "trajkit.spaces._akro_spaces:Tuple",
+    "torch minibatches": "trajkit.io._minibatches:Minibatches",
     # Envs
     # Sampling
 }
@@ -54,15 +64,15 @@ class Stateful:
     _KIND: ClassVar[str]
 
     def _to_state(self) -> State:
-        return {name.lstrip("_"): getattr(self, name) for name in declared(type(self), "_STORED")}
+        return {key: getattr(self, name) for key, name in _stored_names(type(self))}
 
     def _from_state(self, state: State) -> None:
-        for name in declared(type(self), "_STORED"):
-            object.__setattr__(self, name, state[name.lstrip("_")])
+        for key, name in _stored_names(type(self)):
+            object.__setattr__(self, name, state[key])
 
     def __getstate__(self) -> State:
-        cls, own = type(self), _own_names(type(self))
-        is_set_up = not own or is_ours(cls) or not own.isdisjoint(_attributes(self))
+        own = _own_names(type(self))
+        is_set_up = not (own and own.isdisjoint(_attributes(self))) or is_ours(type(self))
         return with_attributes(self, self._to_state() if is_set_up else None)
 
     def __setstate__(self, stored: State) -> None:
@@ -97,18 +107,20 @@ def with_attributes(value: Stateful, state: State | None) -> State:
     return {key: attributes[key] for key in attributes if key not in own} | {KEY: (VERSION, state)}
 
 
-@_cached
 def declared(cls: type, name: str) -> tuple[str, ...]:
     """The `_STORED` or `_NOT_STORED` of a class and all its bases."""
     return tuple(each for base in reversed(cls.__mro__) for each in vars(base).get(name, ()))
 
 
-def restore(kind: str, *fields: object) -> object:
-    """An empty object for pickle to fill, or a named tuple. Pickles name this function."""
+def restore(kind: str, *values: object) -> object:
+    """A plain record of the values, or else an empty object for pickle to fill.
+
+    Pickles name this function.
+    """
     if kind not in _UNNAMED_CLASSES:
         raise pickle.UnpicklingError(f"This trajkit cannot open a {kind!r}. Upgrade trajkit.")
     cls = _resolve(_UNNAMED_CLASSES[kind])
-    return cls.__new__(cls, *fields)
+    return cls(*values) if values else cls.__new__(cls)
 
 
 def publish(module: str) -> None:
@@ -133,6 +145,12 @@ def is_ours(value: type | Callable[..., object]) -> bool:
 
 
 _resolve = functools.cache(pkgutil.resolve_name)
+
+
+@_cached
+def _stored_names(cls: type) -> tuple[tuple[str, str], ...]:
+    """Each key of the state, and its attribute."""
+    return tuple((name.lstrip("_"), name) for name in declared(cls, "_STORED"))
 
 
 @_cached

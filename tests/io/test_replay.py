@@ -52,7 +52,7 @@ def test_empty_and_awkward_buffers_round_trip(any_trajectory_batch, path):
     buffer = PrioritizedReplayBuffer(batch.env_spec, 50, env_infos=keys)
     for _ in range(2):
         save(buffer, path)
-        assert columns.equal(load(path)._state(), buffer._state())
+        assert columns.equal(load(path)._contents(), buffer._contents())
         buffer.add(batch)
 
 

@@ -218,10 +218,10 @@ class Machine(RuleBasedStateMachine):
         if not (form == "steps" and self.keep_prev) and self.naive.add(batch):
             self.buffer.add(given)
         else:
-            before = plain(self.buffer._state())
+            before = plain(self.buffer._contents())
             with pytest.raises(ValueError, match=r"TimeStepBatch does not say|mid-episode"):
                 self.buffer.add(given)
-            assert plain(self.buffer._state()) == before
+            assert plain(self.buffer._contents()) == before
         if self.naive.steps:
             self.sample()
 
@@ -244,8 +244,8 @@ class Machine(RuleBasedStateMachine):
             data = pickle.dumps(old, 5, buffer_callback=buffers.append)
             self.buffer = pickle.loads(data, buffers=buffers)
         elif how == "state":
-            self.buffer = ReplayBuffer._from_state(
-                self.spec, old._state(), old.device, old.directory
+            self.buffer = ReplayBuffer._from_contents(
+                self.spec, old._contents(), old.device, old.directory
             )
             self.buffer.hindsight = old.hindsight
         else:

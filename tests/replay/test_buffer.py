@@ -83,10 +83,10 @@ def test_infos_that_cannot_fit_are_refused():
 def test_a_batch_that_does_not_fit_changes_nothing(make, error, message):
     buffer = ReplayBuffer(SPEC, 10)
     buffer.add(counted([0, 1, 2]))
-    before = buffer._state()
+    before = buffer._contents()
     with pytest.raises(error, match=message):
         buffer.add(make())
-    assert columns.equal(buffer._state(), before)
+    assert columns.equal(buffer._contents(), before)
 
 
 def test_equal_spaces_from_any_library_and_any_limit_are_accepted():
@@ -101,7 +101,7 @@ def test_equal_spaces_from_any_library_and_any_limit_are_accepted():
 def test_a_sample_is_frozen_and_its_arrays_are_the_callers(kind, dtype):
     buffer = kind(SPEC, 1)
     buffer.add(counted([1, 2], "timeout", np.ones(1, dtype)))
-    before = buffer._state()
+    before = buffer._contents()
     for sample in (buffer.sample(2), buffer.sample_sequences(2, 3)):
         assert len(sample) == 2
         assert sample.rewards.dtype == sample.discounts.dtype == sample.weights.dtype == dtype
@@ -111,7 +111,7 @@ def test_a_sample_is_frozen_and_its_arrays_are_the_callers(kind, dtype):
             if leaf is not None:
                 leaf[...] = 0
     assert all(
-        columns.equal(buffer._state()[key], before[key]) for key in ("steps", "observations")
+        columns.equal(buffer._contents()[key], before[key]) for key in ("steps", "observations")
     )
 
 

@@ -57,7 +57,7 @@ def test_every_option_gives_the_hosts_values_as_tensors(device, from_device):
     there = PrioritizedReplayBuffer(pieces[0].env_spec, 13, device=device, **full_options())
     seen = life_of(there, [on_device(piece, device) for piece in pieces] if from_device else pieces)
     assert columns.equal(columns.fetch(tuple(seen)), life_of(host, pieces))
-    assert columns.equal(there._state(), host._state())
+    assert columns.equal(there._contents(), host._contents())
     for path, leaf in columns.leaves((seen[0], seen[1])):
         is_id = path[1] in ("indices", "step_ids")
         assert isinstance(leaf, np.ndarray) if is_id else leaf.device == there.device == device
@@ -90,8 +90,8 @@ def test_saving_gives_back_the_dtype_that_came(dtype, device):
         host.add(piece)
         there.add(piece)
     for twin in (there, pickle.loads(pickle.dumps(there)).to()):
-        assert dtypes_of(twin._state()) == dtypes_of(host._state())
-        assert columns.equal(twin._state(), host._state())
+        assert dtypes_of(twin._contents()) == dtypes_of(host._contents())
+        assert columns.equal(twin._contents(), host._contents())
 
 
 def test_stacks_of_uint16_tensors_are_checked_against_their_history(device):
@@ -107,7 +107,7 @@ def test_stacks_of_uint16_tensors_are_checked_against_their_history(device):
             )
         host.add(piece)
         there.add(piece._trusted(spec, **fields))
-    assert columns.equal(there._state(), host._state())
+    assert columns.equal(there._contents(), host._contents())
 
 
 @pytest.mark.parametrize("first", [[0, 3], [3, 0], [3, -0.0], [-3, 1], [1, 3]])
@@ -201,7 +201,7 @@ def test_a_pickle_from_a_missing_device_loads_on_the_cpu():
     buffer.add(counted([1, 2, 3]))
     twin = object.__new__(ReplayBuffer)
     with pytest.warns(UserWarning, match="was in cuda:99, and is loaded into memory"):
-        twin.__setstate__({**buffer.__getstate__(), "device": "cuda:99"})
+        twin._from_state({**buffer._to_state(), "device": "cuda:99"})
     assert torch.equal(twin.sample(9).observations, buffer.sample(9).observations)
 
 
@@ -228,10 +228,10 @@ def test_inference_mode_gradients_and_writes_to_a_sample_do_not_reach_the_store(
     buffer.add(batch)
     states = torch.ones(len(buffer), 2, requires_grad=True)
     buffer.update_agent_infos(np.arange(len(buffer)), {"state": states})
-    before = buffer._state()["steps"], buffer._state()["observations"]
+    before = buffer._contents()["steps"], buffer._contents()["observations"]
     for sample in (buffer.sample(4), buffer.sample_sequences(4, 2)):
         assert not sample.agent_infos["state"].requires_grad
         for _, leaf in columns.leaves(vars(sample)):
             if leaf is not None:
                 leaf[...] = 0
-    assert columns.equal((buffer._state()["steps"], buffer._state()["observations"]), before)
+    assert columns.equal((buffer._contents()["steps"], buffer._contents()["observations"]), before)

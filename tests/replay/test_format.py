@@ -54,7 +54,7 @@ def future_of(buffer):
         lambda buffer: pickle.loads(pickle.dumps(buffer)),
         copy.deepcopy,
         copy.copy,
-        lambda buffer: ReplayBuffer._from_state(NESTED, buffer._state()),
+        lambda buffer: ReplayBuffer._from_contents(NESTED, buffer._contents()),
     ],
     ids=["pickle", "deepcopy", "copy", "state"],
 )
@@ -113,8 +113,8 @@ def test_version_2_opens_and_goes_on(name):
 
 
 def test_a_state_is_of_version_1_unless_it_needs_more():
-    assert used()._state()["version"] == 1
-    state = load(V0_2 / "buffer_v2.traj")._state()
+    assert used()._contents()["version"] == 1
+    state = load(V0_2 / "buffer_v2.traj")._contents()
     assert state["version"] == 2
     for links in (
         [0, -1, -1, -1, -1],
@@ -124,12 +124,12 @@ def test_a_state_is_of_version_1_unless_it_needs_more():
     ):
         bad = changed(state, ("steps", "next_episode"), lambda _, links=links: np.array(links))
         with pytest.raises(ValueError, match="next_episode must"):
-            ReplayBuffer._from_state(SPEC, bad)
+            ReplayBuffer._from_contents(SPEC, bad)
 
 
 def test_a_newer_version_says_so():
     with pytest.raises(ValueError, match="newer trajkit, as version 3"):
-        ReplayBuffer._from_state(NESTED, {**used()._state(), "version": 3})
+        ReplayBuffer._from_contents(NESTED, {**used()._contents(), "version": 3})
 
 
 def changed(state, path, change):
@@ -161,11 +161,11 @@ def changed(state, path, change):
 )
 def test_a_bad_state_is_refused(path, change, message):
     with pytest.raises(ValueError, match=message):
-        ReplayBuffer._from_state(NESTED, changed(used()._state(), path, change))
+        ReplayBuffer._from_contents(NESTED, changed(used()._contents(), path, change))
 
 
 def test_any_damage_gives_an_error_or_a_working_buffer():
-    state = used()._state()
+    state = used()._contents()
     paths = {path[:end] for path, _ in columns.leaves(state) for end in range(1, len(path) + 1)}
     values = [None, -1, 0, 2**70, 0.5, "text", {}, [[]], np.ones(11), np.ones((11, 3), int)]
     changes = [lambda _, value=value: value for value in values]
@@ -173,7 +173,7 @@ def test_any_damage_gives_an_error_or_a_working_buffer():
     for path in sorted(paths):
         for change in changes:
             try:
-                buffer = ReplayBuffer._from_state(NESTED, changed(state, path, change))
+                buffer = ReplayBuffer._from_contents(NESTED, changed(state, path, change))
             except (ValueError, MemoryError):
                 continue
             assert len(buffer) == 11

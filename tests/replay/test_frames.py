@@ -41,10 +41,10 @@ def test_a_fragment_in_mid_episode_takes_its_frames_from_history():
 def test_a_fragment_without_its_earlier_frames_is_refused(history):
     buffer = ReplayBuffer(SPEC, 10, frame_stack=3, seed=0)
     buffer.add(counted([1, 2], "fragment"))
-    before = buffer._state()
+    before = buffer._contents()
     with pytest.raises(ValueError, match=r"lacks the 2 frames.*FrameStack\(policy, 3\)"):
         buffer.add(counted([5, 6], start=4, history=history, dtype=np.float64))
-    assert columns.equal(buffer._state(), before)
+    assert columns.equal(buffer._contents(), before)
     buffer.add(counted([2, 3], start=1))
     stacks = every_step(buffer).observations
     assert (stacks.dtype, stacks.tolist()) == (np.float32, [[0, 0, 1], [0, 1, 2]])

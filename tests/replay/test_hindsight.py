@@ -196,10 +196,10 @@ def test_a_bad_function_is_named_and_changes_nothing(options, message):
         GOALS, 9, hindsight=Hindsight(**{"compute_reward": near, **options})
     )
     buffer.add(goal_episodes([5]))
-    before = buffer._state()
+    before = buffer._contents()
     with pytest.raises(ValueError, match=message):
         buffer.sample(30)
-    assert columns.equal(buffer._state(), before)
+    assert columns.equal(buffer._contents(), before)
 
 
 def test_bad_options_are_refused_at_once():

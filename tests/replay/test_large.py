@@ -87,9 +87,9 @@ def test_a_pickles_buffers_do_not_change_when_the_replay_buffer_does(place, tmp_
         lambda: buffer.add(counted([7, 8, 9], agent_infos={"state": np.ones(2)})),
     ):
         parts.clear()
-        before, data = buffer._state(), pickle.dumps(buffer, 5, buffer_callback=parts.append)
+        before, data = buffer._contents(), pickle.dumps(buffer, 5, buffer_callback=parts.append)
         change()
-        assert columns.equal(pickle.loads(data, buffers=parts)._state(), before)
+        assert columns.equal(pickle.loads(data, buffers=parts)._contents(), before)
     assert every_step(buffer).observations.tolist() == [7, 8]
 
 
@@ -167,7 +167,7 @@ def test_a_disk_that_fills_up_changes_nothing(stage, tmp_path):
     batch = (
         frames(1, agent_infos={"state": np.ones((100, 999))})[:2] if "info" in stage else frames(1)
     )
-    before, files = buffer._state(), set(os.listdir(tmp_path))
+    before, files = buffer._contents(), set(os.listdir(tmp_path))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
     try:
@@ -177,7 +177,7 @@ def test_a_disk_that_fills_up_changes_nothing(stage, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     gc.collect()
     assert set(os.listdir(tmp_path)) == files
-    assert columns.equal(buffer._state(), before)
+    assert columns.equal(buffer._contents(), before)
     buffer.add(batch)
     assert buffer.total_steps == before["total_steps"] + batch.n_steps
 

@@ -90,10 +90,10 @@ def test_weights_follow_beta_and_its_schedule():
 )
 def test_a_bad_update_changes_nothing(indices, priorities, message):
     buffer = prioritized([1, 4])
-    before = buffer._state()
+    before = buffer._contents()
     with pytest.raises(ValueError, match=message):
         buffer.update_priorities(indices, priorities)
-    assert columns.equal(buffer._state(), before)
+    assert columns.equal(buffer._contents(), before)
 
 
 def test_an_update_for_an_overwritten_step_is_ignored():

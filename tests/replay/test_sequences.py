@@ -156,10 +156,10 @@ def test_steps_that_had_no_state_gain_one_and_its_mask(has_some, device):
 def test_a_bad_write_changes_nothing(ids, infos, error, message):
     batch = with_state([1, 2, 3], state=np.zeros((2, 2)), count=np.zeros(2, int))
     buffer = holding(batch, agent_infos=["state", "count"])
-    before = buffer._state()
+    before = buffer._contents()
     with pytest.raises(error, match=message):
         buffer.update_agent_infos(ids, infos)
-    assert columns.equal(buffer._state(), before)
+    assert columns.equal(buffer._contents(), before)
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

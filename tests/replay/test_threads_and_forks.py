@@ -125,7 +125,7 @@ def test_a_buffer_in_a_directory_is_an_error_in_the_child_alone(tmp_path):
         lambda buffer: buffer.update_priorities([0], [1]),
         lambda buffer: buffer.update_agent_infos([0], {"state": [1]}),
         lambda buffer: buffer.to(),
-        lambda buffer: buffer._state(),
+        lambda buffer: buffer._contents(),
         pickle.dumps,
     ]
 

@@ -118,7 +118,7 @@ def test_a_function_returns_actions_alone(make_sampler):
 
 
 def test_gyms_own_envs(make_sampler):
-    from trajkit.spaces._akro import gym
+    from trajkit.spaces._akro_spaces import gym
 
     def run():
         env = gym.make("MountainCar-v0", disable_env_checker=True)

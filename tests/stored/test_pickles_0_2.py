@@ -58,7 +58,7 @@ def test_only_its_tracker_knows_the_episodes_that_were_open_in_a_checkpoint():
     for batch in batches:
         finished = run["tracker"].update(batch)
         if (finished.episode_ids < 6).any():  # begun in the three ticks of two lanes before it
-            with pytest.raises(ValueError, match=r"0\.2 stored its start.*EpisodeTracker"):
+            with pytest.raises(ValueError, match=r"stored without episode totals.*EpisodeTracker"):
                 logged(batch, 0.9)
             n_refused += 1
         else:

@@ -4,7 +4,8 @@
 # shell, unless it is in MOVED. No module of today may have one of these names.
 _GONE = (
     # Data and its consumers
-    "_moments _util.moments",
+    "_moments _util.moments data._padded data._record io._torch spaces._akro",
+    "performance._csv_output performance._games performance._log_to performance._tracker",
     # Policies
     # Envs
     "envs._arrays envs._list envs._protocol envs._self_reset envs._single envs._single_checks",
@@ -23,6 +24,15 @@ MODULES = frozenset(f"trajkit.{name}" for line in _GONE for name in line.split()
 
 _MOVED = {
     # Data and its consumers
+    "data._padded:PaddedBatch": "data._padded_batch:PaddedBatch",
+    "data._record:_restore": "_stored.data:record",
+    "io._torch:Minibatches": "io._minibatches:Minibatches",
+    "performance._csv_output:Position": "performance._csv_log:Position",
+    "performance._log_to:_write_row": "_stored.row_writer:write_row",
+    **{
+        f"spaces._akro:{name}": f"spaces._akro_spaces:{name}"
+        for name in ("Box", "Dict", "Discrete", "MultiBinary", "MultiDiscrete", "Tuple")
+    },
     "_moments:Moments": "_util.running_moments:Moments",
     "_util.moments:Moments": "_util.running_moments:Moments",
     # Policies

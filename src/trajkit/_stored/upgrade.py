@@ -8,6 +8,11 @@ from trajkit._state import State, declared, is_ours
 # state. It raises KeyError if they are not there, as in a subclass that pickled in its own way.
 _UPGRADES: dict[str, str] = {
     # Data and its consumers
+    "CsvOutput": "data:csv_output",
+    "EpisodeTracker": "data:tracker",
+    "ReplayBuffer": "data:buffer",
+    "RewardScaler": "data:scaler",
+    "SequenceSample": "data:sequence_sample",
     # Policies
     # Envs
     # Sampling

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trajkit._state import restore
 from trajkit.data import _columns as columns
 from trajkit.data._nested import KeyPath
 from trajkit.data._spec import Bounds, bounds_of, flat_dim, kind_of
@@ -28,6 +29,9 @@ class Finding(NamedTuple):
         more = f" and {self.count - 1} later steps" if self.count > 1 else ""
         where = f"trajectory {self.trajectory}, step {self.step}"
         return f"{self.field} is {self.problem} at {where}{more}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return restore, ("finding", *self)
 
 
 def find_problems(batch: TrajectoryColumns) -> list[Finding]:

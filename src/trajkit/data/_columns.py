@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar, overload
 
 import numpy as np
 
+from trajkit._state import restore
 from trajkit.data import _tensors as tensors
 from trajkit.data._comparing import are_same_arrays, equal, equal_rows
 from trajkit.data._moves import (
@@ -74,10 +75,7 @@ V = TypeVar("V")
 
 
 class FrozenDict(dict[K, V]):
-    """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones.
-
-    Stored pickles name this class, so it keeps its name and place.
-    """
+    """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones."""
 
     __slots__ = ()
 
@@ -91,7 +89,7 @@ class FrozenDict(dict[K, V]):
     clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[object, ...]:
-        return FrozenDict, (dict(self),)
+        return restore, ("read-only dict", dict(self))
 
 
 EMPTY: InfoColumns = FrozenDict()

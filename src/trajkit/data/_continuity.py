@@ -17,8 +17,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._immutable import stored
 from trajkit.data._nested import Columns
-from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import UNKNOWN, TrajectoryColumns, has_ending
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajkit.data import _columns as columns
+from trajkit.data._immutable import stored
 from trajkit.data._nested import Columns, ColumnsT
-from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import TrajectoryColumns, known_history, starts_mid_episode
 
 SOURCES = {"action": "actions", "reward": "rewards", "observations": "observations"}

@@ -8,6 +8,7 @@ from trajkit.data._columns import FrozenDict
 from trajkit.data._continuity import Chains, Cuts, OpenEpisodes, Places, continued, follows_ending
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
+from trajkit.data._immutable import check_batches, stored
 from trajkit.data._infos import (
     concatenate_infos,
     is_mask,
@@ -31,8 +32,7 @@ from trajkit.data._nested import (
     KeyPath,
     Rows,
 )
-from trajkit.data._padded import PaddedBatch
-from trajkit.data._record import check_batches, stored
+from trajkit.data._padded_batch import PaddedBatch
 from trajkit.data._spec import (
     Space,
     bounds_of,

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias, overload
 
 import numpy as np
 
+from trajkit._state import Stateful
 from trajkit._util.arguments import check_limit
 from trajkit.data._nested import Columns
 
@@ -129,13 +130,14 @@ def _layout(space: Space) -> tuple[tuple[int, ...], np.dtype | None]:
     return tuple(getattr(space, "shape", None) or ()), None if dtype is None else np.dtype(dtype)
 
 
-class EnvSpec:
+class EnvSpec(Stateful):
     """An env's spaces (akro, gym or Gymnasium) and its maximum episode length.
 
     Specs are equal when structure, shapes, dtypes, bounds and limit are, whichever library made
     the spaces. The attributes can be assigned.
     """
 
+    _STORED = ("observation_space", "action_space", "max_episode_length")
     # Not typed, since callers read what only their kind of space has, such as `n` or `flat_dim`.
     observation_space: Any
     action_space: Any

@@ -11,9 +11,9 @@ from numpy.typing import ArrayLike
 
 from trajkit.data import _columns as columns
 from trajkit.data import _validation as validation
+from trajkit.data._immutable import Record, check_batches, stored
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._nested import Columns, ColumnsLike, Info, InfoColumns, InfoMapping
-from trajkit.data._record import Record, check_batches, stored
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, StepType
 from trajkit.data._trajectory_columns import TrajectoryColumns, rows_with_outcomes
@@ -31,6 +31,7 @@ class TimeStep(Record):
         "agent_info",
         "step_type",
     )
+    _NOT_STORED = _FIELDS
     # A sample's type depends on its space.
     observation: Any
     action: Any
@@ -115,6 +116,7 @@ class TimeStepBatch(Record):
         "agent_infos",
         "step_types",
     )
+    _NOT_STORED = (*_FIELDS, "terminals")
     observations: Columns
     actions: Columns
     rewards: np.ndarray

@@ -26,8 +26,8 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data import _logged as logged
+from trajkit.data._immutable import stored
 from trajkit.data._nested import InfoMapping
-from trajkit.data._record import stored
 from trajkit.data._trajectory_columns import Totals, TrajectoryColumns
 
 _KINDS = {

@@ -15,10 +15,10 @@ from trajkit.data import _history, _paths, _pieces, _totals
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
 from trajkit.data._continuity import NONE, Chains, continued
+from trajkit.data._immutable import check_batches, stored
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._nested import BatchIndex, Columns, ColumnsLike, InfoMapping
-from trajkit.data._padded import PaddedBatch
-from trajkit.data._record import check_batches, stored
+from trajkit.data._padded_batch import PaddedBatch
 from trajkit.data._spec import EnvSpec, common_spec
 from trajkit.data._step_type import TERMINAL, TIMEOUT
 from trajkit.data._time_step import TimeStepBatch

@@ -7,8 +7,8 @@ import numpy as np
 
 from trajkit.data import _columns as columns
 from trajkit.data import _logged as logged
+from trajkit.data._immutable import Record, stored
 from trajkit.data._nested import Columns, ColumnsT, InfoColumns
-from trajkit.data._record import Record, stored
 from trajkit.data._step_type import MID, TERMINAL, TIMEOUT
 
 STEP_FIELDS = ("observations", "actions", "rewards", "env_infos", "agent_infos", "step_types")
@@ -36,6 +36,11 @@ class TrajectoryColumns(Record):
 
     _FIELDS = STEP_FIELDS + TRAJECTORY_FIELDS
     _OPTIONAL_FIELDS = ("last_observation_known", "episode_totals")
+    _NOT_STORED = (
+        *(_FIELDS + _OPTIONAL_FIELDS),
+        *("is_whole", "returns", "terminals", "timeouts", "next_observations"),
+        *("prev_actions", "prev_rewards", "_stops", "_starts"),
+    )
     observations: Columns
     last_observations: Columns
     actions: Columns

@@ -24,7 +24,7 @@ _TOTALS = "episode_totals"
 _EPISODE_REWARDS = "episode_rewards"  # the one array that all the totals' spans are of
 # These are small, and validated.
 _NEVER_MAPPED = ("lengths", "step_types", "rewards", "provenance", _KNOWN, _TOTALS)
-# Version 0.1 refuses other keys in `provenance`, and passes over a field that it does not know.
+# Readers of format 1 refuse other keys in `provenance`, and pass over fields that they do not know.
 _FORMAT_1_PROVENANCE = ("episode_id", "start_step", "lane", "policy_version")
 _MORE_PROVENANCE = "more_provenance"
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_count, refuse_agents
 from trajkit._util.files import Path
 from trajkit._util.locks import Lock
@@ -23,7 +24,7 @@ from trajkit.io._records import NewRecord, StoredRecord, stored_arrays
 from trajkit.io._text_spaces import with_text_spaces
 
 if TYPE_CHECKING:
-    from trajkit.io._torch import Minibatches
+    from trajkit.io._minibatches import Minibatches
 
 Index: TypeAlias = int | np.integer | slice | Sequence[int] | np.ndarray
 
@@ -31,7 +32,7 @@ _MAX_CACHED_HEADERS = 256  # the rest are read again when they are needed
 _SHUFFLE_BYTES = 256 << 20
 
 
-class Dataset:
+class Dataset(Stateful):
     """Trajectories in one file that can be larger than memory.
 
     `len(dataset)` counts trajectories. `dataset[index]`, with an int, a slice, a bool mask or an
@@ -45,7 +46,8 @@ class Dataset:
         mode: "r" to read. "a" to append as well; the file is created if there is none.
     """
 
-    _append_lock = Lock()  # for pickles of 0.1
+    _STORED = ("_path", "_mode", "_env_spec", "_identity", "_starts")
+    _NOT_STORED = ("_append_lock", "_stored")
 
     def __init__(self, path: Path, mode: str = "r") -> None:
         if mode not in ("r", "a"):
@@ -151,7 +153,7 @@ class Dataset:
         The steps are divided among the DataLoader's workers, and each uses up to `max_bytes`. Each
         epoch has a new order, which torch's seed determines.
         """
-        from trajkit.io._torch import Minibatches
+        from trajkit.io._minibatches import Minibatches
 
         self.minibatches(size, 0, max_bytes=max_bytes, shard=shard)  # fail here, not in a worker
         return Minibatches(self, size, max_bytes, shard)
@@ -182,8 +184,12 @@ class Dataset:
             ]
         return parts[0] if len(parts) == 1 else TrajectoryBatch.concatenate(*parts)
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_stored": {}, "_starts": list(self._starts)}
+    def _to_state(self) -> State:
+        return {**super()._to_state(), "starts": list(self._starts)}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._append_lock, self._stored = Lock(), {}
 
     def __repr__(self) -> str:
         return f"Dataset({self._path!r}, {len(self)} trajectories, {self.n_steps} steps)"

@@ -16,7 +16,7 @@ from trajkit.replay._shared import VERSION
 
 
 def buffer_record(buffer: ReplayBuffer) -> NewRecord:
-    spaces, state = describe_spaces(buffer.env_spec), buffer._state()
+    spaces, state = describe_spaces(buffer.env_spec), buffer._contents()
     beta = state["options"].get("beta")
     if type(beta) is LinearSchedule:
         numbers = {name: float(value) for name, value in dataclasses.asdict(beta).items()}
@@ -59,4 +59,4 @@ def build_buffer(
     if isinstance(beta := options.get("beta"), dict):
         schedule = LinearSchedule(**{name: float(value) for name, value in beta.items()})
         state = {**state, "options": {**options, "beta": schedule}}
-    return ReplayBuffer._from_state(env_spec, state, device, directory)
+    return ReplayBuffer._from_contents(env_spec, state, device, directory)

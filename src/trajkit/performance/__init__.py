@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from trajkit._state import publish
 from trajkit.performance._aggregate import Aggregate, aggregate
+from trajkit.performance._episode_tracker import EpisodeTracker
 from trajkit.performance._log import log_multitask_performance, log_performance
 from trajkit.performance._read_log import read_log
 from trajkit.performance._statistics import EpisodeStatistics
-from trajkit.performance._tracker import EpisodeTracker
 
 if TYPE_CHECKING:
-    from trajkit.performance._csv_output import CsvOutput
-    from trajkit.performance._log_to import RowWriter, log_to
+    from trajkit.performance._csv_log import CsvOutput
+    from trajkit.performance._row_writer import RowWriter, log_to
 
 __all__ = [
     "Aggregate",
@@ -30,7 +30,7 @@ __all__ = [
     "read_log",
 ]
 
-_NEED_DOWEL = {"CsvOutput": "_csv_output", "RowWriter": "_log_to", "log_to": "_log_to"}
+_NEED_DOWEL = {"CsvOutput": "_csv_log", "RowWriter": "_row_writer", "log_to": "_row_writer"}
 
 
 def _load(name: str) -> object:

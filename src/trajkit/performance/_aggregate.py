@@ -1,7 +1,5 @@
 """One curve from the logs of several seeds."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias

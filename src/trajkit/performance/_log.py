@@ -12,7 +12,8 @@ import numpy as np
 from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
-from trajkit.performance._games import LONE, with_games, with_unplayed
+from trajkit.performance._episode_tracker import Agent
+from trajkit.performance._game_sums import LONE, with_games, with_unplayed
 from trajkit.performance._measure import ended_episodes
 from trajkit.performance._statistics import (
     EpisodeStatistics,
@@ -22,7 +23,6 @@ from trajkit.performance._statistics import (
     check_name_map,
     game_keys,
 )
-from trajkit.performance._tracker import Agent
 
 Episodes: TypeAlias = TrajectoryBatch | EpisodeStatistics
 Returns: TypeAlias = list[float] | list[list[float]]

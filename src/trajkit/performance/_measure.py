@@ -27,8 +27,8 @@ _BLOCK = 2**15
 _NEGLIGIBLE = 1e-14
 
 UNKNOWN_PAST = (
-    "trajkit 0.2 stored its start, or its rewards or a logged info were replaced. Give every "
-    "batch, in order, to one trajkit.performance.EpisodeTracker(discount), and log "
+    "its start was stored without episode totals, or its rewards or a logged info were replaced. "
+    "Give every batch, in order, to one trajkit.performance.EpisodeTracker(discount), and log "
     "tracker.update(batch)."
 )
 

@@ -3,7 +3,7 @@
 from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._curves import Run
 from trajkit.performance._figure import draw
-from trajkit.performance._games import games_of, with_unplayed
+from trajkit.performance._game_sums import games_of, with_unplayed
 from trajkit.performance._intervals import BANDS, STATISTICS
 from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
 from trajkit.performance._read_log import read_run

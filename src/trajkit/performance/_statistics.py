@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit.data._shared import BatchIndex, InfoColumns, check_batches, columns, concatenate_infos
 
 NameMap: TypeAlias = Mapping[Any, str]
@@ -17,7 +18,7 @@ UNNAMED_TASK = "__unnamed_task__"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class EpisodeStatistics:
+class EpisodeStatistics(Stateful):
     """Statistics of N episodes, as `EpisodeTracker` gives them. N is `len()`, and may be 0.
 
     The arrays are read-only. Index it by int, slice, mask or index array to choose episodes.
@@ -60,6 +61,12 @@ class EpisodeStatistics:
     game_ids: np.ndarray | None = None
     games: EpisodeStatistics | None = None
     episode_infos: InfoColumns = dataclasses.field(default_factory=dict)
+
+    _STORED = (
+        *("discount", "returns", "discounted_returns", "lengths", "terminated", "successes"),
+        *("task_names", "task_ids", "episode_ids", "lanes", "scores", "stream_ids", "game_ids"),
+        *("games", "episode_infos"),
+    )
 
     def __post_init__(self) -> None:
         columns.freeze(self._arrays())
@@ -118,13 +125,9 @@ class EpisodeStatistics:
             return part
         return dataclasses.replace(part, games=self.games[in_games(self.games, game_keys(part))])
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return EpisodeStatistics, (
-            self.discount,
-            *self._arrays().values(),
-            self.games,
-            dict(self.episode_infos),
-        )
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        EpisodeStatistics.__post_init__(self)
 
     def __repr__(self) -> str:
         return f"EpisodeStatistics({len(self)} episodes, {self.lengths.sum()} steps)"

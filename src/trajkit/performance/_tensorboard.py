@@ -13,7 +13,7 @@ from tensorboardX import FileWriter, SummaryWriter
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
-from trajkit.performance._csv_output import as_scalar
+from trajkit.performance._csv_log import as_scalar
 
 
 class _EventFile(FileWriter):

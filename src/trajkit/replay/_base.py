@@ -2,10 +2,11 @@
 
 import threading
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit.data import EnvSpec
 from trajkit.replay import _format, _snapshot
 from trajkit.replay._goals import GoalIndex
@@ -15,12 +16,11 @@ from trajkit.replay._place import Place
 from trajkit.replay._store import Store
 
 
-class BufferBase:
+class BufferBase(Stateful):
     """A buffer's options, store and generator. Its subclass ReplayBuffer sets and uses them."""
 
-    _KIND = "uniform"
-    # What `_state` covers. A subclass's other attributes are pickled as they are.
-    _OWN: tuple[str, ...] = (
+    _SAMPLING = "uniform"  # the format's `kind`
+    _NOT_STORED: ClassVar[tuple[str, ...]] = (
         *("_env_spec", "_accepted", "_n_step", "_discount", "_kept", "_rng", "_store"),
         *("_last_indices", "_lock", "_hindsight", "_goal_index", "_pickled_views"),
     )
@@ -108,17 +108,17 @@ class BufferBase:
         _snapshot.load(store, _snapshot.views_of(old), like=old)
         self._store, self._goal_index, self._pickled_views = store, None, []
 
-    def _state(self) -> dict[str, Any]:
+    def _contents(self) -> dict[str, Any]:
         """A copy of everything but the spec, in the stored format that `_format.py` describes."""
         with self._lock:
             self._store.place.check_process()
             return {**self._header(), **_format.dump_store(self._store)}
 
     def _header(self) -> dict[str, Any]:
-        """The state without the store's contents."""
+        """`_contents` without the store's."""
         return {
             "version": _format.VERSION,
-            "kind": self._KIND,
+            "kind": self._SAMPLING,
             "options": self._options(),
             "total_steps": self._store.added,
             "generator": _format.dump_generator(self._rng),
@@ -139,7 +139,7 @@ class BufferBase:
             "keep_prev": self._kept.keep_prev,
         }
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _to_state(self) -> State:
         with self._lock:
             place = self._store.place
             place.check_process()
@@ -149,12 +149,9 @@ class BufferBase:
             ] + views
             return {
                 "env_spec": self._env_spec,
-                "state": self._header(),
+                "header": self._header(),
                 "snapshot": snapshot,
                 "device": None if place.device is None else str(place.device),
                 "directory": place.directory,
                 "hindsight": self._hindsight,
-                "attributes": {
-                    key: value for key, value in vars(self).items() if key not in self._OWN
-                },
             }

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trajkit._state import State
 from trajkit._util.arguments import check_count, check_fraction, refuse_agents
 from trajkit._util.files import Path
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
@@ -60,10 +61,10 @@ class ReplayBuffer(BufferBase):
     _CLASS_OF_KIND: ClassVar[dict[str, type["ReplayBuffer"]]] = {}
 
     def __init_subclass__(cls, **options: object) -> None:
-        """Register a class that declares a `_KIND`, so that `_from_state` can make one."""
+        """Register a class that declares a `_SAMPLING`, so that `_from_contents` can make one."""
         super().__init_subclass__(**options)
-        if "_KIND" in vars(cls):
-            cls._CLASS_OF_KIND[cls._KIND] = cls
+        if "_SAMPLING" in vars(cls):
+            cls._CLASS_OF_KIND[cls._SAMPLING] = cls
 
     def __init__(
         self,
@@ -303,7 +304,7 @@ class ReplayBuffer(BufferBase):
         """Take checked priorities, which a uniform buffer ignores."""
 
     @classmethod
-    def _from_state(
+    def _from_contents(
         cls,
         env_spec: EnvSpec,
         state: dict[str, Any],
@@ -335,9 +336,8 @@ class ReplayBuffer(BufferBase):
         _format.load_generator(self._rng, state["generator"])
         self._last_indices = _format.read_last_indices(state["last_indices"], state["total_steps"])
 
-    def __setstate__(self, pickled: dict[str, Any]) -> None:
-        _format.check_header(pickled["state"])
-        others = place_of_pickle(pickled.get("device"), pickled.get("directory"))
-        others["hindsight"] = pickled.get("hindsight")
-        self._restore(pickled["env_spec"], pickled["state"], pickled.get("snapshot"), others)
-        vars(self).update(pickled["attributes"])
+    def _from_state(self, state: State) -> None:
+        _format.check_header(state["header"])
+        others = place_of_pickle(state["device"], state["directory"])
+        others["hindsight"] = state["hindsight"]
+        self._restore(state["env_spec"], state["header"], state["snapshot"], others)

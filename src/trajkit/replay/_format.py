@@ -26,8 +26,7 @@ steps, oldest first, and M distinct observations, it is a dict of:
         masses       float64 [S]: priority ** alpha
         top_mass     the mass at which new steps enter
 
-A pickle from 0.1 holds the same. A newer one has `_snapshot`'s form in the place of
-`observations` and `steps`.
+A pickle holds the same, or `_snapshot`'s form in the place of `observations` and `steps`.
 """
 
 from collections.abc import Collection, Mapping

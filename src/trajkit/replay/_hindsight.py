@@ -1,4 +1,4 @@
-"""Hindsight. Stored pickles name this module, so the class stays here."""
+"""Hindsight."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -6,6 +6,7 @@ from typing import Literal
 
 from numpy.typing import ArrayLike
 
+from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_fraction
 from trajkit.replay._pickling import picklable
 
@@ -13,7 +14,7 @@ STRATEGIES = ("future", "final", "episode")
 
 
 @dataclasses.dataclass(frozen=True)
-class Hindsight:
+class Hindsight(Stateful):
     """Makes a buffer's `sample` replace goals with ones that the same episode achieved (HER).
 
     A relabelled step gets the new goal in its observation and its next observation. The rewards of
@@ -45,6 +46,11 @@ class Hindsight:
     achieved_key: Hashable = "achieved_goal"
     desired_key: Hashable = "desired_goal"
 
+    _STORED = (
+        *("compute_reward", "probability", "strategy", "compute_terminated"),
+        *("achieved_key", "desired_key"),
+    )
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "probability", check_fraction("probability", self.probability))
         if self.strategy not in STRATEGIES:
@@ -61,5 +67,9 @@ class Hindsight:
         if self.achieved_key == self.desired_key:
             raise ValueError(f"achieved_key and desired_key are both {self.desired_key!r}")
 
-    def __getstate__(self) -> dict[str, object]:
-        return {name: picklable(value) for name, value in vars(self).items()}
+    def _to_state(self) -> State:
+        return {name: picklable(value) for name, value in super()._to_state().items()}
+
+    def __getstate__(self) -> State:
+        """A subclass's attributes may be lambdas too."""
+        return {name: picklable(value) for name, value in super().__getstate__().items()}

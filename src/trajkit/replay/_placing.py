@@ -32,7 +32,7 @@ def place_of_pickle(device: str | None, directory: str | None) -> dict[str, obje
         warnings.warn(
             f"This replay buffer was in {device or directory}, and is loaded into memory instead "
             f"({error}). Move it with buffer.to(...).",
-            stacklevel=3,
+            stacklevel=5,
         )
         return {"device": fallback}
     return {"device": device, "directory": directory}

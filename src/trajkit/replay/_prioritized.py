@@ -1,4 +1,4 @@
-"""PrioritizedReplayBuffer. Stored pickles name this module, so the class stays here."""
+"""PrioritizedReplayBuffer."""
 
 import numbers
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._state import State
 from trajkit._util.arguments import check_fraction
 from trajkit._util.files import Path
 from trajkit.data import EnvSpec
@@ -33,8 +34,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     The other arguments are those of `ReplayBuffer`.
     """
 
-    _KIND = "prioritized"
-    _OWN = (*ReplayBuffer._OWN, "_alpha", "_beta", "_tree", "_top", "_entered")
+    _SAMPLING = "prioritized"
+    _NOT_STORED = ("_alpha", "_beta", "_tree", "_top", "_entered")
 
     def __init__(
         self,
@@ -156,8 +157,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             self._tree.set(ids % self.capacity, masses[part])
         self._entered = self._store.added
 
-    def __getstate__(self) -> dict[str, object]:
-        pickled = super().__getstate__()
-        options = pickled["state"]["options"]
-        options["beta"] = picklable(options["beta"])
-        return pickled
+    def _to_state(self) -> State:
+        state = super()._to_state()
+        state["header"]["options"]["beta"] = picklable(self._beta)
+        return state

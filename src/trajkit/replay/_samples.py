@@ -3,17 +3,25 @@
 From a buffer with `device=`, the numeric ones other than the ids are tensors on that device.
 """
 
+from __future__ import annotations
+
 import dataclasses
 from typing import TypeVar
 
 import numpy as np
 
+from trajkit._state import Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, snapshot_info
 from trajkit.replay import _joining
 
+_SHARED_FIELDS = (
+    *("observations", "actions", "rewards", "next_observations", "terminals", "discounts"),
+    *("weights", "indices", "env_infos", "agent_infos"),
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class ReplaySample:
+class ReplaySample(Stateful):
     """B sampled steps. Each starts a *window* of up to `n_step` steps, whose rewards are summed.
 
     The TD target is `rewards + discounts * value(next_observations)`, however the window ends.
@@ -43,8 +51,10 @@ class ReplaySample:
     env_infos: InfoColumns
     agent_infos: InfoColumns
 
+    _STORED = _SHARED_FIELDS
+
     @classmethod
-    def concatenate(cls, *samples: "ReplaySample") -> "ReplaySample":
+    def concatenate(cls, *samples: ReplaySample) -> ReplaySample:
         """Join samples, such as one of offline data and one of online data.
 
         An info key that some samples lack gets a mask. If any sample has tensors, the result has
@@ -60,7 +70,7 @@ class ReplaySample:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class SequenceSample:
+class SequenceSample(Stateful):
     """B sequences of consecutive steps, as `[B, T, ...]` columns with `T = burn_in + length`.
 
     Each starts in column 0, and is padded with zeros. Every step is a one-step transition,
@@ -104,19 +114,19 @@ class SequenceSample:
     is_first: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, bool))
     step_ids: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
 
+    _STORED = (
+        *_SHARED_FIELDS,
+        *("valids", "loss_mask", "initial_state", "prev_actions", "prev_rewards"),
+        *("is_first", "step_ids"),
+    )
+
     @classmethod
-    def concatenate(cls, *samples: "SequenceSample") -> "SequenceSample":
+    def concatenate(cls, *samples: SequenceSample) -> SequenceSample:
         """Join samples with the same T, as `ReplaySample.concatenate` does.
 
         The result has `prev_actions` and `prev_rewards` only if all have them.
         """
         return cls(**_joining.concatenate(SequenceSample, samples))
-
-    def __setstate__(self, fields: dict[str, object]) -> None:
-        """A sample that 0.1 pickled has no `is_first` or `step_ids`, and gets empty ones."""
-        vars(self).update(
-            {"is_first": np.empty(0, bool), "step_ids": np.empty(0, np.int64)} | fields
-        )
 
     def __len__(self) -> int:
         return len(self.indices)

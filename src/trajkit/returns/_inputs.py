@@ -180,7 +180,7 @@ def _along_lanes(
         and "game_id" in infos
         and hasattr(infos.get("agent"), "shape")
     ):
-        # In 0.1's batches, a team's agents share their game's lane.
+        # In batches without streams, a team's agents share their game's lane.
         lane_of: dict[tuple[int, str], int] = {}
         pairs = zip(places.lane.tolist(), map(repr, infos["agent"]))
         places = places._replace(

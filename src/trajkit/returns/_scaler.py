@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit._util.running_moments import Moments
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import (
@@ -20,11 +21,14 @@ from trajkit.returns._types import Array, Numbers, Tensor
 
 _MIN_SPREAD = 1e-3  # of the mean: below this, the returns count as all the same
 
-_OpenEpisode = tuple[tuple[int, ...], Columns, np.ndarray]
-"""For a lane in mid-episode: (stream, episode id, next step), the next observation, and G."""
+_OpenEpisode = tuple[tuple[int | None, ...], Columns, np.ndarray]
+"""For a lane in mid-episode: (stream, episode id, next step), the next observation, and G.
+
+A stream of None is not known, and any may continue it.
+"""
 
 
-class RewardScaler:
+class RewardScaler(Stateful):
     """Divides rewards by the running standard deviation of returns, to normalise value targets.
 
     The standard deviation is taken over all steps so far, of each episode's running sum
@@ -39,6 +43,9 @@ class RewardScaler:
         clip: Scaled rewards are clipped to `[-clip, clip]`. None for no clipping.
         epsilon: Added to the variance, for returns that never vary.
     """
+
+    _STORED = ("_discount", "_clip", "_epsilon", "_open")
+    _NOT_STORED = ("_moments",)
 
     def __init__(
         self, discount: Tensor | Numbers, *, clip: float | None = 10.0, epsilon: float = 1e-8
@@ -96,6 +103,13 @@ class RewardScaler:
             scaled = np.clip(scaled, -self._clip, self._clip)
         return inputs.like_inputs(np.asarray(scaled, array.dtype), rewards)
 
+    def _to_state(self) -> State:
+        return {**super()._to_state(), "moments": self._moments.state()}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._moments = Moments.from_state(state["moments"])
+
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         own = self._moments.mean.shape
         if self.count and shape[1:] != own:
@@ -114,8 +128,8 @@ class RewardScaler:
         earlier, cuts = {}, None
         for lane in streams.keys() & still_open.keys():
             key, observation, total = still_open.pop(lane)
-            if key[:-2] in ((), (streams[lane],)):  # a pickle of 0.2 has no streams
-                earlier[(streams[lane], *key[-2:])] = observation, total
+            if key[0] in (None, streams[lane]):
+                earlier[(streams[lane], *key[1:])] = observation, total
         if earlier:
             model = columns.placeholders(stored(batch, "last_observations"))
             rows = [observation for observation, _ in earlier.values()]

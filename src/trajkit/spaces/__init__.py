@@ -21,9 +21,9 @@ def to_akro(space: Space) -> Any:
     Discrete values flatten to one-hots. A space with no akro form, such as Text, is returned as
     it is, and cannot be flattened.
     """
-    from trajkit.spaces import _akro
+    from trajkit.spaces import _akro_spaces
 
-    return _convert(space, _akro)
+    return _convert(space, _akro_spaces)
 
 
 def to_gymnasium(space: Space) -> "gymnasium.Space[Any]":

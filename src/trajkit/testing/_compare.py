@@ -111,7 +111,7 @@ def first_difference(name: str, got: object, wanted: object, tolerance: float = 
 
 
 def _shared_provenance(batch: TrajectoryBatch, other: TrajectoryBatch) -> Columns | None:
-    """The batch's, without the optional keys that the other lacks, as one saved by 0.1 does."""
+    """The batch's, without the optional keys that the other lacks, as one without streams does."""
     if batch.provenance is None:
         return None
     kept = (other.provenance or batch.provenance).keys()

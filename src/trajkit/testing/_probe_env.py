@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trajkit._state import Stateful
 from trajkit.data._shared import columns
 from trajkit.policies._shared import Policy, batched, copy_policy
 
@@ -14,13 +15,14 @@ _N_STATES = 4
 _LANES, _ROUNDS = 16, 8  # a policy is judged on their product of episodes
 
 
-class ProbeEnv(gymnasium.Env):
+class ProbeEnv(Stateful, gymnasium.Env):
     """The base class of the probe envs.
 
     Args:
         continuous: Take a Box action, whose sign is the choice, in place of Discrete(2).
     """
 
+    _STORED = ("observation_space", "action_space", "_continuous", "_start", "_state")
     _STATES: ClassVar[tuple[str, ...]]
     _N_STARTS: ClassVar[int] = 1  # an episode starts in one of the first so many states
     _JUDGES: ClassVar[tuple[str, ...]] = ("value", "q_value")

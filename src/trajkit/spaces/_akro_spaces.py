@@ -1,7 +1,4 @@
-"""akro's spaces, completed: dtypes kept, `start`, the two Multi spaces, hashing, and columns.
-
-Pickled specs name these classes, so they keep their names and their place.
-"""
+"""akro's spaces, completed: dtypes kept, `start`, the two Multi spaces, hashing, and columns."""
 
 import contextlib
 import io
@@ -13,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from trajkit._state import Stateful
 from trajkit.data._shared import (
     Columns,
     Space,
@@ -32,8 +30,8 @@ _Rows = np.ndarray | Sequence[ArrayLike]
 """A column of a leaf space's samples, or a list of them."""
 
 
-class _Space:
-    """Everything that follows from `flatten_n` and `unflatten_n`."""
+class _Space(Stateful):
+    """What follows from `flatten_n` and `unflatten_n`. gym's attributes pickle as they are."""
 
     flatten_n: Callable[..., np.ndarray]
     unflatten_n: Callable[[np.ndarray], Columns]
@@ -72,6 +70,8 @@ class _WithoutAkroTwin(_Space):
 
 
 class Box(_Space, akro.Box):
+    _KIND = "akro box"
+
     def __init__(
         self, low: np.ndarray, high: np.ndarray, shape: Sequence[int], dtype: DTypeLike
     ) -> None:
@@ -89,6 +89,8 @@ class Box(_Space, akro.Box):
 
 
 class Discrete(_Space, akro.Discrete):
+    _KIND = "akro discrete"
+
     def flatten_n(self, xs: _Rows) -> np.ndarray:
         return _one_hot(self, xs, np.array([self.n]), self.start)
 
@@ -100,6 +102,9 @@ class Discrete(_Space, akro.Discrete):
 
 
 class MultiDiscrete(_WithoutAkroTwin, gym.spaces.MultiDiscrete, akro.Space):
+    _KIND = "akro multi-discrete"
+    _STORED = ("start",)
+
     def __init__(self, nvec: ArrayLike, dtype: DTypeLike, start: ArrayLike | None = None) -> None:
         super().__init__(nvec, dtype)
         self.start = np.zeros_like(self.nvec) if start is None else np.array(start, dtype)
@@ -120,11 +125,14 @@ class MultiDiscrete(_WithoutAkroTwin, gym.spaces.MultiDiscrete, akro.Space):
 
 
 class MultiBinary(_WithoutAkroTwin, gym.spaces.MultiBinary, akro.Space):
+    _KIND = "akro multi-binary"
     flatten_n = Box.flatten_n
     unflatten_n = Box.unflatten_n
 
 
 class Dict(_Space, akro.Dict):
+    _KIND = "akro dict"
+
     def __init__(self, spaces: Mapping[Hashable, Space]) -> None:
         # akro's constructor would convert the children, and gym's refuses foreign ones.
         self.spaces = OrderedDict(spaces)
@@ -141,6 +149,8 @@ class Dict(_Space, akro.Dict):
 
 
 class Tuple(_Space, akro.Tuple):
+    _KIND = "akro tuple"
+
     def __init__(self, spaces: Iterable[Space]) -> None:
         self.spaces = tuple(spaces)
         gym.spaces.Space.__init__(self, None, None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
@@ -26,7 +27,7 @@ from trajkit.data._shared import (
     stored,
     tidy_infos,
 )
-from trajkit.performance._games import LONE, OpenGames, carried_games, games_of, with_unplayed
+from trajkit.performance._game_sums import LONE, OpenGames, carried_games, games_of, with_unplayed
 from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
 from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_keys, merge, streams_of
 
@@ -37,28 +38,28 @@ Agent = TypeVar("Agent", bound=Hashable)
 _OPEN_PER_LANE = 8
 
 
-class EpisodeTracker:
+class EpisodeTracker(Stateful):
     """Follows episodes across one sampler's batches, and gives their statistics as they finish.
 
     The logs need no tracker. Use one to keep the episodes' figures, to see the open episodes, or
-    for batches that have lost their past: those that trajkit 0.2 stored, and those whose rewards or
-    logged infos were replaced. It joins their fragments itself, as `join_fragments` does, except
-    that observations on a device are not compared. An episode whose start is neither carried nor
-    was seen is left out, with a warning. It keeps a few numbers, the reset's info and one
-    observation for each open episode, and can be pickled.
+    for batches that have lost their past: those that were stored without episode totals, and those
+    whose rewards or logged infos were replaced. It joins their fragments itself, as
+    `join_fragments` does, except that observations on a device are not compared. An episode whose
+    start is neither carried nor was seen is left out, with a warning. It keeps a few numbers, the
+    reset's info and one observation for each open episode, and can be pickled.
 
     Args:
         discount: From 0 to 1, for the discounted returns.
     """
 
-    # For pickles of 0.1.
-    _lock = Lock()
-    _games = OpenGames()
+    _STORED = ("_discount", "_has_warned")
+    _NOT_STORED = ("_lock", "_open", "_games")
 
     def __init__(self, discount: float) -> None:
         self._lock = Lock()
         self._discount = check_fraction("discount", discount)
         self._open: dict[Hashable, _Open] = {}  # by agent
+        self._games = OpenGames()
         self._has_warned = False
 
     @overload
@@ -86,9 +87,16 @@ class EpisodeTracker:
         by_agent = {agent: state.under_way() for agent, state in self._open.items()}
         return by_agent.get(LONE, by_agent or EpisodeStatistics._empty(self._discount))
 
-    def __getstate__(self) -> dict[str, object]:
+    def _to_state(self) -> State:
         with self._lock:
-            return dict(self.__dict__)
+            episodes = {agent: dict(vars(own)) for agent, own in self._open.items()}
+            return {**super()._to_state(), "open": episodes, "games": self._games._asdict()}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._lock = Lock()
+        self._open = {agent: _Open(**own) for agent, own in state["open"].items()}
+        self._games = OpenGames(**state["games"])
 
     def _update(
         self, batches: Mapping[Hashable, TrajectoryBatch]
@@ -132,6 +140,8 @@ class EpisodeTracker:
 class _Open:
     """The M episodes that have not ended, by lane, and the `[M, ...]` observations they stopped at.
 
+    Its fields are keys of the tracker's state.
+
     Attributes:
         start_steps: `[M]`: the first step that was seen of each.
         begins: bool `[M]`: whether that was the episode's first.
@@ -140,15 +150,14 @@ class _Open:
 
     episodes: EpisodeStatistics
     observations: Columns | None
-    # The defaults are for pickles of 0.1.
-    start_steps: np.ndarray | int = 0
-    begins: np.ndarray | bool = True
-    is_latest: np.ndarray | bool = True
+    start_steps: np.ndarray
+    begins: np.ndarray
+    is_latest: np.ndarray
 
     def are_alike(self, rows: np.ndarray) -> bool:
         """Whether these have the same figures so far, as samplers with one seed may."""
         first, *others = (self.episodes[row] for row in rows)
-        return np.ptp(np.broadcast_to(self.start_steps, len(self.episodes))[rows]) == 0 and all(
+        return np.ptp(self.start_steps[rows]) == 0 and all(
             columns.equal(
                 (own._arrays(), own.episode_infos), (first._arrays(), first.episode_infos)
             )
@@ -156,8 +165,7 @@ class _Open:
         )
 
     def under_way(self) -> EpisodeStatistics:
-        chosen = np.ones(len(self.episodes), bool) & self.begins & self.is_latest
-        return with_reset_infos(self.episodes[chosen])
+        return with_reset_infos(self.episodes[self.begins & self.is_latest])
 
 
 def _games_over(batch: TrajectoryBatch) -> Iterable[tuple[GameKey, bool]]:
@@ -229,7 +237,7 @@ def _advance(before: _Open | None, batch: TrajectoryBatch, discount: float) -> _
     is_kept = ~ends[order] & (open_later < _OPEN_PER_LANE)
     kept = order[is_kept]
     if before is not None:
-        was_latest = np.append(np.broadcast_to(before.is_latest, n_open), np.ones(len(batch), bool))
+        was_latest = np.append(before.is_latest, np.ones(len(batch), bool))
         is_latest &= was_latest[tails[order]]
 
     seen_whole = is_whole & ends
@@ -282,8 +290,8 @@ def _pieces(before: _Open | None, batch: TrajectoryBatch, own: EpisodeStatistics
         episodes = before.episodes
         statistics = EpisodeStatistics.concatenate(episodes, statistics)
         if n_open := len(episodes):
-            start_steps = np.append(np.broadcast_to(before.start_steps, n_open), start_steps)
-            begins = np.append(np.broadcast_to(before.begins, n_open), begins)
+            start_steps = np.append(before.start_steps, start_steps)
+            begins = np.append(before.begins, begins)
             ends = np.append(np.zeros(n_open, bool), ends)
             keys = (
                 streams_of(episodes),

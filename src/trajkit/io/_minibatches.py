@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from trajkit._state import Stateful
 from trajkit._util.extras import require
 from trajkit.data import TimeStepBatch
 
@@ -24,8 +25,11 @@ class _Source(Protocol):
     ) -> Iterator[tuple[np.ndarray, TimeStepBatch]]: ...
 
 
-class Minibatches(torch.utils.data.IterableDataset):
+class Minibatches(Stateful, torch.utils.data.IterableDataset):
     """What `Dataset.torch_minibatches` returns."""
+
+    _KIND = "torch minibatches"
+    _STORED = ("_dataset", "_size", "_max_bytes", "_shard", "_epoch")
 
     def __init__(self, dataset: _Source, size: int, max_bytes: int, shard: tuple[int, int]) -> None:
         self._dataset, self._size, self._max_bytes, self._shard = dataset, size, max_bytes, shard

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Generic, NoReturn, TypeVar
 
 import numpy as np
 
+from trajkit._state import KEY, VERSION, State, Stateful
 from trajkit.data import _columns as columns
 from trajkit.data._continuity import Chains, Places, followed
+from trajkit.data._immutable import stored
 from trajkit.data._nested import Columns, ColumnsLike, InfoColumns
-from trajkit.data._record import stored
 from trajkit.data._spec import EnvSpec
 from trajkit.data._trajectory_columns import TrajectoryColumns, from_sampler
 from trajkit.data._validation import check_infos
@@ -41,7 +42,7 @@ _PER_TRAJECTORY = (
 )
 
 
-class PaddedBatch(Generic[Extra_co]):
+class PaddedBatch(Stateful, Generic[Extra_co]):
     """What `to_padded` and `to_time_major` give: read-only columns with two leading axes.
 
     The attributes are the batch's per-step columns, the extra ones, and `valids`, which is False
@@ -51,6 +52,8 @@ class PaddedBatch(Generic[Extra_co]):
     A type checker cannot know the extra columns' names, so typed code reads them as
     `padded["advantages"]`. That is an array, or Columns if some extra column is nested.
     """
+
+    _KIND = "padded batch"
 
     env_spec: EnvSpec
     valids: np.ndarray
@@ -174,8 +177,14 @@ class PaddedBatch(Generic[Extra_co]):
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"PaddedBatch is immutable: cannot set {name!r}")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return PaddedBatch, (self._batch, self._cells, columns.fetch(self._extra), self._passed_on)
+    def __getstate__(self) -> State:
+        """Without its attributes, which are the columns that have been laid out."""
+        state = {"batch": self._batch, "cells": self._cells, "extra": columns.fetch(self._extra)}
+        return {KEY: (VERSION, {**state, "by_trajectory": bool(self._passed_on)})}
+
+    def _from_state(self, state: State) -> None:
+        passed_on = _PER_TRAJECTORY if state["by_trajectory"] else ()
+        PaddedBatch.__init__(self, state["batch"], state["cells"], state["extra"], passed_on)
 
     def __dir__(self) -> list[str]:
         return ["env_spec", *self._names()]

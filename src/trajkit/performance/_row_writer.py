@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
-from trajkit._state import publish
+from trajkit._state import State, Stateful, publish
 from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._csv_output import CsvOutput, Position, as_scalar, scalars
+from trajkit.performance._csv_log import CsvOutput, Position, as_scalar, scalars
 from trajkit.performance._log import TABLE_LOCK, refusing_repeats
 from trajkit.performance._read_log import read_log
 from trajkit.performance._tensorboard import TensorBoard
@@ -24,8 +24,10 @@ RowFunction: TypeAlias = Callable[[dict[str, Any]], object]
 """Takes a row. Whether a value is a number or text is up to the code that recorded it."""
 
 
-class RowWriter:
+class RowWriter(Stateful):
     """What `log_to` gives. Its pickle holds the log's position, for `log_to(resume=)`."""
+
+    _NOT_STORED = ("_saved", "_csv", "_tensorboard")
 
     def __init__(self, position: Position, next_step: int) -> None:
         self._saved = position, next_step
@@ -59,10 +61,19 @@ class RowWriter:
             )
         if self._tensorboard is not None:
             self._tensorboard.check_process()  # before any other output has written
-        _write_row(step, values)
+        with TABLE_LOCK:
+            for key, value in values.items():
+                tabular.record(key, as_scalar(value))
+            logger.log(tabular)
+            logger.dump_all(step)
+            tabular.clear()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return RowWriter, self._progress()
+    def _to_state(self) -> State:
+        position, next_step = self._progress()
+        return {"position": position._asdict(), "next_step": next_step}
+
+    def _from_state(self, state: State) -> None:
+        RowWriter.__init__(self, Position(**state["position"]), state["next_step"])
 
     def _progress(self) -> tuple[Position, int]:
         with TABLE_LOCK:
@@ -145,16 +156,6 @@ def log_to(
                 "as write_row:`, and call write_row() at the end of each iteration.",
                 stacklevel=3,
             )
-
-
-def _write_row(step: int | None = None, values: Mapping[str, object] | None = None) -> None:
-    """Pickles of 0.1 name this function, which was its writer."""
-    with TABLE_LOCK:
-        for key, value in (values or {}).items():
-            tabular.record(key, as_scalar(value))
-        logger.log(tabular)
-        logger.dump_all(step)
-        tabular.clear()
 
 
 def _remove_outputs(outputs: list[LogOutput]) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 from dowel import LogOutput, TabularInput
 
-from trajkit._state import publish
+from trajkit._state import State, Stateful, publish
 from trajkit._util.files import atomic_write, sync
 from trajkit._util.locks import Lock
 from trajkit.data._shared import columns
@@ -29,14 +29,14 @@ _LOCK = Lock()  # one for all outputs, since several may write to one file
 
 
 class Position(NamedTuple):
-    """A log's position. Pickles name this class."""
+    """A log's position. Its fields are keys of a row writer's state."""
 
     n_rows: int
     n_columns: int
     checksum: int  # of those rows, whatever columns are added later
 
 
-class CsvOutput(LogOutput):
+class CsvOutput(Stateful, LogOutput):
     """A dowel output that adds a row to a UTF-8 CSV file for each `logger.log(tabular)`.
 
     Columns are in first-seen order, and a row is blank where it lacks a key. An existing log is
@@ -55,6 +55,7 @@ class CsvOutput(LogOutput):
         ValueError: The file exists and is not a plain CSV log. It is left as it is.
     """
 
+    _NOT_STORED = ("_path", "_names", "_n_rows", "_stamp")
     _names: list[str]
     _n_rows: int
     _stamp: tuple[int, ...] | None  # tells the file as this output left it from any other
@@ -62,8 +63,6 @@ class CsvOutput(LogOutput):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Resolved, so that neither a change of directory nor a link misleads the replacement.
         self._path = Path(path).resolve()
-        # A fixed temporary name, so that resuming can remove what a killed writer left.
-        self._spare = self._path.with_name(f".{self._path.name}.tmp")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with _LOCK:
             # What looks like a killed writer's leftovers may be a live one's work in progress.
@@ -106,6 +105,17 @@ class CsvOutput(LogOutput):
         if hasattr(self, "_path"):  # dowel also closes an output whose constructor failed
             with _LOCK:
                 file_lock.release(self._path, self)
+
+    @property
+    def _spare(self) -> Path:
+        """A fixed temporary name, so that resuming can remove what a killed writer left."""
+        return self._path.with_name(f".{self._path.name}.tmp")
+
+    def _to_state(self) -> State:
+        return {"path": os.fspath(self._path)}
+
+    def _from_state(self, state: State) -> None:
+        self._path, self._stamp = Path(state["path"]), ()  # no file's, so it is scanned when used
 
     def _position(self) -> Position:
         """Where the log is now. Its rows are synced, so that no checkpoint gets ahead of them."""

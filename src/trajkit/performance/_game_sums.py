@@ -164,7 +164,7 @@ def _as_statistics(entries: list[_Entry], discount: float) -> EpisodeStatistics:
 
 
 class OpenGames(NamedTuple):
-    """What a tracker knows of the games that are under way.
+    """What a tracker knows of the games that are under way. Its fields are keys of its state.
 
     Attributes:
         sums: By agent, the sums of its episodes that have ended in them.

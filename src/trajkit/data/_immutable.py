@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit.data import _columns as columns
+from trajkit.data._columns import FrozenDict
 from trajkit.data._nested import Columns
 from trajkit.data._spec import EnvSpec
 
@@ -15,7 +17,7 @@ R = TypeVar("R", bound="Record")
 _ALWAYS_ON_HOST = ("provenance", "episode_totals")
 
 
-class Record:
+class Record(Stateful):
     """An `env_spec` and named fields that cannot be set, with read-only arrays.
 
     A field that holds tensors is kept in `_on_device`. It becomes an attribute, as arrays, when it
@@ -24,6 +26,7 @@ class Record:
 
     _FIELDS: ClassVar[tuple[str, ...]]
     _OPTIONAL_FIELDS: ClassVar[tuple[str, ...]] = ()  # kept only where they were given
+    _NOT_STORED: ClassVar[tuple[str, ...]] = ("env_spec", "_on_device")
     _on_device: Mapping[str, Columns] = columns.EMPTY
     env_spec: EnvSpec
 
@@ -114,8 +117,16 @@ class Record:
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{type(self).__name__} is immutable: cannot delete {name!r}")
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _restore, (type(self), self.env_spec, self._fields())
+    def _to_state(self) -> State:
+        state = self._fields()
+        for name, value in state.items():
+            if type(value) is FrozenDict:
+                state[name] = value.copy()  # an ordinary dict pickles much faster
+        state["env_spec"] = self.env_spec
+        return state
+
+    def _from_state(self, state: State) -> None:
+        self.__dict__.update(self._trusted(**state).__dict__)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Record) or other._FIELDS != self._FIELDS:
@@ -138,11 +149,6 @@ class HasStored(Protocol):
 def stored(batch: HasStored, name: str) -> Any:
     """A batch's attribute with no fetch: it may hold tensors, which must not be written to."""
     return batch._stored(name)
-
-
-def _restore(cls: type[R], env_spec: EnvSpec, fields: Mapping[str, object]) -> R:
-    """Unpickle. Stored pickles name this function, so it keeps its name and place."""
-    return cls._trusted(env_spec, **fields)
 
 
 def check_batches(cls: type, batches: Sequence[object], name: str = "batches") -> None:

@@ -37,6 +37,8 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "akro tuple": "trajkit.spaces._akro_spaces:Tuple",
     "torch minibatches": "trajkit.io._minibatches:Minibatches",
     # Envs
+    # Live objects
+    "deferred constructor": "trajkit._processes.parent_setup:_Deferred",
     # Sampling
 }
 

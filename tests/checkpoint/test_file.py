@@ -113,7 +113,7 @@ def test_cut_damaged_foreign_and_newer_files_are_refused(path, tmp_path):
         refused(whole[:size], "cut short")
     for place in 30, 200, len(whole) - 1:
         refused(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :], "damaged")
-    refused(whole[:16] + b"\2" + whole[17:], "version 2.* Upgrade")
+    refused(whole[:16] + b"\3" + whole[17:], "version 3.* Upgrade")
     trajkit.save(make_trajectory_batch(), tmp_path / "batch")
     for data in b"", b"\x80\x04N.", (tmp_path / "batch").read_bytes():
         refused(data, "not a trajkit checkpoint")

@@ -19,7 +19,7 @@ import numpy as np
 from trajkit._util.files import Path, atomic_write, sync
 from trajkit.io import FormatError
 
-VERSION = 1
+VERSION = 2  # of what the blocks hold too; their layout is the same in all versions
 _MAGIC = b"\x89trajkit ckpt\r\n\x1a"
 _START, _BLOCK, _CHECKSUM = struct.Struct("<16sII"), struct.Struct("<QII"), struct.Struct("<I")
 _ALIGNMENT = 64

@@ -1,39 +1,64 @@
-"""Copying users' envs and policies."""
+"""Copying users' envs and policies in this process."""
 
 import copy
-import random
-from typing import Any, TypeVar
+import types
+from typing import TypeVar
 
 import numpy as np
 
 from trajkit._live.closures import rebind_functions
-from trajkit._live.lanes import copy_live_parts
+from trajkit._live.kinds.envs import reachable, restore_attributes
+from trajkit._live.kinds.generators import GLOBAL_NAMES, global_generator
+from trajkit._live.reducing import Purpose
+from trajkit._live.table import kinds_of, reduce_live
 
 T = TypeVar("T")
-
-
-def global_generator(name: str) -> random.Random | np.random.RandomState:
-    """The object behind `random`'s or `np.random`'s functions. Pickles name this function."""
-    function: Any = random.randint if name == "random" else np.random.get_state
-    return function.__self__
 
 
 def deep_copy(value: T) -> T:
     """As `copy.deepcopy`, but what refers to a global generator goes on referring to it.
 
-    A frozen scipy distribution does, and so does `np.random.randint` kept as an attribute. With
-    clones of the generator, all copies would draw the same numbers.
-
     And a function in the copy that closes over a part of `value` uses that part's copy.
     A live env is copied as it is now, if it can be captured, and not rebuilt by its constructor.
     """
-    generators = map(global_generator, ("random", "numpy"))
-    shared: dict[int, object] = {id(generator): generator for generator in generators}
+    shared: dict[int, object] = {key: global_generator(name) for key, name in GLOBAL_NAMES.items()}
     try:
-        copy_live_parts(value, memo := dict(shared))
+        _copy_live_parts(value, memo := dict(shared))
     except Exception:
         # An attribute can be pickled but not copied. `deepcopy` rebuilds the env, or says why not.
         memo = shared
     copied = copy.deepcopy(value, memo)
     rebind_functions(memo)
     return copied
+
+
+def _copy_live_parts(value: object, memo: dict[int, object]) -> None:
+    """Put in `deepcopy`'s memo a copy of each part of `value` that the table has a row for.
+
+    `deepcopy` has no `reducer_override`, but it takes what it finds in its memo.
+    """
+    parts: list[object] = []
+    for part in reachable([value]):
+        cls: type = type(part)
+        if isinstance(part, types.ModuleType):
+            memo[id(part)] = part
+        elif kinds := kinds_of(cls, Purpose.COPY):
+            is_env = "EzPickle env" in kinds or "converting wrapper" in kinds
+            if "MuJoCo owner" in kinds:
+                parts.insert(0, part)  # before its views
+            elif not (is_env and hasattr(cls, "__deepcopy__")):
+                parts.append(part)
+    if all(type(part) is np.ndarray for part in parts):
+        return
+    from trajkit._live.pickler import Pickler  # which imports cloudpickle
+
+    context = Pickler(Purpose.COPY)
+    reductions = [(part, reduce_live(part, context)) for part in parts]
+    unfilled = []
+    for part, reduced in reductions:
+        if reduced and id(part) not in memo:
+            memo[id(part)] = reduced[0](*copy.deepcopy(reduced[1], memo))
+            if len(reduced) == 6:
+                unfilled.append((memo[id(part)], reduced[2]))
+    for empty, attributes in reversed(unfilled):
+        restore_attributes(empty, copy.deepcopy(attributes, memo))

@@ -8,6 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from trajkit._live import Pickled
+from trajkit._state import State, Stateful
 
 _CONSTRUCTORS = ("entry_point", "vector_entry_point")
 
@@ -54,8 +55,14 @@ def _deferred(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-class _Deferred:
-    """A constructor that is unpickled only if it is used, since that may import a great deal."""
+class _Deferred(Stateful):
+    """A constructor that is unpickled only if it is used, since that may import a great deal.
+
+    An env that is made by its id holds this in its `spec`, and takes it into checkpoints.
+    """
+
+    _KIND = "deferred constructor"
+    _NOT_STORED = ("_constructor",)
 
     def __init__(self, constructor: object) -> None:
         self._constructor = Pickled(constructor, "env")
@@ -66,3 +73,9 @@ class _Deferred:
     @property
     def metadata(self) -> object:
         return self._constructor.open().metadata
+
+    def _to_state(self) -> State:
+        return self._constructor.state()
+
+    def _from_state(self, state: State) -> None:
+        self._constructor = Pickled.from_state(state)

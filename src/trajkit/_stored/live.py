@@ -9,6 +9,11 @@ def pickled_state(old: Shell) -> State:
     return {"name": old._name, "pickle": bytes(old.data)}
 
 
+def deferred_constructor(attributes: State) -> State:
+    """The state of the constructor in the `spec` of an env that a worker made by its id."""
+    return pickled_state(attributes.pop("_constructor"))
+
+
 def streams_state(old: Shell) -> State:
     """The state of a `GlobalStreams`."""
     names = "python", "numpy", "gaussian", "torch"

@@ -15,6 +15,8 @@ _UPGRADES: dict[str, str] = {
     "SequenceSample": "data:sequence_sample",
     # Policies
     # Envs
+    # Live objects
+    "_Deferred": "live:deferred_constructor",
     # Sampling
 }
 

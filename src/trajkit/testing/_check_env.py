@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import gymnasium
 import numpy as np
 
-from trajkit._live import deep_copy
+from trajkit._live import deep_copy, repickled
 from trajkit._state import publish
 from trajkit._util.arguments import check_count
 from trajkit.data._shared import KeyPath, columns, snapshot_info
@@ -26,7 +26,7 @@ from trajkit.policies import RandomPolicy
 from trajkit.testing._check_autoreset import check_autoreset, flat, move_of
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
-from trajkit.testing._report import Caution, Failure, Report, repickled, seed_generators
+from trajkit.testing._report import Caution, Failure, Report, seed_generators
 
 Env = TypeVar("Env")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._live import repickled
 from trajkit._state import publish
 from trajkit._util.arguments import check_count
 from trajkit.data import TrajectoryBatch
@@ -24,7 +25,7 @@ from trajkit.policies._shared import (
 from trajkit.testing._builders import distinct_samples
 from trajkit.testing._compare import first_difference
 from trajkit.testing._misfits import misfits
-from trajkit.testing._report import Caution, Failure, Report, repickled, seed_generators
+from trajkit.testing._report import Caution, Failure, Report, seed_generators
 
 _LANES = 5
 _TICKS = 12

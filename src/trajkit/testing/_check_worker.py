@@ -5,12 +5,13 @@ import functools
 import gymnasium
 import numpy as np
 
+from trajkit._live import repickled
 from trajkit._state import publish
 from trajkit.data import StepType, TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.sampler import LocalSampler, WorkerFactory
 from trajkit.testing._compare import differences, first_difference, place
-from trajkit.testing._report import Failure, Report, repickled
+from trajkit.testing._report import Failure, Report
 
 _LIMIT = 4
 _SAMPLES = 150

@@ -1,19 +1,13 @@
 """What the conformance checks share: their report, and running a subject as a worker would."""
 
-import io
-import pickle
 import random
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from trajkit._live.classes import Pickler
-from trajkit._live.lanes import reduce_for_lane
 from trajkit._util.global_generators import GlobalStreams, torch_generators
-
-T = TypeVar("T")
 
 
 class Failure(Exception):
@@ -77,15 +71,3 @@ def seed_generators(seed: int) -> None:
     np.random.seed(seed % 2**32)
     for generator in torch_generators():
         generator.manual_seed(seed)
-
-
-class _LanePickler(Pickler):
-    def reducer_override(self, value: object) -> object:
-        reduced = reduce_for_lane(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
-
-
-def repickled(value: T) -> T:
-    """`value` as another process would get it, but with its tensors on their own devices."""
-    _LanePickler(file := io.BytesIO()).dump(value)
-    return pickle.loads(file.getvalue())

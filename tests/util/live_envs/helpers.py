@@ -1,29 +1,15 @@
 """Ways to copy an env, and to see that the copy goes on as the env does."""
 
 import copy
-import io
 import pickle
 
-import cloudpickle
 import numpy as np
 
-from trajkit._live import Pickled, deep_copy
-from trajkit._live.reducers import reduce_live_env
-
-
-class LivePickler(cloudpickle.Pickler):
-    def reducer_override(self, value):
-        reduced = reduce_live_env(value)
-        return super().reducer_override(value) if reduced is NotImplemented else reduced
-
-
-def dumps(value):
-    LivePickler(file := io.BytesIO(), 5).dump(value)
-    return file.getvalue()
+from trajkit._live import Pickled, deep_copy, dumps_exactly
 
 
 def repickled(value):
-    return pickle.loads(dumps(value))
+    return pickle.loads(dumps_exactly(value))
 
 
 def sent(value):

@@ -12,7 +12,8 @@ from tests.util.live_envs.helpers import (
     sent,
     started,
 )
-from trajkit._live import deep_copy, held_action, why_not_captured
+from trajkit._live import deep_copy, why_not_captured
+from trajkit._live.kinds import held_action
 
 ale_py = pytest.importorskip("ale_py")
 gym.register_envs(ale_py)
@@ -32,7 +33,7 @@ def test_200_points_with_sticky_actions(frameskip, monkeypatch):
     # Loading a game takes a fifth of a second, so the copies take turns with one emulator. It
     # is put back to where loading leaves it: with a new generator, and no action held.
     spare = repickled(env).ale
-    from trajkit._live import restored_emulator
+    from trajkit._live.kinds import restored_emulator
 
     def load(rom):
         if not loaded:

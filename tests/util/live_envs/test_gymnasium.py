@@ -17,14 +17,12 @@ from tests.util.live_envs.helpers import (
     assert_goes_on_alike,
     bits,
     draw_actions,
-    dumps,
     play,
     repickled,
     sent,
     started,
 )
-from trajkit._live import deep_copy, why_not_captured
-from trajkit._live.reducers import reduce_live_env
+from trajkit._live import deep_copy, dumps_exactly, why_not_captured
 
 
 @pytest.fixture(params=COPIERS)
@@ -166,7 +164,7 @@ def test_in_a_new_process(tmp_path):
     drawn = wrappers.AddRenderObservation(gym.make("CartPole-v1", render_mode="rgb_array"))
     envs = [started(env) for env in (normalized("Hopper-v5"), gym.make("ALE/Pong-v5"), drawn)]
     actions = [draw_actions(env, 20) for env in envs]
-    (path := tmp_path / "envs").write_bytes(dumps((envs, actions)))
+    (path := tmp_path / "envs").write_bytes(dumps_exactly((envs, actions)))
     script = (
         "import pathlib, pickle, sys; from tests.util.live_envs.helpers import play;"
         "path = pathlib.Path(sys.argv[1]);"
@@ -178,8 +176,9 @@ def test_in_a_new_process(tmp_path):
 
 def test_other_objects_are_left_alone_and_no_simulator_is_imported():
     script = (
-        "import sys, numpy; from trajkit._live.reducers import reduce_live_env;"
-        "assert all(reduce_live_env(x) is NotImplemented for x in (numpy.ones(2)[1:], int, sys));"
+        "import sys, numpy; from trajkit._live import deep_copy;"
+        "view, *others = deep_copy([numpy.ones(2)[1:], int, sys]);"
+        "assert view.tolist() == [1] and view.base is None and others == [int, sys];"
         "assert not {'gymnasium', 'mujoco', 'ale_py', 'pygame', 'cloudpickle'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -237,7 +236,7 @@ def test_an_env_that_cannot_be_captured_is_named_and_rebuilt(make, reason, copie
     env = gym.vector.SyncVectorEnv([lambda: wrappers.TimeLimit(Counter(), 100)] * 2)
     started(env).envs[1].unwrapped.part = make()
     assert re.match(f"Counter: .*{reason}", why_not_captured(env))
-    assert reduce_live_env(env.envs[1].unwrapped) is NotImplemented
+    assert repickled(env.envs[1].unwrapped).count == 0
     assert [each.unwrapped.count for each in copier(env).envs] == [30, 0]
 
 

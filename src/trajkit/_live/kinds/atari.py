@@ -5,8 +5,9 @@ import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trajkit._live.held_action import NOOP, HeldAction, read_held_action
-from trajkit._live.kinds import Reduction
+from trajkit._live.kinds.held_action import NOOP, HeldAction, read_held_action
+from trajkit._live.kinds.origins import origin
+from trajkit._live.reducing import Context, Reduction
 
 if TYPE_CHECKING:
     from ale_py import ALEInterface
@@ -31,6 +32,10 @@ _SETTINGS = {
 _UNSTICKY_SEED = 91519
 
 
+def is_emulator(cls: type) -> bool:
+    return origin(cls) in (("ale_py", "ALEInterface"), ("trajkit", "RestoredEmulator"))
+
+
 def obstacle_in(emulator: "ALEInterface") -> str | None:
     """Why a copy of the emulator would not go on exactly, or None."""
     if not emulator.getString("rom_file"):
@@ -44,7 +49,7 @@ def obstacle_in(emulator: "ALEInterface") -> str | None:
     return None
 
 
-def reduce_emulator(emulator: "ALEInterface") -> Reduction | None:
+def reduce_emulator(emulator: "ALEInterface", context: Context) -> Reduction | None:
     if obstacle_in(emulator):
         return None
     settings = {
@@ -77,7 +82,7 @@ def restore_emulator(
     import ale_py
     from ale_py import roms
 
-    from trajkit._live.restored_emulator import RestoredEmulator
+    from trajkit._live.kinds.restored_emulator import RestoredEmulator
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     emulator = RestoredEmulator()

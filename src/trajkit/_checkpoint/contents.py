@@ -16,10 +16,11 @@ from gymnasium.utils import EzPickle
 
 from trajkit._checkpoint.file import read_blocks, write_blocks
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
-from trajkit._live.exact import ExactPickler
-from trajkit._live.kinds import pickling_classes
-from trajkit._live.parts import by_attributes
-from trajkit._live.pickler import LARGE_BYTES
+from trajkit._live.kinds.envs import by_attributes
+from trajkit._live.kinds.origins import pickling_classes
+from trajkit._live.kinds.scripts import from_script
+from trajkit._live.pickler import LARGE_BYTES, Pickler
+from trajkit._live.reducing import Purpose
 from trajkit._util.files import Path
 from trajkit._util.global_generators import generators_in_use, set_global_generators
 from trajkit.evaluation import MetaEvaluator
@@ -55,7 +56,7 @@ def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> No
     with contextlib.ExitStack() as held:
         reducer = _Reducer(held)
         try:
-            data, buffers = ExactPickler(LARGE_BYTES, reducer).dumps(objects)
+            data, buffers = Pickler(Purpose.EXACT, LARGE_BYTES, reducer).dumps(objects)
         except NotSavableNowError as error:
             raise RuntimeError(str(error)) from None
         except Exception as error:
@@ -129,19 +130,10 @@ def _is_in_script(value: type | types.FunctionType) -> bool:
     return value.__module__ == "__main__" and getattr(script, value.__qualname__, None) is value
 
 
-def from_script(name: str, copy: bytes | None) -> object:
-    """The loading script's own class or function, so that it reads that script's globals.
-
-    Checkpoints name this function.
-    """
-    script = sys.modules["__main__"]
-    return getattr(script, name) if hasattr(script, name) or copy is None else pickle.loads(copy)
-
-
 def _first_to_fail(objects: dict[str, object], reducer: _Reducer) -> str:
     for name, value in objects.items():
         try:
-            ExactPickler(LARGE_BYTES, reducer).dumps(value)
+            Pickler(Purpose.EXACT, LARGE_BYTES, reducer).dumps(value)
         except Exception:
             return f"{name!r} ({type(value).__name__})"
     return "these objects"

@@ -1,0 +1,38 @@
+"""Telling the global generators, of which each worker has its own, from those that are copied.
+
+A frozen scipy distribution refers to a global one, and so does `np.random.randint` kept as an
+attribute. With clones of that generator, all copies would draw the same numbers.
+"""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from trajkit._live.kinds.origins import origin
+from trajkit._live.reducing import Context, Reduction
+
+
+def global_generator(name: str) -> random.Random | np.random.RandomState:
+    """The object behind `random`'s or `np.random`'s functions."""
+    function: Any = random.randint if name == "random" else np.random.get_state
+    return function.__self__
+
+
+GLOBAL_NAMES = {id(global_generator(name)): name for name in ("random", "numpy")}
+
+
+def can_be_global(cls: type) -> bool:
+    return issubclass(cls, random.Random | np.random.RandomState)
+
+
+def reduce_generator(generator: object, context: Context) -> Reduction | None:
+    name = GLOBAL_NAMES.get(id(generator))
+    return None if name is None else (global_generator, (name,))
+
+
+def is_private_generator(value: object) -> bool:
+    """Whether it is a generator, but not a global one."""
+    if can_be_global(type(value)):
+        return id(value) not in GLOBAL_NAMES
+    return type(value) is np.random.Generator or origin(type(value)) == ("torch", "Generator")

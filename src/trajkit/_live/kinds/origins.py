@@ -1,0 +1,26 @@
+"""Recognising a library's class without importing the library."""
+
+from collections.abc import Callable
+
+_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+
+
+def origin(cls: type) -> tuple[str, str]:
+    """The package that a class comes from, and its name."""
+    return str(cls.__module__).partition(".")[0], cls.__name__
+
+
+def named(package: str, *names: str) -> Callable[[type], bool]:
+    """A test for these very classes."""
+    return lambda cls: origin(cls) in [(package, name) for name in names]
+
+
+def derived_from(package: str, *names: str) -> Callable[[type], bool]:
+    """A test for the classes that have all of these among their bases."""
+    return lambda cls: {(package, name) for name in names} <= set(map(origin, cls.__mro__))
+
+
+def pickling_classes(cls: type) -> set[type]:
+    """The classes, `object` aside, whose methods say how an instance of `cls` is pickled."""
+    first = (next((base for base in cls.__mro__ if hook in vars(base)), object) for hook in _HOOKS)
+    return set(first) - {object}

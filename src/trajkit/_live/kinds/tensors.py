@@ -1,0 +1,93 @@
+"""Pickling torch tensors as numpy arrays, to arrive on the CPU.
+
+torch's own pickling keeps the device, takes ten times as long, brings the whole storage of every
+view, and yet gives separate memory to tensors that shared it.
+"""
+
+import pickle
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trajkit._live.reducing import Context, Purpose, Reduction
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def reduce_tensor(tensor: "Tensor", context: Context) -> Reduction:
+    """An exact one keeps its whole storage, its strides and its device."""
+    import torch
+
+    content = _content(tensor.detach(), context)
+    arguments = content, type(tensor) is torch.nn.Parameter, tensor.requires_grad, vars(tensor)
+    if context.purpose is Purpose.EXACT:
+        return restore_tensor, (*arguments, str(tensor.device))
+    return restore_tensor, arguments
+
+
+def reduce_device(device: object, context: Context) -> Reduction:
+    return type(device), ("cpu",)
+
+
+def reduce_dtype(dtype: np.dtype, context: Context) -> Reduction | None:
+    """numpy's own reduction gives a copy of a built-in dtype, and fast paths ask `is`."""
+    return (np.dtype, (dtype.char,)) if dtype.isbuiltin == 1 else None
+
+
+def _content(data: "Tensor", context: Context) -> object:
+    import torch
+
+    is_plain = data.layout == torch.strided and not (data.is_quantized or data.is_nested)
+    if is_plain and data.numel() and not (data.is_conj() or data.is_neg()):
+        storage, seen = data.untyped_storage(), context.storages
+        key = data.device, storage.data_ptr(), storage.nbytes()
+        is_exact = context.purpose is Purpose.EXACT
+        if is_exact or key in context.whole_storages:
+            if key not in seen:
+                memory = torch.empty(0, dtype=torch.uint8, device=data.device).set_(storage)
+                device = str(data.device) if is_exact else "cpu"
+                seen[key] = _Memory(memory.cpu().numpy(), device, storage)
+            return seen[key], data.dtype, data.storage_offset(), tuple(data.shape), data.stride()
+        if key in seen:
+            context.shared_storages.add(key)
+        seen[key] = storage  # held, so that no other takes its address
+    data = data.cpu()
+    try:
+        return data.numpy()
+    except (TypeError, RuntimeError):  # bfloat16, sparse and the like
+        return pickle.dumps(data.clone())
+
+
+class _Memory:
+    """Unpickles as one tensor of bytes, however many refer to it."""
+
+    def __init__(self, array: np.ndarray, device: str, storage: object) -> None:
+        self._array, self._device = array, device
+        self._storage = storage  # held, so that no other takes its address
+
+    def __reduce__(self) -> Reduction:
+        return restore_tensor, (self._array, False, False, {}, self._device)
+
+
+def restore_tensor(
+    content: object,
+    is_parameter: bool,
+    requires_grad: bool,
+    attributes: dict[str, object],
+    device: str = "cpu",
+) -> "Tensor":
+    import torch
+
+    if isinstance(content, tuple):
+        memory, dtype, *place = content
+        tensor = torch.empty(0, dtype=dtype, device=device).set_(memory.untyped_storage(), *place)
+    elif isinstance(content, bytes):
+        tensor = pickle.loads(content)
+    else:
+        # A copy, because math libraries may round differently in memory that torch has not aligned.
+        tensor = torch.tensor(content)
+    tensor = tensor.to(device)
+    tensor = torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor
+    vars(tensor).update(attributes)
+    return tensor.requires_grad_(requires_grad)

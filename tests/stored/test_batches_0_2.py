@@ -1,0 +1,46 @@
+"""Seeded runs give what they gave in version 0.2: bit for bit, unless the case has a tolerance."""
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("pettingzoo")
+
+from tests.sampler.conftest import local_ray  # noqa: F401
+from tests.stored.archives import assert_described, read_archive
+from tests.stored.v0_2.batches.cases import CASES, archive_of
+
+QUICK = (
+    "processes-fragments-updates",
+    "processes-episodes-calls",
+    "central-episodes-calls",
+    "overlap-fragments-updates",
+    "processes-evaluate-tasks",
+)
+
+
+def added_to(name):
+    """In 0.2, the batches of a worker with its own loop lacked these."""
+    return ("/provenance/stream_id", "/provenance/lane_step") if "handmade" in name else ()
+
+
+def marked(name, case, quick):
+    """A case that starts processes is slow, unless it is one of `quick`."""
+    marks = {"ray": [pytest.mark.ray], "outside": [pytest.mark.outside, pytest.mark.timeout(600)]}
+    is_slow = case.starts_processes and name not in quick
+    return pytest.param(name, marks=marks.get(case.group, [pytest.mark.slow] * is_slow))
+
+
+@pytest.mark.parametrize("name", [marked(*pair, QUICK) for pair in CASES.items()])
+def test_it_gives_what_version_0_2_gave(name, tmp_path, monkeypatch, request):
+    case = CASES[name]
+    if case.group == "ray":
+        request.getfixturevalue("local_ray")
+    monkeypatch.chdir(tmp_path)
+    stored = read_archive(archive_of(case.group))[name]
+    assert_described(case.run(), stored, case.tolerance, added_to(name))
+
+
+@pytest.mark.parametrize("group", ["plain", "ray", "outside"])
+def test_every_stored_result_is_tested(group):
+    names = {name for name, case in CASES.items() if case.group == group}
+    assert set(read_archive(archive_of(group))) == names

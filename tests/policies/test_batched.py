@@ -8,7 +8,7 @@ from gymnasium.spaces import Discrete
 
 from tests.sampler.parts import Constant, Remembering, value
 from trajkit.policies import FixedPolicy, RandomPolicy
-from trajkit.policies._batched import PolicyGroup, batched, child_seeds, copy_policy, is_policy
+from trajkit.policies._shared import PolicyGroup, batched, child_seeds, copy_policy, is_policy
 
 ROWS = np.array([[1.0], [2.0], [3.0]])
 

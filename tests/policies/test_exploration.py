@@ -11,7 +11,7 @@ from trajkit.policies import (
     OrnsteinUhlenbeckNoise,
     RandomPolicy,
 )
-from trajkit.policies._batched import batched
+from trajkit.policies._shared import batched
 
 WIDE = Box(-100, 100, (2,))
 MANY = np.zeros((10_000, 2), np.float32)

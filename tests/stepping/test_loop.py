@@ -28,6 +28,10 @@ def parts(mode, lengths=(3, 5, 4)):
     return env, batched(Remembering())
 
 
+def take_results(loop):
+    loop.take_results(loop.env.finish_step())
+
+
 class Given:
     def __init__(self, env):
         self.env = env
@@ -45,7 +49,7 @@ def test_a_new_loop_goes_on_from_the_state_saved_at_any_half_tick(mode, quotas):
         for _ in range(2):
             loop.start(quotas and np.array(quotas))
             while not loop.is_done and (quotas or loop.n_ticks < 6):
-                for half in Loop.choose_actions, Loop.take_results:
+                for half in Loop.choose_actions, take_results:
                     half(loop)
                     if (count := count + 1) == saved_at:
                         env, policy, state = pickle.loads(
@@ -70,10 +74,10 @@ def test_two_loops_interleave():
     first.choose_actions()
     for tick in range(7):
         second.choose_actions()
-        first.take_results()
+        take_results(first)
         if tick < 6:
             first.choose_actions()
-        second.take_results()
+        take_results(second)
     for loop in first, second:
         assert_batches_equal(loop.collect(Origin()), expected, provenance=True)
 
@@ -85,5 +89,5 @@ def test_each_lane_has_a_named_state():
     for _ in range(4):
         loop.choose_actions()
         seen.append(loop.state.lanes.tolist())
-        loop.take_results()
+        take_results(loop)
     assert seen[1:] == [[STEPPING] * 3, [IDLE, RESETTING, STEPPING], [IDLE, STEPPING, STEPPING]]

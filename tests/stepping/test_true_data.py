@@ -7,7 +7,6 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from tests.sampler.parts import Constant, Counting, OldGym, fragments
 from trajkit import StepType, TrajectoryBatch
-from trajkit._loop import loop
 from trajkit.policies import RandomPolicy
 from trajkit.sampler import ExistingEnvUpdate, VecWorker
 
@@ -78,7 +77,7 @@ def test_each_lane_has_its_own_limit(make_sampler):
 
 
 def test_an_endless_episode_is_an_error_unless_in_fragments(make_sampler, monkeypatch):
-    monkeypatch.setattr(loop, "ENDLESS", 50)
+    monkeypatch.setattr("trajkit._loop.limits.ENDLESS", 50)
     with pytest.raises(ValueError, match=r"not ended after 50 steps.*max_episode_length="):
         make_sampler(Constant(), Counting(None)).obtain_samples(0, 1, None)
     assert make_sampler(Constant(), Counting(50)).obtain_samples(0, 1, None).n_steps == 50

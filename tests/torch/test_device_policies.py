@@ -112,15 +112,15 @@ def seeded(policy):
 def play(player, place=None, ticks=range(5)):
     """What each tick gave: from tensors if there is a place, or else from arrays."""
     put = (lambda values: values) if place is None else place.put
-    act = player.get_actions if place is None else player.get_tensor_actions
+    calls = player if place is None else player.for_tensors()
     results = []
     for tick in ticks:
         rng = np.random.default_rng(tick)
         player.reset(rng.random(LANES) < 0.4 if tick else np.ones(LANES, bool))
         seen, final = put(tuple(rng.normal(size=(2, LANES, 3)).astype(np.float32)))
-        actions, infos = act(seen, rng.random(LANES) < 0.8 if tick % 2 else None)
-        player.observe(columns.clone(actions), put(rng.normal(size=LANES)))
-        results.append((actions, infos, player.final_info(final, np.ones(LANES, bool))))
+        actions, infos = calls.get_actions(seen, rng.random(LANES) < 0.8 if tick % 2 else None)
+        calls.observe(columns.clone(actions), put(rng.normal(size=LANES)))
+        results.append((actions, infos, calls.final_info(final, np.ones(LANES, bool))))
     return tuple(results)
 
 
@@ -136,7 +136,7 @@ def test_tensors_give_what_arrays_give_with_no_wait(place, same_draws, name):
     player, twin = seeded(POLICIES[name](place.device)), seeded(POLICIES[name]("cpu"))
     with place.no_waits():
         found = play(player, place)
-    player.check_actions()
+    player.for_tensors().check_actions()
     assert place.holds(found)
     assert_close(found, play(twin))
     assert columns.describe(player.get_state()) == columns.describe(twin.get_state())
@@ -198,17 +198,17 @@ def test_an_invalid_lane_raises_at_the_check(place, name):
     seen = np.zeros((LANES, 3), np.float32)
     spoilt = np.where(np.isin(np.arange(LANES), [1, 4])[:, None], np.float32("nan"), seen)
     with place.no_waits():
-        player.get_tensor_actions(place.put(spoilt), np.arange(LANES) != 1)
+        player.for_tensors().get_actions(place.put(spoilt), np.arange(LANES) != 1)
         player.reset()
-        player.get_tensor_actions(place.put(seen))
+        player.for_tensors().get_actions(place.put(seen))
     with pytest.raises(ValueError, match=r"must be finite.* but lane 4 breaks that"):
-        player.check_actions()
-    player.get_tensor_actions(place.put(seen))
-    player.check_actions()
-    player.get_tensor_actions(place.put(seen))
-    player.get_tensor_actions(place.put(spoilt))  # and when it is not the first tick
+        player.for_tensors().check_actions()
+    player.for_tensors().get_actions(place.put(seen))
+    player.for_tensors().check_actions()
+    player.for_tensors().get_actions(place.put(seen))
+    player.for_tensors().get_actions(place.put(spoilt))  # and when it is not the first tick
     with pytest.raises(ValueError, match="lane 1 breaks that"):
-        player.check_actions()
+        player.for_tensors().check_actions()
 
 
 def test_random_actions_are_legal(place):
@@ -262,7 +262,8 @@ class OneLane:
 )
 def test_code_written_for_arrays_is_given_arrays(place, make):
     player = seeded(make())
-    assert (player.takes_tensors, player.device, player.is_stateless) == (False, None, False)
+    assert not player.abilities.takes_tensors and not player.abilities.is_stateless
+    assert player.device is None
     found = play(player, place)
     assert not columns.has_tensors(found)
     assert columns.equal(found, play(seeded(make())))
@@ -274,7 +275,9 @@ def test_get_actions_gives_arrays_for_tensors_too(place):
 
 
 def test_only_policies_that_remember_nothing_are_stateless():
-    stateless = [name for name, make in POLICIES.items() if batched(make("cpu")).is_stateless]
+    stateless = [
+        name for name, make in POLICIES.items() if batched(make("cpu")).abilities.is_stateless
+    ]
     assert set(POLICIES) - set(stateless) == {"recurrent", "correlated", "frames", "custom"}
 
 
@@ -292,7 +295,7 @@ def test_policies_side_by_side(place, same_draws):
 
 def test_the_policys_results_are_copies(place):
     player = seeded(gaussian(place.device))
-    _, infos = player.get_tensor_actions(place.put(np.zeros((2, 3), np.float32)))
+    _, infos = player.for_tensors().get_actions(place.put(np.zeros((2, 3), np.float32)))
     player.policy.module.log_std.detach().zero_()
     assert infos["log_std"].tolist() == [[-1, 0.5]] * 2
 
@@ -334,8 +337,11 @@ def test_a_policy_on_an_apple_gpu_is_given_arrays():
     def player(device):
         return batched(GaussianNoise(TorchPolicy(nn.Identity(), BOX, device=device), BOX))
 
-    assert (player("mps").takes_tensors, player("mps").device) == (False, None)
-    assert (player("meta").takes_tensors, player("meta").device) == (True, torch.device("meta"))
+    assert (player("mps").abilities.takes_tensors, player("mps").device) == (False, None)
+    assert (player("meta").abilities.takes_tensors, player("meta").device) == (
+        True,
+        torch.device("meta"),
+    )
 
 
 @pytest.mark.filterwarnings("error:RNN module weights")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 
-from trajkit.policies._batched import batched
+from trajkit.policies._shared import batched
 from trajkit.torch import TorchPolicy, to_torch
 
 BOX = Box(-1, 1, (2,))

@@ -1,19 +1,68 @@
-"""Where a loop with `on_device` keeps a batch, and the work that it leaves for the batch's end."""
+"""Where a loop keeps a batch, and the operations that follow from that."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from trajkit._loop.recorder import ArrayRecorder
 from trajkit._loop.recording import Recording
+from trajkit._loop.state import LoopState
 from trajkit._loop.tensor_recorder import TensorRecorder
 from trajkit.data._shared import Columns, InfoColumns, check_infos, columns, concatenate_infos
-from trajkit.policies._shared import BatchedPolicy
+from trajkit.policies._shared import BatchedPolicy, Calls
+
+T = TypeVar("T")
+
+_MANY = 64  # lanes
+
+
+class Operations(NamedTuple):
+    """What a loop does in one way for arrays, and in another for tensors. Chosen for each batch.
+
+    Attributes:
+        calls: The policy's.
+        copy: Copies what the policy is given.
+        place: Puts observations where the batch is kept.
+        for_env: Puts actions where the env takes them. With a numpy env, it is a tick's one wait.
+        for_checks: Gives arrays of the same shapes and dtypes.
+        defers_final_info: Whether `final_info` is left for the end of the batch. With many lanes an
+            episode ends in most ticks, and asking each time doubles the cost.
+    """
+
+    calls: Calls
+    copy: Callable[..., np.ndarray]
+    place: Callable[[Columns], Columns]
+    for_env: Callable[[Columns], Columns]
+    for_checks: Callable[[tuple[Columns, InfoColumns]], tuple[Columns, InfoColumns]]
+    defers_final_info: bool
+
+
+def operations_for(policy: BatchedPolicy, state: LoopState, on_device: bool) -> Operations:
+    """Those for the device that the recording has now."""
+    device, may_defer = state.recording.device, on_device and policy.abilities.is_stateless
+    if device is None:
+        copy = columns.clone if on_device else columns.snapshot
+        defers = may_defer and state.recording.n_lanes >= _MANY
+        return Operations(policy, copy, _unchanged, _unchanged, _unchanged, defers)
+    return Operations(
+        policy.for_tensors(),
+        copy=columns.clone,
+        place=functools.partial(columns.to_device, device=device),
+        for_env=_unchanged if columns.has_tensors(state.observations) else columns.fetch,
+        for_checks=columns.placeholders,
+        defers_final_info=may_defer,
+    )
 
 
 def place_batch(recording: Recording, observations: Columns, policy: BatchedPolicy) -> None:
-    """Give an empty recording the device and the recorder for its next batch.
+    """Give a recording, if it is empty, the device and the recorder for its next batch.
 
     The env's device comes first, unless that is the CPU and the policy is on another.
     """
+    if recording.steps.n_rows:  # a loop that shares it has begun the batch
+        return
     device = columns.device_of(observations)
     if device is None or device.type == "cpu":
         wanted = policy.device
@@ -31,7 +80,7 @@ def place_batch(recording: Recording, observations: Columns, policy: BatchedPoli
     recording.device = device
 
 
-def final_infos_of(policy: BatchedPolicy, observations: Columns, n_lanes: int) -> InfoColumns:
+def final_infos_of(policy: Calls, observations: Columns, n_lanes: int) -> InfoColumns:
     """A stateless policy's `final_info` for any number of rows.
 
     The policy gets `n_lanes` rows at a time, as in a tick. So it needs no more memory than then,
@@ -44,3 +93,7 @@ def final_infos_of(policy: BatchedPolicy, observations: Columns, n_lanes: int) -
         check_infos("final_info", columns.placeholders(infos), n_lanes)
         parts.append(infos)
     return columns.take(concatenate_infos(parts, [n_lanes] * len(parts)), slice(count))
+
+
+def _unchanged(values: T) -> T:
+    return values

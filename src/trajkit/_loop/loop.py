@@ -6,27 +6,15 @@ import functools
 import numpy as np
 
 from trajkit._loop.assembly import Origin, assemble
-from trajkit._loop.devices import final_infos_of, place_batch
+from trajkit._loop.devices import final_infos_of, operations_for, place_batch
+from trajkit._loop.limits import apply_limits, decrement_quotas, idle_lanes_without_quota
 from trajkit._loop.recorder import ArrayRecorder
 from trajkit._loop.recording import CUT, Endings, Recording
 from trajkit._loop.state import IDLE, RESETTING, STEPPING, LoopState
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import (
-    TIMEOUT,
-    Columns,
-    InfoColumns,
-    check_infos,
-    check_samples,
-    columns,
-    kind_of,
-    tensors,
-)
-from trajkit.envs._shared import NO_LANES, NO_LIMIT, BatchedEnv
+from trajkit.data._shared import Columns, InfoColumns, check_infos, check_samples, columns, kind_of
+from trajkit.envs._shared import NO_LANES, BatchedEnv, StepResult
 from trajkit.policies._shared import BatchedPolicy
-
-ENDLESS = 1_000_000
-"""The step at which a whole episode with no limit is taken to be endless."""
-_MANY = 64  # lanes
 
 
 class Loop:
@@ -54,13 +42,13 @@ class Loop:
         self._n_lanes = len(env.limits)
         self._all_lanes = np.arange(self._n_lanes)
         self._all_cut = np.full(self._n_lanes, CUT, np.int8)
-        self._use(policy)
         if state is None:
             env.restart()
             state = LoopState.before_reset(new_recording(self._n_lanes), self._all_lanes)
         self.state = state
         self.recording = state.recording
         self._shares_recording = self.recording.n_lanes > self._n_lanes
+        self._use(policy)
 
     @property
     def n_ids(self) -> int:
@@ -87,17 +75,18 @@ class Loop:
 
     def set_policy(self, policy: BatchedPolicy) -> None:
         """Go on with another policy, which takes over the state of the open episodes."""
-        old, n_frames, deferred = self._policy, self.n_frames, self._defers_final_info
-        old.check_actions()
+        old, n_frames, deferred = self._policy, self.n_frames, self._operations.defers_final_info
+        self.check_actions()
         self._use(policy)
         self.state.policy_is_new = True
         # The frames that it would look back on are not known, or the batch's final infos so far.
-        if self.n_frames != n_frames or (self.n_ticks and self._defers_final_info != deferred):
+        defers = self._operations.defers_final_info
+        if self.n_frames != n_frames or (self.n_ticks and defers != deferred):
             self.drop_open_episodes()
         elif self.state.has_open_episodes:
             carried = old.get_state()
             self._reset_policy(self._all_lanes)
-            if can_take_over(policy, old, carried):
+            if policy.can_take_over(old, carried):
                 policy.set_state(carried)
 
     def drop_open_episodes(self) -> None:
@@ -111,7 +100,7 @@ class Loop:
         self.state.policy_is_new = old.policy_is_new
         self.state.quotas = old.quotas
         with contextlib.suppress(ValueError):  # so that the dropped steps fail no later batch
-            self._policy.check_actions()
+            self.check_actions()
 
     def start(self, quotas: np.ndarray | None = None) -> None:
         """Begin a batch of `quotas[i]` whole episodes in lane i; by default, of fragments."""
@@ -122,7 +111,7 @@ class Loop:
             self.state.to_reset = NO_LANES
         if quotas is not None:
             self.state.quotas = np.array(quotas)
-            self.state.to_reset = self._idle_lanes_without_quota(self.state.quotas)
+            self.state.to_reset = idle_lanes_without_quota(self.state, self.state.quotas)
 
     def finish_open_episodes(self) -> None:
         """Lower the quotas, so that each lane's present episode is its last."""
@@ -135,11 +124,19 @@ class Loop:
             return True
         for ticks_left in range(n_ticks, 0, -1):
             self.choose_actions(ticks_left == 1)
-            if self.take_results():
+            try:
+                result = self.env.finish_step()
+            except Exception:
+                self.check_actions()  # NaN actions may be the cause
+                raise
+            if self.take_results(result):
                 return True
-        if self.recording.device is not None:  # an episode of NaN actions may never end
-            self._policy.check_actions()
+        self._operations.calls.check_actions()  # an episode of NaN actions may never end
         return False
+
+    def check_actions(self) -> None:
+        """Raise what the policy has put off checking, so as not to wait for its device."""
+        self._operations.calls.check_actions()
 
     def choose_actions(self, is_last: bool = True) -> None:
         """The first half of a tick: ask the policy, and let the env begin its step.
@@ -147,47 +144,38 @@ class Loop:
         Args:
             is_last: False promises that another tick follows this one at once.
         """
-        state, policy = self.state, self._policy
+        state = self.state
         if state.to_reset is not None:
             self._reset_finished_lanes(state.to_reset)
-        observations, active, device = state.observations, state.active, None
-        if self._on_device:
-            if not self.recording.steps.n_rows:
-                place_batch(self.recording, observations, policy)
-            if (device := self.recording.device) is not None:
-                observations = columns.to_device(observations, device)
+        if self._on_device and state.tick == self.recording.first_tick:
+            place_batch(self.recording, state.observations, self._policy)
+            self._operations = operations_for(self._policy, state, self._on_device)
+        operations, active = self._operations, state.active
+        observations = operations.place(state.observations)
         if active is None:
             # The recorder copies them and the env replaces them, so the policy may overwrite them.
             self.recording.steps.add_observations(state.tick, state.recorded, observations)
         else:
             own = columns.take(observations, active)
             self.recording.steps.add_observations(state.tick, state.recorded, own)
-            observations = self._copy(observations)
+            observations = operations.copy(observations)
         if type(observations) is not np.ndarray:
             observations = columns.map_leaves(lambda leaf: leaf, observations)  # its own dicts
-        live = self._stepping_mask() if policy.uses_live else None
-        if device is None:
-            actions, agent_infos = state.chosen = policy.get_actions(observations, live)
-        else:
-            actions, agent_infos = state.chosen = policy.get_tensor_actions(observations, live)
+        live = self._stepping_mask() if self._takes_live else None
+        actions, agent_infos = state.chosen = operations.calls.get_actions(observations, live)
         if type(actions) is not np.ndarray or actions.shape != self._action_shape:
-            self._check_actions(actions, agent_infos)
-            if device is not None and not columns.has_tensors(state.observations):
-                actions = columns.fetch(actions)  # with a numpy env, this is the tick's one wait
+            self._check_samples(actions, agent_infos)
+            actions = operations.for_env(actions)
         # A limit would add lanes to the next reset, and a quota would take some away.
         resets_follow = not is_last and state.tick + 1 < state.next_limit_tick
         self.env.start_step(actions, active, resets_follow and state.quotas is None)
 
-    def take_results(self) -> bool:
-        """The second half: wait for the env, and record. Returns whether the quotas are met."""
+    def take_results(self, result: StepResult) -> bool:
+        """The second half: record the env's `finish_step`. Returns whether the quotas are met."""
         state = self.state
         assert state.chosen is not None, "choose_actions comes first"
         (actions, agent_infos), state.chosen = state.chosen, None
-        try:
-            result, steps, active = self.env.finish_step(), self.recording.steps, state.active
-        except Exception:
-            self._policy.check_actions()  # its NaN actions may be the cause
-            raise
+        steps, active = self.recording.steps, state.active
         state.observations = result.observations
         state.ended, state.end_types = result.ended, result.end_types
         if active is None:
@@ -200,18 +188,19 @@ class Loop:
                 result.infos,
             )
         if self._policy_observes:
-            self._policy.observe(self._copy(actions), self._copy(result.rewards))
+            copy = self._operations.copy
+            self._operations.calls.observe(copy(actions), copy(result.rewards))
         state.tick += 1
         if len(self.env.resetting):
             state.lanes[self.env.resetting] = RESETTING
             state.to_reset = state.ended
         if state.tick >= state.next_limit_tick:
-            self._apply_limits()
+            apply_limits(state, self.env)
         if len(state.ended):
             state.to_reset = state.ended
             if result.without_final is not None:
                 self._note_unknown_finals(result.without_final)
-            return state.quotas is not None and self._decrement_quotas(state.quotas)
+            return state.quotas is not None and decrement_quotas(state, state.quotas)
         return False
 
     def collect(self, origin: Origin) -> TrajectoryBatch:
@@ -222,8 +211,7 @@ class Loop:
     def cut_open_episodes(self) -> None:
         """The first half of `collect`: end each lane's trajectory here."""
         state = self.state
-        if self.recording.device is not None:
-            self._policy.check_actions()
+        self._operations.calls.check_actions()
         end_types, lanes = self._all_cut.copy(), self._stepping_mask()
         if len(state.ended):
             end_types[state.ended] = state.end_types
@@ -238,10 +226,9 @@ class Loop:
 
     def assemble(self, origin: Origin) -> TrajectoryBatch:
         """The second half, for all the loops that share the recording."""
-        deferred = None
-        if self._on_device and self._defers_final_info:
-            deferred = functools.partial(final_infos_of, self._policy, n_lanes=self._n_lanes)
-        env = self.env
+        env, operations, deferred = self.env, self._operations, None
+        if operations.defers_final_info:
+            deferred = functools.partial(final_infos_of, operations.calls, n_lanes=self._n_lanes)
         batch = assemble(
             self.recording,
             env.spec,
@@ -254,20 +241,15 @@ class Loop:
         self.recording.first_tick = self.state.tick
         return batch
 
-    @property
-    def _defers_final_info(self) -> bool:
-        """With many lanes an episode ends in most ticks, and asking each time doubles the cost."""
-        recording = self.recording
-        return self._is_stateless and (recording.device is not None or recording.n_lanes >= _MANY)
-
     def _use(self, policy: BatchedPolicy) -> None:
-        self._policy = policy
-        self.n_frames = policy.frame_stack - 1
-        self._is_stateless = self._on_device and policy.is_stateless
-        self._copy = columns.clone if self._on_device else columns.snapshot
-        self._policy_resets = policy.has("reset") and not self._is_stateless
-        self._policy_observes = policy.has("observe") and not self._is_stateless
-        self._policy_has_final_info = policy.has("final_info")
+        self._policy, abilities = policy, policy.abilities
+        self._operations = operations_for(policy, self.state, self._on_device)
+        self.n_frames = abilities.frame_stack - 1
+        self._takes_live = abilities.takes_live
+        needs_hooks = not (self._on_device and abilities.is_stateless)
+        self._policy_resets = abilities.resets and needs_hooks
+        self._policy_observes = abilities.observes and needs_hooks
+        self._policy_has_final_info = abilities.has_final_info
         self._action_shape: tuple[int, ...] | None = None  # of the last actions that were checked
 
     def _reset_finished_lanes(self, lanes: np.ndarray) -> None:
@@ -303,17 +285,16 @@ class Loop:
         return self.state.lanes == STEPPING
 
     def _record_endings(self, lanes: np.ndarray, end_types: np.ndarray | list[int]) -> None:
-        state = self.state
+        state, operations = self.state, self._operations
         infos: InfoColumns = {}
-        if self._policy_has_final_info and not self._defers_final_info:
-            infos = self._policy.final_info(self._copy(state.observations), self._mask(lanes))
+        if self._policy_has_final_info and not operations.defers_final_info:
+            observations = operations.copy(state.observations)
+            infos = operations.calls.final_info(observations, self._mask(lanes))
             if infos:
                 check_infos("final_info", columns.placeholders(infos), self._n_lanes)
                 infos = columns.take(infos, lanes)
-        start_ticks, last = (
-            state.episode_start_ticks[lanes],
-            columns.take(state.observations, lanes),
-        )
+        start_ticks = state.episode_start_ticks[lanes]
+        last = columns.take(state.observations, lanes)
         numbers = state.lane_numbers[lanes] if self._shares_recording else lanes
         self.recording.endings.append(
             Endings(state.tick, numbers, start_ticks, end_types, last, infos)
@@ -327,54 +308,10 @@ class Loop:
         self._policy.reset(self._mask(lanes))
         self.state.policy_is_new = False
 
-    def _apply_limits(self) -> None:
-        """End the episodes that have reached their limit, and work out when the next one can."""
-        state, limits = self.state, self.env.limits
-        if state.quotas is not None:
-            longest = max(ENDLESS, self.env.spec.max_episode_length or 0)
-            limits = np.where(limits == NO_LIMIT, longest, limits)
-        steps_left = state.episode_start_ticks + limits - state.tick
-        going_on = state.lanes == STEPPING
-        going_on[state.ended] = False
-        due = np.flatnonzero(going_on & (steps_left <= 0))
-        if (self.env.limits[due] == NO_LIMIT).any():
-            raise ValueError(
-                f"An episode has not ended after {ENDLESS:,} steps. Set a limit, as in "
-                "max_episode_length=1000, or sample with FragmentWorker."
-            )
-        if len(due):
-            going_on[due] = False
-            ended = np.concatenate([state.ended, due])
-            end_types = np.array([*state.end_types, *[TIMEOUT] * len(due)], np.int8)
-            order = ended.argsort()
-            state.ended, state.end_types = ended[order], end_types[order]
-        state.next_limit_tick = state.tick + int(np.where(going_on, steps_left, limits).min())
-
-    def _decrement_quotas(self, quotas: np.ndarray) -> bool:
-        """Count the episodes that ended. Returns whether that was the last of all."""
-        ended = self.state.ended
-        if len(ended) == 1 and quotas[lane := ended[0]] > 1:  # the usual case, quickly
-            quotas[lane] -= 1
-            return False
-        left = quotas[ended] = quotas[ended] - 1
-        if np.count_nonzero(left) == len(left):
-            return False
-        self.state.to_reset = ended[left > 0]
-        return not len(self._idle_lanes_without_quota(quotas))
-
-    def _idle_lanes_without_quota(self, quotas: np.ndarray) -> np.ndarray:
-        """Returns the other lanes."""
-        lanes = np.flatnonzero(quotas)
-        if len(lanes) < self._n_lanes:
-            self.state.active, self.state.recorded = lanes, self.state.lane_numbers[lanes]
-            self.state.lanes[quotas == 0] = IDLE
-        return lanes
-
-    def _check_actions(self, actions: Columns, agent_infos: InfoColumns) -> None:
-        if self._on_device:
-            if tensors.is_tensor(actions) and getattr(actions, "shape", ()) == self._action_shape:
-                return
-            actions, agent_infos = columns.placeholders((actions, agent_infos))
+    def _check_samples(self, actions: Columns, agent_infos: InfoColumns) -> None:
+        if getattr(actions, "shape", ()) == self._action_shape:
+            return
+        actions, agent_infos = self._operations.for_checks((actions, agent_infos))
         space = self.env.spec.action_space
         if isinstance(actions, tuple) and kind_of(space) != "tuple":
             raise ValueError(
@@ -393,11 +330,3 @@ class Loop:
 def new_recording(n_lanes: int) -> Recording:
     """An empty one, at tick 0."""
     return Recording(ArrayRecorder(n_lanes), n_lanes, first_tick=0)
-
-
-def can_take_over(new: BatchedPolicy, old: BatchedPolicy, state: Columns | None) -> bool:
-    """False where the state is plainly that of another kind of policy."""
-    if state is None or type(new.policy).__qualname__ == type(old.policy).__qualname__:
-        return True
-    own = new.get_state()
-    return own is None or columns.describe(own) == columns.describe(state)

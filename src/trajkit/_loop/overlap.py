@@ -57,7 +57,12 @@ class OverlappedLoops:
             loop.choose_actions(is_last=n_ticks == 1)
         for ticks_left in reversed(range(n_ticks)):
             for loop in running:
-                if not loop.take_results() and ticks_left:
+                try:
+                    result = loop.env.finish_step()
+                except Exception:
+                    loop.check_actions()  # NaN actions may be the cause
+                    raise
+                if not loop.take_results(result) and ticks_left:
                     loop.choose_actions(is_last=ticks_left == 1)
             running = [loop for loop in running if not loop.is_done]
             if not running:

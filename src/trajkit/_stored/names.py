@@ -7,6 +7,7 @@ _GONE = (
     "_moments _util.moments data._padded data._record io._torch spaces._akro",
     "performance._csv_output performance._games performance._log_to performance._tracker",
     # Policies
+    "policies._adapter policies._batched",
     # Envs
     "envs._arrays envs._list envs._protocol envs._self_reset envs._single envs._single_checks",
     "envs._vector envs._vector_checks",

@@ -14,6 +14,13 @@ _UPGRADES: dict[str, str] = {
     "RewardScaler": "data:scaler",
     "SequenceSample": "data:sequence_sample",
     # Policies
+    "EpsilonGreedy": "policies:epsilon_greedy",
+    "FrameStack": "policies:frame_stack",
+    "GaussianNoise": "policies:gaussian_noise",
+    "NormalizeObservations": "policies:normalizer",
+    "OrnsteinUhlenbeckNoise": "policies:correlated_noise",
+    "PerAgentPolicy": "policies:per_agent",
+    "Wrapper": "policies:wrapper",
     # Envs
     # Live objects
     "_Deferred": "live:deferred_constructor",

@@ -22,12 +22,12 @@ class Evaluated(Wrapper):
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        return self._executed(*self._inner.get_actions(observations, live))
+        return self._executed(*self._inner_on_arrays().get_actions(observations, live))
 
     def get_tensor_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        return self._executed(*self._inner.get_tensor_actions(observations, live))
+        return self._executed(*self._inner_on_tensors().get_actions(observations, live))
 
     def set_total_steps(self, steps: int) -> None:
         pass

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from trajkit._loop.assembly import Origin
-from trajkit._loop.loop import ENDLESS, Loop
+from trajkit._loop.limits import ENDLESS
+from trajkit._loop.loop import Loop
 from trajkit._util.arguments import check_count, check_limit
 from trajkit.data import TrajectoryBatch
 from trajkit.envs._shared import (

@@ -50,10 +50,10 @@ class PolicyWrapper(Wrapper):
             live: bool `[lanes]`, False where the action will not be used; or None. Take it and pass
                 it on, so that the wrapped policy may skip those lanes.
         """
-        return self._inner.get_actions(observations, live)
+        return self._inner_on_arrays().get_actions(observations, live)
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         """`get_actions` for tensors. Samplers call it only if the wrapped policy has it too."""
-        return self._inner.get_tensor_actions(observations, live)
+        return self._inner_on_tensors().get_actions(observations, live)

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from trajkit._state import Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, is_float_box, kind_of, tensors
 from trajkit.policies import _draws as draws
 from trajkit.policies._protocol import Policy
@@ -19,11 +20,13 @@ Level = float | np.ndarray | Callable[[int], float | np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class LinearSchedule:
+class LinearSchedule(Stateful):
     """Goes from `start` to `end` over `steps` env steps, and stays there.
 
     Any function of the total number of env steps is a schedule too.
     """
+
+    _STORED = ("start", "end", "steps")
 
     start: float
     end: float
@@ -41,6 +44,8 @@ class LinearSchedule:
 class _Exploration(Wrapper):
     """Changes the wrapped policy's actions, by an amount that follows a schedule."""
 
+    _STORED: ClassVar[tuple[str, ...]] = ("_space", "_schedule", "_level", "_rng")
+
     def __init__(
         self, policy: Policy, env_spec: SpaceSource, schedule: Level, seed: int | None
     ) -> None:
@@ -54,25 +59,19 @@ class _Exploration(Wrapper):
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """The changed actions, and the wrapped policy's infos with `proposed_action`."""
-        return self._change(*self._inner.get_actions(observations, live), observations)
+        proposed, infos = self._inner_on_arrays().get_actions(observations, live)
+        return self._explore(proposed, observations), _with_proposal(infos, proposed)
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         """`get_actions` for tensors, on their device."""
-        return self._change(*self._inner.get_tensor_actions(observations, live), observations)
+        proposed, infos = self._inner_on_tensors().get_actions(observations, live)
+        return self._explore_tensors(proposed, observations), _with_proposal(infos, proposed)
 
     @property
     def _is_stateless(self) -> bool:
         return self._STATE is None
-
-    def _change(
-        self, proposed: Columns, infos: InfoColumns, observations: Columns
-    ) -> tuple[Columns, InfoColumns]:
-        added = {"proposed_action": proposed}
-        if "mean" not in infos:
-            added["mode"] = proposed  # what deterministic evaluation executes
-        return self._explore(proposed, observations), {**added, **infos}
 
     def set_total_steps(self, steps: int) -> None:
         """Set the schedules to this many env steps. Samplers call it."""
@@ -97,6 +96,9 @@ class _Exploration(Wrapper):
     def _explore(self, proposed: Columns, observations: Columns) -> Columns:
         raise NotImplementedError
 
+    def _explore_tensors(self, proposed: Columns, observations: Columns) -> Columns:
+        raise NotImplementedError
+
 
 class EpsilonGreedy(_Exploration):
     """Replaces each lane's action by a uniformly random one, with probability epsilon.
@@ -111,6 +113,8 @@ class EpsilonGreedy(_Exploration):
             legal ones. Random actions are then legal.
         seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
+
+    _STORED = ("_mask_key", "_random")
 
     def __init__(
         self,
@@ -140,25 +144,23 @@ class EpsilonGreedy(_Exploration):
             raise ValueError(f"epsilon must be a number from 0 to 1, but got {level!r}")
         return float(level)
 
-    def _explore(self, proposed: Columns, observations: Any) -> Columns:
-        chosen = np.flatnonzero(self._rng.random(columns.n_rows(proposed)) < self._level)
-        actions = (
-            columns.clone(proposed) if self._inner.given_tensors else columns.snapshot(proposed)
-        )
+    def _explore(self, proposed: Columns, observations: Columns) -> Columns:
+        return self._replace_some(columns.snapshot(proposed), observations, _legal_choices)
+
+    def _explore_tensors(self, proposed: Columns, observations: Columns) -> Columns:
+        return self._replace_some(columns.clone(proposed), observations, _legal_tensor_choices)
+
+    def _replace_some(
+        self, actions: Columns, observations: Any, legal_choices: Callable[..., np.ndarray]
+    ) -> Columns:
+        chosen = np.flatnonzero(self._rng.random(columns.n_rows(actions)) < self._level)
         if not len(chosen):
             return actions
         if self._mask_key is None:
             random = self._random.get_actions(chosen)[0]
         else:
-            masks = observations[self._mask_key]
-            on_device = self._inner.given_tensors and tensors.is_tensor(masks)
-            legal = columns.take(masks if on_device else np.asarray(masks), chosen) != 0
-            scores = self._rng.random(legal.shape)
-            if on_device:
-                scores = tensors.upload(scores, masks.device).where(legal, -1)
-            else:
-                scores = np.where(legal, scores, -1)
-            random = scores.argmax(1) + int(getattr(self._space, "start", 0))
+            choices = legal_choices(observations[self._mask_key], chosen, self._rng)
+            random = choices + int(getattr(self._space, "start", 0))
         columns.map_leaves(
             lambda given, drawn: _check_shape(given, drawn.shape[1:]), actions, random
         )
@@ -189,12 +191,13 @@ class _AdditiveNoise(_Exploration):
     def _explore(self, proposed: Columns, observations: Columns) -> np.ndarray:
         space = self._space
         proposed = _check_shape(proposed, space.shape)
-        if not isinstance(proposed, np.ndarray):
-            return self._explore_tensor(proposed)
         noisy = proposed + self._noise(self._level * self._rng.standard_normal(proposed.shape))
         return np.minimum(np.maximum(noisy, space.low), space.high).astype(space.dtype)
 
-    def _explore_tensor(self, proposed: Any) -> Any:
+    def _explore_tensors(self, proposed: Any, observations: Columns) -> Any:
+        if not tensors.is_tensor(proposed):  # the wrapped policy takes none
+            return self._explore(proposed, observations)
+        _check_shape(proposed, self._space.shape)
         level, low, high = (
             tensors.constant(np.asarray(values, np.float64), proposed.device)
             for values in (self._level, self._space.low, self._space.high)
@@ -243,6 +246,7 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
     """
 
     _STATE = "ornstein_uhlenbeck"
+    _STORED = ("_kept", "_root_dt")
     _state: np.ndarray | None
 
     def __init__(
@@ -272,6 +276,26 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
             noise += self._kept * self._state
         self._state = noise
         return noise
+
+
+def _with_proposal(infos: InfoColumns, proposed: Columns) -> InfoColumns:
+    added = {"proposed_action": proposed}
+    if "mean" not in infos:
+        added["mode"] = proposed  # what deterministic evaluation executes
+    return {**added, **infos}
+
+
+def _legal_choices(masks: object, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """For each of these rows of `masks`, the position of a random entry that is not 0."""
+    legal = np.asarray(masks)[rows] != 0
+    return np.where(legal, rng.random(legal.shape), -1).argmax(1)
+
+
+def _legal_tensor_choices(masks: Any, rows: np.ndarray, rng: np.random.Generator) -> Any:
+    if not tensors.is_tensor(masks):
+        return _legal_choices(masks, rows, rng)
+    legal = columns.take(masks, rows) != 0
+    return tensors.upload(rng.random(legal.shape), masks.device).where(legal, -1).argmax(1)
 
 
 def _check_shape(actions: Any, shape: tuple[int, ...]) -> np.ndarray:

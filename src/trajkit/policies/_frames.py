@@ -30,6 +30,7 @@ class FrameStack(Wrapper):
     """
 
     _STATE = "stacked_frames"
+    _STORED = ("_n_frames",)
 
     def __init__(self, policy: Policy, n_frames: int) -> None:
         super().__init__(policy)
@@ -38,19 +39,19 @@ class FrameStack(Wrapper):
     @property
     def frame_stack(self) -> int:
         """How many observations an action depends on."""
-        return self._n_frames + self._inner.frame_stack - 1
+        return self._n_frames + self._inner.abilities.frame_stack - 1
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """The wrapped policy's actions and infos for the stacks that end in `observations`."""
-        if self._inner.given_tensors:
+        if self._inner_calls is not self._inner:  # it has been acting on tensors
             self._move_state(None)
         stacks = self._ending_in(observations)
         if self._n_frames > 1:
             # A copy, since the policy may keep its input or change it.
             self._state = columns.map_leaves(lambda stack: stack[:, 1:].copy(), stacks)
-        return self._inner.get_actions(stacks, live)
+        return self._inner_on_arrays().get_actions(stacks, live)
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
@@ -59,16 +60,17 @@ class FrameStack(Wrapper):
         stacks = self._ending_in(observations, columns.device_of(observations))
         if self._n_frames > 1:
             self._state = columns.clone(columns.take(stacks, np.s_[:, 1:]))
-        return self._inner.get_tensor_actions(stacks, live)
+        return self._inner_on_tensors().get_actions(stacks, live)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's infos where a trajectory stops. Its state does not change."""
-        if not self._inner.has("final_info"):
+        if not self._inner.abilities.has_final_info:
             return {}
         device = None
-        if self._inner.given_tensors and (device := columns.device_of(observations)) is None:
-            self._move_state(None)
-        return self._inner.final_info(self._ending_in(observations, device), mask)
+        if self._inner_calls is not self._inner:
+            device = columns.device_of(observations)
+            self._move_state(device)
+        return self._inner_calls.final_info(self._ending_in(observations, device), mask)
 
     def set_state(self, state: Columns | None) -> None:
         """Restore what `get_state` returned, this wrapper's or the wrapped policy's."""

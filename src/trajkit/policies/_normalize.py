@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trajkit._state import State
 from trajkit._util.running_moments import BLOCK, Moments
 from trajkit.data import TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import (
@@ -39,6 +40,8 @@ class NormalizeObservations(Wrapper):
         epsilon: Added to the variance, for values that never vary.
     """
 
+    _STORED = ("_clip", "_epsilon", "_layout", "_names")
+    _NOT_STORED = ("_moments", "_scales")
     _is_stateless = True
 
     def __init__(
@@ -127,19 +130,19 @@ class NormalizeObservations(Wrapper):
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
         """The wrapped policy's actions and infos for the normalised observations."""
-        return self._inner.get_actions(self.normalize(observations), live)
+        return self._inner_on_arrays().get_actions(self.normalize(observations), live)
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         """`get_actions` for tensors, on their device."""
-        return self._inner.get_tensor_actions(self.normalize(observations), live)
+        return self._inner_on_tensors().get_actions(self.normalize(observations), live)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's infos where a trajectory stops. Its state does not change."""
-        if not self._inner.has("final_info"):
+        if not self._inner.abilities.has_final_info:
             return {}
-        return self._inner.final_info(self.normalize(observations), mask)
+        return self._inner_calls.final_info(self.normalize(observations), mask)
 
     def get_param_values(self) -> dict[str, Any]:
         """The statistics, under `normalizer`, and the wrapped policy's values, under `policy`."""
@@ -167,6 +170,14 @@ class NormalizeObservations(Wrapper):
             moments[key] = Moments(int(entry["count"]), mean, variance)
         super().set_param_values(values["policy"])
         self._set_moments(moments)
+
+    def _to_state(self) -> State:
+        moments = {key: own.state() for key, own in self._moments.items()}
+        return {**super()._to_state(), "moments": moments}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._set_moments({key: Moments.from_state(own) for key, own in state["moments"].items()})
 
     def _including(self, key: int, moments: Moments, values: Any) -> Moments:
         on_device = tensors.is_tensor(values) and not (values.is_cpu or values.is_mps)

@@ -5,14 +5,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, InfoColumns
-from trajkit.policies._batched import batched
+from trajkit.policies._groups import batched, restore_policy
 from trajkit.policies._protocol import Policy
 
 Name = TypeVar("Name", bound=Hashable)
 
 
-class PerAgentPolicy:
+class PerAgentPolicy(Stateful):
     """A policy for each agent or team of a multi-agent env, for MultiAgentWorker.
 
     Each is an ordinary policy. It is called at most once a tick, with a row for each of its agents
@@ -21,6 +22,8 @@ class PerAgentPolicy:
     Args:
         policies: By the name of the agent, or of its team. One policy may have several names.
     """
+
+    _NOT_STORED = ("_policies",)
 
     def __init__(self, policies: Mapping[Any, Policy]) -> None:
         if not isinstance(policies, Mapping) or not policies:
@@ -81,6 +84,15 @@ class PerAgentPolicy:
 
     def __repr__(self) -> str:
         return f"PerAgentPolicy({self.policies!r})"
+
+    def _to_state(self) -> State:
+        # The names of one policy share one dict, in a pickle and in a copy too.
+        stored = {id(each): each.stored() for each in self._policies.values()}
+        return {"policies": {name: stored[id(each)] for name, each in self._policies.items()}}
+
+    def _from_state(self, state: State) -> None:
+        adapted = {id(each): restore_policy(each) for each in state["policies"].values()}
+        self._policies = {name: adapted[id(each)] for name, each in state["policies"].items()}
 
     def _first_names(self) -> list[Hashable]:
         """One name for each policy."""

@@ -1,8 +1,10 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.policies import _draws as draws
-from trajkit.policies._adapter import BatchedPolicy
-from trajkit.policies._batched import PolicyGroup, batched, copy_policy
+from trajkit.policies._abilities import OwnPolicy
+from trajkit.policies._adapted import BatchedPolicy
+from trajkit.policies._calls import Calls
+from trajkit.policies._groups import PolicyGroup, batched, copy_policy, restore_policy
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import sample_leaf
@@ -17,7 +19,9 @@ from trajkit.policies._wrapper import (
 
 __all__ = [
     "BatchedPolicy",
+    "Calls",
     "HasSpaces",
+    "OwnPolicy",
     "Policy",
     "PolicyGroup",
     "SingleActionMixin",
@@ -29,6 +33,7 @@ __all__ = [
     "copy_policy",
     "draws",
     "is_policy",
+    "restore_policy",
     "sample_leaf",
     "space_of",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trajkit._state import Stateful
 from trajkit.data._shared import (
     Columns,
     InfoColumns,
@@ -15,10 +16,11 @@ from trajkit.data._shared import (
     map_space,
     stack_samples,
 )
+from trajkit.policies._abilities import OwnPolicy
 from trajkit.policies._wrapper import SpaceSource, space_of
 
 
-class _WithoutParameters:
+class _WithoutParameters(OwnPolicy, Stateful):
     """So that code which ships parameters works with these policies too."""
 
     def get_param_values(self) -> tuple[()]:
@@ -39,6 +41,7 @@ class RandomPolicy(_WithoutParameters):
         seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
+    _STORED = ("_space", "_rng")
     _is_stateless = True
 
     def __init__(self, env_spec: SpaceSource, seed: int | None = None) -> None:
@@ -99,6 +102,8 @@ class FixedPolicy(_WithoutParameters):
         scripted_actions: One action for each step of the longest episode.
     """
 
+    _STORED = ("env_spec", "_actions", "_step")
+
     def __init__(
         self, env_spec: SpaceSource | None, scripted_actions: Sequence[object] | np.ndarray
     ) -> None:
@@ -137,6 +142,8 @@ class ScriptedPolicy(_WithoutParameters):
         scripted_actions: A sequence or a dict. An observation with several values is looked up
             as a tuple.
     """
+
+    _STORED = ("_actions",)
 
     def __init__(
         self, scripted_actions: Sequence[object] | np.ndarray | Mapping[Any, object]

@@ -1,12 +1,16 @@
 """What the policy wrappers share."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
+from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, Info, InfoColumns, Space, columns, tensors
-from trajkit.policies._batched import batched
+from trajkit.policies._abilities import OwnPolicy
+from trajkit.policies._calls import Calls
+from trajkit.policies._groups import batched, restore_policy
 from trajkit.policies._protocol import Policy
 from trajkit.policies._seeding import child_seeds
 
@@ -36,19 +40,25 @@ class SingleActionMixin:
         return columns.take(self.get_actions(row), 0)
 
 
-class Wrapper(SingleActionMixin):
+class Wrapper(SingleActionMixin, OwnPolicy, Stateful):
     """Forwards every hook to the wrapped policy, which is not copied.
 
     A subclass with per-lane state names it in `_STATE` and keeps it in `_state`: `[lanes, ...]`
     columns that are zeros at an episode's start, or None until their shape is known. Without
     state or parameters of its own, a wrapper has exactly those of the policy in it.
+
+    It asks for actions through `_inner_on_arrays` or `_inner_on_tensors`, and the hooks that
+    follow go the same way, through `_inner_calls`.
     """
 
     _STATE: str | None = None
+    _STORED: ClassVar[tuple[str, ...]] = ("_state",)
+    _NOT_STORED: ClassVar[tuple[str, ...]] = ("_inner", "_inner_calls", "_starts_on_tensors")
     _takes_live = True
 
     def __init__(self, policy: Policy) -> None:
         self._inner = batched(policy)
+        self._starts_on_tensors = False
         self._state: Columns | None = None
 
     @property
@@ -59,7 +69,7 @@ class Wrapper(SingleActionMixin):
     @property
     def frame_stack(self) -> int:
         """How many observations an action depends on."""
-        return self._inner.frame_stack
+        return self._inner.abilities.frame_stack
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         """Start episodes in these lanes (bool `[lanes]`), or in all."""
@@ -69,15 +79,15 @@ class Wrapper(SingleActionMixin):
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         """Pass on the executed actions and their rewards."""
-        self._inner.observe(actions, rewards)
+        self._inner_calls.observe(actions, rewards)
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The wrapped policy's infos where a trajectory stops. Its state does not change."""
-        return self._inner.final_info(observations, mask)
+        return self._inner_calls.final_info(observations, mask)
 
     def check_actions(self) -> None:
         """Raise any error, such as a NaN action, that `get_tensor_actions` put off checking."""
-        self._inner.check_actions()
+        self._inner_calls.check_actions()
 
     def set_total_steps(self, steps: int) -> None:
         """Set the schedules to this many env steps. Samplers call it."""
@@ -111,10 +121,35 @@ class Wrapper(SingleActionMixin):
             state = state.get("policy")
         self._inner.set_state(state)
 
+    @functools.cached_property
+    def _inner_calls(self) -> Calls:
+        """Until the first action, those with which the original of this copy acted last."""
+        return self._inner.for_tensors() if self._starts_on_tensors else self._inner
+
+    def _inner_on_arrays(self) -> Calls:
+        self._inner_calls = calls = self._inner
+        return calls
+
+    def _inner_on_tensors(self) -> Calls:
+        self._inner_calls = calls = self._inner.for_tensors()
+        return calls
+
+    def _next_layer(self) -> object:
+        return self._inner.policy
+
     def _move_state(self, device: tensors.Device | None) -> None:
-        """Hold the state as tensors on `device`, or as arrays if it is None."""
         state = self._state
         self._state = columns.fetch(state) if device is None else columns.to_device(state, device)
+
+    def _to_state(self) -> State:
+        on_tensors = self._inner_calls is not self._inner
+        return {**super()._to_state(), "wrapped": self._inner.stored(), "on_tensors": on_tensors}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._inner = restore_policy(state["wrapped"])
+        self._starts_on_tensors = state["on_tensors"]
+        vars(self).pop("_inner_calls", None)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.policy!r})"

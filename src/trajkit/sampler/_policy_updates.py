@@ -83,6 +83,5 @@ def _innermost(policy: Policy) -> Iterator[Policy]:
 
 
 def _has_hidden_state(policy: Policy) -> bool:
-    return hasattr(policy, "reset") and not (
-        hasattr(policy, "get_state") or getattr(policy, "_is_stateless", False)
-    )
+    abilities = batched(policy).abilities
+    return abilities.resets and not (abilities.gets_state or abilities.is_stateless)

@@ -157,7 +157,7 @@ class _PolicyChecks:
 
     def final_info(self) -> None:
         player = self._start()
-        if not player.has("final_info"):
+        if not player.abilities.has_final_info:
             return
         self._play(player, self._rows[_BEFORE])
         final = columns.take(self._observations, self._rows[-1])
@@ -167,7 +167,7 @@ class _PolicyChecks:
 
     def state(self) -> None:
         player = self._start()
-        if player.has("get_state") != player.has("set_state"):
+        if player.abilities.gets_state != player.abilities.sets_state:
             raise Failure("it must have both get_state and set_state, or neither")
         self._play(player, self._rows[_BEFORE])
         if (state := player.get_state()) is None:
@@ -207,18 +207,18 @@ class _PolicyChecks:
 
     def tensors(self) -> None:
         player = self._start()
-        if not player.takes_tensors or (torch := sys.modules.get("torch")) is None:
+        if not player.abilities.takes_tensors or (torch := sys.modules.get("torch")) is None:
             return
-        device = player.device or torch.device("cpu")
+        calls, device = player.for_tensors(), player.device or torch.device("cpu")
         played: list[_Tick] = []
         for rows in self._rows[_BEFORE]:
             given = columns.take((self._observations, self._rewards), rows)
             observations, rewards = columns.to_device(given, device)
-            actions, infos = player.get_tensor_actions(observations)
-            player.observe(columns.clone(actions), rewards)
+            actions, infos = calls.get_actions(observations)
+            calls.observe(columns.clone(actions), rewards)
             played.append(columns.fetch({"actions": actions, "infos": infos}))
             _check_rows("get_tensor_actions()", played[-1], _LANES)
-        player.check_actions()
+        calls.check_actions()
         # A GPU draws other random numbers than the host does.
         if device.type == "cpu" and (found := _difference(played, self._run())):
             raise Caution(

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trajkit.data._shared import Columns, InfoColumns, columns, map_space
-from trajkit.policies._shared import SingleActionMixin, SpaceSource, space_of
+from trajkit.policies._shared import OwnPolicy, SingleActionMixin, SpaceSource, space_of
 from trajkit.torch._actions import ActionChooser
 from trajkit.torch._convert import Device, tensors
 from trajkit.torch._heads import Categorical, Gaussian
@@ -23,7 +23,7 @@ _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_p
 _CACHES = ("_layers", "_anchor", "_chooser")
 
 
-class TorchPolicy(SingleActionMixin):
+class TorchPolicy(SingleActionMixin, OwnPolicy):
     """Wraps an `nn.Module` as a policy.
 
     The module is called with `[lanes, ...]` observations as tensors, in dicts and tuples if the

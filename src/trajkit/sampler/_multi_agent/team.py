@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from trajkit._loop.loop import can_take_over
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     FIRST,
@@ -94,12 +93,13 @@ class Team:
         self._numbers = numbers
         self._spec = spec
         self._n_lanes = n_lanes
-        self._n_frames = policy.frame_stack - 1 if may_cut else 0
+        abilities = policy.abilities
+        self._n_frames = abilities.frame_stack - 1 if may_cut else 0
         self._must_warn = _has_hidden_state(policy)
         self._has_fixed_rows = len(numbers) <= LARGEST_FIXED_TEAM or self._must_warn
-        has_state = any(map(policy.has, ("reset", "observe", "get_state")))
+        has_state = abilities.resets or abilities.observes or abilities.gets_state
         self._must_save_for_cut = (
-            may_cut and policy.has("final_info") and has_state and not policy.is_stateless
+            may_cut and abilities.has_final_info and has_state and not abilities.is_stateless
         )
         self._players: dict[tuple[int, int], Player] = {}  # by lane and agent
         self._is_taken = np.zeros(0, bool)
@@ -140,7 +140,7 @@ class Team:
             )
         if infos:
             check_infos("agent_infos", infos, len(acting))
-        if self.policy.has("observe"):
+        if self.policy.abilities.observes:
             self._actions = _merged(acting, actions, self._actions)
         own = PolicyOutput(
             len(rows), columns.take(actions, rows), columns.take(infos, rows), self._n_frames
@@ -197,7 +197,7 @@ class Team:
         for player, (_, (old, state, policy)) in zip(players, handovers):
             player.move, player.ended_a_step = old.move, old.ended_a_step
             player.is_carried = player.is_stale = old.is_carried
-            if state is not None and can_take_over(self.policy, policy, state):
+            if state is not None and self.policy.can_take_over(policy, state):
                 rows.append(player.row)
                 states.append(state)
         if waiting := {player.row: player.move for player in players if player.move is not None}:
@@ -264,7 +264,7 @@ class Team:
                 None,
                 None,
             )
-        if self.policy.has("observe"):
+        if self.policy.abilities.observes:
             rows, rewards = [player.row for player in players], np.zeros(len(self._is_taken))
             rewards[rows] = [visit.reward for _, visit in visits]
             outcomes = columns.snapshot(self._actions), rewards
@@ -278,7 +278,7 @@ class Team:
 
     def _final_infos(self, players: Sequence[Player]) -> list[Row]:
         """The policy's `final_info`, for each player's latest observation."""
-        if not self.policy.has("final_info"):
+        if not self.policy.abilities.has_final_info:
             return [_NO_INFOS] * len(players)
         rows = np.array([player.row for player in players])
         infos = self.policy.final_info(self._observations_for(players, rows), self._mask(rows))
@@ -368,11 +368,11 @@ def _has_hidden_state(policy: BatchedPolicy) -> bool:
     inner = policy
     while isinstance(inner.policy, Wrapper):
         inner = inner.policy._inner
-    if inner.has("get_state") and inner.has("set_state"):
+    if inner.abilities.gets_state and inner.abilities.sets_state:
         return False
     if isinstance(inner, PolicyGroup):  # only the copies that are to act are asked
-        return inner is not policy and inner.has("observe")
-    return inner.has("reset") or inner.has("observe")
+        return inner is not policy and inner.abilities.observes
+    return inner.abilities.resets or inner.abilities.observes
 
 
 def _merged(rows: np.ndarray, new: Columns, old: Any) -> Columns:

@@ -9,7 +9,14 @@ import numpy as np
 
 from trajkit.data._shared import InfoColumns
 from trajkit.policies import PerAgentPolicy
-from trajkit.policies._shared import Policy, PolicyGroup, batched, child_seeds, copy_policy
+from trajkit.policies._shared import (
+    OwnPolicy,
+    Policy,
+    PolicyGroup,
+    batched,
+    child_seeds,
+    copy_policy,
+)
 from trajkit.sampler._multi_agent.records import Moves, Position, Record, Visit, as_column
 from trajkit.sampler._multi_agent.roster import Roster
 from trajkit.sampler._multi_agent.team import Handover, Team
@@ -28,7 +35,7 @@ class LaneState(Record):
     episodes: list[Handover]
 
 
-class TurnTaker:
+class TurnTaker(OwnPolicy):
     """Asks each team's policy for the moves of its agents. A team is set up at its first turn.
 
     Args:
@@ -54,7 +61,8 @@ class TurnTaker:
         """The most that any team looks back on, where a fragment's history must hold that."""
         given = self.policy
         policies = given.policies.values() if isinstance(given, PerAgentPolicy) else [given]
-        return max(batched(each).frame_stack for each in policies) if self._may_cut else 1
+        stacks = (batched(each).abilities.frame_stack for each in policies)
+        return max(stacks) if self._may_cut else 1
 
     def seed(self, seed: int) -> None:
         self._seed, self._roster = seed, None

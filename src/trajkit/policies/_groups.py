@@ -6,12 +6,13 @@ The stepping loop and the policy wrappers call `batched(policy)` and need no oth
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from trajkit._live import deep_copy
+from trajkit._state import State
 from trajkit.data._shared import (
     Columns,
     Info,
@@ -20,14 +21,16 @@ from trajkit.data._shared import (
     concatenate_infos,
     snapshot_info,
     stack_infos,
-    tensors,
 )
-from trajkit.policies._adapter import BatchedPolicy
+from trajkit.policies._abilities import Abilities, acts_in_one_lane
+from trajkit.policies._adapted import BatchedPolicy
+from trajkit.policies._calls import Calls
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._results import as_pair
 from trajkit.policies._seeding import child_seeds
 
 T = TypeVar("T")
+Member = TypeVar("Member", bound=Calls)
 
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
 
@@ -44,9 +47,14 @@ def batched(policy: Policy) -> "BatchedPolicy":
             f"Got the method {policy.__name__} itself, which is neither a policy nor parameters. "
             "Send policy.get_param_values(), with the parentheses."
         )
-    if hasattr(policy, "get_action") and not hasattr(policy, "get_actions"):
-        return _PerLane(policy)
-    return BatchedPolicy(policy)
+    return _PerLane([policy]) if acts_in_one_lane(policy) else BatchedPolicy({"policy": policy})
+
+
+def restore_policy(state: State) -> BatchedPolicy:
+    """From what `BatchedPolicy.stored` gave."""
+    if "lane_copies" not in state:
+        return BatchedPolicy(state)
+    return _PerLane([state["policy"], *state["lane_copies"]], state["seed"], state["spare"])
 
 
 def copy_policy(policy: T) -> T:
@@ -65,101 +73,32 @@ def copy_policy(policy: T) -> T:
         ) from error
 
 
-class PolicyGroup(BatchedPolicy):
-    """Several policies side by side, each in charge of `width` neighbouring lanes."""
+class _SideBySide(Generic[Member]):
+    """The Calls of several policies, each in charge of `width` neighbouring lanes."""
 
-    uses_live = True
-
-    def __init__(self, members: Sequence[BatchedPolicy], width: int) -> None:
-        self.policy = members[0].policy
+    def __init__(self, members: Sequence[Member], width: int) -> None:
         self.members = list(members)
         self._width = width
-
-    def resized(self, n_lanes: int) -> "PolicyGroup":
-        """The same members, sharing another number of lanes."""
-        if n_lanes % len(self.members):
-            raise ValueError(f"Cannot share {n_lanes} lanes among {len(self.members)} policies")
-        return PolicyGroup(self.members, n_lanes // len(self.members))
-
-    def _members_with_lanes(self) -> Iterator[tuple[BatchedPolicy, slice]]:
-        for member, start in zip(self.members, itertools.count(0, self._width)):
-            yield member, slice(start, start + self._width)
-
-    def has(self, method: str) -> bool:
-        return any(member.has(method) for member in self.members)
-
-    @property
-    def frame_stack(self) -> int:
-        return max(member.frame_stack for member in self.members)
-
-    @functools.cached_property
-    def takes_tensors(self) -> bool:
-        return all(member.takes_tensors for member in self.members)
-
-    @property
-    def device(self) -> tensors.Device | None:
-        return self.members[0].device if self.takes_tensors else None
-
-    @property
-    def is_stateless(self) -> bool:
-        return False  # a row's lane says whose it is
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        self.given_tensors = False
-        return self._act([member.get_actions for member in self.members], observations, live)
-
-    def check_actions(self) -> None:
-        errors = []
-        for (
-            member,
-            lanes,
-        ) in self._members_with_lanes():  # all of them, so that none raises in a later call
-            try:
-                member.check_actions()
-            except ValueError as error:
-                errors.append((lanes.start, error))
-        if errors:
-            start, first = errors[0]
-            raise ValueError(f"In the policy whose lanes start at {start}: {first}") from first
-
-    def _act_on_tensors(
-        self, observations: Columns, live: np.ndarray | None
-    ) -> tuple[Columns, InfoColumns]:
-        return self._act([member.get_tensor_actions for member in self.members], observations, live)
-
-    def _act(
-        self,
-        methods: Sequence[Callable[..., tuple[Columns, InfoColumns]]],
-        observations: Columns,
-        live: np.ndarray | None,
-    ) -> tuple[Columns, InfoColumns]:
-        actions, info = zip(
+        actions, infos = zip(
             *[
-                act(columns.take(observations, lanes), None if live is None else live[lanes])
-                for act, (_, lanes) in zip(methods, self._members_with_lanes())
+                member.get_actions(
+                    columns.take(observations, lanes), None if live is None else live[lanes]
+                )
+                for member, lanes in self._members_with_lanes()
             ]
         )
-        sizes = [self._width] * len(info)
-        return columns.concatenate(actions, "actions"), concatenate_infos(info, sizes)
-
-    def reset(self, do_resets: np.ndarray | None = None) -> None:
-        for member, lanes in self._members_with_lanes():
-            if do_resets is None:
-                member.reset(np.ones(self._width, bool))
-            elif do_resets[lanes].any():
-                member.reset(do_resets[lanes])
+        sizes = [self._width] * len(infos)
+        return columns.concatenate(actions, "actions"), concatenate_infos(infos, sizes)
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
-        if self.given_tensors:
-            actions, rewards = self._placed((actions, rewards))
         for member, lanes in self._members_with_lanes():
             member.observe(columns.take(actions, lanes), rewards[lanes])
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        if self.given_tensors:
-            observations = self._placed(observations)
         parts = [
             member.final_info(columns.take(observations, lanes), mask[lanes])
             if mask[lanes].any()
@@ -170,6 +109,57 @@ class PolicyGroup(BatchedPolicy):
         stand_in = next((part for part in parts if part is not None), {})
         filled = [stand_in if part is None else part for part in parts]
         return concatenate_infos(filled, [self._width] * len(filled))
+
+    def check_actions(self) -> None:
+        errors = []  # of all members, so that none raises in a later call
+        for member, lanes in self._members_with_lanes():
+            try:
+                member.check_actions()
+            except ValueError as error:
+                errors.append((lanes.start, error))
+        if errors:
+            start, first = errors[0]
+            raise ValueError(f"In the policy whose lanes start at {start}: {first}") from first
+
+    def _members_with_lanes(self) -> Iterator[tuple[Member, slice]]:
+        for member, start in zip(self.members, itertools.count(0, self._width)):
+            yield member, slice(start, start + self._width)
+
+
+class PolicyGroup(_SideBySide[BatchedPolicy], BatchedPolicy):
+    """Several policies side by side. It has no state, so it is the members that are stored."""
+
+    @functools.cached_property
+    def policy(self) -> Any:
+        return self.members[0].policy
+
+    def resized(self, n_lanes: int) -> "PolicyGroup":
+        """The same members, sharing another number of lanes."""
+        if n_lanes % len(self.members):
+            raise ValueError(f"Cannot share {n_lanes} lanes among {len(self.members)} policies")
+        return PolicyGroup(self.members, n_lanes // len(self.members))
+
+    @functools.cached_property
+    def abilities(self) -> Abilities:
+        each = [member.abilities for member in self.members]
+        return Abilities._make(map(max, zip(*each)))._replace(
+            takes_live=True,
+            takes_tensors=all(own.takes_tensors for own in each),
+            is_stateless=False,  # a row's lane says whose it is
+        )
+
+    def check_actions(self) -> None:
+        """With arrays, no check is put off."""
+
+    def _tensor_calls(self) -> Calls:
+        return _SideBySide([member.for_tensors() for member in self.members], self._width)
+
+    def reset(self, do_resets: np.ndarray | None = None) -> None:
+        for member, lanes in self._members_with_lanes():
+            if do_resets is None:
+                member.reset(np.ones(self._width, bool))
+            elif do_resets[lanes].any():
+                member.reset(do_resets[lanes])
 
     def get_state(self) -> Columns | None:
         states = [member.get_state() for member in self.members]
@@ -200,25 +190,31 @@ class PolicyGroup(BatchedPolicy):
 class _PerLane(PolicyGroup):
     """A policy with only `get_action`: itself in lane 0, and a copy in each further lane."""
 
-    takes_tensors = False
-    _spare: tuple[Columns, InfoColumns] | None = None  # the last actions and infos
+    def __init__(
+        self,
+        policies: Sequence[Policy],
+        seed: int = 0,
+        spare: tuple[Columns, InfoColumns] | None = None,
+    ) -> None:
+        super().__init__([BatchedPolicy({"policy": policy}) for policy in policies], 1)
+        self._seed = seed
+        self._spare = spare  # the last actions and infos
 
-    def __init__(self, policy: Policy) -> None:
-        super().__init__([BatchedPolicy(policy)], 1)
-        self._seed = 0
+    def stored(self) -> State:
+        copies = [member.policy for member in self.members[1:]]
+        return {**super().stored(), "lane_copies": copies, "seed": self._seed, "spare": self._spare}
 
     def _resize(self, n_lanes: int) -> None:
         known = len(self.members)
         del self.members[n_lanes:]
         if n_lanes > known:
             for seed in child_seeds(self._seed, n_lanes)[known:]:
-                self.members.append(BatchedPolicy(copy_policy(self.policy)))
+                self.members.append(BatchedPolicy({"policy": copy_policy(self.policy)}))
                 self.members[-1].seed(seed)
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        self.given_tensors = False
         n_lanes = columns.n_rows(observations)
         self._resize(n_lanes)
         rows: list[tuple[Columns, Info] | None] = [None] * n_lanes
@@ -237,7 +233,7 @@ class _PerLane(PolicyGroup):
     def _act_with_a_copy(self, observations: Columns) -> tuple[Columns, InfoColumns]:
         """Actions that advance no state of the policy, when it has given none yet."""
         first_lane = np.arange(columns.n_rows(observations)) == 0
-        self._spare = _PerLane(copy_policy(self.policy)).get_actions(observations, first_lane)
+        self._spare = _PerLane([copy_policy(self.policy)]).get_actions(observations, first_lane)
         return self._spare
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:

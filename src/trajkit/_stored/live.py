@@ -16,5 +16,5 @@ def deferred_constructor(attributes: State) -> State:
 
 def streams_state(old: Shell) -> State:
     """The state of a `GlobalStreams`."""
-    names = "python", "numpy", "gaussian", "torch"
-    return {**{name: getattr(old._own, name) for name in names}, "torch_seed": old._torch_seed}
+    own = {name: getattr(old._own, name) for name in ("python", "numpy", "gaussian", "torch")}
+    return {**own, "torch_seed": old._torch_seed, "first_draw": old._first_draw}

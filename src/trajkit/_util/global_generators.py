@@ -72,7 +72,7 @@ class GlobalStreams:
 
     def state(self) -> State:
         """Where its generators stand, between runs. It shares numpy's, so pickle or copy it."""
-        return {**self._own.state(), "torch_seed": self._torch_seed}
+        return {**self._own.state(), "torch_seed": self._torch_seed, "first_draw": self._first_draw}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
@@ -81,11 +81,7 @@ class GlobalStreams:
         streams._own = _Generators(
             state["python"], state["numpy"], state["gaussian"], state["torch"]
         )
-        streams._torch_seed = state["torch_seed"]
-        python = random.Random()
-        python.setstate(state["python"])
-        # A spare Gaussian can be used up with no draw, so then a draw does not show a change.
-        streams._first_draw = python.random() if state["python"][2] is None else None
+        streams._torch_seed, streams._first_draw = state["torch_seed"], state["first_draw"]
         streams._is_installed = False
         return streams
 

@@ -36,6 +36,10 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "akro dict": "trajkit.spaces._akro_spaces:Dict",
     "akro tuple": "trajkit.spaces._akro_spaces:Tuple",
     "torch minibatches": "trajkit.io._minibatches:Minibatches",
+    # Policies
+    "categorical": "trajkit.torch._distributions:Categorical",
+    "gaussian": "trajkit.torch._distributions:Gaussian",
+    "tensor batch": "trajkit.torch._to_torch:TensorBatch",
     # Envs
     # Live objects
     "deferred constructor": "trajkit._processes.parent_setup:_Deferred",

@@ -5,6 +5,7 @@ from gymnasium.spaces import Discrete
 from hypothesis import given
 from numpy.testing import assert_array_equal
 
+from tests.policies.test_pickling import repickled
 from trajkit import TimeStepBatch
 from trajkit.data._columns import leaves
 from trajkit.returns import gae
@@ -97,3 +98,12 @@ def test_an_extra_column_can_be_read_by_key():
         to_torch(batch)[0]
     with pytest.raises(TypeError, match="not iterable"):
         iter(converted)
+
+
+def test_the_tensors_of_a_batch_can_be_pickled(tmp_path):
+    tensors = to_torch(make_trajectory_batch([2, 3]), dtype=torch.float16)
+    tensors.rewards.zero_()
+    twin = repickled(tensors, tmp_path / "tensors")
+    assert not twin.rewards.any()
+    assert twin.observations.dtype == torch.float16
+    assert torch.equal(twin.observations, tensors.observations)

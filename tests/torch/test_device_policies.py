@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from tests.policies.test_pickling import repickled
 from tests.torch.places import NEEDS_CUDA
 from trajkit import EnvSpec
 from trajkit.data._shared import columns
@@ -361,3 +362,32 @@ def test_a_copys_rnn_is_flattened_once(device):
     for _ in range(2):
         twin.get_actions(np.zeros((LANES, 3), np.float32))
     assert flattened.count(twin.module) == 1
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_pickle_goes_on_from_the_middle_of_a_tick(name, tmp_path):
+    policy, mask = POLICIES[name]("cpu"), np.ones(LANES, bool)
+    seen = torch.ones(LANES, 3)
+    policy.get_tensor_actions(seen)
+    twin = repickled(policy, tmp_path / "policy")
+    found, expected = (
+        (batched(each).for_tensors().final_info(seen, mask), each.get_tensor_actions(seen))
+        for each in (twin, policy)
+    )
+    assert columns.has_tensors(found[0]) == (name != "random")
+    assert columns.equal(columns.fetch(found), columns.fetch(expected))
+
+
+def test_a_pickle_keeps_the_check_that_was_put_off(tmp_path):
+    policy = GaussianNoise(gaussian("cpu"), BOX)
+    policy.get_tensor_actions(torch.full((2, 3), torch.nan))
+    with pytest.raises(ValueError, match="lane 0 breaks that"):
+        repickled(policy, tmp_path / "policy").check_actions()
+
+
+@pytest.mark.parametrize("name", ["gaussian", "parts"])
+def test_a_distribution_can_be_pickled(name, tmp_path):
+    policy = POLICIES[name]("cpu")
+    actions, infos = policy.get_tensor_actions(torch.ones(LANES, 3))
+    distribution = repickled(policy.distribution(infos), tmp_path / "distribution")
+    torch.testing.assert_close(distribution.log_prob(actions), infos["log_prob"])

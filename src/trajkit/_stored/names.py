@@ -8,6 +8,7 @@ _GONE = (
     "performance._csv_output performance._games performance._log_to performance._tracker",
     # Policies
     "policies._adapter policies._batched",
+    "torch._convert torch._heads torch._memory torch._validity",
     # Envs
     "envs._arrays envs._list envs._protocol envs._self_reset envs._single envs._single_checks",
     "envs._vector envs._vector_checks",
@@ -38,6 +39,10 @@ _MOVED = {
     "_moments:Moments": "_util.running_moments:Moments",
     "_util.moments:Moments": "_util.running_moments:Moments",
     # Policies
+    "torch._convert:TensorBatch": "torch._to_torch:TensorBatch",
+    "torch._convert:tensors": "torch._to_torch:tensors",
+    "torch._heads:Categorical": "torch._distributions:Categorical",
+    "torch._heads:Gaussian": "torch._distributions:Gaussian",
     # Envs
     # Live objects
     "_checkpoint.objects:from_script": "_live.kinds.scripts:from_script",

@@ -1,4 +1,4 @@
-"""Old policies and wrappers."""
+"""Old policies, their wrappers, and what `trajkit.torch` returned."""
 
 from trajkit._state import State
 from trajkit._stored.moments import moments
@@ -61,3 +61,33 @@ def per_agent(attributes: State) -> State | None:
     old = attributes.pop("_policies")
     states = {id(each): adapter_state(each) for each in old.values()}
     return {"policies": {name: states[id(each)] for name, each in old.items()}}
+
+
+def torch_policy(attributes: State) -> State | None:
+    if "_operations" in attributes:
+        return None
+    state = take(attributes, "_module", "_space", "deterministic", "_device", "_bootstraps", "_rng")
+    memory, deferred = attributes.pop("_memory"), attributes.pop("_deferred", None)
+    layers = attributes.pop("_layers", None)  # 0.1 has these in place of `_eval_mode`
+    acted_on = None
+    if attributes.pop("_acts_on_tensors", False):  # without a memory, any device will do
+        acted_on = getattr(memory, "_device", None) or state["device"]
+    for name in ("_anchor", "_choices", "_chooser", "_is_continuous", "_is_unused_copy"):
+        attributes.pop(name, None)
+    return {
+        **state,
+        "eval_mode": attributes.pop("_eval_mode", bool(layers)),
+        "memory": memory and {"initial": memory.initial, "current": memory.current},
+        "unchecked": [(key[0], own) for key, own in getattr(deferred, "_marks", {}).items()],
+        "acted_on": acted_on,
+    }
+
+
+def categorical(attributes: State) -> State:
+    choices = attributes.pop("_choices")
+    return {**take(attributes, "_log_probs"), "start": choices.start, "n_axes": len(choices.shape)}
+
+
+def tensor_batch(attributes: State) -> State:
+    options = attributes.pop("_convert").keywords
+    return {**take(attributes, "_source"), "device": options["device"], "dtype": options["dtype"]}

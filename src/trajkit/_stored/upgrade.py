@@ -14,12 +14,15 @@ _UPGRADES: dict[str, str] = {
     "RewardScaler": "data:scaler",
     "SequenceSample": "data:sequence_sample",
     # Policies
+    "Categorical": "policies:categorical",
     "EpsilonGreedy": "policies:epsilon_greedy",
     "FrameStack": "policies:frame_stack",
     "GaussianNoise": "policies:gaussian_noise",
     "NormalizeObservations": "policies:normalizer",
     "OrnsteinUhlenbeckNoise": "policies:correlated_noise",
     "PerAgentPolicy": "policies:per_agent",
+    "TensorBatch": "policies:tensor_batch",
+    "TorchPolicy": "policies:torch_policy",
     "Wrapper": "policies:wrapper",
     # Envs
     # Live objects

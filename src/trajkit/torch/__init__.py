@@ -5,8 +5,8 @@ from trajkit._util.extras import require
 
 require("torch", "torch")
 
-from trajkit.torch._convert import to_torch  # noqa: E402
 from trajkit.torch._policy import TorchPolicy  # noqa: E402
+from trajkit.torch._to_torch import to_torch  # noqa: E402
 
 __all__ = ["TorchPolicy", "to_torch"]
 

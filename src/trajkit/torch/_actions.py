@@ -1,14 +1,15 @@
 """From a module's outputs to actions, and to the distribution that they came from."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
 from trajkit.data._shared import is_float_box, kind_of
-from trajkit.torch._heads import Categorical, Choices, Gaussian
+from trajkit.torch._distributions import Categorical, Choices, Gaussian
+from trajkit.torch._operations import Operations
 from trajkit.torch._outputs import shapes
 
 _NO_MODE = (
@@ -42,8 +43,7 @@ class ActionChooser:
         n_lanes: int,
         live: np.ndarray | None,
         rng: np.random.Generator | None,
-        convert: Callable[[object], Any],
-        check: Callable[..., None],
+        operations: Operations,
     ) -> tuple[Any, dict[str, Any]]:
         """One tick's actions and infos.
 
@@ -52,9 +52,9 @@ class ActionChooser:
             n_lanes: The number of rows that they must have.
             live: The lanes whose actions will be used. None for all.
             rng: None for the likeliest actions.
-            convert: Makes arrays or tensors of an output. The results are of that kind.
-            check: As `check_finite`.
+            operations: Decide whether the results are arrays or tensors.
         """
+        convert, check = operations.convert, operations.check
         infos = {name: convert(value) for name, value in outputs.items()}
         if "action" in infos:
             actions = infos.pop("action")
@@ -68,15 +68,11 @@ class ActionChooser:
         if "logits" in infos:
             choices = self._require_choices()
             log_probs = convert(choices.by_part(outputs["logits"]).log_softmax(-1))
-            is_numpy = type(log_probs) is np.ndarray
-            pick = Categorical.act if is_numpy else Categorical.act_on_tensors
-            actions, added = pick(infos["logits"], log_probs, choices, rng)
+            actions, added = operations.categorical(infos["logits"], log_probs, choices, rng)
             rule = "logits must be finite or -inf, and not all -inf"
         else:
             self._require_gaussian(infos)
-            is_numpy = type(infos["mean"]) is np.ndarray
-            draw = Gaussian.act if is_numpy else Gaussian.act_on_tensors
-            actions, added = draw(infos["mean"], infos["log_std"], self._space, rng)
+            actions, added = operations.gaussian(infos["mean"], infos["log_std"], self._space, rng)
             rule = "mean and log_std must be finite"
         if actions.shape != (n_lanes, *self._space.shape):
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from trajkit.data._shared import columns
-from trajkit.torch._convert import tensors
+from trajkit.torch._to_torch import tensors
 
 
 def first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:

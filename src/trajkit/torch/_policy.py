@@ -1,29 +1,31 @@
 """TorchPolicy."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, map_space
 from trajkit.policies._shared import OwnPolicy, SingleActionMixin, SpaceSource, space_of
 from trajkit.torch._actions import ActionChooser
-from trajkit.torch._convert import Device, tensors
-from trajkit.torch._heads import Categorical, Gaussian
-from trajkit.torch._memory import Memory
+from trajkit.torch._distributions import Categorical, Gaussian
+from trajkit.torch._finite import DeferredCheck
 from trajkit.torch._modules import first_tensor, flatten_rnns, get_values, set_training, set_values
-from trajkit.torch._outputs import as_arrays, as_tensors, by_name, step_outputs
+from trajkit.torch._operations import ON_HOST, operations_on
+from trajkit.torch._outputs import by_name, step_outputs
+from trajkit.torch._recurrence import Memory
+from trajkit.torch._to_torch import Device, tensors
 from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
-from trajkit.torch._validity import DeferredCheck, check_finite
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
 _CACHES = ("_layers", "_anchor", "_chooser")
 
 
-class TorchPolicy(SingleActionMixin, OwnPolicy):
+class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     """Wraps an `nn.Module` as a policy.
 
     The module is called with `[lanes, ...]` observations as tensors, in dicts and tuples if the
@@ -56,10 +58,9 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
         seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
+    _STORED = ("_module", "_space", "deterministic", "_eval_mode", "_device", "_bootstraps", "_rng")
+    _NOT_STORED = ("_memory", "_deferred", "_operations", "_is_unused_copy", *_CACHES)
     _takes_live = True
-    _acts_on_tensors = False  # whether the last actions came from get_tensor_actions
-    _deferred: DeferredCheck | None = None
-    _is_unused_copy = False
 
     def __init__(
         self,
@@ -83,13 +84,16 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
         self._eval_mode = eval_mode
         self._device = torch.device("cpu" if device is None else device)  # if it has no tensors
         self._bootstraps = True
+        self._deferred = DeferredCheck()
+        self._operations = ON_HOST  # those of the last actions
+        self._is_unused_copy = False
 
         initial = {} if initial_state is None else {"state": initial_state}
         if prev_action:
             initial["prev_action"] = map_space(lambda leaf: np.zeros(leaf.shape, leaf.dtype), space)
         if prev_reward:
             initial["prev_reward"] = np.zeros(reward_shape)
-        self._memory = Memory(initial) if initial else None
+        self._memory = Memory(columns.snapshot(initial)) if initial else None
         self.seed(seed)
 
     @property
@@ -109,8 +113,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
 
         Raises ValueError if a lane's distribution is not valid, unless `live` is False there.
         """
-        self._acts_on_tensors = False
-        return self._act(observations, live, as_arrays, check_finite)
+        return self._act(observations, live, None)
 
     def get_tensor_actions(
         self, observations: TensorColumns, live: np.ndarray | None = None
@@ -120,16 +123,11 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
         So it cannot raise for a distribution that is not valid: `check_actions` does that.
         """
         device = self.device
-        self._acts_on_tensors = True
-        if self._deferred is None:
-            self._deferred = DeferredCheck()
-        convert = functools.partial(as_tensors, device=device)
-        return self._act(columns.to_device(observations, device), live, convert, self._deferred.add)
+        return self._act(columns.to_device(observations, device), live, device)
 
     def check_actions(self) -> None:
         """Raise ValueError if `get_tensor_actions` met an invalid lane since the last check."""
-        if self._deferred is not None:
-            self._deferred.finish()
+        self._deferred.finish()
 
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         """The module's outputs, such as `value`, where a trajectory stops. No state changes.
@@ -138,18 +136,17 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
         """
         if not self._bootstraps:
             return {}
-        on_tensors = self._acts_on_tensors and columns.has_tensors(observations)
-        convert: Callable[[object], Any] = as_arrays
-        if on_tensors:
-            observations = columns.to_device(observations, self.device)
-            convert = functools.partial(as_tensors, device=self.device)
+        operations = ON_HOST
+        if self._operations.device is not None and columns.has_tensors(observations):
+            operations = operations_on(device := self.device, self._deferred)
+            observations = columns.to_device(observations, device)
         outputs, memory = self._run(observations)
         if "state" in memory:
             outputs["state"] = memory["state"]
+        convert = operations.convert
         infos = {name: convert(value) for name, value in outputs.items() if name != "action"}
         if "mean" in infos and "log_std" in infos:
-            broadcast = torch.broadcast_to if on_tensors else np.broadcast_to
-            infos["log_std"] = broadcast(infos["log_std"], infos["mean"].shape)
+            infos["log_std"] = operations.broadcast(infos["log_std"], infos["mean"].shape)
         return infos
 
     def distribution(self, outputs: torch.Tensor | Mapping[str, object]) -> Categorical | Gaussian:
@@ -188,7 +185,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         """Store the executed actions and their rewards, for `prev_action` and `prev_reward`."""
         if self._memory is not None and self._memory.initial.keys() != {"state"}:
-            if not (self._acts_on_tensors and isinstance(rewards, torch.Tensor)):
+            if self._operations.device is None or not isinstance(rewards, torch.Tensor):
                 rewards = np.asarray(rewards, np.float64)
             self._memory.keep(len(rewards), prev_action=actions, prev_reward=rewards)
 
@@ -218,11 +215,24 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
     def __repr__(self) -> str:
         return f"TorchPolicy({type(self._module).__name__}, {self._space})"
 
-    def __getstate__(self) -> dict[str, object]:
-        # A TorchScript module's copy has layers of its own, not the copies of these.
-        state = {**vars(self), "_eval_mode": bool(self._layers), "_is_unused_copy": True}
-        return {name: value for name, value in state.items() if name not in _CACHES}
+    def _to_state(self) -> State:
+        return {
+            **super()._to_state(),
+            "memory": self._memory and self._memory.state(),
+            "unchecked": self._deferred.marks(),
+            "acted_on": self._operations.device,
+        }
 
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._memory = state["memory"] and Memory.from_state(state["memory"], state["acted_on"])
+        self._deferred = DeferredCheck(state["unchecked"])
+        self._operations = operations_on(state["acted_on"], self._deferred)
+        self._is_unused_copy = True
+        for name in _CACHES:
+            vars(self).pop(name, None)
+
+    # Never stored: a TorchScript module's copy has layers of its own, not the copies of these.
     @functools.cached_property
     def _layers(self) -> list[torch.nn.Module]:
         return list(self._module.modules()) if self._eval_mode else []
@@ -240,20 +250,18 @@ class TorchPolicy(SingleActionMixin, OwnPolicy):
         return self._memory is None
 
     def _act(
-        self,
-        observations: Any,
-        live: np.ndarray | None,
-        convert: Callable[[object], Any],
-        check: Callable[..., None],
+        self, observations: Any, live: np.ndarray | None, device: torch.device | None
     ) -> tuple[Any, dict[str, Any]]:
-        """One tick, on arrays or on tensors: whichever `convert` makes of the module's outputs."""
-        if self._memory is not None:
-            self._memory.move(self.device if self._acts_on_tensors else None)
+        """One tick, with tensors on `device`, or with arrays if it is None."""
+        if device != self._operations.device:
+            self._operations = operations_on(device, self._deferred)
+            if self._memory is not None:
+                self._memory.move(device)
         outputs, memory = self._run(observations)
         self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
         n_lanes = columns.n_rows(observations)
         rng = None if self.deterministic else self._rng
-        actions, infos = self._chooser.choose(outputs, n_lanes, live, rng, convert, check)
+        actions, infos = self._chooser.choose(outputs, n_lanes, live, rng, self._operations)
         if self._memory is not None:
             self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
             if "state" in memory:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._state import State
 from trajkit.data._shared import Columns, columns, tensors
 from trajkit.policies._shared import check_lanes
 from trajkit.torch._outputs import shapes
@@ -13,20 +14,34 @@ class Memory:
     """Named `[lanes, ...]` columns that go back to their initial values at each episode's start.
 
     Arrays are replaced and never written to, so those handed out stay as they were.
+
+    Args:
+        initial: One lane's values, as arrays with no leading axis.
+        current: None until the number of lanes is known.
+        device: Where the current columns are tensors. None for arrays.
     """
 
-    _device: tensors.Device | None = None  # where the columns are tensors; None for arrays
+    def __init__(
+        self,
+        initial: dict[str, Columns],
+        current: dict[str, Columns] | None = None,
+        device: tensors.Device | None = None,
+    ) -> None:
+        self.initial = initial
+        self.current = current
+        self._device = device
 
-    def __init__(self, initial: dict[str, Columns]) -> None:
-        """`initial` holds one lane's values, with no leading axis."""
-        self.initial = columns.snapshot(initial)
-        self.current: dict[str, Columns] | None = None
+    @classmethod
+    def from_state(cls, state: State, device: tensors.Device | None) -> "Memory":
+        return cls(state["initial"], state["current"], device)
+
+    def state(self) -> State:
+        return {"initial": self.initial, "current": self.current}
 
     def move(self, device: tensors.Device | None) -> None:
         """From now on, keep tensors on `device`; or arrays, if it is None."""
-        if device != self._device:
-            self._device = device
-            self.current = self.current and self._copy(self.current)
+        self._device = device
+        self.current = self.current and self._copy(self.current)
 
     def recall(self, n_lanes: int) -> dict[str, Columns]:
         if self.current is None:

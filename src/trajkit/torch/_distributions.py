@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from trajkit._state import Stateful
 from trajkit.data._shared import kind_of, tensors
 from trajkit.policies._shared import draws
 
@@ -66,17 +67,20 @@ class Choices:
         return indices.to(tensors.torch_dtype(self.dtype))
 
 
-class Categorical:
+class Categorical(Stateful):
     """Over Discrete or MultiDiscrete actions. A logit of -inf rules its action out.
 
     Results and gradients stay finite: where every action is ruled out, as on padding, all count as
     equally likely.
     """
 
+    _KIND = "categorical"
+    _STORED = ("_log_probs", "_start", "_n_axes")
+
     def __init__(self, logits: torch.Tensor, choices: Choices) -> None:
         parts = choices.by_part(logits.clamp(min=torch.finfo(logits.dtype).min))
         self._log_probs = parts.log_softmax(-1)
-        self._choices = choices
+        self._start, self._n_axes = choices.start, len(choices.shape)
 
     @staticmethod
     def act(
@@ -114,8 +118,8 @@ class Categorical:
         """`[...]` from `[..., *action shape]`."""
         _check_actions(actions, self._log_probs.shape[:-1])
         indices = actions.long()
-        if self._choices.start is not None:
-            indices = indices - indices.new_tensor(self._choices.start)
+        if self._start is not None:
+            indices = indices - indices.new_tensor(self._start)
             # Padding is 0, which such a space may lack.
             nearest = indices.clamp(0, self._log_probs.shape[-1] - 1)
             indices = torch.where(actions == 0, nearest, indices)
@@ -134,11 +138,14 @@ class Categorical:
         return self._total((probs * values.masked_fill(probs == 0, 0)).sum(-1))
 
     def _total(self, values: torch.Tensor) -> torch.Tensor:
-        return _sum_last(values, len(self._choices.shape))
+        return _sum_last(values, self._n_axes)
 
 
-class Gaussian:
+class Gaussian(Stateful):
     """Independent normal values over Box actions. They are not clipped or squashed."""
+
+    _KIND = "gaussian"
+    _STORED = ("_mean", "_log_std", "_n_axes")
 
     def __init__(self, mean: torch.Tensor, log_std: torch.Tensor, shape: tuple[int, ...]) -> None:
         _check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)

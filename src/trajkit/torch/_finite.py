@@ -1,5 +1,7 @@
 """Finding the lanes in which a module gave no valid action: at once, or later with one wait."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -21,9 +23,12 @@ def check_finite(values: np.ndarray, live: np.ndarray | None, rule: str) -> None
 class DeferredCheck:
     """`check_finite` for tensors. `add` never waits for their device; `finish` does, once."""
 
-    def __init__(self) -> None:
-        # Zeros, with NaN wherever a value of that shape has not been finite.
-        self._marks: dict[tuple[str, torch.Size, torch.device], torch.Tensor] = {}
+    def __init__(self, marks: Iterable[tuple[str, torch.Tensor]] = ()) -> None:
+        self._marks = {(rule, own.shape, own.device): own for rule, own in marks}
+
+    def marks(self) -> list[tuple[str, torch.Tensor]]:
+        """Each rule, with zeros that are NaN wherever a value of that shape has not been finite."""
+        return [(rule, own) for (rule, _, _), own in self._marks.items()]
 
     def add(self, values: torch.Tensor, live: np.ndarray | None, rule: str) -> None:
         if live is not None:

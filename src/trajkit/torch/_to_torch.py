@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar, overload
 
 import numpy as np
 import torch
 
+from trajkit._state import Stateful
 from trajkit.data import TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import Columns, PaddedBatch, columns, stored
 from trajkit.data._shared import tensors as tensor_columns
@@ -94,14 +95,11 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
         raise TypeError(f"The second argument is the device. Write dtype={device}.")
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be a floating-point torch dtype or None, but got {dtype!r}")
+    if isinstance(batch, TrajectoryBatch | TimeStepBatch | PaddedBatch):
+        return TensorBatch(batch, torch.device("cpu" if device is None else device), dtype)
     convert = functools.partial(
         tensors, device=None if device is None else torch.device(device), dtype=dtype
     )
-    if isinstance(batch, TrajectoryBatch | TimeStepBatch | PaddedBatch):
-        return TensorBatch(
-            batch,
-            functools.partial(convert, device=torch.device("cpu" if device is None else device)),
-        )
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         names = [field.name for field in dataclasses.fields(batch) if field.name not in _ON_HOST]
         return dataclasses.replace(batch, **{name: convert(getattr(batch, name)) for name in names})
@@ -141,19 +139,24 @@ def _tensor(
     return tensor_columns.upload(array, device, target)
 
 
-class TensorBatch:
+class TensorBatch(Stateful):
     """A batch's columns as tensors, each converted when it is first read."""
 
+    _KIND = "tensor batch"
+    _STORED = ("_source", "_device", "_dtype")  # the columns read so far are stored by name
+
     _source: TrajectoryBatch | TimeStepBatch | PaddedBatch
-    _convert: Callable[[object], object]
+    _device: torch.device
+    _dtype: torch.dtype | None
     __iter__ = None  # or Python would iterate by calling __getitem__ with 0, 1, ...
 
     def __init__(
         self,
         source: TrajectoryBatch | TimeStepBatch | PaddedBatch,
-        convert: Callable[[object], object],
+        device: torch.device,
+        dtype: torch.dtype | None,
     ) -> None:
-        self.__dict__.update(_source=source, _convert=convert)
+        self.__dict__.update(_source=source, _device=device, _dtype=dtype)
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
@@ -161,7 +164,7 @@ class TensorBatch:
         value = stored(self._source, name)
         if callable(value):
             raise AttributeError(f"Tensors have no {name}(): call it on the batch, before to_torch")
-        self.__dict__[name] = self._convert(value)
+        self.__dict__[name] = tensors(value, self._device, self._dtype)
         return self.__dict__[name]
 
     def __getitem__(self, name: str) -> object:

@@ -41,6 +41,11 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "gaussian": "trajkit.torch._distributions:Gaussian",
     "tensor batch": "trajkit.torch._to_torch:TensorBatch",
     # Envs
+    "bound env": "trajkit.envs._bounds:BoundActions",
+    "bound vector env": "trajkit.envs._bounds:BoundVectorActions",
+    "bound other env": "trajkit.envs._bounds:_BoundDuckActions",
+    "jax env": "trajkit.envs._jax.vector_env:JaxVectorEnv",
+    "unity game": "trajkit.envs._unity_game:UnityGame",
     # Live objects
     "deferred constructor": "trajkit._processes.parent_setup:_Deferred",
     # Sampling

@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from numpy.testing import assert_array_equal
 
-from trajkit.envs._actions import bound_actions
+from trajkit.envs import bound_actions
 
 UNEVEN = Box(np.float32([0.1, -4]), np.float32([0.7, 0]))
 

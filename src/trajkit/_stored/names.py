@@ -10,8 +10,9 @@ _GONE = (
     "policies._adapter policies._batched",
     "torch._convert torch._heads torch._memory torch._validity",
     # Envs
-    "envs._arrays envs._list envs._protocol envs._self_reset envs._single envs._single_checks",
-    "envs._vector envs._vector_checks",
+    "envs._actions envs._arrays envs._jax_env envs._jax_tasks envs._list envs._protocol",
+    "envs._self_reset envs._single envs._single_checks envs._unity envs._vector",
+    "envs._vector_checks",
     # Live objects
     "_copying _processes.modules _processes.pickling _processes.tensors _util.copying",
     "_util.live_envs _util.live_envs.atari _util.live_envs.drawing _util.live_envs.lanes",
@@ -44,6 +45,11 @@ _MOVED = {
     "torch._heads:Categorical": "torch._distributions:Categorical",
     "torch._heads:Gaussian": "torch._distributions:Gaussian",
     # Envs
+    "envs._actions:BoundActions": "envs._bounds:BoundActions",
+    "envs._actions:BoundVectorActions": "envs._bounds:BoundVectorActions",
+    "envs._actions:_BoundDuckActions": "envs._bounds:_BoundDuckActions",
+    "envs._jax_env:JaxVectorEnv": "envs._jax.vector_env:JaxVectorEnv",
+    "envs._unity:UnityGame": "envs._unity_game:UnityGame",
     # Live objects
     "_checkpoint.objects:from_script": "_live.kinds.scripts:from_script",
     "_copying:global_generator": "_live.kinds.generators:global_generator",

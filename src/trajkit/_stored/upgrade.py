@@ -25,6 +25,10 @@ _UPGRADES: dict[str, str] = {
     "TorchPolicy": "policies:torch_policy",
     "Wrapper": "policies:wrapper",
     # Envs
+    "_Bounding": "envs:bounds",
+    "_BoundDuckActions": "envs:duck_bounds",
+    "JaxVectorEnv": "envs:jax_env",
+    "UnityGame": "envs:unity_game",
     # Live objects
     "_Deferred": "live:deferred_constructor",
     # Sampling

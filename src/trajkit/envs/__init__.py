@@ -4,13 +4,13 @@ Samplers take Gymnasium envs, old gym envs and VectorEnvs as they are; none need
 """
 
 from trajkit._state import publish
-from trajkit.envs._actions import bound_actions
+from trajkit.envs._bounds import bound_actions
 from trajkit.envs._from_jax import from_brax, from_gymnax
 from trajkit.envs._grid_world import GridWorldEnv
 from trajkit.envs._make import spec_of
 from trajkit.envs._named_task import NamedTask
 from trajkit.envs._point import PointEnv
-from trajkit.envs._unity import from_unity
+from trajkit.envs._unity_game import from_unity
 
 __all__ = [
     "GridWorldEnv",

@@ -19,10 +19,10 @@ def from_gymnax(env: object, params: object, n_envs: int) -> gymnasium.vector.Ve
     """
     n_envs = check_count("n_envs", n_envs)
     require("jax", "jax")
-    from trajkit.envs._jax_env import JaxVectorEnv
-    from trajkit.envs._jax_tasks import GymnaxTask
+    from trajkit.envs._jax.tasks import gymnax_task
+    from trajkit.envs._jax.vector_env import JaxVectorEnv
 
-    return JaxVectorEnv(GymnaxTask(env, params), n_envs)
+    return JaxVectorEnv(gymnax_task(env, params), n_envs)
 
 
 def from_brax(
@@ -41,7 +41,7 @@ def from_brax(
     """
     n_envs, limit = check_count("n_envs", n_envs), check_limit(max_episode_length)
     require("jax", "jax")
-    from trajkit.envs._jax_env import JaxVectorEnv
-    from trajkit.envs._jax_tasks import BraxTask
+    from trajkit.envs._jax.tasks import brax_task
+    from trajkit.envs._jax.vector_env import JaxVectorEnv
 
-    return JaxVectorEnv(BraxTask(env, limit), n_envs)
+    return JaxVectorEnv(brax_task(env, limit), n_envs)

@@ -5,6 +5,7 @@ from typing import SupportsInt
 
 import gymnasium
 
+from trajkit._state import Stateful
 from trajkit._util.arguments import check_limit
 
 # The two lakes are FrozenLake's.
@@ -18,7 +19,7 @@ _MOVES = ((0, -1), (1, 0), (0, 1), (-1, 0))
 _SYNONYMS = str.maketrans(".xo", "FWH")
 
 
-class GridWorldEnv(gymnasium.Env):
+class GridWorldEnv(Stateful, gymnasium.Env):
     """A deterministic walk on a grid. The observation is `row * width + column`.
 
     Actions are 0 left, 1 down, 2 right and 3 up. A goal pays 1 and terminates; a hole only
@@ -29,6 +30,8 @@ class GridWorldEnv(gymnasium.Env):
             W or x (a wall), H or o (a hole) and G (a goal).
         max_episode_length: Truncate after this many steps.
     """
+
+    _STORED = ("max_episode_length", "_cells", "_height", "_width", "_cell", "_steps")
 
     def __init__(
         self, desc: str | Sequence[Sequence[str]] = "4x4", max_episode_length: int | None = None

@@ -6,10 +6,11 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
+from trajkit._state import Stateful
 from trajkit.data._shared import kind_of
 
 
-class NamedTask(gymnasium.Wrapper):
+class NamedTask(Stateful, gymnasium.Wrapper):
     """Puts `task_name` in every info, for `log_multitask_performance`.
 
     Args:
@@ -18,6 +19,8 @@ class NamedTask(gymnasium.Wrapper):
         one_hot_of: The names of all tasks. Infos then have `task_id`, the position of `name`, and
             observations get its one-hot, appended to a flat Box or under `task` in a Dict.
     """
+
+    _STORED = ("_labels", "_one_hot")
 
     def __init__(
         self, env: gymnasium.Env, name: str, *, one_hot_of: Sequence[str] | None = None

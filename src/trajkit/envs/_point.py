@@ -7,12 +7,13 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
 
+from trajkit._state import Stateful
 from trajkit._util.arguments import check_count, check_limit
 
 _MAX_MOVE = 0.1
 
 
-class PointEnv(gymnasium.Env):
+class PointEnv(Stateful, gymnasium.Env):
     """A point in the plane, which starts at the origin and must reach a goal. A goal is a task.
 
     The observation is `[x, y, distance to the goal]`. An action is a move, clipped to 0.1 on each
@@ -26,6 +27,16 @@ class PointEnv(gymnasium.Env):
         never_done: Go on after a success, rather than terminate.
         max_episode_length: Truncate after this many steps.
     """
+
+    _STORED = (
+        "max_episode_length",
+        "_arena_size",
+        "_done_bonus",
+        "_never_done",
+        "_goal",
+        "_point",
+        "_steps",
+    )
 
     def __init__(
         self,

@@ -1,12 +1,13 @@
 """Keeping actions within an env's bounds."""
 
 from collections import OrderedDict
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import gymnasium
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from trajkit._state import Stateful
 from trajkit.data._shared import columns, is_float_box, kind_of, map_space, tensors
 from trajkit.envs._adapters.arrays import is_jax_array
 from trajkit.spaces import to_gymnasium
@@ -45,21 +46,24 @@ def bound_actions(env: object, *, rescale: bool = False) -> object:
     return _BoundDuckActions(env, rescale)
 
 
-class _Bounds:
-    """Maps actions, with any leading axes, from `self.space` to the env's `space`."""
+class _Bounding(Stateful):
+    """The base of the wrappers. It bounds actions with any leading axes."""
 
-    def __init__(self, space: gymnasium.Space, rescale: bool) -> None:
-        self._leaves = map_space(lambda leaf: leaf if is_float_box(leaf) else None, space)
+    _STORED: ClassVar[tuple[str, ...]] = ("_boxes", "_rescale")
+
+    def _take_bounds(self, space: gymnasium.Space, rescale: bool) -> gymnasium.Space:
+        """Returns the wrapper's action space, given the env's."""
+        self._boxes = map_space(lambda leaf: leaf if is_float_box(leaf) else None, space)
         self._rescale = rescale
-        boxes = [leaf for _, leaf in columns.leaves(self._leaves) if leaf is not None]
+        boxes = [leaf for _, leaf in columns.leaves(self._boxes) if leaf is not None]
         if not boxes:
             raise ValueError(f"Expected a Box of floats to bound, but the action space is {space}")
         if rescale and not all(np.isfinite([box.low, box.high]).all() for box in boxes):
             raise ValueError(f"rescale needs finite bounds, but the action space is {space}")
-        self.space = _unit_space(to_gymnasium(space)) if rescale else space
+        return _unit_space(to_gymnasium(space)) if rescale else space
 
-    def __call__(self, actions: object) -> object:
-        return columns.map_leaves(self._bound, self._leaves, actions)
+    def _bounded(self, actions: object) -> Any:
+        return columns.map_leaves(self._bound, self._boxes, actions)
 
     def _bound(self, box: gymnasium.spaces.Box | None, action: Any) -> object:
         if box is None:
@@ -97,43 +101,48 @@ def _unit_space(space: Any) -> gymnasium.Space:
     return gymnasium.spaces.Box(-1, 1, space.shape, space.dtype) if is_float_box(space) else space
 
 
-class BoundActions(gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):
+class BoundActions(_Bounding, gymnasium.ActionWrapper, gymnasium.utils.RecordConstructorArgs):
     """`bound_actions` of a Gymnasium env."""
+
+    _KIND = "bound env"
 
     def __init__(self, env: gymnasium.Env, rescale: bool) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(self, rescale=rescale)
         gymnasium.ActionWrapper.__init__(self, env)
-        self._bounds = _Bounds(env.action_space, rescale)
-        self.action_space = self._bounds.space
+        self.action_space = self._take_bounds(env.action_space, rescale)
 
     def action(self, action: object) -> object:
-        return self._bounds(action)
+        return self._bounded(action)
 
 
-class BoundVectorActions(gymnasium.vector.VectorActionWrapper):
+class BoundVectorActions(_Bounding, gymnasium.vector.VectorActionWrapper):
     """`bound_actions` of a VectorEnv."""
+
+    _KIND = "bound vector env"
 
     def __init__(self, env: gymnasium.vector.VectorEnv, rescale: bool) -> None:
         super().__init__(env)
-        self._bounds = _Bounds(env.single_action_space, rescale)
+        space = self._take_bounds(env.single_action_space, rescale)
         if rescale:
-            self.single_action_space = self._bounds.space
-            self.action_space = batch_space(self._bounds.space, env.num_envs)
+            self.single_action_space = space
+            self.action_space = batch_space(space, env.num_envs)
 
     def actions(self, actions: object) -> Any:
-        return self._bounds(actions)
+        return self._bounded(actions)
 
 
-class _BoundDuckActions:
+class _BoundDuckActions(_Bounding):
     """`bound_actions` of anything else with `step`. Its other attributes are the env's."""
+
+    _KIND = "bound other env"
+    _STORED = ("env", "action_space")
 
     def __init__(self, env: Any, rescale: bool) -> None:
         self.env = env
-        self._bounds = _Bounds(env.action_space, rescale)
-        self.action_space = self._bounds.space
+        self.action_space = self._take_bounds(env.action_space, rescale)
 
     def step(self, action: object, *args: object, **kwargs: object) -> object:
-        return self.env.step(self._bounds(action), *args, **kwargs)
+        return self.env.step(self._bounded(action), *args, **kwargs)
 
     def __getattr__(self, name: str) -> object:
         # Copying and pickling look up special methods, and do so before there is an `env`.

@@ -1,7 +1,7 @@
-"""Pure JAX functions of one lane, as a VectorEnv. Importing this module imports JAX."""
+"""Lanes of a task, stepped together."""
 
 import pickle
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple
 
 import gymnasium
 import jax
@@ -11,38 +11,8 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
 from trajkit._live import dumps
-
-Tree: TypeAlias = object
-"""A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""
-
-
-class Outcome(NamedTuple):
-    """What one step of a task gave. Nothing in it has been reset."""
-
-    state: Tree
-    observation: Tree
-    reward: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
-    info: dict[str, Tree]
-
-
-class Task(Protocol):
-    """One lane's spaces and pure functions.
-
-    Attributes:
-        max_episode_length: The step at which an episode is truncated, or None.
-    """
-
-    observation_space: gymnasium.Space
-    action_space: gymnasium.Space
-    max_episode_length: int | None
-
-    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        """A first state, and its observation."""
-
-    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
-        """One step from `state`."""
+from trajkit._state import State, Stateful
+from trajkit.envs._jax.tasks import Task, Tree, task_from_state
 
 
 class LaneStates(NamedTuple):
@@ -54,22 +24,23 @@ class LaneStates(NamedTuple):
     n_steps: jax.Array
 
 
-class JaxVectorEnv(gymnasium.vector.VectorEnv):
+class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
     """Lanes of a task, with same-step autoreset and a dense `final_obs`. Gives JAX arrays.
 
     Lane i's first key is `fold_in(PRNGKey(seed), i)`. Each reset and each step splits the lane's
     key in two, keeps the first, and gives the second to the task.
     """
 
+    _KIND = "jax env"
+    _NOT_STORED = ("_task", "_lanes", "_reset_all", "_reset_some", "_step")
     is_jax_env = True
 
     def __init__(self, task: Task, n_envs: int) -> None:
         self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
         self.num_envs = n_envs
-        self.single_observation_space = task.observation_space
-        self.single_action_space = task.action_space
-        self.observation_space = batch_space(task.observation_space, n_envs)
-        self.action_space = batch_space(task.action_space, n_envs)
+        self.single_observation_space, self.single_action_space = task.spaces()
+        self.observation_space = batch_space(self.single_observation_space, n_envs)
+        self.action_space = batch_space(self.single_action_space, n_envs)
         self.max_episode_steps = task.max_episode_length
         self._task = task
         self._lanes: LaneStates | None = None
@@ -97,13 +68,14 @@ class JaxVectorEnv(gymnasium.vector.VectorEnv):
         rewards, terminated, truncated = results
         return self._lanes.observations, rewards, terminated, truncated, infos
 
-    def __getstate__(self) -> dict[str, object]:
-        compiled = ("_reset_all", "_reset_some", "_step")
-        state = {name: value for name, value in vars(self).items() if name not in compiled}
-        return {**state, "_task": dumps(self._task)}  # a Brax env holds a module
+    def _to_state(self) -> State:
+        lanes = None if self._lanes is None else self._lanes._asdict()
+        # A Brax env holds a module, which plain pickle cannot take.
+        return {"task": dumps(self._task.state()), "lanes": lanes}
 
-    def __setstate__(self, state: dict[str, bytes]) -> None:
-        vars(self).update(state, _task=pickle.loads(state["_task"]))
+    def _from_state(self, state: State) -> None:
+        self._task = task_from_state(pickle.loads(state["task"]))
+        self._lanes = None if state["lanes"] is None else LaneStates(**state["lanes"])
         self._compile()
 
     def _started(self) -> LaneStates:

@@ -1,5 +1,6 @@
 """A Unity ML-Agents scene as a parallel PettingZoo game. Nothing of ML-Agents is imported."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -7,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_count
 
 _METHODS = ("behavior_specs", "reset", "step", "get_steps", "set_actions", "close")
@@ -48,7 +50,7 @@ class _Results(NamedTuple):
     infos: _Infos
 
 
-class UnityGame:
+class UnityGame(Stateful):
     """What `from_unity` gives. Only the agents that are shown an observation are to act.
 
     Unity's ids have no bound, so each agent is assigned a name, "behaviour/0" and so on, for an
@@ -61,6 +63,9 @@ class UnityGame:
         has_held_decisions: Whether the next `step` is such a one.
     """
 
+    _KIND = "unity game"
+    _STORED = ("_scene", "_add_group_reward", "has_held_decisions")
+    _NOT_STORED = ("_behaviors",)
     goes_on_without_agents = True
     render_mode = None
 
@@ -76,7 +81,7 @@ class UnityGame:
         self._scene = env
         self._add_group_reward = add_group_reward
         self._behaviors = {
-            name: _Behavior(name, spec, max_agents) for name, spec in env.behavior_specs.items()
+            name: _new_behavior(name, spec, max_agents) for name, spec in env.behavior_specs.items()
         }
         self.agents_by_behavior = {name: own.names for name, own in self._behaviors.items()}
         self.possible_agents = [name for own in self._behaviors.values() for name in own.names]
@@ -121,6 +126,14 @@ class UnityGame:
 
     def close(self) -> None:
         self._scene.close()
+
+    def _to_state(self) -> State:
+        behaviors = [own.state() for own in self._behaviors.values()]
+        return {**super()._to_state(), "behaviors": behaviors}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._behaviors = {own["name"]: _Behavior(**own) for own in state["behaviors"]}
 
     def _endings(self) -> _Results:
         results = _Results({}, {}, {}, {}, {})
@@ -167,55 +180,48 @@ class UnityGame:
             )
 
 
+@dataclasses.dataclass
 class _Behavior:
-    """One behaviour's spaces, and the names that are assigned to its agents.
+    """One behaviour's spaces, and the names that are assigned to its agents. Its fields are stored.
 
     Attributes:
+        action_spec: Unity's.
         names: All that there are.
         playing: The name of each agent with an episode under way, by its id.
         deciding: The agents that Unity wants actions for, in its order.
+        released: The names that are free again, by the id that last had each.
     """
 
-    def __init__(self, name: str, spec: Any, max_agents: int) -> None:
-        self.names = [f"{name}/{index}" for index in range(max_agents)]
-        self._name = name
-        self._action_spec = spec.action_spec
-        self._branches = [int(size) for size in spec.action_spec.discrete_branches]
-        self._n_continuous = int(spec.action_spec.continuous_size)
-        self.action_space = self._action_space()
-        sensors = [
-            spaces.Box(-np.inf, np.inf, tuple(each.shape), np.float32)
-            for each in spec.observation_specs
-        ]
-        if not sensors:
-            raise ValueError(f"The behaviour {name!r} has no observations")
-        self.observation_space: gymnasium.Space[Any] = (
-            sensors[0] if len(sensors) == 1 else spaces.Tuple(sensors)
-        )
-        if self._branches:
-            mask = spaces.Box(0, 1, (sum(self._branches),), np.int8)
-            self.observation_space = spaces.Dict(
-                {"observation": self.observation_space, "action_mask": mask}
-            )
-        self.clear()
+    name: str
+    action_spec: Any
+    observation_space: gymnasium.Space[Any]
+    action_space: gymnasium.Space[Any]
+    names: list[str]
+    playing: dict[int, str] = dataclasses.field(default_factory=dict)
+    deciding: list[str] = dataclasses.field(default_factory=list)
+    released: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._n_continuous, self._branches = _action_sizes(self.action_spec)
+
+    def state(self) -> State:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def clear(self) -> None:
-        self.playing: dict[int, str] = {}
-        self.deciding: list[str] = []
-        self._released: dict[int, str] = {}  # by the id that last had each
+        self.playing, self.deciding, self.released = {}, [], {}
 
     def release(self, agent_id: int) -> str | None:
         """End an agent's episode, and return its name. None if it has no episode."""
         if agent_id not in self.playing:
             return None
-        self._released[agent_id] = self.playing.pop(agent_id)
-        return self._released[agent_id]
+        self.released[agent_id] = self.playing.pop(agent_id)
+        return self.released[agent_id]
 
     def names_for(self, agent_ids: list[int]) -> list[str]:
         """An id that comes back has its old name, and so its lane, unless another has taken it."""
         for agent_id in agent_ids:
-            if agent_id in self._released:
-                self.playing[agent_id] = self._released.pop(agent_id)
+            if agent_id in self.released:
+                self.playing[agent_id] = self.released.pop(agent_id)
         for agent_id in agent_ids:
             if agent_id not in self.playing:
                 self.playing[agent_id] = self._free_name()
@@ -236,7 +242,7 @@ class _Behavior:
 
     def action_tuple(self, actions: Mapping[str, Any]) -> object:
         """Unity's ActionTuple, for the agents that are deciding."""
-        result = self._action_spec.empty_action(len(self.deciding))
+        result = self.action_spec.empty_action(len(self.deciding))
         for row, name in enumerate(self.deciding):
             action = actions[name]
             if self._n_continuous:
@@ -246,23 +252,46 @@ class _Behavior:
         return result
 
     def _free_name(self) -> str:
-        if self._released:
-            return self._released.pop(next(iter(self._released)))
+        if self.released:
+            return self.released.pop(next(iter(self.released)))
         if len(self.playing) == len(self.names):
             raise ValueError(
-                f"The behaviour {self._name!r} has more than {len(self.names)} agents at once. "
+                f"The behaviour {self.name!r} has more than {len(self.names)} agents at once. "
                 "Give from_unity a larger max_agents."
             )
         return self.names[len(self.playing)]
 
-    def _action_space(self) -> gymnasium.Space[Any]:
-        parts: dict[str, gymnasium.Space[Any]] = {}
-        if self._n_continuous:
-            parts["continuous"] = spaces.Box(-1, 1, (self._n_continuous,), np.float32)
-        if len(self._branches) == 1:
-            parts["discrete"] = spaces.Discrete(self._branches[0])
-        elif self._branches:
-            parts["discrete"] = spaces.MultiDiscrete(self._branches)
-        if not parts:
-            raise ValueError(f"The behaviour {self._name!r} has no actions")
-        return spaces.Dict(parts) if len(parts) == 2 else parts.popitem()[1]
+
+def _new_behavior(name: str, spec: Any, max_agents: int) -> _Behavior:
+    n_continuous, branches = _action_sizes(spec.action_spec)
+    action_space = _action_space(name, n_continuous, branches)
+    sensors = [
+        spaces.Box(-np.inf, np.inf, tuple(each.shape), np.float32)
+        for each in spec.observation_specs
+    ]
+    if not sensors:
+        raise ValueError(f"The behaviour {name!r} has no observations")
+    seen: gymnasium.Space[Any] = sensors[0] if len(sensors) == 1 else spaces.Tuple(sensors)
+    if branches:
+        mask = spaces.Box(0, 1, (sum(branches),), np.int8)
+        seen = spaces.Dict({"observation": seen, "action_mask": mask})
+    names = [f"{name}/{index}" for index in range(max_agents)]
+    return _Behavior(name, spec.action_spec, seen, action_space, names)
+
+
+def _action_sizes(action_spec: Any) -> tuple[int, list[int]]:
+    """The number of continuous actions, and the size of each discrete branch."""
+    return int(action_spec.continuous_size), [int(size) for size in action_spec.discrete_branches]
+
+
+def _action_space(name: str, n_continuous: int, branches: list[int]) -> gymnasium.Space[Any]:
+    parts: dict[str, gymnasium.Space[Any]] = {}
+    if n_continuous:
+        parts["continuous"] = spaces.Box(-1, 1, (n_continuous,), np.float32)
+    if len(branches) == 1:
+        parts["discrete"] = spaces.Discrete(branches[0])
+    elif branches:
+        parts["discrete"] = spaces.MultiDiscrete(branches)
+    if not parts:
+        raise ValueError(f"The behaviour {name!r} has no actions")
+    return spaces.Dict(parts) if len(parts) == 2 else parts.popitem()[1]

@@ -1,0 +1,184 @@
+"""One lane of a gymnax or Brax env."""
+
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import gymnasium
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trajkit._state import State
+from trajkit._util.arguments import check_limit
+from trajkit.envs._layers import layers
+
+_BRAX_TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
+
+
+Tree: TypeAlias = object
+"""A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""
+
+
+class Outcome(NamedTuple):
+    """What one step of a task gave. Nothing in it has been reset."""
+
+    state: Tree
+    observation: Tree
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    info: dict[str, Tree]
+
+
+class Task(Protocol):
+    """One lane's spaces and pure functions.
+
+    Attributes:
+        max_episode_length: The step at which an episode is truncated, or None.
+    """
+
+    max_episode_length: int | None
+
+    def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
+        """Those of observations and of actions."""
+
+    def state(self) -> State:
+        """The env and its parameters, for `task_from_state`."""
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        """A first state, and its observation."""
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+        """One step from `state`."""
+
+
+def gymnax_task(env: Any, params: Any) -> Task:
+    # gymnax's wrappers pass attribute lookups on, so their own step would be skipped unnoticed.
+    if not hasattr(type(env), "step_env"):
+        raise TypeError(
+            f"from_gymnax needs a gymnax env with no wrapper, as in "
+            f"from_gymnax(*gymnax.make('CartPole-v1'), n_envs=1024), but got {env!r:.200}"
+        )
+    params = env.default_params if params is None else params
+    limit = check_limit(np.asarray(getattr(params, "max_steps_in_episode", None)).item())
+    # Parameters that declare no limit inherit 1 from gymnax's base class.
+    return _GymnaxTask(env, params, None if limit == 1 else limit)
+
+
+def brax_task(env: Any, max_episode_length: int | None) -> Task:
+    advice = (
+        "Give one lane with no training wrappers, from brax.envs.get_environment(name) or "
+        "mujoco_playground.registry.load(name)."
+    )
+    if not all(hasattr(env, name) for name in ("reset", "step", "action_size")):
+        raise TypeError(f"from_brax got {env!r:.200}, which is not a Brax env. {advice}")
+    for layer in layers(env):
+        if type(layer).__name__.endswith(_BRAX_TRAINING_WRAPPERS):
+            raise ValueError(
+                f"from_brax batches, truncates and resets lanes itself, but the env is "
+                f"wrapped in {type(layer).__name__}. {advice}"
+            )
+    return _BraxTask(env, max_episode_length)
+
+
+def task_from_state(state: State) -> Task:
+    if state["library"] == "gymnax":
+        return _GymnaxTask(state["env"], state["params"], state["limit"])
+    return _BraxTask(state["env"], state["limit"])
+
+
+class _GymnaxTask:
+    """A Task over `reset_env` and `step_env`, which unlike gymnax's `step` reset nothing."""
+
+    def __init__(self, env: Any, params: Any, max_episode_length: int | None) -> None:
+        self._env, self._params, self.max_episode_length = env, params, max_episode_length
+
+    def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
+        actions = _gymnasium_space(self._env.action_space(self._params))
+        declared = _gymnasium_space(self._env.observation_space(self._params))
+        return _fitted_space(declared, _first_observation(self)), actions
+
+    def state(self) -> State:
+        limit = self.max_episode_length
+        return {"library": "gymnax", "env": self._env, "params": self._params, "limit": limit}
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        observation, state = self._env.reset_env(key, self._params)
+        return state, observation
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+        observation, after, reward, done, info = self._env.step_env(
+            key, state, action, self._params
+        )
+        terminated = done = jnp.asarray(done, bool).reshape(())
+        if self.max_episode_length is not None:
+            # gymnax has one flag for both endings. A termination is one that would also happen
+            # with no limit. The compiler computes once what the two calls have in common.
+            endless = self._params.replace(max_steps_in_episode=np.iinfo(np.int32).max)
+            would_end = self._env.step_env(key, state, action, endless)[3]
+            terminated = done & jnp.asarray(would_end, bool).reshape(())
+        return Outcome(
+            after, observation, jnp.squeeze(reward), terminated, done & ~terminated, info
+        )
+
+
+class _BraxTask:
+    """A Task over a Brax or MuJoCo Playground env, whose `done` is always a termination."""
+
+    def __init__(self, env: Any, max_episode_length: int | None) -> None:
+        self._env, self.max_episode_length = env, max_episode_length
+
+    def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
+        actions = gymnasium.spaces.Box(-1, 1, (self._env.action_size,))
+        return _fitted_space(None, _first_observation(self)), actions
+
+    def state(self) -> State:
+        return {"library": "brax", "env": self._env, "limit": self.max_episode_length}
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        state = self._env.reset(key)
+        return state, state.obs
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+        after = self._env.step(state, action)
+        terminated = jnp.asarray(after.done, bool)
+        return Outcome(
+            after, after.obs, after.reward, terminated, jnp.array(False), dict(after.metrics)
+        )
+
+
+def _first_observation(task: Task) -> Tree:
+    """Its shapes and dtypes. Nothing is computed."""
+    return jax.eval_shape(task.reset, jax.random.PRNGKey(0))[1]
+
+
+def _gymnasium_space(space: Any) -> gymnasium.Space:
+    if hasattr(space, "n"):
+        return gymnasium.spaces.Discrete(int(space.n))
+    if isinstance(getattr(space, "spaces", None), dict):
+        return gymnasium.spaces.Dict(
+            {key: _gymnasium_space(child) for key, child in space.spaces.items()}
+        )
+    if hasattr(space, "spaces"):
+        return gymnasium.spaces.Tuple(map(_gymnasium_space, space.spaces))
+    shape = tuple(map(int, np.atleast_1d(space.shape)))
+    dtype = jax.dtypes.canonicalize_dtype(space.dtype)
+    low, high = (np.broadcast_to(bound, shape).astype(dtype) for bound in (space.low, space.high))
+    return gymnasium.spaces.Box(low, high, shape, dtype.type)
+
+
+def _fitted_space(declared: gymnasium.Space | None, observation: Any) -> gymnasium.Space:
+    """The declared space if it has the observation's shape. Otherwise one without bounds."""
+    if isinstance(observation, dict):
+        children = getattr(declared, "spaces", {})
+        return gymnasium.spaces.Dict(
+            {key: _fitted_space(children.get(key), part) for key, part in observation.items()}
+        )
+    if isinstance(observation, tuple):
+        children = getattr(declared, "spaces", [None] * len(observation))
+        return gymnasium.spaces.Tuple(map(_fitted_space, children, observation))
+    if declared is not None and declared.shape == observation.shape:
+        return declared
+    if observation.dtype.kind in "iu":
+        limits = np.iinfo(observation.dtype)
+        return gymnasium.spaces.Box(limits.min, limits.max, observation.shape, observation.dtype)
+    return gymnasium.spaces.Box(-np.inf, np.inf, observation.shape)

@@ -137,7 +137,9 @@ def test_a_batched_env_that_is_restored_at_each_tick_does_the_same(name, on_devi
 def test_the_state_holds_the_very_observations():
     singles, batched = start(ENVS["right"](), False)
     observations = batched.reset(np.arange(2)).observations
-    assert restore_singles(singles, batched.state()).reset(np.arange(1)).observations is observations
+    assert (
+        restore_singles(singles, batched.state()).reset(np.arange(1)).observations is observations
+    )
 
 
 def test_a_watched_old_env_is_two_frames_deep():

@@ -23,6 +23,7 @@ from tests.util.live_envs.helpers import (
     started,
 )
 from trajkit._live import deep_copy, dumps_exactly, why_not_captured
+from trajkit.envs import GridWorldEnv
 
 
 @pytest.fixture(params=COPIERS)
@@ -51,6 +52,18 @@ class Counter(gym.Env, EzPickle):
     def step(self, action):
         self.count += 1
         return np.float32(self.count), 0.0, False, False, {}
+
+
+class EzGrid(GridWorldEnv, EzPickle):
+    def __init__(self):
+        EzPickle.__init__(self)
+        super().__init__("chain")
+
+
+def test_an_ez_pickle_subclass_of_one_of_our_envs(copier):
+    env = EzGrid()
+    env.step(2)
+    assert copier(env).step(2) == env.step(2)
 
 
 @pytest.mark.parametrize(

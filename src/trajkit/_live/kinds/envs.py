@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.origins import origin, pickling_classes
 from trajkit._live.reducing import Context, Purpose, Reduction
+from trajkit._state import Stateful
 
 _FOR_LANES = (Purpose.LANE, Purpose.COPY, Purpose.CHECK)
 _SEEDED_BY_RESET = ("_np_random", "np_random")
@@ -19,7 +20,7 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def is_ez_pickled(cls: type) -> bool:
-    picklers = set(map(origin, pickling_classes(cls)))
+    picklers = set(map(origin, pickling_classes(cls) - {Stateful}))
     return picklers in ({("gymnasium", "EzPickle")}, {("gym", "EzPickle")}) and hasattr(cls, "step")
 
 

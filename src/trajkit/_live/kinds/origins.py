@@ -22,5 +22,12 @@ def derived_from(package: str, *names: str) -> Callable[[type], bool]:
 
 def pickling_classes(cls: type) -> set[type]:
     """The classes, `object` aside, whose methods say how an instance of `cls` is pickled."""
-    first = (next((base for base in cls.__mro__ if hook in vars(base)), object) for hook in _HOOKS)
-    return set(first) - {object}
+    return {_definer(cls, hook) for hook in _HOOKS} - {object}
+
+
+def _definer(cls: type, hook: str) -> type:
+    """`Stateful` copies a base's method into a subclass, and wraps a `__setstate__` as it does."""
+    found = {base: vars(base)[hook] for base in cls.__mro__ if hook in vars(base)}
+    methods = {base: getattr(each, "method", each) for base, each in found.items()}
+    used = next(iter(methods.values()), None)
+    return next((base for base in reversed(methods) if methods[base] is used), object)

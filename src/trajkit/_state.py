@@ -49,6 +49,7 @@ _UNNAMED_CLASSES: dict[str, str] = {
     # Live objects
     "deferred constructor": "trajkit._processes.parent_setup:_Deferred",
     # Sampling
+    "future": "trajkit.sampler._future:RequestFuture",
 }
 
 

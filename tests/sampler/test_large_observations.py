@@ -25,7 +25,7 @@ from trajkit.sampler import (
     VecWorker,
     _twins,
 )
-from trajkit.sampler._scheduling import batch_memory, jobs
+from trajkit.sampler._supervision import batch_memory, jobs
 from trajkit.testing import assert_batches_equal, make_sampler
 
 KINDS = [LocalSampler, VecSampler, MultiprocessingSampler, CentralSampler]

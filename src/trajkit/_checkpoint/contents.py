@@ -16,21 +16,12 @@ from gymnasium.utils import EzPickle
 
 from trajkit._checkpoint.file import read_blocks, write_blocks
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
-from trajkit._live.kinds.envs import by_attributes
-from trajkit._live.kinds.origins import pickling_classes
 from trajkit._live.kinds.scripts import from_script
 from trajkit._live.pickler import LARGE_BYTES, Pickler
 from trajkit._live.reducing import Purpose
 from trajkit._util.files import Path
 from trajkit._util.global_generators import generators_in_use, set_global_generators
-from trajkit.evaluation import MetaEvaluator
-from trajkit.sampler import Sampler
-from trajkit.sampler._shared import (
-    NotSavableNowError,
-    finished_future,
-    outcome_of,
-    reduce_exactly,
-)
+from trajkit.sampler._shared import NotSavableNowError, StatefulByValue, reduce_future
 
 
 def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> None:
@@ -111,12 +102,10 @@ class _Reducer:
         self._env_classes: set[type] = set()
 
     def __call__(self, value: object) -> object:
-        if isinstance(value, Sampler):
-            return reduce_exactly(value, self._held, self.reasons)
-        if isinstance(value, MetaEvaluator) and pickling_classes(type(value)) == {MetaEvaluator}:
-            return by_attributes(value)  # its own pickle would rebuild its envs
+        if isinstance(value, StatefulByValue):
+            return value._checkpointed(self._held, self.reasons)
         if isinstance(value, Future):
-            return finished_future, outcome_of(value)
+            return reduce_future(value)
         if isinstance(value, type | types.FunctionType) and _is_in_script(value):
             return from_script, (value.__qualname__, pickled_if_possible(value))
         if isinstance(value, EzPickle) and type(value) not in self._env_classes:

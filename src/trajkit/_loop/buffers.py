@@ -106,7 +106,3 @@ class ColumnBuffer:
         self._n_rows = self._capacity = 0
         self._dtype = None
         self._tick_shape = ()
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self._array = self._array.copy()  # an unpickled array may not own its memory

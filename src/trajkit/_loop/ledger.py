@@ -1,10 +1,12 @@
 """Keeping account of open episodes, to give the trajectory that ends each its `episode_totals`."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from trajkit._state import State
 from trajkit.data._shared import TERMINAL, InfoMapping, Totals, columns, logged, totals
 
 KEPT_REWARDS = 2**15
@@ -48,10 +50,18 @@ class Fragments(NamedTuple):
 class Ledger:
     """The rewards and figures so far of one open episode in each of several slots."""
 
-    def __init__(self, n_slots: int) -> None:
+    def __init__(self, n_slots: int, state: State | None = None) -> None:
         self._rewards = np.zeros((n_slots, 0), np.float16)  # [slots, steps, ...]
         self._figures: Totals = {}  # [slots, ...]
         self._lives = _Lives()
+        if state is not None:
+            self._rewards, self._figures = state["rewards"], state["figures"]
+            self._lives = _Lives(**state["lives"])
+
+    def state(self) -> State:
+        """What the constructor takes to go on from here."""
+        lives = dataclasses.asdict(self._lives)
+        return {"rewards": self._rewards, "figures": self._figures, "lives": lives}
 
     def make_room(self, n_slots: int) -> None:
         """For at least so many slots."""
@@ -204,18 +214,18 @@ def _kept(new: Fragments, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return steps, np.minimum(new.lengths[chosen], KEPT_REWARDS - steps)
 
 
+@dataclasses.dataclass
 class _Lives:
     """Adds up an Atari game's score over the episodes that are its single lives."""
 
-    def __init__(self) -> None:
-        self._so_far: dict[int, float] = {}  # by lane
-        self._at_start = 0.0  # for the others
-        self._has_seen_one = False
+    so_far: dict[int, float] = dataclasses.field(default_factory=dict)  # by lane
+    at_start: float = 0.0  # for the others
+    has_seen_one: bool = False
 
     def restart(self) -> None:
         """A reset after a lost life goes on with the game, whose score so far is then unknown."""
-        if self._has_seen_one:
-            self._so_far, self._at_start = {}, np.nan
+        if self.has_seen_one:
+            self.so_far, self.at_start = {}, np.nan
 
     def add(
         self,
@@ -226,14 +236,14 @@ class _Lives:
         after_gaps: np.ndarray | None,
     ) -> np.ndarray:
         """The episodes' `scores`, with the game's at its last life, and NaN at the others."""
-        self._has_seen_one = self._has_seen_one or bool(lost_life.any())
-        if not self._has_seen_one:
+        self.has_seen_one = self.has_seen_one or bool(lost_life.any())
+        if not self.has_seen_one:
             return scores
         for index, lane in enumerate(lanes.tolist()):
             if after_gaps is not None and after_gaps[index]:
-                self._so_far[lane] = np.nan
+                self.so_far[lane] = np.nan
             if has_ended[index]:
-                total = self._so_far.get(lane, self._at_start) + scores[index]
+                total = self.so_far.get(lane, self.at_start) + scores[index]
                 scores[index] = np.nan if lost_life[index] else total
-                self._so_far[lane] = total if lost_life[index] else 0
+                self.so_far[lane] = total if lost_life[index] else 0
         return scores

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from trajkit._loop.assembly import Origin, assemble
 from trajkit._loop.devices import final_infos_of, operations_for, place_batch
 from trajkit._loop.limits import apply_limits, decrement_quotas, idle_lanes_without_quota
-from trajkit._loop.recorder import ArrayRecorder
-from trajkit._loop.recording import CUT, Endings, Recording
+from trajkit._loop.recording import CUT, Endings
 from trajkit._loop.state import IDLE, RESETTING, STEPPING, LoopState
+from trajkit._loop.storing import loop_states
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, check_infos, check_samples, columns, kind_of
 from trajkit.envs._shared import NO_LANES, BatchedEnv, StepResult
@@ -44,7 +45,7 @@ class Loop:
         self._all_cut = np.full(self._n_lanes, CUT, np.int8)
         if state is None:
             env.restart()
-            state = LoopState.before_reset(new_recording(self._n_lanes), self._all_lanes)
+            state = loop_states([self._all_lanes])[0]
         self.state = state
         self.recording = state.recording
         self._shares_recording = self.recording.n_lanes > self._n_lanes
@@ -133,6 +134,17 @@ class Loop:
                 return True
         self._operations.calls.check_actions()  # an episode of NaN actions may never end
         return False
+
+    def run_first_episode(self, watch: Callable[[], object]) -> None:
+        """After `start` with quotas: call `watch` at the start of lane 0's, and after each step."""
+        state = self.state
+        assert state.quotas is not None and state.to_reset is not None
+        self._reset_finished_lanes(state.to_reset)
+        watch()
+        quota = state.quotas[0]
+        while state.quotas[0] == quota:
+            self.run(1)
+            watch()
 
     def check_actions(self) -> None:
         """Raise what the policy has put off checking, so as not to wait for its device."""
@@ -325,8 +337,3 @@ class Loop:
         mask = np.zeros(self._n_lanes, bool)
         mask[lanes] = True
         return mask
-
-
-def new_recording(n_lanes: int) -> Recording:
-    """An empty one, at tick 0."""
-    return Recording(ArrayRecorder(n_lanes), n_lanes, first_tick=0)

@@ -1,5 +1,6 @@
 """The recorder that keeps steps in numpy arrays."""
 
+import copy
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
@@ -9,6 +10,7 @@ import numpy as np
 from trajkit._loop.buffers import ColumnBuffer
 from trajkit._loop.destination import LaneTable, no_columns, with_leaf
 from trajkit._loop.recording import Steps
+from trajkit._state import State
 from trajkit.data._shared import (
     Columns,
     Info,
@@ -47,6 +49,9 @@ class ArrayRecorder:
     n_rows: int
     _tables: dict[KeyPath, LaneTable]
     _latest_lanes: np.ndarray | None
+    _spans: list[Span]
+    _ticks: list[_Tick]
+    _blocks: list[_Block]
 
     def __init__(self, n_lanes: int) -> None:
         self._n_lanes = n_lanes
@@ -97,13 +102,36 @@ class ArrayRecorder:
         self._start_batch()
         return Steps(observations, actions, rewards, agent_infos, env_infos)
 
+    def state(self) -> State:
+        return {
+            "spans": list(map(tuple, self._spans)),
+            "observations": self._observations_so_far(),
+            "blocks": self._blocks,
+            "ticks": self._ticks,
+            "has_vector_masks": self._has_vector_masks,
+        }
+
+    def load(self, state: State) -> None:
+        """Take the rows of a state. The recorder must be empty."""
+        self._spans = list(map(Span._make, state["spans"]))
+        self._blocks, self._ticks = list(state["blocks"]), list(state["ticks"])
+        self._has_vector_masks = state["has_vector_masks"]
+        self._keep(state["observations"])
+        self.n_rows = columns.n_rows(state["observations"])
+
+    def _observations_so_far(self) -> Columns:
+        return copy.deepcopy(self._observations).take(None)
+
+    def _keep(self, observations: Columns) -> None:
+        self._observations.append(observations)
+
     def _start_batch(self) -> None:
         self.n_rows = 0
         self._tables = {}
-        self._spans: list[Span] = []
+        self._spans = []
         self._latest_lanes = None
-        self._ticks: list[_Tick] = []
-        self._blocks: list[_Block] = []
+        self._ticks = []
+        self._blocks = []
         self._has_vector_masks = False
 
     def _write_tables(self, tick: int, lanes: np.ndarray, observations: Columns) -> Columns:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trajkit._loop.ledger import Ledger
+from trajkit._state import State
 from trajkit.data._shared import Columns, InfoColumns, KeyPath, tensors
 from trajkit.envs._shared import StepInfos
 
@@ -52,6 +53,9 @@ class Recorder(Protocol):
     def clear(self) -> None:
         """Drop all rows."""
 
+    def state(self) -> State:
+        """The rows so far, if there are any."""
+
 
 class Endings(NamedTuple):
     """Trajectories that ended, or were cut. Each field has a row for each.
@@ -80,6 +84,7 @@ class Recording:
     Attributes:
         steps: Holds the steps.
         n_lanes: The number of lanes.
+        ledger: The open episodes' rewards and figures before `first_tick`, by lane.
         first_tick: The tick at which the batch starts.
         endings: In the order of time. Steps that lead to no ending never reach the batch.
         reset_infos: Episode numbers, and the columns of those episodes' reset infos.
@@ -89,12 +94,12 @@ class Recording:
         without_final: The numbers of the episodes whose final observation the env has lost.
         device: Where the batch's observations are kept. None for numpy arrays.
         expected_ticks: The length of the next batches, if all lanes are likely to step throughout.
-        ledger: The open episodes' rewards and figures before `first_tick`, by lane.
     """
 
     steps: Recorder
     n_lanes: int
-    first_tick: int
+    ledger: Ledger
+    first_tick: int = 0
     endings: list[Endings] = dataclasses.field(default_factory=list)
     reset_infos: list[tuple[np.ndarray, InfoColumns]] = dataclasses.field(default_factory=list)
     history: dict[str, Columns] = dataclasses.field(default_factory=dict)
@@ -103,21 +108,6 @@ class Recording:
     expected_ticks: int | None = None
     lane_steps: np.ndarray | None = None
     after_gaps: list[np.ndarray] = dataclasses.field(default_factory=list)
-    ledger: Ledger = dataclasses.field(init=False)
-
-    def __post_init__(self) -> None:
-        self.ledger = Ledger(self.n_lanes)
-
-    def __setstate__(self, state: tuple[None, dict[str, object]]) -> None:
-        for name, value in state[1].items():
-            setattr(self, name, value)
-        if "ledger" not in state[1]:
-            self.lose_earlier_steps()
-
-    def lose_earlier_steps(self) -> None:
-        """For one that was stored without a ledger."""
-        self.ledger = Ledger(self.n_lanes)
-        self.ledger.lose(slice(None))
 
     def clear(self, first_tick: int) -> None:
         """Drop the batch so far, and all that is known of the open episodes."""

@@ -68,6 +68,17 @@ class TensorRecorder(ArrayRecorder):
         self._start_batch()
         return Steps(observations, actions, columns.as_array(rewards), agent_infos, env_infos)
 
+    def _observations_so_far(self) -> Columns:
+        if self._table is None:
+            return columns.concatenate(self._parts, "observations")
+        n_ticks = self.n_rows // self._n_lanes
+        return columns.map_leaves(
+            lambda table: table[:, :n_ticks].swapaxes(0, 1).flatten(0, 1), self._table
+        )
+
+    def _keep(self, observations: Columns) -> None:
+        self._parts.append(observations)
+
     def _start_batch(self) -> None:
         super()._start_batch()
         self._table = None

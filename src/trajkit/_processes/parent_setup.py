@@ -26,10 +26,13 @@ class ParentSetup:
             except TypeError:
                 continue  # it matters only if a worker asks for it, and then its id is unknown
 
-    def is_outdated(self) -> bool:
-        """Whether the parent has changed since."""
-        specs = gymnasium.registry.values()
-        return self._paths != sys.path or list(map(id, specs)) != list(map(id, self._specs))
+    @classmethod
+    def renewed(cls, old: "ParentSetup | None") -> "ParentSetup":
+        """`old`, unless the parent has changed since."""
+        specs = list(map(id, gymnasium.registry.values()))
+        return (
+            old if old and old._paths == sys.path and list(map(id, old._specs)) == specs else cls()
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {"_paths": self._paths, "_registry": self._registry}

@@ -29,10 +29,16 @@ class Shell:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.fields)
 
+    def only(self, names: str) -> dict[str, Any]:
+        """The attributes of these names, with spaces between, each less its underscore."""
+        return {name.lstrip("_"): vars(self)[name] for name in names.split()}
+
     def _method(self) -> None:
         """Old objects held bound methods of one another, which unpickling looks up."""
 
     add = adapt = get_roster = step = _step_any = _method
+
+    EMPTY = READY = BUSY = STALE = SAVED = None  # Python 3.11 pickles an enum member by its name
 
     if TYPE_CHECKING:
 

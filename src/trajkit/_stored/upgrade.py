@@ -32,6 +32,11 @@ _UPGRADES: dict[str, str] = {
     # Live objects
     "_Deferred": "live:deferred_constructor",
     # Sampling
+    "BuiltInWorker": "engines:worker_state",
+    "Collector": "samplers:collector_state",
+    "MetaEvaluator": "samplers:evaluator_state",
+    "Sampler": "samplers:sampler_state",
+    "WorkerFactory": "samplers:factory_state",
 }
 
 

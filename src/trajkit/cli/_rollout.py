@@ -16,17 +16,17 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._engine.samples import Samples
 from trajkit._util.arguments import check_count, check_fraction
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import kind_of
 from trajkit.envs import spec_of
-from trajkit.envs._shared import close
+from trajkit.envs._shared import close, is_game
 from trajkit.evaluation._shared import check_video, in_order, play
 from trajkit.performance import log_performance
 from trajkit.policies import PerAgentPolicy, RandomPolicy
 from trajkit.policies._shared import Policy, is_policy
 from trajkit.sampler import CentralSampler, RaySampler, WorkerError
-from trajkit.sampler._shared import Samples, is_game
 from trajkit.spaces import to_akro
 
 _Specs = EnvSpec | Mapping[Hashable, EnvSpec]  # for a game, one for each agent

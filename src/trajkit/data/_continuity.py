@@ -12,7 +12,7 @@ earlier one that fits and is not taken, and nothing is guessed: where several fi
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -168,16 +168,20 @@ class Chains(NamedTuple):
         return columns.ranges(starts[self.order], lengths[self.order])
 
 
+Waiting: TypeAlias = dict[tuple[int, ...], list[tuple[Columns, T]]]
+"""By the place of the next fragment: each cut trajectory's last observation, and its value."""
+
+
 class OpenEpisodes(Generic[T]):
     """Keeps a value for each trajectory that was cut, until a later batch continues it."""
 
-    def __init__(self) -> None:
-        self._waiting: dict[tuple[int, ...], list[tuple[Columns, T]]] = {}
+    def __init__(self, waiting: Waiting[T] | None = None) -> None:
+        self.waiting: Waiting[T] = waiting or {}
 
     def claim(self, batch: TrajectoryColumns) -> tuple[Chains, list[T | None]]:
         """The batch's fragments by episode, and for each chain the value that it takes over."""
         starts = map(tuple, Places.of(batch.provenance, len(batch)).keys().tolist())
-        found = [(key, own) for key in dict.fromkeys(starts) for own in self._waiting.get(key, ())]
+        found = [(key, own) for key in dict.fromkeys(starts) for own in self.waiting.get(key, ())]
         cuts = None
         if found:
             lasts = columns.concatenate([last for _, (last, _) in found], "observations")
@@ -196,22 +200,22 @@ class OpenEpisodes(Generic[T]):
         lasts = columns.fetch(lasts)
         for row, (index, value) in enumerate(values.items()):
             last = columns.take(lasts, np.array([row]))  # a view would keep the others alive
-            self._waiting.setdefault(tuple(keys[index].tolist()), []).append((last, value))
+            self.waiting.setdefault(tuple(keys[index].tolist()), []).append((last, value))
 
     def discard(self, is_abandoned: Callable[[T], bool]) -> None:
         """Stop waiting for some."""
-        for key, entries in list(self._waiting.items()):
+        for key, entries in list(self.waiting.items()):
             for entry in entries:
                 if is_abandoned(entry[1]):
                     self._remove(key, entry)
 
     def __iter__(self) -> Iterator[T]:
-        return (value for entries in self._waiting.values() for _, value in entries)
+        return (value for entries in self.waiting.values() for _, value in entries)
 
     def _remove(self, key: tuple[int, ...], entry: tuple[Columns, T]) -> T:
-        self._waiting[key] = [other for other in self._waiting[key] if other is not entry]
-        if not self._waiting[key]:
-            del self._waiting[key]
+        self.waiting[key] = [other for other in self.waiting[key] if other is not entry]
+        if not self.waiting[key]:
+            del self.waiting[key]
         return entry[1]
 
 

@@ -1,12 +1,10 @@
 """MetaEvaluator."""
 
-import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from trajkit._live import dumps
 from trajkit._util.arguments import check_count, check_limit, check_seed
 from trajkit._util.global_generators import GlobalStreams
 from trajkit._util.seeds import EPISODE, seed_sequence
@@ -14,9 +12,10 @@ from trajkit.data import TrajectoryBatch
 from trajkit.evaluation._tasks import join_tasks
 from trajkit.performance import log_multitask_performance
 from trajkit.sampler import DefaultWorker, LocalSampler, TaskSampler, Worker, WorkerFactory
+from trajkit.sampler._shared import StatefulByValue
 
 
-class MetaEvaluator:
+class MetaEvaluator(StatefulByValue):
     """Measures how well a meta-RL algorithm adapts to test tasks. It can be pickled.
 
     Args:
@@ -32,6 +31,11 @@ class MetaEvaluator:
         seed: For the episodes, and for the tasks unless their sampler has its own. By default, each
             evaluation draws one from numpy's global generator.
     """
+
+    _STORED = (
+        *("_tasks", "_n_tasks", "_n_exploration", "_n_rollouts", "_prefix", "_names", "_seed"),
+        *("_factory_arguments", "_iteration"),
+    )
 
     def __init__(
         self,
@@ -99,10 +103,3 @@ class MetaEvaluator:
             log_multitask_performance(self._iteration, batch, discount, self._names)
         self._iteration += 1
         return batch
-
-    def __getstate__(self) -> dict[str, bytes]:
-        # Through cloudpickle, so that plain pickle copes with lambdas too.
-        return {"evaluator": dumps(vars(self))}
-
-    def __setstate__(self, state: dict[str, bytes]) -> None:
-        vars(self).update(pickle.loads(state["evaluator"]))

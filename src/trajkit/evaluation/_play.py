@@ -1,35 +1,41 @@
 """Having a sampler play an evaluation's rounds."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
+from trajkit._engine.samples import Samples
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.seeds import derived_seed, seed_sequence
+from trajkit.envs._shared import is_game
 from trajkit.evaluation._deterministic import Evaluated
+from trajkit.evaluation._job import PlayRounds
 from trajkit.evaluation._results import episodes_in
 from trajkit.evaluation._rounds import Round, blocks, shares
-from trajkit.evaluation._video import check_video, rendering, video_writer
-from trajkit.evaluation._worker import EpisodeWorker, PlayCentrally, PlayRounds, Settings
+from trajkit.evaluation._video import FrameWriter, check_video, rendering, video_writer
+from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, batched, copy_policy
 from trajkit.sampler import (
     CentralSampler,
     LocalSampler,
+    MultiAgentWorker,
     MultiprocessingSampler,
     Sampler,
     VecSampler,
     VecWorker,
     WorkerFactory,
 )
-from trajkit.sampler._shared import GAME_OPTIONS, Samples, run_jobs, start_for_env
+from trajkit.sampler._shared import GAME_OPTIONS, GamesError, fitting_envs, supervisor_of
 
 SamplerClass = Callable[..., Sampler[Samples]]
 
 # With a progress bar, the work is dealt in about this many parts.
 _N_WAVES = 20
+_ENGINE_OPTIONS = frozenset({"on_device", "allow_missing_final"})
 
 
 def play(
@@ -68,13 +74,8 @@ def play(
         sampler_class = sampler_class.func
     if _is_kind(sampler_class, VecSampler):  # which is one worker here, with all the lanes
         sampler_class, n_workers = LocalSampler, 1
-    settings = Settings(
-        cast(int, seed_sequence(check_seed(seed)).entropy),
-        deterministic,
-        {name: options.pop(name) for name in GAME_OPTIONS & options.keys()},
-        bool(options.get("on_device")),
-        bool(options.get("allow_missing_final")),
-    )
+    game_args = {name: options.pop(name) for name in GAME_OPTIONS & options.keys()}
+    entropy = cast(int, seed_sequence(check_seed(seed)).entropy)
     if is_central := _is_kind(sampler_class, CentralSampler):
         rounds = blocks(n_episodes, len(envs), n_envs)
     elif in_blocks or n_envs == n_workers:
@@ -83,126 +84,109 @@ def play(
         rounds = shares(n_episodes, len(envs), n_envs, n_workers)
 
     with _progress_bar(n_episodes, progress) as show:
-        dealer = _RoundDealer(policy, envs, settings, max_episode_length, show)
-        if video is not None:
-            yield dealer.record_video(rounds.pop(0), video)
-        if not rounds:
-            return
+        evaluation = _Evaluation(
+            policy, deterministic, entropy, max_episode_length, game_args, show
+        )
+        if video is not None:  # its round is played in this process, where the file is
+            here = {name: options[name] for name in _ENGINE_OPTIONS & options.keys()}
+            with video_writer(video) as add_frame, evaluation.start(LocalSampler, 1, here) as local:
+                [part] = evaluation.deal(
+                    local, rounds[:1], list(map(rendering, envs)), 1, add_frame
+                )
+            yield part
+            rounds = rounds[1:]
         chosen = sampler_class or (LocalSampler if n_workers == 1 else MultiprocessingSampler)
-        if is_central:
-            yield from dealer.play_centrally(rounds, chosen, n_workers, options)
-        else:
-            n_waves = _N_WAVES if progress else 1
-            yield from dealer.play(rounds, chosen, min(n_workers, len(rounds)), options, n_waves)
+        if is_central:  # its processes are made for one env, and one number of lanes
+            for task, own_env in enumerate(envs):
+                if own := [each for each in rounds if each.task == task]:
+                    n_lanes = len(own[0].lanes)
+                    with evaluation.start(chosen, n_workers, options, own_env, n_lanes) as sampler:
+                        yield from evaluation.deal(sampler, own, [], len(own))
+        elif rounds:
+            with evaluation.start(chosen, min(n_workers, len(rounds)), options) as sampler:
+                if isinstance(sampler, VecSampler | CentralSampler):
+                    raise TypeError(
+                        "To evaluate with VecSampler or CentralSampler, give the class itself as "
+                        f"sampler_class, and its options as keywords, but got {chosen!r:.200}"
+                    ) from None
+                yield from evaluation.deal(sampler, rounds, envs, _N_WAVES if progress else 1)
 
 
-class _RoundDealer:
+@dataclasses.dataclass
+class _Evaluation:
     """Starts samplers, deals rounds to them, and tells `show` how many episodes are done."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        envs: Sequence[object],
-        settings: Settings,
-        limit: int | None,
-        show: Callable[[int], object],
-    ) -> None:
-        self._policy, self._envs, self._settings, self._limit = policy, envs, settings, limit
-        self._show = show
-        self._done: set[int] = set()
+    policy: Policy
+    deterministic: bool
+    entropy: int
+    limit: int | None
+    game_args: Mapping[str, object]
+    show: Callable[[int], object]
+    done: set[int] = dataclasses.field(default_factory=set)
 
-    def record_video(self, first: Round, path: str | os.PathLike[str]) -> Samples:
-        """Play it in this process, where the file is."""
-        envs = list(map(rendering, self._envs))
-        with (
-            video_writer(path) as add_frame,
-            LocalSampler(self._factory(1), self._policy, [envs]) as local,
-        ):
-            return self._counted(run_jobs(local, {0: PlayRounds([first], 1, add_frame)})[0])
-
-    def play(
+    def start(
         self,
-        rounds: Sequence[Round],
         sampler_class: SamplerClass,
         n_workers: int,
         options: Mapping[str, object],
-        n_waves: int,
-    ) -> Iterator[Samples]:
-        left = {worker: rounds[worker::n_workers] for worker in range(n_workers)}
-        n_due = -(-len(left[0]) // n_waves)
-        envs = [self._envs] * n_workers
-        try:
-            sampler = sampler_class(self._factory(n_workers), self._policy, envs, **options)
-        except TypeError as error:
-            if EpisodeWorker.__name__ not in str(error):  # those two samplers refuse it by name
-                raise
-            raise TypeError(
-                "To evaluate with VecSampler or CentralSampler, give the class itself as "
-                f"sampler_class, and its options as keywords, but got {sampler_class!r:.200}"
-            ) from None
-        with sampler:
-            while left:
-                on_progress = self._counter() if isinstance(sampler, LocalSampler) else None
-                jobs = {at: PlayRounds(own, n_due, None, on_progress) for at, own in left.items()}
-                yield from map(self._counted, run_jobs(sampler, jobs))
-                left = {
-                    worker: rest
-                    for worker, own in left.items()
-                    if (rest := [each for each in own if each.first not in self._done])
-                }
-
-    def play_centrally(
-        self,
-        rounds: Sequence[Round],
-        sampler_class: SamplerClass,
-        n_workers: int,
-        options: Mapping[str, object],
-    ) -> Iterator[Samples]:
-        """CentralSampler takes only the built-in workers, so each env has a sampler of its own."""
-        # Copied first, so that an error names the user's policy.
-        agent = Evaluated(copy_policy(self._policy), self._settings.deterministic)
-        for task, env in enumerate(self._envs):
-            if not (own := [each for each in rounds if each.task == task]):
-                continue
-            n_lanes = len(own[0].lanes)
-            factory = WorkerFactory(
-                seed=derived_seed(self._settings.entropy),
-                max_episode_length=self._limit,
-                n_workers=min(n_workers, n_lanes),
-                worker_class=VecWorker,
-                worker_args={"n_envs": -(-n_lanes // n_workers)},
-            )
-            make = functools.partial(sampler_class, factory, agent, env, **options)
-            start = functools.partial(_unless_game, make)
-            with start_for_env(start, env, self._policy, self._settings.game_args) as sampler:
-                for each in own:
-                    job = PlayCentrally(each, self._settings)
-                    yield self._counted(run_jobs(sampler, {0: job})[0])
-
-    def _factory(self, n_workers: int) -> WorkerFactory[Samples]:
-        return WorkerFactory(
-            seed=0,
-            max_episode_length=self._limit,
-            n_workers=n_workers,
-            worker_class=EpisodeWorker,
-            worker_args={"settings": self._settings},
+        env: object = None,
+        n_lanes: int | None = None,
+    ) -> Sampler[Samples]:
+        """One whose jobs bring envs and a policy, or a CentralSampler with `n_lanes` of `env`."""
+        plays_games = bool(self.game_args) or isinstance(self.policy, PerAgentPolicy)
+        agent, n_lanes = None, n_lanes or n_workers
+        if env is not None:
+            if plays_games or is_game(env):
+                raise GamesError
+            # Copied first, so that an error names the user's policy.
+            agent = Evaluated(copy_policy(self.policy), self.deterministic)
+        factory: WorkerFactory[Samples] = WorkerFactory(
+            seed=derived_seed(self.entropy),
+            max_episode_length=self.limit,
+            n_workers=min(n_workers, n_lanes),
+            worker_class=MultiAgentWorker if plays_games else VecWorker,
+            worker_args={"n_envs": -(-n_lanes // n_workers), **self.game_args},
         )
+        return sampler_class(fitting_envs(factory, not plays_games), agent, env, **options)
+
+    def deal(
+        self,
+        sampler: Sampler[Samples],
+        rounds: Sequence[Round],
+        envs: Sequence[object],
+        n_waves: int,
+        add_frame: FrameWriter | None = None,
+    ) -> Iterator[Samples]:
+        """Have the workers play the rounds in turn: in `envs`, or if it is empty in their own."""
+        supervisor = supervisor_of(sampler)
+        pack, n_workers = supervisor.transport.pack, len(supervisor.slots)
+        left = {worker: rounds[worker::n_workers] for worker in range(n_workers)}
+        job = PlayRounds(
+            self.entropy,
+            -(-len(left[0]) // n_waves),
+            [pack(env, "env") for env in envs],
+            pack(self.policy, "policy") if envs else None,
+            self.deterministic,
+            add_frame,
+        )
+        while left:
+            if isinstance(sampler, LocalSampler):
+                job = job._replace(on_progress=self._counter())
+            replies = supervisor.run({at: job._replace(rounds=own).run for at, own in left.items()})
+            for worker in left:
+                self.done |= episodes_in(part := cast(Samples, replies[worker].samples))
+                self.show(len(self.done))
+                yield part
+            left = {
+                worker: rest
+                for worker, own in left.items()
+                if (rest := [each for each in own if each.first not in self.done])
+            }
 
     def _counter(self) -> Callable[[], object]:
         """Shows one more episode at each call."""
-        counts = itertools.count(len(self._done) + 1)
-        return lambda: self._show(next(counts))
-
-    def _counted(self, samples: Samples) -> Samples:
-        self._done |= episodes_in(samples)
-        self._show(len(self._done))
-        return samples
-
-
-def _unless_game(start: Callable[[], Sampler[Samples]], is_game: bool) -> Sampler[Samples]:
-    if is_game:
-        raise ValueError("CentralSampler cannot play games. Leave sampler_class out.")
-    return start()
+        counts = itertools.count(len(self.done) + 1)
+        return lambda: self.show(next(counts))
 
 
 def _is_kind(sampler_class: object, kind: type) -> bool:

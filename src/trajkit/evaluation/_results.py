@@ -5,11 +5,11 @@ from typing import cast
 
 import numpy as np
 
+from trajkit._engine.samples import Samples, join
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import FrozenDict
 from trajkit.evaluation._rounds import Round
 from trajkit.evaluation._tasks import join_tasks
-from trajkit.sampler._shared import Samples, join
 
 _STREAM_KEYS = ("stream_id", "lane_step")  # no evaluation episode follows on from another
 

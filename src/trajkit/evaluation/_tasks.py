@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from trajkit._engine.samples import join
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import common_spec, kind_of, same_spaces
-from trajkit.sampler._shared import join
 from trajkit.spaces import to_akro, to_gymnasium
 
 

@@ -7,22 +7,24 @@ from typing import Generic, cast
 
 from typing_extensions import Self
 
+from trajkit._engine.samples import Samples, SamplesT
+from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_count, check_size
-from trajkit.envs._shared import is_vector_env, n_lanes_of
+from trajkit.envs._shared import is_game, is_vector_env, n_lanes_of
+from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, batched
-from trajkit.sampler._batches import Samples, SamplesT
-from trajkit.sampler._central import CentralSampler
-from trajkit.sampler._env_kinds import GAME_OPTIONS, first_env, start_for_env
-from trajkit.sampler._factory import WorkerFactory
+from trajkit.sampler._base import Sampler, supervisor_of
+from trajkit.sampler._central_sampler import CentralSampler
+from trajkit.sampler._factory import WorkerFactory, fitting_envs
+from trajkit.sampler._game_worker import GAME_OPTIONS, MultiAgentWorker
 from trajkit.sampler._local import LocalSampler, VecSampler
-from trajkit.sampler._multi_agent import MultiAgentWorker
 from trajkit.sampler._multiprocessing import MultiprocessingSampler
-from trajkit.sampler._policy_updates import PolicyUpdates
-from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._workers import FragmentWorker, VecWorker, Worker
+from trajkit.sampler._policy_sync import PolicySync
+from trajkit.sampler._remote_envs.processes import GamesError
+from trajkit.sampler._worker import FragmentWorker, VecWorker, Worker
 
 
-class Collector(Generic[SamplesT]):
+class Collector(Stateful, Generic[SamplesT]):
     """Collects batches of `steps` steps, each with the policy's current weights.
 
     Call `collect`, or iterate over it, which never stops. It is a thin layer over a sampler, and
@@ -47,6 +49,9 @@ class Collector(Generic[SamplesT]):
             sampler has it. `teams`, `mask_from_info` and `record_state` go to MultiAgentWorker.
     """
 
+    _STORED = ("_steps", "_n_envs", "_n_workers", "_whole_episodes", "_sampler")
+    _NOT_STORED = ("_updates",)
+
     def __init__(
         self,
         env: object,
@@ -67,37 +72,51 @@ class Collector(Generic[SamplesT]):
         self._whole_episodes = whole_episodes
         if env is None:
             raise ValueError("Expected an env, a constructor or a Gymnasium id, but got None")
-        device = batched(policy).device
-        if is_vector_env(first_env(env)):
-            self._n_envs = n_lanes_of(first_env(env)) * self._n_workers
+        device, first = batched(policy).device, _first_env(env)
+        if is_vector_env(first):
+            self._n_envs = n_lanes_of(first) * self._n_workers
         else:
             _check_multiple("n_envs", self._n_envs, "n_workers", self._n_workers)
-            if not callable(first_env(env)):  # a constructor may make a VectorEnv
-                self._check_steps()
+        if not callable(first):  # a constructor may make a VectorEnv
+            self._check_steps()
         envs = self._for_workers(env)
-        game_args = {
-            name: sampler_options.pop(name) for name in GAME_OPTIONS & sampler_options.keys()
-        }
 
-        def start(is_game: bool) -> Sampler[Samples]:
-            on_gpu = device is not None and device.type != "cpu" and not is_game
-            chosen = sampler_class or _default_sampler(self._n_workers, on_gpu)
-            factory = functools.partial(
-                WorkerFactory, seed=seed, max_episode_length=max_episode_length, n_workers=n_workers
-            )
-            options = _with_on_device(chosen, sampler_options)
-            return self._start(
-                lambda worker_class, args: chosen(
-                    factory(worker_class=worker_class, worker_args=args), policy, envs, **options
-                ),
-                game_args if is_game else None,
-            )
-
-        self._sampler = cast(Sampler[SamplesT], start_for_env(start, env, policy, game_args))
-        is_here = isinstance(self.sampler, LocalSampler | VecSampler | CentralSampler)
-        self._updates = PolicyUpdates(
-            policy, has_open_episodes=not whole_episodes, shares_classes=is_here
+        args = {name: sampler_options.pop(name) for name in GAME_OPTIONS & sampler_options.keys()}
+        plays_games = bool(args) or isinstance(policy, PerAgentPolicy) or is_game(first)
+        worker_class: type[Worker[Samples]] = VecWorker if whole_episodes else FragmentWorker
+        args["n_envs"] = max(1, self._n_envs // self._n_workers)
+        if not whole_episodes:
+            args["timesteps_per_call"] = max(1, self._steps // self._n_envs)
+        factory = WorkerFactory(
+            seed=seed,
+            max_episode_length=max_episode_length,
+            n_workers=n_workers,
+            worker_class=MultiAgentWorker if plays_games else worker_class,
+            worker_args=args,
         )
+        # Only the workers call a constructor: some simulators cannot be made twice, or here.
+        factory = fitting_envs(factory, not plays_games, None if whole_episodes else self._steps)
+
+        def start(chosen: Callable[..., Sampler[Samples]]) -> Sampler[SamplesT]:
+            options = _with_on_device(chosen, sampler_options)
+            return cast(Sampler[SamplesT], chosen(factory, policy, envs, **options))
+
+        if sampler_class is not None or self._n_workers == 1:
+            self._sampler = start(sampler_class or VecSampler)
+        elif device is None or device.type == "cpu" or plays_games:
+            self._sampler = start(MultiprocessingSampler)
+        else:
+            try:
+                self._sampler = start(CentralSampler)
+            except GamesError:
+                self._sampler = start(MultiprocessingSampler)
+        self._n_envs = _n_lanes_in(self._sampler)
+        try:
+            self._check_steps()
+        except ValueError:
+            self.close()
+            raise
+        self._updates = self._sync(policy, is_sent=True)
 
     @property
     def sampler(self) -> Sampler[SamplesT]:
@@ -158,26 +177,16 @@ class Collector(Generic[SamplesT]):
             f"whole_episodes={self._whole_episodes}, sampler_class={type(self._sampler).__name__})"
         )
 
-    def _start(
-        self,
-        make: Callable[[type[Worker[Samples]], Mapping[str, object]], Sampler[Samples]],
-        game_args: Mapping[str, object] | None,
-    ) -> Sampler[Samples]:
-        """A sampler whose round of fragments is one batch."""
-        worker_class: type[Worker[Samples]] = VecWorker if self._whole_episodes else FragmentWorker
-        if game_args is not None:
-            worker_class = MultiAgentWorker
-        args = {"n_envs": max(1, self._n_envs // self._n_workers), **(game_args or {})}
-        if not self._whole_episodes:
-            args["timesteps_per_call"] = max(1, self._steps // self._n_envs)
-        sampler = make(worker_class, args)
-        # Only now is it certain how many lanes there are.
-        self._n_envs = _n_lanes_in(sampler)
-        if self._whole_episodes or args["timesteps_per_call"] == self._steps / self._n_envs:
-            return sampler
-        sampler.close()
-        self._check_steps()
-        return make(worker_class, {**args, "timesteps_per_call": self._steps // self._n_envs})
+    def _to_state(self) -> State:
+        return {**super()._to_state(), **self._updates.state()}
+
+    def _from_state(self, state: State) -> None:
+        super()._from_state(state)
+        self._updates = self._sync(state["policy"], state["is_sent"])
+
+    def _sync(self, policy: Policy, is_sent: bool) -> PolicySync:
+        is_here = isinstance(self._sampler, LocalSampler | VecSampler | CentralSampler)
+        return PolicySync(policy, not self._whole_episodes, is_here, is_sent)
 
     def _check_steps(self) -> None:
         if not self._whole_episodes:
@@ -198,14 +207,12 @@ class Collector(Generic[SamplesT]):
         return [lanes[start : start + width] for start in range(0, self._n_envs, width)]
 
 
+def _first_env(env: object) -> object:
+    return _first_env(env[0]) if isinstance(env, list | tuple) and env else env
+
+
 def _n_lanes_in(sampler: Sampler[Samples]) -> int:
-    return sum(slot.layout.n_lanes for slot in sampler._scheduler.slots)
-
-
-def _default_sampler(n_workers: int, on_gpu: bool) -> Callable[..., Sampler[Samples]]:
-    if n_workers == 1:
-        return VecSampler
-    return CentralSampler if on_gpu else MultiprocessingSampler
+    return sum(slot.capacity.n_lanes for slot in supervisor_of(sampler).slots)
 
 
 def _with_on_device(

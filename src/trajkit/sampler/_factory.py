@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
+from trajkit._engine.samples import Samples, SamplesT
+from trajkit._state import Stateful
 from trajkit._util.arguments import check_count, check_limit, check_seed
 from trajkit._util.seeds import RESTART, derived_seed
-from trajkit.sampler._batches import Samples, SamplesT
-from trajkit.sampler._workers import DefaultWorker, Worker
+from trajkit.sampler._worker import BuiltInWorker, DefaultWorker, Worker, has_own_rollout
 
 
-class WorkerFactory(Generic[SamplesT]):
+class WorkerFactory(Stateful, Generic[SamplesT]):
     """Says how many workers a sampler has, and makes them.
 
     Args:
@@ -21,6 +22,11 @@ class WorkerFactory(Generic[SamplesT]):
         worker_class: DefaultWorker, VecWorker, FragmentWorker, MultiAgentWorker or your own.
         worker_args: Further keywords for `worker_class`, such as `n_envs`.
     """
+
+    _STORED = (
+        *("_seed", "_max_episode_length", "n_workers", "_worker_class", "_worker_args"),
+        *("_takes_any_kind", "_round_steps"),
+    )
 
     def __init__(
         self,
@@ -40,6 +46,8 @@ class WorkerFactory(Generic[SamplesT]):
         self.n_workers = check_count("n_workers", n_workers)
         self._worker_class = worker_class
         self._worker_args = dict(worker_args or {})
+        self._takes_any_kind = False
+        self._round_steps: int | None = None
         try:
             inspect.signature(worker_class).bind(**self._arguments(0))
         except TypeError as error:
@@ -82,14 +90,36 @@ class WorkerFactory(Generic[SamplesT]):
         )
 
 
-def seed_of(factory: WorkerFactory[Samples]) -> int | None:
-    """The seed that the factory was given."""
-    return factory._seed
+def fitting_envs(
+    factory: WorkerFactory[SamplesT], takes_any_kind: bool, round_steps: int | None = None
+) -> WorkerFactory[SamplesT]:
+    """A copy for a caller that cannot see its envs before the workers have made them.
+
+    Args:
+        factory: Of a built-in worker class.
+        takes_any_kind: Whether the workers play games, if that is what they get.
+        round_steps: The steps in a round of fragments, which then decide its ticks.
+    """
+    factory = copy.copy(factory)
+    factory._takes_any_kind, factory._round_steps = takes_any_kind, round_steps
+    return factory
 
 
-def limit_of(factory: WorkerFactory[Samples]) -> int | None:
-    """The `max_episode_length` that the factory was given."""
-    return factory._max_episode_length
+def merged(
+    factory: WorkerFactory[Samples], sampler: str, alternative: str
+) -> tuple[WorkerFactory[Samples], BuiltInWorker[Samples]]:
+    """A factory of one worker that stands in for all, and such a worker. Names are for errors."""
+    worker = factory(0)
+    if not isinstance(worker, BuiltInWorker) or has_own_rollout(worker):
+        raise TypeError(
+            f"{sampler} cannot merge the lanes of {type(worker).__name__}, which has a rollout of "
+            f"its own. Use {alternative}."
+        )
+    if factory.n_workers > 1 and type(factory).__call__ is not WorkerFactory.__call__:
+        raise TypeError(f"{sampler} cannot merge workers that may differ. Use {alternative}.")
+    factory = copy.copy(factory)
+    factory.n_workers = 1
+    return factory, worker
 
 
 def reseeded(factory: WorkerFactory[SamplesT], *key: int) -> WorkerFactory[SamplesT]:

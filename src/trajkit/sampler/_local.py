@@ -1,14 +1,16 @@
 """The samplers that work in the calling process."""
 
+from collections import Counter
+from collections.abc import Sequence
+
+from trajkit._engine.env_updates import ExistingEnvUpdate, is_borrowed, per_lane
+from trajkit._engine.samples import Samples, SamplesT
 from trajkit.envs._shared import is_vector_env
-from trajkit.sampler._batches import SamplesT
-from trajkit.sampler._env_updates import ExistingEnvUpdate
-from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._lanes import Options, is_borrowed, per_lane, unshare
-from trajkit.sampler._merging import are_one_object, merged_agent_update, merged_factory
-from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._scheduling.scheduler import Scheduler
-from trajkit.sampler._scheduling.transport import InProcess, Transport
+from trajkit.sampler._base import Sampler
+from trajkit.sampler._factory import WorkerFactory, merged
+from trajkit.sampler._supervision.journal import Merged, are_one_object
+from trajkit.sampler._supervision.supervisor import Supervisor
+from trajkit.sampler._supervision.transport import InProcess, Transport
 
 
 class _InProcessSampler(Sampler[SamplesT]):
@@ -28,11 +30,17 @@ class _InProcessSampler(Sampler[SamplesT]):
                 f"{type(self).__name__} cannot honour timeout=, since it cannot stop an env in its "
                 "own process. Use MultiprocessingSampler."
             )
-        self._worker_options = Options(on_device, allow_missing_final)
-        self._start(worker_factory, agents, envs, progress=progress)
+        self._start(
+            worker_factory,
+            agents,
+            envs,
+            progress=progress,
+            on_device=on_device,
+            allow_missing_final=allow_missing_final,
+        )
 
-    def _make_transport(self) -> Transport:
-        return InProcess()
+    def _make_transport(self, supervisor: Supervisor) -> Transport:
+        return InProcess(len(supervisor.slots))
 
 
 class LocalSampler(_InProcessSampler[SamplesT]):
@@ -59,7 +67,7 @@ class LocalSampler(_InProcessSampler[SamplesT]):
         if envs is None:
             return agents, None
         nested = [each if isinstance(each, list | tuple) else [each] for each in envs]
-        flat = unshare([update for each in nested for update in each])
+        flat = _unshare([update for each in nested for update in each])
         vectors = [
             update() if isinstance(update, ExistingEnvUpdate) else update
             for update in filter(is_borrowed, flat)
@@ -83,16 +91,10 @@ class VecSampler(_InProcessSampler[SamplesT]):
     workers different policies or parameters, each policy is called for its own lanes.
     """
 
-    def _make_scheduler(self, max_restarts: int) -> Scheduler:
-        merged, runner = merged_factory(self._factory, "VecSampler", "LocalSampler")
-        self._lanes_per_worker = runner.n_envs
-        return Scheduler(
-            merged,
-            self._make_transport(),
-            max_restarts,
-            self._worker_options,
-            self._factory.n_workers,
-        )
+    def _hosted_factory(self) -> WorkerFactory[Samples]:
+        factory, worker = merged(self._factory, "VecSampler", "LocalSampler")
+        self._lanes_per_worker = worker._engine_setup.n_envs
+        return factory
 
     def _for_workers(
         self, agents: object, envs: object
@@ -101,7 +103,7 @@ class VecSampler(_InProcessSampler[SamplesT]):
             return [agents], None
         agents, envs = super()._for_workers(agents, envs)
         if agents is not None:
-            agents = [merged_agent_update(agents)]
+            agents = [agents[0] if are_one_object(agents) else Merged(agents)]
         if envs is not None:
             is_plain = are_one_object(envs) and not isinstance(envs[0], list | tuple)
             envs = [envs[0] if is_plain else [each for own in envs for each in self._by_lane(own)]]
@@ -111,3 +113,13 @@ class VecSampler(_InProcessSampler[SamplesT]):
         if is_vector_env(update):
             raise ValueError("VecSampler takes one VectorEnv, not a list of them")
         return per_lane(update, self._lanes_per_worker)
+
+
+def _unshare(updates: Sequence[object]) -> list[object]:
+    """Where several ExistingEnvUpdates hold one env, put the env itself, which gets copied."""
+    existing = [update() for update in updates if isinstance(update, ExistingEnvUpdate)]
+    uses = Counter(map(id, existing))
+    return [
+        each() if isinstance(each, ExistingEnvUpdate) and uses[id(each())] > 1 else each
+        for each in updates
+    ]

@@ -2,13 +2,13 @@
 
 import os
 
+from trajkit._engine.samples import SamplesT
 from trajkit._util.arguments import check_count
-from trajkit.sampler._batches import SamplesT
+from trajkit.sampler._base import Sampler
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._lanes import Options
-from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._scheduling.processes import Processes
-from trajkit.sampler._scheduling.transport import Transport
+from trajkit.sampler._supervision.processes import Processes
+from trajkit.sampler._supervision.supervisor import Supervisor
+from trajkit.sampler._supervision.transport import Transport
 
 
 class MultiprocessingSampler(Sampler[SamplesT]):
@@ -46,16 +46,16 @@ class MultiprocessingSampler(Sampler[SamplesT]):
     ) -> None:
         if os.name != "posix":
             raise OSError("MultiprocessingSampler needs Linux or macOS. Use RaySampler.")
-        self._worker_options = Options(allow_missing_final=allow_missing_final)
         self._start(
             worker_factory,
             agents,
             envs,
             progress=progress,
             max_restarts=max_restarts,
+            allow_missing_final=allow_missing_final,
             timeout=timeout,
             n_threads=check_count("threads_per_worker", threads_per_worker),
         )
 
-    def _make_transport(self) -> Transport:
+    def _make_transport(self, supervisor: Supervisor) -> Transport:
         return Processes(**self._options)

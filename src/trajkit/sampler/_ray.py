@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajkit._engine.protocol import Packed, Report
+from trajkit._engine.samples import SamplesT
 from trajkit._processes.channel import Message
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pool import POLL_SECONDS, SECONDS_TO_EXIT, hang_message, seems_hung
 from trajkit._util.arguments import check_seconds
 from trajkit._util.extras import require
-from trajkit.sampler._batches import SamplesT
+from trajkit.sampler._base import Sampler
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._lanes import Options
 from trajkit.sampler._ray_cluster import check_room, current_job, join_ray, leave_ray, with_threads
-from trajkit.sampler._runner import Report
-from trajkit.sampler._sampler import Sampler
-from trajkit.sampler._scheduling.batch_memory import BatchMemory
-from trajkit.sampler._scheduling.messages import Lost, Order, Packed, Reply, WorkerError
-from trajkit.sampler._scheduling.remote import Remote, RemoteHost, load_reply, timeout_reason
-from trajkit.sampler._scheduling.transport import Transport, steps_in
+from trajkit.sampler._supervision.batch_memory import BatchMemory
+from trajkit.sampler._supervision.messages import Lost, Order, Reply, WorkerError
+from trajkit.sampler._supervision.remote import Remote, RemoteHost, load_reply, timeout_reason
+from trajkit.sampler._supervision.supervisor import Supervisor
+from trajkit.sampler._supervision.transport import Transport, steps_in
 
 if TYPE_CHECKING:
     from ray import ObjectRef
@@ -70,19 +70,19 @@ class RaySampler(Sampler[SamplesT]):
         progress: bool = False,
         allow_missing_final: bool = False,
     ) -> None:
-        self._worker_options = Options(allow_missing_final=allow_missing_final)
         self._start(
             worker_factory,
             agents,
             envs,
             progress=progress,
             max_restarts=max_restarts,
+            allow_missing_final=allow_missing_final,
             timeout=timeout,
             actor_options=dict(actor_options or {}),
             placement_timeout=check_seconds("placement_timeout", placement_timeout),
         )
 
-    def _make_transport(self) -> Transport:
+    def _make_transport(self, supervisor: Supervisor) -> Transport:
         return Actors(self._factory.n_workers, **self._options)
 
 
@@ -225,7 +225,7 @@ class Actors(Remote):
 
         if order.create is not None:
             self._actors[slot] = self._class.remote(slot)
-        actor, layout = self._actors[slot], None
+        actor, capacity = self._actors[slot], None
         if self._installed.get(slot) is not self._setup:
             self._installed[slot] = self._setup
             try:
@@ -249,10 +249,10 @@ class Actors(Remote):
             data, buffers = yield reference, self._now() + seconds
             # Copies, because the arrays lie in the object store, which ends with Ray.
             reply = load_reply(Message(data, [buffer.copy() for buffer in buffers]))
-            layout = reply.layout or layout
+            capacity = reply.capacity or capacity
             if reply.error is not None:
                 break
-        return reply._replace(layout=layout)
+        return reply._replace(capacity=capacity)
 
     def _stop(self, slots: list[int]) -> None:
         leaving = [self._actors[slot] for slot in slots if slot in self._actors]

@@ -1,26 +1,18 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
-from trajkit.sampler._batches import Samples, join
-from trajkit.sampler._env_kinds import GAME_OPTIONS, is_game, start_for_env
-from trajkit.sampler._requests import finished_future, outcome_of
-from trajkit.sampler._runner import Report, Runner
-from trajkit.sampler._sampler import NotSavableNowError, reduce_exactly, run_jobs
-from trajkit.sampler._scheduling.hosted import HostedWorker
-from trajkit.sampler._workers import runner_of
+from trajkit.sampler._base import NotSavableNowError, supervisor_of
+from trajkit.sampler._by_value import StatefulByValue
+from trajkit.sampler._factory import fitting_envs
+from trajkit.sampler._future import reduce_future
+from trajkit.sampler._game_worker import GAME_OPTIONS
+from trajkit.sampler._remote_envs.processes import GamesError
 
 __all__ = [
     "GAME_OPTIONS",
-    "HostedWorker",
+    "GamesError",
     "NotSavableNowError",
-    "Report",
-    "Runner",
-    "Samples",
-    "finished_future",
-    "is_game",
-    "join",
-    "outcome_of",
-    "reduce_exactly",
-    "run_jobs",
-    "runner_of",
-    "start_for_env",
+    "StatefulByValue",
+    "fitting_envs",
+    "reduce_future",
+    "supervisor_of",
 ]

@@ -6,17 +6,18 @@ from typing import TypeVar
 
 import numpy as np
 
+from trajkit._engine.env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
+from trajkit._engine.local_lanes import copy_env
+from trajkit._state import Stateful
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.global_generators import GlobalStreams
 from trajkit._util.seeds import seed_sequence
 from trajkit.envs._shared import EnvConstructor, construct, find_attribute, is_constructor
-from trajkit.sampler._env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
-from trajkit.sampler._lanes import copy_env
 
 T = TypeVar("T")
 
 
-class TaskSampler(abc.ABC):
+class TaskSampler(Stateful, abc.ABC):
     """Draws tasks. Give the result to a sampler as its `env_update`."""
 
     @abc.abstractmethod
@@ -36,6 +37,8 @@ class ConstructEnvsSampler(TaskSampler):
         env_constructors: A callable or a Gymnasium id for each task.
         seed: By default, draws come from numpy's global generator.
     """
+
+    _STORED = ("_updates", "_rng")
 
     def __init__(
         self, env_constructors: Sequence[EnvConstructor], *, seed: int | None = None
@@ -61,6 +64,8 @@ class SetTaskSampler(TaskSampler):
         env_constructor: A callable or a Gymnasium id.
         seed: By default, draws come from numpy's global generator.
     """
+
+    _STORED = ("_constructor", "_env", "_rng")
 
     def __init__(self, env_constructor: EnvConstructor, *, seed: int | None = None) -> None:
         if not is_constructor(env_constructor):
@@ -97,6 +102,8 @@ class EnvPoolSampler(TaskSampler):
         envs: One for each task.
         seed: By default, draws come from numpy's global generator.
     """
+
+    _STORED = ("_envs", "_rng")
 
     def __init__(self, envs: Sequence[object], *, seed: int | None = None) -> None:
         self._envs = _non_empty(envs)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.sampler.faults import Faulty
 from tests.sampler.parts import Counting
-from trajkit.sampler._central.mailbox import Mailbox
+from trajkit.sampler._remote_envs.mailbox import Mailbox
 
 
 class Numbered(Counting):

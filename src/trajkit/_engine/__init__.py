@@ -1,0 +1,1 @@
+"""Engines: what turns a policy and envs into batches, inside one worker."""

@@ -1,0 +1,1 @@
+"""Lanes whose envs are in other processes, for CentralSampler."""

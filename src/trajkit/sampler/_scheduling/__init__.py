@@ -1,1 +1,0 @@
-"""From a call on a sampler to its workers, and back."""

@@ -1,0 +1,1 @@
+"""From a call on a sampler to its workers' engines, and back."""

@@ -1,0 +1,167 @@
+"""From the size that a call asks for to one batch: waves of plans, and memory for their results."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from trajkit._engine.protocol import Plan
+from trajkit._engine.samples import Samples, join, size_of
+from trajkit._state import State
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.data._shared import KeyPath, common_spec
+from trajkit.sampler._supervision.batch_memory import BatchMemory, Form, Share, large_leaves
+from trajkit.sampler._supervision.dealing import Dealer
+from trajkit.sampler._supervision.messages import BatchFields, Reply
+from trajkit.sampler._supervision.supervisor import Supervisor
+from trajkit.sampler._supervision.transport import counting_from
+from trajkit.sampler._supervision.twins import TwinCheck
+
+
+class Scheduler:
+    """Serves one call at a time: `prepare`, and then `sample`.
+
+    Args:
+        supervisor: Has the workers.
+        progress: Whether each call shows a progress bar.
+
+    Attributes:
+        is_sampling: Whether a call is under way.
+    """
+
+    def __init__(self, supervisor: Supervisor, progress: bool) -> None:
+        self.supervisor = supervisor
+        self.is_sampling = False
+        self._progress = progress
+        self._knows_capacities = False
+        self._large_leaves: dict[KeyPath, Form] = {}
+        self._dealer = Dealer()
+        self._twins = TwinCheck()
+
+    def prepare(self, agents: Sequence[object] | None, envs: Sequence[object] | None) -> None:
+        """Begin a call with these updates, which have one entry for each worker."""
+        has_agents, has_envs = self.supervisor.prepare(agents, envs)
+        self._knows_capacities &= not has_envs
+        if has_agents:
+            self._dealer.expect_other_lengths()
+
+    def sample(self, count: int, is_exact: bool = False) -> Samples:
+        """A batch of at least `count` steps, or of exactly `count` episodes from each worker."""
+        supervisor, dealer = self.supervisor, self._dealer
+        bar = memory = None
+        try:
+            self.is_sampling = True
+            bar = _ProgressBar(None if is_exact else count) if self._progress else None
+            if not self._knows_capacities:
+                self.learn_capacities()
+            if self._large_leaves:
+                n_wanted = 0 if is_exact else count
+                memory = supervisor.transport.batch_memory(self._large_leaves, n_wanted)
+            batches: list[Samples] = []
+            steps = 0
+            while not batches if is_exact else steps < count:
+                if is_exact:
+                    plans = dealer.exactly(count, supervisor.placement.n_merged)
+                else:
+                    plans = dealer.wave(count, steps, supervisor.factory._max_episode_length)
+                report = counting_from(steps, bar.show) if bar else None
+                shares = self._deal_memory(plans, memory) if memory else {}
+                replies = supervisor.run(plans, report, memory, shares)
+                wave = [self._samples_in(replies[number], number) for number in plans]
+                sizes = list(map(size_of, wave))
+                if not is_exact:
+                    dealer.update_mean_length(sizes)
+                batches += wave
+                steps += sum(sizes)
+            samples = memory.join(batches) if memory else join(batches)
+        finally:
+            self.is_sampling = False
+            if memory:
+                memory.close()
+            if bar:
+                bar.close()
+        supervisor.total_steps += steps
+        self._twins.look_at(samples)
+        return samples
+
+    def learn_capacities(self) -> None:
+        """Bring all workers up to date, and get ready to make plans for their envs."""
+        slots, n_merged = self.supervisor.slots, self.supervisor.placement.n_merged
+        self.supervisor.run(dict.fromkeys(range(len(slots))))
+        widths = [slot.capacity.n_lanes for slot in slots]
+        specs = [spec for slot in slots if isinstance(spec := slot.capacity.spec, EnvSpec)]
+        if len(specs) == len(slots):
+            common_spec(specs)  # raises if their spaces differ
+        first, round_steps = slots[0].capacity.spec, self.supervisor.factory._round_steps
+        for slot, first_lane in zip(slots, itertools.accumulate(widths, initial=0)):
+            slot.first_lane = first_lane
+            if slot.capacity.spec == first:  # then joining their batches need not compare them
+                slot.capacity = slot.capacity._replace(spec=first)
+            if round_steps is not None:
+                slot.capacity = slot.capacity._replace(n_ticks=max(1, round_steps // sum(widths)))
+        self._use_capacities()
+        if n_merged > 1:
+            widths = [widths[0] // n_merged] * n_merged
+        self._twins.set_workers(widths, any(slot.capacity.has_vector_env for slot in slots))
+
+    def state(self, reasons: list[str] | None) -> State:
+        """As the supervisor's. With `reasons`, it goes on with the same plans too."""
+        is_exact = reasons is not None
+        return {
+            **self.supervisor.state(reasons),
+            "knows_capacities": is_exact and self._knows_capacities,
+            "dealing": self._dealer.state() if is_exact else None,
+        }
+
+    def load(self, state: State) -> None:
+        """Go on from there."""
+        self.supervisor.load(state)
+        if state["knows_capacities"]:
+            self._use_capacities()
+        if state["dealing"] is not None:
+            self._dealer.load(state["dealing"])
+
+    def _use_capacities(self) -> None:
+        capacities = [slot.capacity for slot in self.supervisor.slots]
+        self._dealer.set_capacities(capacities)
+        can_place = all(capacity.takes_quotas for capacity in capacities)
+        self._large_leaves = large_leaves(capacities[0].spec) if can_place else {}
+        self._knows_capacities = True
+
+    def _deal_memory(
+        self, plans: Mapping[int, Plan], memory: BatchMemory
+    ) -> dict[int, Share | None]:
+        """Shares for plans of fragments, whose size is known beforehand."""
+        if not (n_ticks := next(iter(plans.values())).n_ticks):
+            return {}
+        capacities = [self.supervisor.slots[number].capacity for number in plans]
+        n_rows = [
+            plan.n_rollouts * own.steps_per_rollout for plan, own in zip(plans.values(), capacities)
+        ]
+        # Ticks that go to resets leave the batch short, and further waves make up for them.
+        n_spare = sum(n_rows) if any(own.has_reset_ticks for own in capacities) else 0
+        return dict(zip(plans, memory.deal_fragments(n_rows, n_ticks, n_spare)))
+
+    def _samples_in(self, reply: Reply, number: int) -> Samples:
+        """What a plan gave. An engine's batch gets the very spec object of its capacity."""
+        samples, spec = reply.samples, self.supervisor.slots[number].capacity.spec
+        assert samples is not None
+        if isinstance(samples, BatchFields):
+            fields = samples.fields
+        elif reply.has_known_spec and type(samples) is TrajectoryBatch:
+            if samples.env_spec is spec:
+                return samples
+            fields = samples._stored_fields()
+        else:
+            return samples
+        assert isinstance(spec, EnvSpec)
+        return TrajectoryBatch._trusted(spec, **fields)
+
+
+class _ProgressBar:
+    def __init__(self, total: int | None) -> None:
+        from tqdm.auto import tqdm
+
+        self._bar = tqdm(total=total, desc="Sampling", unit="step", leave=False)
+        self._total, self.close = total, self._bar.close
+
+    def show(self, steps: int) -> None:
+        self._bar.update(max(0, min(steps, self._total or steps) - self._bar.n))

@@ -1,19 +1,22 @@
 """What is stored today names nothing private, and goes on as the object would have."""
 
+import copy
 import enum
+import functools
 import inspect
 import pickle
 import pkgutil
 import re
 import typing
-from functools import partial
 from pathlib import Path
 
 import cloudpickle
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
 
 from tests.sampler.conftest import local_ray  # noqa: F401
 from tests.stored import V0_2, uses
@@ -41,7 +44,7 @@ def agents():
 
 
 def saved_agents():
-    save("agents.traj", agents())
+    save(agents(), "agents.traj")
     return load("agents.traj")
 
 
@@ -53,7 +56,9 @@ def read_only(mapping):
 
 def findings():
     batch = first.fragments()
-    return batch.replace(rewards=np.full(batch.n_steps, np.nan)).check()
+    found = batch.replace(actions=np.full_like(batch.actions, np.nan)).check()
+    assert found
+    return found
 
 
 def shuffle(minibatches):
@@ -85,7 +90,7 @@ HANDED_OUT = {
     "agents": (agents, read_only),
     "saved_agents": (saved_agents, read_only),
     "infos": (lambda: first.fragments().env_infos, read_only),
-    "nested_columns": (partial(make_awkward_batch, "dict_spaces"), uses.itself),
+    "nested_columns": (functools.partial(make_awkward_batch, "dict"), uses.itself),
     "derived_columns": (with_derived_columns, uses.itself),
     "findings": (findings, lambda found: [str(each) for each in found]),
     "minibatches": (lambda: first.dataset()[0].torch_minibatches(3), shuffle),
@@ -107,14 +112,17 @@ def marked(name):
     return pytest.param(name, marks=[pytest.mark.slow] * bool(starts_processes))
 
 
+@functools.cache
+def is_inherited(cls, name):
+    """Whether the attribute belongs to a base from another library, such as gymnasium.Env."""
+    bases = [base for base in cls.__mro__[:-1] if not is_ours(base)]
+    return any(re.search(rf"\b{name}\b", inspect.getsource(base)) for base in bases)
+
+
 @pytest.fixture
 def strays(monkeypatch):
     """The attributes of trajkit's objects that were pickled beside their state, and not in it."""
     found, get_state = set(), Stateful.__getstate__
-
-    def is_inherited(cls, name):
-        bases = [base for base in cls.__mro__[:-1] if not is_ours(base)]
-        return any(re.search(rf"\b{name}\b", inspect.getsource(base)) for base in bases)
 
     def watch(self):
         stored, cls = get_state(self), type(self)
@@ -149,9 +157,11 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request, 
             each.write_bytes(content)
         return opened
 
+    if name == "RowWriter.pickle":
+        value = copy.copy(value)  # the original would follow the log
     unbroken = dict(flatten(use(value)))
     for way, data in {**pickles, "checkpoint": path.read_bytes()}.items():
-        assert names_in(data) or name == "pygame.ckpt", way
+        assert names_in(data) or name == "own_task_sampler", way  # which is a class of the user's
         assert private_names(data) == set(), way
     assert strays == set(), "Name each in its class's _STORED or _NOT_STORED"
 
@@ -201,9 +211,9 @@ def test_a_pickle_from_a_newer_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("trajkit._state.VERSION", VERSION + 1)
         data = pickle.dumps(RewardScaler(0.9))
-    with pytest.raises(pickle.UnpicklingError, match="reads up to version 1. Upgrade trajkit"):
+    with pytest.raises(pickle.UnpicklingError, match=r"reads up to version 1\. Upgrade trajkit"):
         pickle.loads(data)
-    with pytest.raises(pickle.UnpicklingError, match="cannot open a 'hologram'. Upgrade trajkit"):
+    with pytest.raises(pickle.UnpicklingError, match=r"cannot open a 'hologram'\. Upgrade trajkit"):
         restore("hologram")
 
 

@@ -9,15 +9,17 @@ import sys
 
 import cloudpickle
 import pytest
+from gymnasium.utils import EzPickle
 
 from tests.stored import V0_2, subclasses
+from tests.stored.archives import assert_described, describe
 from tests.stored.names import private_names
 from tests.stored.subclasses import AFRESH, GO_ON
-from tests.stored.uses import flatten
 from tests.stored.v0_1.pickles import cases
-from trajkit import EnvSpec, TrajectoryBatch
+from trajkit import EnvSpec, TrajectoryBatch, load_checkpoint, save_checkpoint
 from trajkit.replay import Hindsight
 from trajkit.returns import RewardScaler
+from trajkit.testing.probes import MemoryProbe
 
 OLD = pickle.loads((V0_2 / "subclasses.pickle").read_bytes())
 WAYS = {
@@ -46,12 +48,10 @@ def assert_whole(twin, original):
 def test_it_goes_on_as_the_original_does(cls, way):
     make, use = GO_ON[cls]
     original, batch = make()
-    if way in WAYS:
-        pair = WAYS[way](original), batch
-    else:
-        pair = pickle.loads(OLD[cls.__name__])
+    pair = (WAYS[way](original), batch) if way in WAYS else pickle.loads(OLD[cls.__name__])
     assert_whole(pair[0], original)
-    assert dict(flatten(use(pair))) == dict(flatten(use((original, batch))))
+    tolerance = 0 if way in WAYS else 1e-6  # 0.2 summed the first batch, on another machine
+    assert_described(use(pair), describe(use((original, batch))), tolerance)
 
 
 @pytest.mark.parametrize("way", [*WAYS, "version 0.2"])
@@ -90,6 +90,26 @@ def test_a_class_that_goes_by_value_keeps_its_methods():
     script = "import pickle, sys; s = pickle.load(sys.stdin.buffer); print(s.label, s.count)"
     printed = subprocess.check_output([sys.executable, "-c", script], input=data)
     assert printed.split() == [b"opened", b"8"]
+
+
+class EzFirst(EzPickle, MemoryProbe):
+    def __init__(self):
+        MemoryProbe.__init__(self)
+        EzPickle.__init__(self)
+
+
+class EzLast(MemoryProbe, EzPickle):
+    __init__ = EzFirst.__init__
+
+
+@pytest.mark.parametrize("cls", [EzFirst, EzLast], ids=name_of)
+def test_a_checkpoint_has_the_state_of_an_env_that_pickles_as_its_arguments(cls, tmp_path):
+    env = cls()
+    env.reset(seed=0)
+    env.step(1)
+    save_checkpoint(tmp_path / "run", exact=True, env=env)
+    assert load_checkpoint(tmp_path / "run")["env"]._state == env._state != 0
+    assert pickle.loads(pickle.dumps(env))._state == 0
 
 
 class Spec(EnvSpec):

@@ -47,8 +47,6 @@ _MOVED = {
         f"spaces._akro:{name}": f"spaces._akro_spaces:{name}"
         for name in ("Box", "Dict", "Discrete", "MultiBinary", "MultiDiscrete", "Tuple")
     },
-    "_moments:Moments": "_util.running_moments:Moments",
-    "_util.moments:Moments": "_util.running_moments:Moments",
     # Policies
     "torch._convert:TensorBatch": "torch._to_torch:TensorBatch",
     "torch._convert:tensors": "torch._to_torch:tensors",

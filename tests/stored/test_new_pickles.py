@@ -11,6 +11,7 @@ import typing
 from pathlib import Path
 
 import cloudpickle
+import gymnasium
 import numpy as np
 import pytest
 
@@ -28,11 +29,11 @@ from tests.stored.v0_1.pickles import cases as first
 from tests.stored.v0_2.pickles import cases as second
 from tests.stored_0_2 import parts
 from trajkit import Collector, load, load_checkpoint, save, save_checkpoint
-from trajkit._state import KEY, VERSION, Stateful, is_ours, restore
+from trajkit._state import _UNNAMED_CLASSES, KEY, VERSION, Stateful, is_ours, restore
 from trajkit.data import _columns as columns
 from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.returns import RewardScaler
-from trajkit.sampler import LocalSampler, VecSampler
+from trajkit.sampler import LocalSampler, MultiprocessingSampler, VecSampler
 from trajkit.spaces import to_akro
 from trajkit.testing import make_awkward_batch
 
@@ -86,7 +87,16 @@ def with_derived_columns():
     return batch
 
 
+def distributions():
+    ones = torch.ones(3, 2)
+    return [
+        first.torch_policy("logits", first.spaces.Discrete(2)).distribution({"logits": ones}),
+        first.torch_policy("mean").distribution({"mean": ones, "log_std": ones}),
+    ]
+
+
 HANDED_OUT = {
+    "distributions": (distributions, lambda both: [each.entropy() for each in both]),
     "agents": (agents, read_only),
     "saved_agents": (saved_agents, read_only),
     "infos": (lambda: first.fragments().env_infos, read_only),
@@ -102,6 +112,27 @@ HANDED_OUT = {
     ),
 }
 CASES = {**first.CASES, **second.CASES, **HANDED_OUT}
+# For each kind of object that has no public name, a case that holds one.
+HOLDERS = {
+    "read-only dict": "agents",
+    "padded batch": "padded",
+    "finding": "findings",
+    **{kind: "akro_spaces" for kind in _UNNAMED_CLASSES if kind.startswith("akro")},
+    "torch minibatches": "minibatches",
+    "categorical": "distributions",
+    "gaussian": "distributions",
+    "tensor batch": "torch_tensors",
+    "bound env": "rescaled_env",
+    "bound vector env": "rescaled_vector_env",
+    "bound other env": "rescaled_duck_env",
+    "future": "processes.ckpt",
+}
+HELD_ELSEWHERE = {
+    "subclass's setstate": "test_subclasses.py",
+    "deferred constructor": "the test of an env that is made by its id",
+    "jax env": "test_new_states.py",
+    "unity game": "test_new_states.py",
+}
 WAYS = {"pickle": pickle.dumps, "cloudpickle": cloudpickle.dumps}
 
 
@@ -163,6 +194,7 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request, 
     for way, data in {**pickles, "checkpoint": path.read_bytes()}.items():
         assert names_in(data) or name == "own_task_sampler", way  # which is a class of the user's
         assert private_names(data) == set(), way
+        assert all(kind.encode() in data for kind in HOLDERS if HOLDERS[kind] == name), way
     assert strays == set(), "Name each in its class's _STORED or _NOT_STORED"
 
     assert repr(dict(flatten(use(rewound(load_checkpoint(path)["value"]))))) == repr(unbroken)
@@ -176,6 +208,24 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request, 
             )
         else:
             assert dict(flatten(use(opened))) == unbroken
+
+
+@pytest.mark.slow
+def test_an_env_that_a_process_made_by_its_id(tmp_path, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec(
+        "Walk-v0", first.parts.Walk, disable_env_checker=True
+    )
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    make = functools.partial(gymnasium.make, spec.id)
+    with second.used_sampler(MultiprocessingSampler, env=make) as sampler:
+        save_checkpoint(path := tmp_path / "checkpoint", exact=True, sampler=sampler)
+    assert b"deferred constructor" in path.read_bytes()
+    assert private_names(path.read_bytes()) == set()
+
+
+def test_each_kind_of_object_has_a_case():
+    assert HOLDERS.keys() | HELD_ELSEWHERE.keys() == _UNNAMED_CLASSES.keys()
+    assert set(HOLDERS.values()) <= CASES.keys()
 
 
 def public_classes():

@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 
-from trajkit._live import deep_copy
+from tests.util.live_envs.helpers import deep_copy
 
 
 class Holder:

@@ -1,18 +1,47 @@
 """Ways to copy an env, and to see that the copy goes on as the env does."""
 
 import copy
-import pickle
+import tempfile
+import warnings
+from pathlib import Path
 
 import numpy as np
 
-from trajkit._live import Pickled, deep_copy, dumps_exactly
+from tests.sampler.parts import Counting
+from trajkit import load_checkpoint, save_checkpoint
+from trajkit._live import Pickled
+from trajkit.sampler import DefaultWorker
 
 
 def repickled(value):
-    return pickle.loads(dumps_exactly(value))
+    """As a checkpoint gives it back."""
+    with tempfile.TemporaryDirectory() as directory, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Cannot capture")
+        save_checkpoint(path := Path(directory, "checkpoint"), value=value)
+        return load_checkpoint(path)["value"]
+
+
+def why_not_captured(value):
+    """The reason for which an exact checkpoint refuses it, or None."""
+    with tempfile.TemporaryDirectory() as directory:
+        try:
+            save_checkpoint(Path(directory, "checkpoint"), exact=True, value=value)
+        except ValueError as error:
+            return str(error).removeprefix("Cannot capture the state of ")
+    return None
+
+
+def deep_copy(value):
+    """As a lane gets it. It travels inside another env, so that it is neither seeded nor reset."""
+    carrier = Counting()
+    carrier.cargo = value
+    worker = DefaultWorker(seed=0, max_episode_length=None, worker_number=0)
+    worker.update_env(carrier)
+    return worker.env.cargo
 
 
 def sent(value):
+    """As a worker's process gets it. No public call hands that copy back unchanged."""
     return Pickled(value, "env").open()
 
 

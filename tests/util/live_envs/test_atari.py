@@ -6,14 +6,16 @@ from gymnasium import wrappers
 from tests.util.live_envs.helpers import (
     assert_goes_on_alike,
     bits,
+    deep_copy,
     draw_actions,
     play,
     repickled,
     sent,
     started,
+    why_not_captured,
 )
-from trajkit._live import deep_copy, why_not_captured
 from trajkit._live.kinds import held_action
+from trajkit.policies import RandomPolicy
 
 ale_py = pytest.importorskip("ale_py")
 gym.register_envs(ale_py)
@@ -93,9 +95,10 @@ def test_memory_that_does_not_exist_is_not_read():
     assert held_action._read(known.ctypes.data, known.nbytes) == known.tobytes()
 
 
-def test_the_native_vector_env_is_named():
-    env = ale_py.AtariVectorEnv("pong", 1)
-    assert why_not_captured(env).startswith("AtariVectorEnv: ale-py's vector env")
+def test_the_native_vector_env_is_named(make_sampler):
+    policy = RandomPolicy(gym.spaces.Discrete(6))
+    sampler = make_sampler(policy, lambda: ale_py.AtariVectorEnv("pong", 1))
+    assert why_not_captured(sampler).startswith("AtariVectorEnv: ale-py's vector env")
 
 
 def test_an_env_that_observes_sound_is_named():

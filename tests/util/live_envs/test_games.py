@@ -3,8 +3,7 @@ import importlib
 import numpy as np
 import pytest
 
-from tests.util.live_envs.helpers import bits, repickled
-from trajkit._live import deep_copy, why_not_captured
+from tests.util.live_envs.helpers import bits, deep_copy, repickled, why_not_captured
 
 pytest.importorskip("pettingzoo")
 pytest.importorskip("pygame")

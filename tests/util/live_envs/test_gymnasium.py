@@ -12,17 +12,20 @@ from gymnasium import wrappers
 from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode
 
+from tests.sampler.parts import zeros
 from tests.util.live_envs.helpers import (
     COPIERS,
     assert_goes_on_alike,
     bits,
+    deep_copy,
     draw_actions,
     play,
     repickled,
     sent,
     started,
+    why_not_captured,
 )
-from trajkit._live import deep_copy, dumps_exactly, why_not_captured
+from trajkit import save_checkpoint
 from trajkit.envs import GridWorldEnv
 
 
@@ -177,11 +180,11 @@ def test_in_a_new_process(tmp_path):
     drawn = wrappers.AddRenderObservation(gym.make("CartPole-v1", render_mode="rgb_array"))
     envs = [started(env) for env in (normalized("Hopper-v5"), gym.make("ALE/Pong-v5"), drawn)]
     actions = [draw_actions(env, 20) for env in envs]
-    (path := tmp_path / "envs").write_bytes(dumps_exactly((envs, actions)))
+    save_checkpoint(path := tmp_path / "envs", exact=True, pair=(envs, actions))
     script = (
-        "import pathlib, pickle, sys; from tests.util.live_envs.helpers import play;"
-        "path = pathlib.Path(sys.argv[1]);"
-        "path.write_bytes(pickle.dumps(list(map(play, *pickle.loads(path.read_bytes())))))"
+        "import pathlib, pickle, sys, trajkit; from tests.util.live_envs.helpers import play;"
+        "path = pathlib.Path(sys.argv[1]); pair = trajkit.load_checkpoint(path)['pair'];"
+        "path.write_bytes(pickle.dumps(list(map(play, *pair))))"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True, cwd=Path(__file__).parents[3])
     assert pickle.loads(path.read_bytes()) == list(map(play, envs, actions))
@@ -253,19 +256,22 @@ def test_an_env_that_cannot_be_captured_is_named_and_rebuilt(make, reason, copie
     assert [each.unwrapped.count for each in copier(env).envs] == [30, 0]
 
 
-def test_an_env_that_does_not_pickle_at_all_is_named():
-    env = gym.make("CartPole-v1")
-    env.unwrapped.lock = threading.Lock()
-    assert why_not_captured(env).startswith("CartPoleEnv (CartPole-v1): its state does not pickle")
+def test_an_env_that_does_not_pickle_at_all_is_named(make_sampler):
+    def make():
+        env = gym.make("CartPole-v1")
+        env.unwrapped.lock = threading.Lock()
+        return env
+
+    reason = why_not_captured(make_sampler(zeros, make))
+    assert reason.startswith("CartPoleEnv (CartPole-v1): its state does not pickle")
 
 
-def test_async_vector_env_is_named():
-    env = gym.make_vec("CartPole-v1", 1, "async", {"context": "spawn"})
-    try:
-        reason = why_not_captured(wrappers.vector.NormalizeReward(env))
-    finally:
-        env.close()
-    assert re.match("AsyncVectorEnv.*other processes", reason)
+def test_async_vector_env_is_named(make_sampler):
+    def make():
+        env = gym.make_vec("CartPole-v1", 1, "async", {"context": "spawn"})
+        return wrappers.vector.NormalizeReward(env)
+
+    assert re.match("AsyncVectorEnv.*other processes", why_not_captured(make_sampler(zeros, make)))
 
 
 def test_box2d_is_named_and_rebuilt(copier):

@@ -1,4 +1,4 @@
-"""Every kind of policy behind the one protocol."""
+"""Every kind of policy behind the one protocol, which a bare PolicyWrapper shows."""
 
 import threading
 
@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Discrete
 
-from tests.sampler.parts import Constant, Remembering, value
-from trajkit.policies import FixedPolicy, RandomPolicy
-from trajkit.policies._shared import PolicyGroup, batched, child_seeds, copy_policy, is_policy
+from tests.sampler.parts import Constant, Counting, Remembering, fragments, value
+from trajkit.policies import FixedPolicy, PolicyWrapper, RandomPolicy
+from trajkit.sampler import VecSampler
+from trajkit.testing import assert_batches_equal
 
 ROWS = np.array([[1.0], [2.0], [3.0]])
 
@@ -34,9 +35,8 @@ def mask(*values):
 
 @pytest.mark.parametrize("policy", [None, 3, "name", {"weight": 1}, Constant, [Constant()]])
 def test_what_is_not_a_policy(policy):
-    assert not is_policy(policy)
     with pytest.raises(TypeError, match="A policy must be an instance"):
-        batched(policy)
+        PolicyWrapper(policy)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_what_is_not_a_policy(policy):
     ],
 )
 def test_all_kinds_act_alike_and_lack_hooks_harmlessly(policy):
-    policy = batched(policy)
+    policy = PolicyWrapper(policy)
     policy.seed(0)
     policy.set_total_steps(5)
     policy.reset(mask(1, 1, 1))
@@ -70,7 +70,7 @@ def test_a_policy_may_reuse_its_buffers(kind, expected):
         buffer[:] += 1
         return buffer, {"nested": {"value": buffer}}
 
-    policy = batched(kind(act))
+    policy = PolicyWrapper(kind(act))
     actions, infos = policy.get_actions(ROWS)
     policy.get_actions(ROWS)
     assert actions.ravel().tolist() == infos["nested"]["value"].ravel().tolist() == expected
@@ -84,12 +84,12 @@ def test_a_policy_may_reuse_its_buffers(kind, expected):
     ],
 )
 def test_structured_actions_become_columns(policy):
-    moves, ones = batched(policy).get_actions({"x": ROWS})[0]["move"]
+    moves, ones = PolicyWrapper(policy).get_actions({"x": ROWS})[0]["move"]
     assert (moves.tolist(), ones.tolist()) == (ROWS.tolist(), [1, 1, 1])
 
 
 def test_an_info_of_some_lanes_gets_a_mask():
-    policy = batched(Single(lambda row: (0, {"big": 0.5} if row > 2 else {})))
+    policy = PolicyWrapper(Single(lambda row: (0, {"big": 0.5} if row > 2 else {})))
     infos = policy.get_actions(ROWS)[1]
     assert (infos["big"].tolist(), infos["_big"].tolist()) == ([0, 0, 0.5], [False, False, True])
 
@@ -100,26 +100,26 @@ def test_an_info_of_some_lanes_gets_a_mask():
 )
 def test_a_result_of_the_wrong_form(kind, result, phrase):
     with pytest.raises(TypeError, match=phrase):
-        batched(kind(lambda _: result)).get_actions(ROWS)
+        PolicyWrapper(kind(lambda _: result)).get_actions(ROWS)
 
 
 def test_reset_is_called_bare_for_one_lane():
     calls, policy = [], Constant()
     policy.reset = lambda *arguments: calls.append([each.tolist() for each in arguments])
     for do_resets in (None, mask(1), mask(0), mask(0, 1)):
-        batched(policy).reset(do_resets)
+        PolicyWrapper(policy).reset(do_resets)
     assert calls == [[], [], [[False, True]]]
 
 
 def test_lanes_have_their_own_copies_and_idle_ones_do_not_advance():
-    policy = batched(FixedPolicy(None, range(9)))
+    policy = PolicyWrapper(FixedPolicy(None, range(9)))
     policy.get_actions(ROWS)
     policy.get_actions(ROWS, mask(0, 1, 1))
     assert len(policy.get_actions(ROWS, mask(0, 0, 0))[0]) == 3
     policy.reset(mask(0, 0, 1))
     assert policy.get_state().tolist() == [1, 2, 0]
 
-    successor = batched(FixedPolicy(None, range(10, 19)))
+    successor = PolicyWrapper(FixedPolicy(None, range(10, 19)))
     successor.set_state(policy.get_state())
     assert successor.get_actions(ROWS)[0].tolist() == [11, 12, 10]
 
@@ -132,7 +132,7 @@ def test_a_lane_s_stream_is_its_own_whenever_its_copy_was_made():
         def get_action(self, observation):
             return self.policy.get_action(observation)
 
-    early, late = batched(Dice()), batched(Dice())
+    early, late = PolicyWrapper(Dice()), PolicyWrapper(Dice())
     early.reset(mask(1, 1, 1))
     early.seed(4)
     late.seed(4)
@@ -144,47 +144,60 @@ def test_a_lane_s_stream_is_its_own_whenever_its_copy_was_made():
 def test_a_number_named_seed_is_not_called():
     policy = Constant()
     policy.seed = 7
-    batched(policy).seed(1)
+    PolicyWrapper(policy).seed(1)
     assert policy.seed == 7
 
 
 def test_a_policy_that_cannot_be_copied_works_in_one_lane_only():
     policy = Single(lambda row: (row, {}))
     policy.lock = threading.Lock()
-    assert batched(policy).get_actions(ROWS[:1])[0].tolist() == [[1]]
+    assert PolicyWrapper(policy).get_actions(ROWS[:1])[0].tolist() == [[1]]
     with pytest.raises(TypeError, match=r"Cannot copy the policy \(Single\)"):
-        batched(policy).get_actions(ROWS)
+        PolicyWrapper(policy).get_actions(ROWS)
 
 
-def test_a_group_acts_as_one_policy_over_all_its_lanes():
-    group = PolicyGroup([batched(Remembering()), batched(Remembering())], 2)
-    whole, rng = batched(Remembering()), np.random.default_rng(0)
-    for do_resets in (mask(1, 1, 1, 1), mask(0, 1, 0, 0), mask(0, 0, 1, 1), mask(0, 0, 0, 0)):
-        rows, rewards, found = rng.random((4, 1)), rng.random(4), []
-        for policy in (group, whole):
-            policy.reset(do_resets)
-            actions, _ = policy.get_actions(rows)
-            policy.observe(actions, rewards)
-            last = policy.final_info(rows, mask(0, 0, 1, 0))["next"][2]
-            found.append((actions.tolist(), policy.get_state().tolist(), last))
-        assert found[0] == found[1]
+def test_a_policy_for_each_worker_acts_as_one_policy_over_all_lanes(make_sampler):
+    def batches(make_policy):
+        envs = [[Counting(2, 0.5), Counting(7, 1.5)], [Counting(3, 2.5), Counting(3, 3.5)]]
+        sampler = make_sampler(make_policy(), envs, VecSampler, n_workers=2, **fragments(2, 5))
+        # The new policies take over the state of the open episodes.
+        return [sampler.obtain_samples(0, 1, update) for update in (None, None, make_policy())]
+
+    pairs = zip(batches(lambda: [Remembering(), Remembering()]), batches(Remembering))
+    for found, expected in pairs:
+        assert len(expected.last_agent_infos["next"]) > 4
+        assert_batches_equal(found, expected, provenance=True)
 
 
-def test_a_group_passes_parameters_and_steps_to_all():
-    group = PolicyGroup([batched(Constant(1)), batched(Constant(2)), batched(Constant(3))], 1)
-    group.set_param_values(value(5))
-    group.set_total_steps(40)
-    actions, infos = group.get_actions(ROWS)
-    assert (actions.ravel().tolist(), infos["total"].tolist()) == ([5] * 3, [40] * 3)
+def test_the_policies_of_all_workers_get_parameters_and_steps(make_sampler):
+    policies = [Constant(1), Constant(2), Constant(3)]
+    sampler = make_sampler(policies, Counting, VecSampler, n_workers=3, **fragments())
+    assert sampler.obtain_samples(0, 1, None).actions.ravel().tolist() == [1, 2, 3]
+    batch = sampler.obtain_samples(1, 1, value(5))
+    assert batch.actions.ravel().tolist() == [5] * 3
+    assert batch.agent_infos["total"].tolist() == [3] * 3
 
 
-def test_more_child_seeds_extend_fewer():
-    assert child_seeds(1, 5)[:2] == child_seeds(1, 2)
-    assert len({*child_seeds(1, 5), *child_seeds(2, 5)}) == 10
+def test_more_lanes_extend_the_seeds_of_fewer():
+    class ShowsSeed:
+        def seed(self, seed):
+            self.own = seed
+
+        def get_action(self, observation):
+            return str(self.own), {}
+
+    def seeds(seed, n_lanes):
+        policy = PolicyWrapper(ShowsSeed())
+        policy.seed(seed)
+        return policy.get_actions(np.zeros(n_lanes))[0].tolist()
+
+    assert seeds(1, 5)[:2] == seeds(1, 2)
+    assert len({*seeds(1, 5), *seeds(2, 5)}) == 10
 
 
-def test_parameters_in_the_wrong_form_are_explained():
+def test_parameters_in_the_wrong_form_are_explained(make_sampler):
+    sampler = make_sampler(Constant(), Counting)
     with pytest.raises(TypeError, match="with the parentheses"):
-        batched(RandomPolicy(Discrete(2)).get_param_values)
+        sampler.obtain_samples(0, 1, RandomPolicy(Discrete(2)).get_param_values)
     with pytest.raises(TypeError, match=r"Cannot copy the parameters \(generator\)"):
-        copy_policy(row for row in ROWS)
+        sampler.obtain_samples(0, 1, (row for row in ROWS))

@@ -9,9 +9,9 @@ from trajkit.policies import (
     GaussianNoise,
     LinearSchedule,
     OrnsteinUhlenbeckNoise,
+    PolicyWrapper,
     RandomPolicy,
 )
-from trajkit.policies._shared import batched
 
 WIDE = Box(-100, 100, (2,))
 MANY = np.zeros((10_000, 2), np.float32)
@@ -93,7 +93,7 @@ def test_layers_get_streams_of_their_own_and_keep_the_innermost_proposal():
 
 
 def test_a_wrapped_policy_with_only_get_action_is_not_asked_in_idle_lanes():
-    policy = batched(EpsilonGreedy(FixedPolicy(None, [1, 2]), Discrete(3), 0))
+    policy = PolicyWrapper(EpsilonGreedy(FixedPolicy(None, [1, 2]), Discrete(3), 0))
     policy.reset(np.ones(2, bool))
     for live, expected in (([True, False], 1), ([True, False], 2), ([False, True], 1)):
         actions, _ = policy.get_actions(np.zeros(2), np.array(live))
@@ -105,7 +105,9 @@ def test_a_subclass_need_not_take_live():
         def get_actions(self, observations):
             return super().get_actions(2 * observations)
 
-    actions, _ = batched(Doubled(echo, WIDE, 0)).get_actions(np.ones((1, 2)), np.array([True]))
+    actions, _ = PolicyWrapper(Doubled(echo, WIDE, 0)).get_actions(
+        np.ones((1, 2)), np.array([True])
+    )
     assert actions.tolist() == [[2, 2]]
 
 

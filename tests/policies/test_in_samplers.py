@@ -6,7 +6,7 @@ import pytest
 from gymnasium import spaces
 
 from trajkit.envs import spec_of
-from trajkit.policies._shared import batched, copy_policy
+from trajkit.policies import PolicyWrapper
 from trajkit.sampler import FragmentWorker, LocalSampler, VecSampler, WorkerFactory
 from trajkit.spaces import to_akro
 
@@ -19,6 +19,11 @@ class KeepsSpace:
         return np.zeros(len(observations["image"]), int), {}
 
 
+class DrawsFromSpace(KeepsSpace):
+    def get_actions(self, observations):
+        return [0], {"drawn": [repr(self.space.sample())]}
+
+
 def test_a_policy_may_keep_minigrids_observation_space():
     pytest.importorskip("minigrid")
     env = "MiniGrid-Empty-5x5-v0"
@@ -28,13 +33,12 @@ def test_a_policy_may_keep_minigrids_observation_space():
 
 
 @pytest.mark.parametrize("nest", [lambda parts: spaces.Dict(a=parts), lambda parts: parts])
-def test_a_kept_space_with_text_in_it_is_seeded(nest):
-    policy = KeepsSpace(to_akro(nest(spaces.Tuple([spaces.Text(9), spaces.Discrete(10**6)]))))
+def test_a_kept_space_with_text_in_it_is_seeded(nest, make_sampler):
+    policy = DrawsFromSpace(to_akro(nest(spaces.Tuple([spaces.Text(9), spaces.Discrete(10**6)]))))
 
     def draw(seed):
-        player = batched(copy_policy(policy))
-        player.seed(seed)
-        return player.policy.space.sample()
+        sampler = make_sampler(policy, OneStep, seed=seed)
+        return sampler.obtain_samples(0, 1, None).agent_infos["drawn"].tolist()
 
     assert draw(0) == draw(0) != draw(1)
 
@@ -59,7 +63,7 @@ class OneStep(gymnasium.Env):
 
 
 def test_a_policys_first_call_may_have_no_live_lane():
-    player = batched(Counting())
+    player = PolicyWrapper(Counting())
     actions, _ = player.get_actions(np.zeros((2, 4)), np.zeros(2, bool))
     assert actions.tolist() == [0, 0]
     assert player.get_actions(np.zeros((2, 4)))[1]["calls"].tolist() == [1, 1]

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 
-from trajkit.policies._shared import batched
+from trajkit.policies import PolicyWrapper
 from trajkit.torch import TorchPolicy, to_torch
 
 BOX = Box(-1, 1, (2,))
@@ -175,7 +175,7 @@ def test_an_action_output_serves_any_space():
 
 
 def test_an_idle_lane_may_have_no_legal_action():
-    policy, logits = batched(echo(Discrete(2))), np.array([[0, 1], [-np.inf, -np.inf]])
+    policy, logits = PolicyWrapper(echo(Discrete(2))), np.array([[0, 1], [-np.inf, -np.inf]])
     assert len(policy.get_actions(logits, np.array([True, False]))[0]) == 2
     with pytest.raises(ValueError, match="not all -inf, but lane 1"):
         policy.get_actions(logits)
@@ -238,7 +238,7 @@ def test_a_mean_beside_an_own_action_needs_a_mode(recwarn):
 
 def test_a_bare_module_that_needs_tensors_is_pointed_to_torch_policy():
     with pytest.raises(TypeError, match=r"Linear is a bare nn\.Module.*TorchPolicy"):
-        batched(nn.Linear(2, 2)).get_actions(rows([1, 2], 1))
-    assert batched(nn.Identity()).get_actions(rows([1, 2], 1))[0].tolist() == [[1, 2]]
+        PolicyWrapper(nn.Linear(2, 2)).get_actions(rows([1, 2], 1))
+    assert PolicyWrapper(nn.Identity()).get_actions(rows([1, 2], 1))[0].tolist() == [[1, 2]]
     with pytest.raises(AttributeError, match="float"):  # a function's error is left alone
-        batched(lambda observations: observations.float()).get_actions(rows([1, 2], 1))
+        PolicyWrapper(lambda observations: observations.float()).get_actions(rows([1, 2], 1))

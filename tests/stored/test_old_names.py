@@ -44,15 +44,23 @@ def test_no_module_has_the_name_of_one_that_is_gone():
     assert today & MODULES == set()
 
 
-def test_what_has_moved_is_where_the_table_says():
-    for old, new in MOVED.items():
-        assert unpickled(old) is pkgutil.resolve_name(new), old
+def cases(table):
+    """JAX is only among the outside libraries."""
+    return [
+        pytest.param(key, name, id=key, marks=[pytest.mark.outside] * ("._jax" in name))
+        for key, name in table.items()
+    ]
 
 
-def test_each_unnamed_class_pickles_under_its_own_kind():
-    for kind, name in _state._UNNAMED_CLASSES.items():
-        assert inspect.isclass(cls := pkgutil.resolve_name(name))
-        assert not issubclass(cls, _state.Stateful) or vars(cls)["_KIND"] == kind
+@pytest.mark.parametrize(("old", "new"), cases(MOVED))
+def test_what_has_moved_is_where_the_table_says(old, new):
+    assert unpickled(old) is pkgutil.resolve_name(new)
+
+
+@pytest.mark.parametrize(("kind", "name"), cases(_state._UNNAMED_CLASSES))
+def test_an_unnamed_class_pickles_under_its_own_kind(kind, name):
+    assert inspect.isclass(cls := pkgutil.resolve_name(name))
+    assert not issubclass(cls, _state.Stateful) or vars(cls)["_KIND"] == kind
 
 
 def test_the_upgrades_load_only_for_an_old_pickle():

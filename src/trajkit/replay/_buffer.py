@@ -1,4 +1,4 @@
-"""ReplayBuffer. Stored pickles name this module, so the class stays here."""
+"""ReplayBuffer."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar

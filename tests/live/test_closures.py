@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 
-from tests.util.live_envs.helpers import deep_copy
+from tests.live.helpers import deep_copy
 
 
 class Holder:

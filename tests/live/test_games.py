@@ -3,7 +3,7 @@ import importlib
 import numpy as np
 import pytest
 
-from tests.util.live_envs.helpers import bits, deep_copy, repickled, why_not_captured
+from tests.live.helpers import bits, deep_copy, repickled, why_not_captured
 
 pytest.importorskip("pettingzoo")
 pytest.importorskip("pygame")

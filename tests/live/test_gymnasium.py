@@ -12,8 +12,7 @@ from gymnasium import wrappers
 from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode
 
-from tests.sampler.parts import zeros
-from tests.util.live_envs.helpers import (
+from tests.live.helpers import (
     COPIERS,
     assert_goes_on_alike,
     bits,
@@ -25,6 +24,7 @@ from tests.util.live_envs.helpers import (
     started,
     why_not_captured,
 )
+from tests.sampler.parts import zeros
 from trajkit import save_checkpoint
 from trajkit.envs import GridWorldEnv
 
@@ -182,11 +182,11 @@ def test_in_a_new_process(tmp_path):
     actions = [draw_actions(env, 20) for env in envs]
     save_checkpoint(path := tmp_path / "envs", exact=True, pair=(envs, actions))
     script = (
-        "import pathlib, pickle, sys, trajkit; from tests.util.live_envs.helpers import play;"
+        "import pathlib, pickle, sys, trajkit; from tests.live.helpers import play;"
         "path = pathlib.Path(sys.argv[1]); pair = trajkit.load_checkpoint(path)['pair'];"
         "path.write_bytes(pickle.dumps(list(map(play, *pair))))"
     )
-    subprocess.run([sys.executable, "-c", script, path], check=True, cwd=Path(__file__).parents[3])
+    subprocess.run([sys.executable, "-c", script, path], check=True, cwd=Path(__file__).parents[2])
     assert pickle.loads(path.read_bytes()) == list(map(play, envs, actions))
 
 

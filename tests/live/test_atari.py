@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 
-from tests.util.live_envs.helpers import (
+from tests.live.helpers import (
     assert_goes_on_alike,
     bits,
     deep_copy,

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from tests.util.live_envs.helpers import deep_copy, repickled, sent, started
-from tests.util.live_envs.test_gymnasium import Counter
+from tests.live.helpers import deep_copy, repickled, sent, started
+from tests.live.test_gymnasium import Counter
 from trajkit._live import dumps_apart
 from trajkit.evaluation import evaluate
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, WorkerFactory

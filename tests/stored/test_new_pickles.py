@@ -158,7 +158,10 @@ def strays(monkeypatch):
     def watch(self):
         stored, cls = get_state(self), type(self)
         if is_ours(cls):
-            names = stored.keys() - {KEY}
+            names = stored.keys() - {
+                KEY,
+                "_trajkit_source",
+            }  # which samplers put on any env with tasks
             found.update(f"{cls.__name__}.{name}" for name in names if not is_inherited(cls, name))
         return stored
 
@@ -197,7 +200,11 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request, 
         assert all(kind.encode() in data for kind in HOLDERS if HOLDERS[kind] == name), way
     assert strays == set(), "Name each in its class's _STORED or _NOT_STORED"
 
-    assert repr(dict(flatten(use(rewound(load_checkpoint(path)["value"]))))) == repr(unbroken)
+    opened = rewound(load_checkpoint(path)["value"])
+    if re.match("FragmentWorker_(vector_env|SameStep|Disabled)", name):
+        assert_goes_on(name, opened)  # outside a sampler, a worker resets a restored vector env
+    else:
+        assert repr(dict(flatten(use(opened)))) == repr(unbroken)
     for data in pickles.values():  # a sampler's starts new episodes, as it did in each release
         opened = rewound(pickle.loads(data))
         if name in first.CASES:

@@ -4,19 +4,30 @@ import pickle
 
 import pytest
 
+from tests.live.parts import Reporting
+from tests.sampler.parts import Counting
+from trajkit import load_checkpoint
 from trajkit._live import Pickled, dumps_apart
+from trajkit.sampler import MultiprocessingSampler
 
 torch = pytest.importorskip("torch")
 NO_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DEVICES = ["cpu", pytest.param("cuda", marks=NO_CUDA)]
 
 
-def sent(value):
-    return Pickled(value, "policy").open()
+@pytest.fixture
+def sent(make_sampler, tmp_path):
+    sampler, path = make_sampler(Reporting(), Counting, MultiprocessingSampler), tmp_path / "got"
+
+    def send(value):
+        sampler.obtain_samples(0, 1, (path, value))
+        return load_checkpoint(path)["value"]
+
+    return send
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_tensors_arrive_as_they_were_but_on_the_cpu(device):
+def test_tensors_arrive_as_they_were_but_on_the_cpu(device, sent):
     def grid():
         return torch.arange(12.0, device=device).reshape(3, 4)
 

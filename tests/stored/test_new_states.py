@@ -1,0 +1,42 @@
+"""The samplers, workers and envs of which 0.2's states are kept, stored by today's code."""
+
+import pickle
+import warnings
+
+import pytest
+
+pytest.importorskip("torch")
+pytest.importorskip("pettingzoo")
+
+from tests.sampler.conftest import local_ray  # noqa: F401
+from tests.stored.archives import assert_described, read_archive
+from tests.stored.names import private_names
+from tests.stored.setups import seed_globals
+from tests.stored.test_batches_0_2 import added_to, marked
+from tests.stored.test_new_pickles import strays  # noqa: F401
+from tests.stored.v0_2.states.cases import CASES, archive_of
+from trajkit import save_checkpoint
+
+
+@pytest.mark.parametrize("name", [marked(*pair, ()) for pair in CASES.items()])
+def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request):
+    case, found = CASES[name], request.getfixturevalue("strays")
+    if case.group == "ray":
+        request.getfixturevalue("local_ray")
+    if case.needs:
+        pytest.importorskip(case.needs)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    seed_globals()
+    value, path = case.make(), tmp_path / name
+    if path.suffix == ".pickle":
+        path.write_bytes(pickle.dumps(value))
+    else:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Cannot capture")
+            save_checkpoint(path, exact=case.is_exact, value=value)
+    case.use(value)  # which closes it
+    assert private_names(path.read_bytes()) == set()
+    assert found == set(), "Name each in its class's _STORED or _NOT_STORED"
+    expected = read_archive(archive_of(case.group))[f"{name}.json"]
+    assert_described(case.go_on(path), expected, case.tolerance, added_to(name))

@@ -240,10 +240,27 @@ def test_a_vector_env_has_its_own_lanes_and_never_gives_more_steps(is_made):
             collector.collect(cartpoles(2))
 
 
-def test_a_constructor_of_the_right_size_is_called_once():
+@pytest.mark.parametrize("n_envs", [4, 8])
+def test_a_vector_env_s_constructor_is_called_once(n_envs):
     made = []
-    with Collector(lambda: made.append(1) or cartpoles(4), random_policy(), steps=8, n_envs=4):
+
+    def make():
+        return made.append(1) or cartpoles(4)
+
+    with Collector(make, random_policy(), steps=8, n_envs=n_envs) as collector:
+        assert collector.collect().lengths.tolist() == [2] * 4
         assert made == [1]
+
+
+def test_a_game_s_constructor_is_called_once_for_each_lane():
+    made = []
+
+    def make():
+        return made.append(1) or rps_v2.parallel_env()
+
+    with Collector(make, RandomPolicy(gymnasium.spaces.Discrete(3)), steps=6, n_envs=2) as games:
+        assert games.collect()["player_0"].lengths.tolist() == [3, 3]
+        assert made == [1, 1]
 
 
 def test_a_constructor_that_fails_is_not_called_again():

@@ -16,6 +16,7 @@ from tests.sampler.faults import Constant, Faulty, assert_true_episodes, output_
 from tests.sampler.parts import fragments
 from tests.stepping.stories import Oracle, Story
 from tests.stepping.test_against_naive_loop import assert_naive_agrees
+from trajkit._engine import rollouts
 from trajkit.sampler import (
     CentralSampler,
     FragmentWorker,
@@ -23,9 +24,8 @@ from trajkit.sampler import (
     MultiprocessingSampler,
     VecSampler,
     VecWorker,
-    _twins,
 )
-from trajkit.sampler._supervision import batch_memory, jobs
+from trajkit.sampler._supervision import batch_memory, twins
 from trajkit.testing import assert_batches_equal, make_sampler
 
 KINDS = [LocalSampler, VecSampler, MultiprocessingSampler, CentralSampler]
@@ -48,7 +48,7 @@ def n_shared_mappings():
 @pytest.mark.parametrize("ticks", [1, 7, None])
 def test_placed_batches_are_those_of_a_naive_loop(kind, ticks, monkeypatch):
     monkeypatch.setattr(batch_memory, "_LARGE_COLUMN_BYTES", 1)
-    monkeypatch.setattr(jobs, "_BATCHES_IN_BLOCK", 2)
+    monkeypatch.setattr(rollouts, "_BATCHES_IN_BLOCK", 2)
     make, worker = functools.partial(Story, SPACES, 9, True), FragmentWorker if ticks else VecWorker
     options = (
         fragments(3, ticks) if ticks else {"worker_class": worker, "worker_args": {"n_envs": 3}}
@@ -102,7 +102,7 @@ def test_the_peak_is_little_more_than_the_batch(kind, ticks, rounds):
     "options", [fragments(2, 10), {"worker_class": VecWorker}], ids=["fragments", "episodes"]
 )
 def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(options, monkeypatch):
-    monkeypatch.setattr(_twins, "_MOST_BATCHES", 0)  # it copies a few rows of the first batches
+    monkeypatch.setattr(twins, "_MOST_BATCHES", 0)  # it copies a few rows of the first batches
     env, me = functools.partial(Faulty, None, 100_000), psutil.Process()
     gc.collect()
     n_mappings, n_files = n_shared_mappings(), me.num_fds()

@@ -204,7 +204,7 @@ def test_updates_do_not_pile_up(make_sampler):
     for step in range(20):
         task = SetTaskUpdate(Counting, float(step))
         sampler.obtain_samples(0, 1, value(step), [[task, None] if step % 2 else [None, task]])
-    slot = sampler._scheduler.slots[0]
+    slot = sampler._scheduler.supervisor.slots[0]
     assert (len(slot.agents), len(slot.envs)) == (2, 3)
 
 

@@ -3,9 +3,8 @@
 import contextlib
 import uuid
 import weakref
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from trajkit._engine.protocol import Packed
 from trajkit._live import deep_copy
 from trajkit._state import Stateful
 from trajkit.envs._shared import (
@@ -107,22 +106,6 @@ class ExistingEnvUpdate(EnvUpdate):
     def __call__(self, old_env: object = None) -> object:
         """The env."""
         return self._env
-
-
-class Task(NamedTuple):
-    """An update to lanes of their own, which are kept for when the same task comes again.
-
-    Attributes:
-        number: Tells it from the others.
-        env: What every lane gets.
-        n_envs: Its lanes, unless that is a VectorEnv.
-        seed: With `number`, it decides the seeds that constructors get.
-    """
-
-    number: int
-    env: Packed
-    n_envs: int
-    seed: int
 
 
 def is_no_update(update: object) -> bool:

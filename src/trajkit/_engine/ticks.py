@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from trajkit._engine.agent_updates import ByWorker, updated
-from trajkit._engine.env_updates import Task, is_no_update
+from trajkit._engine.env_updates import is_no_update
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.games.storing import as_plain, as_records
 from trajkit._engine.games.turns import TurnTaker
@@ -56,7 +56,6 @@ class TickEngine:
             state = as_records(state)
         seed, _, number, *_ = self._setup = setup
         self._stage = Stage(setup, make_lanes(setup, state and state["lanes"]))
-        self._tasks: dict[int, Stage] = {}
         self._origin = Origin(number, setup.first_id, stream=stream_id(seed, number))
         self._plays_games = None if setup.takes_any_kind else setup.games is not None
         # Each group of lanes has its own copies of the policies, and a generator to seed them.
@@ -187,8 +186,6 @@ class TickEngine:
             lanes.seed(draw_seeds(np.random.default_rng(key), self._n_lanes))
 
     def close(self) -> None:
-        while self._tasks:
-            self._tasks.popitem()[1].close()
         self._stage.close()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -215,27 +212,11 @@ class TickEngine:
         return batched(TurnTaker(state["policy"], self._roster, bool(self._setup.n_ticks), state))
 
     def _update_envs(self, update: object) -> None:
-        if type(update) is not Task:
-            n_ids = self._stage.update(update)
-            self._origin = self._origin._replace(
-                first_id=self._origin.first_id + n_ids,
-                worker_starts=self._stage.lanes.worker_starts,
-            )
-        elif update.number in self._tasks:
-            self._stage = self._tasks[update.number]
-        else:
-            if update.n_envs > 1:  # such tasks come one after another, and would keep too many envs
-                self.close()
-            setup = self._setup._replace(
-                seed=update.seed, worker_number=update.number, n_envs=update.n_envs
-            )
-            self._stage = Stage(setup, LocalLanes(setup))
-            self._stage.update(update.env.open())
-            self._tasks[update.number] = self._stage
-        self._in_rollout, are_games = False, self._stage.lanes.roster is not None
-        if self._plays_games not in (None, are_games):
-            raise ValueError("A list of envs must be all games, or all envs with one agent")
-        self._plays_games = are_games
+        n_ids, lanes = self._stage.update(update), self._stage.lanes
+        self._origin = self._origin._replace(
+            first_id=self._origin.first_id + n_ids, worker_starts=lanes.worker_starts
+        )
+        self._in_rollout, self._plays_games = False, lanes.roster is not None
         if len(self._policies[0]) > 1:
             self._stage.set_policies(self._policies)  # to refuse lanes that they cannot share
 

@@ -8,9 +8,9 @@ from trajkit._engine.env_updates import ExistingEnvUpdate
 from trajkit._engine.protocol import GameOptions, Setup
 from trajkit._engine.ticks import TickEngine
 from trajkit._state import State
+from trajkit._stored.envs import batched_state, single_state
 from trajkit._stored.games import agents_state, game_state, turns_state, with_plain_records
 from trajkit._stored.loops import episodes_state, episodes_state_of_0_1
-from trajkit._stored.envs import batched_state, single_state
 from trajkit._stored.policies import adapter_state
 from trajkit._stored.shell import Shell
 from trajkit._stored.upgrade import take
@@ -86,9 +86,7 @@ def _origin_state(origin: Shell) -> State:
 
 def _policy_states(policy: Shell | None, plays_games: bool) -> list[State]:
     members = [] if policy is None else policy.members if policy.kind == "PolicyGroup" else [policy]
-    return [
-        turns_state(each.policy) if plays_games else adapter_state(each) for each in members
-    ]
+    return [turns_state(each.policy) if plays_games else adapter_state(each) for each in members]
 
 
 def _lanes_state(

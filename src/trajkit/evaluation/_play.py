@@ -13,7 +13,7 @@ from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.seeds import derived_seed, seed_sequence
 from trajkit.envs._shared import is_game
 from trajkit.evaluation._deterministic import Evaluated
-from trajkit.evaluation._job import PlayRounds
+from trajkit.evaluation._job import PlayRounds, TaskWorker
 from trajkit.evaluation._results import episodes_in
 from trajkit.evaluation._rounds import Round, blocks, shares
 from trajkit.evaluation._video import FrameWriter, check_video, rendering, video_writer
@@ -22,11 +22,11 @@ from trajkit.policies._shared import Policy, batched, copy_policy
 from trajkit.sampler import (
     CentralSampler,
     LocalSampler,
-    MultiAgentWorker,
     MultiprocessingSampler,
     Sampler,
     VecSampler,
     VecWorker,
+    Worker,
     WorkerFactory,
 )
 from trajkit.sampler._shared import GAME_OPTIONS, GamesError, fitting_envs, supervisor_of
@@ -89,27 +89,24 @@ def play(
         )
         if video is not None:  # its round is played in this process, where the file is
             here = {name: options[name] for name in _ENGINE_OPTIONS & options.keys()}
-            with video_writer(video) as add_frame, evaluation.start(LocalSampler, 1, here) as local:
-                [part] = evaluation.deal(
-                    local, rounds[:1], list(map(rendering, envs)), 1, add_frame
-                )
+            with (
+                video_writer(video) as add_frame,
+                evaluation.start(LocalSampler, 1, list(map(rendering, envs)), here) as sampler,
+            ):
+                [part] = evaluation.deal(sampler, [rounds.pop(0)], 1, add_frame)
             yield part
-            rounds = rounds[1:]
         chosen = sampler_class or (LocalSampler if n_workers == 1 else MultiprocessingSampler)
         if is_central:  # its processes are made for one env, and one number of lanes
             for task, own_env in enumerate(envs):
                 if own := [each for each in rounds if each.task == task]:
-                    n_lanes = len(own[0].lanes)
-                    with evaluation.start(chosen, n_workers, options, own_env, n_lanes) as sampler:
-                        yield from evaluation.deal(sampler, own, [], len(own))
+                    lanes = len(own[0].lanes)
+                    with evaluation.start_central(
+                        chosen, n_workers, lanes, own_env, options
+                    ) as one:
+                        yield from evaluation.deal(one, own, len(own))
         elif rounds:
-            with evaluation.start(chosen, min(n_workers, len(rounds)), options) as sampler:
-                if isinstance(sampler, VecSampler | CentralSampler):
-                    raise TypeError(
-                        "To evaluate with VecSampler or CentralSampler, give the class itself as "
-                        f"sampler_class, and its options as keywords, but got {chosen!r:.200}"
-                    ) from None
-                yield from evaluation.deal(sampler, rounds, envs, _N_WAVES if progress else 1)
+            with evaluation.start(chosen, min(n_workers, len(rounds)), envs, options) as sampler:
+                yield from evaluation.deal(sampler, rounds, _N_WAVES if progress else 1)
 
 
 @dataclasses.dataclass
@@ -128,47 +125,42 @@ class _Evaluation:
         self,
         sampler_class: SamplerClass,
         n_workers: int,
+        envs: list[object],
         options: Mapping[str, object],
-        env: object = None,
-        n_lanes: int | None = None,
     ) -> Sampler[Samples]:
-        """One whose jobs bring envs and a policy, or a CentralSampler with `n_lanes` of `env`."""
-        plays_games = bool(self.game_args) or isinstance(self.policy, PerAgentPolicy)
-        agent, n_lanes = None, n_lanes or n_workers
-        if env is not None:
-            if plays_games or is_game(env):
-                raise GamesError
-            # Copied first, so that an error names the user's policy.
-            agent = Evaluated(copy_policy(self.policy), self.deterministic)
-        factory: WorkerFactory[Samples] = WorkerFactory(
-            seed=derived_seed(self.entropy),
-            max_episode_length=self.limit,
-            n_workers=min(n_workers, n_lanes),
-            worker_class=MultiAgentWorker if plays_games else VecWorker,
-            worker_args={"n_envs": -(-n_lanes // n_workers), **self.game_args},
-        )
-        return sampler_class(fitting_envs(factory, not plays_games), agent, env, **options)
+        """A sampler whose workers each have all the tasks."""
+        factory = self._factory(n_workers, TaskWorker, self.game_args)
+        return sampler_class(factory, self.policy, [envs] * n_workers, **options)
+
+    def start_central(
+        self,
+        sampler_class: SamplerClass,
+        n_workers: int,
+        n_lanes: int,
+        env: object,
+        options: Mapping[str, object],
+    ) -> Sampler[Samples]:
+        """A CentralSampler for one task."""
+        if self._plays_games or is_game(env):
+            raise GamesError
+        # Copied first, so that an error names the user's policy.
+        agent = Evaluated(copy_policy(self.policy), self.deterministic)
+        arguments = {"n_envs": -(-n_lanes // n_workers)}
+        factory = self._factory(min(n_workers, n_lanes), VecWorker, arguments)
+        return sampler_class(factory, agent, env, **options)
 
     def deal(
         self,
         sampler: Sampler[Samples],
         rounds: Sequence[Round],
-        envs: Sequence[object],
         n_waves: int,
         add_frame: FrameWriter | None = None,
     ) -> Iterator[Samples]:
-        """Have the workers play the rounds in turn: in `envs`, or if it is empty in their own."""
+        """Have the workers play the rounds in turn."""
         supervisor = supervisor_of(sampler)
-        pack, n_workers = supervisor.transport.pack, len(supervisor.slots)
+        n_workers = len(supervisor.slots)
         left = {worker: rounds[worker::n_workers] for worker in range(n_workers)}
-        job = PlayRounds(
-            self.entropy,
-            -(-len(left[0]) // n_waves),
-            [pack(env, "env") for env in envs],
-            pack(self.policy, "policy") if envs else None,
-            self.deterministic,
-            add_frame,
-        )
+        job = PlayRounds(self.entropy, -(-len(left[0]) // n_waves), self.deterministic, add_frame)
         while left:
             if isinstance(sampler, LocalSampler):
                 job = job._replace(on_progress=self._counter())
@@ -182,6 +174,23 @@ class _Evaluation:
                 for worker, own in left.items()
                 if (rest := [each for each in own if each.first not in self.done])
             }
+
+    @property
+    def _plays_games(self) -> bool:
+        """Whether the arguments say so. Otherwise the first env does."""
+        return bool(self.game_args) or isinstance(self.policy, PerAgentPolicy)
+
+    def _factory(
+        self, n_workers: int, worker_class: type[Worker[Samples]], arguments: Mapping[str, object]
+    ) -> WorkerFactory[Samples]:
+        factory = WorkerFactory(
+            seed=derived_seed(self.entropy),
+            max_episode_length=self.limit,
+            n_workers=n_workers,
+            worker_class=worker_class,
+            worker_args=arguments,
+        )
+        return fitting_envs(factory, takes_any_kind=not self._plays_games)
 
     def _counter(self) -> Callable[[], object]:
         """Shows one more episode at each call."""

@@ -133,12 +133,6 @@ class PolicyGroup(_SideBySide[BatchedPolicy], BatchedPolicy):
     def policy(self) -> Any:
         return self.members[0].policy
 
-    def resized(self, n_lanes: int) -> "PolicyGroup":
-        """The same members, sharing another number of lanes."""
-        if n_lanes % len(self.members):
-            raise ValueError(f"Cannot share {n_lanes} lanes among {len(self.members)} policies")
-        return PolicyGroup(self.members, n_lanes // len(self.members))
-
     @functools.cached_property
     def abilities(self) -> Abilities:
         each = [member.abilities for member in self.members]

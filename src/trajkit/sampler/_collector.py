@@ -77,8 +77,8 @@ class Collector(Stateful, Generic[SamplesT]):
             self._n_envs = n_lanes_of(first) * self._n_workers
         else:
             _check_multiple("n_envs", self._n_envs, "n_workers", self._n_workers)
-        if not callable(first):  # a constructor may make a VectorEnv
-            self._check_steps()
+            if not callable(first):  # a constructor may make a VectorEnv
+                self._check_steps()
         envs = self._for_workers(env)
 
         args = {name: sampler_options.pop(name) for name in GAME_OPTIONS & sampler_options.keys()}

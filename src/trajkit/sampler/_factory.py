@@ -115,6 +115,8 @@ def merged(
             f"{sampler} cannot merge the lanes of {type(worker).__name__}, which has a rollout of "
             f"its own. Use {alternative}."
         )
+    if worker._WHY_NOT_MERGED:
+        raise TypeError(worker._WHY_NOT_MERGED) from None
     if factory.n_workers > 1 and type(factory).__call__ is not WorkerFactory.__call__:
         raise TypeError(f"{sampler} cannot merge workers that may differ. Use {alternative}.")
     factory = copy.copy(factory)

@@ -3,7 +3,7 @@
 import abc
 import functools
 import warnings
-from typing import Any, Generic, cast
+from typing import Any, ClassVar, Generic, cast
 
 from trajkit._engine.env_updates import ExistingEnvUpdate
 from trajkit._engine.protocol import GameOptions, Plan, Setup
@@ -73,6 +73,8 @@ class BuiltInWorker(Worker[SamplesT]):
 
     _STORED = ("_seed", "_max_episode_length", "_worker_number")
     _NOT_STORED = ("_engine_setup", "_engine_state", "_tick_engine")
+    _ENGINE: ClassVar[type[TickEngine]] = TickEngine
+    _WHY_NOT_MERGED: ClassVar[str | None] = None
 
     def __init__(
         self, *, seed: int | None, max_episode_length: int | None, worker_number: int
@@ -209,7 +211,7 @@ class FragmentWorker(BuiltInWorker[TrajectoryBatch]):
 
 def start_engine(worker: BuiltInWorker[Samples], setup: Setup, make_lanes: MakeLanes) -> TickEngine:
     """Make the engine of a new or unpickled worker, with what its sampler adds to its setup."""
-    engine = TickEngine(setup, worker._engine_state, make_lanes)
+    engine = worker._ENGINE(setup, worker._engine_state, make_lanes)
     if early := vars(worker).get("_tick_engine"):  # a subclass's constructor has used one
         envs = list(map(ExistingEnvUpdate, early.envs))
         engine.update([envs[0] if len(envs) == 1 else envs or None], [early.agent])

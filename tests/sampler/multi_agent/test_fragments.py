@@ -171,7 +171,7 @@ def test_a_round_without_steps_is_followed_by_another():
 
 
 def test_games_that_never_give_a_step_are_refused(monkeypatch):
-    monkeypatch.setattr("trajkit._engine.games.runner.MOST_TICKS_WITHOUT_A_STEP", 20)
+    monkeypatch.setattr("trajkit._engine.ticks.MOST_TICKS_WITHOUT_A_STEP", 20)
     with pytest.raises(ValueError, match="no steps in 20 ticks"):
         rounds(ones, Scripted(ann="wT"), 1, timesteps_per_call=4)
 

@@ -115,7 +115,7 @@ class Supervisor:
             # Whatever stopped the call, the workers that missed its updates get them at the next.
             for number in {*self._agents, *self._envs}:
                 self._add_to_journals(number)
-                self.slots[number].status = Status.STALE
+                self.slots[number].status, self.slots[number].saved = Status.STALE, None
             raise
         return answered
 
@@ -159,7 +159,7 @@ class Supervisor:
         replies = self.transport.run(dict.fromkeys(ready, Order(saves=True)), None, None)
         for number, reply in replies.items():
             self.slots[number].status = Status.EMPTY if type(reply) is Lost else Status.READY
-        saved = [slot.saved if slot.status is Status.EMPTY else None for slot in self.slots]
+        saved = [slot.saved for slot in self.slots]
         for number, reply in replies.items():
             if isinstance(reply, Lost):
                 reasons.append(f"worker {number}, which {reply.reason}")
@@ -200,7 +200,7 @@ class Supervisor:
         env, agent = self._envs.get(number), self._agents.get(number)
         create = None
         envs, agents = [env] if env else [], [agent] if agent else []
-        if slot.saved is not None and slot.status is Status.EMPTY:
+        if slot.saved is not None:
             create = CreateWorker(slot.saved, number, 0, self.placement)
         elif slot.status is not Status.READY:
             create, envs = self._new_worker(number), self.env_updates(number)

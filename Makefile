@@ -42,7 +42,7 @@ test-outside:
 	$(MAKE) outside-tests VENV=.venv-outside LOCK=locks/outside.txt
 
 # The files are named, since the others import packages that this environment lacks.
-OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' 'mark\.outside' tests)
+OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' -e 'mark\.outside' -e 'import .*marked' tests)
 outside-tests: $(VENV)/.has-outside
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m outside $(sort $(OUTSIDE_TESTS)) $(ARGS)

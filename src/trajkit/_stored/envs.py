@@ -34,7 +34,8 @@ def jax_env(attributes: State) -> State:
     if old.kind == "GymnaxTask":
         task.update(library="gymnax", params=old._params)
     fields = "keys", "states", "observations", "n_steps"
-    return {"task": dumps(task), "lanes": None if lanes is None else dict(zip(fields, lanes))}
+    lanes = None if lanes is None else dict(zip(fields, lanes))
+    return {**take(attributes, "max_episode_steps"), "task": dumps(task), "lanes": lanes}
 
 
 def unity_game(attributes: State) -> State:
@@ -42,6 +43,7 @@ def unity_game(attributes: State) -> State:
     names = "_name _action_spec observation_space action_space names playing deciding _released"
     behaviors = [_values(old, names) for old in attributes.pop("_behaviors").values()]
     state = take(attributes, "_scene", "_add_group_reward", "has_held_decisions")
+    state |= take(attributes, "metadata", "agents_by_behavior", "possible_agents")
     return {**state, "behaviors": behaviors}
 
 

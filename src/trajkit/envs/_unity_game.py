@@ -64,7 +64,10 @@ class UnityGame(Stateful):
     """
 
     _KIND = "unity game"
-    _STORED = ("_scene", "_add_group_reward", "has_held_decisions")
+    _STORED = (
+        *("_scene", "_add_group_reward", "has_held_decisions"),
+        *("metadata", "agents_by_behavior", "possible_agents"),
+    )
     _NOT_STORED = ("_behaviors",)
     goes_on_without_agents = True
     render_mode = None

@@ -32,6 +32,7 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
     """
 
     _KIND = "jax env"
+    _STORED = ("max_episode_steps",)
     _NOT_STORED = ("_task", "_lanes", "_reset_all", "_reset_some", "_step")
     is_jax_env = True
 
@@ -71,9 +72,10 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
     def _to_state(self) -> State:
         lanes = None if self._lanes is None else self._lanes._asdict()
         # A Brax env holds a module, which plain pickle cannot take.
-        return {"task": dumps(self._task.state()), "lanes": lanes}
+        return {**super()._to_state(), "task": dumps(self._task.state()), "lanes": lanes}
 
     def _from_state(self, state: State) -> None:
+        super()._from_state(state)
         self._task = task_from_state(pickle.loads(state["task"]))
         self._lanes = None if state["lanes"] is None else LaneStates(**state["lanes"])
         self._compile()

@@ -76,8 +76,10 @@ def test_samplers_in_threads_leave_the_callers_generators_as_they_were(quick_swi
     assert generators() == before
 
 
-def test_ctrl_c_at_any_instruction_of_the_swap_leaves_the_callers_generators():
+def test_ctrl_c_at_any_instruction_of_the_swap_leaves_the_callers_generators(monkeypatch):
     pytest.importorskip("torch")
+    # Unlike a signal, a trace function can raise just before a `with` lets go of its lock.
+    monkeypatch.setattr(global_generators._swaps, "lock", threading.RLock())
 
     def interrupt_at(count):
         def trace(frame, event, argument):

@@ -10,6 +10,7 @@ from tests.sampler.parts import Remembering
 from trajkit._loop.assembly import Origin
 from trajkit._loop.loop import Loop
 from trajkit._loop.state import LaneState
+from trajkit._loop.storing import loop_states, state_of
 from trajkit.envs._shared import SingleEnv, batch_singles, batch_vector
 from trajkit.policies._shared import batched
 from trajkit.testing import assert_batches_equal
@@ -52,10 +53,13 @@ def test_a_new_loop_goes_on_from_the_state_saved_at_any_half_tick(mode, quotas):
                 for half in Loop.choose_actions, take_results:
                     half(loop)
                     if (count := count + 1) == saved_at:
-                        env, policy, state = pickle.loads(
-                            pickle.dumps((env, policy, loop.state), 5)
+                        env, policy, state, chosen = pickle.loads(
+                            pickle.dumps(
+                                (env, policy, state_of([loop.state]), loop.state.chosen), 5
+                            )
                         )
-                        loop = Loop(env, policy, state)
+                        loop = Loop(env, policy, *loop_states([np.arange(3)], state))
+                        loop.state.chosen = chosen
             found.append(loop.collect(Origin()))
         return found
 

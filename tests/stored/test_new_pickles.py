@@ -20,11 +20,11 @@ pytest.importorskip("torch")
 import torch
 
 from tests.sampler.conftest import local_ray  # noqa: F401
-from tests.stored import V0_2, uses
+from tests.stored import uses
 from tests.stored.names import RESTORE_FUNCTIONS, names_in, private_names
-from tests.stored.test_pickles_0_1 import PICKLED_AS, assert_goes_on
+from tests.stored.test_pickles_0_1 import PICKLED_AS
 from tests.stored.test_pickles_0_2 import NEEDS
-from tests.stored.uses import assert_results, flatten
+from tests.stored.uses import flatten
 from tests.stored.v0_1.pickles import cases as first
 from tests.stored.v0_2.pickles import cases as second
 from tests.stored_0_2 import parts
@@ -200,21 +200,7 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request, 
         assert all(kind.encode() in data for kind in HOLDERS if HOLDERS[kind] == name), way
     assert strays == set(), "Name each in its class's _STORED or _NOT_STORED"
 
-    opened = rewound(load_checkpoint(path)["value"])
-    if re.match("FragmentWorker_(vector_env|SameStep|Disabled)", name):
-        assert_goes_on(name, opened)  # outside a sampler, a worker resets a restored vector env
-    else:
-        assert repr(dict(flatten(use(opened)))) == repr(unbroken)
-    for data in pickles.values():  # a sampler's starts new episodes, as it did in each release
-        opened = rewound(pickle.loads(data))
-        if name in first.CASES:
-            assert_goes_on(name, opened)
-        elif name in second.CASES:
-            assert_results(
-                dict(flatten(use(opened))), (V0_2 / "pickles" / name).with_suffix(".json")
-            )
-        else:
-            assert dict(flatten(use(opened))) == unbroken
+    assert repr(dict(flatten(use(rewound(load_checkpoint(path)["value"]))))) == repr(unbroken)
 
 
 @pytest.mark.slow

@@ -110,7 +110,7 @@ class LocalLanes:
         """Whether another worker has used one of the borrowed envs since this one last did."""
         if not self._borrowed:
             return False
-        taken = [inner for inner in self._borrowed if _last_users.get(id(inner)) is not self]
+        taken = self._taken()
         for inner in taken:
             _last_users[id(inner)] = self
         return bool(taken)
@@ -124,6 +124,7 @@ class LocalLanes:
             "generator": self._rng,
             "envs": self.envs,
             "borrowed": self._borrowed,
+            "were_used_elsewhere": bool(self._taken()),
             "roster": self.roster,
             "games": [single.env.state() for single in self.singles] if self.roster else None,
             "singles": [single.state() for single in self.singles],
@@ -131,7 +132,6 @@ class LocalLanes:
         }
 
     def resume(self) -> bool:
-        self.begin()  # the borrowed envs are copies now, which no other worker has used
         return False
 
     def close(self) -> None:
@@ -141,12 +141,18 @@ class LocalLanes:
     def _load(self, state: State) -> None:
         self._n_envs, self._rng, self.roster = state["n_envs"], state["generator"], state["roster"]
         self.envs, self._borrowed = list(state["envs"]), list(state["borrowed"])
+        if not state["were_used_elsewhere"]:
+            for inner in self._borrowed:
+                _last_users.setdefault(id(inner), self)
         shown = map(Game.from_state, self.envs, state["games"]) if self.roster else self.envs
         self.singles = list(map(SingleEnv.from_state, shown, state["singles"]))
         if self.singles:
             self._use(restore_singles(self.singles, state["batched"]))
         elif self.envs:
             self._use(restore_vector(self.envs[0], state["batched"]))
+
+    def _taken(self) -> list[object]:
+        return [inner for inner in self._borrowed if _last_users.get(id(inner)) is not self]
 
     def _batch(self, updates: Sequence[object]) -> None:
         """Adapt and seed the envs that have been updated, and make one group of all."""

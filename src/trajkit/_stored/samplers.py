@@ -81,6 +81,9 @@ def finished_future(result: object, error: BaseException | None, is_delivered: b
 def host_state(old: tuple[Shell, Shell]) -> State:
     """That of a worker and its global generators. Its own batches had no stream."""
     hosted, streams = old
+    engine = getattr(hosted.worker, "_engine_state", None)
+    if engine and engine["lanes"]:
+        engine["lanes"]["were_used_elsewhere"] = False
     numbering: State = {
         **hosted.only("_first_id _n_ids"),
         "stream": None,

@@ -18,14 +18,14 @@ _WITHOUT_MUJOCO = (Purpose.MESSAGE, Purpose.LANE)  # until a simulator is met
 
 
 class Pickler(cloudpickle.Pickler):
-    """Pickles one value. It is the `Context` of its reducers.
+    """Pickles one value. It is the `PicklerView` of its reducers.
 
     Args:
         purpose: Chooses the rows of the table.
         large: Arrays of so many bytes or more are left out of the pickle.
         reduce_first: Is asked about each object before the table is, as a `reducer_override`.
         persistent_id: As pickle's. It is no method, since that would slow every pickle.
-        whole_storages: See `Context`.
+        whole_storages: See `PicklerView`.
     """
 
     def __init__(

@@ -23,7 +23,7 @@ class Purpose(enum.IntEnum):
     TRIAL = enum.auto()  # to see whether an env can be captured
 
 
-class Context(Protocol):
+class PicklerView(Protocol):
     """The pickler, as reducers see it.
 
     Attributes:

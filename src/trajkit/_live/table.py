@@ -10,7 +10,7 @@ import numpy as np
 
 from trajkit._live.kinds import atari, drawing, envs, generators, modules, physics, scripts, tensors
 from trajkit._live.kinds.origins import derived_from, named
-from trajkit._live.reducing import Context, Purpose, Reduction
+from trajkit._live.reducing import PicklerView, Purpose, Reduction
 
 
 class Kind(NamedTuple):
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     """
 
     recognises: Callable[[type], bool]
-    reduce: Callable[[Any, Context], Reduction | None]
+    reduce: Callable[[Any, PicklerView], Reduction | None]
     purposes: set[Purpose]
     restorers: Mapping[str, Callable[..., object]] = {}
 
@@ -120,7 +120,7 @@ def kinds_of(cls: type, purpose: Purpose) -> dict[str, Kind]:
     return {name: kind for name, kind in rows if purpose in kind.purposes and kind.recognises(cls)}
 
 
-def reduce_live(value: object, context: Context) -> Reduction | None:
+def reduce_live(value: object, context: PicklerView) -> Reduction | None:
     """The reduction from the first row that has one."""
     cls: type = type(value)
     for kind in kinds_of(cls, context.purpose).values():

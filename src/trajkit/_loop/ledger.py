@@ -53,10 +53,10 @@ class Ledger:
     def __init__(self, n_slots: int, state: State | None = None) -> None:
         self._rewards = np.zeros((n_slots, 0), np.float16)  # [slots, steps, ...]
         self._figures: Totals = {}  # [slots, ...]
-        self._lives = _Lives()
+        self._lives = _LifeScores()
         if state is not None:
             self._rewards, self._figures = state["rewards"], state["figures"]
-            self._lives = _Lives(**state["lives"])
+            self._lives = _LifeScores(**state["lives"])
 
     def state(self) -> State:
         """What the constructor takes to go on from here."""
@@ -215,7 +215,7 @@ def _kept(new: Fragments, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclasses.dataclass
-class _Lives:
+class _LifeScores:
     """Adds up an Atari game's score over the episodes that are its single lives."""
 
     so_far: dict[int, float] = dataclasses.field(default_factory=dict)  # by lane

@@ -37,7 +37,7 @@ def converted_later(convert: Callable[..., State], old: bytes) -> bytes:
 
     It names the function, so a checkpoint that was saved again before its first call does too.
     """
-    return pickle.dumps(_Call(convert, _Call(pickle.loads, old)))
+    return pickle.dumps(_CallOnLoad(convert, _CallOnLoad(pickle.loads, old)))
 
 
 def env_process_state(old: tuple[Shell, Shell, dict[int, Shell], int, object, State]) -> State:
@@ -51,7 +51,7 @@ def env_process_state(old: tuple[Shell, Shell, dict[int, Shell], int, object, St
     }
 
 
-class _Call:
+class _CallOnLoad:
     def __init__(self, function: Callable[..., object], argument: object) -> None:
         self._reduced = function, (argument,)
 

@@ -41,7 +41,7 @@ _MOVED = {
     "data._padded:PaddedBatch": "data._padded_batch:PaddedBatch",
     "data._record:_restore": "_stored.data:record",
     "io._torch:Minibatches": "io._minibatches:Minibatches",
-    "performance._csv_output:Position": "performance._csv_log:Position",
+    "performance._csv_output:Position": "performance._csv_log:LogPosition",
     "performance._log_to:_write_row": "_stored.row_writer:write_row",
     **{
         f"spaces._akro:{name}": f"spaces._akro_spaces:{name}"

@@ -20,9 +20,7 @@ def adapter_state(old: Shell) -> State:
     }
 
 
-def wrapper(attributes: State, *own: str) -> State | None:
-    if not isinstance(attributes.get("_inner"), Shell):
-        return None
+def wrapper(attributes: State, *own: str) -> State:
     inner = attributes.pop("_inner")
     return {
         **take(attributes, "_state", *own),
@@ -31,41 +29,35 @@ def wrapper(attributes: State, *own: str) -> State | None:
     }
 
 
-def epsilon_greedy(attributes: State) -> State | None:
+def epsilon_greedy(attributes: State) -> State:
     return wrapper(attributes, *_EXPLORATION, "_mask_key", "_random")
 
 
-def gaussian_noise(attributes: State) -> State | None:
+def gaussian_noise(attributes: State) -> State:
     return wrapper(attributes, *_EXPLORATION)
 
 
-def correlated_noise(attributes: State) -> State | None:
+def correlated_noise(attributes: State) -> State:
     return wrapper(attributes, *_EXPLORATION, "_kept", "_root_dt")
 
 
-def frame_stack(attributes: State) -> State | None:
+def frame_stack(attributes: State) -> State:
     return wrapper(attributes, "_n_frames")
 
 
-def normalizer(attributes: State) -> State | None:
+def normalizer(attributes: State) -> State:
     state = wrapper(attributes, "_clip", "_epsilon", "_layout", "_names", "_moments")
-    if state is None:
-        return None
     del attributes["_scales"]
     return {**state, "moments": {key: moments(own) for key, own in state["moments"].items()}}
 
 
-def per_agent(attributes: State) -> State | None:
-    if not any(isinstance(each, Shell) for each in attributes.get("_policies", {}).values()):
-        return None
+def per_agent(attributes: State) -> State:
     old = attributes.pop("_policies")
     states = {id(each): adapter_state(each) for each in old.values()}
     return {"policies": {name: states[id(each)] for name, each in old.items()}}
 
 
-def torch_policy(attributes: State) -> State | None:
-    if "_operations" in attributes:
-        return None
+def torch_policy(attributes: State) -> State:
     state = take(attributes, "_module", "_space", "deterministic", "_device", "_bootstraps", "_rng")
     memory, deferred = attributes.pop("_memory"), attributes.pop("_deferred", None)
     layers = attributes.pop("_layers", None)  # 0.1 has these in place of `_eval_mode`

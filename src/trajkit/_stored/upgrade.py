@@ -40,7 +40,7 @@ _UPGRADES: dict[str, str] = {
 }
 
 
-def upgrade(cls: type, attributes: State) -> tuple[State | None, State]:
+def upgrade(cls: type, attributes: State) -> tuple[State, State]:
     """The state, and the attributes that are left, which the user had added."""
     for base in cls.__mro__:
         if is_ours(base) and base.__name__ in _UPGRADES:

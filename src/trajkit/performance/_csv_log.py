@@ -28,7 +28,7 @@ _QUOTED = re.compile(rb'"[^"]*"')
 _LOCK = Lock()  # one for all outputs, since several may write to one file
 
 
-class Position(NamedTuple):
+class LogPosition(NamedTuple):
     """A log's position. Its fields are keys of a row writer's state."""
 
     n_rows: int
@@ -117,16 +117,16 @@ class CsvOutput(Stateful, LogOutput):
     def _from_state(self, state: State) -> None:
         self._path, self._stamp = Path(state["path"]), ()  # no file's, so it is scanned when used
 
-    def _position(self) -> Position:
+    def _position(self) -> LogPosition:
         """Where the log is now. Its rows are synced, so that no checkpoint gets ahead of them."""
         with _LOCK:
             if self._stamp != self._current_stamp():
                 self._scan(repair=False)
             with self._path.open("ab") as file:
                 sync(file)
-            return Position(self._n_rows, len(self._names), self._checksum(self._n_rows))
+            return LogPosition(self._n_rows, len(self._names), self._checksum(self._n_rows))
 
-    def _rewind(self, position: Position) -> None:
+    def _rewind(self, position: LogPosition) -> None:
         """Move the rows after `position` to a file beside the log."""
         with _LOCK:
             self._claim()

@@ -257,7 +257,7 @@ def _join(*parts: Hashable) -> str:
 
 
 def _cells(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> dict[str, object]:
-    """Position i of each figure, under `prefixes[i]`."""
+    """LogPosition i of each figure, under `prefixes[i]`."""
     rows = zip(*[figure.tolist() for figure in table.values()])
     return {
         _join(prefix, key): value

@@ -15,7 +15,7 @@ from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
 from trajkit._state import State, Stateful, publish
 from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._csv_log import CsvOutput, Position, as_scalar, scalars
+from trajkit.performance._csv_log import CsvOutput, LogPosition, as_scalar, scalars
 from trajkit.performance._log import TABLE_LOCK, refusing_repeats
 from trajkit.performance._read_log import read_log
 from trajkit.performance._tensorboard import TensorBoard
@@ -29,7 +29,7 @@ class RowWriter(Stateful):
 
     _NOT_STORED = ("_saved", "_csv", "_tensorboard")
 
-    def __init__(self, position: Position, next_step: int) -> None:
+    def __init__(self, position: LogPosition, next_step: int) -> None:
         self._saved = position, next_step
         self._csv: CsvOutput | None = None
         self._tensorboard: TensorBoard | None = None
@@ -73,9 +73,9 @@ class RowWriter(Stateful):
         return {"position": position._asdict(), "next_step": next_step}
 
     def _from_state(self, state: State) -> None:
-        RowWriter.__init__(self, Position(**state["position"]), state["next_step"])
+        RowWriter.__init__(self, LogPosition(**state["position"]), state["next_step"])
 
-    def _progress(self) -> tuple[Position, int]:
+    def _progress(self) -> tuple[LogPosition, int]:
         with TABLE_LOCK:
             if self._csv is None:
                 return self._saved
@@ -125,7 +125,7 @@ def log_to(
     csv_output = CsvOutput(path)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(csv_output.close)
-        writer = resume or RowWriter(Position(0, 0, 0), csv_output._n_rows)
+        writer = resume or RowWriter(LogPosition(0, 0, 0), csv_output._n_rows)
         position, next_step = writer._progress()
         if resume is not None:
             csv_output._rewind(position)

@@ -9,7 +9,7 @@ import torch
 
 from trajkit.data._shared import is_float_box, kind_of
 from trajkit.torch._distributions import Categorical, Choices, Gaussian
-from trajkit.torch._operations import Operations
+from trajkit.torch._operations import OutputOperations
 from trajkit.torch._outputs import shapes
 
 _NO_MODE = (
@@ -43,7 +43,7 @@ class ActionChooser:
         n_lanes: int,
         live: np.ndarray | None,
         rng: np.random.Generator | None,
-        operations: Operations,
+        operations: OutputOperations,
     ) -> tuple[Any, dict[str, Any]]:
         """One tick's actions and infos.
 

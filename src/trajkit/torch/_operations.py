@@ -12,7 +12,7 @@ from trajkit.torch._finite import DeferredCheck, check_finite
 from trajkit.torch._outputs import as_arrays, as_tensors
 
 
-class Operations(NamedTuple):
+class OutputOperations(NamedTuple):
     """For arrays, or for the tensors of one device.
 
     Attributes:
@@ -32,14 +32,16 @@ class Operations(NamedTuple):
     broadcast: Callable[..., Any]
 
 
-ON_HOST = Operations(None, as_arrays, check_finite, Categorical.act, Gaussian.act, np.broadcast_to)
+ON_HOST = OutputOperations(
+    None, as_arrays, check_finite, Categorical.act, Gaussian.act, np.broadcast_to
+)
 
 
-def operations_on(device: torch.device | None, deferred: DeferredCheck) -> Operations:
+def operations_on(device: torch.device | None, deferred: DeferredCheck) -> OutputOperations:
     """Those for a device never wait for it, and so leave their checks to `deferred`."""
     if device is None:
         return ON_HOST
-    return Operations(
+    return OutputOperations(
         device,
         convert=functools.partial(as_tensors, device=device),
         check=deferred.add,

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._engine.games.players import Player
 from trajkit._engine.games.records import Moves, PolicyOutput, Position, Unplayed, Visit
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.games.scoring import GameSums, Note, Sums
 from trajkit._engine.games.splitting import Episode, Lane, Step
-from trajkit._engine.games.team import Player
 from trajkit._state import State
 
 TAG = "trajkit_record"

@@ -2,14 +2,14 @@
 
 import collections
 import contextlib
-import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from trajkit._engine.games.players import Handover, Player
 from trajkit._engine.games.records import (
     Moves,
     PolicyOutput,
@@ -40,41 +40,6 @@ Visits: TypeAlias = Sequence[tuple[int, Visit]]
 """Visits, each with the lane of its game."""
 
 _NO_INFOS: Row = PolicyOutput(1, (), {}), 0
-
-
-@dataclasses.dataclass(slots=True)
-class Player:
-    """An agent whose episode is under way.
-
-    Attributes:
-        lane: The lane of its game.
-        row: Its row in the policy's inputs and state.
-        visit: Its latest visit.
-        move: Its latest action, while the outcome is not known.
-        ended_a_step: Whether `move` was made at the end of a step that is in the present batch.
-        state_before: The policy's state before `move`, from which to work out `final_info`.
-        final_before: Or `final_info` itself, from a policy that shows no state.
-        is_carried: Whether `move` was made for an earlier batch.
-        is_stale: Whether the policy has also changed since.
-    """
-
-    lane: int
-    row: int
-    visit: Visit
-    move: Row | None = None
-    ended_a_step: bool = False
-    state_before: Row | None = None
-    final_before: Row | None = None
-    is_carried: bool = False
-    is_stale: bool = False
-
-
-class Handover(NamedTuple):
-    """A player, its `[1, ...]` policy state and that policy, for the policy that comes next."""
-
-    player: Player
-    state: Columns | None
-    policy: BatchedPolicy
 
 
 class Team:

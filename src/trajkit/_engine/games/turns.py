@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._engine.games.players import Handover
 from trajkit._engine.games.records import Moves, Position, Unchanging, Visit, as_column
 from trajkit._engine.games.roster import Roster
-from trajkit._engine.games.team import Handover, Team
+from trajkit._engine.games.team import Team
 from trajkit._state import State
 from trajkit.data._shared import InfoColumns
 from trajkit.policies import PerAgentPolicy

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trajkit._live.kinds.held_action import NOOP, HeldAction, read_held_action
 from trajkit._live.kinds.origins import origin
-from trajkit._live.reducing import Context, Reduction
+from trajkit._live.reducing import PicklerView, Reduction
 
 if TYPE_CHECKING:
     from ale_py import ALEInterface
@@ -49,7 +49,7 @@ def obstacle_in(emulator: "ALEInterface") -> str | None:
     return None
 
 
-def reduce_emulator(emulator: "ALEInterface", context: Context) -> Reduction | None:
+def reduce_emulator(emulator: "ALEInterface", context: PicklerView) -> Reduction | None:
     if obstacle_in(emulator):
         return None
     settings = {

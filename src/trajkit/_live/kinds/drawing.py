@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trajkit._live.reducing import Context, Reduction
+from trajkit._live.reducing import PicklerView, Reduction
 
 if TYPE_CHECKING:
     from pygame import Surface
@@ -20,7 +20,7 @@ def is_supported(value: object) -> bool:
     return type(value).__name__ != "Font" or os.path.isfile(getattr(value, "path", ""))
 
 
-def reduce_pygame(value: object, context: Context) -> Reduction | None:
+def reduce_pygame(value: object, context: PicklerView) -> Reduction | None:
     import pygame
 
     if isinstance(value, pygame.Surface):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.origins import origin, pickling_classes
-from trajkit._live.reducing import Context, Purpose, Reduction
+from trajkit._live.reducing import PicklerView, Purpose, Reduction
 from trajkit._state import Stateful
 
 _FOR_LANES = (Purpose.LANE, Purpose.COPY, Purpose.CHECK)
@@ -24,7 +24,7 @@ def is_ez_pickled(cls: type) -> bool:
     return picklers in ({("gymnasium", "EzPickle")}, {("gym", "EzPickle")}) and hasattr(cls, "step")
 
 
-def reduce_env(env: object, context: Context) -> Reduction | None:
+def reduce_env(env: object, context: PicklerView) -> Reduction | None:
     if not context.can_capture(env):
         return None
     return _reduce_for_lane(env) if context.purpose in _FOR_LANES else by_attributes(env)
@@ -57,7 +57,7 @@ def is_converting_wrapper(cls: type) -> bool:
     return set(map(origin, pickling_classes(cls))) == {("gymnasium", "ArrayConversion")}
 
 
-def reduce_wrapper(wrapper: object, context: Context) -> Reduction:
+def reduce_wrapper(wrapper: object, context: PicklerView) -> Reduction:
     return by_attributes(wrapper)
 
 
@@ -66,7 +66,7 @@ def is_renderer(cls: type) -> bool:
     return origin(cls) == own or (own in map(origin, cls.__mro__) and not pickling_classes(cls))
 
 
-def reduce_renderer(renderer: object, context: Context) -> Reduction:
+def reduce_renderer(renderer: object, context: PicklerView) -> Reduction:
     return by_attributes(renderer, viewer=None, _viewers={})  # it opens windows when it next draws
 
 

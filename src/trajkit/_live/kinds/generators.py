@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trajkit._live.kinds.origins import origin
-from trajkit._live.reducing import Context, Reduction
+from trajkit._live.reducing import PicklerView, Reduction
 
 
 def global_generator(name: str) -> random.Random | np.random.RandomState:
@@ -26,7 +26,7 @@ def can_be_global(cls: type) -> bool:
     return issubclass(cls, random.Random | np.random.RandomState)
 
 
-def reduce_generator(generator: object, context: Context) -> Reduction | None:
+def reduce_generator(generator: object, context: PicklerView) -> Reduction | None:
     name = GLOBAL_NAMES.get(id(generator))
     return None if name is None else (global_generator, (name,))
 

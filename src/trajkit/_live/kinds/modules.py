@@ -6,14 +6,14 @@ import operator
 from types import FunctionType
 from typing import TYPE_CHECKING
 
-from trajkit._live.reducing import Context, Purpose, Reduction
+from trajkit._live.reducing import PicklerView, Purpose, Reduction
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
 
-def reduce_scripted(module: "Module", context: Context) -> Reduction:
+def reduce_scripted(module: "Module", context: PicklerView) -> Reduction:
     """An exact one stays on its device, and shares its parameters with an optimizer as before."""
     import torch
 
@@ -25,7 +25,7 @@ def reduce_scripted(module: "Module", context: Context) -> Reduction:
     return restore_scripted, (file.getvalue(), None), tensors, None, None, restore_tensors
 
 
-def reduce_parametrized(module: "Module", context: Context) -> Reduction | None:
+def reduce_parametrized(module: "Module", context: PicklerView) -> Reduction | None:
     import torch
 
     if not torch.nn.utils.parametrize.is_parametrized(module):
@@ -36,7 +36,7 @@ def reduce_parametrized(module: "Module", context: Context) -> Reduction | None:
     return restore_parametrized, (base, names), base.__getstate__(module)  # type: ignore[call-arg]
 
 
-def reduce_compiled(function: FunctionType, context: Context) -> Reduction | None:
+def reduce_compiled(function: FunctionType, context: PicklerView) -> Reduction | None:
     """If `torch.compile` made this function, a reduction to the one that it was made from."""
     if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
         return None

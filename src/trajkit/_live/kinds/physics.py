@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 
 from trajkit._live.kinds.origins import origin
-from trajkit._live.reducing import Context, Reduction
+from trajkit._live.reducing import PicklerView, Reduction
 
 # A view does not say whose memory it is, so models and data are noted as they are met. Each has
 # the address ranges of its arrays, by name, once they have been needed.
@@ -22,12 +22,12 @@ def note_owner(owner: object) -> None:
     _owners.setdefault(owner, {})
 
 
-def reduce_owner(owner: object, context: Context) -> None:
+def reduce_owner(owner: object, context: PicklerView) -> None:
     note_owner(owner)
     context.has_mujoco = True
 
 
-def reduce_array(array: np.ndarray, context: Context) -> Reduction | None:
+def reduce_array(array: np.ndarray, context: PicklerView) -> Reduction | None:
     """A reduction to the same view of the copy, if the array's memory is a model's or data's."""
     base = array.base
     while isinstance(base, np.ndarray):
@@ -59,7 +59,7 @@ def is_part(cls: type) -> bool:
     return package == "mujoco" and (is_view or name == "MjOption")
 
 
-def reduce_part(part: object, context: Context) -> Reduction | None:
+def reduce_part(part: object, context: PicklerView) -> Reduction | None:
     """A reduction to the same part of the copy, for `model.opt` or the like of `data.body(1)`."""
     name = type(part).__name__.removeprefix("_MjModel").removeprefix("_MjData")
     find = (

@@ -11,7 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable
 
-from trajkit._live.reducing import Context, Purpose, Reduction
+from trajkit._live.reducing import PicklerView, Purpose, Reduction
 
 # For each class that went by value: True if this process had it first, False if it is a copy.
 _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
@@ -20,7 +20,7 @@ _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary(
 _USES_SCRIPT_CLASSES = (Purpose.MESSAGE, Purpose.LANE, Purpose.EXACT)
 
 
-def reduce_class(cls: type, context: Context) -> Reduction:
+def reduce_class(cls: type, context: PicklerView) -> Reduction:
     reduced = context.by_value(cls)
     if reduced is NotImplemented or len(reduced) < 6:
         return reduced

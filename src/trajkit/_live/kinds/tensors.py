@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trajkit._live.reducing import Context, Purpose, Reduction
+from trajkit._live.reducing import PicklerView, Purpose, Reduction
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def reduce_tensor(tensor: "Tensor", context: Context) -> Reduction:
+def reduce_tensor(tensor: "Tensor", context: PicklerView) -> Reduction:
     """An exact one keeps its whole storage, its strides and its device."""
     import torch
 
@@ -26,16 +26,16 @@ def reduce_tensor(tensor: "Tensor", context: Context) -> Reduction:
     return restore_tensor, arguments
 
 
-def reduce_device(device: object, context: Context) -> Reduction:
+def reduce_device(device: object, context: PicklerView) -> Reduction:
     return type(device), ("cpu",)
 
 
-def reduce_dtype(dtype: np.dtype, context: Context) -> Reduction | None:
+def reduce_dtype(dtype: np.dtype, context: PicklerView) -> Reduction | None:
     """numpy's own reduction gives a copy of a built-in dtype, and fast paths ask `is`."""
     return (np.dtype, (dtype.char,)) if dtype.isbuiltin == 1 else None
 
 
-def _content(data: "Tensor", context: Context) -> object:
+def _content(data: "Tensor", context: PicklerView) -> object:
     import torch
 
     is_plain = data.layout == torch.strided and not (data.is_quantized or data.is_nested)

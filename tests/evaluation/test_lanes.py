@@ -1,6 +1,7 @@
 """evaluate with several lanes, vector and device envs, and games."""
 
 import functools
+import time
 
 import gymnasium
 import numpy as np
@@ -232,3 +233,17 @@ def test_a_function_around_a_merging_sampler_is_refused_with_the_remedy(sampler_
     with pytest.raises(TypeError, match="give the class itself") as caught:
         evaluate(leaning, CARTPOLE, 2, seed=0, sampler_class=sampler_class)
     assert "EpisodeWorker" not in str(caught.value) and caught.value.__suppress_context__
+
+
+class SlowToArrive(Constant):
+    """As a policy whose module takes long to import."""
+
+    def __setstate__(self, state):
+        time.sleep(2)
+        vars(self).update(state)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Worker")
+def test_the_timeout_does_not_count_a_worker_s_start():
+    assert len(evaluate(SlowToArrive(), Counting, 2, seed=0, n_workers=2, timeout=1)) == 2

@@ -286,6 +286,22 @@ def test_a_policy_on_a_gpu_stays_in_this_process():
             assert collector.collect().n_steps == 16
 
 
+@pytest.mark.slow
+def test_a_policy_on_a_gpu_goes_to_the_workers_for_a_game_s_constructor():
+    class Claiming(RandomPolicy):
+        device = "cuda"
+
+        def get_tensor_actions(self, observations):
+            raise AssertionError("games give no tensors")
+
+    policy = Claiming(gymnasium.spaces.Discrete(3))
+    with Collector(rps_v2.parallel_env, policy, steps=6, n_envs=2, n_workers=2) as collector:
+        assert type(collector.sampler) is MultiprocessingSampler
+        assert collector.collect()["player_0"].lengths.tolist() == [3, 3]
+    with pytest.raises(ValueError, match="CentralSampler cannot play games"):
+        Collector(rps_v2.parallel_env, policy, steps=8, sampler_class=CentralSampler)
+
+
 @pytest.mark.parametrize("is_made", [True, False])
 def test_a_game_gives_a_mapping(is_made):
     game = rps_v2.parallel_env(max_cycles=3) if is_made else lambda: rps_v2.env(max_cycles=3)

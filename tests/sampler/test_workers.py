@@ -199,13 +199,23 @@ def test_set_task_reuses_only_an_env_of_its_own_kind():
         worker.update_env(SetTaskUpdate("CartPole-v1", 1))
 
 
+class Tallying(Counting):
+    def set_task(self, task):
+        self.reward += 1
+
+
+class Tallied(Constant):
+    def set_param_values(self, values):
+        self.value = self.value + 1
+
+
 def test_updates_do_not_pile_up(make_sampler):
-    sampler = make_sampler(Constant(), Counting(), **fragments(2))
+    sampler = make_sampler(Tallied(), Tallying(reward=0), **fragments(2))
     for step in range(20):
-        task = SetTaskUpdate(Counting, float(step))
+        task = SetTaskUpdate(Tallying, float(step))
         sampler.obtain_samples(0, 1, value(step), [[task, None] if step % 2 else [None, task]])
-    slot = sampler._scheduler.supervisor.slots[0]
-    assert (len(slot.agents), len(slot.envs)) == (2, 3)
+    batch = copy.deepcopy(sampler).obtain_samples(0, 1, None)  # a new worker, by the journals
+    assert (batch.actions.ravel().tolist(), batch.rewards.tolist()) == ([1, 1], [1, 1])
 
 
 def test_partial_parameters_all_reach_a_new_worker(make_sampler):

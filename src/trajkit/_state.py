@@ -10,6 +10,7 @@ import pickle
 import pkgutil
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, ForwardRef, SupportsIndex, TypeAlias, TypeVar, cast
 
@@ -51,6 +52,7 @@ _UNNAMED_CLASSES: dict[str, str] = {
     # Sampling
     "future": "trajkit.sampler._future:RequestFuture",
 }
+_users_classes: "weakref.WeakSet[type[Stateful]]" = weakref.WeakSet()
 
 
 def _cached(function: _Function) -> _Function:
@@ -93,22 +95,24 @@ class Stateful:
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         if "_KIND" in vars(type(self)):
             return restore, (self._KIND,), self.__getstate__()
+        if type(self) in _users_classes:
+            _put_own_methods_first(type(self))
         reduced = super().__reduce_ex__(protocol)
-        if 2 < len(reduced) < 6 and type(reduced[2]) is dict and KEY not in reduced[2]:
+        if 2 < len(reduced) < 6 and type(self) in _users_classes:
             return *reduced[:2], _with_version(self, reduced[2]), *reduced[3:]
         return reduced
 
     def __init_subclass__(cls, **options: object) -> None:
-        """Let the methods that a user gives the class, by any base, come before those here."""
         super().__init_subclass__(**options)
-        ours = {each for base in filter(is_ours, cls.__mro__) for each in base.__mro__}
-        theirs = [vars(base) for base in cls.__mro__ if base not in ours]
-        for name in ("__getstate__", "__setstate__"):
-            method = next((each[name] for each in theirs if name in each), None)
-            if name == "__setstate__" and isinstance(method, types.FunctionType):
-                method = _OwnSetState(method)
-            if method is not None and getattr(cls, name) is not method:
-                setattr(cls, name, method)
+        _put_own_methods_first(cls)
+        if not is_ours(cls):
+            _users_classes.add(cls)
+
+
+def adopt_users_classes() -> None:
+    """For classes that came by value: pickle gives them their methods only after it made them."""
+    for cls in list(_users_classes):
+        _put_own_methods_first(cls)
 
 
 def with_attributes(value: Stateful, state: State | None) -> State:
@@ -133,6 +137,11 @@ def restore(kind: str, *values: object) -> object:
         raise pickle.UnpicklingError(f"This trajkit cannot open a {kind!r}. Upgrade trajkit.")
     cls = _resolve(_UNNAMED_CLASSES[kind])
     return cls(*values) if values else cls.__new__(cls)
+
+
+def fill(value: Stateful, stored: State) -> None:
+    """`__setstate__`, for a state that no method of a subclass gave. Pickles name this function."""
+    Stateful.__setstate__(value, stored)
 
 
 def publish(module: str) -> None:
@@ -192,13 +201,48 @@ def _has_own_attributes(value: Stateful, attributes: State) -> bool:
     return bool(own) and all(name in attributes and attributes[name] is now[name] for name in own)
 
 
-def _with_version(value: Stateful, attributes: State) -> State:
+def _put_own_methods_first(cls: type[Stateful]) -> None:
+    """Let the methods that a user gives the class, by any base, come before trajkit's."""
+    ours = {each for base in filter(is_ours, cls.__mro__) for each in base.__mro__}
+    theirs = [vars(base) for base in cls.__mro__ if base not in ours]
+    for name in ("__getstate__", "__setstate__"):
+        method = next((each[name] for each in theirs if name in each), None)
+        if name == "__setstate__" and isinstance(method, types.FunctionType):
+            method = _OwnSetState(method)
+        if method is not None and getattr(cls, name) is not method:
+            setattr(cls, name, method)
+
+
+def _with_each_dict(form: object, convert: Callable[[State], State | None]) -> object:
+    """Convert a subclass's attributes, which it may have put in a tuple, a list or another dict."""
+
+    def converted(part: object) -> object:
+        result = convert(part) if type(part) is dict else None
+        return part if result is None else result
+
+    if type(form) is dict:
+        result = converted(form)
+        return {key: converted(part) for key, part in form.items()} if result is form else result
+    if type(form) is tuple or type(form) is list:
+        return type(form)(map(converted, form))
+    return form
+
+
+def _with_version(value: Stateful, form: object) -> object:
     """What a subclass chose to pickle. If that is all of its base's, the state stands for it."""
     own = _own_names(type(value))
-    if _has_own_attributes(value, attributes):
+
+    def convert(attributes: State) -> State | None:
+        if KEY in attributes:
+            return dict(attributes)
+        if own.isdisjoint(attributes):
+            return None
+        if not _has_own_attributes(value, attributes):
+            return attributes | {KEY: (VERSION, None)}
         others = {key: each for key, each in attributes.items() if key not in own}
         return others | {KEY: (VERSION, value._to_state())}
-    return attributes if own.isdisjoint(attributes) else attributes | {KEY: (VERSION, None)}
+
+    return _with_each_dict(form, convert)
 
 
 def _unpack(
@@ -250,12 +294,18 @@ class _OwnSetState(Stateful):
         return self if value is None else types.MethodType(self, value)
 
     def __call__(self, value: Stateful, stored: object) -> None:
-        if type(stored) is dict:
-            state, stored = _unpack(value, stored)
-            if state is not None:
-                added = stored.keys() - _own_names(type(value))
-                _fill(value, state, stored)
-                stored = dict(_attributes(value))
-                for name in added:  # the method decides which of them become attributes
-                    vars(value).pop(name, None)
-        self.method(value, stored)
+        self.method(value, _with_each_dict(stored, functools.partial(_as_attributes, value)))
+
+
+def _as_attributes(value: Stateful, stored: State) -> State | None:
+    """Load the state in it, and give today's attributes. None if it holds nothing of trajkit's."""
+    state, others = _unpack(value, stored)
+    if KEY not in stored and len(others) == len(stored):
+        return None
+    if state is None:
+        return others
+    _fill(value, state, others)
+    attributes = dict(_attributes(value))
+    for name in others.keys() - _own_names(type(value)):  # the subclass decides which it keeps
+        vars(value).pop(name, None)
+    return attributes

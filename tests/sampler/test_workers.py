@@ -304,13 +304,33 @@ def test_a_bad_count(count, make_sampler):
         make_sampler(Constant(), Counting()).obtain_samples(0, count, None)
 
 
-def test_a_phase_under_its_name_in_garage_2021_is_warned_of():
-    class Ported(DefaultWorker):
-        def step_episode(self):
-            raise AssertionError
+@pytest.mark.parametrize("phase", ["start", "step", "collect"])
+def test_a_phase_under_its_name_in_garage_2021_is_refused(phase):
+    methods = {f"{phase}_episode": lambda self: getattr(DefaultWorker, f"{phase}_rollout")(self)}
+    with pytest.raises(TypeError, match=f"Ported.{phase}_episode would never.*{phase}_rollout"):
+        ready(type("Ported", (DefaultWorker,), methods))
+    methods[f"{phase}_rollout"] = methods[f"{phase}_episode"]
+    assert ready(type("Ported", (DefaultWorker,), methods)).rollout().lengths.tolist() == [3]
 
-    with pytest.warns(UserWarning, match="Ported.step_episode is never called.*step_rollout"):
-        assert ready(Ported).rollout().lengths.tolist() == [3]
+
+@pytest.mark.parametrize("sampler_class", [LocalSampler, VecSampler])
+def test_a_constructor_may_give_the_worker_its_env_and_policy(sampler_class):
+    closed = []
+
+    class Own(Counting):
+        def close(self):
+            closed.append(self)
+
+    class Early(FragmentWorker):
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self.update_env(Own)
+            self.update_agent(Constant())
+
+    factory = WorkerFactory(seed=0, n_workers=1, worker_class=Early, worker_args={"n_envs": 2})
+    with sampler_class(factory, None, None) as sampler:
+        assert sampler.obtain_samples(0, 1, None).n_steps == 2
+    assert len(closed) == 2
 
 
 def test_an_env_whose_step_gives_an_object_is_told_what_to_return():

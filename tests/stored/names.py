@@ -5,7 +5,7 @@ import importlib
 import pickletools
 import re
 
-RESTORE_FUNCTIONS = {"trajkit._state:restore", "trajkit._live:restorer"}
+RESTORE_FUNCTIONS = {"trajkit._state:restore", "trajkit._state:fill", "trajkit._live:restorer"}
 
 _START = re.compile(rb"\x80[\x02-\x05]")
 

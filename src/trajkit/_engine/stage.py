@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from trajkit._engine.agent_updates import acting_in
 from trajkit._engine.games.splitting import Splitter
 from trajkit._engine.lanes import Lanes
@@ -43,18 +45,18 @@ class Stage:
 
     def make_loop(self, policies: Policies, state: State | None = None) -> Loop | OverlappedLoops:
         """Make `loop`, with no episodes yet, or with those of a state."""
-        groups = self.lanes.groups
+        groups, acting = self.lanes.groups, self._acting(policies)
         states = loop_states([group.lane_numbers for group in groups], state)
         self._loops = [
-            Loop(group.env, acting_in(group, own), start, self._setup.on_device)
-            for group, own, start in zip(groups, policies, states)
+            Loop(group.env, own, start, self._setup.on_device)
+            for group, own, start in zip(groups, acting, states)
         ]
         self.loop = self._loops[0] if len(groups) == 1 else OverlappedLoops(self._loops)
         return self.loop
 
     def set_policies(self, policies: Policies) -> None:
         """Go on with other policies, which take over the open episodes if they can."""
-        acting = list(map(acting_in, self.lanes.groups, policies))
+        acting = self._acting(policies)
         if self.loop is None:
             return
         n_frames = self._loops[0].n_frames
@@ -100,3 +102,12 @@ class Stage:
         """Close the envs."""
         self.loop, self._loops = None, []
         self.lanes.close()
+
+    def _acting(self, policies: Policies) -> list[BatchedPolicy]:
+        """The one policy of each group's loop."""
+        groups = self.lanes.groups
+        if len(policies[0]) > 1:
+            n_lanes = sum(len(group.lane_numbers) for group in groups)
+            if len(set(np.diff([*self.lanes.worker_starts, n_lanes]))) > 1:
+                raise ValueError("Workers with a policy each must have equal numbers of lanes")
+        return list(map(acting_in, groups, policies))

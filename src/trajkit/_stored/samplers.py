@@ -19,7 +19,12 @@ def factory_state(attributes: State) -> State:
 def collector_state(attributes: State) -> State:
     state = take(attributes, "_steps", "_n_envs", "_n_workers", "_whole_episodes", "_sampler")
     updates = attributes.pop("_updates")
-    return {**state, "policy": updates.policy, "is_sent": updates._sent}
+    return {
+        **state,
+        **updates.only("policy _sends_parameters"),
+        "is_sent": updates._sent,
+        "found_rank": None,
+    }
 
 
 def evaluator_state(attributes: State) -> State:

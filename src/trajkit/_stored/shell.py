@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
+from trajkit._state import adopt_users_classes
+
 
 class Shell:
     """An old object's attributes, and none of its behaviour.
@@ -19,6 +21,7 @@ class Shell:
     fields: tuple[Any, ...] = ()
 
     def __new__(cls, *fields: object) -> Self:
+        adopt_users_classes()  # one of which may be about to get this as an attribute
         shell = super().__new__(cls)
         shell.fields = fields
         return shell

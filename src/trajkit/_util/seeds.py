@@ -2,7 +2,7 @@
 
 import numpy as np
 
-ENVS, POLICY, GLOBALS, RESTART, EPISODE, STREAM_ID = range(6)
+ENVS, POLICY, GLOBALS, RESTART, EPISODE, STREAM_ID, RANK = range(7)
 
 
 def seed_sequence(seed: int | None, *key: int) -> np.random.SeedSequence:

@@ -4,9 +4,10 @@ import contextlib
 import pickle
 
 from trajkit._live import dumps
-from trajkit._state import KEY, VERSION, State, Stateful, is_ours, with_attributes
+from trajkit._state import KEY, VERSION, State, Stateful, fill, is_ours, with_attributes
 
 _PICKLE = "cloudpickle"
+_PICKLING_METHODS = {"__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
 
 
 class StatefulByValue(Stateful):
@@ -27,11 +28,10 @@ class StatefulByValue(Stateful):
 
     def _checkpointed(self, held: contextlib.ExitStack, reasons: list[str]) -> object:
         """As `__reduce__`, for a checkpoint. A subclass that pickles in its own way still does."""
-        if any(
-            "__getstate__" in vars(each) for each in type(self).__mro__[:-1] if not is_ours(each)
-        ):
+        theirs = [vars(each) for each in type(self).__mro__[:-1] if not is_ours(each)]
+        if any(_PICKLING_METHODS.intersection(each) for each in theirs):
             return NotImplemented
         return self._reduced(self._to_state())
 
     def _reduced(self, state: State) -> tuple[object, ...]:
-        return object.__new__, (type(self),), with_attributes(self, state)
+        return object.__new__, (type(self),), with_attributes(self, state), None, None, fill

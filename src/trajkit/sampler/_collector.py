@@ -9,7 +9,9 @@ from typing_extensions import Self
 
 from trajkit._engine.samples import Samples, SamplesT
 from trajkit._state import State, Stateful
-from trajkit._util.arguments import check_count, check_size
+from trajkit._util.arguments import check_count, check_seed, check_size
+from trajkit._util.ranks import rank_and_size
+from trajkit._util.seeds import RANK, derived_seed
 from trajkit.envs._shared import is_game, is_vector_env, n_lanes_of
 from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Policy, batched
@@ -42,6 +44,9 @@ class Collector(Stateful, Generic[SamplesT]):
         whole_episodes: Give whole episodes, with at least `steps` steps in all. By default each
             lane takes `steps / n_envs` ticks, and its episode goes on in the next batch.
         seed: Seeds every random generator in the workers. With None, each run differs.
+        rank: Is mixed into the seed, unless it is 0, so that the processes of a data-parallel job
+            collect different data. By default it is torch.distributed's, or else `RANK` in the
+            environment, and no other rank of a job may load the Collector.
         max_episode_length: Episodes time out at this or the env's own limit.
         sampler_class: By default VecSampler for one worker, CentralSampler for more with a policy
             on a GPU, and otherwise MultiprocessingSampler.
@@ -49,7 +54,7 @@ class Collector(Stateful, Generic[SamplesT]):
             sampler has it. `teams`, `mask_from_info` and `record_state` go to MultiAgentWorker.
     """
 
-    _STORED = ("_steps", "_n_envs", "_n_workers", "_whole_episodes", "_sampler")
+    _STORED = ("_steps", "_n_envs", "_n_workers", "_whole_episodes", "_sampler", "_found_rank")
     _NOT_STORED = ("_updates",)
 
     def __init__(
@@ -62,6 +67,7 @@ class Collector(Stateful, Generic[SamplesT]):
         n_workers: int = 1,
         whole_episodes: bool = False,
         seed: int | None = None,
+        rank: int | None = None,
         max_episode_length: int | None = None,
         sampler_class: Callable[..., Sampler[Samples]] | None = None,
         **sampler_options: object,
@@ -70,6 +76,10 @@ class Collector(Stateful, Generic[SamplesT]):
         self._n_envs = check_count("n_envs", n_envs)
         self._n_workers = check_count("n_workers", n_workers)
         self._whole_episodes = whole_episodes
+        self._found_rank = rank_and_size()[0] if rank is None else None
+        rank = self._found_rank if rank is None else check_count("rank", rank, 0)
+        if rank and seed is not None:
+            seed = derived_seed(check_seed(seed), 0, RANK, rank)
         if env is None:
             raise ValueError("Expected an env, a constructor or a Gymnasium id, but got None")
         device, first = batched(policy).device, _first_env(env)
@@ -182,11 +192,19 @@ class Collector(Stateful, Generic[SamplesT]):
 
     def _from_state(self, state: State) -> None:
         super()._from_state(state)
-        self._updates = self._sync(state["policy"], state["is_sent"])
+        rank, size = rank_and_size()
+        if size > 1 and self._found_rank not in (None, rank):
+            raise ValueError(
+                f"Rank {rank} cannot load the Collector of rank {self._found_rank}: both would "
+                "collect the same data. Save a file for each rank, or make it with rank=0."
+            )
+        self._updates = self._sync(state["policy"], state["is_sent"], state["sends_parameters"])
 
-    def _sync(self, policy: Policy, is_sent: bool) -> PolicySync:
+    def _sync(
+        self, policy: Policy, is_sent: bool, sends_parameters: bool | None = None
+    ) -> PolicySync:
         is_here = isinstance(self._sampler, LocalSampler | VecSampler | CentralSampler)
-        return PolicySync(policy, not self._whole_episodes, is_here, is_sent)
+        return PolicySync(policy, not self._whole_episodes, is_here, is_sent, sends_parameters)
 
     def _check_steps(self) -> None:
         if not self._whole_episodes:

@@ -27,6 +27,8 @@ class WorkerFactory(Stateful, Generic[SamplesT]):
         *("_seed", "_max_episode_length", "n_workers", "_worker_class", "_worker_args"),
         *("_takes_any_kind", "_round_steps"),
     )
+    _takes_any_kind = False
+    _round_steps: int | None = None
 
     def __init__(
         self,
@@ -46,8 +48,6 @@ class WorkerFactory(Stateful, Generic[SamplesT]):
         self.n_workers = check_count("n_workers", n_workers)
         self._worker_class = worker_class
         self._worker_args = dict(worker_args or {})
-        self._takes_any_kind = False
-        self._round_steps: int | None = None
         try:
             inspect.signature(worker_class).bind(**self._arguments(0))
         except TypeError as error:

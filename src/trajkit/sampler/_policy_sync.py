@@ -20,18 +20,26 @@ class PolicySync:
         has_open_episodes: Whether episodes go on from one batch to the next.
         shares_classes: Whether the copies are in this process, and so see changes to a class.
         is_sent: Whether the sampler has the policy as it is now.
+        sends_parameters: From a state. A policy that holds its Collector cannot be asked yet.
     """
 
     def __init__(
-        self, policy: Policy, has_open_episodes: bool, shares_classes: bool, is_sent: bool = True
+        self,
+        policy: Policy,
+        has_open_episodes: bool,
+        shares_classes: bool,
+        is_sent: bool,
+        sends_parameters: bool | None,
     ) -> None:
         self._shares_classes = shares_classes
         self.policy = policy
         self._has_open_episodes = has_open_episodes
-        self._sends_parameters = all(
-            hasattr(part, "set_param_values") and batched(part).get_param_values() is not None
-            for part in _innermost(policy)
-        )
+        if sends_parameters is None:
+            sends_parameters = all(
+                hasattr(part, "set_param_values") and batched(part).get_param_values() is not None
+                for part in _innermost(policy)
+            )
+        self._sends_parameters = sends_parameters
         self._sent = self._pending = self._digest() if is_sent else None
 
     def next_update(self) -> object:
@@ -60,7 +68,11 @@ class PolicySync:
     def state(self) -> State:
         """A loaded policy need not pickle to the same bytes, so no digest is in it."""
         is_sent = self._sent is not None and self._sent == self._digest()
-        return {"policy": self.policy, "is_sent": is_sent}
+        return {
+            "policy": self.policy,
+            "is_sent": is_sent,
+            "sends_parameters": self._sends_parameters,
+        }
 
     def _digest(self) -> bytes | None:
         """None where parameters are sent, and for a policy that cannot be pickled."""

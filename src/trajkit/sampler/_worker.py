@@ -2,10 +2,10 @@
 
 import abc
 import functools
-import warnings
 from typing import Any, ClassVar, Generic, cast
 
 from trajkit._engine.env_updates import ExistingEnvUpdate
+from trajkit._engine.local_lanes import LocalLanes
 from trajkit._engine.protocol import GameOptions, Plan, Setup
 from trajkit._engine.samples import Samples, SamplesT
 from trajkit._engine.ticks import MakeLanes, TickEngine
@@ -84,7 +84,7 @@ class BuiltInWorker(Worker[SamplesT]):
         )
         self._engine_setup = Setup(seed, self._max_episode_length, worker_number)
         self._engine_state: State | None = None  # from unpickling until the engine is made
-        _warn_of_garage_names(self)
+        _refuse_garage_names(self)
 
     @property
     def agent(self) -> Any:
@@ -209,12 +209,22 @@ class FragmentWorker(BuiltInWorker[TrajectoryBatch]):
         )
 
 
-def start_engine(worker: BuiltInWorker[Samples], setup: Setup, make_lanes: MakeLanes) -> TickEngine:
+def start_engine(
+    worker: BuiltInWorker[Samples], setup: Setup, make_lanes: MakeLanes, is_new: bool
+) -> TickEngine:
     """Make the engine of a new or unpickled worker, with what its sampler adds to its setup."""
-    engine = worker._ENGINE(setup, worker._engine_state, make_lanes)
-    if early := vars(worker).get("_tick_engine"):  # a subclass's constructor has used one
-        envs = list(map(ExistingEnvUpdate, early.envs))
-        engine.update([envs[0] if len(envs) == 1 else envs or None], [early.agent])
+    state = worker._engine_state
+    if early := vars(worker).get("_tick_engine"):  # a subclass's own code has used one
+        state = early.state()
+        if is_new:
+            state["first_id"] += setup.first_id
+            state["lanes"]["n_envs"] *= setup.n_merged
+        if make_lanes is not LocalLanes:  # its envs cannot be here
+            early.close()
+            state = None
+    engine = worker._ENGINE(setup, state, make_lanes)
+    if early and state is None:
+        engine.update(agents=[early.agent])
     worker._tick_engine, worker._engine_state = engine, None
     return engine
 
@@ -229,11 +239,12 @@ def overrides(worker: Worker[Samples], *methods: str) -> bool:
     return any(getattr(type(worker), name) is not getattr(BuiltInWorker, name) for name in methods)
 
 
-def _warn_of_garage_names(worker: Worker[Samples]) -> None:
+def _refuse_garage_names(worker: Worker[Samples]) -> None:
     """garage 2021 calls the phases `start_episode` and so on. Nothing here would call those."""
     for ours in _PHASES:
         theirs = ours.replace("rollout", "episode")
-        if hasattr(worker, theirs) and not has_own_rollout(worker):
-            warnings.warn(
-                f"{type(worker).__name__}.{theirs} is never called. Name it {ours}.", stacklevel=1
+        if hasattr(worker, theirs) and not overrides(worker, ours, "rollout"):
+            raise TypeError(
+                f"{type(worker).__name__}.{theirs} would never be called. Name it {ours}; or, if "
+                "it is a helper of your own, give it another name."
             )

@@ -27,6 +27,7 @@ from trajkit.sampler import (
     VecSampler,
     VecWorker,
     WorkerError,
+    WorkerFactory,
 )
 from trajkit.testing import assert_batches_equal, make_sampler, strategies
 
@@ -195,3 +196,14 @@ def test_bad_input_is_named_and_the_sampler_goes_on():
         saved = pickle.dumps(sampler)
     with pickle.loads(saved) as restored:
         assert restored.obtain_samples(0, 1, None).n_steps == 12
+
+
+@pytest.mark.slow
+def test_workers_with_a_policy_each_need_equal_numbers_of_lanes():
+    envs = [functools.partial(SyncVectorEnv, [Counting] * count) for count in (1, 3)]
+    factory = WorkerFactory(seed=0, n_workers=2, **fragments())
+    with (
+        pytest.raises(ValueError, match="must have equal numbers of lanes"),
+        CentralSampler(factory, [Constant(1.0), Constant(2.0)], envs, overlap=False) as sampler,
+    ):
+        sampler.obtain_samples(0, 1, None)

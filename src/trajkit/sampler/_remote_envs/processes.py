@@ -90,9 +90,10 @@ class EnvProcesses:
         seeds: list[int] = []
         while True:
             try:
-                self.facts = self._load(self._numbers, parts)
-                if not all(self.facts):
+                facts = self._load(self._numbers, parts)
+                if not all(facts):
                     raise GamesError
+                self.facts = facts
                 starts = self.first_lanes()
                 seeds = seeds or draw_seeds(self._rng, starts[-1])
                 self._form_groups({n: seeds[starts[n] : starts[n + 1]] for n in self._numbers})

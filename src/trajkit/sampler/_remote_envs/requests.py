@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -28,7 +29,7 @@ class Requests:
     """
 
     def __init__(self, supervisor: Supervisor, timeout: float | None) -> None:
-        self.supervisor = supervisor
+        self.supervisor: Supervisor = weakref.proxy(supervisor)  # which holds this
         self.setup: ParentSetup | None = None
         self.is_interrupted = False
         self._timeout = timeout or math.inf

@@ -33,6 +33,7 @@ class Host:
         self.swaps_generators = True
         self._make_lanes = make_lanes
         self._engine: Engine | None = None
+        self._worker: Worker[Samples] | None = None
 
     def execute(
         self, order: Order, report: Report | None, destination: Destination | None
@@ -73,7 +74,7 @@ class Host:
 
     def close(self) -> None:
         """Shut the worker down."""
-        engine, self._engine = self._engine, None
+        engine, self._engine, self._worker = self._engine, None, None
         if engine is not None:
             self._streams.run(engine.close) if self.swaps_generators else engine.close()
 
@@ -101,7 +102,8 @@ class Host:
         inner = None
         if isinstance(worker, BuiltInWorker):
             added = {**create.placement._asdict(), "first_id": create.first_id}
-            inner = start_engine(worker, worker._engine_setup._replace(**added), self._make_lanes)
+            setup, is_new = worker._engine_setup._replace(**added), stream is not None
+            inner = start_engine(worker, setup, self._make_lanes, is_new)
         self._worker, self._has_known_spec = worker, not has_own_rollout(worker)
         if inner is not None and is_ours(type(worker)):
             self._engine = inner

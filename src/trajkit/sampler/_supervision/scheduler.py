@@ -90,6 +90,8 @@ class Scheduler:
         specs = [spec for slot in slots if isinstance(spec := slot.capacity.spec, EnvSpec)]
         if len(specs) == len(slots):
             common_spec(specs)  # raises if their spaces differ
+        elif specs and any(isinstance(slot.capacity.spec, Mapping) for slot in slots):
+            raise ValueError("A list of envs must be all games, or all envs with one agent")
         first, round_steps = slots[0].capacity.spec, self.supervisor.factory._round_steps
         for slot, first_lane in zip(slots, itertools.accumulate(widths, initial=0)):
             slot.first_lane = first_lane

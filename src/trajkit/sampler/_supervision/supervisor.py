@@ -180,19 +180,22 @@ class Supervisor:
         packed: dict[int, Packed | None] = {}
 
         def pack(update: object) -> Packed | None:
-            if type(update) is Merged:
-                parts = list(map(pack, update.updates))
-                return ByWorker(parts) if any(parts) else None
             if id(update) not in packed:
                 is_needless = update is None or (kind == "env" and is_no_update(update))
                 packed[id(update)] = None if is_needless else self.transport.pack(update, kind)
             return packed[id(update)]
 
+        def pack_whole(update: object) -> Packed | None:
+            if type(update) is not Merged:
+                return pack(update)
+            parts = list(map(pack, update.updates))
+            return ByWorker(parts) if any(parts) else None
+
         effects = env_effects if kind == "env" else agent_effects
         return {
             number: Update(own, effects(update))
             for number, update in enumerate(updates)
-            if (own := pack(update))
+            if (own := pack_whole(update))
         }
 
     def _order(self, number: int, job: Job | None, share: Share | None) -> Order:

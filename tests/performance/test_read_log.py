@@ -105,9 +105,21 @@ def test_a_log_in_none_of_the_encodings_keeps_its_numbers(read):
         assert read("Step,Phase\n1,学習、評価\n2,b\n".encode("shift-jis"))["Step"] == [1, 2]
 
 
-def test_an_empty_log_is_read_quietly(read, caplog):
-    assert read("") == {}
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff", b"\xfe\xff\0"])
+def test_an_empty_log_is_read_quietly(read, caplog, content):
+    assert read(content) == {}
     assert not caplog.records
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_log_of_one_letter(read, encoding):
+    assert read("\ufeffa".encode(encoding)) == {"a": []}
+
+
+@pytest.mark.parametrize("last", ["Ø", "xØ", "Ù", "xÚ", "Û"])
+def test_a_last_letter_that_looks_like_half_a_surrogate(read, last):
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert read(f"a,b\n1,{last}\n".encode("cp1252")) == {"a": [1], "b": [last]}
 
 
 def test_reads_what_dowel_wrote_exactly(performance_log):

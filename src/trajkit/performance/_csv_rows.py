@@ -50,9 +50,11 @@ def read_table(path: Path, encoding: str | None) -> Table:
 
 def _to_text(data: bytes, encoding: str | None, path: Path) -> str:
     """The text, less a last character that a kill tore, which incremental decoders pass over."""
-    if encoding or not data:
+    if len(data) < 4 and data[:2] in (b"", b"\xef\xbb", b"\xff\xfe", b"\xfe\xff"):
+        return ""  # no room for a character after the byte order mark
+    if encoding:
         try:
-            return codecs.getincrementaldecoder(encoding or "utf-8")().decode(data)
+            return codecs.getincrementaldecoder(encoding)().decode(data)
         except LookupError:
             raise ValueError(f"there is no encoding {encoding!r}") from None
 
@@ -71,10 +73,11 @@ def _intact_length(data: bytes) -> int:
     """How many bytes are sure to end with a whole character, wherever a kill cut the file.
 
     The even offset beside an ASCII byte is between two characters in UTF-8 and in UTF-16, unless
-    that byte follows one of a leading surrogate.
+    that byte follows one of a leading surrogate. Only UTF-16 has those, and it has NULs.
     """
-    last_ascii = re.match(rb"(?s).*(?<![\xd8-\xdb])[\x01-\x7f]", data)
-    return last_ascii.end() // 2 * 2 if last_ascii else len(data)
+    is_wide = b"\0" in data
+    last_ascii = re.match(rb"(?s).*" + rb"(?<![\xd8-\xdb])" * is_wide + rb"[\x01-\x7f]", data)
+    return max(last_ascii.end() // 2 * 2, 4 * is_wide) if last_ascii else len(data)
 
 
 def _parse(text: str, path: Path) -> Table:

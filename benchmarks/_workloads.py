@@ -104,3 +104,10 @@ def _serve(pipe, name, n_lanes):
     floor = Floor(name, n_lanes)
     while n_ticks := pipe.recv():
         pipe.send(floor.run(n_ticks))
+
+
+def start_ray(n_workers):
+    """A local Ray with room for so many workers, whatever the number of cores."""
+    import ray
+
+    ray.init("local", num_cpus=n_workers, include_dashboard=False, logging_level="warning")

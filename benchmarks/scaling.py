@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from benchmarks._timing import arguments, report
+from benchmarks._workloads import start_ray
 from trajkit.sampler import FragmentWorker, MultiprocessingSampler, RaySampler, WorkerFactory
 
 LANES, TICKS, MEGABYTES = 4, 4, 4
@@ -72,6 +73,8 @@ def main():
     if n_workers <= 2:
         parser.error("--workers must be more than 2")
     sampler_class = RaySampler if args.ray else MultiprocessingSampler
+    if args.ray:
+        start_ray(n_workers)
     few, many = (costs(sampler_class, count, args.repeats) for count in (2, n_workers))
     each = (many - few) / (n_workers - 2)
     rows = {

@@ -10,7 +10,7 @@ import gymnasium
 
 from benchmarks import _peers
 from benchmarks._timing import arguments, interleave, ratio, report
-from benchmarks._workloads import FloorProcesses, make_env, policy_for
+from benchmarks._workloads import FloorProcesses, make_env, policy_for, start_ray
 from trajkit.sampler import FragmentWorker, MultiprocessingSampler, RaySampler, WorkerFactory
 
 # The env; a worker's lanes; the ticks in a call; the targets for processes and for Ray.
@@ -75,6 +75,8 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="on CartPole")
     parser.add_argument("--no-peers", dest="peers", action="store_const", const=())
     args = parser.parse_args()
+    if args.ray:
+        start_ray(max(args.workers))
     for row in args.rows:
         for n_workers in args.workers:
             measure(row, n_workers, args.peers if row == "cartpole" else (), args)

@@ -20,7 +20,7 @@ from trajkit.returns import gae
 from trajkit.sampler import LocalSampler, MultiAgentWorker, WorkerFactory
 from trajkit.torch import TorchPolicy, to_torch
 
-SAMPLER = LocalSampler  # or MultiprocessingSampler, or RaySampler: the batches are the same
+SAMPLER = LocalSampler  # MultiprocessingSampler gives the same batches
 N_WORKERS, N_GAMES, FRAGMENT_LENGTH = 1, 16, 50
 DISCOUNT, GAE_LAMBDA = 0.9, 0.8
 EPOCHS, MINIBATCH, LEARNING_RATE = 6, 400, 2e-3

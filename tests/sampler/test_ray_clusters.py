@@ -1,9 +1,9 @@
-"""RaySampler where Ray itself comes and goes: its own local Ray, and nodes that are lost."""
+"""RaySampler where Ray itself comes and goes: connections, and nodes that are lost."""
 
-import contextlib
 import os
 import pickle
 import random
+import signal
 
 import psutil
 import pytest
@@ -15,13 +15,16 @@ from tests.sampler.faults import (
     arm,
     assert_all_end,
     assert_true_episodes,
-    descendants,
     factory,
     marks,
     pids_in,
     wait_until,
 )
 from tests.sampler.rays import NODE
+from trajkit import load_checkpoint, save_checkpoint
+from trajkit.cli import main
+from trajkit.envs import spec_of
+from trajkit.policies import RandomPolicy
 from trajkit.sampler import RaySampler, SetTaskUpdate
 
 pytestmark = [pytest.mark.ray, pytest.mark.filterwarnings("error:Worker")]
@@ -47,11 +50,12 @@ def cluster(ray):
     cluster.shutdown()
 
 
-def children():
-    return {child.pid for child in psutil.Process().children(recursive=True)}
+@pytest.fixture
+def address(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
 
 
-def test_its_own_ray_ends_with_the_last_sampler_and_batches_stay(ray, monkeypatch):
+def test_its_connection_ends_with_the_last_sampler_and_batches_stay(ray, address, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     monkeypatch.setenv("MKL_NUM_THREADS", "5")
@@ -61,16 +65,15 @@ def test_its_own_ray_ends_with_the_last_sampler_and_batches_stay(ray, monkeypatc
 
         return observations * 0 + torch.get_num_threads()
 
-    others, state = children(), random.getstate()
-    with RaySampler(factory(), Constant(1.0), Faulty(width=100_000)) as first:
+    state, options = random.getstate(), {"actor_options": {"num_cpus": 0}}
+    with RaySampler(factory(), Constant(1.0), Faulty(width=100_000), **options) as first:
         assert random.getstate() == state
         with RaySampler(factory(), count_threads, Faulty) as second:
             assert_true_episodes(second.obtain_samples(0, 1, None), 1, action=1)
         batch = first.obtain_samples(0, 1, None)
-        started = children() - others
     assert not ray.is_initialized()
     assert os.environ["OMP_NUM_THREADS"] == "5"
-    assert_all_end(started)
+    assert_all_end(pids_in(batch))
     assert_true_episodes(batch, 1, action=1.0)
     address = batch.observations.ctypes.data
     for mapping in psutil.Process().memory_maps(grouped=False):
@@ -78,41 +81,71 @@ def test_its_own_ray_ends_with_the_last_sampler_and_batches_stay(ray, monkeypatc
         assert not (start <= address < stop and "plasma" in mapping.path)
 
 
-def test_its_own_ray_does_not_outlive_a_killed_parent(ray, launch, tmp_path):
+def test_the_program_s_handler_of_sigterm_is_kept(address):
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    try:
+        with RaySampler(factory(), Constant(), Faulty):
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert received == [True, True]
+
+
+@pytest.mark.parametrize("value", [None, ""])
+def test_it_neither_starts_a_ray_nor_joins_one_unasked(ray, cluster, monkeypatch, capsys, value):
+    if value is not None:
+        monkeypatch.setenv("RAY_ADDRESS", value)
+    with pytest.raises(RuntimeError, match=r"Call ray.init\(\) first, or set RAY_ADDRESS"):
+        RaySampler(factory(), Constant(), Faulty)
+    assert main(["rollout", "CartPole-v1", "--ray"]) == 2
+    assert "--ray needs RAY_ADDRESS" in capsys.readouterr().err
+    assert not ray.is_initialized()
+
+
+def test_a_loaded_sampler_connects_at_its_first_call(ray, cluster, monkeypatch, tmp_path):
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    with RaySampler(factory(), RandomPolicy(spec_of("CartPole-v1")), "CartPole-v1") as sampler:
+        save_checkpoint(tmp_path / "run", sampler=sampler)
+        pickled, expected = pickle.dumps(sampler), sampler.obtain_samples(0, 1, None)
+    pickle.loads(pickled).close()
+    save_checkpoint(tmp_path / "run", **load_checkpoint(tmp_path / "run"))
+    with load_checkpoint(tmp_path / "run")["sampler"] as loaded:
+        assert not ray.is_initialized()
+        monkeypatch.delenv("RAY_ADDRESS")
+        with pytest.raises(RuntimeError, match="needs a Ray"):
+            loaded.obtain_samples(0, 1, None)
+        monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+        assert loaded.obtain_samples(0, 1, None) == expected
+
+
+def test_workers_do_not_outlive_a_killed_parent(address, launch, tmp_path):
     program = launch("""
-        sampler = RaySampler(factory(2), Constant(), Faulty(here))
-        arm(here, "spawn")
-        sampler.obtain_exact_trajectories(1, None)
-        for path in here.glob("struck.*"):
-            path.unlink()
-        (here / "spawned").touch()
+        sampler = RaySampler(factory(), Constant(), Faulty(here))
         arm(here, "hang")
         sampler.obtain_exact_trajectories(1, None)
     """)
-    wait_until(lambda: (tmp_path / "spawned").exists() and marks(tmp_path, "struck"))
-    started = descendants(program)
-    assert marks(tmp_path, "struck") < started
-    # Ray's two agents spend a minute trying to report the death to its head, which is gone too.
-    agents = [each for each in map(psutil.Process, started) if "Agent" in each.name()]
+    wait_until(lambda: marks(tmp_path, "struck"))
     program.kill()
-    assert_all_end(started - {agent.pid for agent in agents})
-    for agent in agents:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            agent.kill()
+    assert_all_end(marks(tmp_path, "struck"))
 
 
-def test_its_own_ray_needs_no_close_and_no_dev_shm(ray, launch, tmp_path, with_tiny_shm):
+def test_it_needs_no_close_and_no_dev_shm(ray, launch, tmp_path, with_tiny_shm):
     code = """
+        import ray
+        ray.init("local", include_dashboard=False, logging_level="warning")
         sampler = RaySampler(factory(), lambda rows: rows[:, :1] * 0 + 1, Faulty(here, 100_000))
         assert_true_episodes(sampler.obtain_samples(0, 1, None), 1, action=1.0)
     """
     program = launch(code, *with_tiny_shm)
     errors = program.communicate(timeout=100)[1]
     assert program.returncode == 0 and "Traceback" not in errors, errors
+    assert marks(tmp_path, "closed")
     assert_all_end(marks(tmp_path, "closed"))
 
 
-def test_a_sampler_that_fails_to_start_stops_its_own_ray(ray):
+def test_a_sampler_that_fails_to_start_disconnects(ray, address):
     with pytest.raises(ValueError, match="cannot place"):
         RaySampler(factory(), Constant(), Faulty, actor_options={"resources": {"x": 1}})
     assert not ray.is_initialized()

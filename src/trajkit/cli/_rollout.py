@@ -27,6 +27,7 @@ from trajkit.performance import log_performance
 from trajkit.policies import PerAgentPolicy, RandomPolicy
 from trajkit.policies._shared import Policy, is_policy
 from trajkit.sampler import CentralSampler, RaySampler, WorkerError
+from trajkit.sampler._shared import NoRayError
 from trajkit.spaces import to_akro
 
 _Specs = EnvSpec | Mapping[Hashable, EnvSpec]  # for a game, one for each agent
@@ -50,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--envs", type=int, default=1, metavar="N", help="lanes in each worker (default: 1)")
     add("--workers", type=int, default=1, metavar="N", help="processes; figures stay the same")
     where = parser.add_mutually_exclusive_group().add_argument
-    where("--ray", action="store_true", help="run the workers on Ray")
+    where("--ray", action="store_true", help="run the workers on the Ray at RAY_ADDRESS")
     where("--central", action="store_true", help="keep the policy here, and only envs in workers")
     add("--seed", type=int, default=0, metavar="S", help="(default: 0)")
     add("--max-episode-length", type=int, metavar="N", help="time episodes out at N steps")
@@ -115,6 +116,10 @@ def run(args: argparse.Namespace) -> int:
         )
         try:
             batch = in_order(list(parts if args.save else map(_for_statistics, parts)))
+        except NoRayError:
+            raise ValueError(
+                "--ray needs RAY_ADDRESS. After `ray start --head`, set it to auto."
+            ) from None
         except WorkerError as error:  # it has the worker's traceback; ours would only bury that
             print(f"trajkit rollout: {error}", file=sys.stderr)
             return 1

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -36,16 +36,16 @@ _Pickle = tuple[bytes, list[np.ndarray]]  # with the large arrays that it leaves
 class RaySampler(Sampler[SamplesT]):
     """Runs each worker as a Ray actor. Needs the extra `ray`, and trajkit on every node.
 
-    It uses the Ray that this program has initialised, or that RAY_ADDRESS names. Otherwise it
-    starts a local one, which the last sampler to close stops. It gives the same batches as
-    LocalSampler, and treats errors and lost workers as MultiprocessingSampler does.
+    It uses the Ray that this program has initialised, or connects to the one at RAY_ADDRESS, and
+    never starts one. A sampler that was loaded does so at its first call. It gives the same
+    batches as LocalSampler, and treats errors and lost workers as MultiprocessingSampler does.
 
     Args:
         worker_factory: Makes the workers.
         agents: A policy, or a list with one for each worker. Its tensors arrive on the CPU.
         envs: As for `env_update`.
-        actor_options: As for an actor's `options`. On your own Ray, each worker reserves one CPU
-            by default. Math libraries get a thread for each CPU that it reserves, and at least one.
+        actor_options: As for an actor's `options`. Each worker reserves one CPU by default.
+            Math libraries get a thread for each CPU that it reserves, and at least one.
         timeout: The seconds that a worker may take over one job before it is replaced. A new
             worker gets 60 more seconds to start.
         max_restarts: How many times a worker may be replaced in one call, before WorkerError.
@@ -85,6 +85,11 @@ class RaySampler(Sampler[SamplesT]):
     def _make_transport(self, supervisor: Supervisor) -> Transport:
         return Actors(self._factory.n_workers, **self._options)
 
+    def _prepare(self, agents: object, envs: object, in_background: bool = False) -> None:
+        if self._finalizer.alive:
+            cast(Actors, self._scheduler.supervisor.transport).connect()
+        super()._prepare(agents, envs, in_background)
+
 
 class TrajkitWorker:
     """The actor."""
@@ -119,21 +124,27 @@ class Actors(Remote):
         placement_timeout: float | None,
     ) -> None:
         super().__init__(timeout)
-        self._ray = ray = require("ray", "ray")
         self._actors: dict[int, ActorHandle] = {}
         self._suspended = self._longest_job = 0.0
         self._installed: dict[int, ParentSetup | None] = {}
+        self._n_workers, self._placement_timeout = n_workers, placement_timeout
         self._placement_seconds = placement_timeout or _SECONDS_TO_PLACE
-        is_our_own = join_ray(ray)
+        self._options = {"num_cpus": 1, **actor_options}
+        self._job: tuple[str, str] | None = None
+
+    def connect(self) -> None:
+        """Join Ray, if that is still to do."""
+        if self._job is not None:
+            return
+        self._ray = ray = require("ray", "ray")
+        join_ray(ray)
         try:
-            self._job = current_job(ray)
-            # On a Ray of our own, samplers share the cores as plain processes would.
-            self._options = {"num_cpus": 0 if is_our_own else 1, **actor_options}
             # An actor that Ray restarted would have no worker in it.
             options = {**with_threads(self._options), "max_restarts": 0}
             self._class = ray.remote(TrajkitWorker).options(**options)
-            if placement_timeout is None:
-                check_room(ray, n_workers, self._options)
+            if self._placement_timeout is None:
+                check_room(ray, self._n_workers, self._options)
+            self._job = current_job(ray)
         except BaseException:
             leave_ray(ray)
             raise
@@ -141,6 +152,8 @@ class Actors(Remote):
     def run(
         self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None
     ) -> dict[int, Reply | Lost]:
+        if not orders:  # as for a checkpoint of a sampler that has not connected
+            return {}
         ray = self._ray
         self._check_open()
         self._stop([slot for slot, order in orders.items() if order.create is not None])
@@ -200,7 +213,8 @@ class Actors(Remote):
         try:
             self.stop_workers()
         finally:
-            leave_ray(self._ray)
+            if self._job is not None:
+                leave_ray(self._ray)
 
     def _now(self) -> float:
         """A clock that stands still while this process is suspended, as by Ctrl-Z."""

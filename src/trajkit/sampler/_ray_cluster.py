@@ -1,7 +1,10 @@
-"""Finding or starting Ray, and whether it has room."""
+"""Joining the user's Ray, and whether it has room."""
 
+import contextlib
 import os
+import signal
 import threading
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -11,20 +14,27 @@ from trajkit._util.seeds import seed_sequence
 
 _lock = threading.RLock()
 _n_samplers = 0
-_our_job: tuple[str, str] | None = None  # `current_job` of the Ray that was initialised here
-_is_local = False
+_our_job: tuple[str, str] | None = None  # `current_job` of the connection that was made here
 
 
-def join_ray(ray: ModuleType) -> bool:
-    """Make sure that Ray is there. Returns whether it is a local one that trajkit started."""
-    global _n_samplers, _our_job, _is_local
+class NoRayError(RuntimeError):
+    """trajkit starts none: by default it would listen on the network, and query cloud metadata."""
+
+
+def join_ray(ray: ModuleType) -> None:
+    """Use the Ray that the program has initialised, or connect to the one at RAY_ADDRESS."""
+    global _n_samplers, _our_job
     with _lock:
         if not ray.is_initialized():
-            _is_local = "RAY_ADDRESS" not in os.environ
-            _initialise(ray, {"address": "local", "include_dashboard": False} if _is_local else {})
+            if not os.environ.get("RAY_ADDRESS"):
+                raise NoRayError(
+                    "RaySampler needs a Ray. Call ray.init() first, or set RAY_ADDRESS: after "
+                    "`ray start --head`, to auto."
+                )
+            with _handler_kept():  # Ray draws its ports from `random`
+                GlobalStreams(seed_sequence(None)).run(ray.init, logging_level="warning")
             _our_job = current_job(ray)
         _n_samplers += 1
-        return _is_local and _our_job == current_job(ray)
 
 
 def leave_ray(ray: ModuleType) -> None:
@@ -33,20 +43,19 @@ def leave_ray(ray: ModuleType) -> None:
     with _lock:
         _n_samplers -= 1
         if not _n_samplers and _our_job is not None and _our_job == current_job(ray):
-            ray.shutdown()
+            with _handler_kept():
+                ray.shutdown()
 
 
-def _initialise(ray: ModuleType, options: dict[str, object]) -> None:
-    name = "RAY_USAGE_STATS_ENABLED"
-    before, os.environ[name] = os.environ.get(name), "0"
+@contextlib.contextmanager
+def _handler_kept() -> Iterator[None]:
+    """`ray.init` replaces the program's handler of SIGTERM, and `ray.shutdown` removes it."""
+    handler = signal.getsignal(signal.SIGTERM)
     try:
-        # Ray draws its ports from `random`.
-        GlobalStreams(seed_sequence(None)).run(ray.init, logging_level="warning", **options)
+        yield
     finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def current_job(ray: ModuleType) -> tuple[str, str] | None:

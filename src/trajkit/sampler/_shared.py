@@ -5,11 +5,13 @@ from trajkit.sampler._by_value import StatefulByValue
 from trajkit.sampler._factory import fitting_envs
 from trajkit.sampler._future import reduce_future
 from trajkit.sampler._game_worker import GAME_OPTIONS
+from trajkit.sampler._ray_cluster import NoRayError
 from trajkit.sampler._remote_envs.processes import GamesError
 
 __all__ = [
     "GAME_OPTIONS",
     "GamesError",
+    "NoRayError",
     "NotSavableNowError",
     "StatefulByValue",
     "fitting_envs",

@@ -15,7 +15,7 @@ from trajkit._loop.storing import loop_states
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, check_infos, check_samples, columns, kind_of
 from trajkit.envs._shared import NO_LANES, BatchedEnv, StepResult
-from trajkit.policies._shared import BatchedPolicy
+from trajkit.policies._shared import BatchedPolicy, RaggedCalls, has_ragged_parts
 
 
 class Loop:
@@ -49,6 +49,7 @@ class Loop:
         self.state = state
         self.recording = state.recording
         self._shares_recording = self.recording.n_lanes > self._n_lanes
+        self._has_ragged_actions = has_ragged_parts(env.spec.action_space)
         self._use(policy)
 
     @property
@@ -161,7 +162,7 @@ class Loop:
             self._reset_finished_lanes(state.to_reset)
         if self._on_device and state.tick == self.recording.first_tick:
             place_batch(self.recording, state.observations, self._policy)
-            self._operations = operations_for(self._policy, state, self._on_device)
+            self._choose_operations()
         operations, active = self._operations, state.active
         observations = operations.place(state.observations)
         if active is None:
@@ -255,7 +256,7 @@ class Loop:
 
     def _use(self, policy: BatchedPolicy) -> None:
         self._policy, abilities = policy, policy.abilities
-        self._operations = operations_for(policy, self.state, self._on_device)
+        self._choose_operations()
         self.n_frames = abilities.frame_stack - 1
         self._takes_live = abilities.takes_live
         needs_hooks = not (self._on_device and abilities.is_stateless)
@@ -263,6 +264,12 @@ class Loop:
         self._policy_observes = abilities.observes and needs_hooks
         self._policy_has_final_info = abilities.has_final_info
         self._action_shape: tuple[int, ...] | None = None  # of the last actions that were checked
+
+    def _choose_operations(self) -> None:
+        self._operations = operations_for(self._policy, self.state, self._on_device)
+        if self._has_ragged_actions:
+            calls = RaggedCalls(self._operations.calls, self.env.spec.action_space)
+            self._operations = self._operations._replace(calls=calls)
 
     def _reset_finished_lanes(self, lanes: np.ndarray) -> None:
         """Record the endings of the last tick, and start the episodes that follow them."""

@@ -3,6 +3,7 @@
 The stepping loop and the policy wrappers call `batched(policy)` and need no other case.
 """
 
+import copy
 import functools
 import inspect
 import itertools
@@ -26,6 +27,7 @@ from trajkit.policies._abilities import Abilities, acts_in_one_lane
 from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls
 from trajkit.policies._protocol import Policy, is_policy
+from trajkit.policies._ragged import ragged_columns, ragged_space
 from trajkit.policies._results import as_pair
 from trajkit.policies._seeding import child_seeds
 
@@ -211,16 +213,21 @@ class _PerLane(PolicyGroup):
     ) -> tuple[Columns, InfoColumns]:
         n_lanes = columns.n_rows(observations)
         self._resize(n_lanes)
-        rows: list[tuple[Columns, Info] | None] = [None] * n_lanes
+        rows: list[tuple[object, Info] | None] = [None] * n_lanes
         asked = range(n_lanes) if live is None else np.flatnonzero(live).tolist()
         if not asked:  # every lane is in its reset tick, and any valid actions will do
             return self._spare or self._act_with_a_copy(observations)
+        space = ragged_space.get()
         for lane in asked:
             result = self.members[lane].policy.get_action(columns.take(observations, lane))
             action, info = as_pair(result, "get_action")
-            rows[lane] = columns.snapshot(action), snapshot_info(info) if info else {}
+            action = columns.snapshot(action) if space is None else copy.deepcopy(action)
+            rows[lane] = action, snapshot_info(info) if info else {}
         actions, info_rows = zip(*[row or rows[asked[0]] for row in rows])
-        stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
+        if space is None:
+            stacked = columns.map_leaves(lambda *values: np.array(values), *actions)
+        else:
+            stacked = ragged_columns(space, list(actions))
         self._spare = stacked, stack_infos(info_rows)
         return self._spare
 

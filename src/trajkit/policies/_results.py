@@ -3,6 +3,7 @@
 import numpy as np
 
 from trajkit.data._shared import Columns, Info, columns
+from trajkit.policies._ragged import ragged_columns, ragged_space
 
 
 def is_no_info(value: object) -> bool:
@@ -23,6 +24,8 @@ def as_pair(result: object, method: str) -> tuple[object, Info | None]:
 
 
 def snapshot_actions(actions: object) -> Columns:
+    if (space := ragged_space.get()) is not None:
+        return ragged_columns(space, actions)
     if type(actions) is np.ndarray and not actions.dtype.hasobject:
         return actions.copy()
     if isinstance(actions, list) and actions and isinstance(actions[0], dict | tuple):

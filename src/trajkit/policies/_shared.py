@@ -6,6 +6,7 @@ from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls
 from trajkit.policies._groups import PolicyGroup, batched, copy_policy, restore_policy
 from trajkit.policies._protocol import Policy, is_policy
+from trajkit.policies._ragged import RaggedCalls, has_ragged_parts
 from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import sample_leaf
 from trajkit.policies._wrapper import (
@@ -24,6 +25,7 @@ __all__ = [
     "OwnPolicy",
     "Policy",
     "PolicyGroup",
+    "RaggedCalls",
     "SingleActionMixin",
     "SpaceSource",
     "Wrapper",
@@ -32,6 +34,7 @@ __all__ = [
     "child_seeds",
     "copy_policy",
     "draws",
+    "has_ragged_parts",
     "is_policy",
     "restore_policy",
     "sample_leaf",

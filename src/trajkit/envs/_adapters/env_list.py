@@ -114,6 +114,8 @@ class EnvList(LocalEnv):
         if type(actions) is not ndarray:
             actions = columns.snapshot(actions)
             actions = [columns.take(actions, row) for row in range(len(steps))]
+        elif actions.dtype.hasobject:
+            actions = columns.snapshot(actions)
         elif actions.ndim > 1:
             actions = actions.copy()
 

@@ -4,6 +4,7 @@
 #   make demo             play CartPole-v1 and log its performance to runs/demo.csv (no torch needed)
 #   make test             the tests that carry no marker, on two cores; ARGS goes to pytest
 #   make test-outside     the tests of outside env libraries, in .venv-outside
+#   make test-recent      those of libraries that cannot share it, in .venv-recent (needs Python 3.11)
 #   make test-installed   the README and the commands, from a wheel and from a git URL
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
@@ -27,7 +28,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
-.PHONY: demo test test-outside outside-tests test-installed lint bench lock
+.PHONY: demo test test-outside outside-tests test-recent recent-tests test-installed lint bench lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -42,10 +43,19 @@ test-outside:
 	$(MAKE) outside-tests VENV=.venv-outside LOCK=locks/outside.txt
 
 # The files are named, since the others import packages that this environment lacks.
-OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' -e 'mark\.outside' -e 'import .*marked' tests)
+OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' --exclude-dir=recent \
+	-e 'mark\.outside' -e 'import .*marked' tests)
 outside-tests: $(VENV)/.has-outside
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m outside $(sort $(OUTSIDE_TESTS)) $(ARGS)
+
+test-recent:
+	$(MAKE) recent-tests VENV=.venv-recent LOCK=locks/recent.txt
+
+# With their dependencies, these three would bring W&B and CUDA builds of torch.
+recent-tests: $(VENV)/.has-recent
+	$(PIP) --no-deps mjlab==1.6.1 rsl-rl-lib==5.4.2 pufferlib-core==3.0.23
+	$(PYTEST) -n 2 --dist worksteal -m outside tests/outside/recent tests/outside/test_gymnax.py $(ARGS)
 
 test-installed: $(VENV)/.has-dev
 	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
@@ -73,6 +83,7 @@ lock:
 	.venv-lock/bin/python $(PIP_INSTALL) 'uv>=0.8'
 	$(COMPILE) --extra dev --extra bench --extra trackers --output-file locks/dev.txt
 	$(COMPILE) --extra outside --output-file locks/outside.txt
+	$(COMPILE) --extra recent --output-file locks/recent.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit(sys.argv[1])' \
@@ -97,6 +108,6 @@ endif
 	$(PIP) $(TORCH)$(TORCH_BUILD)
 	@touch $@
 
-$(addprefix $(VENV)/.has-,dev bench outside trackers): $(VENV)/.has-%: $(VENV)/.has-torch
+$(addprefix $(VENV)/.has-,dev bench outside recent trackers): $(VENV)/.has-%: $(VENV)/.has-torch
 	$(PIP) --editable '.[$*]' || $(LOCK_HINT)
 	@touch $@ $(VENV)/.has-trajkit

@@ -14,7 +14,7 @@ else:
 
 ROOT = Path(__file__).parents[1]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-EXTRAS = {"dev": ["dev", "bench", "trackers"], "outside": ["outside"]}
+EXTRAS = {"dev": ["dev", "bench", "trackers"], "outside": ["outside"], "recent": ["recent"]}
 
 
 def applying(lines, python):

@@ -4,6 +4,7 @@ from trajkit.policies import _draws as draws
 from trajkit.policies._abilities import OwnPolicy
 from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls
+from trajkit.policies._changes import Changes
 from trajkit.policies._groups import PolicyGroup, batched, copy_policy, restore_policy
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._ragged import RaggedCalls, has_ragged_parts
@@ -21,6 +22,7 @@ from trajkit.policies._wrapper import (
 __all__ = [
     "BatchedPolicy",
     "Calls",
+    "Changes",
     "HasSpaces",
     "OwnPolicy",
     "Policy",

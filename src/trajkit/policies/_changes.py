@@ -1,0 +1,58 @@
+"""The agent update that a Collector sends: what has changed on a policy."""
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Literal, TypeAlias
+
+from trajkit._state import Stateful
+
+Path: TypeAlias = tuple[Hashable, ...]
+"""The keys that lead from a policy to one of its parts."""
+
+Action: TypeAlias = Literal["set", "fill", "take", "delete", "parameters"]
+"""What an edit does with its value.
+
+- set: it becomes the part.
+- fill: it is an array, and is written into the one that is there.
+- take: it is a copy of the holder, whose part of that name becomes the part.
+- delete: nothing. The part is removed.
+- parameters: it goes to the holder's `set_param_values`.
+"""
+
+Edit: TypeAlias = tuple[Path, Hashable, Action, object, object]
+"""The path of a holder, the key of its part, an action, a value, and the `mark` of the old part.
+
+A worker in mid-episode keeps a part that no longer has that mark. With None, it keeps none.
+"""
+
+
+class Changes(Stateful):
+    """It is never changed, so it needs no snapshot. Each worker copies what it takes from it.
+
+    Args:
+        edits: For a worker that has the policy as it was. None replaces that with `policy`.
+        policy: The whole policy as it is now, for a worker that has none; or None.
+        links: Parts of `policy` that workers already have, each with its path there.
+        shared: Objects that workers use themselves, and do not copy.
+        originals: For each edit, the ids of the user's own holder and part, in this process.
+    """
+
+    _KIND = "policy changes"
+    _STORED = ("edits", "policy", "links", "shared")
+    _NOT_STORED = ("originals",)
+    originals: Sequence[Collection[int]] = ()
+
+    def __init__(
+        self,
+        edits: Sequence[Edit] | None,
+        policy: object = None,
+        links: Sequence[tuple[object, Path]] = (),
+        shared: Sequence[object] = (),
+        originals: Sequence[Collection[int]] = (),
+    ) -> None:
+        self.edits, self.policy, self.links, self.shared = edits, policy, links, shared
+        self.originals = originals
+
+    @property
+    def places(self) -> frozenset[tuple[Path, Hashable]]:
+        """Those that it edits. A later update that edits the same makes this one needless."""
+        return frozenset(edit[:2] for edit in self.edits or ())

@@ -38,6 +38,7 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "akro tuple": "trajkit.spaces._akro_spaces:Tuple",
     "torch minibatches": "trajkit.io._minibatches:Minibatches",
     # Policies
+    "policy changes": "trajkit.policies._changes:Changes",
     "categorical": "trajkit.torch._distributions:Categorical",
     "gaussian": "trajkit.torch._distributions:Gaussian",
     "tensor batch": "trajkit.torch._to_torch:TensorBatch",

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from trajkit._engine.env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
 from trajkit._engine.protocol import Packed
-from trajkit.policies._shared import is_policy
+from trajkit.policies._shared import Changes, is_policy
 
 # What an update does to one lane, or one policy. None is nothing, and any other value names
 # something that it sets, so that a later update with an equal value makes it needless.
@@ -37,6 +37,8 @@ def agent_effects(update: object) -> Effects:
 
 
 def _agent_effect(update: object) -> Hashable:
+    if type(update) is Changes:
+        return update.places if update.policy is None else _REPLACES
     if isinstance(update, dict) and not is_policy(update):
         return "parameters", frozenset(update)  # a dict may hold only some of them
     return None if update is None else _REPLACES if is_policy(update) else "parameters"

@@ -128,6 +128,7 @@ HOLDERS = {
     "future": "processes.ckpt",
 }
 HELD_ELSEWHERE = {
+    "policy changes": "the checkpoints in tests/sampler/test_present_policy.py",
     "subclass's setstate": "test_subclasses.py",
     "deferred constructor": "the test of an env that is made by its id",
     "jax env": "test_new_states.py",

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -103,3 +105,58 @@ def test_a_long_curve_has_the_intervals_of_its_points():
 def test_bad_input(runs, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         aggregate(runs, "Score", **options)
+
+
+def test_memory_grows_as_the_tasks_do():
+    rng = np.random.default_rng(0)
+
+    def peak(n_tasks):
+        xs = np.sort(rng.random((n_tasks, 5, 400)))
+        runs = {
+            str(task): [{"Iteration": x, "Score": 2 * x + seed} for seed, x in enumerate(own)]
+            for task, own in enumerate(xs)
+        }
+        tracemalloc.start()
+        try:
+            result = aggregate(runs, "Score")
+            size = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        x, center = result.x[result.n_seeds == 5], result.center[result.n_seeds == 5]
+        assert (x[0], x[-1]) == (xs[..., 0].max(), xs[..., -1].min()) and len(x) > 400
+        np.testing.assert_allclose(center, 2 * x + 2)
+        return size
+
+    aggregate(seeds(1), "Score")  # which imports scipy
+    assert peak(16) < 6 * peak(4)
+
+
+@pytest.mark.parametrize(
+    ("log", "center", "n_seeds"),
+    [
+        ({"step": [0, 5, 0, 5], "seed": [1, 1, 2, 2]}, [2, 3], [2, 2]),
+        ({"Iteration": [0, 0, 5, 5], "Run ID": list("abab")}, [1.5, 3.5], [2, 2]),
+        ({"Iteration": [0, 5, 0, 5], "Seed": [1, np.nan, 2, np.nan]}, [2, 3], [2, 2]),
+        ({"step": [9, 9, 9, 9], "seed": [1, 2, 3, 4]}, [2.5], [4]),
+        ({"step": [0, 1, 2, 3], "seed": [7, 7, 4, 9]}, [1, 2, 3, 4], [1] * 4),
+        ({"step": [0, 0, 0, 5]}, [2, 4], [1, 1]),  # a row for each episode
+        ({"steps": [9, 9, 9, 9]}, [1, 2, 3, 4], [1] * 4),  # no counter
+    ],
+)
+def test_one_log_may_hold_several_seeds_or_episodes(log, center, n_seeds):
+    result = aggregate(
+        [{**log, "Score": [1, 2, 3, 4]}], "Score", x="step" if "step" in log else None
+    )
+    assert (result.center.tolist(), result.n_seeds.tolist()) == (center, n_seeds)
+
+
+@pytest.mark.parametrize("steps", [[0, 5, 0, 5], [1, 5, 0, 4]])
+def test_one_task_s_rows_do_not_replace_another_s(steps):
+    log = {"step": steps, "task": list("aabb"), "Score": [1, 2, 3, 4]}
+    with pytest.raises(ValueError, match="several values of 'task', such as 'a' and 'b'"):
+        aggregate([log], "Score", x="step")
+
+
+def test_half_a_last_row_does_not_change_the_axis():
+    log = {"Iteration": [0, 1, 2], "TotalEnvSteps": [10, 20, np.nan], "Score": [1, 2, 3]}
+    assert aggregate([log], "Score").x.tolist() == [10, 20]

@@ -63,6 +63,33 @@ def test_a_row_torn_anywhere_is_mended(path):
         assert path.read_text() == "a,b\n1,x\n3,\n"
 
 
+def test_a_last_row_without_a_line_break_is_kept_aside(path):
+    path.write_text("a,b\n1,2\n3,4")
+    path.chmod(0o600)
+    with pytest.warns(UserWarning, match="to progress.discarded-1-"):
+        write(CsvOutput(path), {"a": 5})
+    (aside,) = set(path.parent.iterdir()) - {path}
+    assert (path.read_text(), aside.read_text()) == ("a,b\n1,2\n5,\n", "a,b\n3,4")
+    assert aside.stat().st_mode & 0o777 == 0o600
+
+
+def test_one_element_is_a_number(path):
+    torch = pytest.importorskip("torch")
+    values = [np.array([0.25]), np.array([[0.25]]), torch.ones(1, requires_grad=True) / 4, [0.25]]
+    write(CsvOutput(path), *({"a": value, "b": 1} for value in values))
+    assert path.read_text() == "a,b\n" + "0.25,1\n" * 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["64,128", "1,5", "007", "12e345", "50%", "(1)", "1 000", "3-", "True", "\uff11", "'7", "a "],
+)
+def test_text_that_looks_like_a_number_stays_text(path, text):
+    write(CsvOutput(path), {"Loss": 0.5, "Sizes": text, "Formatted": f"{-0.25:.3f}"})
+    log = read_log(path)
+    assert [log[key].tolist() for key in log] == [[0.5], [text], [-0.25]]
+
+
 def test_arrays_and_tensors_are_numbers(path):
     torch = pytest.importorskip("torch")
     row = {
@@ -159,11 +186,6 @@ def test_log_to_prints_and_writes_within_its_block(tmp_path, capsys, performance
     assert (tmp_path / "new/run/progress.csv").read_text() == "Loss,Other\n0.25,\n,2\n"
     printed = capsys.readouterr().out
     assert [printed.count(word) for word in ("0.25", "hello", "Other", "After")] == [1, 1, 1, 0]
-
-
-def test_log_to_warns_if_write_row_is_forgotten(tmp_path, performance_log):
-    with pytest.warns(UserWarning, match="'Loss' was recorded but never"), log_to(tmp_path):
-        tabular.record("Loss", 1)
 
 
 def test_tensorboard_steps_go_on_after_resuming(tmp_path, performance_log):

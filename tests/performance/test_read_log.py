@@ -32,6 +32,11 @@ VARIANTS = {
     "padded title": "Run 1, 2, 3 and 4, again;;\nSeed;3;\n;;\n" + GERMAN,
     "margins": "".join(f",{line},,\n" for line in PLAIN.splitlines()),
     "spaces": PLAIN.replace(",", ", "),
+    "units": PLAIN.replace("Phase\n", "Phase\nsteps,points,\n"),
+    "units for all": PLAIN.replace("Phase\n", "Phase\n(steps),[points],text\n"),
+    "dashes for units": PLAIN.replace("Phase\n", "Phase\n-,-,-\n"),
+    "spaces around text": PLAIN.replace(",b", ", b\u00a0").replace(",c", ',"c "'),
+    "full-width digits": PLAIN.replace("-1234.", "\uff0d\uff11234\uff0e").replace("2", "\uff12"),
     "two logs pasted": PLAIN.replace("3000,-1234.25,c", "Phase,Step,Return\nc,3000,-1234.25"),
 }
 
@@ -179,6 +184,9 @@ def test_options_settle_what_is_ambiguous(read):
         ('a,b\n1,"x\n2,y\n3,z\n', "line 2 opens a quote"),
         (b"PK\x03\x04", "workbook"),
         (b"a\0b", "not CSV text"),
+        ("a,b\n1,x\0\n2,y\n", "line 2 has a NUL"),
+        ("a,b\n1,2\n" + "\0" * 99 + "3,4\n", "line 3 has a NUL"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "Give its encoding"),
     ],
 )
 def test_errors_name_the_cause(read, content, message):

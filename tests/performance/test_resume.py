@@ -5,10 +5,11 @@ import os
 import pickle
 import signal
 import struct
+import sys
 
 import numpy as np
 import pytest
-from dowel import LogOutput, TabularInput, logger, tabular
+from dowel import Histogram, LogOutput, TabularInput, logger, tabular
 
 from tests.performance.test_csv_output import write
 from tests.performance.threads import in_threads
@@ -146,13 +147,75 @@ def test_tensorboard_is_told_to_drop_the_later_rows(run, tensorboard, steps, res
 
 def test_a_row_without_the_step_column_has_the_latest_step(run):
     with log_to(run, console=False, tensorboard="Steps") as write_row:
-        with pytest.warns(UserWarning, match="takes its step from 'Steps'"):
-            log(write_row, Loss=1)
+        write_row(0, Loss=1)
         log(write_row, Steps=np.array(50.0), Loss=2)
         log(write_row, Loss=3)
         # Before the block ends, as after a kill.
         found = [e.step for e in events(run) for value in e.summary.value if value.tag == "Loss"]
     assert found == [0, 50, 50]
+
+
+def test_a_step_column_that_is_never_recorded_is_refused(run):
+    with log_to(run, console=False, tensorboard="TotalEnvSteps") as write_row:
+        tabular.record("Loss", 1)
+        write_row(5)
+        with pytest.raises(ValueError, match=r"'TotalEnvSteps'.*\['Loss'\].*step=0"):
+            log(write_row, Loss=2)
+    assert read_log(run)["Loss"].tolist() == [1, 2]
+
+
+def test_each_key_is_a_series_of_its_own(run):
+    row = {"x>0": 1, "x<0": 2, "x_0": 3, "/x_0": 4, "done?": np.True_}
+    with log_to(run, console=False, tensorboard=True) as write_row:
+        log(write_row, **row)
+    assert {own.tag: own.simple_value for e in events(run) for own in e.summary.value} == row
+
+
+@pytest.mark.parametrize(
+    ("samples", "counts"),
+    [([], []), ([np.nan], []), ([1, np.inf, np.nan, 2], [2]), ([1e30], [1]), ([True, False], [2])],
+)
+def test_a_histogram_has_the_finite_samples(run, samples, counts):
+    with log_to(run, console=False, tensorboard=True) as write_row:
+        log(write_row, Loss=1, Ages=Histogram(samples))
+    assert [own.histo.num for e in events(run) for own in e.summary.value] == [0, *counts]
+    assert list(read_log(run)) == ["Loss"]
+
+
+def test_saving_a_writer_takes_no_more_work_for_a_longer_log(tmp_path):
+    def n_calls(n_rows):
+        run = tmp_path / str(n_rows)
+        run.mkdir()
+        (run / "progress.csv").write_text("a\n" + "1\n" * n_rows)
+        with log_to(run, console=False) as write_row:
+            log(write_row, a=2)
+            calls, before = [], sys.getprofile()
+            sys.setprofile(lambda *call: calls.append(1))
+            try:
+                pickle.dumps(write_row)
+            finally:
+                sys.setprofile(before)
+        return len(calls)
+
+    assert n_calls(10) + 1000 > n_calls(2000)
+
+
+def test_a_shorter_log_is_resumed_only_if_it_is_the_same_run_s(tmp_path, run):
+    checkpoint = train(tmp_path / "first", 4, save_at=3)
+    write(CsvOutput(run / "progress.csv"), {"Loss": 9})
+    with pytest.raises(ValueError, match="first 3 rows are not those"):
+        train(run, 4, checkpoint)
+    train(tmp_path / "copy", 1)
+    with pytest.warns(UserWarning, match="has 1 rows, but had 3"):
+        train(tmp_path / "copy", 4, checkpoint)
+    assert read_log(tmp_path / "copy")["Loss"].tolist() == [0, 3]
+
+
+def test_discarded_rows_are_as_private_as_the_log(run):
+    checkpoint = train(run, 3, save_at=1)
+    (run / "progress.csv").chmod(0o600)
+    train(run, 2, checkpoint)
+    assert [path.stat().st_mode & 0o777 for path in run.iterdir()] == [0o600] * 2
 
 
 def test_outputs_get_each_row(run):

@@ -85,6 +85,10 @@ for option, steps in [(True, [0, 1, 2]), ("TotalEnvSteps", [100, 200, 300])]:
     ):
         found = [event.step for event in read("Evaluation/AverageReturn")]
         assert found == steps, found
+
+with log_to("signs", tensorboard=True) as write_row:
+    write_row({"x>0": 1, "x<0": 2})
+assert event_accumulator.EventAccumulator("signs").Reload().Tags()["scalars"] == ["x>0", "x<0"]
 """
 
 

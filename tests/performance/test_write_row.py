@@ -1,8 +1,10 @@
 """Values of one's own in a row, and figures that would overwrite others."""
 
+import contextlib
+
 import numpy as np
 import pytest
-from dowel import tabular
+from dowel import logger, tabular
 
 from trajkit import log_multitask_performance, log_performance
 from trajkit.performance import log_to, read_log
@@ -51,3 +53,76 @@ def test_one_iteration_is_not_logged_over_itself(tmp_path, make_trajectory_batch
     found = columns(tmp_path)
     assert found["Evaluation/AverageReturn"] == found["Average/AverageReturn"] == [1, 1]
     assert found["Other/Evaluation/AverageReturn"] == [2, 2]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_what_was_never_written_is_this_run_s_last_row(tmp_path, fails):
+    with contextlib.suppress(KeyboardInterrupt), log_to(tmp_path / "a") as write_row:
+        tabular.record("Loss", 1)
+        write_row()
+        tabular.record("Loss", 1)
+        if fails:
+            raise KeyboardInterrupt
+    with log_to(tmp_path / "b") as write_row:
+        tabular.record("Other", 2)
+        write_row()
+    assert (columns(tmp_path / "a"), columns(tmp_path / "b")) == ({"Loss": [1, 1]}, {"Other": [2]})
+
+
+def test_an_output_that_fails_on_half_a_row_hides_no_error(tmp_path):
+    with pytest.raises(ZeroDivisionError), log_to(tmp_path, outputs=[lambda row: row["Steps"]]):
+        tabular.record("Loss", 1)
+        raise ZeroDivisionError
+    assert columns(tmp_path) == {"Loss": [1]}
+
+
+@pytest.mark.parametrize("last", [[], [2]])
+def test_a_table_that_is_logged_and_not_cleared_stays_in_its_run(tmp_path, last):
+    with log_to(tmp_path / "a"):
+        tabular.record("Loss", 1)
+        logger.log(tabular)
+        for loss in last:
+            tabular.record("Loss", loss)
+    with log_to(tmp_path / "b") as write_row:
+        write_row(Other=2)
+    assert columns(tmp_path / "a") == {"Loss": [1, *last]}
+    assert columns(tmp_path / "b") == {"Other": [2]}
+
+
+@pytest.mark.parametrize(("written", "logged"), [((), [0, 1, 2, 3]), ((1, 3), [1, 3])])
+def test_no_iteration_is_lost_if_write_row_is_forgotten(
+    tmp_path, make_trajectory_batch, written, logged
+):
+    with log_to(tmp_path, console=False) as write_row:
+        for itr in range(4):
+            log_performance(itr, make_trajectory_batch(rewards=[[itr]]), 1)
+            if itr in written:
+                write_row()
+    found = columns(tmp_path)
+    assert found["Evaluation/Iteration"] == found["Evaluation/AverageReturn"] == logged
+
+
+def test_two_open_logs_get_their_own_rows(tmp_path):
+    with log_to(tmp_path / "a") as train, log_to(tmp_path / "b") as test:
+        train(Return=1)
+        test(Return=2)
+    assert (columns(tmp_path / "a"), columns(tmp_path / "b")) == ({"Return": [1]}, {"Return": [2]})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_short_arrays_and_dicts_are_columns(tmp_path):
+    torch = pytest.importorskip("torch")
+    with log_to(tmp_path, tensorboard=True) as write_row:
+        write_row(Std=torch.arange(2), Loss={"pi": np.ones(1), "q": (2, 3)}, Returns=[], No=None)
+    found = columns(tmp_path)
+    assert found.pop("No") == [-1]
+    assert found == {"Std_0": [0], "Std_1": [1], "Loss/pi": [1], "Loss/q_0": [2], "Loss/q_1": [3]}
+
+
+@pytest.mark.parametrize("value", [np.zeros(101), object()])
+def test_a_value_that_no_output_takes_is_refused(tmp_path, value):
+    with log_to(tmp_path, console=False, tensorboard=True) as write_row:
+        with pytest.raises(TypeError, match=r"without 'Odd'.*str\(value\)"):
+            write_row(Loss=1, Odd=value)
+        write_row(Loss=2)
+    assert columns(tmp_path) == {"Loss": [1, 2]}

@@ -1,4 +1,4 @@
-"""`trajkit plot`: learning curves from CSV logs."""
+"""`trajkit plot`: learning curves from logs."""
 
 import argparse
 import glob
@@ -17,7 +17,9 @@ from trajkit.performance._shared import (
     as_markdown,
     draw,
     final_scores,
+    logs_at,
     read_run,
+    split_seeds,
 )
 
 _TABLES = {".csv": as_csv, ".md": as_markdown}
@@ -28,8 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "logs",
         nargs="+",
         metavar="LOG",
-        help=f"a CSV file, or a directory with {LOG_NAME} in or below it. Logs are seeds of one "
-        "curve; write LABEL=LOG for a curve for each label",
+        help=f"a CSV or JSON-lines file, or a directory with {LOG_NAME} in or below it. Logs are "
+        "seeds of one curve; write LABEL=LOG for a curve for each label",
     )
     parser.add_argument(
         "--y",
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "(default: AverageReturn)",
     )
     parser.add_argument(
-        "--x", metavar="COLUMN", help="default: TotalEnvSteps, else Iteration, else Row"
+        "--x", metavar="COLUMN", help="default: TotalEnvSteps, else Iteration, else step, else Row"
     )
     parser.add_argument(
         "--smooth", type=int, default=1, metavar="N", help="average each run's last N points"
@@ -94,7 +96,8 @@ def run(args: argparse.Namespace) -> int:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         groups = {
-            label: [_read(path, args) for path in found.values()] for label, found in paths.items()
+            label: [seed for path in found.values() for seed in _read(path, args)]
+            for label, found in paths.items()
         }
         choices = groups, args.y, args.x, args.smooth, args.stat
         figure = draw(*choices, args.band or "std")
@@ -110,11 +113,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(path: Path, args: argparse.Namespace) -> Run:
+def _read(path: Path, args: argparse.Namespace) -> list[Run]:
     log = read_run(path, decimal=args.decimal, encoding=args.encoding)
     if not any(map(len, log.columns.values())):
         raise ValueError(f"{path} has no rows")
-    return log
+    return split_seeds(log)
 
 
 def _find_logs(argument: str) -> tuple[str, list[Path]]:
@@ -123,16 +126,6 @@ def _find_logs(argument: str) -> tuple[str, list[Path]]:
         pattern = os.path.expanduser(argument[cut + 1 :])
         # A shell does not expand a pattern that follows a label.
         if matches := [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern)):
-            logs = [log for match in matches for log in _logs_at(Path(match))]
+            logs = [log for match in matches for log in logs_at(Path(match))]
             return argument[: max(cut, 0)], logs
     raise ValueError(f"No such file or directory: {argument}")
-
-
-def _logs_at(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if (path / LOG_NAME).exists():
-        return [path / LOG_NAME]
-    if logs := sorted(path.rglob(LOG_NAME)):
-        return logs
-    raise ValueError(f"No {LOG_NAME} in or below {path}. Name the CSV file itself.")

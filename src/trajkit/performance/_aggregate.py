@@ -7,12 +7,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from trajkit.performance._curves import Curve, Run, choose_x, curve, task_columns
+from trajkit.performance._curves import Curve, Run, choose_x, curve, split_seeds, task_columns
 from trajkit.performance._intervals import check_choices, summarise
 from trajkit.performance._read_log import read_run
 
 Log: TypeAlias = str | os.PathLike[str] | Mapping[str, ArrayLike]
 """A path for `read_log`, or what that returns."""
+
+_MANY_POINTS = 2000
 
 
 class Aggregate(NamedTuple):
@@ -44,14 +46,16 @@ def aggregate(
     """The curve that `trajkit plot` draws: a statistic of column `y` over seeds, with a band.
 
     Seeds are interpolated at one another's points, never past their ends. With several tasks, the
-    curve has only the points that every task reaches.
+    curve has only the points that every task reaches. Those are thinned evenly to ten times the
+    longest seed's number, or to 2,000 if that is more.
 
     Args:
-        runs: A log for each seed: a path, or what `read_log` gave. For tasks that were run apart,
-            a mapping from each task to its logs.
+        runs: A log for each seed: a path, or what `read_log` gave. One with a column `seed` may
+            hold several. For tasks that were run apart, a mapping from each task to its logs.
         y: A column. Or its name after the last slash: each such column is then a task, apart
             from those under `Average/`, `TaskAverage/` and `Evaluation/`.
-        x: A column, named in the same way. By default TotalEnvSteps, else Iteration, else the row.
+        x: A column, named in the same way. By default TotalEnvSteps, else Iteration, else a
+            counter such as `step`, else the row.
         statistic: "mean", "median" or "iqm", the mean of the middle half. The mean weighs all
             tasks equally, and the other two pool all scores.
         band: "std", one population standard deviation either way; "minmax"; or "ci95", a 95%
@@ -78,7 +82,7 @@ def aggregate(
 
 def combine(groups: Sequence[Sequence[Sequence[Curve]]], statistic: str, band: str) -> Aggregate:
     """`groups[g][t][s]` is the curve of seed s on task t. Only tasks of one group share runs."""
-    x = np.unique(np.concatenate([xs for tasks in groups for seeds in tasks for xs, _ in seeds]))
+    x = _points([[xs for xs, _ in seeds if len(xs)] for tasks in groups for seeds in tasks])
     tables = [np.array([[_at(x, *own) for own in seeds] for seeds in tasks]) for tasks in groups]
     if statistic == "mean" and band == "ci95":
         # One run's scores on several tasks are not independent, but its mean is one sample.
@@ -94,6 +98,23 @@ def combine(groups: Sequence[Sequence[Sequence[Curve]]], statistic: str, band: s
         figures[:, points] = summarise(scores, statistic, band)
     center, low, high = figures
     return Aggregate(x, center, low, high, n_seeds[n_seeds > 0])
+
+
+def _points(tasks: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+    """The x values that all tasks reach. To keep all would cost the square of the seeds' number."""
+    if not all(map(len, tasks)):
+        return np.zeros(0)
+    every = [xs for seeds in tasks for xs in seeds]
+    first = max(min(xs[0] for xs in seeds) for seeds in tasks)
+    last = min(max(xs[-1] for xs in seeds) for seeds in tasks)
+    x = np.unique(np.concatenate(every))
+    x = x[(first <= x) & (x <= last)]
+    most = max(10 * max(map(len, every)), _MANY_POINTS)
+    if len(x) <= most:
+        return x
+    with_all_seeds = [max(xs[0] for xs in every), min(xs[-1] for xs in every)]
+    thinned = x[np.linspace(0, len(x) - 1, most).astype(np.intp)]
+    return np.union1d(thinned, np.clip(with_all_seeds, first, last))
 
 
 def _at(x: np.ndarray, xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
@@ -118,4 +139,4 @@ def _read_runs(logs: Iterable[Log]) -> list[Run]:
             )
     if not runs:
         raise ValueError("runs is empty. Give a log for each seed.")
-    return runs
+    return [seed for run in runs for seed in split_seeds(run)]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import enum
+import functools
 import itertools
+import math
 import os
 import re
+import shutil
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import numpy as np
-from dowel import LogOutput, TabularInput
+from dowel import Histogram, LogOutput, TabularInput
 
 from trajkit._state import State, Stateful, publish
 from trajkit._util.files import atomic_write, sync
@@ -34,6 +38,7 @@ class LogPosition(NamedTuple):
     n_rows: int
     n_columns: int
     checksum: int  # of those rows, whatever columns are added later
+    first_row: int | None = None  # its checksum, if known
 
 
 class CsvOutput(Stateful, LogOutput):
@@ -41,12 +46,12 @@ class CsvOutput(Stateful, LogOutput):
 
     Columns are in first-seen order, and a row is blank where it lacks a key. An existing log is
     continued. Each row is written at once, and a new column replaces the file atomically, so a
-    killed process can damage only its last row; that row is dropped, with a warning, on resuming.
+    killed process can damage only its last row; that row is moved aside on resuming.
     From its first row until `close`, this process locks the file. Writing a row from any other
     process, a forked child included, raises RuntimeError there.
 
-    0-d arrays and tensors are written as numbers. Text that a spreadsheet would run as a formula
-    gets a leading apostrophe, which `read_log` removes.
+    Arrays and tensors of one element are written as numbers. Text that would be run as a formula
+    or misread gets a leading apostrophe, which `read_log` removes.
 
     Args:
         path: The file. Missing directories are made.
@@ -55,9 +60,10 @@ class CsvOutput(Stateful, LogOutput):
         ValueError: The file exists and is not a plain CSV log. It is left as it is.
     """
 
-    _NOT_STORED = ("_path", "_names", "_n_rows", "_stamp")
+    _NOT_STORED = ("_path", "_names", "_n_rows", "_sums", "_stamp")
     _names: list[str]
     _n_rows: int
+    _sums: tuple[int, int | None]  # the checksums of all rows, and of the first
     _stamp: tuple[int, ...] | None  # tells the file as this output left it from any other
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -83,7 +89,7 @@ class CsvOutput(Stateful, LogOutput):
             raise ValueError(f"CsvOutput takes dowel.tabular, but got a {type(data).__name__}")
         cells = {}
         for key, value in scalars(data).items():
-            cells[_encodable(key)] = _format(value)
+            cells[encodable(key)] = _format(value)
             data.mark(key)
         if not cells:
             return
@@ -97,7 +103,7 @@ class CsvOutput(Stateful, LogOutput):
             else:
                 self._replace(names, itertools.chain(self._rows(), [row]))
             self._names = names
-            self._n_rows += 1
+            self._count(row)
             self._stamp = self._current_stamp()
 
     def close(self) -> None:
@@ -124,36 +130,67 @@ class CsvOutput(Stateful, LogOutput):
                 self._scan(repair=False)
             with self._path.open("ab") as file:
                 sync(file)
-            return LogPosition(self._n_rows, len(self._names), self._checksum(self._n_rows))
+            return LogPosition(self._n_rows, len(self._names), *self._sums)
+
+    def _begins_with(self, position: LogPosition) -> bool:
+        """Whether the log has the rows that it had at `position`."""
+        n_rows = position.n_rows
+        return n_rows <= self._n_rows and self._checksum(n_rows) == position.checksum
 
     def _rewind(self, position: LogPosition) -> None:
         """Move the rows after `position` to a file beside the log."""
         with _LOCK:
             self._claim()
-            if self._n_rows < position.n_rows:
+            if self._n_rows < position.n_rows and (
+                not self._n_rows or position.first_row in (None, self._sums[1])
+            ):
                 warnings.warn(
                     f"{self._path} has {self._n_rows} rows, but had {position.n_rows} at the "
                     "checkpoint. The log goes on without the others.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
-                return
-            if self._checksum(position.n_rows) != position.checksum:
+            elif not self._begins_with(position):
                 raise ValueError(
                     f"Cannot resume {self._path}: its first {position.n_rows} rows are not those "
                     "that it had at the checkpoint. Give that run's directory or a new one, or "
-                    "leave out resume= to add to this log."
+                    "leave out resume=."
                 )
-            if self._n_rows == position.n_rows:
-                return
-            # Named by content, so that a kill between the two writes leads to no second copy.
-            name = f"discarded-{position.n_rows}-{self._checksum(self._n_rows):08x}"
-            aside = self._path.with_stem(f"{self._path.stem}.{name}")
-            with atomic_write(aside, overwrite=False, temporary=self._spare) as file:
-                file.write(_line(map(to_cell, self._names)))
-                file.writelines(itertools.islice(self._rows(), position.n_rows, None))
+            elif self._n_rows > position.n_rows:
+                self._move_rows(position, self._discarded(position.n_rows, self._sums[0]))
+
+    def _move_rows(self, position: LogPosition, aside: Path) -> None:
+        """Move those after `position` of a log that this process has claimed."""
+        with _LOCK:
+            self._keep(itertools.islice(self._rows(), position.n_rows, None), aside)
             kept = itertools.islice(self._rows(), position.n_rows)
             self._replace(self._names[: position.n_columns], kept)
             self._scan(repair=True)
+
+    def _discarded(self, n_rows: int, checksum: int) -> Path:
+        """Named by content, so that a kill in the middle of a move leads to no second copy."""
+        return self._path.with_stem(f"{self._path.stem}.discarded-{n_rows}-{checksum:08x}")
+
+    def _keep(self, rows: Iterable[bytes], aside: Path) -> None:
+        """Write rows to another file, with the log's header and permissions."""
+        with atomic_write(aside, overwrite=False, temporary=self._spare) as file:
+            with contextlib.suppress(PermissionError):  # a file system without permissions
+                shutil.copymode(self._path, self._spare)
+            file.write(_line(map(to_cell, self._names)))
+            file.writelines(rows)
+
+    def _numbers(self, name: str) -> Iterator[float]:
+        """The finite numbers in a column."""
+        if name in self._names:
+            index = self._names.index(name)
+            for row in self._rows():
+                cells = _QUOTED.sub(lambda text: text[0][1:-1].replace(b",", b";"), row).split(b",")
+                with contextlib.suppress(IndexError, ValueError):
+                    yield from filter(math.isfinite, [float(cells[index])])
+
+    def _count(self, row: bytes) -> None:
+        checksum = _add_to_checksum(self._sums[0], row)
+        self._sums = checksum, self._sums[1] if self._n_rows else checksum
+        self._n_rows += 1
 
     def _claim(self) -> None:
         """Make the file this process's, and catch up with it."""
@@ -170,10 +207,7 @@ class CsvOutput(Stateful, LogOutput):
             yield from filter(bytes.strip, itertools.islice(_records(file), 1, None))
 
     def _checksum(self, n_rows: int) -> int:
-        checksum = 0
-        for row in itertools.islice(self._rows(), n_rows):
-            checksum = zlib.crc32(row.rstrip(b",\r\n") + b"\n", checksum)
-        return checksum
+        return functools.reduce(_add_to_checksum, itertools.islice(self._rows(), n_rows), 0)
 
     def _current_stamp(self) -> tuple[int, ...] | None:
         try:
@@ -187,32 +221,37 @@ class CsvOutput(Stateful, LogOutput):
         if self._path.exists() and not self._path.is_file():
             raise ValueError(f"{self._path} is not a file. Give CsvOutput the path of a CSV file.")
         stamp, is_torn = self._current_stamp(), False
+        self._n_rows, self._sums, self._stamp = 0, (0, None), ()
         with self._path.open("a+b") as file:
             file.seek(0)
             records = _records(file)
             header = next(records, b"")
-            names = self._read_header(header)
-            size, n_rows = len(header), 0
+            names = self._names = self._read_header(header)
+            size = len(header)
             for record in records:
                 if not record.endswith(b"\n") or record.count(b'"') % 2:
-                    self._check_torn(record, len(names), n_rows + 1)
+                    self._check_torn(record, len(names), self._n_rows + 1)
                     is_torn = True
                     if repair:
-                        message = f"Dropped the unfinished last row of {self._path}: {record!r}"
+                        # Even with all its cells, it may end in the middle of a number.
+                        aside = self._discarded(self._n_rows, zlib.crc32(record))
+                        self._keep([record], aside)
+                        message = f"Moved the unfinished last row of {self._path} to {aside.name}"
                         warnings.warn(message, stacklevel=3)
                         file.truncate(size)
                     break
                 if _width(record) > len(names):
-                    self._refuse(f"row {n_rows + 1} has more cells than the first line has names")
+                    self._refuse(
+                        f"row {self._n_rows + 1} has more cells than the first line has names"
+                    )
                 size += len(record)
-                n_rows += bool(record.strip())
+                if record.strip():
+                    self._count(record)
             if names and not header.endswith(b"\n"):
                 is_torn = True
                 if repair:
                     file.write(b"\n")
         is_unfinished = is_torn or self._spare.exists()
-        self._names = names
-        self._n_rows = n_rows
         self._stamp = None if is_unfinished else stamp
         if repair:
             self._spare.unlink(missing_ok=True)
@@ -258,12 +297,19 @@ def scalars(table: TabularInput) -> dict[str, object]:
 
 
 def as_scalar(value: object) -> object:
-    """The number or text in a 0-d array, a 0-d tensor or an enum; anything else as it is."""
+    """The one number or text in an array, a tensor, a list or an enum; anything else as it is."""
     if isinstance(value, enum.Enum):
         return value.value
-    if getattr(value, "ndim", None) == 0:
-        return columns.as_array(value)[()]
+    if isinstance(value, list | tuple) and len(value) == 1:
+        return only if np.isscalar(only := as_scalar(value[0])) else value
+    shape = getattr(value, "shape", None)
+    if isinstance(shape, tuple) and math.prod(shape) == 1 and not isinstance(value, Histogram):
+        return columns.as_array(value).flat[0]
     return value
+
+
+def _add_to_checksum(checksum: int, row: bytes) -> int:
+    return zlib.crc32(row.rstrip(b",\r\n") + b"\n", checksum)
 
 
 def _format(value: object) -> str:
@@ -272,13 +318,13 @@ def _format(value: object) -> str:
     return "" if value is None else str(value)
 
 
-def _encodable(text: str) -> str:
+def encodable(text: str) -> str:
     """`text` with NULs and lone surrogates, which CSV readers refuse, spelled out."""
     return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()
 
 
 def _line(cells: Iterable[str]) -> bytes:
-    return (_encodable(",".join(cells) or '""') + "\n").encode()
+    return (encodable(",".join(cells) or '""') + "\n").encode()
 
 
 def _records(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -11,6 +11,7 @@ import numpy as np
 MARKS = (".", ",")
 
 _MISSING = {"", "nan", "-nan", "na", "n/a", "#n/a", "#num!", "#div/0!"}
+_TO_ASCII = {0x2212: "-"} | {0xFEE0 + code: chr(code) for code in range(0x21, 0x7F)}  # full-width
 _WORDS = {"true": 1.0, "false": 0.0} | {
     sign + word: float(sign + "inf") for sign in ("", "+", "-") for word in ("inf", "infinity")
 }
@@ -18,7 +19,7 @@ _WORDS = {"true": 1.0, "false": 0.0} | {
 
 def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
     whole = rf"[1-9]\d{{0,2}}(?:[{grouping} \u00a0\u202f'\u2019]\d{{3}})+|\d*"
-    return re.compile(rf"([+-]?)({whole})(?:[{mark}](\d*))?(e[+-]?\d+)?([ \u00a0\u202f]?%)?", re.A)
+    return re.compile(rf"([+-]?)({whole})(?:[{mark}](\d*))?(e[+-]?\d+)?([ \u00a0\u202f]?%)?")
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
@@ -26,7 +27,7 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 def to_number(cell: str, mark: str) -> float | None:
     """The cell's value if `mark` is the decimal mark: NaN if it is missing, None if it is text."""
-    text = cell.strip().lower().replace("\u2212", "-")
+    text = (cell if cell.isascii() else cell.translate(_TO_ASCII)).strip().lower()
     if text in _MISSING:
         return math.nan
     if text in _WORDS:
@@ -41,6 +42,10 @@ def to_number(cell: str, mark: str) -> float | None:
     sign, whole, fraction, exponent, percent = match.groups("")
     value = float(f"{sign}{''.join(filter(str.isdigit, whole))}.{fraction}{exponent}")
     return value / 100 if percent else value
+
+
+def is_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
 
 
 def is_number(cell: str) -> bool:

@@ -12,8 +12,9 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trajkit.performance._csv_cells import unguard
-from trajkit.performance._csv_numbers import is_number
+from trajkit.performance._csv_cells import to_text, unguard
+from trajkit.performance._csv_numbers import is_missing, is_number
+from trajkit.performance._find_logs import IS_EVENTS
 
 Row = tuple[int, list[str]]
 """The line on which a row starts, and its cells."""
@@ -22,6 +23,7 @@ _DELIMITERS = ",;\t|"
 _SAMPLE = 40  # rows in which to look for the delimiter and the column names
 _HINT = re.compile(r'"?sep=(.)"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 _SUMMARY = re.compile(r"((grand |sub)?totals?|sum|average|mean|median|min|max):?", re.IGNORECASE)
+_UNIT = re.compile(r"[-\u2013\u2014%#]|\(.*\)|\[.*\]|(\w*/|m)?s|sec(onds)?|count", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,24 @@ class Table:
     delimiter: str
 
 
-def read_table(path: Path, encoding: str | None) -> Table:
-    """Raises ValueError, without the path, where the file is no table or is ambiguous."""
+def read_text(path: Path, encoding: str | None) -> str:
+    """Raises ValueError, without the path, if the file is not text."""
     data = path.read_bytes()
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise ValueError("it is a workbook or an archive. Save or unpack it as CSV.")
+    if b"\x1a\x0dbrain.Event:" in data[:64] or ".tfevents." in path.name:
+        raise ValueError(f"its {IS_EVENTS}")
     text = _to_text(data, encoding, path).lstrip("\ufeff").rstrip("\0\x1a")
+    if re.match("\0?([^\0]\0){3}", text):
+        raise ValueError("it is not CSV text in UTF-8. Give its encoding, which may be UTF-16.")
     if "\0" in text:
-        raise ValueError("it is not CSV text. Save it as CSV in UTF-8, or give its encoding.")
+        line = len(text[: text.index("\0") + 1].splitlines())
+        raise ValueError(f"line {line} has a NUL character, which is not CSV text. Remove it.")
+    return text
+
+
+def read_csv(text: str, path: Path) -> Table:
+    """Raises ValueError, without the path, where the text is no table or is ambiguous."""
     limit = csv.field_size_limit(max(csv.field_size_limit(), min(len(text) + 8, 2**31 - 1)))
     try:
         return _parse(text, path)
@@ -81,6 +93,8 @@ def _intact_length(data: bytes) -> int:
 
 
 def _parse(text: str, path: Path) -> Table:
+    if text.startswith("#{"):  # a monitor file's settings
+        text = re.sub("[^\r\n]*", "", text, count=1)
     if hint := _HINT.match(text):  # Excel's way to name the delimiter
         text, delimiter = text[hint.end() :], hint[1]
     else:
@@ -94,6 +108,8 @@ def _parse(text: str, path: Path) -> Table:
     line, names = rows[start]
     if 1 < len(names) <= max((len(_filled(cells)) for _, cells in rows[:start]), default=0):
         warn(path, f"took line {line} for the column names, and left out what is above it")
+    if _has_units(rows[start : start + _SAMPLE]):
+        del rows[start + 1]
     return Table(*_by_column(rows[start], _without_footer(rows[start:], path)), delimiter)
 
 
@@ -148,7 +164,7 @@ def _trimmed(records: Iterable[Row]) -> list[Row]:
     return rows
 
 
-def _filled(cells: list[str]) -> list[str]:
+def _filled(cells: Iterable[str]) -> list[str]:
     return [cell for cell in map(str.strip, cells) if cell]
 
 
@@ -172,7 +188,10 @@ def _find_header(rows: list[Row]) -> int | None:
     for index, (_, cells) in enumerate(rows):
         n_filled, n_numbers = len(_filled(cells)), sum(map(is_number, cells))
         if n_numbers == 0 or (index == 0 and 2 * n_numbers <= n_filled):
-            if n_filled > most or (n_filled == most and _heads_numbers(rows[index:])):
+            is_units = start == index - 1 and any(map(_UNIT.fullmatch, _filled(cells)))
+            if n_filled > most or (
+                n_filled == most and not is_units and _heads_numbers(rows[index:])
+            ):
                 start, most = index, n_filled
         elif n_numbers > 1:
             break
@@ -189,6 +208,19 @@ def _heads_numbers(rows: list[Row]) -> bool:
     return len(rows) > 1 and any(
         above.strip() and is_number(below) for above, below in zip(rows[0][1], rows[1][1])
     )
+
+
+def _has_units(rows: list[Row]) -> bool:
+    """Whether the row under the header has no number, and has words in columns of numbers."""
+    if len(rows) < 3 or not all(is_missing(cell) or not is_number(cell) for cell in rows[1][1]):
+        return False
+    below = itertools.zip_longest(*(cells for _, cells in rows[2:]), fillvalue="")
+    words = [
+        word.strip()
+        for word, cells in zip(rows[1][1], map(_filled, below))
+        if not is_missing(word) and all(map(is_number, cells)) and not all(map(is_missing, cells))
+    ]
+    return len(words) > 1 or any(map(_UNIT.fullmatch, words))
 
 
 def _without_footer(rows: list[Row], path: Path) -> list[Row]:
@@ -208,7 +240,7 @@ def _without_footer(rows: list[Row], path: Path) -> list[Row]:
 
 
 def _names(line: int, cells: list[str]) -> list[str]:
-    names = [unguard(cell).strip() for cell in cells]
+    names = list(map(to_text, cells))
     if len(set(_filled(names))) < len(_filled(names)):
         names = list(map(unguard, cells))  # it may be spaces that tell them apart
     names = [name or f"Column {index + 1}" for index, name in enumerate(names)]

@@ -34,8 +34,7 @@ _COUNTS = ("NumTrajs", "NumGames")
 TABLE_LOCK = Lock()
 """Held while `dowel.tabular`, which all threads share, is filled or written."""
 
-# For each open `log_to` block: the keys named Iteration that were recorded within it.
-_iteration_keys: list[set[str]] = []
+_watchers: list[Callable[[dict[str, object]], None]] = []  # one for each open `log_to` block
 
 
 @overload
@@ -257,7 +256,7 @@ def _join(*parts: Hashable) -> str:
 
 
 def _cells(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> dict[str, object]:
-    """LogPosition i of each figure, under `prefixes[i]`."""
+    """Position i of each figure, under `prefixes[i]`."""
     rows = zip(*[figure.tolist() for figure in table.values()])
     return {
         _join(prefix, key): value
@@ -267,35 +266,22 @@ def _cells(itr: int, prefixes: list[str], table: dict[str, np.ndarray]) -> dict[
 
 
 @contextlib.contextmanager
-def refusing_repeats() -> Iterator[None]:
-    """Within it, figures that were not written yet may not be replaced by the same iteration's."""
+def watching(watcher: Callable[[dict[str, object]], None]) -> Iterator[None]:
+    """Within it, `watcher` gets the figures, by their whole keys, before they go in the table."""
     with TABLE_LOCK:
-        _iteration_keys.append(set())
+        _watchers.append(watcher)
     try:
         yield
     finally:
         with TABLE_LOCK:
-            _iteration_keys.pop()
+            _watchers.remove(watcher)
 
 
 def _record(row: Mapping[str, object]) -> None:
     from dowel import tabular
 
     with TABLE_LOCK:
-        iterations = {
-            tabular._prefix_str + key: value
-            for key, value in row.items()
-            if key.rpartition("/")[2] == "Iteration"
-        }
-        for recorded in _iteration_keys:
-            for key in recorded.intersection(iterations, tabular.as_dict) - tabular._recorded:
-                if tabular.as_dict[key] == iterations[key]:
-                    raise ValueError(
-                        f"{key} {iterations[key]} is logged already, and those figures would be "
-                        "lost. Give the second call another prefix, call write_row() between the "
-                        "two, or log both batches as one: TrajectoryBatch.concatenate(a, b)."
-                    )
-        for recorded in _iteration_keys:
-            recorded.update(iterations)
+        for watcher in _watchers:
+            watcher({tabular._prefix_str + key: value for key, value in row.items()})
         for key, value in row.items():
             tabular.record(key, value)

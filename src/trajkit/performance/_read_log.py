@@ -1,16 +1,19 @@
-"""Reading a CSV log back as columns."""
+"""Reading a log back as columns."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 
-from trajkit.performance._csv_cells import LOG_NAME, unguard
+from trajkit.performance._csv_cells import to_text
 from trajkit.performance._csv_numbers import MARKS, is_number, to_number, to_numbers
-from trajkit.performance._csv_rows import Table, read_table, warn
+from trajkit.performance._csv_rows import Table, read_csv, read_text, warn
 from trajkit.performance._curves import Run
+from trajkit.performance._find_logs import MONITORS, files_of_run
+from trajkit.performance._json_rows import read_json
 
 _SAY_WHICH = "Give decimal='.' or decimal=',' (to trajkit plot, --decimal)."
 
@@ -18,10 +21,11 @@ _SAY_WHICH = "Give decimal='.' or decimal=',' (to trajkit plot, --decimal)."
 def read_log(
     path: str | os.PathLike[str], *, decimal: str | None = None, encoding: str | None = None
 ) -> dict[str, np.ndarray]:
-    """Read a CSV log: trajkit's, dowel's or garage's, as written or as a spreadsheet saved it.
+    """Read a log: CSV, as written or as a spreadsheet saved it, or JSON lines.
 
     Args:
-        path: The file, or a directory with a `progress.csv`.
+        path: The file, or a directory with a `progress.csv`, a `metrics.jsonl` or the monitor
+            files of Stable-Baselines3, whose episodes are joined in the order that they ended.
         decimal: "." or ",". By default the file's numbers decide.
         encoding: By default UTF-8, or UTF-16 after its BOM, or else Windows-1252 with a warning.
 
@@ -42,9 +46,20 @@ def read_run(
     """`read_log`, with what a plot needs besides."""
     if decimal not in (None, *MARKS):
         raise ValueError(f"decimal must be '.' or ',', but got {decimal!r}")
-    path = Path(path, LOG_NAME) if os.path.isdir(path) else Path(path)
+    if not os.path.isdir(path):
+        return _read_file(Path(path), decimal, encoding)[0]
+    files = files_of_run(Path(path))
+    logs = [_read_file(file, decimal, encoding) for file in files]
+    return _join_monitors(str(path), logs) if files[0].match(MONITORS) else logs[0][0]
+
+
+def _read_file(path: Path, decimal: str | None, encoding: str | None) -> tuple[Run, str]:
+    """The log, and its text."""
     try:
-        table = read_table(path, encoding)
+        text = read_text(path, encoding)
+        if table := read_json(text, path):
+            decimal = "."
+        table = table or read_csv(text, path)
         readings = {
             mark: {name: to_numbers(cells, mark) for name, cells in table.columns.items()}
             for mark in ([decimal] if decimal else MARKS)
@@ -61,7 +76,29 @@ def read_run(
         for name, numbers in readings[mark].items()
         if numbers is not None and not np.isfinite(numbers).all()
     }
-    return Run(str(path), columns, filled)
+    return Run(str(path), columns, filled), text
+
+
+def _join_monitors(name: str, logs: list[tuple[Run, str]]) -> Run:
+    """Each file counts its time `t` from the `t_start` in its first line."""
+    starts = []
+    for run, text in logs:
+        start = re.match(r'#\{.*"t_start": *([0-9.]+)', text)
+        if not start or "t" not in run.columns:
+            raise ValueError(
+                f"{run.name} lacks the t_start or the column t of a monitor file. Name the log's "
+                "file itself."
+            )
+        starts.append(float(start[1]))
+    runs = [run for run, _ in logs]
+    times = [run.numbers("t") + (start - min(starts)) for run, start in zip(runs, starts)]
+    order = np.concatenate(times).argsort(kind="stable")
+    columns = {
+        key: np.concatenate([run.columns.get(key, own * np.nan) for run, own in zip(runs, times)])
+        for key in dict.fromkeys(key for run in runs for key in run.columns)
+    }
+    columns["t"] = np.concatenate(times)
+    return Run(name, {key: column[order] for key, column in columns.items()})
 
 
 def _text_column(path: Path, table: Table, name: str, mark: str) -> np.ndarray:
@@ -71,7 +108,7 @@ def _text_column(path: Path, table: Table, name: str, mark: str) -> np.ndarray:
         warn(
             path, f"{_where(table, name, text_rows[0])} is no number, so its column is read as text"
         )
-    return np.array(list(map(unguard, cells)), object)
+    return np.array(list(map(to_text, cells)), object)
 
 
 def _find_mark(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,25 +13,29 @@ import numpy as np
 from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
 from trajkit._state import State, Stateful, publish
-from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._csv_log import CsvOutput, LogPosition, as_scalar, scalars
-from trajkit.performance._log import TABLE_LOCK, refusing_repeats
-from trajkit.performance._read_log import read_log
-from trajkit.performance._tensorboard import TensorBoard
+from trajkit.data._shared import columns
+from trajkit.performance._csv_log import LogPosition, as_scalar, scalars
+from trajkit.performance._log import TABLE_LOCK, watching
+from trajkit.performance._run_log import RunLog
+from trajkit.performance._tensorboard import TensorBoard, is_chart
 
 RowFunction: TypeAlias = Callable[[dict[str, Any]], object]
 """Takes a row. Whether a value is a number or text is up to the code that recorded it."""
+
+_MOST_COLUMNS = 100  # for one array
+
+# The outputs of each open block, other than the console, which all share.
+_blocks: dict[RunLog, list[LogOutput]] = {}
 
 
 class RowWriter(Stateful):
     """What `log_to` gives. Its pickle holds the log's position, for `log_to(resume=)`."""
 
-    _NOT_STORED = ("_saved", "_csv", "_tensorboard")
+    _NOT_STORED = ("_saved", "_log")
 
     def __init__(self, position: LogPosition, next_step: int) -> None:
-        self._saved = position, next_step
-        self._csv: CsvOutput | None = None
-        self._tensorboard: TensorBoard | None = None
+        self._saved = position, next_step, False
+        self._log: RunLog | None = None
 
     def __call__(
         self,
@@ -44,7 +47,8 @@ class RowWriter(Stateful):
         """Add the values to the table, log it as a row, flush the outputs and clear the table.
 
         Give values by keyword, or as a dict: `write_row({"Train/Loss": loss}, Epochs=4)`. `step`
-        is for TensorBoard, and may come first in place of the dict.
+        is for TensorBoard, and may come first in place of the dict. A value that is itself a dict,
+        or an array of up to 100 elements, gets a column for each.
         """
         if isinstance(row, Mapping):
             values = {**row, **values}
@@ -54,36 +58,34 @@ class RowWriter(Stateful):
             raise TypeError(
                 f"Write write_row(values, step=...), but got {row!r:.40} and {step!r:.40}"
             )
-        if not isinstance(as_scalar(step), numbers.Real | None):
+        if isinstance(step, list | tuple) or not isinstance(as_scalar(step), numbers.Real | None):
             raise TypeError(
                 f"step must be a number, but got {step!r:.60}. Give the values to log as one dict, "
                 "or by keyword."
             )
-        if self._tensorboard is not None:
-            self._tensorboard.check_process()  # before any other output has written
         with TABLE_LOCK:
             for key, value in values.items():
                 tabular.record(key, as_scalar(value))
-            logger.log(tabular)
-            logger.dump_all(step)
-            tabular.clear()
+            others = [each for log, own in _blocks.items() if log is not self._log for each in own]
+            is_open = self._log in _blocks
+            _write([each for each in logger._outputs if not is_open or each not in others], step)
 
     def _to_state(self) -> State:
-        position, next_step = self._progress()
-        return {"position": position._asdict(), "next_step": next_step}
+        position, next_step, is_new = self._progress()
+        return {"position": position._asdict(), "next_step": next_step, "is_new": is_new}
 
     def _from_state(self, state: State) -> None:
-        RowWriter.__init__(self, LogPosition(**state["position"]), state["next_step"])
+        self._saved = LogPosition(**state["position"]), state["next_step"], state["is_new"]
+        self._log = None
 
-    def _progress(self) -> tuple[LogPosition, int]:
+    def _progress(self) -> tuple[LogPosition, int, bool]:
+        """The log's position, TensorBoard's next step, and whether the run has written no row."""
         with TABLE_LOCK:
-            if self._csv is None:
+            if self._log is None:
                 return self._saved
-            position = self._csv._position()
-            if self._tensorboard is None:
-                return position, position.n_rows
-            self._tensorboard.dump()
-            return position, self._tensorboard.next_step
+            self._log.dump()
+            position, events = self._log.csv._position(), self._log.events
+            return position, events.next_step if events else position.n_rows, self._log.is_new
 
 
 @contextlib.contextmanager
@@ -98,8 +100,12 @@ def log_to(
     """Send `dowel.logger` to the console and to `directory/progress.csv` within a `with` block.
 
     It gives a writer, to call as `write_row(step=None, **values)` or `write_row(dict)`. That
-    writes a row of those values, and of all that was logged since the last row. An existing log is
-    continued. Outputs that were added elsewhere stay as they are.
+    writes a row of those values, and of all that was logged since the last row. What is left in the
+    table at the end is the last row. Outputs that were added elsewhere stay as they are.
+
+    An existing log is continued, unless the run starts over: it has no `resume`, and its first
+    row's Iteration (or `*/Iteration`, else TotalEnvSteps) is at most the log's first. The old log
+    and its TensorBoard events then move to `directory/earlier-1`, `earlier-2` and so on.
 
     Args:
         directory: Made if it is missing.
@@ -121,47 +127,107 @@ def log_to(
             f"but got {resume!r:.60}"
         )
     others = _as_outputs(outputs)
-    path = Path(directory, LOG_NAME)
-    csv_output = CsvOutput(path)
+    log = RunLog(Path(directory))
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(csv_output.close)
-        writer = resume or RowWriter(LogPosition(0, 0, 0), csv_output._n_rows)
-        position, next_step = writer._progress()
+        cleanup.callback(log.csv.close)
+        writer, next_step = resume or RowWriter(LogPosition(0, 0, 0), 0), log.csv._n_rows
+        is_rewound = False
         if resume is not None:
-            csv_output._rewind(position)
-        events = None
+            position, saved_step, log.is_new = resume._progress()
+            # A writer that had no row yet knows only the log that its run then moved aside.
+            if is_rewound := not log.is_new or log.csv._begins_with(position):
+                log.csv._rewind(position)
+                next_step = saved_step
         if tensorboard:
             column = tensorboard if isinstance(tensorboard, str) else None
-            next_step = _step_after(path, column) if column else next_step
-            events = TensorBoard(os.fspath(directory), next_step, column)
-            cleanup.callback(events.close)
-            if resume is not None:
-                events.drop_later_steps()
+            if column:
+                next_step = int([-1, *log.csv._numbers(column)][-1]) + 1
+            log.events = TensorBoard(os.fspath(directory), next_step, column)
+            cleanup.callback(log.events.close)
+            if is_rewound:
+                log.events.drop_later_steps()
         for output in others:
             cleanup.callback(output.close)
-        writer._csv, writer._tensorboard = csv_output, events
+        writer._log = log
 
-        added: list[LogOutput] = [csv_output]
-        if console and not logger.has_output_type(StdOutput):
-            added.append(_Console())
-        added += [events, *others] if events else others
+        printer = [_Console()] if console and not logger.has_output_type(StdOutput) else []
+        added = [log, *printer, *others]
         with TABLE_LOCK:
             logger._outputs = [*logger._outputs, *added]
-        cleanup.callback(_remove_outputs, added)
-        cleanup.enter_context(refusing_repeats())
-        yield writer
-        if unwritten := [key for key in tabular.as_dict.copy() if key not in tabular._recorded]:
-            warnings.warn(
-                f"{unwritten[0]!r} was recorded but never written. Write `with log_to(directory) "
-                "as write_row:`, and call write_row() at the end of each iteration.",
-                stacklevel=3,
-            )
+            _blocks[log] = [log, *others]
+        cleanup.callback(_leave, log, added)
+        cleanup.enter_context(watching(log.watch))
+        try:
+            yield writer
+        except BaseException:
+            # The user's outputs may fail on half a row, and nothing must hide the first error.
+            with contextlib.suppress(Exception):
+                _write_rest(log, lambda: _write([log], None))
+            raise
+        _write_rest(log, writer)
 
 
-def _remove_outputs(outputs: list[LogOutput]) -> None:
+def _write(outputs: list[LogOutput], step: int | None) -> None:
+    """Write the table as a row, and clear it."""
+    table = tabular.as_dict
+    for key, value in table.copy().items():
+        if not np.isscalar(value) and (parts := _spread(key, value)) is not None:
+            table.update(parts)
+            tabular.mark(key)
+    try:
+        for output in outputs:
+            if isinstance(tabular, output.types_accepted):
+                output.record(tabular, prefix=logger._prefix_str)
+        for output in outputs:
+            output.dump(step=step)
+    finally:
+        unwritten = {key: table[key] for key in table.keys() - tabular._recorded}
+        lost = [key for key, value in unwritten.items() if not is_chart(value)]
+        tabular._recorded.update(lost)
+        tabular.clear()
+    if lost and any(isinstance(output, RunLog) for output in outputs):
+        raise TypeError(
+            f"The row was written without {lost[0]!r}, as no cell can hold its value: "
+            f"{unwritten[lost[0]]!r:.60}. Log a number, up to {_MOST_COLUMNS} of them, str(value) "
+            "or dowel.Histogram(value)."
+        )
+
+
+def _spread(key: str, value: object) -> dict[str, object] | None:
+    """A dict as the columns `key/name`, and a short array as `key_0`, `key_1` and so on."""
+    value = as_scalar(value)
+    if isinstance(value, Mapping):
+        parts = {f"{key}/{name}": own for name, own in value.items()}
+    elif isinstance(value, list | tuple) or (getattr(value, "shape", ()) and not is_chart(value)):
+        cells = value if isinstance(value, list | tuple) else columns.as_array(value).ravel()
+        if len(cells) > _MOST_COLUMNS:
+            return None
+        parts = {f"{key}_{index}": own for index, own in enumerate(cells)}
+    else:
+        return None
+    spread = dict(parts)
+    for name, own in parts.items():
+        if (inner := _spread(name, own)) is not None:
+            del spread[name]
+            spread |= inner
+    return spread
+
+
+def _write_rest(log: RunLog, write: Callable[[], None]) -> None:
+    """Leave nothing of this block's in the table, where the next run would find it."""
+    with TABLE_LOCK:
+        if log.has_unwritten():
+            log.write_replaced()
+            write()
+        elif tabular._recorded.issuperset(tabular.as_dict):
+            tabular.clear()
+
+
+def _leave(log: RunLog, outputs: list[LogOutput]) -> None:
     # dowel removes outputs only by type, which would take those of an outer block too.
     with TABLE_LOCK:
         logger._outputs = [output for output in logger._outputs if output not in outputs]
+        del _blocks[log]
 
 
 def _as_outputs(outputs: Iterable[LogOutput | RowFunction]) -> list[LogOutput]:
@@ -179,17 +245,10 @@ def _as_outputs(outputs: Iterable[LogOutput | RowFunction]) -> list[LogOutput]:
     return checked
 
 
-def _step_after(path: Path, column: str) -> int:
-    """One more than the column's last number in the log, or 0."""
-    steps = read_log(path, decimal=".").get(column, np.zeros(0))
-    steps = steps[:0] if steps.dtype == object else steps[np.isfinite(steps)]
-    return int(steps[-1]) + 1 if len(steps) else 0
-
-
 class _Console(StdOutput):
     def record(self, data: str | TabularInput, prefix: str = "") -> None:
         if isinstance(data, TabularInput):
-            # dowel passes over 0-d arrays and tensors.
+            # dowel passes over arrays and tensors.
             values, data = data.as_dict.copy(), TabularInput()
             for key, value in values.items():
                 data.record(key, as_scalar(value))

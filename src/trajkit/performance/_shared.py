@@ -1,8 +1,9 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._curves import Run
+from trajkit.performance._curves import Run, split_seeds
 from trajkit.performance._figure import draw
+from trajkit.performance._find_logs import logs_at
 from trajkit.performance._game_sums import games_of, with_unplayed
 from trajkit.performance._intervals import BANDS, STATISTICS
 from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
@@ -19,8 +20,10 @@ __all__ = [
     "draw",
     "final_scores",
     "games_of",
+    "logs_at",
     "measure",
     "read_run",
+    "split_seeds",
     "with_earlier_steps",
     "with_reset_infos",
     "with_unplayed",

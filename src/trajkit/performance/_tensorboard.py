@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import os
 import time
-import warnings
+from pathlib import Path
 
-from dowel import TabularInput, TensorBoardOutput
+import numpy as np
+from dowel import Histogram, TabularInput, TensorBoardOutput
+from matplotlib.figure import Figure
 from tensorboardX import FileWriter, SummaryWriter
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
 
-from trajkit.performance._csv_log import as_scalar
+from trajkit.performance._csv_log import as_scalar, encodable
 
 
 class _EventFile(FileWriter):
@@ -24,6 +28,14 @@ class _EventFile(FileWriter):
         self.event_writer = EventsWriter(os.path.join(directory, "events"), f".{time.time_ns()}")
         self.event_writer.add_event = self.event_writer.write_event
         self._default_metadata: dict[str, object] = {}
+        self.tag = ""
+
+    def add_summary(
+        self, summary: Summary, global_step: int | None = None, walltime: float | None = None
+    ) -> None:
+        for value in summary.value:
+            value.tag = self.tag  # tensorboardX makes `x_0` of both `x>0` and `x<0`
+        super().add_summary(summary, global_step, walltime)
 
 
 class _Summaries(SummaryWriter):
@@ -47,6 +59,7 @@ class TensorBoard(TensorBoardOutput):
     def __init__(self, directory: str, next_step: int, step_column: str | None) -> None:
         self.next_step = next_step
         self._step_column = step_column
+        self._has_step = next_step > 0
         self._histogram_samples = 1000
         self._row: dict[str, object] | None = None
         self._process = os.getpid()
@@ -65,6 +78,9 @@ class TensorBoard(TensorBoardOutput):
             self._writer.events.add_event(restart, self.next_step)
         self._writer.events.flush()
 
+    def start_over(self) -> None:
+        self.next_step, self._has_step = 0, False
+
     def check_process(self) -> None:
         if os.getpid() != self._process:
             raise RuntimeError(
@@ -76,36 +92,61 @@ class TensorBoard(TensorBoardOutput):
         self.check_process()
         self.dump()
         self._row = {key: as_scalar(value) for key, value in data.as_dict.copy().items()}
-        data.mark_all()
+        for key in filter(lambda key: is_chart(data.as_dict[key]), self._row):
+            data.mark(key)
 
     def dump(self, step: int | None = None) -> None:
         row, self._row = self._row, None
         if row is None or os.getpid() != self._process:
             return
-        step = self._step_of(row) if step is None else step
+        step = self._step_of(row, step)
         for key, value in row.items():
-            is_nan = isinstance(value, numbers.Real) and value != value
-            if not is_nan and not isinstance(value, str | bytes):
+            self._writer.events.tag = encodable(key)
+            if isinstance(value, numbers.Real | np.bool_):
+                if not math.isnan(value):
+                    self._record_kv(key, float(value), step)
+            elif isinstance(value, Histogram):
+                samples = np.asarray(value, np.float64)
+                if len(samples := samples[np.isfinite(samples)]):
+                    edges = self._writer.default_bins
+                    self._record_kv(key, Histogram(samples.clip(edges[0], edges[-1])), step)
+            elif is_chart(value):
                 self._record_kv(key, value, step)
         self._writer.events.flush()
         self.next_step = int(step) + 1
 
     def close(self) -> None:
         if getattr(self, "_is_open", False):  # dowel also closes an output whose constructor failed
-            self.dump()
             self._is_open = False
-            self._writer.events.close()
+            with contextlib.closing(self._writer.events):
+                self.dump()
 
-    def _step_of(self, row: dict[str, object]) -> int:
+    def _step_of(self, row: dict[str, object], given: int | None) -> int:
         if self._step_column is None:
-            return self.next_step
+            return self.next_step if given is None else given
         value = row.get(self._step_column)
         if isinstance(value, numbers.Real) and math.isfinite(value):
-            return int(float(value))
-        if row and not self.next_step:
-            warnings.warn(
+            self._has_step = True
+            return int(float(value)) if given is None else given
+        if given is None and row and not self._has_step:
+            raise ValueError(
                 f"TensorBoard takes its step from {self._step_column!r}, which no row has had a "
-                f"number for, so the step is 0. This row has {list(row)!r:.200}",
-                stacklevel=2,
+                f"number for. This row has {list(row)!r:.200}. Record that column, or until you "
+                "do, give the step: write_row(step=0)."
             )
-        return max(self.next_step - 1, 0)
+        return max(self.next_step - 1, 0) if given is None else given
+
+
+def is_chart(value: object) -> bool:
+    """Whether it is a histogram, a figure or one of scipy's distributions."""
+    return isinstance(value, Histogram | Figure) or hasattr(value, "rvs")
+
+
+def event_files(log: Path, directory: Path) -> list[Path]:
+    """Those that were begun before the log's last row. A later one is a new run's own."""
+    written = log.stat().st_mtime + 1
+    return [
+        path
+        for path in directory.glob("events.out.tfevents.*")
+        if not (began := path.name.split(".")[3]).isdecimal() or int(began) <= written
+    ]

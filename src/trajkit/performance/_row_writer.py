@@ -196,9 +196,10 @@ def _write(outputs: list[LogOutput], step: int | None) -> None:
 def _spread(key: str, value: object) -> dict[str, object] | None:
     """A dict as the columns `key/name`, and a short array as `key_0`, `key_1` and so on."""
     value = as_scalar(value)
+    ndim = getattr(value, "ndim", 0)
     if isinstance(value, Mapping):
         parts = {f"{key}/{name}": own for name, own in value.items()}
-    elif isinstance(value, list | tuple) or (getattr(value, "shape", ()) and not is_chart(value)):
+    elif isinstance(value, list | tuple) or (ndim and not is_chart(value)):
         cells = value if isinstance(value, list | tuple) else columns.as_array(value).ravel()
         if len(cells) > _MOST_COLUMNS:
             return None

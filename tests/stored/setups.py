@@ -58,7 +58,7 @@ ENVS = {
     "sync_nested": partial(parts.synchronous, "SameStep", parts.Nested),
     "sync_large": partial(parts.synchronous, "NextStep", parts.Filmed),
     **{f"native_{mode}": partial(parts.Strolls, mode) for mode in MODES},
-    "undeclared": parts.Strolls,
+    "undeclared": partial(parts.Strolls, "NextStep"),  # what 0.2 took it for, which it must now say
 }
 TENSOR_ENVS = {
     **{f"tensors_{mode}": partial(torch_parts.TensorStrolls, mode) for mode in MODES},

@@ -1,5 +1,7 @@
 """Samplers, workers, envs and buffers that version 0.2 stored go on as they did in that version."""
 
+import json
+
 import pytest
 
 pytest.importorskip("torch")
@@ -11,6 +13,16 @@ from tests.stored.test_batches_0_2 import added_to, marked
 from tests.stored.v0_2.states.cases import CASES, archive_of
 
 QUICK = ("processes-updated.ckpt", "central-fragments.ckpt", "overlap-updated.ckpt")
+# Envs whose data are false. The error comes so many calls after the first complaint of 0.2.
+REFUSED = {
+    "checks-looping.ckpt": (0, "Each episode of Looping"),
+    "checks-looping_lanes.ckpt": (0, "Each episode of Looping"),
+    "checks-hasty.ckpt": (6, "Each episode of Hasty"),
+    "checks-freezing.ckpt": (0, "Whenever a lane of Freezing"),
+    "checks-generous.ckpt": (0, "Generous declares next-step"),
+    "checks-generous_undeclared.ckpt": (0, "Generous declares next-step"),
+    "checks-mortal.ckpt": (0, "Mortal ends an episode at each lost life"),
+}
 
 
 @pytest.mark.parametrize("name", [marked(*pair, QUICK) for pair in CASES.items()])
@@ -24,6 +36,11 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     files = read_archive(archive_of(case.group))
     (path := tmp_path / name).write_bytes(files[name])
+    if name in REFUSED:
+        [(call, kind, message)], (delay, start) = case.go_on(path), REFUSED[name]
+        [first] = json.loads(files[f"{name}.json"])["/0/0"][2]
+        assert (call, kind, message[: len(start)]) == (first + delay, "error", start)
+        return
     assert_described(case.go_on(path), files[f"{name}.json"], case.tolerance, added_to(name))
 
 

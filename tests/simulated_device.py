@@ -7,6 +7,12 @@ what makes CUDA's stream synchronise:
 - a copy to the host, `item`, `tolist` and `bool`;
 - an operation whose result's shape depends on the data, such as `nonzero` or a boolean index;
 - an upload, unless it is `non_blocking`. Indexing by a host array is such an upload.
+
+With `poses_as`, it also has a global generator of its own, which torch's functions for that kind of
+device reach:
+
+- "cuda" starts at its first operation, through torch's own code, which then makes the generator.
+- "mps" answers to that name, and refuses float64.
 """
 
 import contextlib
@@ -20,15 +26,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-DEVICE = torch.device("meta")
+DEVICE, APPLE = torch.device("meta"), torch.device("mps", 0)
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _SUBSCRIPTS = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
+_TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to)
 _READING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten._unique2)
 
 
 class _OnDevice(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    shown_device = DEVICE
 
     def __new__(cls, held):
         tensor = cls._make_wrapper_subclass(
@@ -36,6 +44,14 @@ class _OnDevice(torch.Tensor):
         )
         tensor.held = held
         return tensor
+
+    @property
+    def device(self):
+        return self.shown_device
+
+    @property
+    def is_mps(self):
+        return self.shown_device == APPLE
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
@@ -63,11 +79,20 @@ def _is_device(value):
     return isinstance(value, str | torch.device) and torch.device(value) == DEVICE
 
 
+def _without_apple(value):
+    is_apple = isinstance(value, str | torch.device) and torch.device(value).type == "mps"
+    return DEVICE if is_apple else value
+
+
 class _Constructors(TorchFunctionMode):
     """For the meta device, these would drop their data before any operation could see it."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
+        if _OnDevice.shown_device == APPLE and func in _TAKE_A_DEVICE:
+            args = tuple(map(_without_apple, args))
+        if _OnDevice.shown_device == APPLE and "device" in kwargs:
+            kwargs["device"] = _without_apple(kwargs["device"])
         if func in (torch.tensor, torch.as_tensor) and _is_device(kwargs.get("device")):
             if not isinstance(args[0], torch.Tensor):
                 del kwargs["device"]
@@ -102,8 +127,9 @@ class SimulatedDevice(TorchDispatchMode):
         n_operations: Those on the device, without views. Each is about one kernel launch.
     """
 
-    def __init__(self):
+    def __init__(self, poses_as=None):
         super().__init__()
+        self._poses_as, self._generator = poses_as, torch.Generator()
         self.clear()
 
     def clear(self):
@@ -112,8 +138,28 @@ class SimulatedDevice(TorchDispatchMode):
     def __enter__(self):
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(_Constructors())
-        self._stack.enter_context(mock.patch.object(torch, "Generator", _HostGenerator))
+        for patch in [(torch, "Generator", _HostGenerator), *self._disguise()]:
+            self._stack.enter_context(mock.patch.object(*patch, create=True))
         return super().__enter__()
+
+    def _disguise(self):
+        cuda = torch.cuda
+        if self._poses_as == "mps":
+            yield _OnDevice, "shown_device", APPLE
+            yield torch._C, "_has_mps", True
+            yield torch.backends.mps, "is_available", lambda: True
+            yield torch.mps, "_default_mps_generator", self._generator
+        elif self._poses_as == "cuda":
+            generators = (self._generator,)
+            yield torch._C, "_cuda_init", lambda: setattr(cuda, "default_generators", generators)
+            yield torch._C, "_cuda_getDeviceCount", lambda: 1
+            yield cuda.random, "device_count", lambda: 1
+            yield cuda, "is_available", lambda: True
+            yield cuda, "_cudart", object()
+            yield cuda, "_initialized", False
+            yield cuda, "_queued_calls", []
+            yield cuda, "_lazy_seed_tracker", type(cuda._lazy_seed_tracker)()
+            yield cuda, "default_generators", ()
 
     def __exit__(self, *error):
         super().__exit__(*error)
@@ -126,6 +172,8 @@ class SimulatedDevice(TorchDispatchMode):
         target = kwargs.get("device")
         if not own and not _is_device(target):
             return func(*args, **kwargs)
+        if self._poses_as == "cuda":
+            torch.cuda.init()
         stays = target is None or _is_device(target)
         operation = func.overloadpacket
         if operation is aten._to_copy:
@@ -149,9 +197,24 @@ class SimulatedDevice(TorchDispatchMode):
         def placed(result):
             if not isinstance(result, torch.Tensor) or not stays:
                 return result
+            if self._poses_as == "mps" and result.dtype in (torch.float64, torch.complex128):
+                raise TypeError(f"The simulated device has no {result.dtype}, in {func}")
             return given[id(result)] if id(result) in given else _OnDevice(result)
 
+        if self._poses_as and torch.Tag.nondeterministic_seeded in func.tags:
+            with self._drawing():
+                return tree_map(placed, func(*args, **kwargs))
         return tree_map(placed, func(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def _drawing(self):
+        hosts = torch.get_rng_state()
+        torch.set_rng_state(self._generator.get_state())
+        try:
+            yield
+        finally:
+            self._generator.set_state(torch.get_rng_state())
+            torch.set_rng_state(hosts)
 
     def _copy(self, source, to_device, non_blocking):
         if isinstance(source, _OnDevice) != to_device:

@@ -44,3 +44,22 @@ def test_a_module_moves_to_it():
     expected = module(inputs).tolist()
     with SimulatedDevice():
         assert module.to(DEVICE)(inputs.to(DEVICE)).tolist() == expected
+
+
+def test_as_apples_it_refuses_float64():
+    with SimulatedDevice("mps"):
+        tensor = torch.ones(2).to("mps")
+        assert tensor.is_mps and tensor.device.type == "mps"
+        for make in tensor.double, lambda: torch.as_tensor(np.ones(2), device="mps"):
+            with pytest.raises(TypeError, match="float64"):
+                make()
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+def test_it_has_a_generator_of_its_own(kind):
+    with torch.random.fork_rng([]), SimulatedDevice(kind):
+        torch.manual_seed(3)
+        assert not torch.cuda.is_initialized()
+        drawn = [torch.rand(2, device=DEVICE).tolist() for _ in range(2)]
+        assert torch.cuda.is_initialized() == (kind == "cuda")
+        assert drawn[1] != drawn[0] == torch.rand(2).tolist()

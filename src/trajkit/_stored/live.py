@@ -17,4 +17,4 @@ def deferred_constructor(attributes: State) -> State:
 def streams_state(old: Shell) -> State:
     """The state of a `GlobalStreams`."""
     own = {name: getattr(old._own, name) for name in ("python", "numpy", "gaussian", "torch")}
-    return {**own, "torch_seed": old._torch_seed, "first_draw": old._first_draw}
+    return {**own, "mps": None, "torch_seed": old._torch_seed, "first_draw": old._first_draw}

@@ -1,24 +1,26 @@
 """A worker's own global `random`, numpy and torch generators."""
 
 import dataclasses
-import importlib.util
+import itertools
 import operator
 import os
 import random
 import sys
 import threading
+import types
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from typing_extensions import Self
 
 from trajkit._state import State
+from trajkit._util.imports import when_imported
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_STORED = ("python", "numpy", "gaussian", "torch", "mps")
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
 
 
@@ -28,31 +30,55 @@ class _Generators:
 
     Attributes:
         gaussian: The spare half of numpy's last pair, which changing its generator would drop.
-        torch: The state of each device's generator, by its place in `torch_generators`.
+        torch: The state of the CPU's generator and of each CUDA device's, as far as they are known.
+        mps: That of Apple's GPU.
+        cuda_seeds: torch's record of the seeds that wait for CUDA to start.
     """
 
     python: tuple[object, ...]
     numpy: np.random.BitGenerator
     gaussian: float | None
     torch: list[object]
+    mps: object = None
+    cuda_seeds: Any = None
 
     @classmethod
     def in_use(cls) -> "_Generators":
-        return cls(
-            random.getstate(), _legacy.get_bit_generator(), _spare_gaussian(), _torch_states()
-        )
+        found = cls(random.getstate(), _legacy.get_bit_generator(), _spare_gaussian(), [])
+        found.read_torch()
+        if (cuda := _waiting_cuda()) is not None:
+            found.cuda_seeds = cuda._lazy_seed_tracker
+        return found
+
+    def read_torch(self) -> None:
+        """Take the states of the generators that exist. That of a GPU yet to start is kept."""
+        states = list(map(_get_state, _numbered_generators()))
+        self.torch = states + self.torch[len(states) :]
+        for generator in _mps_generators():
+            self.mps = generator.get_state()
 
     def state(self) -> State:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: getattr(self, name) for name in _STORED}
 
-    def install(self) -> None:
+    def install(self, torch_seed: int | None = None) -> None:
         random.setstate(self.python)
         _legacy.set_bit_generator(self.numpy)
         if self.gaussian is not None:
             state = np.random.get_state(legacy=False)
             np.random.set_state({**state, "has_gauss": 1, "gauss": self.gaussian})
-        for generator, saved in zip(torch_generators(), self.torch):
-            generator.set_state(saved)
+        self.install_torch(0, torch_seed)
+        if self.cuda_seeds is not None:
+            sys.modules["torch"].cuda._lazy_seed_tracker = self.cuda_seeds
+
+    def install_torch(self, first: int, seed: int | None = None) -> None:
+        """Those from number `first` on. With a `seed`, one that has no state here is seeded."""
+        pairs = itertools.zip_longest(_numbered_generators()[first:], self.torch[first:])
+        apple = [] if first else [(generator, self.mps) for generator in _mps_generators()]
+        for generator, saved in itertools.chain(pairs, apple):
+            if generator is not None and saved is not None:
+                generator.set_state(saved)
+            elif generator is not None and seed is not None:
+                generator.manual_seed(seed)
 
 
 class GlobalStreams:
@@ -78,9 +104,7 @@ class GlobalStreams:
     def from_state(cls, state: State) -> Self:
         """Streams that go on from what `state` gave."""
         streams = cls.__new__(cls)
-        streams._own = _Generators(
-            state["python"], state["numpy"], state["gaussian"], state["torch"]
-        )
+        streams._own = _Generators(*[state[name] for name in _STORED])
         streams._torch_seed, streams._first_draw = state["torch_seed"], state["first_draw"]
         streams._is_installed = False
         return streams
@@ -102,16 +126,9 @@ class GlobalStreams:
         with _swaps.lock:
             displaced = _Generators.in_use()
             _swaps.running.append(_Swap(self, displaced))
-            self._own.install()
-            if len(displaced.torch) > len(self._own.torch):
-                self.seed_new_torch_generators()
-            elif "torch" not in sys.modules and _swaps not in sys.meta_path:
-                sys.meta_path.insert(0, _swaps)
+            self._own.install(self._torch_seed)
+            _watch_cuda()
             self._is_installed = True
-
-    def seed_new_torch_generators(self) -> None:
-        for generator in torch_generators()[len(self._own.torch) :]:
-            generator.manual_seed(self._torch_seed)
 
     def uninstall(self) -> None:
         """Undo `install`. Whatever line it is interrupted at, calling it again finishes the job."""
@@ -128,15 +145,15 @@ class GlobalStreams:
                     if swap.streams is self:
                         later = running[index + 1]
                         self._own, self._first_draw = later.displaced, None
+                        self._own.cuda_seeds = None
                         running[index : index + 2] = [_Swap(later.streams, swap.displaced)]
                         break
                 self._is_installed = False
-            if not running and "torch" not in sys.modules and _swaps in sys.meta_path:
-                sys.meta_path.remove(_swaps)
 
     def _keep_state(self) -> None:
         own = self._own
-        own.gaussian, own.torch = None, _torch_states()
+        own.gaussian = None
+        own.read_torch()
         # Few envs use `random`, and one draw shows that more quickly than its state can be read.
         if self._first_draw is None or random.random() != self._first_draw:
             own.python, self._first_draw = random.getstate(), None
@@ -157,29 +174,42 @@ class _Swaps:
     def renew_lock(self) -> None:
         self.lock = threading.RLock()
 
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        """As an import hook, take over torch's generator if an env or a policy first imports it."""
-        if name != "torch":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        if spec is None:
-            return None
-        load = spec.loader.exec_module
+    def take_over_torch(self) -> None:
+        """Swap the generators that have just come to exist, in the middle of any runs."""
+        with self.lock:
+            for streams, displaced in self.running:
+                known = len(displaced.torch)
+                if displaced.cuda_seeds is not None:
+                    for seed, _ in filter(None, displaced.cuda_seeds.get_calls()):
+                        seed()
+                now = _Generators.in_use()
+                displaced.torch += now.torch[known:]
+                if not known:  # torch is new, and CUDA has yet to start
+                    displaced.mps, displaced.cuda_seeds = now.mps, now.cuda_seeds
+                    _watch_cuda()
+                streams._own.install_torch(known, streams._torch_seed)
 
-        def load_and_swap(module: object) -> None:
-            del spec.loader.exec_module
-            load(module)
-            with self.lock:
-                for streams, displaced in self.running:
-                    displaced.torch = _torch_states()
-                    streams.seed_new_torch_generators()
 
-        spec.loader.exec_module = load_and_swap
-        return spec
+def _waiting_cuda() -> Any:
+    """`torch.cuda`, if it has yet to start."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if hasattr(cuda, "_lazy_init") and not cuda.is_initialized() else None
+
+
+def _watch_cuda() -> None:
+    """CUDA's generators are made when it starts. It then runs a queue of calls, and then any seeds.
+
+    torch has no public hook there, and starting it early would break forks. The caller's calls stay
+    ahead of ours, and the seeds that are given from now on are recorded apart from the caller's.
+    """
+    if (cuda := _waiting_cuda()) is not None:
+        cuda._lazy_seed_tracker = type(cuda._lazy_seed_tracker)()
+        cuda._queued_calls[:] = [call for call in cuda._queued_calls if call is not _ON_START]
+        cuda._queued_calls.append(_ON_START)
 
 
 _swaps = _Swaps()
+_ON_START: tuple[object, list[str]] = (_swaps.take_over_torch, [])
 _get_state = operator.methodcaller("get_state")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_swaps.renew_lock)
@@ -193,24 +223,41 @@ def generators_in_use() -> State:
 
 def set_global_generators(saved: State) -> None:
     """Go on from what `generators_in_use` gave."""
-    if len(saved["torch"]) > len(torch_generators()) and sys.modules["torch"].cuda.is_available():
+    if (
+        len(saved["torch"]) > len(_numbered_generators())
+        and sys.modules["torch"].cuda.is_available()
+    ):
         sys.modules["torch"].cuda.init()
     with _swaps.lock:
         _Generators(**saved).install()
 
 
-def _torch_states() -> list[object]:
-    return list(map(_get_state, torch_generators()))
-
-
 def torch_generators() -> tuple[Any, ...]:
     """The CPU's and each GPU's. None before torch is imported."""
+    return _numbered_generators() + _mps_generators()
+
+
+def _numbered_generators() -> tuple[Any, ...]:
     torch: Any = sys.modules.get("torch")
     try:
         return torch.default_generator, *torch.cuda.default_generators
     except AttributeError:  # or another thread is importing it
         return ()
 
+
+def _mps_generators() -> tuple[types.SimpleNamespace, ...]:
+    torch: Any = sys.modules.get("torch")
+    try:
+        if torch.mps._is_in_bad_fork() or not torch.backends.mps.is_available():
+            return ()
+    except AttributeError:
+        return ()
+    mps = torch.mps
+    methods = {"get_state": mps.get_rng_state, "set_state": mps.set_rng_state}
+    return (types.SimpleNamespace(**methods, manual_seed=mps.manual_seed),)
+
+
+when_imported("torch", _swaps.take_over_torch)
 
 _SMALL = np.random.SFC64(0)
 

@@ -1,0 +1,44 @@
+"""Acting on a library that the program may import later, without importing it."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+
+def when_imported(name: str, act: Callable[[], None]) -> None:
+    """Call `act` as soon as this top-level module has been imported, which may be now."""
+    if sys.modules.get(name) is not None:
+        importlib.import_module(name)  # waits, if another thread is importing it
+        act()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, act))
+
+
+class _Watcher:
+    """An import hook. It stays until the module has run, since a search need not load it."""
+
+    def __init__(self, name: str, act: Callable[[], None]) -> None:
+        self._name, self._act, self._is_searching = name, act, False
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is None or (loader := spec.loader) is None:
+            return spec
+        load = loader.exec_module
+
+        def load_and_act(module: ModuleType) -> None:
+            load(module)
+            if module.__name__ == name and self in sys.meta_path:  # loaders may be shared
+                sys.meta_path.remove(self)
+                self._act()
+
+        vars(loader)["exec_module"] = load_and_act
+        return spec

@@ -7,7 +7,8 @@ from trajkit.data import _history, _totals
 from trajkit.data._continuity import Chains
 from trajkit.data._infos import concatenate_infos, mask_key
 from trajkit.data._nested import Columns
-from trajkit.data._trajectory_columns import STEP_FIELDS, TrajectoryColumns, from_sampler
+from trajkit.data._step_type import FIRST, MID
+from trajkit.data._trajectory_columns import STEP_FIELDS, UNKNOWN, TrajectoryColumns, from_sampler
 
 Fields = dict[str, Columns | None]
 
@@ -57,6 +58,20 @@ def cut(batch: TrajectoryColumns, owners: np.ndarray, offsets: np.ndarray) -> Fi
             steps = provenance[key].astype(np.int64)  # uint64 would give floats
             provenance[key] = np.where(steps >= 0, steps + offsets, steps)
         fields["episode_totals"] = _totals_of_pieces(batch, owners, later)
+    return fields
+
+
+def split_at_terminals(batch: TrajectoryColumns, rows: np.ndarray) -> Fields:
+    """With a new episode after each of `rows`, which are inside trajectories."""
+    starts = np.union1d(batch._starts, rows + 1)
+    owners, fresh = batch._stops.searchsorted(starts, "right"), starts.searchsorted(rows + 1)
+    fields = cut(batch, owners, starts - batch._starts[owners])
+    fields["step_types"] = step_types = batch.step_types.copy()
+    step_types[rows[step_types[rows + 1] == MID] + 1] = FIRST
+    for _, before in columns.leaves(fields["history"] or {}):
+        columns.put(before, fresh, columns.zeros(before, len(fresh)))
+    for _, numbers in columns.leaves(fields["provenance"] or {}):
+        numbers[fresh] = np.array(UNKNOWN).astype(numbers.dtype)
     return fields
 
 

@@ -6,6 +6,7 @@ from trajkit.data import _tensors as tensors
 from trajkit.data import _totals as totals
 from trajkit.data._columns import FrozenDict
 from trajkit.data._continuity import Chains, Cuts, OpenEpisodes, Places, continued, follows_ending
+from trajkit.data._frozen import FrozenList
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
 from trajkit.data._immutable import check_batches, stored
@@ -33,6 +34,7 @@ from trajkit.data._nested import (
     Rows,
 )
 from trajkit.data._padded_batch import PaddedBatch
+from trajkit.data._pieces import split_at_terminals
 from trajkit.data._spec import (
     Space,
     bounds_of,
@@ -52,6 +54,8 @@ from trajkit.data._trajectory_columns import (
     Totals,
     from_sampler,
     has_ending,
+    inner_terminals,
+    refuse_inner_terminals,
     starts_mid_episode,
     unknown_bootstraps,
 )
@@ -82,6 +86,7 @@ __all__ = [
     "ColumnsT",
     "Cuts",
     "FrozenDict",
+    "FrozenList",
     "Info",
     "InfoColumns",
     "InfoMapping",
@@ -111,6 +116,7 @@ __all__ = [
     "frames_before",
     "from_sampler",
     "has_ending",
+    "inner_terminals",
     "is_float_box",
     "is_mask",
     "kind_of",
@@ -119,10 +125,12 @@ __all__ = [
     "mask_key",
     "mask_keys",
     "n_frames",
+    "refuse_inner_terminals",
     "same_spaces",
     "snapshot_columns",
     "snapshot_info",
     "spaces_equal",
+    "split_at_terminals",
     "stack_infos",
     "stack_samples",
     "stack_values",

@@ -154,6 +154,22 @@ def has_ending(batch: TrajectoryColumns) -> np.ndarray:
     return batch.step_types[batch._stops - 1] >= TERMINAL
 
 
+def inner_terminals(batch: TrajectoryColumns) -> np.ndarray:
+    """The TERMINAL rows that are not a trajectory's last, which only `terminals=` can give."""
+    rows = (batch.step_types == TERMINAL).nonzero()[0]
+    return rows[batch._stops[batch._stops.searchsorted(rows, "right")] - 1 != rows]
+
+
+def refuse_inner_terminals(batch: TrajectoryColumns) -> None:
+    """For a file, in which an ending is always a trajectory's last row."""
+    if len(rows := inner_terminals(batch)):
+        raise ValueError(
+            f"terminals is True at row {rows[0]}, before its trajectory's last, which no file "
+            "holds. Build the batch with lengths that end a trajectory at each terminal, or pickle "
+            "it as it is."
+        )
+
+
 def from_sampler(batch: TrajectoryColumns) -> np.ndarray:
     """bool `[N]`: the trajectories with provenance. One of these with no ending was cut."""
     if batch.provenance is None:

@@ -1,5 +1,10 @@
-"""The futures that `request` gives."""
+"""The futures that `request` gives, and the threads that fulfil them."""
 
+import contextlib
+import contextvars
+import functools
+import sys
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
@@ -30,6 +35,42 @@ class RequestFuture(Future[T], Stateful):
         else:
             self.set_exception(state["error"])
         self.is_delivered = state["is_delivered"]
+
+
+def as_in_this_thread(work: Callable[[], T]) -> Callable[[], T]:
+    """For another thread: `work` with this thread's settings.
+
+    Those are context variables, and torch's device, stream, autocast and gradient modes.
+    """
+    settings = _torch_settings() if "torch" in sys.modules else []
+
+    def run() -> T:
+        with contextlib.ExitStack() as stack:
+            for setting in settings:
+                stack.enter_context(setting())
+            return work()
+
+    return functools.partial(contextvars.copy_context().run, run)
+
+
+def _torch_settings() -> list[Callable[[], contextlib.AbstractContextManager[object]]]:
+    """Each is made in the thread that enters it, since it notes what to restore."""
+    torch = sys.modules["torch"]
+    calls = [
+        (torch.inference_mode, torch.is_inference_mode_enabled()),
+        (torch.set_grad_enabled, torch.is_grad_enabled()),
+    ]
+    if (device := torch.get_default_device()).type != "cpu":
+        calls.append((torch.device, device))
+    if torch.cuda.is_initialized():
+        stream = torch.cuda.current_stream()
+        calls += [(torch.cuda.device, stream.device), (torch.cuda.stream, stream)]
+    settings: list[Callable[[], contextlib.AbstractContextManager[object]]]
+    settings = [functools.partial(*call) for call in calls]
+    for kind in filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu")):
+        if torch.is_autocast_enabled(kind):
+            settings.append(functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind)))
+    return settings
 
 
 def reduce_future(future: Future[T]) -> tuple[object, ...]:

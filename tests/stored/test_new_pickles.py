@@ -31,6 +31,7 @@ from tests.stored_0_2 import parts
 from trajkit import Collector, load, load_checkpoint, save, save_checkpoint
 from trajkit._state import _UNNAMED_CLASSES, KEY, VERSION, Stateful, is_ours, restore
 from trajkit.data import _columns as columns
+from trajkit.data._continuity import Chains
 from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.returns import RewardScaler
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, VecSampler
@@ -274,8 +275,8 @@ def test_the_hints_of_a_record_resolve_under_its_public_name(name):
 # The checks above can fail.
 
 PRIVATE = {
-    "trajkit.data._columns:freeze": columns.freeze,
-    "trajkit.data._columns:FrozenDict": columns.FrozenDict,
+    "trajkit.data._columns:take": columns.take,
+    "trajkit.data._continuity:Chains": Chains,
     "trajkit.returns._scaler:RewardScaler._check_shape": RewardScaler._check_shape,
     "the method _check_shape": RewardScaler(0.9)._check_shape,
     "trajkit.data._columns": "trajkit.data._columns",

@@ -1,6 +1,9 @@
 """Samplers, workers, envs and buffers that version 0.2 stored go on as they did in that version."""
 
 import json
+import pickle
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -33,6 +36,7 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     if case.needs:
         pytest.importorskip(case.needs)
     monkeypatch.chdir(tmp_path)
+    make_steps_folder(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     files = read_archive(archive_of(case.group))
     (path := tmp_path / name).write_bytes(files[name])
@@ -48,3 +52,19 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
 def test_every_stored_file_is_tested(group):
     names = {name for name, case in CASES.items() if case.group == group}
     assert set(read_archive(archive_of(group))) == names | {f"{name}.json" for name in names}
+
+
+def make_steps_folder(cwd):
+    """The buffers' cases look for an entry in it, and a buffer's own files have no names."""
+    (cwd / "steps").mkdir()
+    (cwd / "steps" / "entry").touch()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("name", ["buffer.pickle", "buffer-prioritized.pickle"])
+def test_a_buffer_loads_into_files_in_its_directory(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "steps").mkdir()
+    buffer, _ = pickle.loads(read_archive(archive_of(CASES[name].group))[name])
+    assert Path(buffer.directory).samefile("steps")
+    assert f"{tmp_path}/steps/" in Path("/proc/self/maps").read_text()

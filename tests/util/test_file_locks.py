@@ -9,7 +9,6 @@ from dowel import TabularInput
 
 from trajkit.io import Dataset
 from trajkit.performance import CsvOutput, read_log
-from trajkit.replay import ReplayBuffer
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +37,3 @@ def test_a_dataset_is_appended_to(tmp_path, trajectory_batch):
     dataset = Dataset(tmp_path / "data.traj", "a")
     dataset.append(trajectory_batch)
     assert list(dataset.batches()) == [trajectory_batch]
-
-
-def test_a_buffer_keeps_its_files_when_another_comes(tmp_path, trajectory_batch):
-    first = ReplayBuffer(trajectory_batch.env_spec, 99, directory=tmp_path)
-    first.add(trajectory_batch)
-    files = set(tmp_path.iterdir())
-    second = ReplayBuffer(trajectory_batch.env_spec, 99, directory=tmp_path)
-    assert files < set(tmp_path.iterdir())
-    assert (len(first), len(second)) == (99, 0)

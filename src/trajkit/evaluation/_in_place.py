@@ -57,10 +57,8 @@ def rollout(
                 played.render()
                 time.sleep(_SECONDS_A_FRAME / speedup)
         batch = loop.collect(Origin())
-    return {
-        **batch.replace(episode_infos={}, episode_totals={}).to_trajectory_list()[0],
-        "dones": batch.terminals,
-    }
+    steps = batch.replace(episode_infos={}, last_agent_infos={}, history=None, episode_totals={})
+    return {**steps.to_trajectory_list()[0], "dones": batch.terminals}
 
 
 def obtain_evaluation_samples(

@@ -140,6 +140,7 @@ class StoredArray:
             return np.empty(shape, self.dtype)
         first = start // PAGE * PAGE
         pages = self._read_pages(file, first, stop)
+        pages.setflags(write=False)  # or a batch would copy its view of them
         array = pages[start - first : stop - first].view(self.dtype).reshape(shape)
         # A few rows should not keep whole pages alive.
         return array.copy() if len(pages) > 1.125 * array.nbytes else array

@@ -12,6 +12,7 @@ from trajkit.data._shared import (
     TRAJECTORY_FIELDS,
     check_lengths,
     columns,
+    refuse_inner_terminals,
     totals,
 )
 from trajkit.io import _values as values
@@ -32,6 +33,7 @@ _MORE_PROVENANCE = "more_provenance"
 def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = True) -> NewRecord:
     summary: dict[str, object] = {"kind": "time_steps", "steps": len(batch.rewards)}
     if isinstance(batch, TrajectoryBatch):
+        refuse_inner_terminals(batch)
         summary.update(kind="batch", trajectories=len(batch))
     summary["max_episode_length"] = check_limit(batch.env_spec.max_episode_length)
     spaces = {"spaces": describe_spaces(batch.env_spec, batch)} if with_spaces else {}

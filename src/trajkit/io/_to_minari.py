@@ -21,6 +21,7 @@ from trajkit.data._shared import (
     columns,
     common_spec,
     kind_of,
+    refuse_inner_terminals,
     starts_mid_episode,
 )
 from trajkit.io._dataset import Dataset
@@ -224,6 +225,7 @@ class _Episodes:
                 "Expected a TrajectoryBatch, a Dataset or an iterable of TrajectoryBatches, but "
                 f"got a {type(batch).__name__}"
             )
+        refuse_inner_terminals(batch)
         return batch
 
 

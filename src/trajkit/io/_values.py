@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import FrozenDict, columns
+from trajkit.data._shared import FrozenDict, FrozenList, columns
 
 MAX_JSON_DEPTH = 384
 MAX_AXES = 32
@@ -102,7 +102,7 @@ def encode(value: Any, depth: int = 0) -> object:
     if kind is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     depth += 1
-    if kind is list:
+    if kind in (list, FrozenList):
         return [encode(item, depth) for item in value]
     if kind in _COLLECTIONS.values():
         return {kind.__name__: [encode(item, depth) for item in value]}

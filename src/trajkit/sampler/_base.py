@@ -1,9 +1,11 @@
 """What all samplers are, to their users."""
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, Generic, cast
 
@@ -16,7 +18,7 @@ from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._by_value import StatefulByValue
 from trajkit.sampler._factory import WorkerFactory
-from trajkit.sampler._future import RequestFuture
+from trajkit.sampler._future import RequestFuture, as_in_this_thread
 from trajkit.sampler._supervision.messages import Placement
 from trajkit.sampler._supervision.scheduler import Scheduler
 from trajkit.sampler._supervision.supervisor import Supervisor
@@ -150,9 +152,13 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         future: RequestFuture[SamplesT] = RequestFuture()
         future.set_running_or_notify_cancel()
 
+        sample: Callable[[], Samples] = functools.partial(self._scheduler.sample, count)
+        if self._works_in_background:
+            sample = as_in_this_thread(sample)
+
         def work() -> None:
             try:
-                future.set_result(cast(SamplesT, self._scheduler.sample(count)))
+                future.set_result(cast(SamplesT, sample()))
             except Exception as error:
                 future.set_exception(error)
 

@@ -164,7 +164,7 @@ def make_traj_data(
     if isinstance(history, dict):
         data["history"] = history
     elif history or frame_stack > 1:
-        data["history"] = before
+        data["history"] = columns.snapshot(before)  # a batch would copy views
     if provenance or lanes is not None:
         given = provenance if isinstance(provenance, dict) else {}
         made_up = {
@@ -195,6 +195,7 @@ def make_single_step_data(**options: Any) -> dict[str, Any]:
     data = make_timestep_data(**options)
     spec = data.pop("env_spec")
     step = {name.removesuffix("s"): columns.take(value, 0) for name, value in data.items()}
+    step = copy.deepcopy(step)  # a TimeStep keeps its arrays only if they are not views
     return {"env_spec": spec, **step, "step_type": StepType(step["step_type"])}
 
 

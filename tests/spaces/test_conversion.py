@@ -134,6 +134,52 @@ def test_a_space_with_no_flat_form_is_kept_but_cannot_be_flattened():
         _ = space.flat_dim
 
 
+@pytest.mark.parametrize("part", [Text(5), gymnasium.spaces.Sequence(Discrete(9))], ids=repr)
+def test_a_space_with_such_a_part_seeds(part):
+    for space, seeds in [
+        (Tuple([part, Discrete(99)]), [4, 5]),
+        (Dict(a=Tuple([part]), b=Discrete(99)), {"b": 4, "a": 5}),
+    ]:
+        space, draws = to_akro(space), []
+        for seed in (1, 1, 2, seeds, seeds, None):
+            space.seed(seed)
+            draws.append(repr([space.sample() for _ in range(5)]))
+        assert draws[0] == draws[1] and draws[3] == draws[4] and len(set(draws)) == 4
+
+
+def test_seeding_draws_what_gyms_does():
+    space = to_akro(Tuple([Discrete(99), Dict(a=Box(0, 1, (2,)))]))
+    import gym.spaces as old
+
+    twin = old.Tuple([old.Discrete(99), old.Dict(a=old.Box(0, 1, (2,)))])
+    assert space.seed(1) == twin.seed(1)
+    np.testing.assert_equal(space.sample(), twin.sample())
+
+
+def test_parts_of_a_multi_discrete_keep_their_start_and_dtype():
+    space = to_akro(MultiDiscrete([2, 3], start=[5, 5]))
+    assert list(space) == [to_akro(Discrete(n, start=5)) for n in (2, 3)]
+    assert space[0].flatten(6).tolist() == [0, 1]
+    assert repr(space) == "MultiDiscrete([2 3], start=[5 5])"
+    grid = to_akro(MultiDiscrete([[2, 3], [4, 5]], np.int32, start=[[1, 1], [-2, 0]]))
+    assert to_gymnasium(grid[:, 0]) == MultiDiscrete([2, 4], np.int32, start=[1, -2])
+    assert grid[1, 0].dtype == np.int32
+
+
+def test_concatenated_spaces_keep_their_starts_and_dtypes():
+    pick, pixels = Discrete(2, start=5), Box(0, 255, (2,), np.uint8)
+    joined = to_akro(Tuple([pick])).concat(to_akro(Tuple([pixels])))
+    assert to_gymnasium(joined) == Tuple([pick, pixels])
+    joined = to_akro(Dict(b=pixels, c=pick)).concat(to_akro(Dict(a=pick, b=pixels)))
+    assert repr(to_gymnasium(joined)) == repr(Dict(a=pick, b=Box(0, 255, (4,), np.uint8), c=pick))
+
+
+def test_some_keys_flatten_and_come_back():
+    space = to_akro(Dict(a=Box(0, 9, (1,)), b=Box(0, 9, (1,)), c=Discrete(2, start=7)))
+    flat = space.flatten_with_keys({"a": [1], "b": [2], "c": 8}, ["b", "c"])
+    np.testing.assert_equal(space.unflatten_with_keys(flat, ["b", "c"]), {"b": [2], "c": 8})
+
+
 @pytest.mark.parametrize("convert", [to_akro, to_gymnasium])
 def test_what_is_not_a_space_is_refused(convert):
     with pytest.raises(TypeError, match="Expected a Gymnasium, gym or akro space"):

@@ -4,7 +4,7 @@ import contextlib
 import io
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -87,6 +87,10 @@ class Box(_Space, akro.Box):
     def unflatten_n(self, xs: _Rows) -> np.ndarray:
         return np.asarray(xs).reshape(len(xs), *self.shape)
 
+    def concat(self, other: "Box") -> "Box":
+        low, high = (np.append(*pair) for pair in zip(self.bounds, other.bounds))
+        return Box(low, high, low.shape, low.dtype)
+
 
 class Discrete(_Space, akro.Discrete):
     _KIND = "akro discrete"
@@ -108,6 +112,21 @@ class MultiDiscrete(_WithoutAkroTwin, gym.spaces.MultiDiscrete, akro.Space):
     def __init__(self, nvec: ArrayLike, dtype: DTypeLike, start: ArrayLike | None = None) -> None:
         super().__init__(nvec, dtype)
         self.start = np.zeros_like(self.nvec) if start is None else np.array(start, dtype)
+
+    def __repr__(self) -> str:
+        start = f", start={self.start}" if self.start.any() else ""
+        return f"MultiDiscrete({self.nvec}{start})"
+
+    def __getitem__(self, index: Any) -> "Discrete | MultiDiscrete":
+        nvec, start = self.nvec[index], self.start[index]
+        part = (
+            MultiDiscrete(nvec, self.dtype, start)
+            if nvec.ndim
+            else Discrete(int(nvec), start=int(start))
+        )
+        part.dtype = self.dtype
+        part.np_random.bit_generator.state = self.np_random.bit_generator.state
+        return part
 
     def sample(self, mask: tuple[object, ...] | None = None) -> np.ndarray:
         return super().sample(mask) + self.start
@@ -147,6 +166,17 @@ class Dict(_Space, akro.Dict):
         """A dict of columns, each in its space's dtype."""
         return dict(zip(self.spaces, _unflatten_parts(list(self.spaces.values()), xs)))
 
+    def unflatten_with_keys(self, x: ArrayLike, keys: Container[Hashable]) -> dict[Hashable, Any]:
+        return Dict({key: part for key, part in self.spaces.items() if key in keys}).unflatten(x)
+
+    def concat(self, other: "Dict") -> "Dict":
+        shared = {key: self[key].concat(other[key]) for key in self.spaces if key in other.spaces}
+        return Dict(dict(sorted({**self.spaces, **other.spaces, **shared}.items())))
+
+    def seed(self, seed: int | Mapping[Hashable, object] | None = None) -> list[object]:
+        seeds = [seed[key] for key in self.spaces] if isinstance(seed, Mapping) else seed
+        return _seed_parts(self, list(self.spaces.values()), seeds)
+
 
 class Tuple(_Space, akro.Tuple):
     _KIND = "akro tuple"
@@ -164,6 +194,26 @@ class Tuple(_Space, akro.Tuple):
     def unflatten_n(self, xs: _Rows) -> tuple[Columns, ...]:
         """A tuple of columns, each in its space's dtype."""
         return tuple(_unflatten_parts(self.spaces, xs))
+
+    def concat(self, other: "Tuple") -> "Tuple":
+        return Tuple(self.spaces + other.spaces)
+
+    def seed(self, seed: int | Sequence[object] | None = None) -> list[object]:
+        return _seed_parts(self, self.spaces, seed)
+
+
+def _seed_parts(
+    whole: Dict | Tuple, parts: Sequence[Any], seed: int | Sequence[object] | None
+) -> list[object]:
+    """As gym does, which expects a list of seeds from each part. Gymnasium's give none."""
+    used: list[object] = []
+    if not isinstance(seed, Sequence):
+        used += gym.spaces.Space.seed(whole, seed)
+        seed = whole.np_random.integers(np.iinfo(np.int32).max, size=len(parts)).tolist()
+    for part, own in zip(parts, seed, strict=True):
+        result = part.seed(own)
+        used += result if isinstance(result, list) else [result]
+    return used
 
 
 def _flatten_parts(whole: _Space, spaces: Iterable[Any], parts: Iterable[object]) -> np.ndarray:

@@ -1,4 +1,7 @@
-"""gymnax on JAX's CPU build, against its own pure functions stepped one lane at a time."""
+"""gymnax on JAX's CPU build, against its own pure functions stepped one lane at a time.
+
+`make test-outside` runs this with gymnax 0.0.9, and `make test-recent` with the current one.
+"""
 
 import csv
 
@@ -71,6 +74,22 @@ def test_lanes_are_the_pure_functions(name, limit, has_ended, on_device):
 
 def test_a_pickle_goes_on_with_its_open_episodes():
     assert_a_pickle_goes_on(from_gymnax(*made("Pendulum-v1", 3), n_envs=2))
+
+
+def test_a_limit_of_one_step_times_out():
+    env = from_gymnax(*made("Pendulum-v1", 1), 2)
+    with sampler_of(RandomPolicy(env), env, 3) as sampler:
+        assert sampler.obtain_samples(0, 1, None).timeouts.tolist() == [True] * 6
+
+
+@pytest.mark.parametrize("name", ["reset", "step"])
+def test_an_override_that_would_be_skipped_is_refused(name):
+    base = type(gymnax.make("Pendulum-v1")[0])
+    members = {name: lambda *arguments: None}
+    with pytest.raises(TypeError, match=f"Shaped overrides {name}.*= Pendulum.{name}_env"):
+        from_gymnax(type("Shaped", (base,), members)(), None, 2)
+    members[f"{name}_env"] = getattr(base, f"{name}_env")
+    assert from_gymnax(type("Shaped", (base,), members)(), None, 2).max_episode_steps == 200
 
 
 def test_a_smaller_limit_is_honoured():

@@ -33,6 +33,8 @@ def jax_env(attributes: State) -> State:
     task = {"library": "brax", "env": old._env, "limit": old.max_episode_length}
     if old.kind == "GymnaxTask":
         task.update(library="gymnax", params=old._params)
+    else:
+        task["action_repeat"] = 1
     fields = "keys", "states", "observations", "n_steps"
     lanes = None if lanes is None else dict(zip(fields, lanes))
     return {**take(attributes, "max_episode_steps"), "task": dumps(task), "lanes": lanes}

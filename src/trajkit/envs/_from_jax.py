@@ -7,10 +7,11 @@ from trajkit._util.extras import require
 
 
 def from_gymnax(env: object, params: object, n_envs: int) -> gymnasium.vector.VectorEnv:
-    """`n_envs` lanes of a gymnax env, with true final observations and timeouts.
+    """`n_envs` lanes of a gymnax or Craftax env, with true final observations and timeouts.
 
     The env's pure functions are jitted and stepped on JAX's default device. An ending is a TIMEOUT
-    if only `params.max_steps_in_episode` caused it. The result pickles with its open episodes.
+    if only the env's `is_truncated`, `params.max_steps_in_episode` or `params.max_timesteps` caused
+    it. The result pickles with its open episodes.
 
     Args:
         env: As `gymnax.make` gives it, with no wrapper.
@@ -31,13 +32,15 @@ def from_brax(
     """`n_envs` lanes of a Brax or MuJoCo Playground env, with true final observations and timeouts.
 
     The env's pure functions are jitted and stepped on JAX's default device. Each episode starts
-    from a new reset. Actions are from -1 to 1, and the env's `metrics` are the infos. The result
-    pickles with its open episodes.
+    from a new reset. Actions are from -1 to 1, and the env's `metrics` are the infos. `done` is
+    TERMINAL, or TIMEOUT with `info["time_out"]`. A step repeats its action as often as Playground's
+    `action_repeat` says, and sums the rewards. The result pickles with its open episodes.
 
     Args:
         env: One lane with no training wrappers, as `brax.envs.get_environment` gives it.
         n_envs: The number of lanes.
         max_episode_length: The step at which an episode ends with TIMEOUT. None for no limit.
+            Playground trains with its config's `episode_length // action_repeat`.
     """
     n_envs, limit = check_count("n_envs", n_envs), check_limit(max_episode_length)
     require("jax", "jax")

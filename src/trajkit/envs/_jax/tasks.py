@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from trajkit._state import State
-from trajkit._util.arguments import check_limit
+from trajkit._util.arguments import check_count, check_limit
 from trajkit.envs._layers import layers
 
 _BRAX_TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
-
+_LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's
 
 Tree: TypeAlias = object
 """A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""
@@ -58,10 +58,37 @@ def gymnax_task(env: Any, params: Any) -> Task:
             f"from_gymnax needs a gymnax env with no wrapper, as in "
             f"from_gymnax(*gymnax.make('CartPole-v1'), n_envs=1024), but got {env!r:.200}"
         )
+    for name in ("reset", "step"):
+        _check_not_overridden(type(env), name)
     params = env.default_params if params is None else params
-    limit = check_limit(np.asarray(getattr(params, "max_steps_in_episode", None)).item())
-    # Parameters that declare no limit inherit 1 from gymnax's base class.
-    return _GymnaxTask(env, params, None if limit == 1 else limit)
+    return _GymnaxTask(env, params, _gymnax_limit(env, params))
+
+
+def _check_not_overridden(kind: type, name: str) -> None:
+    pure = f"{name}_env"
+    owner = next(each for each in kind.__mro__ if vars(each).keys() & {name, pure})
+    if pure not in vars(owner):
+        raise TypeError(
+            f"{owner.__name__} overrides {name}, but from_gymnax calls {pure} and would skip that "
+            f"code. Override {pure} instead. To skip it on purpose, add to the class: "
+            f"{pure} = {owner.__mro__[1].__name__}.{pure}"
+        )
+
+
+def _limit_names(params: object) -> list[str]:
+    return [name for name in _LIMIT_NAMES if hasattr(params, name)]
+
+
+def _gymnax_limit(env: object, params: object) -> int | None:
+    """The step by which every episode has ended, if the parameters tell."""
+    limits = [
+        check_limit(np.asarray(getattr(params, name)).item()) for name in _limit_names(params)
+    ]
+    if hasattr(env, "is_truncated"):  # since gymnax 1.0
+        is_gymnaxs = getattr(env.is_truncated, "__module__", "").startswith("gymnax.")
+        return limits[0] if limits and is_gymnaxs else None
+    # Before that, an env applies its own limit. One that has none inherits an unused 1.
+    return next((limit for limit in limits if limit != 1), None)
 
 
 def brax_task(env: Any, max_episode_length: int | None) -> Task:
@@ -77,13 +104,15 @@ def brax_task(env: Any, max_episode_length: int | None) -> Task:
                 f"from_brax batches, truncates and resets lanes itself, but the env is "
                 f"wrapped in {type(layer).__name__}. {advice}"
             )
-    return _BraxTask(env, max_episode_length)
+    # Playground leaves this to a training wrapper, and has no public name for an env's config.
+    repeat = getattr(getattr(env, "_config", None), "action_repeat", 1)
+    return _BraxTask(env, max_episode_length, check_count("action_repeat", repeat))
 
 
 def task_from_state(state: State) -> Task:
     if state["library"] == "gymnax":
         return _GymnaxTask(state["env"], state["params"], state["limit"])
-    return _BraxTask(state["env"], state["limit"])
+    return _BraxTask(state["env"], state["limit"], state["action_repeat"])
 
 
 class _GymnaxTask:
@@ -109,41 +138,60 @@ class _GymnaxTask:
         observation, after, reward, done, info = self._env.step_env(
             key, state, action, self._params
         )
-        terminated = done = jnp.asarray(done, bool).reshape(())
-        if self.max_episode_length is not None:
-            # gymnax has one flag for both endings. A termination is one that would also happen
-            # with no limit. The compiler computes once what the two calls have in common.
-            endless = self._params.replace(max_steps_in_episode=np.iinfo(np.int32).max)
-            would_end = self._env.step_env(key, state, action, endless)[3]
-            terminated = done & jnp.asarray(would_end, bool).reshape(())
-        return Outcome(
-            after, observation, jnp.squeeze(reward), terminated, done & ~terminated, info
-        )
+        terminated = done = _flag(done)
+        if names := _limit_names(self._params):
+            # Craftax and gymnax 0.0.9 have one flag for both endings. A termination is one that
+            # would also happen with no limit. The compiler computes the common part once.
+            endless = self._params.replace(**dict.fromkeys(names, np.iinfo(np.int32).max))
+            terminated = done & _flag(self._env.step_env(key, state, action, endless)[3])
+        truncated = done & ~terminated
+        if hasattr(self._env, "is_truncated"):
+            truncated |= _flag(self._env.is_truncated(after, self._params))
+        return Outcome(after, observation, jnp.squeeze(reward), terminated, truncated, info)
 
 
 class _BraxTask:
-    """A Task over a Brax or MuJoCo Playground env, whose `done` is always a termination."""
+    """A Task over a Brax or MuJoCo Playground env. A step is `action_repeat` of the env's."""
 
-    def __init__(self, env: Any, max_episode_length: int | None) -> None:
-        self._env, self.max_episode_length = env, max_episode_length
+    def __init__(self, env: Any, max_episode_length: int | None, action_repeat: int) -> None:
+        self._env, self.max_episode_length, self._repeat = env, max_episode_length, action_repeat
 
     def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
         actions = gymnasium.spaces.Box(-1, 1, (self._env.action_size,))
         return _fitted_space(None, _first_observation(self)), actions
 
     def state(self) -> State:
-        return {"library": "brax", "env": self._env, "limit": self.max_episode_length}
+        limit, repeat = self.max_episode_length, self._repeat
+        return {"library": "brax", "env": self._env, "limit": limit, "action_repeat": repeat}
 
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
         state = self._env.reset(key)
         return state, state.obs
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+        if self._repeat == 1:
+            return self._step_once(state, action)
+
+        def advance(before: Tree, _: None) -> tuple[Tree, Outcome]:
+            outcome = self._step_once(before, action)
+            return outcome.state, outcome._replace(state=None)
+
+        # What follows an ending is dropped. So is its state, since the lane is then reset.
+        after, outcomes = jax.lax.scan(advance, state, None, self._repeat)
+        last = (outcomes.terminated | outcomes.truncated).at[-1].set(True).argmax()
+        reward = outcomes.reward.sum(where=jnp.arange(self._repeat) <= last)
+        return jax.tree.map(lambda each: each[last], outcomes)._replace(state=after, reward=reward)
+
+    def _step_once(self, state: Tree, action: Tree) -> Outcome:
         after = self._env.step(state, action)
-        terminated = jnp.asarray(after.done, bool)
-        return Outcome(
-            after, after.obs, after.reward, terminated, jnp.array(False), dict(after.metrics)
-        )
+        done = _flag(after.done)
+        truncated = done & _flag(after.info.get("time_out", False))  # as Brax's PPO reads it
+        metrics = dict(after.metrics)
+        return Outcome(after, after.obs, after.reward, done & ~truncated, truncated, metrics)
+
+
+def _flag(value: Tree) -> jax.Array:
+    return jnp.asarray(value, bool).reshape(())
 
 
 def _first_observation(task: Task) -> Tree:

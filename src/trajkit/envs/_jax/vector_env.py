@@ -16,7 +16,7 @@ from trajkit.envs._jax.tasks import Task, Tree, task_from_state
 
 
 class LaneStates(NamedTuple):
-    """Each field has a row for each lane."""
+    """Each array has a row for each lane, except those of `states` that all lanes share."""
 
     keys: jax.Array
     states: Tree
@@ -110,10 +110,15 @@ def _strongly_typed(lanes: LaneStates) -> LaneStates:
 
 
 def _reset_where(task: Task, lanes: LaneStates, mask: jax.Array) -> LaneStates:
-    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+    def choose(new: jax.Array, old: jax.Array, single: jax.Array) -> jax.Array:
+        # MuJoCo Warp has buffers that all lanes share, such as contacts. Each step refills them.
+        if new.ndim == single.ndim:
+            return old
         return jnp.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new.astype(old.dtype), old)
 
-    return jax.tree.map(choose, _new_episodes(task, lanes.keys), lanes)
+    key = lanes.keys[0]
+    one_lane = LaneStates(key, *jax.eval_shape(task.reset, key), lanes.n_steps[0])
+    return jax.tree.map(choose, _new_episodes(task, lanes.keys), lanes, one_lane)
 
 
 def _step_and_reset(

@@ -23,6 +23,7 @@ class Telling(gymnasium.Env):
     observation_space = gymnasium.spaces.Dict(
         word=gymnasium.spaces.Text(9),
         graph=gymnasium.spaces.Graph(gymnasium.spaces.Discrete(3), None),
+        items=gymnasium.spaces.Sequence(gymnasium.spaces.Discrete(3)),
         image=gymnasium.spaces.Box(0, 9, (200, 200), np.uint8),
     )
 
@@ -39,6 +40,7 @@ class Telling(gymnasium.Env):
         graph = gymnasium.spaces.GraphInstance(np.zeros(self.count + 1, int), None, None)
         return {
             "word": "a" * self.count,
+            "items": (1,) * self.count,
             "graph": graph,
             "image": np.full((200, 200), self.count / 2),
         }
@@ -75,3 +77,8 @@ class Tearing(Faulty):
             self._kill()
 
         Mailbox.post = post_half
+
+
+class Seeded(Faulty):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"draw": self.np_random.random()}

@@ -134,6 +134,10 @@ def test_text_and_graphs_cross_too():
     assert batch.observations["word"].tolist() == ["a" * count for count in counts]
     assert [len(graph.nodes) - 1 for graph in batch.observations["graph"]] == counts
     assert (np.array(counts) / 2 == batch.observations["image"].T).all()
+    finals = [3, 3, 2] * 4
+    assert batch.last_observations["word"].tolist() == ["a" * count for count in finals]
+    assert [len(graph.nodes) - 1 for graph in batch.last_observations["graph"]] == finals
+    assert list(map(len, batch.last_observations["items"])) == finals
 
 
 def test_the_policy_stays_here_and_workers_import_no_torch():

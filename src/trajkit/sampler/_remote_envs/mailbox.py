@@ -35,12 +35,12 @@ class Mailbox:
         self._n_used = 0
 
     def post(self, values: Columns) -> Posted:
-        """Copy the arrays in. Text, objects and what does not fit stay in the result."""
+        """Copy the arrays in. Text, objects and what does not fit are copied to the result."""
         if not isinstance(values, np.ndarray):
             return columns.map_leaves(self.post, values)
         offset = self._n_used
         if values.dtype.kind not in "biuf" or offset + values.nbytes > len(self._memory):
-            return values
+            return values.copy()  # a reset may overwrite its rows before the message is sent
         self._n_used += -(-values.nbytes // _ALIGNMENT) * _ALIGNMENT
         place: list[Any] = [offset, values.dtype.str, values.shape]
         self._view(*place)[...] = values

@@ -160,7 +160,7 @@ def test_a_limit_ends_every_agent_of_a_turn_based_game(limit):
         ("..aaO.", [2, 3], [4], [3, 4], [FIRST, TIMEOUT]),
         ("awwawT", [0, 3], [5], [1 + 2 + 3, 4 + 5], [FIRST, TERMINAL]),
         ("aTaaO.", [0, 2, 3], [1, 4], [1, 3, 4], [TERMINAL, FIRST, TIMEOUT]),
-        ("aaw...", [0, 1], [1], [1, 2], [FIRST, TIMEOUT]),
+        ("aaw...", [0, 1], [0], [1, 2], [FIRST, TIMEOUT]),
     ],
     ids=["stays", "joins and leaves", "waits", "comes back", "vanishes"],
 )
@@ -168,8 +168,51 @@ def test_parallel_scripts(script, ticks, lasts, rewards, step_types):
     batch = play(ones, Scripted(host="wwwwwT", guest=script))["guest"]
     assert batch.observations[:, 0].tolist() == ticks
     assert batch.last_observations[:, 0].tolist() == lasts
+    assert batch.last_observation_known.all() == (script != "aaw...")
     assert batch.rewards.tolist() == rewards
     assert batch.step_types.tolist() == step_types
+
+
+class Blinding(Scripted):
+    """It shows nothing to ann as she ends."""
+
+    def step(self, actions):
+        observations, *rest = super().step(actions)
+        if "ann" not in self.agents:
+            observations.pop("ann", None)
+        return observations, *rest
+
+
+class BlindingTurns(BaseWrapper):
+    def observe(self, agent):
+        has_ended = self.terminations[agent] or self.truncations[agent]
+        return None if has_ended and agent == "ann" else super().observe(agent)
+
+
+class Valuing:
+    def get_actions(self, observations):
+        return ones(observations), {}
+
+    def final_info(self, observations, mask):
+        return {"value": observations[:, 0] + 1}
+
+
+@pytest.mark.parametrize("ticks", [None, 3])
+@pytest.mark.parametrize(("script", "limit"), [("aaT.", None), ("aaO.", None), ("aaww", 3)])
+def test_an_ending_without_an_observation_is_marked_unknown(script, limit, ticks):
+    workers = factory(limit=limit, teams={"both": ["ann", "bob"]}, timesteps_per_call=ticks)
+    with LocalSampler(workers, Valuing(), Blinding(ann=script, bob="aaaO")) as sampler:
+        batch = sampler.obtain_samples(0, 1, None)["both"]
+    assert batch.last_observation_known.tolist() == [False, True]
+    assert batch.last_observations.tolist() == [[0, 0], [3, 1]]
+    assert batch.last_agent_infos["value"].tolist() == [0, 4]
+    batch.replace().check()
+
+
+def test_the_same_in_turns():
+    batches = play(ones, BlindingTurns(Tavern(0)))
+    assert not batches["ann"].last_observation_known.any()
+    assert batches["bob"].last_observation_known.all()
 
 
 def test_agents_that_never_act_are_left_out():

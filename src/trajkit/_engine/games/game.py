@@ -208,16 +208,17 @@ class Game(gymnasium.Env):
                 self._seen |= {name}
                 self._end(name, Visit(number, step_type, None, reward, info, None))
             return
-        if observation is None:
-            if previous is None:
-                raise ValueError(f"The agent {name!r} has its first turn, but no observation")
+        if is_blind := observation is None:
+            if previous is None or step_type == MID:
+                which = "its first" if previous is None else "a"
+                raise ValueError(f"The agent {name!r} has {which} turn, but no observation")
             observation = previous.observation
         elif self._roster.mask_from_info:
             observation = {"observation": observation, MASK: self._mask(name, info, step_type)}
         if self._record_state and self._state is None:
             self._state = _own_copy(self._game.state())
         step_type = FIRST if previous is None else step_type
-        visit = Visit(number, step_type, observation, reward, info, self._state)
+        visit = Visit(number, step_type, observation, reward, info, self._state, is_blind)
         if step_type <= MID:
             self._turns[name] = visit
         else:

@@ -42,6 +42,8 @@ class Visit(NamedTuple):
         reward: All that it has earned since it last acted.
         info: A copy of its info.
         state: A copy of the game's `state()`, if that is recorded.
+        is_blind: Whether it is an ending for which the game gave no observation. `observation` is
+            then the one before, for the policy's `final_info`, and does not reach the batch.
     """
 
     agent: int
@@ -50,6 +52,7 @@ class Visit(NamedTuple):
     reward: float
     info: Info
     state: object
+    is_blind: bool = False
 
 
 @dataclasses.dataclass(eq=False, slots=True)

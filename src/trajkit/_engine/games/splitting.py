@@ -230,6 +230,13 @@ class Splitter:
         check_samples("observations", observations, spec, "observation_space", len(turns))
         check_samples("observations", last_observations, spec, "observation_space", len(lengths))
         actions, agent_infos = gather(moves)
+        last_infos = gather([each.final for each in fragments])[1]
+        is_unknown = np.array([each.steps[-1].outcome.is_blind for each in fragments])
+        optional = {}
+        if is_unknown.any():
+            optional["last_observation_known"] = ~is_unknown
+            for part in (last_observations, last_infos):
+                columns.put(part, is_unknown, columns.zeros(part, 1))
         history = _history(fragments, actions)
         if n_frames := moves[-1][0].n_frames:
             history["observations"] = _earlier_frames(fragments, observations, spec, n_frames)
@@ -244,11 +251,12 @@ class Splitter:
             step_types=step_types,
             lengths=lengths,
             episode_infos=episode_infos,
-            last_agent_infos=gather([each.final for each in fragments])[1],
+            last_agent_infos=last_infos,
             history=history,
             provenance=_provenance(
                 fragments, provenance, are_fragments or team in roster.named_teams
             ),
+            **optional,
         )
 
     def _env_infos(self, turns: Sequence[Visit], outcomes: Sequence[Visit]) -> InfoColumns:

@@ -34,7 +34,7 @@ def why_not_captured(value):
 def deep_copy(value):
     """As a lane gets it. It travels inside another env, so that it is neither seeded nor reset."""
     carrier = Counting()
-    carrier.cargo = value
+    carrier.cargo, carrier.ignores_seed = value, True
     worker = DefaultWorker(seed=0, max_episode_length=None, worker_number=0)
     worker.update_env(carrier)
     return worker.env.cargo

@@ -12,6 +12,8 @@ from tests.stored.parts import Stroll, quarters
 class Rebuilt(Stroll, EzPickle):
     """Pickles as its constructor's arguments, and has a generator that no seed reaches."""
 
+    ignores_seed = True  # as in version 0.2, without being told
+
     def __init__(self, wind=0.0):
         Stroll.__init__(self, wind)
         EzPickle.__init__(self, wind)

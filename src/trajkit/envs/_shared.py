@@ -13,6 +13,7 @@ from trajkit.envs._adapters.single import SingleEnv
 from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, restore_vector
 from trajkit.envs._checks.watchers import WatchedEnv
 from trajkit.envs._description import EnvDescription, describe, limits_of
+from trajkit.envs._generators import OwnGenerators, ignores_seed
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
 from trajkit.envs._layers import find_attribute, layers
 from trajkit.envs._make import close, construct, constructor_seeds
@@ -24,6 +25,7 @@ __all__ = [
     "BatchedEnv",
     "EnvConstructor",
     "EnvDescription",
+    "OwnGenerators",
     "ResetResult",
     "SingleEnv",
     "StepInfos",
@@ -36,6 +38,7 @@ __all__ = [
     "constructor_seeds",
     "describe",
     "find_attribute",
+    "ignores_seed",
     "is_constructor",
     "is_game",
     "is_vector_env",

@@ -7,6 +7,7 @@ from trajkit.sampler._future import reduce_future
 from trajkit.sampler._game_worker import GAME_OPTIONS
 from trajkit.sampler._ray_cluster import NoRayError
 from trajkit.sampler._remote_envs.processes import GamesError
+from trajkit.sampler._supervision.twins import TwinCheck
 
 __all__ = [
     "GAME_OPTIONS",
@@ -14,6 +15,7 @@ __all__ = [
     "NoRayError",
     "NotSavableNowError",
     "StatefulByValue",
+    "TwinCheck",
     "fitting_envs",
     "reduce_future",
     "supervisor_of",

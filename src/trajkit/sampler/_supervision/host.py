@@ -63,7 +63,7 @@ class Host:
                     if isinstance(job, Plan):
                         samples = engine.run(job, report, destination)
                         return Reply(samples, size_of(samples), capacity, self._has_known_spec)
-                    return Reply(samples := job(engine), size_of(samples), capacity)
+                    return Reply(samples := job(engine), size_of(samples), engine.capacity())
                 finally:
                     self._streams.uninstall()
             except BaseException:

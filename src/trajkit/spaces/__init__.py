@@ -43,7 +43,9 @@ def _convert(space: Any, library: ModuleType) -> Any:
     if kind == "tuple":
         return library.Tuple([_convert(child, library) for child in space.spaces])
     if kind == "box":
-        return library.Box(np.array(space.low), np.array(space.high), space.shape, space.dtype)
+        # mjlab's boxes have one bound for all their numbers.
+        low, high = (np.broadcast_to(own, space.shape).copy() for own in (space.low, space.high))
+        return library.Box(low, high, space.shape, space.dtype)
     if kind == "discrete":
         converted = library.Discrete(int(space.n), start=int(getattr(space, "start", 0)))
         # Only recent versions of Gymnasium take it as an argument.

@@ -2,9 +2,11 @@
 
 import random
 import resource
+import shutil
 import signal
 import threading
 import tracemalloc
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -169,3 +171,68 @@ def test_a_buffer_in_a_directory_comes_back_without_being_read_into_memory(path,
         tracemalloc.stop()
     assert peak < path.stat().st_size / 2
     assert (loaded.sample(9).observations == expected).all() and loaded.directory
+
+
+VIEWS = {
+    "slice": lambda flat: flat[:2],
+    "reversed": lambda flat: flat[::-3],
+    "column": lambda flat: flat.reshape(-1, 4).T[1],
+    "bytes": lambda flat: flat.view(np.uint8),
+    "read-only": lambda flat: np.broadcast_to(flat, (2, len(flat))),
+}
+
+
+@pytest.mark.parametrize("size", [8, 8000])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_view_is_still_a_view(path, name, size):
+    flat = np.arange(float(size))
+    save_checkpoint(path, view=(view := VIEWS[name](flat)), flat=flat)
+    saved = load_checkpoint(path)
+    saved["flat"] += 0.5
+    assert np.array_equal(saved["view"], VIEWS[name](flat + 0.5))
+    assert saved["view"].flags.writeable == view.flags.writeable
+
+
+def test_views_that_overlap_share_their_memory_and_bring_no_more_of_it(path):
+    flat = np.zeros(1_000_000)
+    save_checkpoint(path, left=flat[:3], right=flat[2:5], far=flat[-2:])
+    saved = load_checkpoint(path)
+    saved["left"] += 1
+    assert saved["right"].tolist() == [1, 0, 0] and path.stat().st_size < 100_000
+
+
+def test_a_large_batch_does_not_depend_on_the_file(path, tmp_path):
+    def saved_frames(value, path):
+        frames = np.full((64, 1 << 20), value, np.uint8)
+        frames.flags.writeable = False
+        save_checkpoint(path, frames=frames)
+
+    saved_frames(1, path), saved_frames(2, tmp_path / "other")
+    frames = load_checkpoint(path)["frames"]
+    shutil.copyfile(tmp_path / "other", path)
+    assert frames.min() == frames.max() == 1
+
+
+class Copying:
+    """As it is loaded, it copies its array, and counts the mappings of the checkpoint."""
+
+    def __init__(self, path):
+        self.path, self.array = str(path), np.zeros(1 << 16)
+        self.array.flags.writeable = False
+
+    def __setstate__(self, state):
+        self.array = state["array"].copy()
+        self.n_mappings = Path("/proc/self/maps").read_text().count(state["path"])
+
+
+def test_the_file_is_mapped_once_and_only_while_it_loads(path, monkeypatch):
+    monkeypatch.setattr(file, "_MAPPED_BYTES", 1 << 16)
+    save_checkpoint(path, parts=[Copying(path) for _ in range(6)])
+    assert [part.n_mappings for part in load_checkpoint(path)["parts"]] == [1] * 6
+    assert str(path) not in Path("/proc/self/maps").read_text()
+
+
+def test_a_long_name_in_any_alphabet(tmp_path):
+    for _ in range(2):
+        save_checkpoint(path := tmp_path / ("訓" * 80), step=1)
+    assert load_checkpoint(path) == {"step": 1} and list(tmp_path.iterdir()) == [path]

@@ -1,7 +1,9 @@
 """A sampler from a checkpoint goes on bit for bit, and taking one changes nothing."""
 
 import functools
+import os
 import pickle
+import signal
 import threading
 
 import gymnasium
@@ -146,10 +148,10 @@ def test_an_env_that_cannot_be_captured_is_named_and_starts_again(kind, env, pat
     with make_sampler(Constant(), envs, kind, n_workers=2, **fragments(2, 3)) as sampler:
         first = sampler.obtain_samples(0, 1, None)
         with pytest.raises(ValueError, match=f"Cannot capture the state of {env.__name__}"):
-            save_checkpoint(path, exact=True, sampler=sampler)
+            save_checkpoint(path, sampler=sampler)
         assert not path.exists()
         with pytest.warns(RuntimeWarning, match=f"{env.__name__}.* start new episodes"):
-            save_checkpoint(path, sampler=sampler)
+            save_checkpoint(path, exact=False, sampler=sampler)
         assert sampler.obtain_samples(0, 1, None).provenance["start_step"].tolist() == [3] * 4
     batches = []
     for _ in range(2):
@@ -280,3 +282,49 @@ def test_a_central_env_that_first_imports_torch_after_a_resume_is_seeded(path):
     with load_checkpoint(path)["sampler"] as sampler:
         assert expected.rewards.all()
         assert sampler.obtain_samples(0, 1, acting).rewards.tolist() == expected.rewards.tolist()
+
+
+def test_by_default_statistics_that_would_start_over_are_not_saved(path):
+    def env():
+        inner = gymnasium.make("Pendulum-v1")
+        inner.unwrapped.lock = threading.Lock()
+        return NormalizeObservation(inner)
+
+    with make_sampler(Constant(), env, **fragments(1, 3)) as sampler:
+        sampler.obtain_samples(0, 1, None)
+        with pytest.raises(ValueError, match=r"PendulumEnv.*lock.*exact=False"):
+            save_checkpoint(path, sampler=sampler)
+    assert not path.exists()
+
+
+class Pressing(Counting):
+    """Presses Ctrl-C in a process as it is saved, if a file says so."""
+
+    def __init__(self, fuse, pid):
+        super().__init__(50)
+        self.fuse, self.pid = fuse, pid
+
+    def __getstate__(self):
+        if self.fuse.exists():
+            self.fuse.unlink()
+            os.kill(self.pid, signal.SIGINT)
+        return vars(self)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [LocalSampler, VecSampler, *[pytest.param(k, marks=pytest.mark.slow) for k in KINDS[2:4]], RAY],
+    indirect=True,
+)
+def test_ctrl_c_while_saving_leaves_the_run_as_it_was(kind, path, request):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    env = functools.partial(Pressing, fuse := path.with_name("fuse"), os.getpid())
+    with make_sampler(Constant(), env, kind, **fragments(1, 2)) as sampler:
+        sampler.obtain_samples(0, 1, None)
+        fuse.touch()
+        with pytest.raises(KeyboardInterrupt):
+            save_checkpoint(path, sampler=sampler)
+        assert not path.exists()
+        save_checkpoint(path, sampler=sampler)
+        assert sampler.obtain_samples(0, 1, None).observations.ravel().tolist() == [2, 3]

@@ -274,3 +274,17 @@ def test_mmap_does_not_read_the_observations(path):
     save(mapped[0].chunk(7), path)  # from the file, over the file
     assert mapped == batch
     assert load(path) == batch.chunk(7)
+
+
+def test_a_killed_save_leaves_a_private_file_which_the_next_one_removes(path):
+    code = """if True:
+        import os, sys, trajkit, trajkit.testing
+        os.fsync = lambda descriptor: os._exit(0)
+        trajkit.save(trajkit.testing.make_trajectory_batch(), sys.argv[1])
+    """
+    save(batch := make_trajectory_batch(), path)
+    path.chmod(0o600)
+    subprocess.run([sys.executable, "-c", code, path], check=True)
+    assert [each.stat().st_mode & 0o777 for each in path.parent.iterdir()] == [0o600] * 2
+    save(batch, path)
+    assert os.listdir(path.parent) == [path.name]

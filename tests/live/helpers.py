@@ -17,7 +17,7 @@ def repickled(value):
     """As a checkpoint gives it back."""
     with tempfile.TemporaryDirectory() as directory, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Cannot capture")
-        save_checkpoint(path := Path(directory, "checkpoint"), value=value)
+        save_checkpoint(path := Path(directory, "checkpoint"), exact=False, value=value)
         return load_checkpoint(path)["value"]
 
 

@@ -80,6 +80,7 @@ def test_the_names_in_users_files_are_all_known():
         "empty object",
         "emulator",
         "from script",
+        "function state",
         "global generator",
         "module tensors",
         "parametrized module",
@@ -87,8 +88,11 @@ def test_the_names_in_users_files_are_all_known():
         "pygame surface",
         "pygame window",
         "script class",
+        "script function",
         "scripted module",
+        "shared memory",
         "tensor",
+        "view",
     }
 
 

@@ -1,5 +1,7 @@
 import errno
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -69,3 +71,27 @@ def test_a_directory_appears_whole_or_not_at_all(path):
         os.mkdir(os.path.join(building, "part"))
         assert not path.exists()
     assert (os.listdir(path.parent), os.listdir(path)) == ([path.name], ["part"])
+
+
+def test_a_private_files_successor_is_private_from_the_start(path):
+    path.write_bytes(b"old")
+    path.chmod(0o600)
+    for target, like in (path, None), (path.with_name("rows"), path):
+        with atomic_write(target, like=like):
+            assert {each.stat().st_mode & 0o777 for each in path.parent.iterdir()} == {0o600}
+        assert target.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_write_removes_what_killed_writers_left_and_spares_the_living(path):
+    code = """if True:
+        import os, sys
+        from trajkit._util.files import atomic_directory, atomic_write
+        with atomic_write(sys.argv[1] + "/a"), atomic_directory("b", build_in=sys.argv[1]):
+            os._exit(0)
+    """
+    with atomic_write(path) as living:
+        subprocess.run([sys.executable, "-c", code, path.parent], check=True)
+        assert len(os.listdir(path.parent)) == 4
+        with atomic_write(path.with_name("other")):
+            living.write(b"whole")
+    assert sorted(os.listdir(path.parent)) == ["data", "other"] and path.read_bytes() == b"whole"

@@ -1,12 +1,13 @@
 """save_checkpoint and load_checkpoint.
 
-The file's blocks are a pickle of the generators, one of the objects, and the objects' large arrays.
+The file's first block has a pickle of the generators, and then one of the script's outline. The
+second is a pickle of the objects, and the others are their large arrays.
 """
 
 import contextlib
+import io
 import os
 import pickle
-import sys
 import types
 import warnings
 from concurrent.futures import Future
@@ -14,17 +15,19 @@ from typing import Any
 
 from gymnasium.utils import EzPickle
 
-from trajkit._checkpoint.file import read_blocks, write_blocks
+from trajkit._checkpoint.file import use_blocks, write_blocks
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
 from trajkit._live.kinds.scripts import from_script
 from trajkit._live.pickler import LARGE_BYTES, Pickler
 from trajkit._live.reducing import Purpose
+from trajkit._live.script import SCRIPT_NAMES, loading_script, outline, own_script
+from trajkit._state import State
 from trajkit._util.files import Path
 from trajkit._util.global_generators import generators_in_use, set_global_generators
 from trajkit.sampler._shared import NotSavableNowError, StatefulByValue, reduce_future
 
 
-def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> None:
+def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> None:
     """Save the objects together, and the global `random`, numpy and torch generators.
 
     A sampler or Collector among them resumes bit for bit, with its envs' state, open episodes and
@@ -33,8 +36,8 @@ def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> No
 
     Args:
         path: The file.
-        exact: Raise ValueError for an env whose state cannot be captured. By default that is a
-            warning, and its worker starts new episodes after loading.
+        exact: With False, an env whose state cannot be captured gives a warning and no ValueError.
+            After loading, its worker starts new episodes, and its wrappers may start over.
         **objects: Anything that cloudpickle takes. Shared parts are still shared after loading.
 
     Raises:
@@ -60,30 +63,42 @@ def save_checkpoint(path: Path, *, exact: bool = False, **objects: object) -> No
         if reasons := dict.fromkeys(reducer.reasons + uncaptured(given)):
             problem = f"Cannot capture the state of {'; '.join(reasons)}."
             if exact:
-                raise ValueError(f"{problem} Define __getstate__ for it, or leave exact=True out.")
+                raise ValueError(
+                    f"{problem} Give exact=False to save all the rest: after loading, those lanes "
+                    "start new episodes, and their wrappers' statistics may start over. An env of "
+                    "your own is captured if it has a __getstate__ and a __setstate__."
+                )
             warnings.warn(f"{problem} Its lanes will start new episodes.", RuntimeWarning, 2)
-        generators = dumps_exactly(generators_in_use())
-        write_blocks(path, [memoryview(generators), memoryview(data), *buffers])
+        process = dumps_exactly(generators_in_use()) + pickle.dumps(outline(), 5)
+        write_blocks(path, [memoryview(process), memoryview(data), *buffers])
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
     """The objects that `save_checkpoint` saved, by name. It also restores the global generators.
 
-    A checkpoint is a pickle, and can run any code: load only those that you trust. A sampler's
+    A checkpoint is a pickle, and can run any code: load only those that you trust. The classes
+    and functions of the loading script take the place of those saved, in every process. A sampler's
     workers start at its first call. Its `pending` has the batch of a request that was under way.
 
     Raises:
         trajkit.io.FormatError: The file is truncated, damaged, too new, or not a checkpoint.
     """
-    generators, data, *buffers = read_blocks(path)
     try:
-        objects = pickle.loads(data, buffers=buffers)
+        generators, objects = use_blocks(path, _unpickle)
     except (ImportError, AttributeError) as error:
         raise pickle.UnpicklingError(
             f"The checkpoint {os.fspath(path)} needs code that is not here: {error}"
         ) from error
-    set_global_generators(pickle.loads(generators))  # last, since imports and envs may draw
+    set_global_generators(generators)  # last, since imports and envs may draw
     return objects
+
+
+def _unpickle(blocks: list[memoryview]) -> tuple[State, dict[str, object]]:
+    process = io.BytesIO(blocks[0])
+    generators = pickle.load(process)
+    saved_outline = pickle.load(process) if process.tell() < len(blocks[0]) else None
+    with loading_script(saved_outline).loading():
+        return generators, pickle.loads(blocks[1], buffers=blocks[2:])
 
 
 class _Reducer:
@@ -100,10 +115,13 @@ class _Reducer:
         self._held = held
         self.reasons: list[str] = []
         self._env_classes: set[type] = set()
+        self._reduced: dict[int, tuple[object, object]] = {}  # pickling may take two passes
 
     def __call__(self, value: object) -> object:
         if isinstance(value, StatefulByValue):
-            return value._checkpointed(self._held, self.reasons)
+            if id(value) not in self._reduced:
+                self._reduced[id(value)] = value, value._checkpointed(self._held, self.reasons)
+            return self._reduced[id(value)][1]
         if isinstance(value, Future):
             return reduce_future(value)
         if isinstance(value, type | types.FunctionType) and _is_in_script(value):
@@ -115,8 +133,7 @@ class _Reducer:
 
 
 def _is_in_script(value: type | types.FunctionType) -> bool:
-    script = sys.modules.get("__main__")
-    return value.__module__ == "__main__" and getattr(script, value.__qualname__, None) is value
+    return value.__module__ in SCRIPT_NAMES and own_script().find(value.__qualname__) is value
 
 
 def _first_to_fail(objects: dict[str, object], reducer: _Reducer) -> str:

@@ -5,19 +5,21 @@ blocks (4); for each block its size (8), its CRC-32 (4) and whether it is read-o
 of all that (4); and the blocks, each starting at a multiple of 64.
 """
 
-import contextlib
-import glob
+import gc
 import mmap
 import os
 import struct
+import weakref
 import zlib
-from collections.abc import Sequence
-from typing import BinaryIO
+from collections.abc import Callable, Sequence
+from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 
 from trajkit._util.files import Path, atomic_write, sync
 from trajkit.io import FormatError
+
+T = TypeVar("T")
 
 VERSION = 2  # of what the blocks hold too; their layout is the same in all versions
 _MAGIC = b"\x89trajkit ckpt\r\n\x1a"
@@ -32,13 +34,7 @@ def write_blocks(path: Path, blocks: Sequence[memoryview]) -> None:
     table_size = _START.size + len(blocks) * _BLOCK.size + _CHECKSUM.size
     starts = _starts(table_size, [len(block) for block in blocks])
     table = [_START.pack(_MAGIC, VERSION, len(blocks))]
-    directory, name = os.path.split(os.path.realpath(path))
-    stem = os.path.join(directory, f".{name[:200]}.partial-")
-    for left_by_a_kill in glob.glob(f"{glob.escape(stem)}*"):
-        with contextlib.suppress(OSError):
-            os.remove(left_by_a_kill)
-    temporary = stem + os.urandom(6).hex()
-    with atomic_write(path, size=starts[-1] + len(blocks[-1]), temporary=temporary) as file:
+    with atomic_write(path, size=starts[-1] + len(blocks[-1])) as file:
         for start, block in zip(starts, blocks):
             file.seek(start)
             file.write(block)
@@ -49,42 +45,76 @@ def write_blocks(path: Path, blocks: Sequence[memoryview]) -> None:
         sync(file)  # even the first one: the machine may be taken away
 
 
-def read_blocks(path: Path) -> list[memoryview]:
-    """The blocks. Raises FormatError, before any is used, unless the file is whole."""
+def use_blocks(path: Path, use: Callable[[list[memoryview]], T]) -> T:
+    """`use(blocks)`, which will not depend on the file. Raises FormatError unless that is whole.
+
+    A mapped block is only for copying from. If the result keeps one, it is made again, with that
+    block in memory.
+    """
     with open(path, "rb") as file:
-        file_size = os.fstat(file.fileno()).st_size
-        start = file.read(_START.size)
-        if not start or not _MAGIC.startswith(start[: len(_MAGIC)]):
-            raise FormatError(
-                f"{os.fspath(path)} is not a trajkit checkpoint. For a file that trajkit.save "
-                "wrote, use trajkit.load."
-            )
-        _require(len(start) == _START.size, path, "is cut short")
-        _, version, count = _START.unpack(start)
-        if version > VERSION:
-            raise FormatError(
-                f"{os.fspath(path)} is a checkpoint of version {version}, but this trajkit reads "
-                f"up to version {VERSION}. Upgrade trajkit."
-            )
-        table_size = _START.size + count * _BLOCK.size + _CHECKSUM.size
-        _require(table_size <= file_size, path, "is cut short")
-        table = file.read(count * _BLOCK.size)
-        (checksum,) = _CHECKSUM.unpack(file.read(_CHECKSUM.size))
-        _require(count > 0 and checksum == zlib.crc32(start + table), path, "is damaged")
-        sizes, checksums, read_only = zip(*_BLOCK.iter_unpack(table))
-        starts = _starts(table_size, sizes)
-        _require(starts[-1] + sizes[-1] <= file_size, path, "is cut short")
-        blocks = [_read(file, *place) for place in zip(starts, sizes, read_only)]
-    _require(checksums == tuple(map(zlib.crc32, blocks)), path, "is damaged")
-    return blocks
+        places = _read_table(file, path)
+        large = {each for each in places if each.is_read_only and each.size >= _MAPPED_BYTES}
+        while True:
+            blocks, mapped = _read(file, places, large)
+            checksums = [place.checksum for place in places]
+            _require(checksums == list(map(zlib.crc32, blocks)), path, "is damaged")
+            result = use(blocks)
+            del blocks
+            if mapped:
+                gc.collect()
+            if not mapped:
+                return result
+            large -= set(mapped)
+            del result
 
 
-def _read(file: BinaryIO, start: int, size: int, is_read_only: bool) -> memoryview:
-    if is_read_only and size >= _MAPPED_BYTES:
-        whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return memoryview(whole)[start : start + size]
-    file.seek(start)
-    return np.fromfile(file, np.uint8, size).data
+class _Place(NamedTuple):
+    start: int
+    size: int
+    checksum: int
+    is_read_only: bool
+
+
+def _read_table(file: BinaryIO, path: Path) -> list[_Place]:
+    file_size = os.fstat(file.fileno()).st_size
+    start = file.read(_START.size)
+    if not start or not _MAGIC.startswith(start[: len(_MAGIC)]):
+        raise FormatError(
+            f"{os.fspath(path)} is not a trajkit checkpoint. For a file that trajkit.save "
+            "wrote, use trajkit.load."
+        )
+    _require(len(start) == _START.size, path, "is cut short")
+    _, version, count = _START.unpack(start)
+    if version > VERSION:
+        raise FormatError(
+            f"{os.fspath(path)} is a checkpoint of version {version}, but this trajkit reads "
+            f"up to version {VERSION}. Upgrade trajkit."
+        )
+    table_size = _START.size + count * _BLOCK.size + _CHECKSUM.size
+    _require(table_size <= file_size, path, "is cut short")
+    table = file.read(count * _BLOCK.size)
+    (checksum,) = _CHECKSUM.unpack(file.read(_CHECKSUM.size))
+    _require(count > 1 and checksum == zlib.crc32(start + table), path, "is damaged")
+    sizes, *others = zip(*_BLOCK.iter_unpack(table))
+    starts = _starts(table_size, sizes)
+    _require(starts[-1] + sizes[-1] <= file_size, path, "is cut short")
+    return list(map(_Place, starts, sizes, *others))
+
+
+def _read(
+    file: BinaryIO, places: list[_Place], large: set[_Place]
+) -> tuple[list[memoryview], "weakref.WeakValueDictionary[_Place, np.ndarray]"]:
+    """The blocks, and those of them that are mapped, for as long as anything uses them."""
+    whole = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else b""
+    blocks, mapped = [], weakref.WeakValueDictionary[_Place, np.ndarray]()
+    for place in places:
+        if place in large:
+            block = mapped[place] = np.frombuffer(whole, np.uint8, place.size, place.start)
+        else:
+            file.seek(place.start)
+            block = np.fromfile(file, np.uint8, place.size)
+        blocks.append(block.data)
+    return blocks, mapped
 
 
 def _starts(table_size: int, sizes: Sequence[int]) -> list[int]:

@@ -1,5 +1,6 @@
 """The pickler, which reduces what the table has a row for."""
 
+import functools
 import io
 import pickle
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Callable
 import cloudpickle
 import numpy as np
 
+from trajkit._live.kinds.envs import reachable
+from trajkit._live.kinds.views import Span, shared_spans
 from trajkit._live.reducing import Purpose, Reduction, StorageKey
 from trajkit._live.table import STORED_NAMES, reduce_live, restorer
 from trajkit._live.trial import Trial
@@ -25,7 +28,6 @@ class Pickler(cloudpickle.Pickler):
         large: Arrays of so many bytes or more are left out of the pickle.
         reduce_first: Is asked about each object before the table is, as a `reducer_override`.
         persistent_id: As pickle's. It is no method, since that would slow every pickle.
-        whole_storages: See `PicklerView`.
     """
 
     def __init__(
@@ -34,7 +36,6 @@ class Pickler(cloudpickle.Pickler):
         large: int | None = None,
         reduce_first: Callable[[object], object] | None = None,
         persistent_id: Callable[[object], int | None] | None = None,
-        whole_storages: frozenset[StorageKey] = frozenset(),
     ) -> None:
         buffers: list[memoryview] = []
 
@@ -50,21 +51,33 @@ class Pickler(cloudpickle.Pickler):
         self.has_mujoco = purpose not in _WITHOUT_MUJOCO
         self.storages: dict[StorageKey, object] = {}
         self.shared_storages: set[StorageKey] = set()
-        self.whole_storages = whole_storages
+        self.whole_storages: frozenset[StorageKey] = frozenset()
+        self.arrays: list[np.ndarray] = []
+        self.spans: list[Span] = []
+        self._root: object = None
         super().__init__(self.file, 5, keep_in_band)
         if persistent_id is not None:
             self.persistent_id = persistent_id
 
     def dumps(self, value: object) -> tuple[bytes, list[memoryview]]:
         """The pickle, and the memory of the large arrays that it leaves out."""
+        self._root = value
         self.dump(value)
+        self.spans = shared_spans(self.arrays)
+        if self.spans or self.shared_storages:  # known only now
+            self.whole_storages, self.storages = frozenset(self.shared_storages), {}
+            self.clear_memo()
+            self.file.seek(0)
+            self.file.truncate()
+            self._buffers.clear()
+            self.dump(value)
         return self.file.getvalue(), self._buffers
 
     def reducer_override(self, value: object) -> object:
         if self._reduce_first and (first := self._reduce_first(value)) is not NotImplemented:
             return first
         cls = type(value)
-        if cls is np.ndarray and not self.has_mujoco:
+        if cls is np.ndarray and self.purpose is Purpose.MESSAGE and not self.has_mujoco:
             return NotImplemented
         if (cls is type or cls is types.FunctionType) and _is_importable(value):
             return (restorer, (STORED_NAMES[value],)) if value in STORED_NAMES else NotImplemented
@@ -73,6 +86,14 @@ class Pickler(cloudpickle.Pickler):
 
     def by_value(self, definition: type | Callable[..., object]) -> Reduction:
         return super().reducer_override(definition)
+
+    def holds(self, value: object) -> bool:
+        is_mutable = not isinstance(value, int | float | str | bytes | tuple | None)
+        return self.purpose is Purpose.EXACT and is_mutable and id(value) in self._held
+
+    @functools.cached_property
+    def _held(self) -> set[int]:
+        return set(map(id, reachable([self._root])))
 
     def can_capture(self, env: object) -> bool:
         return obstacle_in(env) is None

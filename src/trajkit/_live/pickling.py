@@ -10,8 +10,10 @@ from typing import Any, SupportsIndex, TypeVar
 import cloudpickle
 from typing_extensions import Self
 
+from trajkit._live.lending import with_code_of
 from trajkit._live.pickler import LARGE_BYTES, Pickler, obstacle_in
 from trajkit._live.reducing import Purpose
+from trajkit._live.script import Script, resuming
 from trajkit._state import State
 
 T = TypeVar("T")
@@ -29,11 +31,7 @@ def dumps_apart(
 
     Live envs arrive as they are, and tensors and devices on the CPU.
     """
-    pickler = Pickler(purpose, large)
-    dumped = pickler.dumps(value)
-    if shared := pickler.shared_storages:  # known only now
-        return Pickler(purpose, large, whole_storages=frozenset(shared)).dumps(value)
-    return dumped
+    return Pickler(purpose, large).dumps(value)
 
 
 def dumps_exactly(value: object) -> bytes:
@@ -104,6 +102,8 @@ class Pickled:
         kind: What to call it in errors: "policy", "env" or "worker factory".
     """
 
+    _script: Script | None = None  # the one that loaded it from a checkpoint
+
     def __init__(self, value: object, kind: str) -> None:
         named = value if isinstance(value, type | types.FunctionType) else type(value)
         self._name = f"{kind} ({named.__name__})"
@@ -120,7 +120,7 @@ class Pickled:
 
     def open(self) -> Any:
         try:
-            return pickle.loads(self.data)
+            return pickle.loads(with_code_of(self._script, self.data))
         except Exception as error:
             raise TypeError(f"Cannot unpickle the {self._name} in a worker: {error!r}") from error
 
@@ -131,9 +131,11 @@ class Pickled:
     def from_state(cls, state: State) -> Self:
         pickled = cls.__new__(cls)
         pickled._name, pickled.data = state["name"], state["pickle"]
+        pickled._script = resuming.get()
         return pickled
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         # As a buffer, the bytes can go to each worker without being copied for each.
-        data = pickle.PickleBuffer(self.data) if int(protocol) >= 5 else bytes(self.data)
+        own = with_code_of(self._script, self.data)
+        data = pickle.PickleBuffer(own) if int(protocol) >= 5 else bytes(own)
         return object.__new__, (Pickled,), {"_name": self._name, "data": data}

@@ -2,7 +2,12 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from trajkit._live.kinds.views import Span
 
 Reduction = tuple[Any, ...]
 """As `__reduce__` gives: a function, its arguments, and perhaps a state and how to set it."""
@@ -32,6 +37,8 @@ class PicklerView(Protocol):
         storages: What stands for each storage of tensors that has been met.
         shared_storages: Those that several tensors have been seen to use.
         whole_storages: Those to send whole, so that their tensors still share them on arrival.
+        arrays: The numpy arrays that have been met.
+        spans: The memory that several of them are known to use.
     """
 
     purpose: Purpose
@@ -39,9 +46,14 @@ class PicklerView(Protocol):
     storages: dict[StorageKey, object]
     shared_storages: set[StorageKey]
     whole_storages: frozenset[StorageKey]
+    arrays: "list[np.ndarray]"
+    spans: "list[Span]"
 
     def by_value(self, definition: type | Callable[..., object]) -> Reduction:
         """cloudpickle's reduction of a class or function, or NotImplemented if it is importable."""
+
+    def holds(self, value: object) -> bool:
+        """Whether a checkpoint has this mutable object other than as a function's global."""
 
     def can_capture(self, env: object) -> bool:
         """Whether the attributes of an `EzPickle` env hold all its state, and pickle."""

@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trajkit._live.kinds import atari, drawing, envs, generators, modules, physics, scripts, tensors
+from trajkit._live.kinds import (
+    atari,
+    drawing,
+    envs,
+    generators,
+    modules,
+    physics,
+    scripts,
+    tensors,
+    views,
+)
 from trajkit._live.kinds.origins import derived_from, named
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
 
@@ -75,6 +85,15 @@ KINDS = {
     "compiled function": Kind(
         lambda cls: cls is types.FunctionType, modules.reduce_compiled, _SENT
     ),
+    "function": Kind(
+        lambda cls: cls is types.FunctionType,
+        scripts.reduce_function,
+        {Purpose.PLAIN, Purpose.LANE, Purpose.EXACT},
+        {
+            "script function": scripts.restore_function,
+            "function state": scripts.restore_function_state,
+        },
+    ),
     "EzPickle env": Kind(
         envs.is_ez_pickled,
         envs.reduce_env,
@@ -94,6 +113,12 @@ KINDS = {
         physics.reduce_array,
         _PART,
         {"MuJoCo view": physics.restore_view},
+    ),
+    "view": Kind(
+        lambda cls: cls is np.ndarray,
+        views.reduce_view,
+        {Purpose.LANE, Purpose.EXACT},
+        {"shared memory": views.restore_span, "view": views.restore_view},
     ),
     "emulator": Kind(
         atari.is_emulator, atari.reduce_emulator, _PART, {"emulator": atari.restore_emulator}

@@ -4,8 +4,10 @@ import contextlib
 import errno
 import io
 import os
+import platform
 import shutil
 import stat
+import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -15,53 +17,57 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 _WRITEBACK_BYTES = 8 << 20
+_PREFIX, _DIRECTORY = ".trajkit", ".d"
+# A process sweeps a directory of more names only once, or many saves would take quadratic time.
+_MOST_NAMES = 500
+_crowded: set[str] = set()
 
 
 @contextlib.contextmanager
 def atomic_write(
-    path: Path, *, size: int | None = None, overwrite: bool = True, temporary: Path | None = None
+    path: Path,
+    *,
+    size: int | None = None,
+    overwrite: bool = True,
+    temporary: Path | None = None,
+    like: Path | None = None,
 ) -> Iterator[BinaryIO]:
     """Open a file that appears at `path` once the body has finished. If it raises, nothing does.
 
     Missing directories are made and links are followed. An OSError names `path`. A file that is
-    replaced passes on its permissions, and stays until the new one is on the disk. A killed
-    process leaves the temporary file behind.
+    replaced passes on its permissions, and stays until the new one is on the disk. What a killed
+    process leaves behind is removed by the next write in that directory.
 
     Args:
         path: Where the file goes.
         size: The exact number of bytes, if known, so that a full disk shows before any writing.
         overwrite: With False, a file that is at `path` by the end is kept and this one is dropped.
             Otherwise this one, and its name, are on the disk afterwards.
-        temporary: A name in the same directory to write under, for a sole writer that clears up
-            after a kill. By default a new hidden one.
+        temporary: A name in the same directory to write under, for a sole writer that takes a lock
+            of its own on the new file. By default a new hidden one.
+        like: A file whose permissions a new one is to have, since it holds the same data.
     """
     target = os.path.realpath(path)
-    mode = _mode_to_keep(path, target) if overwrite else None
+    replaces = overwrite and _check_replaceable(path, target)
     # A new file that replaces nothing risks no data in a power cut, so it need not wait.
-    durable = mode is not None or not overwrite
-    name = _temporary_beside(target) if temporary is None else temporary
+    durable = replaces or not overwrite
     try:
         os.makedirs(os.path.dirname(target), exist_ok=True)
-        raw = (_WritebackFile if durable else io.FileIO)(name, "xb" if temporary is None else "wb")
-        with io.BufferedWriter(raw) as file:
-            if size:
-                _reserve(file, size)
-            yield file
-            if durable:
-                sync(file)
-        if mode is not None:
-            os.chmod(name, mode)
-        if overwrite:
-            os.replace(name, target)
-        else:
-            _link_unless_taken(name, target)
+        with _temporary_file(target, temporary, target if replaces else like) as name:
+            with io.BufferedWriter((_WritebackFile if durable else io.FileIO)(name, "r+b")) as file:
+                if size:
+                    _reserve(file, size)
+                yield file
+                if durable:
+                    sync(file)
+            if overwrite:
+                os.replace(name, target)
+            else:
+                _link_unless_taken(name, target)
     except OSError as error:
         if error.errno is None:  # raised by the body, with a message of its own
             raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.remove(name)
     if not overwrite:
         _sync_directory(os.path.dirname(target))
 
@@ -72,13 +78,10 @@ def atomic_directory(path: Path, *, build_in: Path) -> Iterator[str]:
 
     The two must be on one file system, and the parent of `path` must exist by then.
     """
-    temporary = _temporary_beside(os.path.join(build_in, os.path.basename(path)))
-    try:
-        os.mkdir(temporary)
+    with _temporary_file(os.path.join(build_in, os.path.basename(path))) as name:
+        os.mkdir(temporary := name + _DIRECTORY)
         yield temporary
         os.rename(temporary, path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def sync(file: BinaryIO) -> None:
@@ -122,23 +125,85 @@ def describe_special(mode: int) -> str:
     return "a directory" if stat.S_ISDIR(mode) else "a device or a pipe"
 
 
-def _temporary_beside(target: str) -> str:
-    """A new hidden name in the same directory, and so on the same file system."""
-    directory, name = os.path.split(target)
-    return os.path.join(directory, f".{name[:40]}.{os.urandom(6).hex()}.tmp")
+@contextlib.contextmanager
+def _temporary_file(
+    target: str, name: Path | None = None, like: Path | None = None
+) -> Iterator[str]:
+    """An empty file beside `target`, with the permissions of `like` from the start.
+
+    Unless it is given a name, it is locked, which tells others that its writer is alive.
+    """
+    directory, own = os.path.split(target)
+    tags = [f"{zlib.crc32(os.fsencode(each)):08x}" for each in (own, platform.node())]
+    _sweep(directory, tags)
+    with contextlib.ExitStack() as held:
+        while True:
+            new = "-".join([_PREFIX, *tags, os.urandom(6).hex()]) + ".tmp"
+            new = os.path.join(directory, new) if name is None else os.fspath(name)
+            _remove(new)
+            held.callback(_remove, new)
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+            file = held.enter_context(open(os.open(new, flags, 0o600 if like else 0o666), "r+b"))
+            if name is None:
+                with contextlib.suppress(OSError):  # some network file systems have no locks
+                    lock(file, wait=True)
+            if os.path.exists(new):  # or another's sweep came before the lock
+                break
+        if os.name != "posix":
+            file.close()  # an open file cannot be renamed there
+        elif like is not None:
+            status = os.stat(like)
+            with contextlib.suppress(OSError):
+                os.chown(new, -1, status.st_gid)
+            os.chmod(new, stat.S_IMODE(status.st_mode) | stat.S_IRUSR | stat.S_IWUSR)
+        yield new
 
 
-def _mode_to_keep(path: Path, target: str) -> int | None:
-    """The permissions of the file at `target`, or None. Raises if it must not be replaced."""
+def _sweep(directory: str, tags: list[str]) -> None:
+    """Remove the temporary files of killed writers.
+
+    Locks may not reach other machines, so theirs are removed only by a write to the same name.
+    """
+    if directory in _crowded:
+        return
+    try:
+        names = os.listdir(directory)
+    except PermissionError:
+        return
+    if len(names) > _MOST_NAMES:
+        _crowded.add(directory)
+    for name in names:
+        if name.startswith(_PREFIX) and name.endswith(".tmp") and any(tag in name for tag in tags):
+            path = os.path.join(directory, name)
+            with contextlib.suppress(OSError), open(path, "r+b") as file:
+                try:
+                    lock(file)
+                except OSError as error:
+                    if error.errno != errno.ENOLCK or tags[0] not in name:
+                        raise
+                if os.name != "posix":
+                    file.close()
+                _remove(path)
+
+
+def _remove(temporary: str) -> None:
+    if os.path.isdir(temporary + _DIRECTORY):
+        shutil.rmtree(temporary + _DIRECTORY, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        os.remove(temporary)
+
+
+def _check_replaceable(path: Path, target: str) -> bool:
+    """Whether there is a file at `target`. Raises if it must not be replaced."""
     if not os.path.exists(target):
-        return None
+        return False
     mode = os.stat(target).st_mode
     if not stat.S_ISREG(mode):
         # Renaming would put a plain file in the place of a device or a pipe.
         raise ValueError(f"Cannot save to {path}: it is {describe_special(mode)}")
     if not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
-    return stat.S_IMODE(mode)
+    return True
 
 
 def _reserve(file: BinaryIO, size: int) -> None:

@@ -32,7 +32,7 @@ def reduce_array(array: np.ndarray, context: PicklerView) -> Reduction | None:
     base = array.base
     while isinstance(base, np.ndarray):
         base = base.base
-    if type(base).__name__ != "PyCapsule" or not array.size:
+    if not context.has_mujoco or type(base).__name__ != "PyCapsule" or not array.size:
         return None
     address = array.ctypes.data
     for owner, ranges in list(_owners.items()):

@@ -1,23 +1,45 @@
-"""Pickling a script's classes so that loading leaves the loading process's own classes alone.
+"""Pickling a script's classes and functions, which cloudpickle sends by value.
 
-cloudpickle sends a class that cannot be imported, such as one from a script, by value. When that
-comes back to the process that defined the class, it writes the copy's attributes over the class.
-Class variables would go back to old values, and methods would read copies of the script's globals.
+Loading such a copy must leave the loading process's own classes alone, which cloudpickle would
+write over. And in a checkpoint, the copy gives way to the loading script's definition.
 """
 
 import functools
 import pickle
-import sys
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
+from trajkit._live.script import (
+    SCRIPT_NAMES,
+    Script,
+    data_in,
+    key_of,
+    mention,
+    own_script,
+    plain_name,
+    resuming,
+    settings_among,
+)
+
+Definition: TypeAlias = type | types.FunctionType
+_State: TypeAlias = tuple[dict[str, Any], dict[str, Any]]  # cloudpickle's: attributes, and slots
+_Variables: TypeAlias = Mapping[str, str | None]  # each one's fingerprint, if the script set it
 
 # For each class that went by value: True if this process had it first, False if it is a copy.
 _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
-# A worker from a checkpoint has copies of an earlier process's classes. For these purposes, the
-# loading script's class of the same name replaces a copy.
-_USES_SCRIPT_CLASSES = (Purpose.MESSAGE, Purpose.LANE, Purpose.EXACT)
+# What a worker's process knows of the script: its copies' names, and the settings as they came.
+_names: weakref.WeakKeyDictionary[Definition, str | None] = weakref.WeakKeyDictionary()
+_received: dict[str, str | None] = {}
+
+
+def name_in_script(definition: Definition) -> str | None:
+    name = mention(definition.__qualname__)
+    if definition.__module__ in SCRIPT_NAMES and own_script().find(name) is definition:
+        return name
+    return _names.get(definition)
 
 
 def reduce_class(cls: type, context: PicklerView) -> Reduction:
@@ -28,30 +50,145 @@ def reduce_class(cls: type, context: PicklerView) -> Reduction:
         reduced[2][0].pop("__slotnames__", None)  # Python adds it when it first copies an instance
         return reduced
     _is_original.setdefault(cls, True)
-    make, *middle, set_state = reduced
-    if context.purpose in _USES_SCRIPT_CLASSES and "." not in cls.__qualname__:
-        make = functools.partial(restore_script_class, make)
-    return make, *middle, functools.partial(restore_class_state, set_state)
+    make, arguments, state, *_, set_state = reduced
+    # A message may have a copy of an earlier process's class, from a worker that was resumed.
+    is_sent = context.purpose not in (Purpose.PLAIN, Purpose.CHECK)
+    make = functools.partial(restore_script_class, make, name=name_in_script(cls), is_sent=is_sent)
+    variables = _variables(data_in(state[0], f"{cls.__name__}."), _is_original[cls])
+    set_state = functools.partial(restore_class_state, set_state, variables=variables)
+    return make, arguments, state, None, None, set_state
 
 
-def restore_script_class(make: Callable[..., type], *arguments: object) -> type:
-    cls, script = make(*arguments), sys.modules["__main__"]
-    own = getattr(script, cls.__name__, None)
-    is_same_name = isinstance(own, type) and own.__module__ == cls.__module__ == script.__name__
-    if own is None or not is_same_name or _is_original.get(cls):
+def reduce_function(function: types.FunctionType, context: PicklerView) -> Reduction | None:
+    name = name_in_script(function)
+    if name is None and function.__globals__.get("__name__") not in SCRIPT_NAMES:
+        return None
+    if (reduced := context.by_value(function)) is NotImplemented:
+        return None
+    make, arguments, state, *_, set_state = reduced
+    data = data_in(state[1]["__globals__"])
+    held = [each for each, value in data.items() if context.holds(value)]
+    make = functools.partial(restore_function, make, name, key_of(function.__code__), held)
+    variables = _variables(data, function.__globals__ is own_script().namespace)
+    set_state = functools.partial(restore_function_state, set_state, variables)
+    return make, arguments, state, None, None, set_state
+
+
+def _variables(data: Mapping[str, object], is_original: bool) -> _Variables:
+    """A value that a worker has changed is a part of its state, and no longer the script's."""
+    settings = dict.fromkeys(data) | settings_among(data)
+    return {
+        name: own if is_original or _received.get(name, own) == own else None
+        for name, own in settings.items()
+    }
+
+
+def restore_script_class(
+    make: Callable[..., type], *arguments: object, name: str | None = "", is_sent: bool = True
+) -> type:
+    cls, script = make(*arguments), resuming.get()
+    if _is_original.get(cls):
         return cls
-    _is_original[own] = True
-    return own
+    name = mention(cls.__name__) if name == "" else name
+    if script or is_sent:
+        own = (script := script or own_script()).find(name)
+        if isinstance(own, type) and own.__module__ in SCRIPT_NAMES:
+            cls, _is_original[own] = own, not script.is_lent
+    _names[cls] = name
+    return cls
 
 
 def restore_class_state(
-    set_state: Callable[[type, object], object], cls: type, state: object
+    set_state: Callable[[type, _State], object],
+    cls: type,
+    state: _State,
+    variables: _Variables = types.MappingProxyType({}),
 ) -> None:
-    if not _is_original.setdefault(cls, False):
+    script = resuming.get()
+    if script and script.is_lent and script.find(_names.get(cls)) is cls:
+        for name, value in data_in(state[0], f"{cls.__name__}.").items():
+            if _keeps_saved(script, name, variables):
+                setattr(cls, plain_name(name).partition(".")[2], value)
+    elif not _is_original.setdefault(cls, False):
         set_state(cls, state)
+        _received.update(variables)
+
+
+def restore_function(
+    make: Callable[..., types.FunctionType],
+    name: str | None,
+    key: str,
+    held: list[str],
+    code: types.CodeType,
+    *arguments: Any,
+) -> types.FunctionType:
+    """`held` are the globals that the checkpoint holds too, and that it goes on sharing."""
+    script = resuming.get()
+    if script and isinstance(own := script.find(name), types.FunctionType):
+        function = own
+    elif script and key in script.codes:
+        is_apart = held and not script.is_lent
+        namespace = _SomeSaved(script.namespace, held) if is_apart else script.namespace
+        function = types.FunctionType(script.codes[key], namespace, *arguments[1:])
+    else:
+        function = make(code, *arguments)
+    _names[function] = name
+    return function
+
+
+def restore_function_state(
+    set_state: Callable[[types.FunctionType, _State], object],
+    variables: _Variables,
+    function: types.FunctionType,
+    state: _State,
+) -> None:
+    script, namespace = resuming.get(), function.__globals__
+    is_own = script and script.find(_names[function]) is function
+    if not (script and (is_own or namespace is script.namespace or type(namespace) is _SomeSaved)):
+        set_state(function, state)
+        _received.update(variables)
+        return
+    saved, state[1]["__globals__"] = state[1]["__globals__"], {}
+    for name, value in saved.items():
+        if mention(name) in getattr(namespace, "held", ()) or (
+            script.is_lent
+            and mention(name) in variables
+            and _keeps_saved(script, mention(name), variables)
+        ):
+            namespace[name] = value
+        elif script.is_lent or not is_own:
+            script.namespace.setdefault(name, value)
+    if not is_own:
+        builtins = script.namespace.get("__builtins__")
+        set_state(function, state)
+        script.namespace["__builtins__"] = builtins  # which cloudpickle replaces
 
 
 def from_script(name: str, copy: bytes | None) -> object:
     """The loading script's own class or function, so that it reads that script's globals."""
-    script = sys.modules["__main__"]
-    return getattr(script, name) if hasattr(script, name) or copy is None else pickle.loads(copy)
+    own = (resuming.get() or own_script()).find(name)
+    if own is None and copy is None:
+        raise AttributeError(f"the script must define {plain_name(name)} before it loads")
+    return pickle.loads(copy) if own is None and copy else own
+
+
+def _keeps_saved(script: Script, name: str, variables: _Variables) -> bool:
+    """Whether a resumed worker has the saved value, and not the loading script's setting."""
+    if variables.get(name) and name in script.settings:
+        return False
+    _received[name] = variables.get(name)
+    return True
+
+
+class _SomeSaved(dict[str, object]):
+    """A script's globals, but for those that a function shares with the other saved objects."""
+
+    def __init__(self, script: dict[str, object], held: list[str]) -> None:
+        super().__init__(__name__=script["__name__"])
+        self._script, self.held = script, held
+
+    def __missing__(self, name: str) -> object:
+        return self._script[name]
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self._script

@@ -5,6 +5,7 @@ import enum
 from collections import Counter
 
 from trajkit._engine.protocol import Capacity
+from trajkit._live.script import Script, resuming
 from trajkit._state import State
 from trajkit.sampler._supervision import snapshots
 from trajkit.sampler._supervision.journal import Update
@@ -38,6 +39,7 @@ class Slot:
         capacity: As the worker last reported it.
         first_lane: Its first, among those of all workers.
         saved: A worker from a checkpoint, which the next order brings back.
+        script: The one that loaded it, whose code the worker is to run.
     """
 
     status: Status = Status.EMPTY
@@ -49,6 +51,7 @@ class Slot:
     capacity: Capacity = dataclasses.field(default_factory=Capacity)
     first_lane: int = 0
     saved: SavedWorker | None = None
+    script: Script | None = None
 
     def state(self, saved: SavedWorker | None) -> State:
         """With no saved worker, a new one is made from the journals."""
@@ -84,4 +87,5 @@ class Slot:
             Capacity(**state["capacity"]),
             state["first_lane"],
             state["saved"] and SavedWorker(**state["saved"]),
+            resuming.get(),
         )

@@ -7,7 +7,9 @@ from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.env_updates import is_no_update
 from trajkit._engine.protocol import Context, Packed, Plan, Report
 from trajkit._engine.samples import Samples
+from trajkit._live.lending import with_code_of
 from trajkit._state import State
+from trajkit._util.interrupts import ctrl_c_put_off
 from trajkit.sampler._factory import WorkerFactory, reseeded
 from trajkit.sampler._supervision.batch_memory import BatchMemory, Share
 from trajkit.sampler._supervision.journal import (
@@ -29,7 +31,7 @@ from trajkit.sampler._supervision.messages import (
 )
 from trajkit.sampler._supervision.slots import Slot, Status
 from trajkit.sampler._supervision.snapshots import Kind
-from trajkit.sampler._supervision.transport import Transport
+from trajkit.sampler._supervision.transport import InProcess, Transport
 
 # The episode ids of one incarnation of a worker span at most 2 ** this.
 _ID_BITS = 40
@@ -154,11 +156,13 @@ class Supervisor:
         ready = [number for number, slot in enumerate(self.slots) if slot.status is Status.READY]
         busy = [number for number, slot in enumerate(self.slots) if slot.status is Status.BUSY]
         reasons += [f"worker {number}, whose last call was interrupted" for number in busy]
-        for number in ready:
-            self.slots[number].status = Status.BUSY
-        replies = self.transport.run(dict.fromkeys(ready, Order(saves=True)), None, None)
-        for number, reply in replies.items():
-            self.slots[number].status = Status.EMPTY if type(reply) is Lost else Status.READY
+        with ctrl_c_put_off():
+            if type(self.transport) is not InProcess:  # whose workers no interruption can harm
+                for number in ready:
+                    self.slots[number].status = Status.BUSY
+            replies = self.transport.run(dict.fromkeys(ready, Order(saves=True)), None, None)
+            for number, reply in replies.items():
+                self.slots[number].status = Status.EMPTY if type(reply) is Lost else Status.READY
         saved = [slot.saved for slot in self.slots]
         for number, reply in replies.items():
             if isinstance(reply, Lost):
@@ -203,8 +207,10 @@ class Supervisor:
         env, agent = self._envs.get(number), self._agents.get(number)
         create = None
         envs, agents = [env] if env else [], [agent] if agent else []
-        if slot.saved is not None:
-            create = CreateWorker(slot.saved, number, 0, self.placement)
+        if (saved := slot.saved) is not None:
+            if isinstance(saved.content, bytes):
+                saved = saved._replace(content=with_code_of(slot.script, saved.content))
+            create = CreateWorker(saved, number, 0, self.placement)
         elif slot.status is not Status.READY:
             create, envs = self._new_worker(number), self.env_updates(number)
             agents = extended(slot.agents, agent) if agent else slot.agents

@@ -1,0 +1,177 @@
+"""A resumed run has the code of the script that loads it, in every process."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.sampler.conftest import launch  # noqa: F401
+from tests.sampler.faults import output_of
+
+pytestmark = pytest.mark.slow
+
+PARTS = """
+import json, gymnasium, numpy as np, trajkit
+from trajkit.sampler import *
+from trajkit.testing import make_sampler
+from tests.sampler.parts import fragments
+
+class Base(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-1e9, 1e9, (1,), np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(1), {}
+
+def zeros(observations):
+    return observations * 0
+
+def samplers(policy, env, *kinds):
+    return {kind.__name__: make_sampler(policy, env, kind, **fragments(1, 2)) for kind in kinds}
+"""
+
+SCHEDULED = """
+ITR = 0
+
+class Scheduled(Base):
+    def step(self, action):
+        return np.zeros(1), ITR, False, False, {}
+
+def make_env():
+    return gymnasium.wrappers.TransformObservation(Scheduled(), lambda seen: seen + ITR, None)
+
+if Path("run.ckpt").exists():
+    run, first = trajkit.load_checkpoint("run.ckpt"), 2
+else:
+    run, first = samplers(zeros, make_env, LocalSampler, MultiprocessingSampler), 0
+for ITR in range(first, 5):
+    batches = [each.obtain_samples(0, 1, None) for each in run.values()]
+    print([(batch.rewards[0].item(), batch.last_observations.item()) for batch in batches])
+    if ITR == 1:
+        trajkit.save_checkpoint("run.ckpt", **run)
+"""
+
+
+def test_a_global_that_the_script_changes_acts_as_in_the_unbroken_run(launch):  # noqa: F811
+    unbroken, resumed = (output_of(launch(PARTS + SCHEDULED)).splitlines() for _ in range(2))
+    assert unbroken == [str([(float(itr),) * 2, (0.0, 0.0)]) for itr in range(5)]
+    assert resumed == unbroken[2:]
+
+
+EDITED = """
+CONFIG, SETTING = {"bonus": VERSION}, VERSION
+rng, n_steps = np.random.default_rng(0), 0
+
+def helper():
+    return VERSION
+
+class Edited(Base):
+    level, n_resets = VERSION, 0
+
+    def __init__(self):
+        self.report = self.version
+
+    def version(self):
+        return VERSION
+
+    def reset(self, *, seed=None, options=None):
+        Edited.n_resets += 1
+        self.age = 0
+        return np.full(1, VERSION.0), {}
+
+    def step(self, action):
+        global n_steps
+        n_steps, self.age = n_steps + 1, self.age + 1
+        edits = VERSION, helper(), self.report(), CONFIG["bonus"], SETTING, self.level, self.part()
+        state = {"draw": rng.random(), "n_steps": n_steps, "n_resets": self.n_resets}
+        return np.zeros(1), 1, self.age == 2, False, {"edits": np.array(edits), **state}
+
+class Policy:
+    def get_actions(self, observations):
+        return observations * 0 + VERSION, {}
+
+def make_env():
+    def part():
+        return VERSION
+
+    env = gymnasium.make("Edited-v0", disable_env_checker=True)
+    env.unwrapped.part = part
+    return gymnasium.wrappers.TransformReward(env, lambda reward: reward * VERSION)
+
+gymnasium.register("Edited-v0", Edited)
+if Path("run.ckpt").exists():
+    run = trajkit.load_checkpoint("run.ckpt")
+else:
+    run = samplers(Policy(), make_env, KINDS)
+results = {}
+for name, sampler in run.items():
+    batch = sampler.obtain_samples(0, 1, None)
+    parts = batch.observations[0], batch.actions, batch.rewards, batch.env_infos["edits"]
+    state = [batch.env_infos[key][-1].item() for key in ("n_steps", "n_resets", "draw")]
+    results[name] = [sorted({value for part in parts for value in part.flat}), state]
+trajkit.save_checkpoint("run.ckpt", **run)
+print(json.dumps(results, default=float))
+"""
+
+
+def run_edited(launch, version, kinds):  # noqa: F811
+    script = PARTS + EDITED.replace("VERSION", str(version)).replace("KINDS", kinds)
+    return json.loads(output_of(launch(script)))
+
+
+def test_edits_reach_every_process_and_a_worker_keeps_what_it_changed(launch):  # noqa: F811
+    draws = np.random.default_rng(0).random(6)
+    for version in 1, 2, 3:
+        results = run_edited(launch, version, "MultiprocessingSampler, CentralSampler, VecSampler")
+        assert [edits for edits, _ in results.values()] == [[version]] * 3
+        for name in "MultiprocessingSampler", "CentralSampler":
+            n_steps, n_resets, draw = results[name][1]
+            assert (n_steps, draw) == (2 * version, draws[2 * version - 1]) and n_resets >= version
+
+
+REPLACED = """
+class Mortal(Base):
+    def step(self, action):
+        if Path("fuse").exists():
+            Path("fuse").unlink()
+            os._exit(1)
+        return np.zeros(1), VERSION, False, False, {}
+
+import warnings
+warnings.filterwarnings("ignore", "Worker 0 exited")
+if Path("run.ckpt").exists():
+    for sampler in trajkit.load_checkpoint("run.ckpt").values():
+        Path("fuse").touch()
+        print(set(sampler.obtain_samples(0, 4, None).rewards.tolist()), Path("fuse").exists())
+else:
+    run = samplers(zeros, Mortal(), MultiprocessingSampler, CentralSampler)
+    trajkit.save_checkpoint("run.ckpt", **run)
+"""
+
+
+def test_a_worker_that_replaces_a_resumed_one_has_the_edits_too(launch):  # noqa: F811
+    outputs = [output_of(launch(PARTS + REPLACED.replace("VERSION", each))) for each in "12"]
+    assert outputs == ["", "{2.0} False\n" * 2]
+
+
+SHARED = """
+import trajkit
+weights, SCALE = [1], 1
+if Path("run.ckpt").exists():
+    run = trajkit.load_checkpoint("run.ckpt")
+    run["weights"][0], SCALE = 5, 2
+    print(run["act"](), weights, run["other"]())
+else:
+    only_here = 7
+    act = lambda: weights[0] * SCALE
+    trajkit.save_checkpoint("run.ckpt", weights=weights, act=act, other=lambda: only_here)
+"""
+
+
+def test_a_lambda_shares_what_was_saved_with_it_and_another_script_gets_a_copy(launch):  # noqa: F811
+    assert [output_of(launch(SHARED)) for _ in range(2)] == ["", "10 [1] 7\n"]
+    other = """
+        import trajkit
+        SCALE, first, second = 9, (lambda: 3), (lambda: 4)
+        print(trajkit.load_checkpoint("run.ckpt")["act"]())
+    """
+    assert output_of(launch(other)) == "1\n"

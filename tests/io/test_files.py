@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.io.helpers import assert_identical, objects
-from trajkit import EnvSpec, TimeStepBatch, load, save
+from trajkit import EnvSpec, TimeStepBatch, TrajectoryBatch, load, save
 from trajkit.data import _columns as columns
 from trajkit.testing import make_env_spec, make_trajectory_batch
 from trajkit.testing.strategies import trajectory_batches
@@ -288,3 +288,16 @@ def test_a_killed_save_leaves_a_private_file_which_the_next_one_removes(path):
     assert [each.stat().st_mode & 0o777 for each in path.parent.iterdir()] == [0o600] * 2
     save(batch, path)
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_subclasss_own_attributes_are_never_dropped_unasked(path):
+    class Tagged(TrajectoryBatch):
+        pass
+
+    batch = make_trajectory_batch()
+    tagged = Tagged(batch.env_spec, **batch._fields())
+    vars(tagged)["tag"] = 3
+    with pytest.raises(ValueError, match=r"own attributes, \['tag'\]"):
+        save(tagged, path)
+    save(TrajectoryBatch.concatenate(tagged), path)
+    assert load(path) == batch

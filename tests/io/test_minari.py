@@ -1,5 +1,6 @@
 """Against the real package, with local datasets in a temporary directory."""
 
+import json
 import os
 import warnings
 from collections import OrderedDict
@@ -11,8 +12,10 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 
 from tests.io.helpers import assert_identical, objects
-from trajkit import StepType, TrajectoryBatch
+from trajkit import Collector, StepType, TrajectoryBatch
+from trajkit.envs import spec_of
 from trajkit.io import Dataset, from_minari, to_minari
+from trajkit.policies import RandomPolicy
 from trajkit.testing import (
     AWKWARD_CASES,
     assert_batches_equal,
@@ -144,11 +147,12 @@ def test_foreign_infos_of_any_length_and_marks_in_mid_episode():
     overwrite(dataset, 0, {**infos, "terminations": [False, True, False]})
     with pytest.warns(UserWarning, match="before their last step"):
         batch = from_minari(dataset)
-    assert batch.step_types.tolist() == [StepType.FIRST, StepType.MID, StepType.MID]
+    assert batch.step_types.tolist() == [StepType.FIRST, StepType.TERMINAL, StepType.MID]
+    assert (batch.lengths.tolist(), batch.last_observations.tolist()) == ([2, 1], [2, 3])
     assert batch.env_infos["a"]["each"].tolist() == [1, 2, 3]
     assert batch.env_infos["a"]["all"].tolist() == [5, 6, 7]
     assert batch.env_infos["50%2F"].tolist() == ["é", "b", "c"]
-    assert (batch.episode_infos["seed"], batch.episode_infos["a"]["all"]) == ([5], [4])
+    assert (batch[0].episode_infos["seed"], batch[0].episode_infos["a"]["all"]) == ([5], [4])
 
 
 def test_a_missing_final_observation_is_refused():
@@ -228,12 +232,22 @@ def test_runs_that_repeat_ids_are_told_apart():
     assert round_trip([head_0, head_1, tail_1, tail_0]) == TrajectoryBatch.concatenate(*runs[::-1])
 
 
-def test_partial_episodes_are_kept_with_a_warning():
-    head, _, tail = make_trajectory_batch([6], provenance=True).chunk(2)
-    with pytest.warns(UserWarning, match="2 of the 2 episodes lack"):
-        back = round_trip([head, tail])
-    assert back.rewards.tolist() == [*tail.rewards, *head.rewards]
-    assert back.step_types[[1, 3]].tolist() == [StepType.TERMINAL, StepType.TIMEOUT]
+@pytest.mark.parametrize("length", [5, 6])
+@pytest.mark.parametrize("combines", [False, True])
+def test_parts_of_episodes_come_back_as_they_were(length, combines):
+    episodes = make_trajectory_batch([length, 1], "terminal", provenance=True)
+    head, _, tail, whole = episodes.chunk(2)
+    dataset = to_minari([head, tail, whole], "parts-v0")
+    assert [episode.truncations[-1] for episode in dataset] == [False, False, True]
+    back = from_minari(minari.combine_datasets([dataset], "all-v0") if combines else dataset)
+    assert_batches_equal(back, TrajectoryBatch.concatenate(tail, whole, head))
+    assert back.is_whole.tolist() == [False, True, False]
+
+
+def test_a_collectors_fragments_come_back_as_they_were():
+    with Collector("Pendulum-v1", RandomPolicy(spec_of("Pendulum-v1")), steps=4, n_envs=2) as run:
+        for batch in run.collect(), run.collect():
+            assert_batches_equal(round_trip(batch), batch, provenance=True)
 
 
 @pytest.mark.parametrize(
@@ -310,6 +324,36 @@ def test_combined_datasets_come_back_as_they_were(deleted):
     if not deleted:
         assert found.env_spec.max_episode_length == 20
         assert list(found.env_spec.observation_space.spaces) == ["b", "a"]
+
+
+@pytest.mark.parametrize("source", ["kept", "deleted", "with no notes"])
+def test_a_filtered_dataset_keeps_its_limit_when_it_is_combined(source):
+    dataset = to_minari(batch := with_agent_infos(0, 50), "part-v0")
+    if source == "with no notes":  # as trajkit 0.2 wrote it
+        with h5py.File(dataset.storage.data_path / "main_data.hdf5", "r+") as file:
+            for episode in file.values():
+                del episode.attrs["options/trajkit"]
+    minari.combine_datasets([dataset.filter_episodes(lambda each: len(each) == 2)], "all-v0")
+    if source == "deleted":
+        minari.delete_dataset("part-v0")
+    found = from_minari("all-v0")
+    assert found.env_spec.max_episode_length == 50
+    assert_batches_equal(found.replace(env_spec=batch.env_spec), batch[1])
+
+
+def test_the_env_that_a_dataset_names_is_never_made(tmp_path):
+    env = gymnasium.make("FrozenLake-v1")
+    file = written_by_minari([counting_episode()], env=env).storage.data_path / "metadata.json"
+    metadata = json.loads(file.read_text())
+    del metadata["observation_space"]
+    named = {"entry_point": "os:makedirs", "kwargs": {"name": str(tmp_path / "made")}}
+    metadata["env_spec"] = json.dumps(json.loads(metadata["env_spec"]) | named)
+    file.write_text(json.dumps(metadata))
+    with pytest.raises(ValueError, match=r"does not record its spaces.* env_spec="):
+        from_minari("theirs-v0")
+    batch = from_minari("theirs-v0", env_spec=spec_of(env))
+    assert batch.env_spec == spec_of(env) and batch.observations.tolist() == [0, 1, 2]
+    assert not (tmp_path / "made").exists()
 
 
 def test_another_s_infos_stay_env_infos_when_combined_with_ours():

@@ -4,6 +4,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from trajkit._state import KEY, is_ours, with_attributes
 from trajkit._util.arguments import check_limit
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import (
@@ -31,6 +32,13 @@ _MORE_PROVENANCE = "more_provenance"
 
 
 def batch_record(batch: TrajectoryBatch | TimeStepBatch, *, with_spaces: bool = True) -> NewRecord:
+    if not is_ours(type(batch)) and (added := sorted(with_attributes(batch, None).keys() - {KEY})):
+        raise ValueError(
+            f"A file has no place for this {type(batch).__name__}'s own attributes, {added}. Put "
+            "them in its infos, or use save_checkpoint. To leave them out, save "
+            f"{'TrajectoryBatch' if isinstance(batch, TrajectoryBatch) else 'TimeStepBatch'}"
+            ".concatenate(batch)."
+        )
     summary: dict[str, object] = {"kind": "time_steps", "steps": len(batch.rewards)}
     if isinstance(batch, TrajectoryBatch):
         refuse_inner_terminals(batch)

@@ -6,6 +6,11 @@ from types import ModuleType
 from trajkit._util.extras import require
 
 OUR_METADATA = "trajkit"
+"""A key of the dataset's metadata, and of each episode's `options`, which combining keeps.
+
+The latter is JSON: `max_episode_length`, `has_start`, `has_ending`, and for a part of an episode
+`fields`, with its provenance and history as trajkit's files encode values.
+"""
 
 
 def import_minari() -> ModuleType:

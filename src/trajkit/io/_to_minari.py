@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import json
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from trajkit.io._episodes import join_fragments
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import write_infos
 from trajkit.io._text_spaces import with_text_spaces
+from trajkit.io._values import encode
 from trajkit.spaces import to_akro, to_gymnasium
 
 if TYPE_CHECKING:
@@ -59,8 +60,9 @@ def to_minari(
     """Write a local Minari dataset atomically, and return its MinariDataset.
 
     Fragments are joined into episodes by their provenance. One whose ending never comes is marked
-    truncated, with a warning. Images are kept exactly. A None in the infos is written as absent;
-    other infos that HDF5 cannot hold raise ValueError, naming the key.
+    truncated, as Minari's own are, and `from_minari` gives it back as the fragment that it was.
+    Images are kept exactly. A None in the infos is written as absent; other infos that HDF5 cannot
+    hold raise ValueError, naming the key.
 
     Args:
         batches: A batch, a Dataset or an iterable of batches. Only unfinished episodes are kept
@@ -97,13 +99,6 @@ def to_minari(
         storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
         limit = episodes.env_spec.max_episode_length
         storage.update_metadata({OUR_METADATA: {"max_episode_length": limit}})
-        if episodes.n_partial:
-            warnings.warn(
-                f"{episodes.n_partial} of the {storage.total_episodes} episodes lack their start "
-                "or their ending, so their returns are partial. Those with no ending are marked "
-                "truncated. Fragments are joined only if they have provenance and come in order.",
-                stacklevel=2,
-            )
         if namespace and namespace not in minari.namespace.list_local_namespaces():
             minari.namespace.create_namespace(namespace)
     return minari.load_dataset(dataset_id)
@@ -164,7 +159,6 @@ class _Episodes:
 
     Attributes:
         env_spec: That of the batches so far.
-        n_partial: The episodes so far that lack their start or their ending.
     """
 
     def __init__(self, batches: object, drop_unknown: bool) -> None:
@@ -181,7 +175,6 @@ class _Episodes:
             raise ValueError("Give at least one TrajectoryBatch to to_minari")
         self._episodes = itertools.chain([first], self._episodes)
         self.env_spec = with_text_spaces(first.env_spec, first)
-        self.n_partial = 0
 
     def __iter__(self) -> Iterator[dict[str, object]]:
         for episode in self._episodes:
@@ -189,8 +182,6 @@ class _Episodes:
             spec = self.env_spec = common_spec([self.env_spec, own_spec])
             truncations = np.zeros(episode.n_steps, bool)
             truncations[-1] = not episode.terminals[-1]
-            if episode.step_types[-1] < TERMINAL or starts_mid_episode(episode)[0]:
-                self.n_partial += 1
             seen = columns.concatenate([episode.observations, episode.last_observations])
             yield {
                 "observations": _unflattened("observations", seen, spec.observation_space),
@@ -199,6 +190,7 @@ class _Episodes:
                 "terminations": episode.terminals,
                 "truncations": truncations,
                 "infos": write_infos(episode),
+                "options": {OUR_METADATA: _note_on(episode)},
             }
 
     def _with_final_observations(
@@ -227,6 +219,18 @@ class _Episodes:
             )
         refuse_inner_terminals(batch)
         return batch
+
+
+def _note_on(episode: TrajectoryBatch) -> str:
+    """What Minari has no place for."""
+    note: dict[str, object] = {
+        "max_episode_length": episode.env_spec.max_episode_length,
+        "has_start": not starts_mid_episode(episode)[0],
+        "has_ending": bool(episode.step_types[-1] >= TERMINAL),
+    }
+    if not (note["has_start"] and note["has_ending"]):
+        note["fields"] = encode({"provenance": episode.provenance, "history": episode.history})
+    return json.dumps(note)
 
 
 def _unflattened(field: str, samples: Columns, space: Any) -> object:

@@ -11,8 +11,8 @@ import cloudpickle
 import numpy as np
 
 from trajkit._live.kinds.envs import reachable
-from trajkit._live.kinds.views import Span, shared_spans
 from trajkit._live.reducing import Purpose, Reduction, StorageKey
+from trajkit._live.spans import Span, shared_spans
 from trajkit._live.table import STORED_NAMES, reduce_live, restorer
 from trajkit._live.trial import Trial
 

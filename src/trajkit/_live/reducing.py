@@ -2,12 +2,11 @@
 
 import enum
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    import numpy as np
+import numpy as np
 
-    from trajkit._live.kinds.views import Span
+from trajkit._live.spans import Span
 
 Reduction = tuple[Any, ...]
 """As `__reduce__` gives: a function, its arguments, and perhaps a state and how to set it."""
@@ -46,8 +45,8 @@ class PicklerView(Protocol):
     storages: dict[StorageKey, object]
     shared_storages: set[StorageKey]
     whole_storages: frozenset[StorageKey]
-    arrays: "list[np.ndarray]"
-    spans: "list[Span]"
+    arrays: list[np.ndarray]
+    spans: list[Span]
 
     def by_value(self, definition: type | Callable[..., object]) -> Reduction:
         """cloudpickle's reduction of a class or function, or NotImplemented if it is importable."""

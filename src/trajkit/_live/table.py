@@ -21,6 +21,7 @@ from trajkit._live.kinds import (
 )
 from trajkit._live.kinds.origins import derived_from, named
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
+from trajkit._live.spans import restore_span, restore_view
 
 
 class Kind(NamedTuple):
@@ -118,7 +119,7 @@ KINDS = {
         lambda cls: cls is np.ndarray,
         views.reduce_view,
         {Purpose.LANE, Purpose.EXACT},
-        {"shared memory": views.restore_span, "view": views.restore_view},
+        {"shared memory": restore_span, "view": restore_view},
     ),
     "emulator": Kind(
         atari.is_emulator, atari.reduce_emulator, _PART, {"emulator": atari.restore_emulator}

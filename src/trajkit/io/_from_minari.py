@@ -65,7 +65,7 @@ def from_minari(
     own = dataset.storage.read_raw_metadata(dataset.storage.data_path)
     sources = _sources(minari, own)
     raw = sources[0]
-    spaces = [
+    observation_space, action_space = [
         to_akro(_in_written_order(getattr(dataset, side), json.loads(raw.get(side, "{}"))))
         for side in _SPACES
     ]
@@ -74,7 +74,9 @@ def from_minari(
         source[OUR_METADATA]["max_episode_length"] if OUR_METADATA in source else env_limit
         for source in sources
     ]
-    spec = env_spec or common_spec(EnvSpec(*spaces, limit) for limit in limits)
+    spec = env_spec or common_spec(
+        EnvSpec(observation_space, action_space, limit) for limit in limits
+    )
     if OUR_METADATA in raw and dataset.storage.jpeg_encoding and _has_image(minari, dataset):
         warnings.warn(
             f"The images of {dataset.id} are not exact: Minari's combine_datasets stores them as "
@@ -95,7 +97,7 @@ def from_minari(
             is_ours |= _COMBINED in source and look_like_ours(episode.infos, len(episode.rewards))
             own_spec = spec
             if note and env_spec is None and _COMBINED in raw:  # its source is gone
-                own_spec = EnvSpec(*spaces, note["max_episode_length"])
+                own_spec = EnvSpec(observation_space, action_space, note["max_episode_length"])
             batches.append(_read_episode(own_spec, episode, note, is_ours=is_ours))
         except ValueError as error:
             raise ValueError(f"In episode {episode.id} of {dataset.id}: {error}") from None

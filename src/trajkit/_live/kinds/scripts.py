@@ -87,7 +87,7 @@ def restore_script_class(
     make: Callable[..., type], *arguments: object, name: str | None = "", is_sent: bool = True
 ) -> type:
     cls, script = make(*arguments), resuming.get()
-    if _is_original.get(cls):
+    if _is_original.get(cls) and not (script and name):  # a notebook may have defined it anew
         return cls
     name = mention(cls.__name__) if name == "" else name
     if script or is_sent:

@@ -77,11 +77,20 @@ class Clock(Drifting):
         return observation * (self.time < self.length), *results
 
 
-class Undeclared(VectorEnv):
-    """Counts up from a start, and declares no mode. Lane i's episodes have `lengths[i]` steps."""
+class Turning(Drifting):
+    """Turns on the spot, and so passes its start every four steps and ends on it."""
 
-    def __init__(self, resets, lengths=(12, 12), pay=1.0, spread=0.0, freezes=False):
-        self.metadata, self.num_envs = {}, len(lengths)
+    def observe(self):
+        return np.full(2, self.time % 4, float)
+
+
+class Native(VectorEnv):
+    """Counts up from a start. Lane i's episodes have `lengths[i]` steps. `says` may be false."""
+
+    def __init__(
+        self, resets, lengths=(12, 12), pay=1.0, spread=0.0, freezes=False, says="NextStep"
+    ):
+        self.metadata, self.num_envs = {"autoreset_mode": says} if says else {}, len(lengths)
         self.single_observation_space = Box(-np.inf, np.inf, (1,), np.float64)
         self.single_action_space = Discrete(2)
         self.observation_space = batch_space(self.single_observation_space, self.num_envs)
@@ -113,3 +122,8 @@ class Undeclared(VectorEnv):
         if self.resets == "same step":
             self.begin(done)
         return self.observe(), rewards, done & False, done, {}
+
+
+class Undeclared(Native):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options, says=None)

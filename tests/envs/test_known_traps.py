@@ -175,17 +175,57 @@ def test_where_rewards_cannot_tell_the_clipping_warning_says_so_and_how_to_avoid
         assert sample(env, 80, policy=fire).rewards.min() == -1
 
 
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_whole_episodes_of_single_lives_warn(mode):
-    env = atari("breakout", life_loss_info=True, autoreset_mode=mode)
+def breakout(mode, n_lanes=1, **options):
+    make = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
+    settings = {"noop_max": 0, "reward_clipping": False, "num_threads": 1}
+    return make("breakout", n_lanes, autoreset_mode=mode, **settings, **options)
+
+
+def test_no_step_after_a_lost_life_is_dropped():
+    with pytest.raises(ValueError, match=r"step after a lost life.*autoreset_mode='SameStep'"):
+        sample(breakout("NextStep", life_loss_info=True), 100, policy=fire)
     with no_warning():
-        batch = sample(env, 130, policy=fire)
-    assert set(batch.env_infos["lives"].tolist()) >= {1, 2, 3, 4, 5}
-    with one_warning("each lost life.*FragmentWorker"), open_sampler(env, policy=fire) as sampler:
-        sampler.obtain_exact_trajectories(3, None)
+        batch = sample(breakout("SameStep", life_loss_info=True), 100, policy=fire)
+    assert batch.lengths.tolist() == [24, 25, 24, 24, 3]
+    assert batch.episode_infos["lives"].tolist() == [5, 4, 3, 2, 1]
 
 
-def test_whole_games_do_not():
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_waves_of_whole_episodes_do_not_skip_later_lives(mode):
+    with open_sampler(breakout(mode, life_loss_info=True), policy=fire) as sampler:
+        assert sampler.obtain_exact_trajectories(1, None).lengths.tolist() == [24]
+        with pytest.raises(ValueError, match=r"each lost life.*'SameStep' and sample fragments"):
+            sampler.obtain_exact_trajectories(1, None)
+
+
+def test_lanes_that_wait_for_a_wave_to_end_do_not_skip_lives_either():
+    with pytest.raises(ValueError, match="each lost life"):
+        evaluate(fire, breakout("SameStep", 2, life_loss_info=True), 3, seed=0)
+    batch = evaluate(fire, breakout("SameStep", life_loss_info=True), 3, seed=0)
+    assert batch.episode_infos["lives"].tolist() == [5, 4, 3]
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_episodic_life_is_said_to_restart_the_game(mode):
+    with one_warning("new game at each lost life.*life_loss_info=True, autoreset_mode='SameStep'"):
+        batch = sample(breakout(mode, episodic_life=True), 80, policy=fire)
+    assert batch.episode_infos["lives"].tolist() == [5] * 4
+
+
+@pytest.mark.parametrize(
+    ("continuous", "action", "dtype"), [(False, 1, np.uint8), (True, [0, 0, 1], np.float64)]
+)
+def test_atari_takes_actions_of_any_dtype(continuous, action, dtype):
+    env = breakout("NextStep", continuous=continuous)
+    given, own = (
+        sample(env, 8, policy=lambda _, kind=kind: np.array([action], kind))
+        for kind in (dtype, env.single_action_space.dtype)
+    )
+    assert given.actions.dtype == dtype
+    np.testing.assert_array_equal(given.observations, own.observations)
+
+
+def test_whole_games_are_sampled_in_silence():
     with no_warning(), open_sampler(atari("breakout"), policy=fire) as sampler:
         for _ in range(2):
             assert sampler.obtain_exact_trajectories(1, None).env_infos["lives"][-1] == 0

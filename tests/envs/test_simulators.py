@@ -142,3 +142,12 @@ def test_a_single_env_may_have_the_attributes_of_a_batched_one():
     env = Walker()
     env.num_envs, env.single_action_space = 1, env.action_space
     assert sampled(env) == sampled(Walker())
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_the_time_limit_of_a_finite_horizon_is_terminal(on_device):
+    env, expected = IsaacLike(N_LANES), plain(True)
+    env.cfg.is_finite_horizon = True
+    batch = sampled(gymnasium.wrappers.OrderEnforcing(env), on_device=on_device)
+    assert expected.timeouts.any() and not batch.timeouts.any()
+    assert batch.terminals.tolist() == (expected.terminals | expected.timeouts).tolist()

@@ -12,7 +12,7 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from tests.envs.batched import IsaacLike, ManiSkillLike, WalkerVectorEnv
-from tests.envs.self_resetting import Bandit, CallsReset, Drifting, Undeclared
+from tests.envs.self_resetting import Bandit, CallsReset, Drifting, Native, Turning
 from trajkit.data._shared import columns
 from trajkit.envs import GridWorldEnv, NamedTask, PointEnv, bound_actions
 from trajkit.envs._shared import (
@@ -49,11 +49,6 @@ def frames_above(frame):
         yield frame
 
 
-def declared(env):
-    env.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-    return env
-
-
 ENVS = {
     "right": lambda: [Drifting(spread=1, length=4), Drifting(length=5, spread=1)],
     "nested": lambda: [Drifting(nested=True, length=3)],
@@ -62,12 +57,11 @@ ENVS = {
     "calls reset": lambda: [Drifting(length=3), CallsReset(spread=1, length=7)],
     "resets inline": lambda: [Drifting("inline", length=4)],
     "sub-envs": lambda: SyncVectorEnv([lambda: Drifting("inline", length=4)] * 2),
-    "undeclared": lambda: Undeclared("next step", (3, 5), spread=1),
-    "shorter": lambda: Undeclared("same step", (6, 6), pay=0.0, spread=1),
-    "on its start": lambda: Undeclared("same step", (4, 4), pay=0.0),
-    "paid": lambda: Undeclared("same step", (5, 7), spread=1),
-    "declared": lambda: declared(Undeclared("same step", (3, 5), spread=1)),
-    "frozen": lambda: declared(Undeclared("next step", (3, 5, 11), freezes=True)),
+    "native": lambda: Native("next step", (3, 5), spread=1),
+    "on its start": lambda: Native("same step", (4, 4), pay=0.0),
+    "paid": lambda: Native("same step", (5, 7), spread=1),
+    "frozen": lambda: Native("next step", (3, 5, 11), freezes=True),
+    "turning": lambda: [Turning()],
     "next step": lambda: WalkerVectorEnv(3, "NextStep"),
     "same step": lambda: WalkerVectorEnv(3, "SameStep", nested=True),
     "disabled": lambda: WalkerVectorEnv(3, "Disabled"),
@@ -173,7 +167,7 @@ def test_descriptions():
             raise RuntimeError(name)
 
     assert describe(PointEnv(max_episode_length=4))[:4] == ("single", 1, AutoresetMode.DISABLED, 4)
-    assert describe(Undeclared("next step"))[:4] == ("vector", 2, AutoresetMode.NEXT_STEP, None)
+    assert describe(Native("next step"))[:4] == ("vector", 2, AutoresetMode.NEXT_STEP, None)
     assert describe(Game()).kind == "game"
     assert not is_game(Game)
     assert not is_game(Grumpy())

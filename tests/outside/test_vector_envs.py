@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from tests.envs.everywhere import no_warning, one_warning, open_sampler, sample
+from tests.envs.everywhere import no_warning, open_sampler, refusal_of, sample
 from tests.outside.checks import assert_episode_is, assert_survives_log_file_and_replay
 from tests.performance.stories import logged
 from trajkit import Collector, TrajectoryBatch
@@ -75,14 +75,14 @@ def test_ale_pys_vector_env(tmp_path):
     assert assert_survives_log_file_and_replay(batch, tmp_path)["AverageReturn"][0] > 0
 
 
-def test_envpools_single_lives_warn_in_whole_episodes_only():
+def test_envpools_single_lives_are_refused_in_whole_episodes_only():
     env = pytest.importorskip("envpool").make_gymnasium(
         "Breakout-v5", num_envs=2, episodic_life=True
     )
     with no_warning():
         batch = sample(env, 300, policy=RandomPolicy(env))
     assert set(batch.episode_infos["lives"].tolist()) == {1, 2, 3, 4, 5}
-    with one_warning("each lost life.*FragmentWorker"):
+    with pytest.raises(ValueError, match=r"each lost life.*FragmentWorker"):
         sample(env, steps=300, policy=RandomPolicy(env))
 
 
@@ -105,6 +105,20 @@ def test_envpools_other_forms_are_refused():
         sample(envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2))
     with pytest.raises(TypeError, match=r"EnvPool's dm form.*make_gymnasium"):
         sample(lambda: envpool.make_dm("CartPole-v1", num_envs=2))
+
+
+def test_envpools_largest_limit_is_none(monkeypatch):
+    env = pytest.importorskip("envpool").make_gymnasium("CliffWalking-v0", num_envs=1)
+    assert env.config["max_episode_steps"] == 2**31 - 1
+    assert spec_of(env).max_episode_length is None
+    monkeypatch.setattr("trajkit._loop.limits.ENDLESS", 50)
+    with pytest.raises(ValueError, match="An episode has not ended"):
+        sample(env)
+
+
+def test_envpools_games_of_several_players_are_refused():
+    env = pytest.importorskip("envpool").make_gymnasium("TicTacToe-v1", num_envs=2)
+    assert "is an EnvPool game of several players" in refusal_of(env)
 
 
 def functional_cart_poles(freezes=None):

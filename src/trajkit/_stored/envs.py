@@ -2,6 +2,8 @@
 
 import pickle
 
+import numpy as np
+
 from trajkit._live import dumps
 from trajkit._state import State
 from trajkit._stored.shell import Shell
@@ -73,9 +75,11 @@ def batched_state(old: Shell) -> State:
         "has_warned": getattr(old, "_has_warned", False),
         "has_finals": getattr(old, "_has_finals", True),
         "reward_shape": getattr(old, "_reward_shape", None),
-        "checks": dict(
-            _vector_check(each, len(old.limits)) for each in getattr(old, "_checks", ())
-        ),
+        "checks": {
+            key: own
+            for each in getattr(old, "_checks", ())
+            for key, own in _vector_checks(each, len(old.limits)).items()
+        },
     }
 
 
@@ -93,29 +97,30 @@ def _single_checks(old: Shell) -> State:
 
 def _endings(old: Shell | None, n_lanes: int) -> State:
     """Where there is no `old`, the state of checks that are yet to begin in `n_lanes` lanes."""
+    state: State = {"last_steps": {}, "repeating": set()}
     if old is not None:
-        return {"n_endings": old.lanes, **_values(old, "_starts _n_suspect _kinds_seen")}
-    n_endings = dict.fromkeys(range(n_lanes), 0)
-    return {"n_endings": n_endings, "starts": None, "n_suspect": [0] * n_lanes, "kinds_seen": set()}
+        return {**state, "n_endings": old.lanes, **_values(old, "_starts _n_suspect _kinds_seen")}
+    n_endings, n_suspect = dict.fromkeys(range(n_lanes), 0), [0] * n_lanes
+    return dict(state, n_endings=n_endings, starts=None, n_suspect=n_suspect, kinds_seen=set())
 
 
-def _vector_check(old: Shell, n_lanes: int) -> tuple[str, State]:
-    """Its key and its state. Before its first reset, it lacked some attributes."""
+def _vector_checks(old: Shell, n_lanes: int) -> State:
+    """The states of those that do its work. Before its first reset, it lacked some attributes."""
     if old.kind == "_SubEnvs":
-        return "sub_envs", _endings(old._endings, n_lanes)
+        return {"endings": _endings(old._endings, n_lanes)}
     if old.kind == "_Lives":
-        return "lives", _values(old, "_at_start _has_lost_a_life _games_go_on")
+        state = _values(old, "_at_start _games_go_on")
+        others = {"lives": state["at_start"], "spared": np.zeros(n_lanes, bool), "all_lost": False}
+        return {"lives": {**state, **others}}
     if old.kind == "_FrozenLanes":
-        env_state = getattr(old, "_state", None)
-        return "frozen_lanes", {**_values(old, "_moved _n_ticks _n_frozen"), "env_state": env_state}
+        state = _values(old, "_moved _n_ticks _n_frozen")
+        return {"frozen_lanes": {**state, "env_state": getattr(old, "_state", None)}}
     if old.kind != "_ResetTicks":
-        return "changed_rewards" if old.kind == "_ChangedRewards" else "atari_clipping", {}
-    state = _values(old, "_n_reset_ticks _has_ended _rewards_tell")
-    if old._is_declared:
-        return "reset_ticks", state
-    names = "_n_ticks _n_suspect _has_warned _lengths_vary _starts _start_ticks _first_lengths"
-    jumps = _values(old._jumps, "_at_latest_ending _at_endings _after_endings")
-    return "undeclared_mode", {**state, **_values(old, names), "jumps": jumps}
+        return {"changed_rewards" if old.kind == "_ChangedRewards" else "atari_clipping": {}}
+    checks = {"reset_ticks": _values(old, "_n_reset_ticks")}
+    if (starts := getattr(old, "_starts", None)) is not None:  # it declared no mode
+        checks["endings"] = {**_endings(None, n_lanes), "starts": starts}
+    return checks
 
 
 def _values(old: Shell, names: str) -> State:

@@ -8,6 +8,7 @@ from trajkit.envs._adapters.env_list import EnvList, adapt_singles
 from trajkit.envs._adapters.protocol import BatchedEnv
 from trajkit.envs._adapters.single import SingleEnv
 from trajkit.envs._checks.layer import with_checks
+from trajkit.envs._description import refuse_undeclared
 
 
 def batch_singles(singles: Sequence[SingleEnv], limit: int | None) -> BatchedEnv:
@@ -26,6 +27,7 @@ def batch_vector(
         on_device: Give the results of an env of tensors or JAX arrays as tensors, where they are.
         allow_missing_final: Go on if the env loses the final observation of an episode.
     """
+    refuse_undeclared(env)
     return with_checks(adapt_vector(env, limit, on_device, allow_missing_final))
 
 

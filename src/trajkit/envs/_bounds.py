@@ -83,7 +83,7 @@ class _Bounding(Stateful):
         return np.asarray(np.minimum(np.maximum(action, box.low), box.high), box.dtype)
 
     def _bound_on_device(self, box: gymnasium.spaces.Box, action: Any) -> object:
-        low, high = box.low, box.high
+        low, high = np.asarray(box.low, box.dtype), np.asarray(box.high, box.dtype)
         if tensors.is_tensor(action):
             low, high = (tensors.constant(bound, action.device) for bound in (low, high))
         if self._rescale:

@@ -10,17 +10,21 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from trajkit._util.arguments import check_limit
 from trajkit.envs._kinds import (
+    is_functional,
     is_game,
     is_isaac_lab,
+    is_mjlab,
     is_pool,
     is_simulator,
     is_vector_env,
     n_lanes_of,
 )
-from trajkit.envs._layers import find_attribute, is_from, layers, unwrapped
+from trajkit.envs._layers import find_attribute, is_from, layers, name_of, unwrapped
 from trajkit.envs._unsupported import known_self_reset, refuse_unsupported
 
 ArrayType: TypeAlias = Literal["numpy", "torch", "jax"]
+
+_UNLIMITED = 2**31 - 1  # from here on, a limit is a library's way to say that there is none
 
 
 class EnvDescription(NamedTuple):
@@ -28,28 +32,28 @@ class EnvDescription(NamedTuple):
 
     Attributes:
         n_lanes: 1, unless it is a vector env.
-        autoreset_mode: DISABLED, unless it is a vector env.
+        autoreset_mode: DISABLED, unless it is a vector env. None if that does not declare one.
         limit: The longest episode that it says it can have. A game's is left to its adapter.
         array_type: That of the actions that a vector env gets. None until its first reset.
-        is_simulator: Whether it is of Isaac Lab's or ManiSkill's kind, or is from trajkit's JAX.
+        is_simulator: Whether it is of Isaac Lab's or ManiSkill's kind, mjlab's or trajkit's JAX's.
         is_pool: Whether it is one of EnvPool's, with no wrapper.
         has_sub_envs: Whether it is Gymnasium's own way of stepping several single envs.
-        declares_mode: Whether the env itself says how it resets.
         can_reset_lanes: Whether one lane can be reset alone.
         has_final_obs_off: Whether it is an Isaac Lab env whose configuration says so.
+        is_finite_horizon: Whether its configuration says that its time limit ends the task.
     """
 
     kind: Literal["single", "vector", "game"]
     n_lanes: int = 1
-    autoreset_mode: AutoresetMode = AutoresetMode.DISABLED
+    autoreset_mode: AutoresetMode | None = AutoresetMode.DISABLED
     limit: int | None = None
     array_type: ArrayType | None = None
     is_simulator: bool = False
     is_pool: bool = False
     has_sub_envs: bool = False
-    declares_mode: bool = False
     can_reset_lanes: bool = True
     has_final_obs_off: bool = False
+    is_finite_horizon: bool = False
 
 
 def describe(env: object) -> EnvDescription:
@@ -62,9 +66,10 @@ def describe(env: object) -> EnvDescription:
     return EnvDescription("single", limit=limits_of(env)[0])
 
 
-def describe_vector(env: object, mode: AutoresetMode, limit: int | None) -> EnvDescription:
+def describe_vector(env: object, mode: AutoresetMode | None, limit: int | None) -> EnvDescription:
     """The description of a vector env whose mode and limit are known."""
     base = unwrapped(env)
+    configuration = getattr(base, "cfg", None)
     return EnvDescription(
         "vector",
         n_lanes_of(env),
@@ -73,9 +78,9 @@ def describe_vector(env: object, mode: AutoresetMode, limit: int | None) -> EnvD
         is_simulator=is_simulator(env),
         is_pool=is_pool(env),
         has_sub_envs=isinstance(base, SyncVectorEnv | AsyncVectorEnv),
-        declares_mode=_declares_mode(env),
         can_reset_lanes=mode is AutoresetMode.DISABLED or _honours_reset_mask(env),
-        has_final_obs_off=getattr(getattr(base, "cfg", None), "compute_final_obs", None) is False,
+        has_final_obs_off=getattr(configuration, "compute_final_obs", None) is False,
+        is_finite_horizon=getattr(configuration, "is_finite_horizon", None) is True,
     )
 
 
@@ -97,9 +102,14 @@ def limits_of(env: object) -> tuple[int | None, int | None]:
 
 def _limit(holder: object, name: str) -> int | None:
     try:
-        return check_limit(getattr(holder, name, None))
+        return _real_limit(getattr(holder, name, None))
     except ValueError as error:
         raise ValueError(f"{type(holder).__name__}.{name} is not a limit: {error}") from None
+
+
+def _real_limit(value: object) -> int | None:
+    limit = check_limit(value)
+    return limit if limit is not None and limit < _UNLIMITED else None
 
 
 def smallest(*limits: int | None) -> int | None:
@@ -107,40 +117,55 @@ def smallest(*limits: int | None) -> int | None:
     return min((limit for limit in limits if limit is not None), default=None)
 
 
-def _autoreset_mode_of(env: Any) -> AutoresetMode:
-    name = type(unwrapped(env)).__name__
+def refuse_undeclared(env: object) -> None:
+    """Raise for a vector env whose autoreset mode is not known. Its data could not show it."""
+    refuse_unsupported(env)
+    if _autoreset_mode_of(env) is None:
+        known = ""
+        if is_from(env, "pufferlib"):
+            known = (
+                " PufferLib's native envs reset in the same step and report no final observations, "
+                "so they also need allow_missing_final=True; its emulated ones reset in the next."
+            )
+        raise ValueError(
+            f"{name_of(env)} does not declare its autoreset mode. Give it a dict of its own: "
+            "env.metadata = {'autoreset_mode': AutoresetMode.NEXT_STEP} if the step after an "
+            "ending resets the lane, SAME_STEP if the step that ends it does, or DISABLED if only "
+            f"reset(options={{'reset_mask': mask}}) does. It is in gymnasium.vector.{known}"
+        )
+
+
+def _autoreset_mode_of(env: Any) -> AutoresetMode | None:
+    base = unwrapped(env)
+    name = type(base).__name__
     if (error := known_self_reset(env)) is not None:
-        if not isinstance(env, VectorEnv):  # Brax's, with gym's interface
-            raise error
-        return AutoresetMode.NEXT_STEP  # it is refused when its first episode ends
+        raise error
     if not isinstance(env, VectorEnv) and hasattr(env, "step_wait"):
         raise TypeError(
             f"{type(env).__name__} is not a Gymnasium VectorEnv. Give one, or a single env."
         )
+    if is_pool(base) or is_functional(base):
+        return AutoresetMode.NEXT_STEP
+    if is_mjlab(base):
+        return AutoresetMode.DISABLED  # for as long as it is called
     is_bare = isinstance(env, gymnasium.Env) and is_simulator(env)
     if is_bare and is_isaac_lab(env):
         return AutoresetMode.SAME_STEP  # not every version of Isaac Lab declares it
-    mode = _own_mode(env) or getattr(env, "metadata", {}).get("autoreset_mode")
+    mode = _declared_mode(env)
     # ManiSkillVectorEnv declares same-step autoreset, in a dict that all of ManiSkill's envs share.
-    if is_bare and (mode is None or hasattr(env.unwrapped, "reconfiguration_freq")):
-        raise TypeError(
-            f"{name} steps {n_lanes_of(env)} lanes, but does not say how they are reset. Wrap a "
-            "ManiSkill env in ManiSkillVectorEnv. In another, set metadata['autoreset_mode']."
-        )
+    if is_bare and hasattr(base, "reconfiguration_freq"):
+        raise TypeError(f"The lanes of {name} are never reset. Wrap it in ManiSkillVectorEnv.")
     if is_simulator(env) and find_attribute(env, "auto_reset") is False:
         raise ValueError(f"The lanes of {name} are never reset. Make it with auto_reset=True.")
-    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+    return AutoresetMode(mode) if mode else None
 
 
-def _declares_mode(env: object) -> bool:
-    metadata = getattr(env, "metadata", {})
-    # ale-py writes its mode into the dict that every VectorEnv without its own inherits.
-    may_be_others = metadata is VectorEnv.metadata and "ale_py.vector_env" in sys.modules
-    return bool(_own_mode(env) or (metadata.get("autoreset_mode") and not may_be_others))
-
-
-def _own_mode(env: object) -> AutoresetMode | str | None:
-    return getattr(env, "autoreset_mode", None) or getattr(unwrapped(env), "autoreset_mode", None)
+def _declared_mode(env: object) -> AutoresetMode | str | None:
+    """The attribute comes first: ale-py writes into the metadata that all VectorEnvs inherit."""
+    metadata = getattr(env, "metadata", None) or {}
+    declared = None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
+    own = getattr(env, "autoreset_mode", None) or getattr(unwrapped(env), "autoreset_mode", None)
+    return own or declared
 
 
 def _honours_reset_mask(env: object) -> bool:
@@ -164,11 +189,14 @@ def _vector_limit_of(env: Any) -> int | None:
         limits = [base.max_episode_steps]
     elif isinstance(getattr(base, "config", None), Mapping):  # EnvPool
         limits = [base.config.get("max_episode_steps")]
+    elif is_mjlab(base):  # its length applies only through a termination term
+        has_limit = any(term and term.time_out for term in base.cfg.terminations.values())
+        limits = [base.max_episode_length if has_limit else None]
     elif is_simulator(env):  # ManiSkillVectorEnv keeps its wrapped env as `_env`
         limits = [limits_of(find_attribute(env, "_env") or env)[0]]
     else:
         limits = [getattr(getattr(base, "spec", None), "max_episode_steps", None)]
-    return None if None in limits else check_limit(max(filter(None, limits), default=None))
+    return None if None in limits else _real_limit(max(filter(None, limits), default=None))
 
 
 def _limits_in_processes(env: AsyncVectorEnv) -> list[int | None]:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypeGuard
 
 import gymnasium
 
-from trajkit.envs._layers import find_attribute, unwrapped
+from trajkit.envs._layers import find_attribute, is_from, unwrapped
 
 EnvConstructor: TypeAlias = str | Callable[..., object]
 """A Gymnasium id, or what makes an env when it is called: with nothing, or with `seed`."""
@@ -38,14 +38,28 @@ def is_vector_env(value: object) -> bool:
 
 
 def is_simulator(env: object) -> bool:
-    """Whether a batched env is of Isaac Lab's or ManiSkill's kind, or is from trajkit's JAX."""
+    """Whether a batched env is of Isaac Lab's or ManiSkill's kind, mjlab's or trajkit's JAX's."""
     base = unwrapped(env)
     has_lanes = isinstance(base, gymnasium.Env) and hasattr(base, "single_action_space")
-    return (has_lanes and not is_pool(base)) or hasattr(base, "is_jax_env")
+    return (has_lanes and not is_pool(base)) or hasattr(base, "is_jax_env") or is_mjlab(base)
 
 
 def is_isaac_lab(env: object) -> bool:
     return getattr(unwrapped(env), "is_vector_env", False)
+
+
+def is_mjlab(env: object) -> bool:
+    return is_from(unwrapped(env), "mjlab.envs")
+
+
+def is_atari(env: object) -> bool:
+    """Whether it is ale-py's vector env."""
+    return is_from(unwrapped(env), "ale_py.vector_env")
+
+
+def is_functional(env: object) -> bool:
+    """Whether it is Gymnasium's FunctionalJaxVectorEnv."""
+    return is_from(unwrapped(env), "gymnasium.envs.functional_jax_env")
 
 
 def is_pool(env: object) -> bool:

@@ -1,9 +1,9 @@
 """Envs of other libraries that a sampler cannot take, and what to give in their place."""
 
-from trajkit.envs._kinds import is_pool
+from trajkit.envs._kinds import is_mjlab, is_pool
 from trajkit.envs._layers import is_from, layers, name_of, step_module
 
-_DROP_THE_RESET = "Return the last observation from step, and leave the reset to the caller."
+DROP_THE_RESET = "Return the last observation from step, and leave the reset to the caller."
 
 
 def refuse_unsupported(env: object) -> None:
@@ -25,6 +25,17 @@ def _problem(env: object) -> str | None:
         )
     if is_pool(base) and getattr(base, "is_async", False):
         return "is EnvPool's async form, which steps only some lanes. Leave batch_size out."
+    if is_pool(base) and getattr(base, "config", {}).get("max_num_players", 1) > 1:
+        return "is an EnvPool game of several players. Give the game as a PettingZoo env."
+    if is_from(base, "pufferlib.pufferlib"):
+        return (
+            "is a native PufferLib env, whose agents reset themselves in the same step. Give "
+            "pufferlib.vector.make(..., backend=Serial), and declare its autoreset mode."
+        )
+    if is_from(base, "pufferlib.vector") and base.num_envs < base.num_agents:
+        return "is PufferLib's async form, which steps only some lanes. Leave batch_size out."
+    if is_from(env, "rsl_rl") and is_mjlab(env):
+        return "is mjlab's wrapper for RSL-RL, which loses final observations. Give env.unwrapped."
     if is_from(base, "ale_py.vector_env") and getattr(base, "batch_size", 0) < base.num_envs:
         return "is ale-py's async form, which steps only some lanes. Leave batch_size out."
     if is_from(base, "vmas.simulator.environment.environment"):
@@ -39,7 +50,7 @@ def _problem(env: object) -> str | None:
     return None
 
 
-def self_reset_error(env: object, evidence: str, remedy: str = _DROP_THE_RESET) -> ValueError:
+def self_reset_error(env: object, evidence: str, remedy: str = DROP_THE_RESET) -> ValueError:
     return ValueError(
         f"{name_of(env)} resets itself in the same step in which an episode ends (autoreset), so "
         f"the final observation is lost: {evidence}. {remedy}"

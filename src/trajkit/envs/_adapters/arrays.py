@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     Columns,
@@ -72,6 +74,17 @@ class EnvArrays:
     def give(self, actions: Columns) -> object:
         """A copy of the actions, for the env."""
         return columns.snapshot(actions)
+
+
+class AtariArrays(EnvArrays):
+    """For ale-py, which takes only the dtype of its action space."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def give(self, actions: Columns) -> object:
+        return np.array(actions, self._dtype)
 
 
 class TorchArrays(EnvArrays):

@@ -1,10 +1,11 @@
 """The adapter of a vector env for each autoreset mode."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from trajkit._state import State
 from trajkit.data import EnvSpec
@@ -19,15 +20,25 @@ from trajkit.data._shared import (
 from trajkit.envs._adapters.arrays import with_finals
 from trajkit.envs._adapters.protocol import NO_LIMIT
 from trajkit.envs._adapters.shapes import check_observations, shape_error
-from trajkit.envs._adapters.vector import GivenInfos, VectorLanes, missing_final_error
+from trajkit.envs._adapters.vector import (
+    GivenInfos,
+    VectorLanes,
+    list_infos_error,
+    missing_final_error,
+)
 from trajkit.envs._description import EnvDescription, describe, describe_vector, limits_of, smallest
-from trajkit.envs._layers import find_attribute
+from trajkit.envs._kinds import is_mjlab
+from trajkit.envs._layers import find_attribute, unwrapped
 from trajkit.spaces import to_akro
 
 _FINAL_NAMES = ("final_obs", "final_observation", "final_info")
 _FINAL_KEYS = frozenset({*_FINAL_NAMES, *[f"_{name}" for name in _FINAL_NAMES]})
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
+_MOST_TRIES = 100
+_with_pending_resets: "weakref.WeakSet[object]" = (
+    weakref.WeakSet()
+)  # whichever sampler stepped them
 
 
 def adapt_vector(
@@ -40,22 +51,29 @@ def adapt_vector(
     limits = _limits(env, description, limit)
     spaces = [to_akro(_lane_space(env, name)) for name in ("observation_space", "action_space")]
     spec = EnvSpec(spaces[0], spaces[1], smallest(description.limit, limit))
-    return _adapter(description)(env, description, spec, limits, on_device, allow_missing_final)
+    return _adapter(env, description)(
+        env, description, spec, limits, on_device, allow_missing_final
+    )
 
 
 def vector_from_state(env: object, state: State) -> VectorLanes:
     """The adapter that gave `state`."""
     description = describe_vector(env, AutoresetMode(state["autoreset_mode"]), state["own_limit"])
     options = state["on_device"], state["allow_missing_final"]
-    adapter = _adapter(description)(env, description, state["spec"], state["limits"], *options)
+    adapter = _adapter(env, description)(env, description, state["spec"], state["limits"], *options)
     adapter.resume(state)
     return adapter
 
 
-def _adapter(description: EnvDescription) -> type[VectorLanes]:
+def _adapter(env: object, description: EnvDescription) -> type[VectorLanes]:
+    if is_mjlab(env):
+        return _Mjlab
     if description.autoreset_mode is AutoresetMode.SAME_STEP:
         return _Simulator if description.is_simulator else _SameStep
-    return _NextStep if description.autoreset_mode is AutoresetMode.NEXT_STEP else _Disabled
+    if description.autoreset_mode is not AutoresetMode.NEXT_STEP:
+        return _Disabled
+    is_piped = isinstance(base := unwrapped(env), AsyncVectorEnv) and not base.shared_memory
+    return _Piped if is_piped else _NextStep
 
 
 def _limits(env: object, description: EnvDescription, limit: int | None) -> np.ndarray:
@@ -106,6 +124,30 @@ class _NextStep(VectorLanes):
         return self._ready, self._ready_infos
 
 
+class _Piped(_NextStep):
+    """An AsyncVectorEnv without shared memory, whose `reset` does not cancel a lane's autoreset."""
+
+    def _undo_autoreset(
+        self, observations: Columns, infos: GivenInfos
+    ) -> tuple[Columns, InfoColumns]:
+        pending = _with_pending_resets
+        (pending.add if len(self._ended) else pending.discard)(unwrapped(self.env))
+        return super()._undo_autoreset(observations, infos)
+
+    def _reset_all(self) -> tuple[Columns, InfoColumns]:
+        base = unwrapped(self.env)
+        for _ in range(_MOST_TRIES):
+            if base not in _with_pending_resets:
+                return super()._reset_all()
+            base.reset()
+            if not np.any(base.step(base.action_space.sample())[2:4]):
+                _with_pending_resets.discard(base)
+        raise ValueError(
+            "An AsyncVectorEnv without shared memory cannot be reset while episodes keep ending in "
+            "their first step. Make it with autoreset_mode='Disabled'."
+        )
+
+
 class _SameStep(VectorLanes):
     """An ending shows the next episode's start, and keeps its own end in the infos."""
 
@@ -114,7 +156,9 @@ class _SameStep(VectorLanes):
     ) -> tuple[Columns, InfoColumns]:
         self._ready = ended = self._ended
         if not isinstance(infos, Mapping):
-            raise ValueError("With same-step autoreset, infos must be a dict: drop DictInfoToList")
+            if any(infos or ()):
+                raise list_infos_error(self.env, "a list, with same-step autoreset")
+            infos = {}
         if len(ended):
             observations = self._with_finals(observations, infos)
         return observations, self._step_infos(infos)
@@ -124,7 +168,7 @@ class _SameStep(VectorLanes):
         ended, final = self._ended, infos.get("final_obs", infos.get("final_observation"))
         self._has_finals = final is not None
         if final is None:
-            if not self._allows_missing_final:
+            if not self.allows_missing_final:
                 raise missing_final_error(self.env)
             rows = columns.zeros(observations, len(ended))
         elif isinstance(final, np.ndarray) and final.dtype == object:
@@ -187,6 +231,13 @@ class _Disabled(VectorLanes):
         if len(self._ended):
             self._ready_infos = self._reset_some(self._ended)
         return observations, infos
+
+
+class _Mjlab(_Disabled):
+    """It takes the numbers of the lanes to reset, and ignores a mask."""
+
+    def _reset_env_lanes(self, lanes: np.ndarray) -> tuple[object, GivenInfos]:
+        return self.env.reset(env_ids=self._arrays.give(lanes))
 
 
 def _without_finals(infos: Mapping[Any, object]) -> dict[Any, object]:

@@ -1,6 +1,7 @@
 """A Gymnasium VectorEnv as lanes: what is the same in every autoreset mode."""
 
 import abc
+import contextlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -25,15 +26,22 @@ from trajkit.data._shared import (
     stack_samples,
     tensors,
 )
-from trajkit.envs._adapters.arrays import EnvArrays, arrays_for, find_arrays, is_on_accelerator
+from trajkit.envs._adapters.arrays import (
+    AtariArrays,
+    EnvArrays,
+    arrays_for,
+    find_arrays,
+    is_on_accelerator,
+)
+from trajkit.envs._adapters.overrides import overrides_for
 from trajkit.envs._adapters.protocol import NO_LANES, LocalEnv, ResetResult, StepResult
 from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags
 from trajkit.envs._adapters.single import seed_spaces, takes_seed
 from trajkit.envs._description import ArrayType, EnvDescription
+from trajkit.envs._kinds import is_atari
 from trajkit.envs._layers import unwrapped
 
 _BOOL = np.dtype(bool)
-_END_TYPES = np.array([TIMEOUT, TERMINAL], np.int8)  # by whether the episode terminated
 # The attributes that change as the lanes step. A state has each under its name less the underscore.
 _PROGRESS = (
     "_seeds",
@@ -56,21 +64,25 @@ class Tick(NamedTuple):
     Attributes:
         before: The observations before it.
         after: The true ones after it.
+        shown: Those that the env gave last: in this step, or in a reset of the lanes that ended.
         rewards: `[lanes, ...]`. For tensors, only whether each lane was paid; or None.
         terminated: bool `[lanes]`.
         ended: The lanes whose episode it ended.
         ended_before: The same for the step before it.
         infos: The step's.
+        reset_infos: Those of `ended`, unless their reset takes the next step.
         has_idle_lanes: Whether some lanes have played their share of whole episodes.
     """
 
     before: Columns
     after: Columns
+    shown: Columns
     rewards: np.ndarray | None
     terminated: np.ndarray
     ended: np.ndarray
     ended_before: np.ndarray
     infos: InfoColumns
+    reset_infos: InfoColumns
     has_idle_lanes: bool
 
 
@@ -92,9 +104,12 @@ class VectorLanes(LocalEnv, abc.ABC):
     ) -> None:
         super().__init__([env], spec, limits)
         self.env, self.description, self._n_lanes = env, description, description.n_lanes
-        self._on_device, self._allows_missing_final = on_device, allow_missing_final
+        self._on_device, self.allows_missing_final = on_device, allow_missing_final
         are_tuples = map_space(_is_batched_as_tuple, spec.observation_space)
         self._has_sample_tuples = any(leaf for _, leaf in columns.leaves(are_tuples))
+        self._overrides = overrides_for(env) or contextlib.nullcontext()
+        at_limit = TERMINAL if description.is_finite_horizon else TIMEOUT
+        self._end_types = np.array([at_limit, TERMINAL], np.int8)  # by whether it terminated
         self._arrays = EnvArrays()
         self._seeds: Sequence[int] | None = None
         self._has_warned = False
@@ -106,6 +121,7 @@ class VectorLanes(LocalEnv, abc.ABC):
         self.restart()
 
     def state(self) -> State:
+        assert self.description.autoreset_mode is not None
         return {
             "spec": self.spec,
             "limits": self.limits,
@@ -115,7 +131,7 @@ class VectorLanes(LocalEnv, abc.ABC):
             "device": self._arrays.device,
             "keeps_tensors": self._arrays.keeps_tensors,
             "on_device": self._on_device,
-            "allow_missing_final": self._allows_missing_final,
+            "allow_missing_final": self.allows_missing_final,
             **{name.lstrip("_"): getattr(self, name) for name in _PROGRESS},
         }
 
@@ -162,13 +178,14 @@ class VectorLanes(LocalEnv, abc.ABC):
     def finish_step(self, on_tick: Callable[[Tick], None] | None = None) -> StepResult:
         """A layer above may give `on_tick`, to see the step of all lanes."""
         arrays, lanes = self._arrays, self._stepped_lanes
-        results = arrays.read(self.env.step(arrays.give(self._actions)))
+        with self._overrides:
+            results = arrays.read(self.env.step(arrays.give(self._actions)))
         observations, rewards, terminated, truncated, infos = results
         if self._has_sample_tuples:
             observations = _stack_tuples(self.spec.observation_space, observations)
         copy = arrays.results.copy
         before, ended_before = self._observations, self._ended
-        self._observations = observations = copy(observations)
+        self._observations = self._shown = observations = copy(observations)
         rewards = copy(rewards)
         if getattr(observations, "shape", ()) != self._shape:  # always, for a dict or a tuple
             check_observations(observations, before, self.spec, self._n_lanes)
@@ -184,13 +201,13 @@ class VectorLanes(LocalEnv, abc.ABC):
             wanted = rewards if on_tick and self.has_reset_ticks else None
             terminated, truncated, paid = read_flags(terminated, truncated, wanted, self._n_lanes)
         self._ended = ended = (terminated | truncated).nonzero()[0]
-        end_types = _END_TYPES.take(terminated[ended])
+        end_types = self._end_types.take(terminated[ended])
         observations, infos = self._undo_autoreset(observations, infos)
         if on_tick and before is not None:
             paid = rewards if type(rewards) is np.ndarray else paid
-            is_idle = lanes is not None
+            seen = before, observations, self._shown, paid, terminated, ended, ended_before, infos
             on_tick(
-                Tick(before, observations, paid, terminated, ended, ended_before, infos, is_idle)
+                Tick(*seen, {} if self.has_reset_ticks else self._ready_infos, lanes is not None)
             )
         if lanes is not None:
             asked = np.isin(ended, lanes, kind="table")
@@ -215,7 +232,8 @@ class VectorLanes(LocalEnv, abc.ABC):
         # EnvPool takes a seed only when it is made, and warns of any other.
         if self._seeds is not None and takes_seed(self.env) and not self.description.is_pool:
             options["seed"] = list(self._seeds) if self.description.has_sub_envs else self._seeds[0]
-        observations, infos = self.env.reset(**options)
+        with self._overrides:
+            observations, infos = self.env.reset(**options)
         self._seeds = None
         self._use_arrays(*find_arrays(observations, self._on_device, self.description.is_simulator))
         if not self._on_device and not self._has_warned and is_on_accelerator(observations):
@@ -232,11 +250,10 @@ class VectorLanes(LocalEnv, abc.ABC):
         return observations, self._reset_infos(infos)
 
     def _reset_some(self, lanes: np.ndarray) -> InfoColumns:
-        mask = np.zeros(self._n_lanes, bool)
-        mask[lanes] = True
-        observations, infos = self._arrays.read(self.env.reset(options={"reset_mask": mask}))
+        with self._overrides:
+            observations, infos = self._arrays.read(self._reset_env_lanes(lanes))
         assert self._observations is not None
-        observations = self._as_observations(observations)
+        self._shown = observations = self._as_observations(observations)
         check_observations(observations, self._observations, self.spec, self._n_lanes)
         first = columns.take(observations, lanes)
         self._observations = columns.put(
@@ -244,11 +261,18 @@ class VectorLanes(LocalEnv, abc.ABC):
         )
         return columns.take(self._reset_infos(infos), lanes)
 
+    def _reset_env_lanes(self, lanes: np.ndarray) -> tuple[object, GivenInfos]:
+        mask = np.zeros(self._n_lanes, bool)
+        mask[lanes] = True
+        return self.env.reset(options={"reset_mask": mask})
+
     def _use_arrays(
         self, array_type: ArrayType | None, device: tensors.Device | None, keeps_tensors: bool
     ) -> None:
         self.description = self.description._replace(array_type=array_type)
         self._arrays = arrays_for(self.description, device, keeps_tensors)
+        if array_type == "numpy" and is_atari(self.env):
+            self._arrays = AtariArrays(self.spec.action_space.dtype)
 
     def _as_observations(self, given: Any) -> Columns:
         """The env's observations of all lanes as columns, which may share its memory."""
@@ -264,6 +288,10 @@ class VectorLanes(LocalEnv, abc.ABC):
         if not infos:
             return {}
         if not isinstance(infos, Mapping):  # from DictInfoToList
+            if len(infos) != self._n_lanes:
+                raise list_infos_error(
+                    self.env, f"a list of {len(infos)} for {self._n_lanes} lanes"
+                )
             return stack_infos([snapshot_info(row) for row in infos])
 
         def widen(leaf: Any) -> np.ndarray:
@@ -274,6 +302,14 @@ class VectorLanes(LocalEnv, abc.ABC):
             return leaf.expand(self._n_lanes, *leaf.shape)
 
         return columns.map_leaves(widen, self._arrays.results.copy_infos(infos))
+
+
+def list_infos_error(env: object, given: str) -> ValueError:
+    return ValueError(
+        f"The infos of {type(env).__name__} must be a dict of arrays with a row for each lane, but "
+        f"are {given}. Drop DictInfoToList if it has that. PufferLib's do not say which lane each "
+        "is from: have its envs return none, or give the sampler the Gymnasium env that it wraps."
+    )
 
 
 def missing_final_error(env: object) -> ValueError:

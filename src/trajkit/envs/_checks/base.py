@@ -5,9 +5,14 @@ from typing import ClassVar
 
 from trajkit._state import State, declared
 from trajkit.data._shared import Columns, InfoColumns, columns, snapshot_info
-from trajkit.envs._adapters.vector import Tick
+from trajkit.envs._adapters.vector import Tick, VectorLanes
+from trajkit.envs._layers import find_attribute
 
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+DECLARE_SAME_STEP = (
+    "If it does, declare AutoresetMode.SAME_STEP, and put the observations from before the reset "
+    "in infos['final_obs']."
+)
 
 
 class Check:
@@ -30,8 +35,8 @@ class Check:
 class VectorCheck(Check):
     """A check of a vector env. Each method returns whether it is still needed."""
 
-    def __init__(self, env: object) -> None:
-        self._env = env
+    def __init__(self, lanes: VectorLanes) -> None:
+        self._env = lanes.env
 
     def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
         """All lanes have been reset."""
@@ -40,6 +45,12 @@ class VectorCheck(Check):
     def after_step(self, tick: Tick) -> bool:
         """All lanes have stepped."""
         raise NotImplementedError
+
+
+def refuse(problem: str, *envs: object) -> None:
+    """Raise on evidence that a right env can give too, unless the user has vouched for it."""
+    if not any(find_attribute(env, "trajkit_checks") is False for env in envs):
+        raise ValueError(f"{problem} If the env is right as it is, set env.trajkit_checks = False.")
 
 
 def is_same(first: object, second: object) -> bool:

@@ -1,35 +1,54 @@
-"""What separate envs are checked for when their first episodes end."""
+"""Whether the observation that ends an episode is in truth the next one's first."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from trajkit.data._shared import Columns, Info, InfoColumns, columns
-from trajkit.envs._adapters.vector import Tick
-from trajkit.envs._checks.base import Check, VectorCheck, is_same, reported_final
+from trajkit.envs._adapters.vector import Tick, VectorLanes
+from trajkit.envs._checks.base import (
+    DECLARE_SAME_STEP,
+    Check,
+    VectorCheck,
+    is_same,
+    refuse,
+    reported_final,
+)
 from trajkit.envs._checks.rewards import warn_of_changed_rewards
 from trajkit.envs._layers import layers, name_of, unwrapped
 from trajkit.envs._scores import layer_names
-from trajkit.envs._unsupported import gymnax_error, known_self_reset, self_reset_error
+from trajkit.envs._unsupported import (
+    DROP_THE_RESET,
+    gymnax_error,
+    known_self_reset,
+    self_reset_error,
+)
 
 _SUSPECT_ENDINGS = 3  # in a row, in one lane
 _MOST_ENDINGS = 16
 
 
 class EndingChecks(Check):
-    """Looks at each lane until one of its endings shows that it does not reset itself.
+    """Refuses an env whose episodes all end with a move to their first observation.
+
+    An env is cleared, with all of its kind, by an ending elsewhere, or by making the same move in
+    the middle of an episode, as an agent does that turns on the spot.
 
     Attributes:
         n_endings: For each lane that is still looked at, its endings so far.
+        last_steps: For each suspect lane, the observation before its latest ending.
     """
 
-    _PROGRESS = ("n_endings", "_starts", "_n_suspect", "_kinds_seen")
+    _PROGRESS = ("n_endings", "last_steps", "_repeating", "_starts", "_n_suspect", "_kinds_seen")
+    _remedy = DROP_THE_RESET
 
-    def __init__(self, envs: Sequence[object]) -> None:
-        self._envs = list(envs)
+    def __init__(self, envs: Sequence[object], owner: object = None) -> None:
+        self._envs, self._owner = list(envs), owner
         self.n_endings = dict.fromkeys(range(len(envs)), 0)
+        self.last_steps: dict[int, object] = {}
+        self._repeating: set[int] = set()  # the lanes that show their last step's observation
         self._starts: Any = None  # columns: the observations that the first episodes began with
         self._n_suspect = [0] * len(envs)
         self._kinds_seen: set[tuple[str, ...]] = set()
@@ -41,61 +60,107 @@ class EndingChecks(Check):
 
     def check(self, lane: int, before: Columns, after: Columns, info: Info) -> None:
         """Look at a lane's ending, given all lanes' observations before that step and after it."""
+        env = self._envs[lane]
         if not self.n_endings[lane]:
-            self._check_wrappers(self._envs[lane], columns.take(after, lane), info)
-        self.compare_with_start(lane, before, after)
+            self._compare_with_info(env, columns.take(after, lane), info)
+            if (kind := _kind(env)) not in self._kinds_seen:
+                self._kinds_seen.add(kind)
+                warn_of_changed_rewards(kind, info)
+        self._compare_with_start(lane, before, after)
 
-    def compare_with_start(self, lane: int, before: Columns, after: Columns) -> None:
-        """The part of `check` that needs only the observations."""
-        env, final = self._envs[lane], columns.take(after, lane)
+    def follow(self, observations: Columns) -> None:
+        """Look at what the lanes show within their episodes."""
+        for lane, last in list(self.last_steps.items()):
+            shown = columns.take(observations, lane)
+            if lane in self._repeating and is_same(shown, columns.take(self._starts, lane)):
+                self._clear(lane)
+                return
+            (self._repeating.add if is_same(shown, last) else self._repeating.discard)(lane)
+
+    def _compare_with_start(self, lane: int, before: Columns, after: Columns) -> None:
+        final, last = columns.take(after, lane), columns.take(before, lane)
         self.n_endings[lane] += 1
-        if self.n_endings[lane] > _MOST_ENDINGS or not is_same(
-            final, columns.take(self._starts, lane)
-        ):
-            del self.n_endings[lane]
-        elif not is_same(final, columns.take(before, lane)):
+        self._repeating.discard(lane)
+        is_start = is_same(final, columns.take(self._starts, lane))
+        if not is_start or self.n_endings[lane] > _MOST_ENDINGS:
+            self._clear(lane)
+        elif not is_same(final, last):
             self._n_suspect[lane] += 1
-            if self._n_suspect[lane] == _SUSPECT_ENDINGS:
-                self.n_endings.clear()
-                warnings.warn(
-                    f"Each episode of {name_of(env)} so far has ended on its first observation. "
-                    "If it resets itself (autoreset), its final observations are lost. "
-                    "trajkit.testing.check_env can tell.",
-                    stacklevel=1,
+            self.last_steps[lane] = columns.take(columns.snapshot(before), lane)
+            if self._n_suspect[lane] >= _SUSPECT_ENDINGS:
+                refuse(
+                    f"Each episode of {name_of(self._envs[lane])} so far has ended on its first "
+                    "observation, or the next one's. It seems that it resets itself in the same "
+                    f"step (autoreset), and that its final observations are lost. {self._remedy}",
+                    self._envs[lane],
+                    self._owner,
                 )
+                self._clear(lane)
+
+    def _clear(self, lane: int) -> None:
+        kind = _kind(self._envs[lane])
+        for other in [each for each in self.n_endings if _kind(self._envs[each]) == kind]:
+            del self.n_endings[other]
+            self.last_steps.pop(other, None)
         if not self.n_endings:
             self._starts = None
 
-    def _check_wrappers(self, env: object, final: object, info: Info) -> None:
-        reported = reported_final(info)
+    def _compare_with_info(self, env: object, final: object, info: Info) -> None:
+        """Refuse an env whose info holds another observation than the one that it returned."""
         # A wrapper that changes observations leaves the one in the info as it was.
-        if reported and not any(hasattr(type(layer), "observation") for layer in layers(env)):
-            _compare_finals(env, *reported, final)
-        names = tuple(type(layer).__name__ for layer in layers(env))
-        if names not in self._kinds_seen:
-            self._kinds_seen.add(names)
-            warn_of_changed_rewards(names, info)
+        is_changed = any(hasattr(type(layer), "observation") for layer in layers(env))
+        if is_changed or (found := reported_final(info)) is None or is_same(found[1], final):
+            return
+        key, reported = found
+        theirs, ours = _arrays_in(reported), _arrays_in(final)
+        error = self_reset_error(env, f"it is only in info[{key!r}]", self._remedy)
+        if _layout(theirs) == _layout(ours):
+            if not all(_is_close(theirs[path], ours[path]) for path in ours):
+                raise error
+        elif any(isinstance(leaf, np.ndarray) for _, leaf in columns.leaves(reported)):
+            refuse(str(error), env, self._owner)
 
 
-class SubEnvs(EndingChecks, VectorCheck):
-    """The single envs in a SyncVectorEnv or an AsyncVectorEnv must not reset themselves either."""
+class VectorEndings(EndingChecks, VectorCheck):
+    """The same for the lanes of a vector env, or for the single envs that it steps."""
 
-    def __init__(self, env: object) -> None:
-        self._base = base = unwrapped(env)
-        super().__init__(getattr(base, "envs", [base] * base.num_envs))
+    def __init__(self, lanes: VectorLanes) -> None:
+        self._base = base = unwrapped(lanes.env)
+        description = lanes.description
+        envs = getattr(base, "envs", None) if description.has_sub_envs else None
+        super().__init__(envs or [base] * description.n_lanes, lanes.env)
+        self._mode = description.autoreset_mode
+        self._is_native = not description.has_sub_envs
+        if self._is_native:
+            self._remedy = DECLARE_SAME_STEP
 
     def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
         if is_on_host := not columns.has_tensors(observations):
             self.begin(observations)
+            self._repeating.clear()
         return is_on_host
 
     def after_step(self, tick: Tick) -> bool:
-        for lane in tick.ended.tolist():
+        ended = tick.ended.tolist()
+        self._repeating.difference_update(ended)
+        self.follow(tick.after)
+        for lane in ended:
             if lane in self.n_endings:
-                if tick.terminated[lane] and not self.n_endings[lane]:
-                    self._refuse_known(lane)
-                self.compare_with_start(lane, tick.before, tick.after)
+                self._check_lane(lane, tick)
         return bool(self.n_endings)
+
+    def _check_lane(self, lane: int, tick: Tick) -> None:
+        if not self.n_endings[lane]:
+            if tick.terminated[lane] and not self._is_native:
+                self._refuse_known(lane)
+            if self._owner is self._base and (self._is_native or hasattr(self._base, "envs")):
+                final, info = columns.take((tick.after, tick.infos), lane)
+                self._compare_with_info(self._envs[lane], final, info)
+        if self._is_native and self._mode is AutoresetMode.SAME_STEP:
+            self._starts = columns.put(self._starts, [lane], columns.take(tick.shown, [lane]))
+        self._compare_with_start(lane, tick.before, tick.after)
+        if self._is_native and self._mode is AutoresetMode.NEXT_STEP:
+            self._repeating.add(lane)  # so that a true reset clears it
 
     def _refuse_known(self, lane: int) -> None:
         if hasattr(self._base, "envs"):
@@ -105,20 +170,8 @@ class SubEnvs(EndingChecks, VectorCheck):
             raise gymnax_error(self._base)
 
 
-def _compare_finals(env: object, key: str, reported: object, final: object) -> None:
-    """Refuse an env whose info holds another observation than the one that it returned."""
-    if is_same(reported, final):
-        return
-    theirs, ours = _arrays_in(reported), _arrays_in(final)
-    if _layout(theirs) != _layout(ours):
-        warnings.warn(
-            f"info[{key!r}] of {name_of(env)} is unlike its observations, so they cannot be "
-            "compared. If it resets itself (autoreset), its final observations are lost. "
-            "trajkit.testing.check_env can tell.",
-            stacklevel=1,
-        )
-    elif not all(_is_close(theirs[path], ours[path]) for path in ours):
-        raise self_reset_error(env, f"it is only in info[{key!r}]")
+def _kind(env: object) -> tuple[str, ...]:
+    return tuple(type(layer).__name__ for layer in layers(env))
 
 
 def _arrays_in(observation: object) -> dict[object, np.ndarray]:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from trajkit._state import State
 from trajkit.data._shared import Columns, Info, InfoColumns
@@ -12,23 +13,25 @@ from trajkit.envs._adapters.env_list import EnvList
 from trajkit.envs._adapters.protocol import NO_LANES, BatchedEnv, ResetResult, StepResult
 from trajkit.envs._adapters.vector import Tick, VectorLanes
 from trajkit.envs._checks.base import VectorCheck
-from trajkit.envs._checks.endings import EndingChecks, SubEnvs
-from trajkit.envs._checks.next_step import FUNCTIONAL, FrozenLanes, ResetTicks
-from trajkit.envs._checks.rewards import AtariClipping, ChangedRewards, Lives
-from trajkit.envs._checks.undeclared import UndeclaredMode
+from trajkit.envs._checks.endings import EndingChecks, VectorEndings
+from trajkit.envs._checks.lives import Lives
+from trajkit.envs._checks.next_step import FrozenLanes, ResetTicks
+from trajkit.envs._checks.resets import ResetMask, ReusedArrays
+from trajkit.envs._checks.rewards import AtariClipping, ChangedRewards
 from trajkit.envs._checks.watchers import watcher_for
-from trajkit.envs._kinds import is_pool
-from trajkit.envs._layers import is_from, unwrapped
+from trajkit.envs._kinds import is_atari, is_functional, is_mjlab, is_pool
+from trajkit.envs._layers import unwrapped
 
 # By their keys in a state, in the order in which they run. A key that is not here is ignored.
 _VECTOR_CHECKS: dict[str, type[VectorCheck]] = {
     "changed_rewards": ChangedRewards,
     "atari_clipping": AtariClipping,
-    "sub_envs": SubEnvs,
+    "reused_arrays": ReusedArrays,
+    "endings": VectorEndings,
     "lives": Lives,
     "frozen_lanes": FrozenLanes,
     "reset_ticks": ResetTicks,
-    "undeclared_mode": UndeclaredMode,
+    "reset_mask": ResetMask,
 }
 
 
@@ -50,7 +53,7 @@ class _Layer:
         self.spec, self.limits = adapter.spec, adapter.limits
         self.has_reset_ticks = adapter.has_reset_ticks
         self.seed, self.restart = adapter.seed, adapter.restart
-        self.start_step, self.has_false_records = adapter.start_step, adapter.has_false_records
+        self.has_false_records = adapter.has_false_records
         self._take_off()
 
     def state(self) -> State:
@@ -60,6 +63,8 @@ class _Layer:
         raise NotImplementedError
 
     def _take_off(self) -> None:
+        self.start_step: Callable[[Columns, np.ndarray | None, bool], None]
+        self.start_step = self._adapter.start_step
         self.reset: Callable[[np.ndarray], ResetResult] = self._adapter.reset
         self.finish_step: Callable[[], StepResult] = self._adapter.finish_step
 
@@ -84,7 +89,7 @@ class _CheckedSingles(_Layer):
             steps = [
                 self._watchers.get(lane, each.step) for lane, each in enumerate(adapter.singles)
             ]
-            self.reset = self._first_reset
+            self.reset, self.start_step = self._first_reset, self._start_step
             self.finish_step = functools.partial(adapter.finish_step, steps, self._on_ending)
 
     def _progress(self) -> State:
@@ -99,6 +104,11 @@ class _CheckedSingles(_Layer):
             self._endings.begin(result.observations)
             self.reset = self._adapter.reset
         return result
+
+    def _start_step(self, actions: Columns, lanes: np.ndarray | None, resets_follow: bool) -> None:
+        if self._endings.last_steps:
+            self._endings.follow(self._adapter.state()["observations"])
+        self._adapter.start_step(actions, lanes, resets_follow)
 
     def _on_ending(self, lane: int, before: Columns, after: Columns, info: Info) -> None:
         if lane in self._endings.n_endings:
@@ -115,9 +125,7 @@ class _CheckedVector(_Layer):
     def __init__(self, adapter: VectorLanes, progress: State | None) -> None:
         super().__init__(adapter)
         wanted = _reasons(adapter) if progress is None else progress
-        self._checks = {
-            key: new(adapter.env) for key, new in _VECTOR_CHECKS.items() if key in wanted
-        }
+        self._checks = {key: new(adapter) for key, new in _VECTOR_CHECKS.items() if key in wanted}
         if progress is not None:
             for key, check in self._checks.items():
                 check.resume(progress[key])
@@ -143,11 +151,18 @@ class _CheckedVector(_Layer):
 def _reasons(adapter: VectorLanes) -> list[str]:
     """The keys of the checks that this env gives a reason for."""
     base, description = unwrapped(adapter.env), adapter.description
-    keys = ["changed_rewards", "sub_envs" if description.has_sub_envs else "lives"]
-    if is_from(base, "ale_py.vector_env"):
-        keys.append("atari_clipping")
-    if adapter.has_reset_ticks and not (description.has_sub_envs or is_pool(base)):
-        keys.append("frozen_lanes")
-        if not is_from(base, FUNCTIONAL):  # it pays for its true resets
-            keys.append("reset_ticks" if description.declares_mode else "undeclared_mode")
-    return keys
+    mode, keys = description.autoreset_mode, ["changed_rewards"]
+    if description.has_sub_envs:
+        may_lose_finals = isinstance(base, AsyncVectorEnv) and mode is AutoresetMode.SAME_STEP
+        return [*keys, "endings", *["reused_arrays"] * may_lose_finals]
+    keys.append("lives")
+    if is_atari(base):
+        return [*keys, "atari_clipping"]
+    if is_functional(base):  # it pays for its true resets
+        return [*keys, "frozen_lanes"]
+    if is_pool(base) or is_mjlab(base) or hasattr(base, "is_jax_env"):
+        return keys
+    if mode is AutoresetMode.SAME_STEP:
+        return keys if adapter.allows_missing_final else [*keys, "endings"]
+    own = ["frozen_lanes", "reset_ticks"] if adapter.has_reset_ticks else ["reset_mask"]
+    return [*keys, "endings", *own]

@@ -1,64 +1,46 @@
 """What must hold for a vector env that resets in the step after an ending."""
 
-import warnings
-from typing import Any, ClassVar
-
 import numpy as np
 from gymnasium.vector import VectorRewardWrapper
 
 from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.envs._adapters.protocol import NO_LANES
-from trajkit.envs._adapters.vector import Tick
-from trajkit.envs._checks.base import VectorCheck
-from trajkit.envs._layers import is_from, layers, name_of, step_module, unwrapped
-from trajkit.envs._unsupported import known_self_reset
+from trajkit.envs._adapters.vector import Tick, VectorLanes
+from trajkit.envs._checks.base import DECLARE_SAME_STEP, VectorCheck, refuse
+from trajkit.envs._kinds import is_functional
+from trajkit.envs._layers import layers, name_of, step_module, unwrapped
 
-CHECKED_RESET_TICKS = 32
-SUSPECT_TIMES = 4
-FUNCTIONAL = "gymnasium.envs.functional_jax_env"
-DECLARE_THE_MODE = (
-    "If it does, set metadata['autoreset_mode'] = AutoresetMode.SAME_STEP, and put the final "
-    "observations in infos['final_obs']. For gymnax and Brax, use trajkit.envs.from_gymnax and "
-    "from_brax. If it resets in the next step, say so with AutoresetMode.NEXT_STEP."
-)
+_CHECKED_RESET_TICKS = 32
+_SUSPECT_TIMES = 4
 
 
 class ResetTicks(VectorCheck):
     """The step after an ending pays nothing and ends nothing."""
 
-    _PROGRESS: ClassVar[tuple[str, ...]] = ("_n_reset_ticks", "_has_ended", "_rewards_tell")
+    _PROGRESS = ("_n_reset_ticks",)
 
-    def __init__(self, env: object) -> None:
-        super().__init__(env)
-        self._n_reset_ticks, self._has_ended = 0, False
-        self._rewards_tell = not _wrappers_may_add_rewards(env)
+    def __init__(self, lanes: VectorLanes) -> None:
+        super().__init__(lanes)
+        self._n_reset_ticks = 0
+        self._rewards_tell = not _wrappers_may_add_rewards(self._env)
 
     def after_step(self, tick: Tick) -> bool:
-        if len(tick.ended) and not self._has_ended:
-            self._has_ended = True
-            if error := known_self_reset(self._env):
-                raise error
         if len(lanes := tick.ended_before):
             self._n_reset_ticks += 1
             if len(tick.ended) and np.isin(tick.ended, lanes).any():
                 raise ValueError(
                     f"A lane of {name_of(self._env)} ended an episode in the step that should have "
                     "reset it. It may never reset (AutoresetMode.DISABLED), or do so in the same "
-                    f"step. {DECLARE_THE_MODE}"
+                    f"step. {DECLARE_SAME_STEP}"
                 )
-            if tick.rewards is not None and tick.rewards[lanes].any():
-                self._report_pay()
-        return self._n_reset_ticks <= CHECKED_RESET_TICKS
-
-    def _report_pay(self) -> None:
-        if self._rewards_tell:
-            self._rewards_tell = False
-            warnings.warn(
-                f"{name_of(self._env)} declares next-step autoreset, but paid a reward in the "
-                "step after an ending. That step is taken for a reset and is not recorded. If "
-                "it is a real one, use same-step autoreset.",
-                stacklevel=1,
-            )
+            if self._rewards_tell and tick.rewards is not None and tick.rewards[lanes].any():
+                refuse(
+                    f"{name_of(self._env)} declares next-step autoreset, but paid a reward in the "
+                    "step after an ending, as an env does that resets itself in the same step. "
+                    f"{DECLARE_SAME_STEP}",
+                    self._env,
+                )
+        return self._n_reset_ticks <= _CHECKED_RESET_TICKS
 
 
 def _wrappers_may_add_rewards(env: object) -> bool:
@@ -75,9 +57,9 @@ class FrozenLanes(VectorCheck):
 
     _PROGRESS = ("_moved", "_n_ticks", "_n_frozen", "_env_state")
 
-    def __init__(self, env: object) -> None:
-        self._env: Any = unwrapped(env)
-        self._is_functional = is_from(self._env, FUNCTIONAL)
+    def __init__(self, lanes: VectorLanes) -> None:
+        self._given, self._env = lanes.env, unwrapped(lanes.env)
+        self._is_functional = is_functional(self._env)
         self._moved = NO_LANES  # the lanes whose observation has changed in each ordinary step
         self._n_ticks = self._n_frozen = 0
         self._env_state: object = None
@@ -93,19 +75,19 @@ class FrozenLanes(VectorCheck):
         if self._is_functional:
             return self._check_state(tick)
         if not len(tick.ended_before):
-            if self._n_ticks <= CHECKED_RESET_TICKS:
+            if self._n_ticks <= _CHECKED_RESET_TICKS:
                 self._moved = self._moved[_changed(tick.before, tick.after, self._moved)]
             return bool(len(self._moved))
         others = np.setdiff1d(self._moved, tick.ended_before)
         if _changed(tick.before, tick.after, others).any():
             return False
         self._n_frozen += bool(len(others))
-        if self._n_frozen < SUSPECT_TIMES:
+        if self._n_frozen < _SUSPECT_TIMES:
             return self._n_frozen > 0 or len(tick.ended_before) < len(tick.terminated)
-        warnings.warn(
+        refuse(
             f"Whenever a lane of {name_of(self._env)} has reset, its other lanes have repeated "
-            "their observations. If they freeze in that step, its data are wrong.",
-            stacklevel=1,
+            "their observations. Have it step them in that tick too.",
+            self._given,
         )
         return False
 

@@ -1,4 +1,4 @@
-"""Envs whose episodes or rewards are not those of their game."""
+"""Envs whose rewards are not their game's. Their data are true, so they are only warned of."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -6,60 +6,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from trajkit.data._shared import Columns, Info, InfoColumns
-from trajkit.envs._adapters.vector import Tick
+from trajkit.envs._adapters.vector import Tick, VectorLanes
 from trajkit.envs._checks.base import VectorCheck
-from trajkit.envs._layers import name_of, unwrapped
+from trajkit.envs._layers import unwrapped
 from trajkit.envs._scores import CHANGERS, RECORDERS, changes_rewards, layer_names
 
 
-class Lives(VectorCheck):
-    """Where an episode is a life, resetting all lanes for whole episodes restarts the games."""
-
-    _PROGRESS = ("_at_start", "_has_lost_a_life", "_games_go_on")
-
-    def __init__(self, env: object) -> None:
-        self._name = name_of(env)
-        self._at_start: np.ndarray | None = None
-        self._has_lost_a_life = self._games_go_on = False
-
-    def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
-        if self._has_lost_a_life:
-            return self._warn()
-        self._at_start = _lives(infos)
-        return self._at_start is not None
-
-    def after_step(self, tick: Tick) -> bool:
-        lives = _lives(tick.infos)
-        if lives is None or self._at_start is None:
-            return False
-        if len(lanes := tick.ended_before) and not self._games_go_on:
-            # The step after a lane's first ending shows whether a new game has begun.
-            if not (lives[lanes] < self._at_start[lanes]).any():
-                return False
-            self._games_go_on = self._has_lost_a_life = True
-        if len(tick.ended) and (lives[tick.terminated] > 0).any():
-            self._has_lost_a_life = True
-        return self._warn() if self._games_go_on and tick.has_idle_lanes else True
-
-    def _warn(self) -> bool:
-        warnings.warn(
-            f"{self._name} ends an episode at each lost life, and each wave of whole episodes "
-            "restarts its games, so later lives are sampled too rarely. Sample fragments, with "
-            "FragmentWorker.",
-            stacklevel=1,
-        )
-        return False
-
-
-def _lives(infos: InfoColumns) -> np.ndarray | None:
-    lives = infos.get("lives")
-    is_count = isinstance(lives, np.ndarray) and lives.ndim == 1 and lives.dtype.kind in "iuf"
-    return np.asarray(lives) if is_count else None
-
-
 class ChangedRewards(VectorCheck):
-    def __init__(self, env: object) -> None:
-        self._layer_names = layer_names(env)
+    def __init__(self, lanes: VectorLanes) -> None:
+        self._layer_names = layer_names(lanes.env)
 
     def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
         return changes_rewards(self._layer_names)
@@ -73,8 +28,8 @@ class ChangedRewards(VectorCheck):
 class AtariClipping(VectorCheck):
     """ale-py keeps no record of `reward_clipping`, unless `make_vec` made the env."""
 
-    def __init__(self, env: object) -> None:
-        self._arguments = getattr(unwrapped(env).spec, "kwargs", None)
+    def __init__(self, lanes: VectorLanes) -> None:
+        self._arguments = getattr(unwrapped(lanes.env).spec, "kwargs", None)
 
     def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
         if not isinstance(self._arguments, Mapping):

@@ -88,7 +88,7 @@ def main(argv=None):
     with collector, log_to(folder, console=not args.quiet, resume=saved.get("log")) as write_row:
         for itr in range(collector.total_env_steps // BATCH, math.ceil(args.steps / BATCH)):
             if itr % SAVE_EVERY == 0:
-                save_checkpoint(f"{folder}/checkpoint", run=run, log=write_row)
+                save_checkpoint(f"{folder}/checkpoint", exact=False, run=run, log=write_row)
             batch = collector.collect()
             recent.extend(log_performance(itr, batch, DISCOUNT, prefix="Train"))
             score = np.mean(recent or np.nan)

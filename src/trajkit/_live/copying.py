@@ -10,6 +10,7 @@ from trajkit._live.closures import rebind_functions
 from trajkit._live.kinds.envs import reachable, restore_attributes
 from trajkit._live.kinds.generators import GLOBAL_NAMES, global_generator
 from trajkit._live.reducing import Purpose
+from trajkit._live.spans import copy_views
 from trajkit._live.table import kinds_of, reduce_live
 
 T = TypeVar("T")
@@ -49,6 +50,7 @@ def _copy_live_parts(value: object, memo: dict[int, object]) -> None:
             elif not (is_env and hasattr(cls, "__deepcopy__")):
                 parts.append(part)
     if all(type(part) is np.ndarray for part in parts):
+        copy_views(parts, memo)
         return
     from trajkit._live.pickler import Pickler  # which imports cloudpickle
 
@@ -60,5 +62,6 @@ def _copy_live_parts(value: object, memo: dict[int, object]) -> None:
             memo[id(part)] = reduced[0](*copy.deepcopy(reduced[1], memo))
             if len(reduced) == 6:
                 unfilled.append((memo[id(part)], reduced[2]))
+    copy_views(parts, memo)
     for empty, attributes in reversed(unfilled):
         restore_attributes(empty, copy.deepcopy(attributes, memo))

@@ -29,7 +29,7 @@ _SECONDS_FOR_A_CALL_TO_END = 60
 
 
 class NotSavableNowError(RuntimeError):
-    """The sampler is closed, or in the middle of a call."""
+    """The sampler is closed, another process's, or in the middle of a call."""
 
 
 class Sampler(StatefulByValue, Generic[SamplesT]):
@@ -199,7 +199,10 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
 
         Why some envs are not captured goes in `reasons`.
         """
-        held.enter_context(self._turn())
+        try:
+            held.enter_context(self._turn())
+        except RuntimeError as error:  # in a forked child
+            raise NotSavableNowError(*error.args) from None
         wait([future for future, _ in self._requests])
         if not self._finalizer.alive:
             raise NotSavableNowError(f"This {type(self).__name__} is closed, and its envs with it")

@@ -9,20 +9,25 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trajkit._live.kinds.modules import restore_tensors
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
+from trajkit._live.spans import Span, span_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 def reduce_tensor(tensor: "Tensor", context: PicklerView) -> Reduction:
-    """An exact one keeps its whole storage, its strides and its device."""
+    """An exact one keeps its whole storage, its strides, its device and its gradient."""
     import torch
 
     content = _content(tensor.detach(), context)
     arguments = content, type(tensor) is torch.nn.Parameter, tensor.requires_grad, vars(tensor)
     if context.purpose is Purpose.EXACT:
-        return restore_tensor, (*arguments, str(tensor.device))
+        reduced = restore_tensor, (*arguments, str(tensor.device))
+        if tensor.is_leaf and tensor.grad is not None:
+            return *reduced, {"grad": tensor.grad}, None, None, restore_tensors
+        return reduced
     return restore_tensor, arguments
 
 
@@ -47,7 +52,8 @@ def _content(data: "Tensor", context: PicklerView) -> object:
             if key not in seen:
                 memory = torch.empty(0, dtype=torch.uint8, device=data.device).set_(storage)
                 device = str(data.device) if is_exact else "cpu"
-                seen[key] = _Memory(memory.cpu().numpy(), device, storage)
+                array = memory.cpu().numpy()
+                seen[key] = _Memory(array, device, storage, span_of(array, context.spans))
             return seen[key], data.dtype, data.storage_offset(), tuple(data.shape), data.stride()
         if key in seen:
             context.shared_storages.add(key)
@@ -62,11 +68,15 @@ def _content(data: "Tensor", context: PicklerView) -> object:
 class _Memory:
     """Unpickles as one tensor of bytes, however many refer to it."""
 
-    def __init__(self, array: np.ndarray, device: str, storage: object) -> None:
-        self._array, self._device = array, device
+    def __init__(self, array: np.ndarray, device: str, storage: object, span: Span | None) -> None:
+        self._array, self._device, self._span = array, device, span
         self._storage = storage  # held, so that no other takes its address
 
     def __reduce__(self) -> Reduction:
+        import torch
+
+        if self._span is not None:  # numpy arrays use it too
+            return torch.from_numpy, (self._array,)
         return restore_tensor, (self._array, False, False, {}, self._device)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.lanes import draw_seeds
 from trajkit._engine.protocol import Packed, Setup
+from trajkit._live.lending import with_code_of
 from trajkit._processes.shared_memory import SharedMemory
 from trajkit._state import State
 from trajkit._util.seeds import ENVS, GLOBALS, RESTART, derived_seed, seed_sequence
@@ -139,7 +140,11 @@ class EnvProcesses:
         for number in saved:  # for the seed of torch's generator, if an env imports torch later
             self._send_create(number)
         with contextlib.suppress(WorkerLostError):
-            calls = {number: Resume(cast(bytes, own.content)) for number, own in saved.items()}
+            script = self._requests.supervisor.slots[0].script
+            calls = {
+                number: Resume(with_code_of(script, cast(bytes, own.content)))
+                for number, own in saved.items()
+            }
             for number, facts in zip(calls, self._share_memory(calls, is_slow=True)):
                 self.facts[number] = facts
         for number, own in saved.items():

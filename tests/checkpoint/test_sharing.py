@@ -1,0 +1,67 @@
+"""Memory that is shared: with tensors, within an env, and with a forked child."""
+
+import os
+
+import numpy as np
+import pytest
+
+from tests.sampler.parts import Constant, Counting, fragments
+from trajkit import load_checkpoint, save_checkpoint
+from trajkit.sampler import LocalSampler, MultiprocessingSampler
+from trajkit.testing import make_sampler
+
+
+def test_an_array_and_a_tensor_go_on_sharing_their_memory(tmp_path):
+    torch = pytest.importorskip("torch")
+    array, weight = np.zeros(4), torch.nn.Parameter(torch.zeros(2))
+    parts = {"tensor": torch.from_numpy(array[1:]), "values": weight.detach().numpy()}
+    save_checkpoint(tmp_path / "run.ckpt", array=array, weight=weight, **parts)
+    saved = load_checkpoint(tmp_path / "run.ckpt")
+    saved["tensor"] += 1
+    saved["values"] += 2
+    assert saved["array"].tolist() == [0, 1, 1, 1] and saved["weight"].tolist() == [2, 2]
+
+
+def test_gradients_go_on_accumulating(tmp_path):
+    torch = pytest.importorskip("torch")
+    (weight := torch.nn.Parameter(torch.ones(2))).sum().backward()
+    save_checkpoint(tmp_path / "run.ckpt", weight=weight)
+    (loaded := load_checkpoint(tmp_path / "run.ckpt")["weight"]).sum().backward()
+    assert loaded.grad.tolist() == [2, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_cannot_save_its_parents_workers(tmp_path):
+    with make_sampler(Constant(), Counting, MultiprocessingSampler) as sampler:
+        if (pid := os.fork()) == 0:
+            try:
+                save_checkpoint(tmp_path / "run.ckpt", sampler=sampler)
+            except RuntimeError as error:
+                os._exit(7 if type(error) is RuntimeError and "forked" in str(error) else 1)
+            finally:
+                os._exit(1)
+        assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 7
+
+
+class Viewing(Counting):
+    def __init__(self):
+        super().__init__(50)
+        self.state = np.zeros(3)
+        self.position = self.state[:1]
+
+    def step(self, action):
+        self.state += 1
+        observation, _, *rest = super().step(action)
+        return observation, self.position[0], *rest
+
+
+@pytest.mark.parametrize(
+    "kind", [LocalSampler, pytest.param(MultiprocessingSampler, marks=pytest.mark.slow)]
+)
+def test_an_envs_views_of_its_state_stay_views(kind, tmp_path):
+    with make_sampler(Constant(), Viewing(), kind, **fragments(1, 2)) as sampler:
+        assert sampler.obtain_samples(0, 1, None).rewards.tolist() == [1, 2]
+        save_checkpoint(tmp_path / "run.ckpt", sampler=sampler)
+    with load_checkpoint(tmp_path / "run.ckpt")["sampler"] as loaded:
+        assert loaded.obtain_samples(0, 1, None).rewards.tolist() == [3, 4]

@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from trajkit.data._shared import Columns, InfoColumns, columns, snapshot_columns
+from trajkit.data._shared import Columns, InfoColumns, Space, columns, snapshot_columns
 from trajkit.policies._abilities import Abilities, OwnPolicy
+from trajkit.policies._ragged import ragged_space
 from trajkit.policies._results import as_pair, snapshot_actions
 
 
@@ -87,6 +88,31 @@ class MovingCalls:
         if not self._abilities.has_final_info:
             return {}
         return self._calls.final_info(self._move(observations), mask)
+
+    def check_actions(self) -> None:
+        self._calls.check_actions()
+
+
+class RaggedCalls:
+    """The Calls of a policy that acts in a space with ragged parts."""
+
+    def __init__(self, calls: Calls, space: Space) -> None:
+        self._calls, self._space = calls, space
+
+    def get_actions(
+        self, observations: Columns, live: np.ndarray | None = None
+    ) -> tuple[Columns, InfoColumns]:
+        token = ragged_space.set(self._space)
+        try:
+            return self._calls.get_actions(observations, live)
+        finally:
+            ragged_space.reset(token)
+
+    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
+        self._calls.observe(actions, rewards)
+
+    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
+        return self._calls.final_info(observations, mask)
 
     def check_actions(self) -> None:
         self._calls.check_actions()

@@ -5,22 +5,16 @@ Only the space can tell a list of such samples from one of Tuple samples, or fro
 
 import contextvars
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import Any
 
 from trajkit.data._shared import (
     Columns,
-    InfoColumns,
     Space,
     columns,
     kind_of,
     map_space,
     stack_samples,
 )
-
-if TYPE_CHECKING:
-    from trajkit.policies._calls import Calls
 
 _RAGGED = frozenset({"Sequence", "Graph", "OneOf"})
 
@@ -50,28 +44,3 @@ def ragged_columns(space: Any, actions: Any) -> Columns:
         rows = actions if isinstance(actions, tuple) else columns.as_array(actions)
         return stack_samples(space, list(rows))
     return columns.snapshot(actions)
-
-
-class RaggedCalls:
-    """The Calls of a policy that acts in such a space."""
-
-    def __init__(self, calls: "Calls", space: Space) -> None:
-        self._calls, self._space = calls, space
-
-    def get_actions(
-        self, observations: Columns, live: np.ndarray | None = None
-    ) -> tuple[Columns, InfoColumns]:
-        token = ragged_space.set(self._space)
-        try:
-            return self._calls.get_actions(observations, live)
-        finally:
-            ragged_space.reset(token)
-
-    def observe(self, actions: Columns, rewards: np.ndarray) -> None:
-        self._calls.observe(actions, rewards)
-
-    def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
-        return self._calls.final_info(observations, mask)
-
-    def check_actions(self) -> None:
-        self._calls.check_actions()

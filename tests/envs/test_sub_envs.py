@@ -164,3 +164,20 @@ def test_the_largest_integer_is_no_limit(limit):
 
     assert spec_of(make).max_episode_length is None
     assert spec_of(SyncVectorEnv([make])).max_episode_length is None
+
+
+class Limited(Telling):
+    """Leaves its limit to the caller."""
+
+    max_episode_length = 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_the_limit_that_an_env_states_applies_under_wrappers_and_in_processes(kind, mode):
+    def make():
+        return vector_wrappers.RecordEpisodeStatistics(kind([Limited], autoreset_mode=mode))
+
+    batch = sample(make, 6)
+    assert batch.env_spec.max_episode_length == 2
+    assert batch.last_observations.tolist() == [[2]] * batch.timeouts.sum() == [[2]] * 3

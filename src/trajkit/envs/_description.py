@@ -181,10 +181,8 @@ def _honours_reset_mask(env: object) -> bool:
 
 def _vector_limit_of(env: Any) -> int | None:
     base = unwrapped(env)
-    if isinstance(base, SyncVectorEnv):
-        limits = [limits_of(each)[0] for each in base.envs]
-    elif isinstance(base, AsyncVectorEnv):
-        limits = _limits_in_processes(base)
+    if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
+        limits = [declared for declared, _ in sub_env_limits(base)]
     elif hasattr(base, "max_episode_steps"):
         limits = [base.max_episode_steps]
     elif isinstance(getattr(base, "config", None), Mapping):  # EnvPool
@@ -199,13 +197,23 @@ def _vector_limit_of(env: Any) -> int | None:
     return None if None in limits else _real_limit(max(filter(None, limits), default=None))
 
 
-def _limits_in_processes(env: AsyncVectorEnv) -> list[int | None]:
-    """Those in the sub-envs' specs.
+def sub_env_limits(env: SyncVectorEnv | AsyncVectorEnv) -> list[tuple[int | None, int | None]]:
+    """`limits_of` each of its envs, as far as an AsyncVectorEnv can tell them.
 
-    Asking for an attribute that they lack ends its processes, and so does asking for `spec`
+    Asking that for an attribute which they lack ends its processes, and so does asking for `spec`
     itself, if a wrapper's arguments cannot be pickled.
     """
-    have_specs = not any(" instance>" in described for described in env.call("__str__"))
-    if have_specs and all(env.call("has_wrapper_attr", "_max_episode_steps")):
-        return list(env.get_attr("_max_episode_steps"))
-    return [None]
+    if isinstance(env, SyncVectorEnv):
+        return list(map(limits_of, env.envs))
+
+    def ask(name: str) -> list[int | None]:
+        is_there = all(env.call("has_wrapper_attr", name))
+        values = env.get_attr(name) if is_there else [None] * env.num_envs
+        return list(map(_real_limit, values))
+
+    names = env.call("__str__")  # as in <TimeLimit<Maze<Maze-v0>>>, or <Maze instance> with no spec
+    if not any(" instance>" in name for name in names):
+        return [(limit, None) for limit in ask("_max_episode_steps")]
+    if all(name.count("<") == 1 for name in names):
+        return [(limit, limit) for limit in ask("max_episode_length")]
+    return [(None, None)] * env.num_envs

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from trajkit._state import State
 from trajkit.data import EnvSpec
@@ -26,7 +26,13 @@ from trajkit.envs._adapters.vector import (
     list_infos_error,
     missing_final_error,
 )
-from trajkit.envs._description import EnvDescription, describe, describe_vector, limits_of, smallest
+from trajkit.envs._description import (
+    EnvDescription,
+    describe,
+    describe_vector,
+    smallest,
+    sub_env_limits,
+)
 from trajkit.envs._kinds import is_mjlab
 from trajkit.envs._layers import find_attribute, unwrapped
 from trajkit.spaces import to_akro
@@ -86,8 +92,8 @@ def _limits(env: object, description: EnvDescription, limit: int | None) -> np.n
             "the limit in the env itself, and leave max_episode_length out."
         )
     limits = np.full(description.n_lanes, limit if limit and can_cut else NO_LIMIT)
-    if isinstance(env, SyncVectorEnv):
-        return limits.clip(max=[limits_of(each)[1] or NO_LIMIT for each in env.envs])
+    if description.has_sub_envs:
+        return limits.clip(max=[cut_at or NO_LIMIT for _, cut_at in sub_env_limits(unwrapped(env))])
     return limits
 
 

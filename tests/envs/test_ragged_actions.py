@@ -98,3 +98,30 @@ def test_ragged_actions_reach_a_vector_env(form):
 def test_ragged_actions_reach_other_processes(form):
     options = {"policy": Listing(form), "n_envs": 2, "kind": "CentralSampler"}
     assert_recorded(sample([lanes_of(form)], 4, **options), form)
+
+
+def test_ragged_actions_in_a_game():
+    class Bidding(pytest.importorskip("pettingzoo").ParallelEnv):
+        possible_agents = ("ann", "bob")
+
+        def observation_space(self, agent):
+            return Discrete(4)
+
+        def action_space(self, agent):
+            return NUMBERS
+
+        def reset(self, seed=None, options=None):
+            self.agents, self.time = list(self.possible_agents), 0
+            return {"ann": 1, "bob": 3}, {"ann": {}, "bob": {}}
+
+        def step(self, actions):
+            self.time += 1
+            self.agents = self.agents if self.time < 2 else []
+            seen, *others = (
+                dict.fromkeys(actions, each) for each in (2, self.time == 2, False, {})
+            )
+            return seen, {name: len(bid) for name, bid in actions.items()}, *others
+
+    batch = trajkit.evaluate(Listing("tuples"), Bidding, 2, seed=0)["bob"]
+    assert batch.actions.tolist() == [(0, 1, 2), (0, 1)] * 2
+    assert batch.rewards.tolist() == [3, 2] * 2

@@ -30,8 +30,15 @@ from trajkit.data._shared import (
     columns,
     kind_of,
     map_space,
+    stack_samples,
 )
-from trajkit.policies._shared import BatchedPolicy, PolicyGroup, Wrapper
+from trajkit.policies._shared import (
+    BatchedPolicy,
+    PolicyGroup,
+    RaggedCalls,
+    Wrapper,
+    has_ragged_parts,
+)
 
 LARGEST_FIXED_TEAM = 32
 """A larger team's policy gets rows only for as many agents as have played at once."""
@@ -71,11 +78,14 @@ class Team:
         self._players: dict[tuple[int, int], Player] = {}  # by lane and agent
         self._is_taken = np.zeros(0, bool)
         self._has_checked_observations = False
+        self._has_ragged_actions = has_ragged_parts(self._spec.action_space)
 
     @functools.cached_property
     def _actions(self) -> Columns:
         """Each row's latest action."""
         placeholder = map_space(_placeholder, self._spec.action_space)
+        if self._has_ragged_actions:
+            return stack_samples(self._spec.action_space, [placeholder])
         return columns.map_leaves(lambda leaf: np.asarray(leaf)[None], placeholder)
 
     def state(self) -> State:
@@ -116,8 +126,10 @@ class Team:
             self._save_for_cut([player for player in players if player.visit.step_type == MID])
         rows = np.array([player.row for player in players])
         acting = self._mask(rows)
+        space = self._spec.action_space
+        calls = RaggedCalls(self.policy, space) if self._has_ragged_actions else self.policy
         with self._advancing_only(acting):
-            actions, infos = self.policy.get_actions(self._observations_for(players, rows), acting)
+            actions, infos = calls.get_actions(self._observations_for(players, rows), acting)
         expected, found = (columns.map_leaves(np.shape, each) for each in (self._actions, actions))
         if found != expected:
             raise ValueError(

@@ -18,6 +18,12 @@ QUICK = (
     "overlap-fragments-updates",
     "processes-evaluate-tasks",
 )
+# Their policy changes after the first batch. 0.2 then restarted its counters and its generator.
+RESEEDED_BY_0_2 = (
+    "collector-one_by_one_policy",
+    "collector-one_by_one_policy-whole",
+    *(f"{where}-collector" for where in ("local", "overlap", "ray")),
+)
 
 
 def added_to(name):
@@ -43,6 +49,9 @@ def test_it_gives_what_version_0_2_gave(name, tmp_path, monkeypatch, request):
     if name == "evaluate-vector_instance":  # in 0.2, the evaluation disturbed the batch after it
         earlier = {path: each for path, each in json.loads(stored).items() if path[:4] != "/0/2"}
         found, stored = [found[0][:2], *found[1:]], json.dumps(earlier)
+    if name in RESEEDED_BY_0_2:
+        first = {path: each for path, each in json.loads(stored).items() if path[:6] == "/0/0/0"}
+        found, stored = [[found[0][0][:1]]], json.dumps(first)
     assert_described(found, stored, case.tolerance, added_to(name))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from trajkit.data._shared import Info, snapshot_info, stack_values
+from trajkit.data._shared import snapshot_info, stack_values
 from trajkit.envs._kinds import is_mjlab
 from trajkit.envs._layers import unwrapped
 
@@ -74,8 +74,8 @@ def _holds(column: np.ndarray, value: Any) -> bool:
     return is_numpy and (value.dtype, value.shape) == (column.dtype, column.shape[1:])
 
 
-def _reset(
-    reset: Callable[..., object], *, options: Info | None = None, **others: object
-) -> object:
+def _reset(reset: Callable[..., object], **arguments: Any) -> object:
     """Gymnasium's takes `reset_mask` out of the options, so its wrappers would reset all lanes."""
-    return reset(options=options and dict(options), **others)
+    if arguments.get("options"):
+        arguments["options"] = dict(arguments["options"])
+    return reset(**arguments)

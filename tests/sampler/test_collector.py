@@ -173,7 +173,8 @@ def test_a_policy_that_cannot_be_pickled_is_still_kept_up_to_date():
 
 
 @pytest.mark.parametrize(
-    ("kind", "weight"), [(Counting, 1.0), (CountingWithState, 2.0), (CountingWithParameters, 2.0)]
+    ("kind", "weight"),
+    [(Counting, 1.0), (Counting, 2.0), (CountingWithState, 2.0), (CountingWithParameters, 2.0)],
 )
 def test_the_lanes_keep_their_state(kind, weight):
     policy = kind()
@@ -182,15 +183,6 @@ def test_the_lanes_keep_their_state(kind, weight):
         collector.collect()
         policy.weight = weight
         assert collector.collect().agent_infos["count"].tolist() == [3, 4, 3, 4]
-
-
-def test_state_that_cannot_be_kept_is_warned_of():
-    policy = Counting()
-    with Collector(Labelled(), policy, steps=4, n_envs=2) as collector:
-        collector.collect()
-        policy.weight = 2.0
-        with pytest.warns(RuntimeWarning, match="Counting has changed.*get_param_values"):
-            assert set(collector.collect().actions.ravel()) == {2.0}
 
 
 def test_it_pickles_with_the_policy_that_is_being_trained():

@@ -196,8 +196,13 @@ def test_torch_policies():
         def get_actions(self, observations):
             return torch.rand(len(observations), 2, generator=self.generator), {}
 
+    class Unseeded(OwnGenerator):
+        def seed(self, seed):
+            pass
+
+    check_policy(OwnGenerator(), SPEC)
     with pytest.raises(AssertionError, match="every worker would draw the same"):
-        check_policy(OwnGenerator(), SPEC)
+        check_policy(Unseeded(), SPEC)
 
 
 def test_bad_arguments():

@@ -231,9 +231,10 @@ def test_a_mean_beside_an_own_action_needs_a_mode(recwarn):
     outputs = {"action": rows([0.9, 1], 1), "mean": rows([2, 7], 1)}
     policy = echo(BOX, deterministic=True)
     assert policy.get_actions({**outputs, "mode": rows([0.5, 1], 1)})[0].tolist() == [[0.5, 1]]
+    assert echo(BOX).get_actions(outputs)[0] == pytest.approx(outputs["action"])
     assert not recwarn
-    with pytest.warns(UserWarning, match="no 'mode'"):
-        echo(BOX).get_actions(outputs)
+    with pytest.raises(ValueError, match="no 'mode'"):
+        policy.get_actions(outputs)
 
 
 def test_a_bare_module_that_needs_tensors_is_pointed_to_torch_policy():

@@ -1,11 +1,20 @@
 """How an agent update changes an engine's policies."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trajkit._engine.lanes import Group
 from trajkit._engine.protocol import Packed
-from trajkit.policies._shared import BatchedPolicy, Policy, PolicyGroup, copy_policy, is_policy
+from trajkit.policies._shared import (
+    BatchedPolicy,
+    Changes,
+    Policy,
+    PolicyGroup,
+    batched,
+    copy_policy,
+    edit_policy,
+    is_policy,
+)
 
 
 class ByWorker(NamedTuple):
@@ -55,6 +64,28 @@ def updated(
     for policy in policies:
         policy.set_param_values(update)
     return policies
+
+
+def policy_in(changes: Changes) -> Policy:
+    """A worker's own copy of the whole policy in them."""
+    policy = copy_policy(changes.policy, {id(each): each for each in changes.shared})
+    edit_policy(Changes((), changes.parameters), policy)
+    return cast(Policy, policy)
+
+
+def replayed(journal: Sequence[Packed]) -> Policy | None:
+    """The policy that these updates give a new worker, or None if they give it several."""
+    policy = None
+    for update in (packed.open() for packed in journal):
+        if type(update) is ByWorker:
+            return None
+        if type(update) is Changes and update.policy is None:
+            edit_policy(update, policy)
+        elif type(update) is Changes or is_policy(update):
+            policy = policy_in(update) if type(update) is Changes else update
+        else:
+            batched(policy := copy_policy(policy)).set_param_values(update)
+    return policy
 
 
 def acting_in(group: Group, policies: Sequence[BatchedPolicy]) -> BatchedPolicy:

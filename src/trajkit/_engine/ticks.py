@@ -2,11 +2,12 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from trajkit._engine.agent_updates import ByWorker, updated
+from trajkit._engine.agent_updates import ByWorker, policy_in, updated
 from trajkit._engine.env_updates import is_no_update
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.games.storing import as_plain, as_records
@@ -26,9 +27,12 @@ from trajkit._util.seeds import POLICY, seed_sequence, stream_id
 from trajkit.data._shared import FrozenDict
 from trajkit.policies._shared import (
     BatchedPolicy,
+    Changes,
     Policy,
     batched,
+    copy_in_worker,
     copy_policy,
+    edit_policy,
     is_policy,
     restore_policy,
 )
@@ -64,6 +68,7 @@ class TickEngine:
         self._rngs = [
             np.random.default_rng(seed_sequence(seed, number + group, POLICY)) for group in groups
         ]
+        self._shares_parameters = False  # with the user's own policy
         self._in_rollout = False
         self._steps_per_row = 1.0  # more where several agents move together
         if state is not None:
@@ -86,7 +91,12 @@ class TickEngine:
             if not is_no_update(update):
                 self._update_envs(update)
         for update in agents:
-            if update is not None:
+            if type(update) is Changes:
+                self._take_changes(update)
+            elif update is not None:
+                if self._shares_parameters and not is_policy(update):
+                    self._update_policies(copy_policy(self.agent))
+                self._shares_parameters = False
                 self._update_policies(update)
 
     def capacity(self) -> Capacity:
@@ -111,6 +121,7 @@ class TickEngine:
             self.take_context(plan.context)
         loop = self._ready_loop()
         try:
+            _clear_autocast_cache()
             if plan.n_ticks is None:
                 return self._episodes(loop, plan, report)
             if plan.n_rollouts == 1:
@@ -120,6 +131,8 @@ class TickEngine:
         except BaseException:
             self._drop_open_episodes()
             raise
+        finally:
+            _clear_autocast_cache()
 
     def take_context(self, context: Context) -> None:
         """Pass it on to the provenance and to the policy's schedules."""
@@ -135,6 +148,7 @@ class TickEngine:
     def start_rollout(self) -> None:
         """Begin a rollout that `step_rollout` takes the ticks of."""
         loop = self._ready_loop()
+        _clear_autocast_cache()
         loop.start(None if self._setup.n_ticks else np.ones(self._n_lanes, np.int64))
         self._in_rollout = True
 
@@ -171,6 +185,7 @@ class TickEngine:
                 for policies in self._policies
             ],
             "policy_generators": self._rngs,
+            "shares_parameters": self._shares_parameters,
             "first_id": self._origin.first_id,
             "stream": self._origin.stream,
             "in_rollout": self._in_rollout,
@@ -197,6 +212,7 @@ class TickEngine:
 
     def _load(self, state: State) -> None:
         self._plays_games, self._rngs = state["plays_games"], state["policy_generators"]
+        self._shares_parameters = state.get("shares_parameters", False)
         self._in_rollout, self._steps_per_row = state["in_rollout"], state["steps_per_row"]
         self._origin = self._origin._replace(
             first_id=state["first_id"],
@@ -225,7 +241,8 @@ class TickEngine:
         if parts and all(map(is_policy, parts)):
             raise TypeError("Got a dict of policies. Give trajkit.policies.PerAgentPolicy(dict).")
         old, agent = self._policies, self.agent
-        copies = [update if type(update) is ByWorker else copy_policy(update) for _ in old[1:]]
+        copy = copy_in_worker if self._shares_parameters else copy_policy
+        copies = [update if type(update) is ByWorker else copy(update) for _ in old[1:]]
         new = [
             updated(policies, own, functools.partial(self._seeded, rng), agent)
             for policies, own, rng in zip(old, [update, *copies], self._rngs)
@@ -234,11 +251,32 @@ class TickEngine:
             self._policies = new
             self._stage.set_policies(new)
 
+    def _take_changes(self, changes: Changes) -> None:
+        self._shares_parameters |= bool(changes.shared)
+        if changes.edits is None or not self._policies[0]:
+            return self._update_policies(policy_in(changes))
+        is_open, are_alike = bool(self._setup.n_ticks and self._stage.loop), True
+        for (policy,), group, rng in zip(self._policies, self._stage.lanes.groups, self._rngs):
+            next_seed = functools.partial(_next_seed, rng)
+            if self._plays_games:
+                policy.policy.take(changes, next_seed)
+            elif changes.edits or changes.parameters:
+                first, *others = actors = policy.actors()
+                width = len(group.lane_numbers) // len(actors) if is_open else 0
+                widths = dict.fromkeys(map(id, actors), width) if is_open else {}
+                edit_policy(changes, first, [(first, each) for each in others], widths, next_seed)
+            if changes.edits:
+                abilities = policy.abilities
+                policy.forget()
+                are_alike &= policy.abilities == abilities
+        if not are_alike:
+            self._stage.set_policies(self._policies)
+
     def _seeded(self, rng: np.random.Generator, policy: Policy) -> BatchedPolicy:
         if self._plays_games:
             policy = TurnTaker(policy, self._roster, bool(self._setup.n_ticks))
         adapted = batched(policy)
-        adapted.seed(int(rng.integers(2**31)))
+        adapted.seed(_next_seed(rng))
         return adapted
 
     def _roster(self) -> Roster:
@@ -325,3 +363,13 @@ class TickEngine:
         if not self._in_rollout:
             raise RuntimeError("No rollout is under way: call start_rollout first")
         return self._ready_loop()
+
+
+def _next_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(2**31))
+
+
+def _clear_autocast_cache() -> None:
+    """Within one autocast block, torch reuses its casts of weights that have since changed."""
+    if clear := getattr(sys.modules.get("torch"), "clear_autocast_cache", None):
+        clear()

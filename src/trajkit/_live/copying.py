@@ -2,11 +2,13 @@
 
 import copy
 import types
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trajkit._live.closures import rebind_functions
+from trajkit._live.kinds import modules
 from trajkit._live.kinds.envs import reachable, restore_attributes
 from trajkit._live.kinds.generators import GLOBAL_NAMES, global_generator
 from trajkit._live.reducing import Purpose
@@ -16,30 +18,36 @@ from trajkit._live.table import kinds_of, reduce_live
 T = TypeVar("T")
 
 
-def deep_copy(value: T) -> T:
+def deep_copy(value: T, memo: dict[int, Any] | None = None, skipped: Iterable[object] = ()) -> T:
     """As `copy.deepcopy`, but what refers to a global generator goes on referring to it.
 
     And a function in the copy that closes over a part of `value` uses that part's copy.
     A live env is copied as it is now, if it can be captured, and not rebuilt by its constructor.
+    `skipped` are objects with an entry in `memo`, whose parts need not be looked at.
     """
-    shared: dict[int, object] = {key: global_generator(name) for key, name in GLOBAL_NAMES.items()}
-    try:
-        _copy_live_parts(value, memo := dict(shared))
-    except Exception:
-        # An attribute can be pickled but not copied. `deepcopy` rebuilds the env, or says why not.
-        memo = shared
-    copied = copy.deepcopy(value, memo)
+    memo = {} if memo is None else memo
+    memo |= {key: global_generator(name) for key, name in GLOBAL_NAMES.items()}
+    parts = [part for part in reachable([value], skipped) if id(part) not in memo]
+    with modules.copying(parts, memo):
+        known = set(memo)
+        try:
+            _copy_live_parts(parts, memo)
+        except Exception:
+            # An attribute can be pickled but not copied. `deepcopy` rebuilds the env, or says why.
+            for key in memo.keys() - known:
+                del memo[key]
+        copied = copy.deepcopy(value, memo)
     rebind_functions(memo)
     return copied
 
 
-def _copy_live_parts(value: object, memo: dict[int, object]) -> None:
-    """Put in `deepcopy`'s memo a copy of each part of `value` that the table has a row for.
+def _copy_live_parts(found: list[object], memo: dict[int, object]) -> None:
+    """Put in `deepcopy`'s memo a copy of each of these that the table has a row for.
 
     `deepcopy` has no `reducer_override`, but it takes what it finds in its memo.
     """
     parts: list[object] = []
-    for part in reachable([value]):
+    for part in found:
         cls: type = type(part)
         if isinstance(part, types.ModuleType):
             memo[id(part)] = part

@@ -57,7 +57,6 @@ def turns_state(old: Shell) -> State:
             **team.only("_is_taken _actions"),
             "policy": adapter_state(team.policy),
             "players": list(team._players.values()),
-            "has_warned": not team._must_warn,
         }
         for name, team in old._teams.items()
     }

@@ -21,8 +21,9 @@ def collector_state(attributes: State) -> State:
     updates = attributes.pop("_updates")
     return {
         **state,
-        **updates.only("policy _sends_parameters"),
-        "is_sent": updates._sent,
+        "policy": updates.policy,
+        "known": None,
+        "version": None,
         "found_rank": None,
     }
 

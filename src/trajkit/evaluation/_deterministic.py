@@ -2,9 +2,18 @@
 
 import numpy as np
 
+from trajkit._state import is_ours
 from trajkit.data._shared import Columns, InfoColumns
 from trajkit.policies import PerAgentPolicy
-from trajkit.policies._shared import Policy, Wrapper
+from trajkit.policies._shared import (
+    EVALUATION,
+    Calls,
+    Evaluation,
+    Policy,
+    Wrapper,
+    layers_of,
+    mode_in,
+)
 
 
 class Evaluated(Wrapper):
@@ -18,16 +27,17 @@ class Evaluated(Wrapper):
     def __init__(self, policy: Policy, deterministic: bool) -> None:
         super().__init__(policy)
         self._deterministic = deterministic
+        self._has_own_layers = not all(is_ours(type(layer)) for layer in layers_of(policy))
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        return self._executed(*self._inner_on_arrays().get_actions(observations, live))
+        return self._act(self._inner_on_arrays(), observations, live)
 
     def get_tensor_actions(
         self, observations: Columns, live: np.ndarray | None = None
     ) -> tuple[Columns, InfoColumns]:
-        return self._executed(*self._inner_on_tensors().get_actions(observations, live))
+        return self._act(self._inner_on_tensors(), observations, live)
 
     def set_total_steps(self, steps: int) -> None:
         pass
@@ -35,10 +45,18 @@ class Evaluated(Wrapper):
     def __repr__(self) -> str:
         return repr(self.policy)
 
-    def _executed(self, actions: Columns, infos: InfoColumns) -> tuple[Columns, InfoColumns]:
-        if self._deterministic:
-            actions = infos.get("mode", infos.get("mean", actions))
-        return actions, infos
+    def _act(
+        self, calls: Calls, observations: Columns, live: np.ndarray | None
+    ) -> tuple[Columns, InfoColumns]:
+        if not self._deterministic:
+            return calls.get_actions(observations, live)
+        outer = EVALUATION.get()
+        try:
+            EVALUATION.set(Evaluation(self._has_own_layers, []))
+            actions, infos = calls.get_actions(observations, live)
+        finally:
+            EVALUATION.set(outer)
+        return mode_in(infos, actions), infos
 
 
 def executing(policy: Policy, deterministic: bool) -> Policy:

@@ -13,7 +13,8 @@ actions. It needs no base class. It may also have:
   trajectories in `mask` end or are cut. They go into `last_agent_infos`. It must not advance state.
 - `get_state()` and `set_state(state)`: `[lanes, ...]`, carried over when the policy is replaced
   in mid-episode.
-- `seed(seed)`: called with a new seed on each copy that a worker receives.
+- `seed(seed)`: called with a new seed on each copy that a worker receives. Without it, the
+  generators and spaces that the copy holds are reseeded.
 - `frame_stack`: the number of observations that it looks at. Batches then carry the earlier ones
   in `history`.
 - `get_tensor_actions(observations)`: `get_actions` for a sampler with `on_device=True`, with torch

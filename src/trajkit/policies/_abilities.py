@@ -1,9 +1,11 @@
 """What a policy can do, and what trajkit's own policies declare about themselves."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
+from trajkit._state import declared
 from trajkit.data._shared import tensors
 
 _STEP_METHODS = ("get_actions", "get_tensor_actions", "final_info", "observe", "reset")
@@ -14,6 +16,9 @@ class OwnPolicy:
 
     _takes_live: ClassVar[bool] = False
     """Whether `get_actions` is to be given `live`, if it has that parameter."""
+
+    _WRITTEN_BY_ACTING: ClassVar[tuple[str, ...]] = ()
+    """The stored attributes that a Collector does not send. It adds to those of the bases."""
 
     @property
     def _is_stateless(self) -> bool:
@@ -27,8 +32,30 @@ class OwnPolicy:
         """The policy that this one wraps, or None."""
         return None
 
+    def _copies(self) -> list[object]:
+        """Those that it has made of that policy, for further lanes."""
+        return []
+
+    def _parts(self) -> dict[str, object]:
+        """What a Collector sends when it changes, by its key in the state, after a dot."""
+        return {key: getattr(self, name) for key, name in _sent_names(type(self)).items()}
+
+    def _set_part(self, key: str, value: Any) -> None:
+        setattr(self, _sent_names(type(self))[key], value)
+
+    def _forget(self) -> None:
+        """Something in it has been replaced, so what it has worked out may no longer hold."""
+
     def _move_state(self, device: tensors.Device | None) -> None:
         """Hold this layer's state as tensors on `device`, or as arrays if it is None."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _sent_names(cls: type) -> dict[str, str]:
+    names = [
+        name for name in declared(cls, "_STORED") if name not in declared(cls, "_WRITTEN_BY_ACTING")
+    ]
+    return {f".{name.lstrip('_')}": name for name in names}
 
 
 class Abilities(NamedTuple):

@@ -9,8 +9,9 @@ from trajkit._state import State
 from trajkit.data._shared import Columns, InfoColumns, columns, snapshot_columns, tensors
 from trajkit.policies._abilities import Abilities, abilities_of, layers_of
 from trajkit.policies._calls import Calls, MovingCalls, TensorCalls
+from trajkit.policies._modes import EVALUATION, passed_on
 from trajkit.policies._results import as_pair, is_no_info, snapshot_actions
-from trajkit.policies._seeding import seed_held_spaces
+from trajkit.policies._seeding import seed_policy
 
 
 class BatchedPolicy:
@@ -56,6 +57,15 @@ class BatchedPolicy:
         move = functools.partial(columns.to_device, device=device)
         return MovingCalls(calls, self.abilities, move)
 
+    def actors(self) -> list[Any]:
+        """The policy, and any others that act for it in further lanes."""
+        return [self.policy]
+
+    def forget(self) -> None:
+        """The policy has been edited, and may have other abilities."""
+        for name in ("abilities", "_own_tensor_calls"):
+            vars(self).pop(name, None)
+
     def stored(self) -> State:
         """What `restore_policy` takes."""
         return {"policy": self.policy}
@@ -88,7 +98,8 @@ class BatchedPolicy:
         if type(result) is not tuple or len(result) != 2 or type(result[1]) is not dict:
             result = as_pair(result, "get_actions")
         actions, info = result
-        return snapshot_actions(actions), snapshot_columns(info) if info else {}
+        copied = snapshot_actions(actions), snapshot_columns(info) if info else {}
+        return copied if EVALUATION.get() is None else passed_on(self.policy, info, *copied)
 
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         if not self.abilities.resets:
@@ -126,11 +137,7 @@ class BatchedPolicy:
         return own is None or columns.describe(own) == columns.describe(state)
 
     def seed(self, seed: int) -> None:
-        # A policy may keep a plain number under this name.
-        if callable(getattr(self.policy, "seed", None)):
-            self.policy.seed(seed)
-        else:
-            seed_held_spaces(self.policy, seed)
+        seed_policy(self.policy, seed)
 
     def set_total_steps(self, steps: int) -> None:
         self._call("set_total_steps", steps)

@@ -8,6 +8,7 @@ import numpy as np
 
 from trajkit.data._shared import Columns, InfoColumns, Space, columns, snapshot_columns
 from trajkit.policies._abilities import Abilities, OwnPolicy
+from trajkit.policies._modes import passed_on
 from trajkit.policies._ragged import ragged_space
 from trajkit.policies._results import as_pair, snapshot_actions
 
@@ -50,7 +51,8 @@ class TensorCalls:
         actions = columns.clone(given) if columns.has_tensors(given) else snapshot_actions(given)
         if device is not None:
             actions = columns.to_device(actions, device)
-        return actions, snapshot_columns(info, keep_tensors=True) if info else {}
+        infos = snapshot_columns(info, keep_tensors=True) if info else {}
+        return passed_on(policy, info, actions, infos)
 
     def observe(self, actions: Columns, rewards: np.ndarray) -> None:
         if self._abilities.observes:

@@ -19,7 +19,7 @@ Action: TypeAlias = Literal["set", "fill", "take", "delete", "parameters"]
 """
 
 Edit: TypeAlias = tuple[Path, Hashable, Action, object, object]
-"""The path of a holder, the key of its part, an action, a value, and the `mark` of the old part.
+"""The path of a holder, the key of its part, an action, a value, and the mark of the old part.
 
 A worker in mid-episode keeps a part that no longer has that mark. With None, it keeps none.
 """
@@ -30,6 +30,7 @@ class Changes(Stateful):
 
     Args:
         edits: For a worker that has the policy as it was. None replaces that with `policy`.
+        parameters: Edits to make after those, by their paths in the policy as it is now.
         policy: The whole policy as it is now, for a worker that has none; or None.
         links: Parts of `policy` that workers already have, each with its path there.
         shared: Objects that workers use themselves, and do not copy.
@@ -37,22 +38,23 @@ class Changes(Stateful):
     """
 
     _KIND = "policy changes"
-    _STORED = ("edits", "policy", "links", "shared")
+    _STORED = ("edits", "parameters", "policy", "links", "shared")
     _NOT_STORED = ("originals",)
     originals: Sequence[Collection[int]] = ()
 
     def __init__(
         self,
         edits: Sequence[Edit] | None,
+        parameters: Sequence[Edit] = (),
         policy: object = None,
         links: Sequence[tuple[object, Path]] = (),
         shared: Sequence[object] = (),
         originals: Sequence[Collection[int]] = (),
     ) -> None:
-        self.edits, self.policy, self.links, self.shared = edits, policy, links, shared
-        self.originals = originals
+        self.edits, self.parameters, self.policy = edits, parameters, policy
+        self.links, self.shared, self.originals = links, shared, originals
 
     @property
     def places(self) -> frozenset[tuple[Path, Hashable]]:
         """Those that it edits. A later update that edits the same makes this one needless."""
-        return frozenset(edit[:2] for edit in self.edits or ())
+        return frozenset(edit[:2] for edit in (*(self.edits or ()), *self.parameters))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from trajkit.data._shared import Columns
+from trajkit.policies._modes import for_outer_layer
 from trajkit.policies._wrapper import Wrapper
 
 
@@ -12,7 +13,9 @@ class PolicyWrapper(Wrapper):
     """A base class for your own wrappers. By itself, it behaves like the wrapped policy.
 
     Override `get_actions`, or any optional method of a policy, and call `super()` to reach the
-    wrapped one. If you change the observations, do so in `final_info` too.
+    wrapped one. If you change the observations, do so in `final_info` too. In a deterministic
+    evaluation, `super()` gives the wrapped policy's mode, and what you return is executed. If you
+    add noise, report the action without it as the info `mode`.
 
     Your methods are given arrays. To work on a tensor env's device instead, define
     `get_tensor_actions` in the same class. The other methods and `state` then have tensors too.
@@ -50,10 +53,10 @@ class PolicyWrapper(Wrapper):
             live: bool `[lanes]`, False where the action will not be used; or None. Take it and pass
                 it on, so that the wrapped policy may skip those lanes.
         """
-        return self._inner_on_arrays().get_actions(observations, live)
+        return for_outer_layer(*self._inner_on_arrays().get_actions(observations, live))
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         """`get_actions` for tensors. Samplers call it only if the wrapped policy has it too."""
-        return self._inner_on_tensors().get_actions(observations, live)
+        return for_outer_layer(*self._inner_on_tensors().get_actions(observations, live))

@@ -10,6 +10,7 @@ import numpy as np
 from trajkit._state import Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, is_float_box, kind_of, tensors
 from trajkit.policies import _draws as draws
+from trajkit.policies._modes import for_outer_layer
 from trajkit.policies._protocol import Policy
 from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import RandomPolicy
@@ -45,6 +46,7 @@ class _Exploration(Wrapper):
     """Changes the wrapped policy's actions, by an amount that follows a schedule."""
 
     _STORED: ClassVar[tuple[str, ...]] = ("_space", "_schedule", "_level", "_rng")
+    _WRITTEN_BY_ACTING = ("_level", "_random")
 
     def __init__(
         self, policy: Policy, env_spec: SpaceSource, schedule: Level, seed: int | None
@@ -60,14 +62,14 @@ class _Exploration(Wrapper):
     ) -> tuple[Columns, InfoColumns]:
         """The changed actions, and the wrapped policy's infos with `proposed_action`."""
         proposed, infos = self._inner_on_arrays().get_actions(observations, live)
-        return self._explore(proposed, observations), _with_proposal(infos, proposed)
+        return _with_proposal(self._explore(proposed, observations), infos, proposed)
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         """`get_actions` for tensors, on their device."""
         proposed, infos = self._inner_on_tensors().get_actions(observations, live)
-        return self._explore_tensors(proposed, observations), _with_proposal(infos, proposed)
+        return _with_proposal(self._explore_tensors(proposed, observations), infos, proposed)
 
     @property
     def _is_stateless(self) -> bool:
@@ -278,11 +280,13 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
         return noise
 
 
-def _with_proposal(infos: InfoColumns, proposed: Columns) -> InfoColumns:
+def _with_proposal(
+    actions: Columns, infos: InfoColumns, proposed: Columns
+) -> tuple[Columns, InfoColumns]:
     added = {"proposed_action": proposed}
     if "mean" not in infos:
         added["mode"] = proposed  # what deterministic evaluation executes
-    return {**added, **infos}
+    return for_outer_layer(actions, {**added, **infos})
 
 
 def _legal_choices(masks: object, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -3,11 +3,13 @@
 The stepping loop and the policy wrappers call `batched(policy)` and need no other case.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -35,6 +37,7 @@ T = TypeVar("T")
 Member = TypeVar("Member", bound=Calls)
 
 _PARAMETER_METHODS = ("get_param_values", "state_dict", "parameters")
+_lent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def batched(policy: Policy) -> "BatchedPolicy":
@@ -52,6 +55,11 @@ def batched(policy: Policy) -> "BatchedPolicy":
     return _PerLane([policy]) if acts_in_one_lane(policy) else BatchedPolicy({"policy": policy})
 
 
+def copied_for_each_row(policy: Policy) -> BatchedPolicy:
+    """`policy` in the first row and a copy in each other. Only the live rows are asked."""
+    return _PerLane([policy])
+
+
 def restore_policy(state: State) -> BatchedPolicy:
     """From what `BatchedPolicy.stored` gave."""
     if "lane_copies" not in state:
@@ -59,10 +67,22 @@ def restore_policy(state: State) -> BatchedPolicy:
     return _PerLane([state["policy"], *state["lane_copies"]], state["seed"], state["spare"])
 
 
-def copy_policy(policy: T) -> T:
-    """A deep copy, or an error that names the policy."""
+def lend(shared: Iterable[object]) -> None:
+    """Note the objects of a user's that a Collector's workers use themselves."""
+    for each in shared:
+        with contextlib.suppress(TypeError):  # a list, say
+            _lent[id(each)] = each
+
+
+def copy_in_worker(policy: T) -> T:
+    """A worker's further copy of its policy, which shares with the user what that one shares."""
+    return copy_policy(policy, dict(_lent))
+
+
+def copy_policy(policy: T, memo: dict[int, Any] | None = None, skipped: Iterable[object] = ()) -> T:
+    """As `deep_copy`, with an error that names the policy."""
     try:
-        return deep_copy(policy)
+        return deep_copy(policy, memo, skipped)
     except Exception as error:
         if not is_policy(policy):
             raise TypeError(
@@ -144,6 +164,14 @@ class PolicyGroup(_SideBySide[BatchedPolicy], BatchedPolicy):
             is_stateless=False,  # a row's lane says whose it is
         )
 
+    def actors(self) -> list[Any]:
+        return [member.policy for member in self.members]
+
+    def forget(self) -> None:
+        super().forget()
+        for member in self.members:
+            member.forget()
+
     def check_actions(self) -> None:
         """With arrays, no check is put off."""
 
@@ -184,7 +212,7 @@ class PolicyGroup(_SideBySide[BatchedPolicy], BatchedPolicy):
 
 
 class _PerLane(PolicyGroup):
-    """A policy with only `get_action`: itself in lane 0, and a copy in each further lane."""
+    """A policy that acts in one lane: itself in lane 0, and a copy in each further lane."""
 
     def __init__(
         self,
@@ -205,7 +233,7 @@ class _PerLane(PolicyGroup):
         del self.members[n_lanes:]
         if n_lanes > known:
             for seed in child_seeds(self._seed, n_lanes)[known:]:
-                self.members.append(BatchedPolicy({"policy": copy_policy(self.policy)}))
+                self.members.append(BatchedPolicy({"policy": copy_in_worker(self.policy)}))
                 self.members[-1].seed(seed)
 
     def get_actions(
@@ -218,8 +246,13 @@ class _PerLane(PolicyGroup):
         if not asked:  # every lane is in its reset tick, and any valid actions will do
             return self._spare or self._act_with_a_copy(observations)
         space = ragged_space.get()
+        is_single = acts_in_one_lane(self.policy)
         for lane in asked:
-            result = self.members[lane].policy.get_action(columns.take(observations, lane))
+            if is_single:
+                result = self.members[lane].policy.get_action(columns.take(observations, lane))
+            else:
+                row = columns.take(observations, slice(lane, lane + 1))
+                result = columns.take(self.members[lane].get_actions(row), 0)
             action, info = as_pair(result, "get_action")
             action = columns.snapshot(action) if space is None else copy.deepcopy(action)
             rows[lane] = action, snapshot_info(info) if info else {}
@@ -240,7 +273,11 @@ class _PerLane(PolicyGroup):
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         if do_resets is not None:
             self._resize(len(do_resets))
-        super().reset(do_resets)
+        if do_resets is None or acts_in_one_lane(self.policy):
+            return super().reset(do_resets)
+        for member in itertools.compress(self.members, do_resets):
+            if member.abilities.resets:
+                member.policy.reset(np.ones(1, bool))
 
     def set_state(self, state: Columns | None) -> None:
         if state is not None:

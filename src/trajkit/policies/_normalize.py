@@ -171,6 +171,20 @@ class NormalizeObservations(Wrapper):
         super().set_param_values(values["policy"])
         self._set_moments(moments)
 
+    def _parts(self) -> dict[str, object]:
+        moments = self._moments.items()
+        plain = tuple((key, n, mean.tobytes(), var.tobytes()) for key, (n, mean, var) in moments)
+        return {**super()._parts(), ".moments": plain}
+
+    def _set_part(self, key: str, value: Any) -> None:
+        if key != ".moments":
+            return super()._set_part(key, value)
+        moments = {}
+        for position, n, *arrays in value:
+            shape = self._moments[position].mean.shape
+            moments[position] = Moments(n, *(np.frombuffer(each).reshape(shape) for each in arrays))
+        self._set_moments(moments)
+
     def _to_state(self) -> State:
         moments = {key: own.state() for key, own in self._moments.items()}
         return {**super()._to_state(), "moments": moments}

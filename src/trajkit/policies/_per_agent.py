@@ -1,5 +1,6 @@
 """PerAgentPolicy."""
 
+import functools
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -7,13 +8,15 @@ import numpy as np
 
 from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, InfoColumns
+from trajkit.policies._abilities import OwnPolicy
+from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._groups import batched, restore_policy
 from trajkit.policies._protocol import Policy
 
 Name = TypeVar("Name", bound=Hashable)
 
 
-class PerAgentPolicy(Stateful):
+class PerAgentPolicy(OwnPolicy, Stateful):
     """A policy for each agent or team of a multi-agent env, for MultiAgentWorker.
 
     Each is an ordinary policy. It is called at most once a tick, with a row for each of its agents
@@ -23,18 +26,18 @@ class PerAgentPolicy(Stateful):
         policies: By the name of the agent, or of its team. One policy may have several names.
     """
 
-    _NOT_STORED = ("_policies",)
+    _NOT_STORED = ("policies", "_given")
 
     def __init__(self, policies: Mapping[Any, Policy]) -> None:
         if not isinstance(policies, Mapping) or not policies:
             raise TypeError(f"Expected a dict from agent or team to policy, but got {policies!r}")
         adapted = {id(policy): batched(policy) for policy in policies.values()}
-        self._policies = {name: adapted[id(policy)] for name, policy in policies.items()}
+        self._given = {name: adapted[id(policy)] for name, policy in policies.items()}
 
-    @property
+    @functools.cached_property
     def policies(self) -> dict[Hashable, Any]:
-        """The policies, by name."""
-        return {name: each.policy for name, each in self._policies.items()}
+        """The policies, by name. Assign to an entry to replace that policy."""
+        return {name: each.policy for name, each in self._given.items()}
 
     def get_actions(
         self, observations: Mapping[Name, Columns]
@@ -85,14 +88,32 @@ class PerAgentPolicy(Stateful):
     def __repr__(self) -> str:
         return f"PerAgentPolicy({self.policies!r})"
 
+    @property
+    def _policies(self) -> dict[Hashable, BatchedPolicy]:
+        """`policies` as they are now, adapted."""
+        adapted = {id(each.policy): each for each in self._given.values()}
+        for policy in self.policies.values():
+            if id(policy) not in adapted:
+                adapted[id(policy)] = batched(policy)
+        self._given = {name: adapted[id(each)] for name, each in self.policies.items()}
+        return self._given
+
+    def _parts(self) -> dict[str, object]:
+        return {".policies": self.policies}
+
+    def _set_part(self, key: str, value: Any) -> None:
+        self.policies = value
+
     def _to_state(self) -> State:
         # The names of one policy share one dict, in a pickle and in a copy too.
-        stored = {id(each): each.stored() for each in self._policies.values()}
-        return {"policies": {name: stored[id(each)] for name, each in self._policies.items()}}
+        policies = self._policies
+        stored = {id(each): each.stored() for each in policies.values()}
+        return {"policies": {name: stored[id(each)] for name, each in policies.items()}}
 
     def _from_state(self, state: State) -> None:
         adapted = {id(each): restore_policy(each) for each in state["policies"].values()}
-        self._policies = {name: adapted[id(each)] for name, each in state["policies"].items()}
+        self._given = {name: adapted[id(each)] for name, each in state["policies"].items()}
+        vars(self).pop("policies", None)
 
     def _first_names(self) -> list[Hashable]:
         """One name for each policy."""

@@ -4,7 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._live.kinds.generators import is_private_generator
+from trajkit._live.ownership import reseed
+from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
+from trajkit.policies._parts import acts, defines
+from trajkit.policies._picture import find_nodes
 
 _SPACE_METHODS = ("sample", "contains", "seed")
 
@@ -14,8 +19,21 @@ def child_seeds(seed: int, count: int) -> list[int]:
     return (np.random.SeedSequence(seed).generate_state(count) >> 1).tolist()
 
 
-def seed_held_spaces(policy: object, seed: int) -> None:
-    """Seed the spaces among its attributes, or copies that call `sample()` would all act alike."""
+def seed_policy(policy: Any, seed: int) -> None:
+    """Call its `seed`, and reseed what that would miss, or its copies would all draw alike."""
+    has_method = callable(getattr(policy, "seed", None))  # it may keep a number under that name
+    if not has_method or (isinstance(policy, Stateful) and not defines(policy, "seed")):
+        generators = [
+            node.value
+            for node in find_nodes(policy, with_code=False).values()
+            if is_private_generator(node.value)
+            if not (has_method and any(own.path and acts(own.value) for own in node.holders()))
+        ]
+        reseed(generators, seed)
+    policy.seed(seed) if has_method else _seed_held_spaces(policy, seed)
+
+
+def _seed_held_spaces(policy: object, seed: int) -> None:
     held = list(getattr(policy, "__dict__", {}).values())
     held += [each.action_space for each in held if hasattr(each, "action_space")]
     spaces = [each for each in held if all(hasattr(each, name) for name in _SPACE_METHODS)]

@@ -1,15 +1,25 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.policies import _draws as draws
-from trajkit.policies._abilities import OwnPolicy
+from trajkit.policies._abilities import OwnPolicy, layers_of
 from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls, RaggedCalls
 from trajkit.policies._changes import Changes
-from trajkit.policies._groups import PolicyGroup, batched, copy_policy, restore_policy
+from trajkit.policies._editing import Copies, edit_policy
+from trajkit.policies._groups import (
+    PolicyGroup,
+    batched,
+    copied_for_each_row,
+    copy_in_worker,
+    copy_policy,
+    restore_policy,
+)
+from trajkit.policies._modes import EVALUATION, Evaluation, for_outer_layer, mode_in
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._ragged import has_ragged_parts
 from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import sample_leaf
+from trajkit.policies._tracking import Known, Tracker
 from trajkit.policies._wrapper import (
     HasSpaces,
     SingleActionMixin,
@@ -20,24 +30,35 @@ from trajkit.policies._wrapper import (
 )
 
 __all__ = [
+    "EVALUATION",
     "BatchedPolicy",
     "Calls",
     "Changes",
+    "Copies",
+    "Evaluation",
     "HasSpaces",
+    "Known",
     "OwnPolicy",
     "Policy",
     "PolicyGroup",
     "RaggedCalls",
     "SingleActionMixin",
     "SpaceSource",
+    "Tracker",
     "Wrapper",
     "batched",
     "check_lanes",
     "child_seeds",
+    "copied_for_each_row",
+    "copy_in_worker",
     "copy_policy",
     "draws",
+    "edit_policy",
+    "for_outer_layer",
     "has_ragged_parts",
     "is_policy",
+    "layers_of",
+    "mode_in",
     "restore_policy",
     "sample_leaf",
     "space_of",

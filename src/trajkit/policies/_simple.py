@@ -103,6 +103,7 @@ class FixedPolicy(_WithoutParameters):
     """
 
     _STORED = ("env_spec", "_actions", "_step")
+    _WRITTEN_BY_ACTING = ("_step",)
 
     def __init__(
         self, env_spec: SpaceSource | None, scripted_actions: Sequence[object] | np.ndarray

@@ -54,6 +54,7 @@ class Wrapper(SingleActionMixin, OwnPolicy, Stateful):
     _STATE: str | None = None
     _STORED: ClassVar[tuple[str, ...]] = ("_state",)
     _NOT_STORED: ClassVar[tuple[str, ...]] = ("_inner", "_inner_calls", "_starts_on_tensors")
+    _WRITTEN_BY_ACTING: ClassVar[tuple[str, ...]] = ("_state",)
     _takes_live = True
 
     def __init__(self, policy: Policy) -> None:
@@ -137,6 +138,20 @@ class Wrapper(SingleActionMixin, OwnPolicy, Stateful):
     def _next_layer(self) -> object:
         return self._inner.policy
 
+    def _copies(self) -> list[object]:
+        return self._inner.actors()[1:]
+
+    def _parts(self) -> dict[str, object]:
+        return {**super()._parts(), ".wrapped": self._inner.policy}
+
+    def _set_part(self, key: str, value: Any) -> None:
+        if key != ".wrapped":
+            return super()._set_part(key, value)
+        self._inner = self._inner_calls = batched(value)
+
+    def _forget(self) -> None:
+        self._inner.forget()
+
     def _move_state(self, device: tensors.Device | None) -> None:
         state = self._state
         self._state = columns.fetch(state) if device is None else columns.to_device(state, device)
@@ -160,12 +175,16 @@ def cleared(state: Columns | None, do_resets: np.ndarray | None) -> Columns | No
     if state is None or do_resets is None or do_resets.all():
         return None
     check_lanes(state, len(do_resets))
-    for _, leaf in columns.leaves(state):
-        if tensors.is_tensor(leaf):
-            columns.put(leaf, do_resets, columns.zeros(leaf, 1))
-        else:
+
+    def clear(leaf: Any) -> object:
+        if not tensors.is_tensor(leaf):
             leaf[do_resets] = 0
-    return state
+            return leaf
+        # One from inference mode cannot be written to outside it.
+        own = leaf.clone() if leaf.is_inference() else leaf
+        return columns.put(own, do_resets, columns.zeros(leaf, 1))
+
+    return columns.map_leaves(clear, state)
 
 
 def check_lanes(state: Columns, n_lanes: int) -> None:

@@ -25,9 +25,11 @@ from trajkit.sampler._policy_sync import PolicySync
 from trajkit.sampler._remote_envs.processes import GamesError
 from trajkit.sampler._worker import FragmentWorker, VecWorker, Worker
 
+_HERE = (LocalSampler, VecSampler, CentralSampler)  # whose copies of a policy are in this process
+
 
 class Collector(Stateful, Generic[SamplesT]):
-    """Collects batches of `steps` steps, each with the policy's current weights.
+    """Collects batches of `steps` steps, each with the policy as it is then.
 
     Call `collect`, or iterate over it, which never stops. It is a thin layer over a sampler, and
     pickles and checkpoints as one does. A PettingZoo game gives a mapping from agent to batch.
@@ -35,8 +37,8 @@ class Collector(Stateful, Generic[SamplesT]):
     Args:
         env: An env, a VectorEnv, a game, a constructor of any of them, a Gymnasium id or an
             EnvUpdate. The entries of a list share the lanes equally, in order.
-        policy: Any policy. The workers' copies get its `get_param_values()` before each batch. One
-            without that method is copied anew whenever it has changed.
+        policy: Any policy. Before each batch, the workers' copies get what has changed on it. In
+            this process they share its torch parameters. What their acting writes stays with them.
         steps: The steps in a batch; fewer where a VectorEnv spends ticks on resets. For fragments
             of a game it counts moves, in each of which several agents may step.
         n_envs: The total number of lanes, over all workers. A VectorEnv's own number overrides it.
@@ -109,7 +111,10 @@ class Collector(Stateful, Generic[SamplesT]):
 
         def start(chosen: Callable[..., Sampler[Samples]]) -> Sampler[SamplesT]:
             options = _with_on_device(chosen, sampler_options)
-            return cast(Sampler[SamplesT], chosen(factory, policy, envs, **options))
+            made = getattr(chosen, "func", chosen)
+            self._updates = PolicySync(policy, isinstance(made, type) and issubclass(made, _HERE))
+            first = self._updates.first_update()
+            return cast(Sampler[SamplesT], chosen(factory, first, envs, **options))
 
         if sampler_class is not None or self._n_workers == 1:
             self._sampler = start(sampler_class or VecSampler)
@@ -126,7 +131,10 @@ class Collector(Stateful, Generic[SamplesT]):
         except ValueError:
             self.close()
             raise
-        self._updates = self._sync(policy, is_sent=True)
+        if self._updates.is_here == isinstance(self._sampler, _HERE):
+            self._updates.confirm(supervisor_of(self._sampler))
+        else:  # a function has made it
+            self._updates = PolicySync(policy, is_here=True)
 
     @property
     def sampler(self) -> Sampler[SamplesT]:
@@ -151,13 +159,11 @@ class Collector(Stateful, Generic[SamplesT]):
                 episodes are dropped. None in a list leaves those lanes' envs as they are.
         """
         envs = self._for_workers(env_update)
-        update = self._updates.next_update()
-        if isinstance(update, list):  # a sampler would take it for one entry a worker
-            update = [update] * self._n_workers
+        update = self._updates.next_update(supervisor := supervisor_of(self._sampler))
         # Asking for one step gives one round of fragments, however many ticks go to resets.
         count = self._steps if self._whole_episodes else 1
         batch = self._sampler.obtain_samples(0, count, update, envs)
-        self._updates.confirm()
+        self._updates.confirm(supervisor)
         if not self._whole_episodes and (n_lanes := _n_lanes_in(self._sampler)) != self._n_envs:
             raise ValueError(
                 f"This Collector has {self._n_envs} lanes, but an env_update gave it {n_lanes}. "
@@ -198,13 +204,8 @@ class Collector(Stateful, Generic[SamplesT]):
                 f"Rank {rank} cannot load the Collector of rank {self._found_rank}: both would "
                 "collect the same data. Save a file for each rank, or make it with rank=0."
             )
-        self._updates = self._sync(state["policy"], state["is_sent"], state["sends_parameters"])
-
-    def _sync(
-        self, policy: Policy, is_sent: bool, sends_parameters: bool | None = None
-    ) -> PolicySync:
-        is_here = isinstance(self._sampler, LocalSampler | VecSampler | CentralSampler)
-        return PolicySync(policy, not self._whole_episodes, is_here, is_sent, sends_parameters)
+        is_here = isinstance(self._sampler, _HERE)
+        self._updates = PolicySync(state["policy"], is_here, state["known"], state["version"])
 
     def _check_steps(self) -> None:
         if not self._whole_episodes:

@@ -1,87 +1,81 @@
-"""Working out the agent update that brings a sampler's copies of a policy up to date."""
+"""Working out the agent update that brings a Collector's workers up to date."""
 
-import warnings
+import functools
 from collections.abc import Iterator
 
-from trajkit._live import digest
+from trajkit._engine.agent_updates import replayed
 from trajkit._state import State
 from trajkit.policies import PerAgentPolicy
-from trajkit.policies._shared import Policy, Wrapper, batched
+from trajkit.policies._shared import Changes, Known, Policy, Tracker, Wrapper
+from trajkit.sampler._supervision.supervisor import Supervisor
+
+_NOTHING = Changes(())
+_LONGEST_JOURNAL = 8
 
 
 class PolicySync:
-    """Sends a policy's parameters, or, if they do not cover it, the policy whenever it has changed.
+    """Sends what has changed on a policy.
 
-    A policy that is sent is seeded anew, and keeps only the state that `get_state` gives. So one
-    that has not changed is not sent.
+    It compares the policy with a picture from the last call. After loading, or a call that failed,
+    it compares it with the policy in the workers' journal.
 
     Args:
-        policy: The user's own.
-        has_open_episodes: Whether episodes go on from one batch to the next.
-        shares_classes: Whether the copies are in this process, and so see changes to a class.
-        is_sent: Whether the sampler has the policy as it is now.
-        sends_parameters: From a state. A policy that holds its Collector cannot be asked yet.
+        policy: The user's own. One that holds its Collector may not be unpickled yet.
+        is_here: Whether the workers' copies are in this process.
+        known: As the Tracker gave it, or None if it is not known.
+        version: The sampler's `policy_version` after the last call, or None if it is not known.
     """
 
     def __init__(
-        self,
-        policy: Policy,
-        has_open_episodes: bool,
-        shares_classes: bool,
-        is_sent: bool,
-        sends_parameters: bool | None,
+        self, policy: Policy, is_here: bool, known: Known | None = None, version: int | None = None
     ) -> None:
-        self._shares_classes = shares_classes
-        self.policy = policy
-        self._has_open_episodes = has_open_episodes
-        if sends_parameters is None:
-            sends_parameters = all(
-                hasattr(part, "set_param_values") and batched(part).get_param_values() is not None
-                for part in _innermost(policy)
-            )
-        self._sends_parameters = sends_parameters
-        self._sent = self._pending = self._digest() if is_sent else None
+        self.policy, self.is_here = policy, is_here
+        self._tracker = Tracker(policy, is_here)
+        self._known, self._version = known, version
+        self._is_pictured = False
 
-    def next_update(self) -> object:
-        """An agent update, or None. Call `confirm` once the sampler has taken it."""
-        if self._sends_parameters:
-            return batched(self.policy).get_param_values()
-        self._pending = self._digest()
-        if self._pending is not None and self._pending == self._sent:
-            return None
-        self._sent = None  # if the call fails, nobody knows which policy the workers have
-        for part in _innermost(self.policy):
-            if self._has_open_episodes and _has_hidden_state(part):
-                warnings.warn(
-                    f"{type(part).__name__} has changed, so it is copied anew and reset in "
-                    "mid-episode. To keep its lanes' state, give it get_param_values and "
-                    "set_param_values, or get_state and set_state.",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+    def first_update(self) -> object:
+        """What to make the sampler with. Then call `confirm`."""
+        if self.is_here:
+            return self._tracker.everything()
+        self._tracker.start()
         return self.policy
 
-    def confirm(self) -> None:
+    def next_update(self, supervisor: Supervisor) -> Changes | None:
+        """Call `confirm` once the sampler has taken it."""
+        tracker, journal = self._tracker, supervisor.slots[0].agents
+        is_whole = len(journal) > _LONGEST_JOURNAL
+        is_pictured, known, version = self._is_pictured, self._known, self._version
+        self._is_pictured, self._known, self._version = False, None, None
+        try:
+            if version not in (None, supervisor.policy_version):  # the sampler was used directly
+                return tracker.everything()
+            if is_pictured:
+                changes = tracker.since_last(is_whole)
+            elif (sent := replayed([update.packed for update in journal])) is None:
+                return tracker.everything()
+            else:
+                changes = tracker.since_copy(sent, known, is_whole)
+        except Exception:
+            self._known, self._version = known, version
+            raise
+        assert tracker.picture is not None
+        is_new_version = self._has_parameters or tracker.picture.may_change_unseen
+        return changes or (_NOTHING if is_new_version else None)
+
+    def confirm(self, supervisor: Supervisor) -> None:
         """The workers have the latest update."""
-        self._sent = self._pending
+        self._is_pictured, self._version = True, supervisor.policy_version
 
     def state(self) -> State:
-        """A loaded policy need not pickle to the same bytes, so no digest is in it."""
-        is_sent = self._sent is not None and self._sent == self._digest()
-        return {
-            "policy": self.policy,
-            "is_sent": is_sent,
-            "sends_parameters": self._sends_parameters,
-        }
+        known = self._tracker.known() if self._is_pictured else self._known
+        return {"policy": self.policy, "known": known, "version": self._version}
 
-    def _digest(self) -> bytes | None:
-        """None where parameters are sent, and for a policy that cannot be pickled."""
-        if self._sends_parameters:
-            return None
-        try:
-            return digest(self.policy, self._shares_classes)
-        except Exception:  # in this process it need only be copied
-            return None
+    @functools.cached_property
+    def _has_parameters(self) -> bool:
+        """Each batch of such a policy has a `policy_version` of its own."""
+        names = "get_param_values", "set_param_values"
+        return all(hasattr(part, name) for part in _innermost(self.policy) for name in names)
 
 
 def _innermost(policy: Policy) -> Iterator[Policy]:
@@ -93,8 +87,3 @@ def _innermost(policy: Policy) -> Iterator[Policy]:
         yield from _innermost(policy.policy)
     else:
         yield policy
-
-
-def _has_hidden_state(policy: Policy) -> bool:
-    abilities = batched(policy).abilities
-    return abilities.resets and not (abilities.gets_state or abilities.is_stateless)

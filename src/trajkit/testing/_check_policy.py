@@ -118,7 +118,7 @@ class _PolicyChecks:
         if used & _private_generators(self._start(offset=1, lanes=1).policy):
             raise Failure(
                 "it draws from a generator of its own that seed(seed) does not set, so every "
-                "worker would draw the same numbers. Add that method, or reseed it there."
+                "worker would draw the same numbers. Reseed it there."
             )
 
     def lanes(self) -> None:
@@ -282,7 +282,7 @@ def _difference(got: list[_Tick], wanted: list[_Tick], lanes: Rows = slice(None)
 def _private_generators(policy: Policy) -> set[bytes]:
     """The state of each generator that a copy of `policy` would take with it."""
     copied: dict[int, object] = {}
-    copy.deepcopy(policy, copied)
+    copy_policy(policy, copied)
     states = set()
     torch = sys.modules.get("torch")
     for part in copied.values():

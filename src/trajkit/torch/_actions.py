@@ -1,6 +1,5 @@
 """From a module's outputs to actions, and to the distribution that they came from."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +7,15 @@ import numpy as np
 import torch
 
 from trajkit.data._shared import is_float_box, kind_of
+from trajkit.policies._shared import EVALUATION
 from trajkit.torch._distributions import Categorical, Choices, Gaussian
 from trajkit.torch._operations import OutputOperations
 from trajkit.torch._outputs import shapes
 
+_WITH_LOGITS = ("discrete", "multi_discrete", "multi_binary")
 _NO_MODE = (
-    "The module returns its own 'action' and a 'mean', but no 'mode', so deterministic evaluation "
-    "executes 'mean' as it is, unsquashed. Return the action to evaluate as 'mode'."
+    "The module returns its own 'action' and a 'mean', but no 'mode', so its deterministic action "
+    "is not known. Also return that, as 'mode': mean.tanh() if it squashes, and otherwise mean."
 )
 
 
@@ -27,7 +28,7 @@ class ActionChooser:
 
     def __init__(self, space: Any) -> None:
         self._space = space
-        self._choices = Choices(space) if kind_of(space).endswith("discrete") else None
+        self._choices = Choices(space) if kind_of(space) in _WITH_LOGITS else None
         self._is_continuous = is_float_box(space)
         self.bare_name = "action" if self._choices is None else "logits"
 
@@ -58,10 +59,13 @@ class ActionChooser:
         infos = {name: convert(value) for name, value in outputs.items()}
         if "action" in infos:
             actions = infos.pop("action")
-            if "mean" in infos and "mode" not in infos:
-                warnings.warn(_NO_MODE, stacklevel=1)  # one place, so that it is shown once
+            is_unknown = (
+                "mode" not in infos and outputs.get("mean", own := outputs["action"]) is not own
+            )
+            if is_unknown and (rng is None or EVALUATION.get()):
+                raise ValueError(_NO_MODE)
             if rng is None:
-                actions = infos.get("mode", infos.get("mean", actions))
+                actions = infos.get("mode", actions)
             if self._is_continuous:
                 check(actions, live, "action must be finite")
             return actions, infos
@@ -88,7 +92,8 @@ class ActionChooser:
     def _require_choices(self) -> Choices:
         if self._choices is None:
             raise ValueError(
-                f"logits need a Discrete or MultiDiscrete action space, but it is {self._space}"
+                f"logits need a Discrete, MultiDiscrete or MultiBinary action space, but it is "
+                f"{self._space}"
             )
         return self._choices
 

@@ -23,12 +23,14 @@ _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Choices:
-    """How logits map to the actions of a Discrete or MultiDiscrete space."""
+    """How logits map to the actions of a Discrete, MultiDiscrete or MultiBinary space."""
 
     def __init__(self, space: Any) -> None:
         is_multi = kind_of(space) == "multi_discrete"
-        counts = np.ravel(space.nvec if is_multi else space.n).astype(np.int64)
         self.shape: tuple[int, ...] = tuple(space.shape)
+        self._is_binary = kind_of(space) == "multi_binary"
+        n_choices = np.ones(self.shape) if self._is_binary else space.nvec if is_multi else space.n
+        counts = np.ravel(n_choices).astype(np.int64)
         self.dtype = np.dtype(space.dtype)
         self.n_logits = int(counts.sum())
         start = np.asarray(getattr(space, "start", 0), np.int64)
@@ -42,11 +44,16 @@ class Choices:
 
     def by_part(self, logits: torch.Tensor) -> torch.Tensor:
         """`[..., *shape, choices]` from `[..., n_logits]`."""
+        if self._is_binary and logits.shape[1:][-len(self.shape) :] == self.shape:
+            logits = logits.flatten(-len(self.shape))
         if not logits.ndim or logits.shape[-1] != self.n_logits:
             raise ValueError(
                 f"logits must have shape [..., {self.n_logits}] for this action space, but got "
                 f"{list(logits.shape)}"
             )
+        if self._is_binary:  # each is the log-odds of a 1
+            pairs = torch.stack([torch.zeros_like(logits), logits], -1)
+            return pairs.unflatten(-2, self.shape)
         if self._slots is None:
             return logits
         padded = torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
@@ -68,7 +75,7 @@ class Choices:
 
 
 class Categorical(Stateful):
-    """Over Discrete or MultiDiscrete actions. A logit of -inf rules its action out.
+    """Over Discrete, MultiDiscrete or MultiBinary actions. A logit of -inf rules its action out.
 
     Results and gradients stay finite: where every action is ruled out, as on padding, all count as
     equally likely.

@@ -7,17 +7,27 @@ import torch
 
 from trajkit.data._shared import columns
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 
 def by_name(outputs: object, bare_name: str) -> dict[str, Any]:
-    """A new dict of a module's outputs. A bare tensor goes under `bare_name`."""
+    """A new dict of a module's outputs. A bare tensor of floats goes under `bare_name`.
+
+    A distribution's parameters get at least 32 bits, or its log-probabilities would be far off.
+    """
     if isinstance(outputs, torch.Tensor):
-        return {bare_name: outputs}
-    if isinstance(outputs, dict | Mapping):
-        return dict(outputs)
-    raise TypeError(
-        "The module must return a tensor or a dict, such as {'logits': ..., 'value': ...}, "
-        f"but returned a {type(outputs).__name__}"
-    )
+        named = {bare_name if outputs.is_floating_point() else "action": outputs}
+    elif isinstance(outputs, dict | Mapping):
+        named = dict(outputs)
+    else:
+        raise TypeError(
+            "The module must return a tensor or a dict, such as {'logits': ..., 'value': ...}, "
+            f"but returned a {type(outputs).__name__}"
+        )
+    for name in ("logits",) if "logits" in named else ("mean", "log_std"):
+        if getattr(named.get(name), "dtype", None) in _HALVES and "action" not in named:
+            named[name] = named[name].float()
+    return named
 
 
 def step_outputs(outputs: object, bare_name: str, is_recurrent: bool) -> dict[str, Any]:

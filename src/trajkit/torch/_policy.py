@@ -9,7 +9,13 @@ import torch
 
 from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, map_space
-from trajkit.policies._shared import OwnPolicy, SingleActionMixin, SpaceSource, space_of
+from trajkit.policies._shared import (
+    OwnPolicy,
+    SingleActionMixin,
+    SpaceSource,
+    for_outer_layer,
+    space_of,
+)
 from trajkit.torch._actions import ActionChooser
 from trajkit.torch._distributions import Categorical, Gaussian
 from trajkit.torch._finite import DeferredCheck
@@ -22,7 +28,7 @@ from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
-_CACHES = ("_layers", "_anchor", "_chooser")
+_CACHES = ("_layers", "_anchor", "_chooser", "_local_module")
 
 
 class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
@@ -33,11 +39,11 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     `[lanes, ...]` tensors, which chooses the action by one of:
 
     - `logits`: categorical, for Discrete or MultiDiscrete (with the parts' logits concatenated).
-      A logit of -inf masks its action.
+      A logit of -inf masks its action. For MultiBinary, each is the log-odds of a 1.
     - `mean` and `log_std`: Gaussian, for a Box. `log_std` may lack the lanes' axis.
     - `action`: taken as it is, for any space. Add `mode`, the action to take when deterministic.
 
-    A bare tensor is the logits where the space is discrete, and otherwise the action.
+    A bare tensor of floats is the logits where the space takes them. Any other is the action.
 
     `agent_infos` gets `log_prob`, a categorical's `mode`, and every output but `action`. If there
     is a `value` or any output of your own, `last_agent_infos` gets the outputs for the last
@@ -60,6 +66,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
 
     _STORED = ("_module", "_space", "deterministic", "_eval_mode", "_device", "_bootstraps", "_rng")
     _NOT_STORED = ("_memory", "_deferred", "_operations", "_is_unused_copy", *_CACHES)
+    _WRITTEN_BY_ACTING = ("_bootstraps",)
     _takes_live = True
 
     def __init__(
@@ -229,6 +236,9 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         self._deferred = DeferredCheck(state["unchecked"])
         self._operations = operations_on(state["acted_on"], self._deferred)
         self._is_unused_copy = True
+        self._forget()
+
+    def _forget(self) -> None:
         for name in _CACHES:
             vars(self).pop(name, None)
 
@@ -240,6 +250,12 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     @functools.cached_property
     def _anchor(self) -> tuple[torch.nn.Module, str] | None:
         return first_tensor(self._module)
+
+    @functools.cached_property
+    def _local_module(self) -> torch.nn.Module:
+        """Acting must not wait for other ranks, which take other numbers of ticks."""
+        is_distributed = isinstance(self._module, torch.nn.parallel.DistributedDataParallel)
+        return self._module.get_submodule("module") if is_distributed else self._module
 
     @functools.cached_property
     def _chooser(self) -> ActionChooser:
@@ -266,7 +282,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             self._memory.keep(n_lanes, state=infos.get("state"), prev_action=actions)
             if "state" in memory:
                 infos["state"] = memory["state"]
-        return actions, infos
+        return for_outer_layer(actions, infos)
 
     def _run(self, observations: Columns) -> tuple[dict[str, TensorColumns], dict[str, Columns]]:
         """The module's outputs, with no gradients, and the memory that it was given."""
@@ -284,7 +300,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         set_training(training, False)
         try:
             with torch.set_grad_enabled(False):
-                outputs = self._module(tensors(observations, device, dtype), **keywords)
+                outputs = self._local_module(tensors(observations, device, dtype), **keywords)
         finally:
             set_training(training, True)
         return step_outputs(outputs, self._chooser.bare_name, "state" in memory), memory

@@ -69,7 +69,11 @@ class LoneBookkeeper:
 
 
 @TEAMS
-@pytest.mark.parametrize("policy", [OpenBookkeeper(), LoneBookkeeper()], ids=["batched", "lone"])
+@pytest.mark.parametrize(
+    "policy",
+    [OpenBookkeeper(), LoneBookkeeper(), Bookkeeper(), FrameStack(Bookkeeper(), 1)],
+    ids=["batched", "lone", "hidden", "wrapped"],
+)
 def test_a_policy_lives_through_each_agents_own_episode(policy, teams):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -82,15 +86,6 @@ def test_a_policy_lives_through_each_agents_own_episode(policy, teams):
             totals = np.column_stack([np.ones(each.n_steps), each.actions, each.rewards]).cumsum(0)
             assert each.agent_infos["totals"].tolist() == [[0, 0, 0], *totals[:-1].tolist()]
             assert each.last_agent_infos["totals"].tolist() == totals[-1:].tolist()
-
-
-@pytest.mark.parametrize("wrap", [lambda policy: policy, lambda policy: FrameStack(policy, 1)])
-def test_state_that_cannot_be_held_back_warns_only_where_rows_wait(wrap):
-    with pytest.warns(UserWarning, match="no get_state and set_state"):
-        play(wrap(Bookkeeper()), TAVERNS, 4, n_envs=4)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        play(wrap(Bookkeeper()), Tavern(0), 2)
 
 
 @TEAMS

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -69,7 +68,7 @@ class Team:
         self._n_lanes = n_lanes
         abilities = policy.abilities
         self._n_frames = abilities.frame_stack - 1 if may_cut else 0
-        self._has_hidden_state, self._has_warned = _has_hidden_state(policy), False
+        self._has_hidden_state = _has_hidden_state(policy)
         self._has_fixed_rows = len(numbers) <= LARGEST_FIXED_TEAM or self._has_hidden_state
         has_state = abilities.resets or abilities.observes or abilities.gets_state
         self._must_save_for_cut = (
@@ -88,6 +87,11 @@ class Team:
             return stack_samples(self._spec.action_space, [placeholder])
         return columns.map_leaves(lambda leaf: np.asarray(leaf)[None], placeholder)
 
+    @property
+    def width(self) -> int:
+        """The rows that each of its policy's actors has."""
+        return len(self._is_taken) // len(self.policy.actors())
+
     def state(self) -> State:
         """The policy, and the agents whose episodes are open."""
         return {
@@ -95,14 +99,12 @@ class Team:
             "players": list(self._players.values()),
             "is_taken": self._is_taken,
             "actions": self._actions,
-            "has_warned": self._has_warned,
         }
 
     def load(self, state: State) -> None:
         """Go on from a state, whose policy is the one that this was made with."""
         self._players = {(each.lane, each.visit.agent): each for each in state["players"]}
         self._is_taken, self._actions = state["is_taken"], state["actions"]
-        self._has_warned = state["has_warned"]
 
     def take_outcomes(self, endings: Visits, turns: Visits, moves: Sequence[Moves]) -> None:
         """Tell the policy what came of its actions, and let the agents that have ended leave."""
@@ -316,13 +318,11 @@ class Team:
         before = None
         if (self._is_taken & ~rows).any():
             before = self._state()
-            if self._has_hidden_state and not self._has_warned:
-                self._has_warned = True
-                warnings.warn(
+            if self._has_hidden_state:
+                raise ValueError(
                     f"{self.policy.policy!r} has reset or observe, but no get_state and set_state, "
-                    "so any state that it keeps also advances for agents that wait for their turn. "
-                    "Add the two methods; get_state may return None.",
-                    stacklevel=1,
+                    "so its state would also advance for the agents that wait in this tick. Add "
+                    "the two methods; get_state may return None."
                 )
         yield
         if before is not None and (after := self.policy.get_state()) is not None:
@@ -360,16 +360,27 @@ def _placeholder(space: Any) -> object:
     return np.clip(np.zeros(space.shape), *bounds_of(space)).astype(space.dtype)  # type: ignore[misc]
 
 
+def needs_copies(policy: BatchedPolicy, is_turn_based: bool) -> bool:
+    """Whether each row needs a policy of its own, since some will be called while others wait."""
+    return _has_hidden_state(policy) and (is_turn_based or _innermost(policy).abilities.observes)
+
+
 def _has_hidden_state(policy: BatchedPolicy) -> bool:
     """Whether the policy may have state that advances in all rows at once, and cannot be undone."""
-    inner = policy
-    while isinstance(inner.policy, Wrapper):
-        inner = inner.policy._inner
-    if inner.abilities.gets_state and inner.abilities.sets_state:
+    inner = _innermost(policy)
+    if isinstance(policy, PolicyGroup) or (
+        inner.abilities.gets_state and inner.abilities.sets_state
+    ):
         return False
     if isinstance(inner, PolicyGroup):  # only the copies that are to act are asked
-        return inner is not policy and inner.abilities.observes
+        return inner.abilities.observes
     return inner.abilities.resets or inner.abilities.observes
+
+
+def _innermost(policy: BatchedPolicy) -> BatchedPolicy:
+    while isinstance(policy.policy, Wrapper):
+        policy = policy.policy._inner
+    return policy
 
 
 def _merged(rows: np.ndarray, new: Columns, old: Any) -> Columns:

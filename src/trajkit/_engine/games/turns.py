@@ -10,18 +10,21 @@ import numpy as np
 from trajkit._engine.games.players import Handover
 from trajkit._engine.games.records import Moves, Position, Unchanging, Visit, as_column
 from trajkit._engine.games.roster import Roster
-from trajkit._engine.games.team import Team
+from trajkit._engine.games.team import Team, needs_copies
 from trajkit._state import State
 from trajkit.data._shared import InfoColumns
 from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import (
     BatchedPolicy,
+    Changes,
     OwnPolicy,
     Policy,
     PolicyGroup,
     batched,
     child_seeds,
-    copy_policy,
+    copied_for_each_row,
+    copy_in_worker,
+    edit_policy,
     restore_policy,
 )
 
@@ -109,6 +112,30 @@ class TurnTaker(OwnPolicy):
             if name in shares and has_copies:
                 team.policy.set_param_values(shares[name])
 
+    def take(self, changes: Changes, next_seed: Callable[[], int]) -> None:
+        """Edit the policies. A team whose policy is replaced hands its episodes to the new one."""
+        teams = self._teams
+        for team in teams.values():
+            team.note_update()
+        if not (changes.edits or changes.parameters):
+            return
+        old = {name: self._policies[name] for name in teams}
+        actors = [(name, each) for name, team in teams.items() for each in team.policy.actors()]
+        copies = [(old[name], each) for name, each in actors if each is not old[name]]
+        widths = {id(each): teams[name].width for name, each in actors if self._may_cut}
+        edit_policy(changes, self.policy, copies, widths, next_seed)
+        if self._roster is None:
+            return
+        self._assign_policies(self._roster)
+        replaced = [name for name in old if self._policies[name] is not old[name]]
+        handovers = {name: teams.pop(name).hand_over() for name in replaced}
+        for team in teams.values():
+            team.policy.forget()
+        for name, own in handovers.items():
+            self._seeds[name] = next_seed()
+            if own:
+                self._team(name).take_over([(each.player.lane, each) for each in own])
+
     def reset(self, do_resets: np.ndarray | None = None) -> None:
         """New games begin. Agents are left only from games that were dropped."""
         self._current_roster(1 if do_resets is None else len(do_resets))
@@ -184,7 +211,9 @@ class TurnTaker(OwnPolicy):
     def _team(self, name: Hashable) -> Team:
         if name not in self._teams:
             roster, policy = self._current_roster(), self._policies[name]
-            own = batched(copy_policy(policy) if name in self._copied else policy)
+            own = batched(copy_in_worker(policy) if name in self._copied else policy)
+            if needs_copies(own, roster.is_turn_based):
+                own = copied_for_each_row(own.policy)
             own.seed(self._seeds[name])
             if self._total_steps is not None:
                 own.set_total_steps(self._total_steps)
@@ -209,7 +238,7 @@ class TurnTaker(OwnPolicy):
     def _assign_policies(self, roster: Roster) -> None:
         policies = dict.fromkeys(roster.teams, self.policy)
         if isinstance(self.policy, PerAgentPolicy):
-            policies = self.policy.policies
+            policies = dict(self.policy.policies)
             if missing := [name for name in roster.teams if name not in policies]:
                 raise ValueError(f"PerAgentPolicy has {list(policies)}, but none for {missing}")
         self._policies = policies

@@ -1,16 +1,60 @@
-"""Pickling the torch modules and functions that refuse it."""
+"""Copying and pickling the torch modules and functions that refuse it."""
 
+import contextlib
+import copy
 import functools
 import io
 import operator
+import sys
+from collections.abc import Iterator
 from types import FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from trajkit._live.kinds.envs import restore_empty
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
+
+
+@contextlib.contextmanager
+def copying(parts: list[Any], memo: dict[int, Any]) -> Iterator[None]:
+    """Around a deep copy of these objects, do for torch's what their own copying does not."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "jit"):
+        yield
+        return
+    own = [part for part in parts if issubclass(type(part), torch.Tensor | torch.nn.Module)]
+    # Otherwise the copy could not be written to outside that mode.
+    with torch.inference_mode(False) if own else contextlib.nullcontext():
+        for part in own:
+            if isinstance(part, torch.Tensor) and not part.is_leaf:  # a forward pass has left it
+                memo[id(part)] = part.detach().clone()
+            elif isinstance(part, torch.nn.parallel.DistributedDataParallel):
+                memo[id(part)] = restore_empty(torch.nn.DataParallel)
+        yield
+        for part in own:
+            if isinstance(part, torch.Tensor) or (copied := memo.get(id(part), part)) is part:
+                continue
+            if isinstance(part, torch.nn.parallel.DistributedDataParallel):
+                vars(copied).update(copy.deepcopy(_undistributed(part), memo))
+            elif isinstance(part, torch.jit.ScriptModule):
+                named = part.named_parameters(remove_duplicate=False)
+                restore_tensors(copied, {name: p for name, p in named if memo.get(id(p)) is p})
+            elif compiled := vars(part).get("_compiled_call_impl"):
+                vars(copied)["_compiled_call_impl"] = compiled  # which is then pointed at the copy
+
+
+def _undistributed(module: "Module") -> dict[str, object]:
+    """The attributes of a DataParallel with no devices, which only calls the module in it.
+
+    It has the same `state_dict` as the DistributedDataParallel, and talks to no other process.
+    """
+    import torch
+
+    holder = torch.nn.ModuleDict({"module": module.module})  # type: ignore[dict-item]
+    return {**vars(holder), "training": module.training, "device_ids": []}
 
 
 def reduce_scripted(module: "Module", context: PicklerView) -> Reduction:
@@ -26,8 +70,12 @@ def reduce_scripted(module: "Module", context: PicklerView) -> Reduction:
 
 
 def reduce_parametrized(module: "Module", context: PicklerView) -> Reduction | None:
+    """Or one that is distributed, which only a checkpoint keeps so."""
     import torch
 
+    is_distributed = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    if is_distributed and context.purpose is not Purpose.EXACT:
+        return restore_empty, (torch.nn.DataParallel,), _undistributed(module)
     if not torch.nn.utils.parametrize.is_parametrized(module):
         return None
     # Its class was made for it alone, with a property for each parametrized tensor.

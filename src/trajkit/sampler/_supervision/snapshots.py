@@ -9,7 +9,7 @@ from trajkit._engine.protocol import Packed
 from trajkit._live import Pickled
 from trajkit._state import State
 from trajkit.envs._shared import is_constructor
-from trajkit.policies._shared import copy_policy
+from trajkit.policies._shared import Changes, copy_policy
 
 Kind = Literal["policy", "env", "worker factory"]
 
@@ -31,7 +31,7 @@ class Copied:
 def copy_of(value: object, kind: Kind) -> object:
     """A copy, of all but constructors and the envs that are used as given."""
     if kind == "policy":
-        return copy_policy(value)
+        return value if type(value) is Changes else copy_policy(value)
     if kind != "env":
         return copy.copy(value)
     if isinstance(value, list | tuple):

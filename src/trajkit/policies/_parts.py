@@ -1,0 +1,315 @@
+"""A policy as a graph: which objects hold which, and how a part of one is read and written."""
+
+import collections
+import contextlib
+import dis
+import enum
+import functools
+import inspect
+import pathlib
+import sys
+import types
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajkit._live.kinds.generators import can_be_global
+from trajkit._live.kinds.origins import origin, pickling_classes
+from trajkit._state import declared, is_ours
+from trajkit.policies._abilities import OwnPolicy
+
+Parts = dict[Hashable, object]
+
+ABSENT: Any = object()
+"""What `part_of` gives for a key that the holder lacks."""
+
+
+class Kind(enum.Enum):
+    """How objects of a class are looked at."""
+
+    PLAIN = enum.auto()  # it does not change, and is compared with ==
+    GENERATOR = enum.auto()  # each worker goes on with its own
+    SAMPLER = enum.auto()  # a worker has None in its place
+    FIXED = enum.auto()  # only its replacement counts
+    ARRAY = enum.auto()
+    SET = enum.auto()
+    DICT = enum.auto()
+    LIST = enum.auto()
+    FROZEN = enum.auto()  # its parts may change, but cannot be replaced
+    CODE = enum.auto()  # a class or a function
+    SCRIPTED = enum.auto()
+    OBJECT = enum.auto()
+    OPAQUE = enum.auto()  # only its pickle shows what it holds
+
+
+_FROZEN_PARTS = {
+    functools.partial: ("func", "args", "keywords"),
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+_PLAIN = (
+    *(type(None), int, float, complex, str, bytes, range, slice, frozenset, enum.Enum),
+    *(np.number, np.bool_, np.dtype, pathlib.PurePath, types.ModuleType),
+    types.MemberDescriptorType,
+)
+_BY_BASE = {
+    **dict.fromkeys([("torch", "dtype"), ("torch", "device"), ("trajkit", "EnvSpec")], Kind.PLAIN),
+    **dict.fromkeys([("gymnasium", "Space"), ("gym", "Space")], Kind.PLAIN),
+    **dict.fromkeys([("numpy", "Generator"), ("numpy", "BitGenerator")], Kind.GENERATOR),
+    ("torch", "Generator"): Kind.GENERATOR,
+    **dict.fromkeys([("trajkit", "Collector"), ("trajkit", "Sampler")], Kind.SAMPLER),
+    **dict.fromkeys([("torch", "Optimizer"), ("jaxlib", "ArrayImpl")], Kind.FIXED),
+    **dict.fromkeys([("torch", "Tensor"), ("numpy", "ndarray")], Kind.ARRAY),
+    ("torch", "ScriptModule"): Kind.SCRIPTED,
+    ("torch", "Module"): Kind.OBJECT,
+    **dict.fromkeys([("builtins", "list"), ("collections", "deque")], Kind.LIST),
+    ("builtins", "dict"): Kind.DICT,
+    ("builtins", "set"): Kind.SET,
+    ("builtins", "tuple"): Kind.FROZEN,
+    **dict.fromkeys([("builtins", "type"), ("builtins", "function")], Kind.CODE),
+}
+_TORCH_CACHES = ("_flat_weight_refs", "dynamo_ctx")
+_SCALARS = frozenset({type(None), bool, int, float, str})
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of_class(cls: type) -> Kind:
+    if issubclass(cls, _PLAIN) or can_be_global(cls):
+        return Kind.GENERATOR if can_be_global(cls) else Kind.PLAIN
+    if cls in _FROZEN_PARTS:
+        return Kind.FROZEN
+    for base in map(origin, cls.__mro__):
+        if base in _BY_BASE:
+            return _BY_BASE[base]
+    acts = any(name in vars(base) for base in cls.__mro__ for name in _WAYS_TO_ACT)
+    is_open = cls is types.SimpleNamespace or (_is_python(cls) and not pickling_classes(cls))
+    return Kind.OBJECT if is_open or (acts and cls.__dictoffset__) else Kind.OPAQUE
+
+
+_WAYS_TO_ACT = ("get_actions", "get_action", "__call__")
+
+
+def _is_python(cls: type) -> bool:
+    """Whether its instances hold nothing but their attributes."""
+    slots = sum(name != "__weakref__" for name in slot_names(cls))
+    return cls.__basicsize__ <= object.__basicsize__ + 8 * (slots + 2) and cls is not object
+
+
+def kind_of(value: Any) -> Kind:
+    if (cls := type(value)) in _SCALARS:
+        return Kind.PLAIN
+    kind = _kind_of_class(cls)  # type: ignore[arg-type]
+    if kind is Kind.DICT and not all(map(is_plain, value)):
+        return Kind.OPAQUE
+    if kind is Kind.ARRAY and isinstance(value, np.ndarray) and value.dtype.hasobject:
+        return Kind.OPAQUE
+    if kind is Kind.CODE and _is_importable(value):
+        return Kind.PLAIN
+    if kind is Kind.FROZEN and isinstance(value, tuple) and all(map(is_plain, value)):
+        return Kind.PLAIN
+    return kind
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in _SCALARS or kind_of(value) is Kind.PLAIN
+
+
+def is_instance(value: object, package: str, name: str) -> bool:
+    """As `isinstance`, without importing the class."""
+    return (package, name) in _origins(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _origins(cls: type) -> frozenset[tuple[str, str]]:
+    return frozenset(map(origin, cls.__mro__))
+
+
+@functools.lru_cache(maxsize=4096)
+def slot_names(cls: type) -> tuple[str, ...]:
+    members = (
+        each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
+    )
+    return tuple(name for name, each in members if isinstance(each, types.MemberDescriptorType))
+
+
+def defines(value: object, *methods: str) -> bool:
+    """Whether a class of the user's gives `value` all of these methods."""
+    found = [getattr(type(value), name, None) for name in methods]
+    return all(inspect.isfunction(each) and not is_ours(each) for each in found)
+
+
+def acts(value: object) -> bool:
+    """Whether it is a policy with methods, and no mere function."""
+    return hasattr(type(value), "get_actions") or hasattr(type(value), "get_action")
+
+
+def parts_of(value: Any, kind: Kind, with_code: bool) -> Parts:
+    """What `value` holds. Keys that begin with a dot are not attributes.
+
+    `with_code` is for other processes, which have their own copies of the classes and functions
+    that they cannot import, and of the variables that those use.
+    """
+    if kind is Kind.DICT:
+        return dict(value)
+    if kind is Kind.LIST or (kind is Kind.FROZEN and isinstance(value, tuple)):
+        return dict(enumerate(value))
+    if kind is Kind.FROZEN:
+        return {name: getattr(value, name) for name in _FROZEN_PARTS[type(value)]}
+    if kind is Kind.CODE:
+        return code_parts(value) if with_code else {}
+    if kind is Kind.SCRIPTED:
+        return _scripted_parts(value)
+    if kind is not Kind.OBJECT:
+        return {}
+    parts: Parts = dict(getattr(value, "__dict__", ()))
+    for name in slot_names(type(value)):  # type: ignore[arg-type]
+        with contextlib.suppress(AttributeError):
+            parts[name] = object.__getattribute__(value, name)
+    if isinstance(value, OwnPolicy):
+        for name in declared(type(value), "_STORED") + declared(type(value), "_NOT_STORED"):
+            parts.pop(name, None)
+        parts |= value._parts()
+    elif is_instance(value, "torch", "DistributedDataParallel"):  # its copy has only the module
+        return {"_modules": parts["_modules"]}
+    elif is_instance(value, "torch", "Module"):
+        for name in (*_TORCH_CACHES, *empty_hooks(value)):
+            parts.pop(name, None)
+    return parts | {".class": type(value)} if with_code else parts
+
+
+def empty_hooks(module: object) -> dict[str, object]:
+    """A module's dozen dicts of hooks are no parts while they are empty. That halves the time."""
+    items = vars(module).items() if is_instance(module, "torch", "Module") else ()
+    return {
+        name: each
+        for name, each in items
+        if "_hooks" in name and isinstance(each, dict) and not each
+    }
+
+
+def code_parts(code: Any) -> Parts:
+    """A class's attributes and bases; or a function's closure, defaults and globals."""
+    if isinstance(code, type):
+        own = {
+            name: each
+            for name, each in vars(code).items()
+            if not name.startswith(("__", "_abc_")) or inspect.isfunction(each)
+        }
+        return {**own, ".bases": code.__bases__}
+    if str(code.__globals__.get("__name__")).startswith("torch."):  # compiled, or a decorator's
+        return {}
+    names = (*_global_names(code.__code__), *code.__code__.co_freevars, ".defaults")
+    return {name: each for name in names if (each := part_of(code, name)) is not ABSENT}
+
+
+def part_of(holder: Any, key: Any) -> Any:
+    """The part under a key that `parts_of` gives, or ABSENT."""
+    try:
+        if isinstance(holder, dict):
+            return dict.get(holder, key, ABSENT)
+        if isinstance(key, int):
+            return holder[key] if isinstance(holder, list | tuple | collections.deque) else ABSENT
+        if key in (".class", ".bases", ".defaults"):
+            return getattr(holder, f"__{key[1:]}__")
+        if isinstance(holder, types.FunctionType):
+            cell = _cell(holder, key)
+            return holder.__globals__[key] if cell is None else cell.cell_contents
+        if isinstance(holder, OwnPolicy) and key.startswith("."):
+            return holder._parts()[key]
+        if isinstance(holder, type) or _is_in_dict(holder, key):
+            return vars(holder)[key]
+        return getattr(holder, key)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return ABSENT
+
+
+def set_part(holder: Any, key: Any, value: object) -> None:
+    """Give a part this value, or remove it if that is ABSENT, as unpickling would."""
+    entries: Any = getattr(holder, "__dict__", None)
+    if isinstance(holder, dict | list | collections.deque):
+        if not isinstance(holder, dict) and part_of(holder, key) is ABSENT:
+            return
+        entries = holder
+    elif key in (".class", ".bases", ".defaults"):
+        return object.__setattr__(holder, f"__{key[1:]}__", value)
+    elif isinstance(holder, types.FunctionType):
+        if (cell := _cell(holder, key)) is not None:
+            cell.cell_contents = value
+            return
+        entries = holder.__globals__
+    elif isinstance(holder, OwnPolicy) and key.startswith("."):
+        return holder._set_part(key, value)
+    elif not _is_in_dict(holder, key):
+        if value is not ABSENT:
+            setattr(holder, key, value)
+        elif hasattr(holder, key):
+            delattr(holder, key)
+        return
+    if value is ABSENT:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
+
+
+def content_of(array: Any) -> bytes:
+    """The bytes of an array or a tensor. A tensor's version misses what is written to `data`."""
+    if isinstance(array, np.ndarray):
+        return array.tobytes()
+    if is_instance(array, "torch", "UninitializedTensorMixin"):
+        return b""
+    data = array.detach().cpu()
+    try:
+        return data.numpy().tobytes()
+    except (TypeError, RuntimeError):  # bfloat16, sparse and the like
+        data = data.dequantize() if data.is_quantized else data.to_dense()
+        return (data.cdouble() if data.is_complex() else data.double()).numpy(force=True).tobytes()
+
+
+def form_of(value: Any, kind: Kind) -> object:
+    """What cannot be changed by an edit, so that it takes a new object."""
+    if kind is Kind.ARRAY and not is_instance(value, "torch", "UninitializedTensorMixin"):
+        return tuple(value.shape), value.dtype
+    if kind is Kind.LIST or isinstance(value, tuple):
+        return len(value)
+    if kind is Kind.SET:
+        return frozenset(value)
+    return value.__code__ if isinstance(value, types.FunctionType) else None
+
+
+def _is_in_dict(holder: Any, name: str) -> bool:
+    return kind_of(holder) is Kind.OBJECT and name not in slot_names(type(holder))
+
+
+def _scripted_parts(module: Any) -> Parts:
+    """TorchScript keeps them outside Python."""
+    described = sys.modules["torch"]._C.ConcreteModuleType.from_jit_type(module._c._type())
+    names = [*described.get_attributes(), *dict(module.named_children())]
+    parts = {name: getattr(module, name) for name in names}
+    return {name: each for name, each in parts.items() if not isinstance(each, list | Mapping)}
+
+
+def _cell(function: types.FunctionType, name: str) -> types.CellType | None:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get(name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    def names(code: types.CodeType) -> Iterator[str]:
+        yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
+        for inner in code.co_consts:
+            if isinstance(inner, types.CodeType):
+                yield from names(inner)
+
+    return tuple(dict.fromkeys(names(code)))
+
+
+def _is_importable(code: Any) -> bool:
+    found: object = None if code.__module__ == "__main__" else sys.modules.get(code.__module__)
+    for name in code.__qualname__.split("."):
+        found = getattr(found, name, None)
+    is_made_by_torch = isinstance(code, type) and origin(code)[0] == "torch"  # as for parametrize
+    return found is code or is_made_by_torch

@@ -1,0 +1,275 @@
+"""What a policy held at one moment, and a quick test of whether it still does."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import itertools
+import operator
+import types
+import zlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from trajkit._live.kinds.origins import origin, pickling_classes
+from trajkit._live.reducing import Purpose
+from trajkit._state import KEY, is_ours
+from trajkit.policies._changes import Path
+from trajkit.policies._parts import (
+    ABSENT,
+    Kind,
+    Parts,
+    code_parts,
+    content_of,
+    defines,
+    empty_hooks,
+    form_of,
+    is_instance,
+    is_plain,
+    kind_of,
+    parts_of,
+    slot_names,
+)
+
+_chain = itertools.chain.from_iterable
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Node:
+    """An object in a policy that is not plain.
+
+    Attributes:
+        value: The object itself, which may have changed since.
+        kind: How it is looked at.
+        parent: The first holder that it was found in, or None.
+        path: Leads to it through that holder.
+        parts: What it held.
+        form: As `form_of` gave.
+        content: An array's bytes, or a digest of what only its pickle shows.
+        hidden: The attributes that a policy's own way of pickling leaves out or converts.
+        parameters: A digest of what the user's `get_param_values` gave.
+    """
+
+    value: Any
+    kind: Kind
+    parent: "Node | None"
+    path: Path
+    parts: Parts
+    form: object
+    content: bytes | None = None
+    hidden: Parts = dataclasses.field(default_factory=dict)
+    parameters: object = None
+
+    def holders(self) -> Iterator["Node"]:
+        """Its parent, and so on up to the policy."""
+        node = self.parent
+        while node is not None:
+            yield node
+            node = node.parent
+
+
+def find_nodes(
+    policy: object, with_code: bool, kind_of: Callable[[object], Kind] = kind_of
+) -> dict[int, Node]:
+    """The nodes by id, nearest first, as yet without content."""
+    nodes: dict[int, Node] = {}
+    queue: collections.deque[Node] = collections.deque()
+
+    def add(value: object, kind: Kind, parent: Node | None, path: Path) -> None:
+        parts = parts_of(value, kind, with_code)
+        nodes[id(value)] = node = Node(value, kind, parent, path, parts, form_of(value, kind))
+        if kind is Kind.ARRAY and not with_code:  # in another process, all are on the CPU
+            node.form = node.form, getattr(value, "device", None)
+        if kind is Kind.OBJECT and _pickles_in_its_own_way(type(value)):
+            state = _pickled_state(value)
+            names = [name for name in getattr(value, "__dict__", ()) if name in parts]
+            node.hidden = {k: parts.pop(k) for k in names if state.get(k, ABSENT) is not parts[k]}
+        queue.append(node)
+
+    add(policy, kind_of(policy), None, ())
+    while queue:
+        node = queue.popleft()
+        for key, value in node.parts.items():
+            if (kind := kind_of(value)) is not Kind.PLAIN and id(value) not in nodes:
+                add(value, kind, node, (*node.path, key))
+    return nodes
+
+
+class Picture:
+    """A policy as it was when this was made.
+
+    Args:
+        policy: Any.
+        is_here: Whether its copies are in this process. They then share its torch parameters and
+            replay buffers, and its classes and the variables that its functions use.
+        unsent: The ids of objects that cannot be copied, and so are shared or left out.
+
+    Attributes:
+        nodes: By the id of their value.
+        shared: The objects that copies are to use themselves.
+        may_change_unseen: Whether it depends on something that it shares with its copies.
+    """
+
+    def __init__(self, policy: object, is_here: bool, unsent: Collection[int] = ()) -> None:
+        def is_shared(value: object) -> bool:
+            return id(value) in unsent or (is_here and _is_shareable(type(value)))
+
+        unseen = Kind.FIXED if is_here else Kind.SAMPLER
+        self.nodes = find_nodes(
+            policy, not is_here, lambda value: unseen if is_shared(value) else kind_of(value)
+        )
+        nodes = self.nodes.values()
+        self.root = self.nodes[id(policy)]
+        self.shared = [n.value for n in nodes if is_here and is_shared(n.value)]
+        functions = (node.value for node in nodes if is_here and node.kind is Kind.CODE)
+        self.may_change_unseen = bool(self.shared) or any(map(uses_variables, functions))
+        # Loading parameters into a copy would write to those that it shares.
+        has_torch = any(is_instance(node.value, "torch", "Parameter") for node in nodes)
+        self._polls: list[Callable[[], bool]] = []
+        watched: list[Any] = []
+        for node in nodes:
+            self._watch(node, watched, not is_here, asks_for_parameters=not has_torch)
+        self._empty = [each for each in watched if not len(each)]
+        self._full = [each for each in watched if len(each)]
+        self._dicts = [each for each in self._full if isinstance(each, dict)]
+        self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
+        self._sizes, self._keys = list(map(len, self._full)), list(_chain(self._dicts))
+        self._values = list(_chain(self._views))
+
+    def is_current(self) -> bool:
+        """Whether the policy is surely unchanged. For a small network it takes microseconds."""
+        return (
+            not any(map(len, self._empty))
+            and list(map(len, self._full)) == self._sizes
+            and all(map(operator.is_, _chain(self._views), self._values))
+            and list(_chain(self._dicts)) == self._keys
+            and all(poll() for poll in self._polls)
+        )
+
+    def doubt(self) -> None:
+        """From now on it is never current."""
+        self._polls.append(bool)
+
+    def digest(self, value: object) -> bytes | None:
+        """Of its pickle, in which other nodes count only by their paths. None if it has none."""
+        from trajkit._live.pickler import Pickler  # which imports cloudpickle
+
+        def stand_in(part: object) -> str | None:
+            node = self.nodes.get(id(part))
+            if node is not None and part is not value and node.kind is not Kind.GENERATOR:
+                return repr(node.path)
+            is_unseen = type(part) is not tuple and kind_of(part) in (Kind.GENERATOR, Kind.SAMPLER)
+            return "" if is_unseen else None
+
+        try:
+            return _digest(Pickler(Purpose.DIGEST, persistent_id=stand_in), value)  # type: ignore[arg-type]
+        except Exception:
+            return None
+
+    def _watch(
+        self, node: Node, watched: list[Any], with_code: bool, asks_for_parameters: bool
+    ) -> None:
+        value, kind = node.value, node.kind
+        if kind in (Kind.DICT, Kind.LIST, Kind.SET):
+            watched.append(value)
+        elif kind is Kind.ARRAY:
+            node.content = self._poll(functools.partial(content_of, value))
+            self._poll(functools.partial(form_of, value, kind))
+        elif kind is Kind.OPAQUE:
+            node.content = self._poll(functools.partial(self.digest, value))
+        elif kind is Kind.OBJECT:
+            watched += [getattr(value, "__dict__", ()), *empty_hooks(value).values()]
+            if asks_for_parameters and defines(value, "get_param_values", "set_param_values"):
+                node.parameters = self._poll(lambda: self._parameter_digest(value))
+            elif _pickles_in_its_own_way(type(value)) and _other_state(node):
+                node.content = self._poll(lambda: self.digest(_other_state(node)))
+        is_outside_dicts = kind is Kind.SCRIPTED or (kind is Kind.CODE and with_code)
+        if is_outside_dicts or (kind is Kind.OBJECT and slot_names(type(value))):  # type: ignore[arg-type]
+            read = functools.partial(parts_of, value, kind, with_code)
+            self._polls.append(functools.partial(_has_same_parts, read, read()))
+
+    def _poll(self, read: Callable[[], Any]) -> Any:
+        seen = read()
+        self._polls.append(lambda: read() == seen)
+        return seen
+
+    def _parameter_digest(self, policy: Any) -> object:
+        from trajkit._live.pickler import Pickler
+
+        values = policy.get_param_values()
+        try:
+            return None if values is None else _digest(Pickler(Purpose.MESSAGE), values)
+        except Exception:  # in this process they need only be copied
+            return object()
+
+
+def mark_of(value: Any, earlier: Mapping[int, Node], depth: int = 3) -> object:
+    """Plain data for the numbers and arrays in a value, as they were in any `earlier` nodes."""
+    node, kind = earlier.get(id(value)), kind_of(value)
+    if isinstance(value, int | float | str | np.generic):
+        return repr(value)
+    if kind is Kind.ARRAY and not _is_shareable(type(value)):  # type: ignore[arg-type]
+        return zlib.crc32(node.content or b"" if node else content_of(value))
+    if depth and (kind in (Kind.DICT, Kind.LIST) or isinstance(value, tuple)):
+        parts = node.parts if node else dict(value if kind is Kind.DICT else enumerate(value))
+        return [mark_of(each, earlier, depth - 1) for each in parts.values()]
+    return "absent" if value is ABSENT else value is None
+
+
+def are_equal(old: object, new: object) -> bool:
+    """For values of which at least one is plain."""
+    if old is new or type(old) is not type(new) or not (is_plain(old) and is_plain(new)):
+        return old is new
+    return bool(old == new) or (old != old and new != new)
+
+
+def uses_variables(code: object) -> bool:
+    """Whether it is a function that reads more than its arguments and what can be imported."""
+    if not isinstance(code, types.FunctionType):
+        return False
+    used = (each for key, each in code_parts(code).items() if key != ".defaults" or each)
+    return bool(code.__closure__) or not all(is_plain(each) and _is_code(each) for each in used)
+
+
+def _is_code(value: object) -> bool:
+    return callable(value) or isinstance(value, types.ModuleType)
+
+
+def _has_same_parts(read: Callable[[], Parts], old: Parts) -> bool:
+    new = read()
+    return new.keys() == old.keys() and all(map(are_equal, old.values(), new.values()))
+
+
+def _digest(pickler: Any, value: object) -> bytes:
+    pickler.dump(value)
+    return hashlib.sha256(pickler.file.getbuffer()).digest()
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_shareable(cls: type) -> bool:
+    bases = set(map(origin, cls.__mro__))
+    return ("torch", "Parameter") in bases or ("trajkit", "ReplayBuffer") in bases
+
+
+@functools.lru_cache(maxsize=4096)
+def _pickles_in_its_own_way(cls: type) -> bool:
+    theirs = [base for base in pickling_classes(cls) if origin(base)[0] != "torch"]
+    return any(not is_ours(base) for base in theirs)
+
+
+def _pickled_state(value: object) -> dict[Hashable, object]:
+    """Its attributes as it pickles them. Anything else that it pickles is under other keys."""
+    try:
+        _, arguments, state, *_ = *value.__reduce_ex__(4), None
+    except Exception:  # in this process it need only be copied
+        return vars(value)
+    others = dict(enumerate(each for each in arguments if each is not type(value)))
+    return {**others, **(state if isinstance(state, dict) else {".state": state})}
+
+
+def _other_state(node: Node) -> list[tuple[Hashable, object]]:
+    """What it pickles besides its parts."""
+    items = _pickled_state(node.value).items()
+    return [(key, each) for key, each in items if key not in node.parts and key != KEY]

@@ -1,0 +1,121 @@
+"""Finding what has changed on a user's policy since the workers last heard of it."""
+
+from collections.abc import Sequence
+
+from trajkit.policies._changes import Changes, Edit, Path
+from trajkit.policies._difference import Difference, is_actor
+from trajkit.policies._groups import copy_policy, lend
+from trajkit.policies._parts import Kind
+from trajkit.policies._picture import Node, Picture, find_nodes
+
+Known = Sequence[tuple[object, Path]]
+"""The policies and modules that workers have copies of, each with its path in those."""
+
+
+class Tracker:
+    """Each method that gives Changes takes the workers to have them from then on.
+
+    Args:
+        policy: The user's own. It is not looked at yet.
+        is_here: Whether the workers are in this process.
+
+    Attributes:
+        picture: The policy as the workers have it, once that is known.
+    """
+
+    def __init__(self, policy: object, is_here: bool) -> None:
+        self._policy, self._is_here = policy, is_here
+        self._unsent: dict[int, object] = {}  # what cannot be copied
+        self.picture: Picture | None = None
+
+    def everything(self) -> Changes:
+        """Those that replace whatever the workers have."""
+        return self._changes(self._look(), None, is_whole=True)
+
+    def start(self) -> None:
+        """The workers have been given the policy itself."""
+        self.picture = self._look()
+        for node in self.picture.nodes.values():
+            node.parameters = node.parameters and b"not sent"
+        self.picture.doubt()
+
+    def since_last(self, is_whole: bool) -> Changes | None:
+        """Those since `picture`, or None. With `is_whole`, they also serve a new worker."""
+        assert self.picture is not None
+        return None if self.picture.is_current() else self._since(self.picture, False, (), is_whole)
+
+    def since_copy(self, copy: object, known: Known | None, is_whole: bool) -> Changes | None:
+        """Those for workers whose policy was as `copy` is, before they acted."""
+        return self._since(Picture(copy, self._is_here), True, known, is_whole)
+
+    def known(self) -> Known:
+        """What `since_copy` needs to find the same changes as `since_last` would."""
+        assert self.picture is not None
+        present = find_nodes(self._policy, with_code=False)
+        nodes = [node for key, node in self.picture.nodes.items() if key in present]
+        return [(node.value, node.path) for node in nodes if node.path and is_actor(node)]
+
+    def _look(self) -> Picture:
+        picture = Picture(self._policy, self._is_here, self._unsent)
+        lend(picture.shared)
+        return picture
+
+    def _since(
+        self, old: Picture, is_loaded: bool, known: Known | None, is_whole: bool
+    ) -> Changes | None:
+        difference = Difference(old, new := self._look(), is_loaded, known)
+        if new.root not in difference.pairs:
+            return self._changes(new, None, is_whole=True)
+        if unpicklable := [
+            n for n in difference.arrivals() if n.kind is Kind.OPAQUE and not n.content
+        ]:
+            for node in unpicklable:
+                self._leave_unsent(node, difference)
+            return self._since(old, is_loaded, known, is_whole)
+        is_whole = bool(difference.edits) and (is_whole or difference.refers_back())
+        changes = self._changes(new, difference, is_whole, resends_parameters=is_loaded)
+        return changes if changes.edits or changes.parameters else None
+
+    def _leave_unsent(self, node: Node, difference: Difference) -> None:
+        """In this process it is shared. Another does without a global that it never had."""
+        while node.parent and node.parent not in difference.pairs and not is_actor(node.parent):
+            node = node.parent
+        if not self._is_here and (node.parent is None or node.parent.kind is not Kind.CODE):
+            name = ".".join(["policy", *(str(key).lstrip(".") for key in node.path)])
+            raise TypeError(
+                f"Cannot pickle {name} ({type(node.value).__name__}) to send it to the workers. "
+                "If acting does not need it, leave it out in its holder's __getstate__."
+            )
+        self._unsent[id(node.value)] = node.value
+
+    def _changes(
+        self,
+        new: Picture,
+        difference: Difference | None,
+        is_whole: bool,
+        resends_parameters: bool = False,
+    ) -> Changes:
+        pairs = {} if difference is None else difference.pairs
+        parameters: list[Edit] = [
+            (node.path, None, "parameters", node.value.get_param_values(), None)
+            for node in new.nodes.values()
+            if node.parameters and not any(outer.parameters for outer in node.holders())
+            if is_whole or resends_parameters or node.parameters != pairs[node].parameters
+        ]
+        links = [
+            (node.value, old.path)
+            for node, old in (pairs.items() if is_whole else ())
+            if node.kind is not Kind.SAMPLER
+            if not any(outer.kind is Kind.SCRIPTED for outer in node.holders())
+        ]
+        edits = None if difference is None else difference.edits
+        policy = self._policy if is_whole else None
+        samplers = [node.value for node in new.nodes.values() if node.kind is Kind.SAMPLER]
+        if (self._is_here or samplers) and (edits or parameters or is_whole):
+            memo = dict.fromkeys(map(id, samplers)) | {id(each): each for each in new.shared}
+            if is_whole:
+                policy = copy_policy(policy, memo, samplers)
+            edits, parameters, links = copy_policy((edits, parameters, links), memo, samplers)
+        self.picture = new
+        originals = difference.originals if difference and self._is_here else ()
+        return Changes(edits, parameters, policy, links, new.shared, originals)

@@ -1,0 +1,494 @@
+"""A Collector's batch is what the policy, as it is now, would do."""
+
+import copy
+import functools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from pettingzoo.classic import rps_v2
+from torch import nn
+
+from tests.stored.names import private_names
+from trajkit import Collector, load_checkpoint, save_checkpoint
+from trajkit.evaluation import rollout
+from trajkit.policies import (
+    FrameStack,
+    GaussianNoise,
+    NormalizeObservations,
+    PerAgentPolicy,
+    PolicyWrapper,
+)
+from trajkit.sampler import CentralSampler, LocalSampler, MultiprocessingSampler
+from trajkit.testing import assert_batches_equal
+from trajkit.torch import TorchPolicy
+
+
+class Ones(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Box(-1e3, 1e3, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([1]), {}
+
+    def step(self, action):
+        return np.float32([1]), 1.0, False, False, {"pid": os.getpid()}
+
+
+class Net(nn.Module):
+    """Its mean is `weight * gain + shift`, and it counts its calls in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.gain = nn.Parameter(torch.ones(1)), 1.0
+        self.register_buffer("shift", torch.zeros(1), persistent=False)
+        self.register_buffer("calls", torch.zeros(1))
+        self.body = nn.Sequential()
+
+    def forward(self, observations):
+        self.calls += 1
+        mean = self.body(observations * self.weight * self.gain + self.shift)
+        address = torch.full((len(mean),), self.weight.data_ptr())
+        return {"mean": mean, "log_std": torch.zeros(1), "address": address}
+
+
+class Counter:
+    """Acts its `level`, and reports its lanes' steps and a draw from its own generator."""
+
+    def __init__(self, level=1.0):
+        self.level, self.rng = level, np.random.default_rng(0)
+
+    def reset(self, do_resets=None):
+        if do_resets is None or do_resets.all():
+            self.count = np.zeros(1 if do_resets is None else len(do_resets), int)
+        self.count[do_resets] = 0
+
+    def get_actions(self, observations):
+        infos = {"count": self.count.copy(), "draw": self.rng.random(len(observations))}
+        self.count += 1
+        return np.full((len(observations), 1), self.level, np.float32), infos
+
+
+class LoneCounter:
+    def __init__(self, level=1.0):
+        self.level, self.rng, self.count = level, np.random.default_rng(0), 0
+
+    def reset(self):
+        self.count = 0
+
+    def get_action(self, observation):
+        self.count += 1
+        return np.float32([self.level]), {"count": self.count - 1, "draw": self.rng.random()}
+
+
+class CounterWithParameters(Counter):
+    def get_param_values(self):
+        return {}
+
+    def set_param_values(self, values):
+        pass
+
+
+class CounterWithState(Counter):
+    def get_state(self):
+        return self.count
+
+    def set_state(self, state):
+        self.count = state
+
+
+class LockedCounter(Counter):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state):
+        vars(self).update(state, lock=threading.Lock())
+
+
+class Outer:
+    """A user's own policy around another."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def reset(self, do_resets=None):
+        self.inner.reset(do_resets)
+
+    def get_actions(self, observations):
+        return self.inner.get_actions(observations)
+
+
+def actions(collector):
+    return set(collector.collect().actions.ravel().tolist())
+
+
+def changes_to(policy):
+    """Makes one change at a time to `TorchPolicy(Net())`, and yields the action that follows."""
+    net = policy.module
+    policy.deterministic = True
+    yield 1
+    net.shift += 2
+    yield 3
+    net.shift.data.fill_(4)
+    yield 5
+    net.gain = 2.0
+    yield 6
+    net.weight.data.mul_(3)
+    yield 10
+    net.weight = nn.Parameter(torch.tensor([5.0]))
+    yield 14
+    net.body.append(nn.Hardtanh(0, 12))
+    yield 12
+    net.body[0].max_val = 11
+    yield 11
+    hook = net.body.register_forward_hook(lambda _, inputs, output: output + net.shift)
+    yield 15
+    net.shift += 1
+    yield 16
+    hook.remove()
+    del net.body[0]
+    yield 15
+
+
+SAMPLERS = [
+    pytest.param({}, id="vec"),
+    pytest.param({"n_workers": 2, "sampler_class": LocalSampler}, id="local"),
+    pytest.param({"sampler_class": lambda *given: LocalSampler(*given)}, id="function"),
+]
+
+
+@pytest.mark.parametrize("options", SAMPLERS)
+def test_each_change_to_a_torch_policy_is_in_the_next_batch(options):
+    policy = TorchPolicy(Net(), Ones())
+    with Collector(Ones, PolicyWrapper(policy), steps=4, n_envs=4, **options) as collector:
+        assert len(actions(collector)) == 4
+        for expected in changes_to(policy):
+            assert actions(collector) == {expected}
+    assert policy.module.calls == 0
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "pickle"])
+@pytest.mark.parametrize("is_changed_first", [True, False])
+def test_changes_before_saving_and_after_loading_both_arrive(how, is_changed_first, tmp_path):
+    def reloaded(collector):
+        with collector:
+            if how == "pickle":
+                return pickle.loads(pickle.dumps(collector))
+            save_checkpoint(tmp_path / "run", collector=collector)
+        assert private_names((tmp_path / "run").read_bytes()) == set()
+        return load_checkpoint(tmp_path / "run")["collector"]
+
+    collector = Collector(Ones, TorchPolicy(Net(), Ones(), deterministic=True), steps=8)
+    for level in (2.0, 3.0):
+        collector = collector if is_changed_first else reloaded(collector)
+        net = collector.policy.module
+        net.gain, net.shift[0], net.weight.data[0] = level, level, level
+        collector = reloaded(collector) if is_changed_first else collector
+        assert actions(collector) == {level * level + level}
+    with collector:
+        address = collector.policy.module.weight.data_ptr()
+        assert set(collector.collect().agent_infos["address"]) == {address}
+
+
+class LoneNet:
+    def __init__(self):
+        self.module = Net()
+
+    def get_action(self, observation):
+        outputs = self.module(torch.tensor(observation[None]))
+        return outputs["mean"][0], {"address": outputs["address"][0]}
+
+
+@pytest.mark.parametrize("make", [lambda: TorchPolicy(Net(), Ones()), LoneNet])
+def test_parameters_are_shared_until_the_sampler_is_given_others(make):
+    policy = make()
+    with Collector(Ones, policy, steps=8, n_workers=2, sampler_class=LocalSampler) as collector:
+        assert set(collector.collect().agent_infos["address"]) == {policy.module.weight.data_ptr()}
+        if isinstance(policy, TorchPolicy):
+            other = {**policy.get_param_values(), "weight": np.float32([7])}
+            assert set(collector.sampler.obtain_samples(0, 1, other).agent_infos["mean"].flat) == {
+                7
+            }
+            assert set(collector.collect().agent_infos["mean"].flat) == {1}
+            assert policy.module.weight == 1
+
+
+def test_what_acting_writes_to_a_buffer_stays_until_the_user_writes_it():
+    class Calls(Net):
+        def forward(self, observations):
+            return {"action": observations * self.calls.add_(1)}
+
+    policy = TorchPolicy(Calls(), Ones())
+    with Collector(Ones, policy, steps=2, n_envs=1) as collector:
+        assert actions(collector) == {1, 2}
+        policy.module.gain = 2.0
+        assert actions(collector) == {3, 4}
+        policy.module.calls += 10
+        assert actions(collector) == {11, 12}
+
+
+KINDS = [Counter, LoneCounter, CounterWithParameters, CounterWithState, LockedCounter]
+
+
+@pytest.mark.parametrize("wrap", [lambda inner: inner, lambda inner: FrameStack(inner, 2)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_counters_and_generators_go_on_when_another_attribute_changes(kind, wrap):
+    inner, draws = kind(), []
+    with Collector(Ones, policy := wrap(inner), steps=6, n_envs=2, seed=0) as collector:
+        for itr in range(3):
+            inner.level = float(itr)
+            batch = collector.collect()
+            assert set(batch.actions.ravel()) == {itr}
+            assert batch.agent_infos["count"].tolist() == [3 * itr, 3 * itr + 1, 3 * itr + 2] * 2
+            draws += batch.agent_infos["draw"].tolist()
+            rollout(Ones(), policy, max_episode_length=5 + 6 * itr)  # the user's own acts too
+    assert len(set(draws)) == 18
+
+
+def test_a_recurrent_torch_policy_may_act_between_batches():
+    class Recurrent(nn.Module):
+        def forward(self, observations, state):
+            return {"action": state, "state": state + 1}
+
+    policy = TorchPolicy(Recurrent(), Ones(), initial_state=torch.zeros(1))
+    with Collector(Ones, policy, steps=2, n_envs=2) as collector:
+        for itr in range(3):
+            assert actions(collector) == {itr}
+            rollout(Ones(), policy, max_episode_length=7)
+
+
+def test_generators_in_a_module_or_a_wrapper_differ_between_workers():
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.generator = torch.Generator()
+
+        def forward(self, observations):
+            return torch.rand(observations.shape, generator=self.generator)
+
+    policy = GaussianNoise(TorchPolicy(Noisy(), Ones()), Ones(), 0.0)
+    with Collector(
+        Ones, policy, steps=2, n_envs=2, n_workers=2, sampler_class=LocalSampler
+    ) as both:
+        assert len(actions(both)) == 2
+
+
+def test_a_policy_that_replaces_a_nested_one_is_reset_seeded_and_takes_over():
+    policy = Outer(CounterWithState())
+    options = {"n_envs": 2, "n_workers": 2, "sampler_class": LocalSampler}
+    with Collector(Ones, policy, steps=2, **options) as collector:
+        collector.collect()
+        for policy.inner, count in [(CounterWithState(2.0), 1), (Counter(3.0), 0)]:
+            batch = collector.collect()
+            assert set(batch.actions.ravel()) == {policy.inner.level}
+            assert set(batch.agent_infos["count"]) == {count}
+            assert len(set(batch.agent_infos["draw"])) == 2
+
+
+class Chooser(CounterWithState):
+    def get_actions(self, observations):
+        chosen, infos = super().get_actions(observations)
+        return chosen[:, 0].astype(int), infos
+
+
+@pytest.mark.parametrize("make", [rps_v2.parallel_env, rps_v2.env])
+def test_an_agent_s_policy_can_be_assigned_in_mid_game(make, tmp_path):
+    def moves(batches):
+        return [int(batch.actions[-1]) for batch in batches.values()]
+
+    first = Chooser(0)
+    policy = PerAgentPolicy({"player_0": first, "player_1": first})
+    with Collector(make, policy, steps=4, n_envs=1, seed=0) as collector:
+        earlier = collector.collect()
+        first.level = 1
+        middle = collector.collect()
+        assert moves(middle) == [1, 1]
+        policy.policies["player_1"] = Chooser(2)
+        save_checkpoint(tmp_path / "run", collector=collector)
+        batches = collector.collect()
+        assert moves(batches) == [1, 2]
+        with load_checkpoint(tmp_path / "run")["collector"] as loaded:
+            for name, batch in loaded.collect().items():
+                assert_batches_equal(batch, batches[name], provenance=True)
+        for name in batches:
+            counts = [
+                n for own in (earlier, middle, batches) for n in own[name].agent_infos["count"]
+            ]
+            assert counts == list(range(len(counts)))
+        policy.policies = dict(zip(policy.policies, reversed(policy.policies.values())))
+        assert moves(collector.collect()) == [2, 1]
+        first.level = 0
+        assert moves(collector.collect()) == [2, 0]
+
+
+class Table:
+    __slots__ = ("active", "heads", "history", "values")
+
+    def __init__(self):
+        self.heads = {"a": np.ones(1), "b": np.full(1, 2.0)}
+        self.active, self.values, self.history = self.heads["a"], {}, []
+
+    def get_actions(self, observations):
+        total = self.active + sum(self.values.values()) + sum(self.history)
+        return observations * total, {}
+
+
+@pytest.mark.parametrize("as_method", [False, True])
+def test_containers_and_what_they_share_stay_as_the_user_has_them(as_method):
+    table = Table()
+    policy = (
+        functools.partial(lambda own, seen: own.get_actions(seen)[0], table) if as_method else table
+    )
+    with Collector(Ones, policy, steps=8) as collector:
+        table.active = table.heads["b"]
+        assert actions(collector) == {2}
+        table.heads["b"] += 1
+        table.heads["a"] += 10
+        assert actions(collector) == {3}
+        for key in range(12):
+            table.values[key, "state"] = 1.0
+            assert actions(collector) == {4 + key}
+        del table.values[0, "state"]
+        table.history.append(100)
+        assert actions(collector) == {114}
+        with pickle.loads(pickle.dumps(collector.sampler)) as replacement:
+            assert set(replacement.obtain_samples(0, 1, None).actions.flat) == {114}
+
+
+class Packed(Counter):
+    """Pickles its level in another form."""
+
+    def __getstate__(self):
+        return {**vars(self), "level": str(self.level)}
+
+    def __setstate__(self, state):
+        vars(self).update(state, level=float(state["level"]))
+
+
+class Elsewhere(Counter):
+    """Only its parameters carry its level to a copy."""
+
+    def __getstate__(self):
+        return {**vars(self), "level": 0.0}
+
+    def get_param_values(self):
+        return {"level": self.level}
+
+    def set_param_values(self, values):
+        self.level = values["level"]
+
+
+@pytest.mark.parametrize("kind", [Packed, Elsewhere])
+def test_a_policy_that_pickles_in_its_own_way(kind):
+    with Collector(Ones, policy := kind(5.0), steps=1, n_envs=1) as collector:
+        for itr in range(3):
+            batch = collector.collect()
+            assert (batch.actions.item(), batch.agent_infos["count"].item()) == (5 + itr, itr)
+            policy.level += 1
+
+
+def test_a_normalizer_s_statistics_arrive():
+    policy = NormalizeObservations(lambda observations: observations, Ones())
+    with Collector(Ones, policy, steps=8) as collector:
+        policy.update(np.float32([[-3], [-1]]))
+        assert actions(collector) == {3}
+
+
+def test_a_policy_may_gain_its_collector_and_things_that_cannot_be_copied():
+    policy = CounterWithParameters()
+    policy.collector = Collector(Ones, policy, steps=8)
+    with policy.collector as collector:
+        policy.helper = Outer(Counter())
+        assert actions(collector) == {1}
+        with (twin := copy.deepcopy(policy)).collector:
+            twin.level = 4.0
+            assert actions(twin.collector) == {4}
+        policy.log, policy.level = {"lock": threading.Lock()}, 2.0
+        assert actions(collector) == {2}
+
+
+def test_changes_that_came_with_a_refused_update_are_sent_again():
+    with Collector(Ones, policy := Counter(), steps=8) as collector:
+        policy.level = 2.0
+        with pytest.raises(ValueError, match="Nothing-v0"):
+            collector.collect("Nothing-v0")
+        assert actions(collector) == {2}
+
+
+@pytest.mark.slow
+def test_a_replacement_worker_and_a_checkpoint_of_processes_have_every_change(tmp_path):
+    policy = TorchPolicy(Net(), Ones())
+    with Collector(Ones, policy, steps=2, n_envs=1, sampler_class=MultiprocessingSampler) as made:
+        for expected in changes_to(policy):
+            assert actions(made) == {expected}
+        pid = int(made.collect().env_infos["pid"][0])
+        policy.module.gain = 1.0
+        assert actions(made) == {10}
+        os.kill(pid, signal.SIGKILL)
+        with pytest.warns(RuntimeWarning, match="A new one takes over"):
+            assert actions(made) == {10}
+        policy.deterministic = False
+        save_checkpoint(tmp_path / "run", collector=made)
+        with load_checkpoint(tmp_path / "run")["collector"] as loaded:
+            assert np.array_equal(loaded.collect().actions, made.collect().actions)
+        policy.module.lock = threading.Lock()
+        with pytest.raises(TypeError, match=r"policy\.module\.lock.*__getstate__"):
+            made.collect()
+        del policy.module.lock
+        assert len(actions(made)) == 2
+
+
+@pytest.mark.slow
+def test_both_groups_of_a_central_sampler_share_parameters_and_get_changes():
+    class OneInput(Net):
+        def forward(self, observations):
+            return super().forward(torch.ones(len(observations), 1))
+
+    policy = TorchPolicy(OneInput(), Ones())
+    with Collector("Pendulum-v1", policy, steps=2, n_envs=2, sampler_class=CentralSampler) as made:
+        for expected in changes_to(policy):
+            assert actions(made) == {expected}
+        assert set(made.collect().agent_infos["address"]) == {policy.module.weight.data_ptr()}
+
+
+SCRIPT = """
+import threading
+import numpy as np
+import trajkit
+from trajkit.sampler import MultiprocessingSampler
+
+weights, rng = np.zeros(1), np.random.default_rng(0)
+
+def draw(count):
+    return weights + rng.random((count, 1))
+
+class Policy:
+    shift = 0
+    def get_actions(self, observations):
+        return draw(len(observations)) + self.shift, {}
+    def learn(self):
+        return lock, collector
+
+options = dict(steps=1, n_envs=1, sampler_class=MultiprocessingSampler)
+collector, lock, seen = trajkit.Collector("Pendulum-v1", Policy(), **options), threading.Lock(), []
+for itr in range(3):
+    weights += 1
+    Policy.shift += 10
+    seen.append(collector.collect().actions.item() - 11 * (itr + 1))
+assert len({round(each, 4) for each in seen}) == 3 and 0 < min(seen) < max(seen) < 1, seen
+"""
+
+
+@pytest.mark.slow
+def test_a_script_s_globals_and_class_attributes_reach_other_processes():
+    subprocess.run([sys.executable, "-c", SCRIPT], check=True)

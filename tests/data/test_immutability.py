@@ -1,12 +1,22 @@
 import copy
 import pickle
 
+import gymnasium
 import numpy as np
 import pytest
 
 from tests.data import naive
-from trajkit import TimeStep, TimeStepBatch, TrajectoryBatch
-from trajkit.testing import assert_batches_equal, make_awkward_batch, make_traj_data
+from trajkit import Collector, TimeStep, TimeStepBatch, TrajectoryBatch, load, save
+from trajkit.envs import spec_of
+from trajkit.policies import RandomPolicy
+from trajkit.testing import (
+    assert_batches_equal,
+    make_awkward_batch,
+    make_single_step_data,
+    make_timestep_data,
+    make_traj_data,
+    make_trajectory_batch,
+)
 
 
 @pytest.fixture
@@ -157,3 +167,94 @@ def test_a_pickle_holds_neither_cached_columns_nor_the_rest_of_a_split(trajector
     assert trajectory_batch.next_observations.nbytes > size / 2
     assert len(pickle.dumps(trajectory_batch)) == size
     assert len(pickle.dumps(trajectory_batch.split()[-1])) < size / 4
+
+
+def read_only(array):
+    array.setflags(write=False)
+    return array
+
+
+VIEWS = {
+    "slice": lambda memory: memory[:3],
+    "read-only slice": lambda memory: read_only(memory[:3]),
+    "broadcast": lambda memory: np.broadcast_to(memory[:1], 3),
+    "buffer": lambda memory: np.frombuffer(memory.data)[:3],
+    "tensor": lambda memory: pytest.importorskip("torch").from_numpy(memory)[:3],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_a_view_of_writable_memory_is_copied(view):
+    memory = np.zeros(9)
+    data = make_traj_data([3])
+    infos = {"nested": {"cost": np.asarray(view(memory))}}
+    batch = TrajectoryBatch(**{**data, "rewards": view(memory), "env_infos": infos})
+    steps = TimeStepBatch(**{**make_timestep_data(lengths=[3]), "rewards": view(memory)})
+    step = TimeStep(**{**make_single_step_data(), "env_info": infos})
+    replaced = TrajectoryBatch(**data).replace(rewards=view(memory))
+    memory[:] = 5
+    kept = batch.env_infos["nested"]["cost"], step.env_info["nested"]["cost"]
+    assert not np.any([batch.rewards, steps.rewards, replaced.rewards, *kept])
+    assert batch.observations is data["observations"]
+
+
+def test_views_of_read_only_memory_and_a_batchs_own_columns_are_not_copied(tmp_path):
+    np.save(tmp_path / "rewards", np.ones(9))
+    for rewards in np.load(tmp_path / "rewards.npy", "r")[:3], read_only(np.ones(9))[:3]:
+        assert TrajectoryBatch(**{**make_traj_data([3]), "rewards": rewards}).rewards is rewards
+    batch = make_trajectory_batch()
+    own = TrajectoryBatch._trusted(batch.env_spec, **views_of(batch))
+    assert own.replace(env_infos={}).observations is own.observations
+
+
+def views_of(batch):
+    """Fields as a sampler gives them, whose memory it could write to."""
+    return {**batch._fields(), "observations": batch.observations.copy()[:]}
+
+
+class Contacts(gymnasium.Env):
+    observation_space = gymnasium.spaces.Sequence(gymnasium.spaces.Box(0, 1, (2,)))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return (np.zeros(2, np.float32),), {}
+
+    def step(self, action):
+        self.count += 1
+        forces = np.array([0.0] * self.count + [np.nan] * (self.count == 2))
+        info = {"array": forces, "list": forces.tolist(), "dicts": [{"force": forces}]}
+        return (np.zeros(2, np.float32),) * self.count, 1.0, self.count == 3, False, info
+
+
+def saved(batch, path):
+    save(batch, path)
+    return load(path)
+
+
+@pytest.mark.parametrize("passed", ["as sampled", "pickled", "indexed", "saved"])
+def test_the_cells_of_ragged_columns_are_read_only_and_checked(passed, tmp_path):
+    with Collector(Contacts, RandomPolicy(spec_of(Contacts)), steps=3, n_envs=1) as collector:
+        batch = collector.collect()
+    if passed == "saved":
+        batch = saved(make_trajectory_batch([3], env_infos=batch.env_infos), tmp_path / "batch")
+    else:
+        batch = {"pickled": COPIERS["pickle 5"](batch), "indexed": batch[[0]]}.get(passed, batch)
+        assert not batch.observations[2][0].flags.writeable
+    infos = batch.env_infos
+    for cell in infos["array"][0], infos["list"][0], infos["dicts"][0][0]["force"]:
+        with pytest.raises((ValueError, TypeError), match="read-only"):
+            cell[0] = 1
+    assert infos["list"][0] == [0]
+    assert {(found.field, found.problem, found.step) for found in batch.check()} == {
+        (f"env_infos[{key!r}]", "NaN", 1) for key in infos
+    }
+
+
+@pytest.mark.parametrize("mark", [np.asarray, read_only])
+def test_cells_that_are_views_are_copied(mark):
+    memory = np.zeros(6)
+    cells = np.fromiter(np.split(memory, [1, 3]), object, 3)
+    batch = TrajectoryBatch(**make_traj_data([3], env_infos={"ragged": mark(cells)}))
+    memory[:] = 1
+    assert not np.concatenate(batch.env_infos["ragged"]).any()

@@ -46,16 +46,6 @@ def test_step_types_from_terminals():
     ]
 
 
-def test_an_early_true_in_terminals_warns_and_is_dropped_in_a_copy():
-    terminals = np.array([False, True, True, True, False])
-    with pytest.warns(UserWarning, match="before a trajectory's last row") as caught:
-        batch = TrajectoryBatch(**make_traj_data([3, 2], terminals=terminals))
-    assert caught[0].filename == __file__
-    assert batch.terminals.tolist() == [False, False, True, False, False]
-    assert terminals.tolist() == [False, True, True, True, False]
-    assert terminals.flags.writeable
-
-
 @pytest.mark.parametrize(
     ("step_type", "true"),
     [

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.data import naive
-from trajkit import StepType, TrajectoryBatch
+from trajkit import StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.testing import (
     assert_batches_equal,
     make_awkward_batch,
@@ -37,6 +37,9 @@ def test_next_observations_do_not_round_a_wider_last_observation():
     assert batch.next_observations.tolist() == [1, 1.5]
 
 
+PER_TRAJECTORY = {"episode_infos", "last_agent_infos", "history", "provenance", "episode_totals"}
+
+
 @given(trajectory_batches())
 def test_flat_columns_split_and_paths(batch):
     expected = naive.trajectories(batch)
@@ -50,13 +53,11 @@ def test_flat_columns_split_and_paths(batch):
     paths = batch.to_trajectory_list()
     assert len(paths) == len(expected)
     for path, steps in zip(paths, expected):
-        assert path.keys() - {"episode_infos", "provenance", "episode_totals"} == steps[0].keys()
+        assert path.keys() - PER_TRAJECTORY == steps[0].keys()
         rows = range(len(path["rewards"]))
         assert [naive.step_at(SimpleNamespace(**path), row) for row in rows] == steps
     rebuilt = TrajectoryBatch.from_trajectory_list(batch.env_spec, paths)
-    assert_batches_equal(
-        rebuilt, batch.replace(history=None), dtypes=True, provenance=not batch.is_whole.all()
-    )
+    assert_batches_equal(rebuilt, batch, dtypes=True, provenance=not batch.is_whole.all())
 
 
 @given(env_specs().flatmap(lambda s: st.lists(trajectory_batches(s), min_size=1, max_size=3)))
@@ -160,13 +161,44 @@ def test_paths_with_and_without_their_final_observation():
         path(3, step_types=[0, 1, 3], next_observations=[1, 2, 8]),
     )
     assert batch.observations.tolist() == [0, 1, 2] * 3
-    assert batch.last_observations.tolist() == [3, 2, 8]
+    assert batch.last_observations.tolist() == [3, 0, 8]
+    assert batch.last_observation_known.tolist() == [True, False, True]
     assert batch.step_types.tolist() == [0, 1, 1, 0, 1, 2, 0, 1, 3]
 
 
-def test_a_guessed_final_observation_warns_where_it_would_be_bootstrapped_from():
-    with pytest.warns(UserWarning, match=r"paths\[0\].*final observation"):
-        from_paths(path(3, step_types=[0, 1, 3]))
+def test_a_path_without_its_final_observation_is_not_bootstrapped_from():
+    batch = from_paths(path(3, step_types=[0, 1, 3]))
+    assert batch.last_observation_known.tolist() == [False]
+    assert TimeStepBatch.from_trajectory_batch(batch).next_observations.tolist() == [1, 2]
+
+
+def fragments():
+    return make_trajectory_batch(
+        [3, 1, 2],
+        ["timeout", "terminal", "fragment"],
+        start_steps=[0, 4, 2],
+        frame_stack=3,
+        episode_infos={"level": np.arange(3)},
+        last_agent_infos={"value": np.arange(3.0)},
+        last_observation_known=np.array([False, True, True]),
+    )
+
+
+def test_paths_keep_what_each_trajectory_has():
+    batch = fragments()
+    rebuilt = TrajectoryBatch.from_trajectory_list(batch.env_spec, batch.to_trajectory_list())
+    assert rebuilt == batch
+    assert rebuilt.last_agent_infos["value"].tolist() == [0, 1, 2]
+    assert np.array_equal(rebuilt.history["observations"], batch.history["observations"])
+
+
+def test_a_changed_path_loses_that_part_of_its_history():
+    batch = fragments()
+    paths = [{**path, "rewards": 2 * path["rewards"]} for path in batch.to_trajectory_list()]
+    rebuilt = TrajectoryBatch.from_trajectory_list(batch.env_spec, paths)
+    assert np.array_equal(rebuilt.prev_actions, batch.prev_actions)
+    with pytest.raises(ValueError, match="prev_rewards is unknown"):
+        rebuilt.prev_rewards  # noqa: B018
 
 
 def test_paths_are_copied():
@@ -183,6 +215,7 @@ def test_paths_are_copied():
     [
         (path(4), "step_types or dones"),
         (path(5, dones=[0, 0, 1]), "batch dimension of observations"),
+        (path(3, dones=[0, 0, 1], next_observations=[1, 7, 3]), r"next_observations\[1\] is not"),
         ({"observations": [0]}, "actions, rewards"),
         (path(1, dones=[], rewards=[]), "at least one step"),
     ],
@@ -202,6 +235,12 @@ def test_replace(trajectory_batch):
         trajectory_batch.replace(rewards=rewards[1:])
     with pytest.raises(TypeError, match="no field reward"):
         trajectory_batch.replace(reward=rewards)
+
+
+def test_replacing_terminals_keeps_timeouts_and_starts():
+    batch = make_trajectory_batch([2, 2, 2], ["timeout", "terminal", "fragment"], start_steps=1)
+    replaced = batch.replace(terminals=np.arange(6) == 5)
+    assert replaced.step_types.tolist() == [1, 3, 1, 1, 1, 2]
 
 
 def test_replace_does_not_keep_computed_columns(trajectory_batch):

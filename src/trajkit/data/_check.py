@@ -72,6 +72,8 @@ def _bounds(space: Any, path: KeyPath, column: np.ndarray) -> Bounds | None:
         return None
     for key in path:
         space = space.spaces[key]
+    if column.dtype.hasobject:
+        return None
     if kind_of(space) not in ("dict", "tuple") and column.shape[1:] == (space.shape or ()):
         return bounds_of(space)
     return _flat_bounds(space)
@@ -95,6 +97,8 @@ def _flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 def _bad_rows(column: np.ndarray, bounds: Bounds | None) -> Iterator[tuple[str, np.ndarray]]:
+    if column.dtype.hasobject:
+        yield "NaN", np.flatnonzero([_has_nan(row) for row in column])
     if column.dtype.kind not in "biuf" or not column.size:
         return
     tests: dict[str, Callable[[np.ndarray], np.ndarray]] = {}
@@ -109,3 +113,16 @@ def _bad_rows(column: np.ndarray, bounds: Bounds | None) -> Iterator[tuple[str, 
         blocks = (column[start : start + stride] for start in range(0, len(column), stride))
         bad = np.concatenate([test(block).reshape(len(block), -1).any(1) for block in blocks])
         yield problem, np.flatnonzero(bad)
+
+
+def _has_nan(value: object, depth: int = 0) -> bool:
+    """Whether there is a NaN anywhere in a cell of an object column."""
+    if isinstance(value, np.ndarray | np.generic | float) and np.asarray(value).dtype.kind == "f":
+        return bool(np.isnan(value).any())
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif isinstance(value, np.ndarray) and value.dtype.hasobject:
+        value = list(value.flat)
+    if not isinstance(value, list | tuple) or depth > columns.MAX_DEPTH:
+        return False
+    return any(_has_nan(item, depth + 1) for item in value)

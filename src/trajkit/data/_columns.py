@@ -1,18 +1,18 @@
-"""Choosing, writing and joining the rows of nested columns, and making them read-only.
+"""Choosing, writing and joining the rows of nested columns.
 
 Inside trajkit, a torch tensor may stand where an array would. These functions leave it on its
 device. Callers import this module as `columns`, so it also passes on the functions of `_nested`,
-`_moves` and `_comparing`.
+`_moves`, `_comparing` and `_frozen`.
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 
-from trajkit._state import restore
 from trajkit.data import _tensors as tensors
 from trajkit.data._comparing import are_same_arrays, equal, equal_rows
+from trajkit.data._frozen import EMPTY, FrozenDict, freeze, without_views
 from trajkit.data._moves import (
     as_array,
     clone,
@@ -66,33 +66,9 @@ __all__ = [
     "snapshot",
     "take",
     "to_device",
+    "without_views",
     "zeros",
 ]
-
-T = TypeVar("T")
-K = TypeVar("K")
-V = TypeVar("V")
-
-
-class FrozenDict(dict[K, V]):
-    """A dict that refuses changes. `dict(frozen)` and `frozen.copy()` give ordinary ones."""
-
-    __slots__ = ()
-
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(
-            "A batch's dicts are read-only. Make a new batch, as in "
-            "batch.replace(env_infos={**batch.env_infos, key: column})"
-        )
-
-    __setitem__ = __delitem__ = __ior__ = _refuse
-    clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return restore, ("read-only dict", dict(self))
-
-
-EMPTY: InfoColumns = FrozenDict()
 
 
 @overload
@@ -175,30 +151,6 @@ def put(columns: Columns, rows: Rows | int, values: Any) -> object:
             columns = columns.astype(object)
         columns = columns.astype(np.result_type(columns, values), copy=False)
     columns[rows] = values
-    return columns
-
-
-@overload
-def freeze(columns: ColumnsT) -> ColumnsT: ...
-@overload
-def freeze(columns: T) -> T: ...
-def freeze(columns: object) -> object:
-    """Mark the arrays read-only, and return them in read-only dicts. Other leaves pass through."""
-    if isinstance(columns, np.ndarray):
-        columns.setflags(False)  # type: ignore[call-arg]  # the keyword form is twice as slow
-        return columns
-    if isinstance(columns, dict):
-        if not columns:
-            return EMPTY
-        frozen = FrozenDict(columns)
-        for key, value in columns.items():
-            if type(value) is np.ndarray:
-                value.setflags(False)  # type: ignore[call-arg]
-            else:
-                dict.__setitem__(frozen, key, freeze(value))
-        return frozen
-    if isinstance(columns, tuple):
-        return tuple([freeze(value) for value in columns])
     return columns
 
 

@@ -38,7 +38,7 @@ class Record(Stateful):
         attributes = self.__dict__
         attributes["env_spec"] = env_spec
         for name, value in fields.items():
-            if type(value) is np.ndarray:
+            if type(value) is np.ndarray and not value.dtype.hasobject:
                 value.setflags(False)  # type: ignore[call-arg]  # as in freeze, without a call
                 attributes[name] = value
             elif type(value) is dict and not value:
@@ -74,10 +74,16 @@ class Record(Stateful):
                 gc.enable()
 
     def _adopt(self, env_spec: EnvSpec, fields: Mapping[str, object]) -> None:
-        """Take the caller's checked objects themselves, and mark their arrays read-only."""
-        for value in fields.values():
-            columns.freeze(value)
-        self.__dict__.update(fields, env_spec=env_spec)
+        """Keep the caller's checked objects, but no view of writable memory, and mark the arrays.
+
+        The fields that `replace` names in `_inherited` are another record's, and so are safe.
+        """
+        inherited = self.__dict__.pop("_inherited", ())
+        for name, value in fields.items():
+            own = value if name in inherited else columns.without_views(value)
+            frozen = columns.freeze(own)
+            self.__dict__[name] = value if own is value else frozen
+        self.__dict__["env_spec"] = env_spec
 
     def _fields(self) -> dict[str, Any]:
         """The fields as arrays, fetched if need be."""

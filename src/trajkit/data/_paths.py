@@ -2,32 +2,35 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from trajkit.data import _columns as columns
-from trajkit.data import _totals
+from trajkit.data import _history, _totals
 from trajkit.data import _validation as validation
 from trajkit.data._infos import snapshot_columns, snapshot_info, stack_infos
 from trajkit.data._nested import Columns
 from trajkit.data._spec import EnvSpec
-from trajkit.data._trajectory_columns import TrajectoryColumns
+from trajkit.data._step_type import TERMINAL
+from trajkit.data._trajectory_columns import TrajectoryColumns, inner_terminals
 
 Batch = TypeVar("Batch", bound=TrajectoryColumns)
 
-# In a path's `episode_totals`: the columns that they came from, to tell if the caller changed any.
+_PER_TRAJECTORY = ("episode_infos", "last_agent_infos", "history", "episode_totals")
+# In a path's totals and history: the columns that they go with, to tell if the caller changed any.
 _SOURCES = "sources"
 
 
 def write_paths(batch: TrajectoryColumns, per_step: Sequence[str]) -> list[dict[str, Any]]:
-    """A dict for each trajectory, with the columns `per_step` and what logs need of the rest."""
+    """A dict for each trajectory, with the columns `per_step` and one row of the others."""
     flat = {name: getattr(batch, name) for name in per_step}
-    whole = {
-        name: own for name in ("episode_infos", "episode_totals") if (own := getattr(batch, name))
-    }
+    whole = {name: own for name in _PER_TRAJECTORY if (own := getattr(batch, name))}
+    if not batch.last_observation_known.all():
+        whole["last_observation_known"] = batch.last_observation_known
+    if len(inner_terminals(batch)):
+        flat["dones"] = batch.terminals
     if batch.provenance and (batch.episode_totals or not batch.is_whole.all()):
         whole["provenance"] = batch.provenance
     paths = []
@@ -38,6 +41,9 @@ def write_paths(batch: TrajectoryColumns, per_step: Sequence[str]) -> list[dict[
         if "episode_totals" in path:
             views: object = columns.map_leaves(np.ndarray.view, _sources_in(path))
             path["episode_totals"] = _totals.compacted(path["episode_totals"]) | {_SOURCES: views}
+        if "history" in path:
+            own = {key: path[_history.SOURCES[key]] for key in path["history"]}
+            path["history"][_SOURCES] = columns.map_leaves(np.ndarray.view, own)
         paths.append(path)
     return paths
 
@@ -49,29 +55,16 @@ def read_paths(
     validation.check_spec(env_spec)
     if not len(paths):
         raise ValueError("Give at least one path to from_trajectory_list")
-    batches, guessed = [], []
+    batches = []
     for index, path in enumerate(paths):
         try:
-            batch, has_final = _read_path(cls, env_spec, path)
+            batches.append(_read_path(cls, env_spec, path))
         except ValueError as error:
             raise ValueError(f"In paths[{index}]: {error}") from None
-        batches.append(batch)
-        if not has_final and not batch.terminals[-1]:
-            guessed.append(index)
-    if guessed:
-        warnings.warn(
-            f"{len(guessed)} paths, such as paths[{guessed[0]}], do not end in TERMINAL and lack "
-            "their final observation, so the one before it is used instead. Give T + 1 "
-            "observations, or next_observations, if you bootstrap from it.",
-            stacklevel=3,
-        )
     return batches
 
 
-def _read_path(
-    cls: Callable[..., Batch], env_spec: EnvSpec, path: Mapping[str, Any]
-) -> tuple[Batch, bool]:
-    """The batch, and whether the path had its true final observation."""
+def _read_path(cls: Callable[..., Batch], env_spec: EnvSpec, path: Mapping[str, Any]) -> Batch:
     if missing := [key for key in ("observations", "actions", "rewards") if key not in path]:
         raise ValueError(f"expected {', '.join(missing)}, but got only {list(path)}")
     if "step_types" not in path and "dones" not in path:
@@ -84,17 +77,23 @@ def _read_path(
         return validation.check_samples(key, path[key], env_spec, "observation_space", rows)
 
     has_final = columns.n_rows(path["observations"]) == steps + 1
-    observations = final = read("observations", steps + has_final)
-    if not has_final and "next_observations" in path:
-        final, has_final = read("next_observations", steps), True
-    if "step_types" in path:
-        endings = {"step_types": path["step_types"]}
+    observations = read("observations", steps + has_final)
+    if has_final:
+        final, known = observations, path.get("last_observation_known")
+    elif "next_observations" in path:
+        final, known = read("next_observations", steps), path.get("last_observation_known")
     else:
+        final, known = columns.zeros(observations, 1), [False]
+    if "step_types" not in path:
         endings = {"terminals": columns.as_array(path["dones"]).astype(bool)}
+    else:
+        endings = {"step_types": columns.as_array(path["step_types"])}
+        if "dones" in path:
+            endings["terminals"] = endings["step_types"] == TERMINAL
     fields = {
         **path,
         "env_infos": _read_infos(path.get("env_infos")),
-        "episode_infos": _read_reset_info(path.get("episode_infos")),
+        "episode_infos": _read_one_info(path.get("episode_infos")),
     }
     batch = cls(
         env_spec,
@@ -106,12 +105,27 @@ def _read_path(
         _read_infos(path.get("agent_infos")),
         lengths=np.array([steps]),
         episode_infos=fields["episode_infos"],
+        last_agent_infos=_read_one_info(path.get("last_agent_infos")),
+        history=_read_history(path),
         provenance=path.get("provenance"),
+        last_observation_known=known,
         episode_totals=_read_totals(fields),
         copy=True,
         **endings,
     )
-    return batch, has_final
+    if final is not observations and "next_observations" in path:
+        _check_consecutive(batch, final)
+    return batch
+
+
+def _check_consecutive(batch: TrajectoryColumns, given: Columns) -> None:
+    """A batch keeps only the last of the next observations that were given."""
+    fits = columns.equal_rows(batch.next_observations, given, batch.n_steps) | batch.terminals
+    if not fits.all():
+        raise ValueError(
+            f"next_observations[{fits.argmin()}] is not the next row of observations. Give a path "
+            "for each episode, or delete next_observations and give T + 1 observations."
+        )
 
 
 def _read_totals(path: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -122,12 +136,21 @@ def _read_totals(path: Mapping[str, Any]) -> dict[str, np.ndarray]:
     )
 
 
+def _read_history(path: Mapping[str, Any]) -> dict[str, Columns] | None:
+    """Without the parts whose columns were changed, as `replace` drops them."""
+    history = dict(path.get("history") or {})
+    for key, before in history.pop(_SOURCES, {}).items():
+        if not columns.equal(before, path[_history.SOURCES[key]]):
+            history.pop(key, None)
+    return history or None
+
+
 def _sources_in(path: Mapping[str, object]) -> _totals.Sources:
     rewards = columns.as_array(path["rewards"])
     return _totals.sources(rewards, path.get("env_infos"), path.get("episode_infos"))
 
 
-def _read_reset_info(info: object) -> object:
+def _read_one_info(info: object) -> object:
     """Columns of one row, from those or from the info itself, as garage's paths have it."""
     leaves = [leaf for _, leaf in columns.leaves(info)]
     if isinstance(info, Mapping) and not all(

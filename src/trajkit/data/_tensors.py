@@ -26,6 +26,7 @@ _MAX_PINNED_BYTES = 1 << 26
 # torch has few operations on the wider unsigned integers, and no long double.
 _SUBSTITUTES = {"u2": np.int32, "u4": np.int64, "u8": np.int64, "f16": np.float64}
 _PLAIN = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
+_SINGLE: dict[str, np.dtype] = {"d": np.dtype(np.float32), "D": np.dtype(np.complex64)}
 
 
 def is_tensor(value: object) -> bool:
@@ -51,6 +52,27 @@ def torch_dtype(dtype: np.dtype) -> Any:
     return getattr(sys.modules["torch"], np.dtype(_SUBSTITUTES.get(dtype.str[1:], dtype)).name)
 
 
+def has_float64(device: Device) -> bool:
+    """False for Apple's GPUs."""
+    if device.type in ("cpu", "cuda"):
+        return True
+    torch = sys.modules["torch"]
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
+def held_dtype(dtype: np.dtype, device: Device) -> Any:
+    """As `torch_dtype`, but in single precision on a device that has no other."""
+    return torch_dtype(_narrowed(dtype, device))
+
+
+def _narrowed(dtype: np.dtype, device: Device) -> np.dtype:
+    return dtype if dtype.char not in _SINGLE or has_float64(device) else _SINGLE[dtype.char]
+
+
 def upload_dtype(array: np.ndarray) -> np.dtype | None:
     """The dtype in which a tensor can hold `array`. None for text, objects and huge integers."""
     if array.dtype in _PLAIN:
@@ -63,8 +85,10 @@ def upload_dtype(array: np.ndarray) -> np.dtype | None:
 
 def upload(array: np.ndarray, device: Device, dtype: np.dtype | None = None) -> Any:
     """A copy of `array` on `device`, or `array` itself if no tensor can hold it."""
-    if dtype is None and (dtype := upload_dtype(array)) is None:
-        return array
+    if dtype is None:
+        if (dtype := upload_dtype(array)) is None:
+            return array
+        dtype = _narrowed(dtype, device)
     if not _uploads_without_waiting(device, array.nbytes):
         return sys.modules["torch"].from_numpy(array.astype(dtype, "C")).to(device)
     staged = _staging_buffer(array.shape, torch_dtype(dtype), device)
@@ -88,11 +112,18 @@ def move(column: Any, device: Device) -> Any:
         return upload(np.asarray(column), device)
     if not is_tensor(column) or column.device == device:
         return column
+    column = narrow(column, device)
     if column.is_cpu and _uploads_without_waiting(device, column.nbytes):
         # Always a new buffer: the owner of a pinned tensor may overwrite it during the copy.
         staged = _staging_buffer(column.shape, column.dtype, device).copy_(column)
         return staged.to(device, non_blocking=True)
     return column.to(device)
+
+
+def narrow(tensor: Any, device: Device) -> Any:
+    """The tensor, in single precision if `device` has no other."""
+    is_double = tensor.dtype is sys.modules["torch"].float64
+    return tensor.float() if is_double and not has_float64(device) else tensor
 
 
 def constant(array: np.ndarray, device: Device) -> Any:
@@ -150,5 +181,5 @@ def promote(parts: Sequence[Any]) -> list[Any]:
     by_dtype = {part.dtype: part for part in moved}
     if len(by_dtype) == 1:
         return moved
-    dtype = torch_dtype(np.result_type(*map(numpy_dtype, by_dtype.values())))
+    dtype = held_dtype(np.result_type(*map(numpy_dtype, by_dtype.values())), device)
     return [part.to(dtype) for part in moved]

@@ -26,6 +26,7 @@ from trajkit.data._trajectory_columns import (
     STEP_FIELDS,
     UNKNOWN,
     TrajectoryColumns,
+    inner_terminals,
     rows_with_outcomes,
 )
 
@@ -33,8 +34,9 @@ from trajkit.data._trajectory_columns import (
 class TrajectoryBatch(TrajectoryColumns):
     """N trajectories with S steps in all, as flat columns. Immutable and validated.
 
-    Dict and Tuple spaces give dicts and tuples of columns. The constructor does not copy its
-    arguments: it keeps their arrays and marks them read-only. A bad field raises ValueError.
+    Dict and Tuple spaces give dicts and tuples of columns. The constructor keeps the arrays that
+    it is given and marks them read-only; it copies only views of writable memory. A bad field
+    raises ValueError.
 
     A sampler with `on_device=True` leaves the large columns on a device. Reading such a field
     copies it to the host, once. `trajkit.torch.to_torch` copies it directly from the device.
@@ -50,7 +52,8 @@ class TrajectoryBatch(TrajectoryColumns):
         step_types: `[S]` StepTypes.
         lengths: `[N]` integers that sum to S: the steps in each trajectory. Required.
         terminals: bool `[S]`, in place of `step_types`. Each trajectory then starts with FIRST,
-            and one that reaches the spec's limit without a True ends with TIMEOUT.
+            and one that reaches the spec's limit without a True ends with TIMEOUT. Returns and
+            replay also stop at a True before a trajectory's last row; logs do not.
         episode_infos: A dict of `[N, ...]` columns from the env's resets.
         last_agent_infos: A dict of `[N, ...]` columns from the policy's `final_info`.
         history: What came before each trajectory, zeros at an episode's start: `action` and
@@ -175,9 +178,9 @@ class TrajectoryBatch(TrajectoryColumns):
         """A dict of `[T, ...]` columns for each trajectory.
 
         The keys are observations, next_observations, actions, rewards, step_types, env_infos and
-        agent_infos. So that logs and returns stay right, there may also be episode_infos,
-        episode_totals and, with fragments or totals, provenance. Those have one row. The dicts may
-        be changed; the arrays are read-only views.
+        agent_infos. The batch's other fields are there too, with one row, where they say something:
+        episode_infos, last_agent_infos, last_observation_known, history, episode_totals and, with
+        fragments or totals, provenance. The dicts may be changed; the arrays are read-only views.
         """
         return _paths.write_paths(self, TimeStepBatch._FIELDS)
 
@@ -189,13 +192,12 @@ class TrajectoryBatch(TrajectoryColumns):
 
         Each has `actions`, `rewards`, `step_types` or `dones`, and optionally the other keys that
         `to_trajectory_list` gives. It has T + 1 `observations`, or T and `next_observations`. With
-        T alone, the last one is also used as the final observation, with a warning unless the
-        trajectory ends in TERMINAL.
+        T alone, its final observation is marked unknown.
         """
         return cls.concatenate(*_paths.read_paths(cls, env_spec, paths))
 
     def replace(self, **fields: ColumnsLike | EnvSpec | None) -> TrajectoryBatch:
-        """A new batch with some constructor arguments changed. It is validated, and not copied.
+        """A new batch with some constructor arguments changed. The others are not copied.
 
         Replacing `rewards`, `actions` or `observations` drops that part of `history`, unless
         `history` is given too. Other arrays for `rewards`, or for an info that logs read, drop
@@ -205,8 +207,15 @@ class TrajectoryBatch(TrajectoryColumns):
         if unknown := fields.keys() - names:
             raise TypeError(f"TrajectoryBatch has no field {', '.join(sorted(unknown))}")
         kept = dict(columns.freeze(self._stored_fields()))
-        if "terminals" in fields:
+        if fields.get("terminals") is not None:
             kept["step_types"] = None
+            if fields.keys().isdisjoint(("lengths", "env_spec")):  # timeouts and starts stay
+                limit = self.env_spec.max_episode_length
+                new, _ = validation.check_endings(None, fields["terminals"], self.lengths, limit)
+                changes = self.terminals | (new == TERMINAL)
+                kept["step_types"] = np.where(changes, new, self.step_types)
+        elif "step_types" not in fields and len(inner_terminals(self)):
+            kept["terminals"] = self.terminals
         if kept["history"] is not None:
             valid = {
                 key: value
@@ -222,9 +231,11 @@ class TrajectoryBatch(TrajectoryColumns):
             for name in self._on_device
             if name not in fields and kept[name] is not None
         }
+        checked = object.__new__(type(self))
+        checked.__dict__["_inherited"] = kept.keys() - fields.keys()
+        type(self).__init__(checked, **{**arguments, **columns.placeholders(on_device)})
         if not on_device:
-            return type(self)(**arguments)
-        checked = type(self)(**{**arguments, **columns.placeholders(on_device)})
+            return checked
         if fields.get("copy"):
             on_device = {name: columns.clone(part) for name, part in on_device.items()}
         return self._trusted(checked.env_spec, **{**checked._fields(), **on_device})

@@ -4,7 +4,6 @@ Each function returns its field, converted only where it is not yet an array of 
 Downstream tests match on the phrases in these messages.
 """
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeGuard, overload
 
@@ -208,7 +207,10 @@ def check_step_types(step_types: object, rows: int) -> np.ndarray:
 def check_endings(
     step_types: object, terminals: object, lengths: np.ndarray, limit: int | None
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """A TrajectoryBatch's step types, and its terminals if they were given."""
+    """A TrajectoryBatch's step types, and its terminals if they were given.
+
+    Only `terminals` can put a TERMINAL before a trajectory's last row, as garage allows.
+    """
     stops = np.cumsum(lengths, dtype=np.int64)
     starts, rows = stops - lengths.astype(np.int64), int(stops[-1])
     if terminals is not None:
@@ -228,20 +230,13 @@ def check_endings(
         step_types[starts] = FIRST
         if limit is not None:
             step_types[stops[lengths >= limit] - 1] = TIMEOUT
-        ended = stops[terminals[stops - 1]] - 1
-        step_types[ended] = TERMINAL
-        if early := np.count_nonzero(terminals) - len(ended):
-            warnings.warn(
-                f"terminals is True before a trajectory's last row ({early} in all); "
-                "those are dropped",
-                stacklevel=3,
-            )
-            terminals = step_types == TERMINAL
+        step_types[terminals] = TERMINAL
         return step_types, terminals
 
     step_types = check_step_types(step_types, rows)
+    is_ending = step_types >= TERMINAL if terminals is None else step_types == TIMEOUT
     for misplaced, allowed, rule in (
-        (step_types >= TERMINAL, stops - 1, "an ending (TERMINAL or TIMEOUT) only on its last"),
+        (is_ending, stops - 1, "an ending (TERMINAL or TIMEOUT) only on its last"),
         (step_types == FIRST, starts, "FIRST only on its first"),
     ):
         misplaced[allowed] = False

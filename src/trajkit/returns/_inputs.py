@@ -6,7 +6,15 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trajkit._util.arguments import refuse_agents
-from trajkit.data._shared import TERMINAL, Chains, Places, columns, follows_ending, from_sampler
+from trajkit.data._shared import (
+    TERMINAL,
+    Chains,
+    Places,
+    columns,
+    follows_ending,
+    from_sampler,
+    tensors,
+)
 
 
 def as_floats(name: str, value: object) -> np.ndarray:
@@ -54,7 +62,8 @@ def like_inputs(result: np.ndarray, *inputs: Any) -> Any:
     import torch
 
     keeps_dtype = tensor is inputs[0] and tensor.is_floating_point()
-    return torch.from_numpy(result).to(tensor.device, tensor.dtype if keeps_dtype else None)
+    dtype = tensor.dtype if keeps_dtype else tensors.held_dtype(result.dtype, tensor.device)
+    return torch.from_numpy(result).to(dtype).to(tensor.device)
 
 
 class Runs:
@@ -99,8 +108,12 @@ class Runs:
             tails[missing] = _shaped("values", values, self.shape, "step")[edges[missing + 1] - 1]
         self._order: np.ndarray | None = None
         if episodic:
-            tails[endings == TERMINAL] = 0
-            missing = missing[endings[missing] != TERMINAL] if len(missing) else missing
+            tails[is_over := endings == TERMINAL] = 0
+            missing = missing[~is_over[missing]] if len(missing) else missing
+            if np.count_nonzero(terminals := step_types == TERMINAL) > np.count_nonzero(is_over):
+                inner = np.setdiff1d(terminals.nonzero()[0] + 1, edges)  # `terminals=` allows them
+                at = edges.searchsorted(inner)
+                edges, tails = np.insert(edges, at, inner), np.insert(tails, at - 1, 0, 0)
         elif batch.provenance is not None:
             self._order, edges, lasts = _along_lanes(batch, edges, endings)
             tails = tails[lasts]

@@ -137,8 +137,9 @@ class RewardScaler(Stateful):
         links, totals = continued(batch, cuts), [total for _, total in earlier.values()]
         order = Chains.of(np.maximum(links - len(totals), -1)).order
         for index in order[links[order] >= 0].tolist():
-            link, start, stop = links[index] - len(totals), edges[index], edges[index + 1]
-            total = totals[link] if link < 0 else sums[edges[link + 1] - 1]
+            link, start = links[index] - len(totals), batch._starts[index]
+            stop = edges[edges.searchsorted(start, "right")]
+            total = totals[link] if link < 0 else sums[batch._stops[link] - 1]
             sums[start:stop] += total * discounts ** np.arange(1, stop - start + 1)[:, None]
 
         latest = np.array(list(dict(zip(places.lane.tolist(), range(len(batch)))).values()))
@@ -149,7 +150,7 @@ class RewardScaler(Stateful):
             still_open[lane] = (
                 tuple(stops[row]),
                 columns.take(lasts, row),
-                sums[edges[index + 1] - 1].copy(),
+                sums[batch._stops[index] - 1].copy(),
             )
         return still_open
 

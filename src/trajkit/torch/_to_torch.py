@@ -89,7 +89,8 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
         device: Where the tensors go. By default the CPU, though a tensor that is given, alone or
             in a replay sample, then stays where it is.
         dtype: For the floating-point columns, such as `torch.float32`. By default each keeps its
-            own. Integers and bools always do, except that uint16 to uint64 become signed.
+            own, but float64 becomes float32 on Apple's GPUs, which lack it. Integers and bools keep
+            theirs, except that uint16 to uint64 become signed.
     """
     if isinstance(device, torch.dtype):
         raise TypeError(f"The second argument is the device. Write dtype={device}.")
@@ -120,6 +121,8 @@ def tensors(value: object, device: torch.device | None, dtype: torch.dtype | Non
     if isinstance(value, torch.Tensor):
         if not value.is_floating_point():
             dtype = _SIGNED.get(value.dtype)
+        elif device is not None and dtype != torch.float64:
+            value = tensor_columns.narrow(value, device)
         return value.to(device, dtype, copy=True)
     return _tensor(np.asarray(value), device, dtype) if hasattr(value, "__array__") else value
 
@@ -130,13 +133,14 @@ def _tensor(
     target = tensor_columns.upload_dtype(array)
     if target is None:
         return columns.snapshot(array)
+    chosen = None
     if target.kind == "f" and dtype is not None:
         if dtype not in _NUMPY_FLOATS:
-            return torch.from_numpy(array.astype(target, "C")).to(device, dtype)
-        target = _NUMPY_FLOATS[dtype]
+            return torch.from_numpy(array.astype(target, "C")).to(dtype).to(device)
+        target = chosen = _NUMPY_FLOATS[dtype]
     if device is None:
         return torch.from_numpy(array.astype(target, "C"))
-    return tensor_columns.upload(array, device, target)
+    return tensor_columns.upload(array, device, chosen)
 
 
 class TensorBatch(Stateful):

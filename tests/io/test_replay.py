@@ -1,14 +1,16 @@
 import dataclasses
+import pickle
 
 import numpy as np
 import pytest
 
 from tests.io.helpers import assert_identical, containers, join_file, split_file
+from tests.replay.builders import GOALS, goal_episodes, near
 from trajkit import load, save
 from trajkit.data import _columns as columns
 from trajkit.io import FormatError
 from trajkit.policies import LinearSchedule
-from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.testing import make_trajectory_batch
 
 
@@ -74,13 +76,29 @@ def test_a_newer_buffer_says_to_upgrade(env_spec, path):
         load(path)
 
 
-def test_a_subclass_is_saved_as_its_base_with_a_warning(env_spec, path):
-    class Own(ReplayBuffer):
+def test_a_subclass_is_saved_as_its_base_unless_it_has_attributes(env_spec, path):
+    class Own(PrioritizedReplayBuffer):
         pass
 
-    with pytest.warns(UserWarning, match="Own is saved as"):
-        save(Own(env_spec, 5), path)
-    assert type(load(path)) is ReplayBuffer
+    buffer = Own(env_spec, 5)
+    save(buffer, path)
+    buffer.visits = 3
+    with pytest.raises(ValueError, match=r"Own's own attributes, \['visits'\].*save_checkpoint"):
+        save(buffer, path)
+    assert type(load(path)) is PrioritizedReplayBuffer
+
+
+@pytest.mark.parametrize("hindsight", [Hindsight(near), None])
+def test_a_buffer_that_had_hindsight_samples_only_once_that_is_set(hindsight, path):
+    buffer = ReplayBuffer(GOALS, 9, hindsight=Hindsight(near), seed=0)
+    buffer.add(goal_episodes([4, 5]))
+    save(buffer, path)
+    save(load(path), path)
+    loaded = pickle.loads(pickle.dumps(load(path)))
+    with pytest.raises(ValueError, match=r"had a Hindsight.*Set buffer\.hindsight"):
+        loaded.sample(9)
+    loaded.hindsight = buffer.hindsight = hindsight
+    assert loaded.sample(9).rewards.tolist() == buffer.sample(9).rewards.tolist()
 
 
 def test_a_buffer_loads_on_a_device_or_into_a_directory(path, tmp_path):

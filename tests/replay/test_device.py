@@ -184,8 +184,7 @@ def test_it_goes_on_after_pickling_saving_and_moving(device, tmp_path):
     life_of(buffer, pieces[:4])
     data = pickle.dumps(buffer)
     assert b"torch" not in data
-    with pytest.warns(UserWarning, match="without its Hindsight"):
-        save(buffer, tmp_path / "buffer")
+    save(buffer, tmp_path / "buffer")
     loaded = load(tmp_path / "buffer")
     loaded.hindsight = buffer.hindsight
     assert (loaded.device, pickle.loads(data).device) == (None, device)

@@ -16,7 +16,7 @@ import pytest
 from gymnasium import spaces
 
 from tests.replay.builders import SPEC, counted, every_step
-from trajkit import EnvSpec, TrajectoryBatch, load, save
+from trajkit import EnvSpec, TrajectoryBatch, load, load_checkpoint, save, save_checkpoint
 from trajkit.data import _columns as columns
 from trajkit.io import Dataset, FormatError
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer, _place
@@ -130,24 +130,28 @@ def test_awkward_columns_are_the_same_in_a_directory(any_trajectory_batch, tmp_p
     assert columns.equal(*[vars(buffer.sample(9)) for buffer in buffers])
 
 
-def test_the_files_of_a_killed_process_go_and_no_others(tmp_path):
-    (tmp_path / "notes.txt").write_text("mine")
-    alive = ReplayBuffer(SPEC, 5, directory=tmp_path)
-    alive.add(counted([1, 2]))
-    before = set(os.listdir(tmp_path))
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_process_that_is_ended_leaves_no_files(ending, tmp_path):
     program = (
         "import os, sys, trajkit.replay, trajkit.testing\n"
         "spec = trajkit.testing.make_env_spec()\n"
         "buffer = trajkit.replay.ReplayBuffer(spec, 5, directory=sys.argv[1])\n"
-        "os.kill(os.getpid(), 9)"
+        f"os.kill(os.getpid(), {ending})"
     )
-    assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -signal.SIGKILL
-    assert set(os.listdir(tmp_path)) > before
-    ReplayBuffer(SPEC, 5, directory=tmp_path)
-    assert set(os.listdir(tmp_path)) == before
-    del alive
-    gc.collect()
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    assert subprocess.run([sys.executable, "-c", program, tmp_path]).returncode == -ending
+    assert os.listdir(tmp_path) == []
+
+
+def test_the_folder_of_a_run_that_was_moved_is_not_made_again(tmp_path):
+    buffer = ReplayBuffer(SPEC, 5, directory=tmp_path / "run" / "replay", seed=0)
+    (tmp_path / "run").rename(tmp_path / "moved")
+    buffer.add(counted([1, 2, 3]))
+    save_checkpoint(tmp_path / "moved" / "checkpoint", buffer=buffer)
+    with pytest.warns(UserWarning, match=f"replay, and is loaded into {tmp_path} instead"):
+        loaded = load_checkpoint(tmp_path / "moved" / "checkpoint")["buffer"]
+    assert os.listdir(tmp_path) == ["moved"]
+    assert loaded.directory == str(tmp_path)
+    assert columns.equal(vars(loaded.sample(9)), vars(buffer.sample(9)))
 
 
 def test_a_disk_that_is_too_small_shows_when_the_buffer_is_made(tmp_path):

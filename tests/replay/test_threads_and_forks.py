@@ -139,3 +139,52 @@ def test_a_buffer_in_a_directory_is_an_error_in_the_child_alone(tmp_path):
     assert in_child(try_all) == "refused"
     assert os.listdir(tmp_path) == files
     assert every_step(held[0]).observations.tolist() == [1, 2]
+
+
+def hundred_steps(kind=ReplayBuffer):
+    buffer = kind(SPEC, 100, seed=0)
+    buffer.add(counted(range(101)))
+    buffer.sample(1)  # so that no child compiles
+    return buffer
+
+
+def test_each_child_draws_for_itself():
+    buffer, twin = hundred_steps(), hundred_steps()
+    drawn = [in_child(lambda: tuple(buffer.sample(9).indices)) for _ in range(2)]
+    own = tuple(buffer.sample(9).indices)
+    assert len({own, *drawn}) == 3
+    assert own == tuple(twin.sample(9).indices)
+    assert own == in_child(lambda: tuple(hundred_steps().sample(9).indices))
+
+
+class Minibatches:
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return str(self.buffer.sample(9).indices)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize(
+    ("kind", "start"),
+    [
+        (PrioritizedReplayBuffer, "fork"),
+        pytest.param(ReplayBuffer, "spawn", marks=pytest.mark.slow),
+    ],
+)
+def test_a_data_loaders_workers_and_epochs_draw_independently(kind, start):
+    import torch
+
+    def epochs(count):
+        options = {"multiprocessing_context": start, "generator": torch.Generator().manual_seed(0)}
+        source = Minibatches(hundred_steps(kind))
+        loader = torch.utils.data.DataLoader(source, None, num_workers=2, **options)
+        return [rows for _ in range(count) for rows in loader]
+
+    drawn = epochs(2 if start == "fork" else 1)
+    assert len(set(drawn)) == len(drawn)
+    assert start == "spawn" or epochs(1) == drawn[:4]

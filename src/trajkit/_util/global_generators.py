@@ -192,7 +192,7 @@ class _Swaps:
 
 def _waiting_cuda() -> Any:
     """`torch.cuda`, if it has yet to start."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if hasattr(cuda, "_lazy_init") and not cuda.is_initialized() else None
 
 

@@ -1,9 +1,9 @@
 """A replay buffer as a record. The buffer says what its state is, and checks it."""
 
 import dataclasses
-import warnings
 from typing import Any
 
+from trajkit._state import KEY, with_attributes
 from trajkit._util.arguments import check_limit
 from trajkit._util.files import Path
 from trajkit.data import EnvSpec
@@ -11,11 +11,16 @@ from trajkit.io._container import FormatError
 from trajkit.io._records import NewRecord
 from trajkit.io._spaces import describe_spaces
 from trajkit.policies import LinearSchedule
-from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.replay import ReplayBuffer
 from trajkit.replay._shared import VERSION
 
 
 def buffer_record(buffer: ReplayBuffer) -> NewRecord:
+    if own := sorted(with_attributes(buffer, None).keys() - {KEY}):
+        raise ValueError(
+            f"Cannot store this {type(buffer).__name__}'s own attributes, {own}: a file holds only "
+            "trajkit's. Use trajkit.save_checkpoint(path, buffer=buffer), which keeps them."
+        )
     spaces, state = describe_spaces(buffer.env_spec), buffer._contents()
     beta = state["options"].get("beta")
     if type(beta) is LinearSchedule:
@@ -25,18 +30,6 @@ def buffer_record(buffer: ReplayBuffer) -> NewRecord:
         raise ValueError(
             f"Cannot store beta: it is {beta!r:.60}, and a file holds no code. Set buffer.beta to "
             "a number or a trajkit.policies.LinearSchedule before saving."
-        )
-    if type(buffer) not in (ReplayBuffer, PrioritizedReplayBuffer):
-        warnings.warn(
-            f"A {type(buffer).__name__} is saved as the trajkit buffer that it derives from, "
-            "without attributes of its own. Pickle it to keep those.",
-            stacklevel=3,
-        )
-    if buffer.hindsight is not None:
-        warnings.warn(
-            "A file holds no code, so this buffer is saved without its Hindsight. Set "
-            "buffer.hindsight again after loading, or pickle the buffer.",
-            stacklevel=3,
         )
     limit = check_limit(buffer.env_spec.max_episode_length)
     summary = {"kind": "replay", "max_episode_length": limit}

@@ -9,6 +9,7 @@ import numpy as np
 from trajkit._state import State, Stateful
 from trajkit.data import EnvSpec
 from trajkit.replay import _format, _snapshot
+from trajkit.replay._branches import branch_off, current_branch
 from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._incoming import Kept
@@ -23,6 +24,7 @@ class BufferBase(Stateful):
     _NOT_STORED: ClassVar[tuple[str, ...]] = (
         *("_env_spec", "_accepted", "_n_step", "_discount", "_kept", "_rng", "_store"),
         *("_last_indices", "_lock", "_hindsight", "_goal_index", "_pickled_views"),
+        *("_branch", "_needs_hindsight"),
     )
 
     _env_spec: EnvSpec
@@ -30,7 +32,9 @@ class BufferBase(Stateful):
     _discount: float
     _kept: Kept
     _hindsight: Hindsight | None
+    _needs_hindsight: bool  # since a file left it out
     _rng: np.random.Generator
+    _branch: tuple[int, ...]  # the process that the generator's stream belongs to
     _store: Store
     _goal_index: GoalIndex | None  # made when a goal is first needed
     _last_indices: np.ndarray | None  # of the last sample
@@ -91,6 +95,9 @@ class BufferBase(Stateful):
         store.place.check_process()
         if not store.added:
             raise ValueError("Cannot sample from an empty buffer: add a batch first")
+        if (branch := current_branch()) != self._branch:
+            branch_off(self._rng, branch)
+            self._branch = branch
         return store
 
     def _store_to_write(self) -> Store:
@@ -112,7 +119,8 @@ class BufferBase(Stateful):
         """A copy of everything but the spec, in the stored format that `_format.py` describes."""
         with self._lock:
             self._store.place.check_process()
-            return {**self._header(), **_format.dump_store(self._store)}
+            contents = {**self._header(), **_format.dump_store(self._store)}
+            return contents | ({} if self._hindsight is None else {_format.NEEDS_HINDSIGHT: True})
 
     def _header(self) -> dict[str, Any]:
         """`_contents` without the store's."""
@@ -125,6 +133,7 @@ class BufferBase(Stateful):
             "last_indices": None if self._last_indices is None else self._last_indices.copy(),
             "observations": None,
             "steps": None,
+            **({_format.NEEDS_HINDSIGHT: True} if self._needs_hindsight else {}),
         }
 
     def _options(self) -> dict[str, object]:

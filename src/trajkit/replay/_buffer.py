@@ -22,9 +22,10 @@ from trajkit.replay import (
     _write_back,
 )
 from trajkit.replay._base import BufferBase
+from trajkit.replay._branches import current_branch
 from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import Hindsight
-from trajkit.replay._incoming import Incoming, Kept, without_unknown_steps
+from trajkit.replay._incoming import Incoming, Kept, usable_steps
 from trajkit.replay._lock import new_lock
 from trajkit.replay._placing import choose_place, place_of_pickle
 from trajkit.replay._samples import ReplaySample, SequenceSample, with_own_objects
@@ -37,6 +38,7 @@ class ReplayBuffer(BufferBase):
     """Holds the newest `capacity` steps, and samples them uniformly and with replacement.
 
     A buffer is thread-safe. An unpickled one gives the samples that the original would have given.
+    A copy in a forked process or a DataLoader's worker draws independently.
 
     Args:
         env_spec: The spaces of the batches that will be added. Its episode limit is ignored.
@@ -54,7 +56,8 @@ class ReplayBuffer(BufferBase):
         device: A torch device for the observations, actions and infos. Samples are then tensors
             on that device, with the same values as they would have in memory.
         directory: Keep the steps in memory-mapped files there, for a buffer larger than memory. The
-            files are deleted with the buffer. Raises OSError if the disk has no room.
+            files have no names, and go with the buffer or its process. Raises OSError if the disk
+            has no room.
         hindsight: A `Hindsight`, to make `sample` relabel goals.
     """
 
@@ -96,6 +99,7 @@ class ReplayBuffer(BufferBase):
         seed = None if seed is None else check_count("seed", seed, 0)
         self._rng = np.random.Generator(np.random.PCG64(seed))
         self._hindsight = None if hindsight is None else _relabel.check_spec(hindsight, env_spec)
+        self._branch, self._needs_hindsight = current_branch(), False
         self._goal_index = None
         self._store = Store(env_spec, capacity, frame_stack, choose_place(device, directory))
         self._pickled_views = []
@@ -114,7 +118,7 @@ class ReplayBuffer(BufferBase):
                 _relabel.check_spec(hindsight, self._env_spec)
                 if self._store.added:
                     _relabel.check_observations(hindsight, self._store.observation_model)
-            self._hindsight = hindsight
+            self._hindsight, self._needs_hindsight = hindsight, False
 
     def add(self, batch: TrajectoryBatch | TimeStepBatch | _datasets.DatasetLike) -> None:
         """Copy in the steps of a batch or a Dataset. After an error, the buffer is unchanged.
@@ -146,6 +150,11 @@ class ReplayBuffer(BufferBase):
         batch_size = check_count("batch_size", batch_size)
         with self._lock:
             store = self._store_to_read()
+            if self._needs_hindsight:
+                raise ValueError(
+                    "This buffer had a Hindsight when it was saved, and a file holds no code. Set "
+                    "buffer.hindsight = Hindsight(...) again, or to None to keep the stored goals."
+                )
             if self._hindsight is None:
                 ids, weights = self._draw(batch_size)
                 windows = _windows.find(store, ids, self._n_step, self._discount)
@@ -257,8 +266,8 @@ class ReplayBuffer(BufferBase):
                     f"but is {spec}"
                 )
             self._accepted = (spec.observation_space, spec.action_space)
-        if "last_observation_known" in vars(batch) and isinstance(batch, TrajectoryBatch):
-            if (usable := without_unknown_steps(batch)) is None:
+        if isinstance(batch, TrajectoryBatch):
+            if (usable := usable_steps(batch)) is None:
                 return None
             batch = usable
         new = Incoming(batch, self._kept, self._store.place)
@@ -333,6 +342,7 @@ class ReplayBuffer(BufferBase):
             _format.load_store(self._store, env_spec, state, self._kept.keep_prev)
         else:
             _snapshot.load(self._store, snapshot)
+        self._needs_hindsight = _format.NEEDS_HINDSIGHT in state
         _format.load_generator(self._rng, state["generator"])
         self._last_indices = _format.read_last_indices(state["last_indices"], state["total_steps"])
 

@@ -48,7 +48,7 @@ class OnDevice(Place):
         def new(leaf: np.ndarray) -> object:
             if leaf.dtype.kind not in "biuf" or leaf.dtype.str[1:] in ("u8", "f16"):
                 return columns.zeros(leaf, count)
-            shape, dtype = (count, *leaf.shape[1:]), tensors.torch_dtype(leaf.dtype)
+            shape, dtype = (count, *leaf.shape[1:]), tensors.held_dtype(leaf.dtype, self.device)
             with torch.inference_mode(False):  # or it could be written only in that mode
                 return self._allocate(count, shape, dtype).zero_()
 

@@ -1,25 +1,21 @@
 """A store in mapped files, of which the system keeps in memory as much as there is room for."""
 
-import contextlib
 import errno
 import math
 import mmap
 import os
 import shutil
 import tempfile
-import weakref
 
 import numpy as np
 
-from trajkit._util.files import Path, lock
+from trajkit._util.files import Path
 from trajkit.data._shared import ColumnsT, columns
 from trajkit.replay._place import Place
 
-_PREFIX, _SUFFIX = "trajkit-replay-", ".scratch"
-
 
 class Directory(Place):
-    """A file for each array. It is locked while it is mapped, and removed afterwards."""
+    """A file for each array. It has no name, so the system frees it however the process ends."""
 
     directory: str
 
@@ -28,7 +24,6 @@ class Directory(Place):
             raise ValueError(f"directory must be a path, but got {directory!r:.80}")
         self.directory, self._process = os.path.abspath(directory), os.getpid()
         os.makedirs(self.directory, exist_ok=True)
-        self._remove_abandoned_files()
 
     def check_process(self) -> None:
         if os.getpid() != self._process:
@@ -40,7 +35,7 @@ class Directory(Place):
     def check_room(self, capacity: int, table_bytes: int, column_bytes: int, is_new: bool) -> None:
         # Later files report a full disk themselves.
         needed = table_bytes + column_bytes
-        if is_new and needed > (free := shutil.disk_usage(self.directory).free):
+        if is_new and needed > (free := shutil.disk_usage(nearest_existing(self.directory)).free):
             raise OSError(
                 errno.ENOSPC,
                 f"A capacity of {capacity:,} steps needs {needed / 2**30:,.1f} GiB, but the disk "
@@ -63,34 +58,16 @@ class Directory(Place):
             raise OSError(error.errno, problem, self.directory) from None
 
     def _map_new_file(self, size: int) -> mmap.mmap:
-        descriptor, path = tempfile.mkstemp(_SUFFIX, _PREFIX, self.directory)
-        try:
-            with open(descriptor, "r+b") as file:
-                with contextlib.suppress(OSError):  # some network file systems have no locks
-                    lock(file)
-                # Writing to a mapped page for which the disk has no room would kill the process.
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(descriptor, 0, size)
-                file.truncate(size)
-                mapping = mmap.mmap(descriptor, size)  # which keeps a descriptor, and so the lock
-        except BaseException:
-            _remove(path, self._process)
-            raise
-        weakref.finalize(mapping, _remove, path, self._process)
-        return mapping
-
-    def _remove_abandoned_files(self) -> None:
-        """Those that a killed process left: they are not locked or, on Windows, not in use."""
-        for name in os.listdir(self.directory):
-            if name.startswith(_PREFIX) and name.endswith(_SUFFIX):
-                path = os.path.join(self.directory, name)
-                with contextlib.suppress(OSError):
-                    with open(path, "r+b") as file:
-                        lock(file)
-                    os.remove(path)
+        with tempfile.TemporaryFile(dir=nearest_existing(self.directory)) as file:
+            # Writing to a mapped page for which the disk has no room would kill the process.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, size)
+            file.truncate(size)
+            return mmap.mmap(file.fileno(), size)
 
 
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:
-        with contextlib.suppress(OSError):
-            os.remove(path)
+def nearest_existing(path: str) -> str:
+    """An absolute path or, if it was moved or removed, the closest one above it that is there."""
+    while not os.path.exists(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return path

@@ -22,6 +22,7 @@ steps, oldest first, and M distinct observations, it is a dict of:
         step         int64: the step's number in its episode, or -1 if that is not known
         next_episode (2) int64: at an ending, the position of its lane's next step; otherwise -1
         lane_key     (2) int64: at an ending that nothing follows yet, its key (see `_lanes`); or 0
+    needs_hindsight   True, and only there, if it had a Hindsight that is not stored with it
     priorities     only if prioritized:
         masses       float64 [S]: priority ** alpha
         top_mass     the mass at which new steps enter
@@ -67,6 +68,7 @@ from trajkit.replay._store import Store
 VERSION = 2
 OPTIONS = ("capacity", "n_step", "discount", "frame_stack", "env_infos", "agent_infos", "keep_prev")
 PRIORITY_OPTIONS = ("alpha", "beta")
+NEEDS_HINDSIGHT = "needs_hindsight"
 
 _KEYS = (
     *("version", "kind", "options", "total_steps", "generator", "last_indices"),
@@ -222,7 +224,8 @@ def check_header(state: Any) -> str:
     kind = state.get("kind")
     _require(isinstance(kind, str) and kind in ("uniform", "prioritized"), "its kind is unknown")
     is_prioritized = kind == "prioritized"
-    _check_keys("it", state, _KEYS + ("priorities",) * is_prioritized)
+    more = ("priorities",) * is_prioritized + (NEEDS_HINDSIGHT,) * (NEEDS_HINDSIGHT in state)
+    _check_keys("it", state, _KEYS + more)
     _check_keys("options", state["options"], OPTIONS + PRIORITY_OPTIONS * is_prioritized)
     _require(isinstance(state["options"]["keep_prev"], bool), "keep_prev must be a bool")
     return kind

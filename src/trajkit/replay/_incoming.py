@@ -12,7 +12,9 @@ from trajkit.data._shared import (
     Columns,
     columns,
     frames_before,
+    inner_terminals,
     n_frames,
+    split_at_terminals,
     starts_mid_episode,
     stored,
     unknown_bootstraps,
@@ -147,9 +149,17 @@ class Incoming:
         return np.clip(self.plan[START_STEP, trajectories], counts, depth)
 
 
-def without_unknown_steps(batch: TrajectoryBatch) -> TrajectoryBatch | None:
-    """Without the steps that would bootstrap from a lost observation. None if no step is left."""
-    if not len(cut := unknown_bootstraps(batch)):
+def usable_steps(batch: TrajectoryBatch) -> TrajectoryBatch | None:
+    """Ended at every TERMINAL, and without the steps that would bootstrap from a lost observation.
+
+    None if no step is left.
+    """
+    may_have_some = (
+        len(batch.lengths) < len(batch.rewards) and TERMINAL in batch.step_types.tobytes()
+    )
+    if may_have_some and len(rows := inner_terminals(batch)):
+        batch = TrajectoryBatch._trusted(batch.env_spec, **split_at_terminals(batch, rows))
+    if "last_observation_known" not in vars(batch) or not len(cut := unknown_bootstraps(batch)):
         return batch
     dropped = batch._stops[cut] - 1
     if len(dropped) == batch.n_steps:

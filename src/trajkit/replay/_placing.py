@@ -1,10 +1,11 @@
 """From the options `device` and `directory` to a Place."""
 
+import os
 import warnings
 
 from trajkit._util.extras import require
 from trajkit._util.files import Path
-from trajkit.replay._directory import Directory
+from trajkit.replay._directory import Directory, nearest_existing
 from trajkit.replay._place import Place
 
 
@@ -24,15 +25,22 @@ def choose_place(device: object, directory: Path | None) -> Place:
 
 
 def place_of_pickle(device: str | None, directory: str | None) -> dict[str, object]:
-    """The options for where a pickled buffer was, or for memory if this machine lacks that."""
+    """The options for where a pickled buffer was, or for the next best place. Nothing is made."""
+    old = device or directory
+    if directory is not None:
+        directory = nearest_existing(directory)
+        if not (os.path.isdir(directory) and os.access(directory, os.W_OK)):
+            directory = None
     try:
-        choose_place(device, directory)
-    except (ValueError, OSError, ImportError) as error:
-        fallback = "cpu" if isinstance(error, ValueError) else None
+        choose_place(device, None)
+    except ValueError:
+        device = "cpu"
+    except ImportError:
+        device = None
+    if (device or directory) != old:
         warnings.warn(
-            f"This replay buffer was in {device or directory}, and is loaded into memory instead "
-            f"({error}). Move it with buffer.to(...).",
+            f"This replay buffer was in {old}, and is loaded into {directory or 'memory'} instead, "
+            "since that cannot be used here. Move it with buffer.to(...).",
             stacklevel=5,
         )
-        return {"device": fallback}
     return {"device": device, "directory": directory}

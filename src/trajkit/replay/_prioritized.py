@@ -17,6 +17,7 @@ from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._pickling import picklable
 from trajkit.replay._place import chunks
 from trajkit.replay._sum_tree import SumTree
+from trajkit.replay._whole import do_whole
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -126,12 +127,17 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         with np.errstate(over="ignore", under="ignore"):
             masses = priorities**self._alpha
         self._enter_new_steps()
-        top = self._tree.set_steps(ids, masses, self._store.oldest, self._greatest_mass)
+        slots, top = self._tree.held(ids, masses, self._store.oldest, self._greatest_mass)
         if top > self._greatest_mass:
             raise ValueError(
                 f"priorities must be small enough to sum, but {priorities.max()} ** alpha is not"
             )
-        self._top = max(self._top, top)
+
+        def change() -> None:
+            self._tree.set(slots, masses)
+            self._top = max(self._top, top)
+
+        do_whole(change)
 
     def _options(self) -> dict[str, object]:
         return {**super()._options(), "alpha": self._alpha, "beta": self._beta}

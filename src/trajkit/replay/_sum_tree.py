@@ -47,15 +47,16 @@ class SumTree:
         _slots_to_ids(self.masses, ids, oldest, ratios)
         return ids, ratios
 
-    def set_steps(self, ids: np.ndarray, masses: np.ndarray, oldest: int, limit: float) -> float:
-        """`set` for the ids of a ring's steps, from `oldest` on. It overwrites both arrays.
+    def held(
+        self, ids: np.ndarray, masses: np.ndarray, oldest: int, limit: float
+    ) -> tuple[np.ndarray, float]:
+        """The slots of a ring's steps from `oldest` on, and their greatest mass.
 
-        Returns the greatest mass that was set. If any is above `limit`, returns that and sets none.
+        It overwrites both arrays, so that `masses` begins with those of the slots. If any mass is
+        above `limit`, that one is returned.
         """
         count, top = _ids_to_slots(ids, masses, oldest, len(self.masses), limit)
-        if top <= limit:
-            _set(self._nodes, self._levels, ids[:count], masses)
-        return top
+        return ids[:count], top
 
 
 @kernel

@@ -16,6 +16,7 @@ from trajkit.data._shared import (
 )
 from trajkit.replay import _layout
 from trajkit.replay._store import Store
+from trajkit.replay._whole import do_whole
 
 
 def flatten(agent_infos: object, keys: tuple[Hashable, ...], shape: tuple[int, ...]) -> InfoColumns:
@@ -55,14 +56,18 @@ def write(store: Store, ids: np.ndarray, infos: InfoColumns) -> None:
     rows = (len(ids) - 1 - from_end)[held >= store.oldest]
     if not len(rows):
         return
-    if absent := [key for key in given if key not in model]:
-        masks = {mask_key(key): np.empty(0, bool) for key in absent}
-        store.add_agent_infos({**{key: given[key] for key in absent}, **masks})
+    absent = {key: column for key, column in given.items() if key not in model}
+    absent |= {mask_key(key): np.empty(0, bool) for key in absent}
     values = store.place.accept(columns.take(infos, rows))
-    target, values = _with_masks(store.steps["agent_infos"], values, len(rows))
-    if store.has_objects:
-        values = columns.clone(values)
-    store.place.write(target, ids[rows] % store.capacity, values)
+
+    def change() -> None:
+        if absent:
+            store.add_agent_infos(absent)
+        target, new = _with_masks(store.steps["agent_infos"], values, len(rows))
+        new = columns.clone(new) if store.has_objects else new
+        store.place.write(target, ids[rows] % store.capacity, new)
+
+    do_whole(change)
 
 
 def _without_masks(model: Columns) -> Columns:

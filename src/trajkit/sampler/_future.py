@@ -66,7 +66,7 @@ def _torch_settings() -> list[Callable[[], contextlib.AbstractContextManager[obj
         stream = torch.cuda.current_stream()
         calls += [(torch.cuda.device, stream.device), (torch.cuda.stream, stream)]
     settings: list[Callable[[], contextlib.AbstractContextManager[object]]]
-    settings = [functools.partial(*call) for call in calls]
+    settings = [functools.partial(setting, value) for setting, value in calls]
     for kind in filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu")):
         if torch.is_autocast_enabled(kind):
             settings.append(functools.partial(torch.autocast, kind, torch.get_autocast_dtype(kind)))

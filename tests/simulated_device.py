@@ -16,6 +16,7 @@ device reach:
 """
 
 import contextlib
+import importlib
 import inspect
 import traceback
 from unittest import mock
@@ -136,6 +137,7 @@ class SimulatedDevice(TorchDispatchMode):
         self.waits, self.fetched, self.uploaded, self.n_operations = [], [], [], 0
 
     def __enter__(self):
+        importlib.import_module("torch._dynamo")  # else the first operation does, and is misled
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(_Constructors())
         for patch in [(torch, "Generator", _HostGenerator), *self._disguise()]:

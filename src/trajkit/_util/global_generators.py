@@ -21,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _STORED = ("python", "numpy", "gaussian", "torch", "mps")
+_NO_STATES = itertools.repeat(None)
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
 
 
@@ -72,12 +73,13 @@ class _Generators:
 
     def install_torch(self, first: int, seed: int | None = None) -> None:
         """Those from number `first` on. With a `seed`, one that has no state here is seeded."""
-        pairs = itertools.zip_longest(_numbered_generators()[first:], self.torch[first:])
-        apple = [] if first else [(generator, self.mps) for generator in _mps_generators()]
-        for generator, saved in itertools.chain(pairs, apple):
-            if generator is not None and saved is not None:
+        pairs = list(zip(_numbered_generators(), itertools.chain(self.torch, _NO_STATES)))
+        for generator in () if first else _mps_generators():
+            pairs.append((generator, self.mps))
+        for generator, saved in pairs[first:]:
+            if saved is not None:
                 generator.set_state(saved)
-            elif generator is not None and seed is not None:
+            elif seed is not None:
                 generator.manual_seed(seed)
 
 
@@ -191,9 +193,9 @@ class _Swaps:
 
 
 def _waiting_cuda() -> Any:
-    """`torch.cuda`, if it has yet to start."""
+    """`torch.cuda`, if this torch has CUDA and it has yet to start."""
     cuda: Any = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if hasattr(cuda, "_lazy_init") and not cuda.is_initialized() else None
+    return cuda if getattr(cuda, "_cudart", None) and not cuda.is_initialized() else None
 
 
 def _watch_cuda() -> None:
@@ -248,11 +250,11 @@ def _numbered_generators() -> tuple[Any, ...]:
 def _mps_generators() -> tuple[types.SimpleNamespace, ...]:
     torch: Any = sys.modules.get("torch")
     try:
-        if torch.mps._is_in_bad_fork() or not torch.backends.mps.is_available():
+        mps = torch.mps
+        if not torch._C._has_mps or mps._is_in_bad_fork() or not torch.backends.mps.is_available():
             return ()
     except AttributeError:
         return ()
-    mps = torch.mps
     methods = {"get_state": mps.get_rng_state, "set_state": mps.set_rng_state}
     return (types.SimpleNamespace(**methods, manual_seed=mps.manual_seed),)
 

@@ -255,6 +255,18 @@ def test_counters_and_generators_go_on_when_another_attribute_changes(kind, wrap
     assert len(set(draws)) == 18
 
 
+def test_a_setting_that_acting_changes_can_be_set_again():
+    class Cooling(Counter):
+        def get_actions(self, observations):
+            self.level /= 2
+            return super().get_actions(observations)
+
+    with Collector(Ones, policy := Cooling(8.0), steps=2, n_envs=1) as collector:
+        assert [actions(collector), actions(collector)] == [{4, 2}, {1, 0.5}]
+        policy.level = 64.0
+        assert actions(collector) == {32, 16}
+
+
 def test_a_recurrent_torch_policy_may_act_between_batches():
     class Recurrent(nn.Module):
         def forward(self, observations, state):

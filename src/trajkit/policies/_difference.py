@@ -3,7 +3,19 @@
 from collections.abc import Hashable, Iterator, Sequence
 
 from trajkit.policies._changes import Action, Edit, Path
-from trajkit.policies._parts import ABSENT, Kind, acts, defines, empty_hooks, is_instance
+from trajkit.policies._parts import (
+    ABSENT,
+    Kind,
+    acts,
+    content_of,
+    defines,
+    empty_hooks,
+    form_of,
+    is_instance,
+    is_plain,
+    parts_of,
+    slot_names,
+)
 from trajkit.policies._picture import Node, Picture, are_equal, mark_of, uses_variables
 
 
@@ -122,11 +134,43 @@ class Difference:
                 self._add(old, new, key, "delete" if hooks is None else "set", hooks)
 
     def _add(self, old: Node, new: Node, key: Hashable, action: Action, value: object) -> None:
-        mark = None
-        if _may_be_lane_state(new, key):
-            mark = mark_of(old.parts.get(key, old.hidden.get(key, ABSENT)), self._old.nodes)
-        self.edits.append((old.path, key, action, value, mark))
+        self.edits.append((old.path, key, action, value, _mark(self._old, old, key)))
         self.originals.append((id(new.value), id(value)))
+
+
+def retouch(
+    picture: Picture, changed: list[Node]
+) -> tuple[list[Edit], list[tuple[int, int]]] | None:
+    """Bring a picture up to date, if only plain values and the contents of arrays have changed.
+
+    It gives the `edits` and `originals` that a Difference would, in a fraction of the time.
+    Otherwise it gives None, and leaves the nodes as they were.
+    """
+    found: list[tuple[Node, Hashable, Action, object]] = []
+    filled = {id(node.value): node for node in changed if node.kind is Kind.ARRAY}
+    if any(node.form[0] != form_of(node.value, node.kind) for node in filled.values()):
+        return None
+    for node in changed:
+        if node.kind is Kind.ARRAY:
+            continue
+        if node.kind not in (Kind.OBJECT, Kind.DICT) or node.hidden or node.content:
+            return None
+        parts = parts_of(node.value, node.kind, picture.has_code)
+        if list(parts) != list(node.parts) or slot_names(type(node.value)):
+            return None
+        for (key, old), new in zip(node.parts.items(), parts.values()):
+            if old is not new and not are_equal(old, new):
+                if not (is_plain(old) and is_plain(new)):
+                    return None
+                found.append((node, key, "set", new))
+    for node in picture.nodes.values() if filled else ():
+        found += [(node, key, "fill", own) for key, own in node.parts.items() if id(own) in filled]
+    edits = [(node.path, key, *how, _mark(picture, node, key)) for node, key, *how in found]
+    for node, key, _, value in found:
+        node.parts[key] = value
+    for node in filled.values():
+        node.content = content_of(node.value)
+    return edits, [(id(node.value), id(value)) for node, _, _, value in found]  # type: ignore[return-value]
 
 
 def is_actor(node: Node) -> bool:
@@ -143,11 +187,15 @@ def _is_stand_in(old: Node, new: Node) -> bool:
     return wrapped and is_instance(old.value, "torch", "DataParallel")
 
 
-def _may_be_lane_state(holder: Node, key: Hashable) -> bool:
-    """Whether the nearest policy around it has episodes' state that it does not show."""
+def _mark(picture: Picture, holder: Node, key: Hashable) -> object:
+    """That of a part, if it may be the state of episodes in a policy that does not show it."""
     if holder.path[-1:] in (("_buffers",), ("_parameters",)) or holder.kind is Kind.SCRIPTED:
-        return False
-    node = next((each for each in (holder, *holder.holders()) if acts(each.value)), None)
-    if node is None or str(key).startswith(".") or "_hooks" in str(key):
-        return False
-    return defines(node.value, "reset") and not defines(node.value, "get_state", "set_state")
+        return None
+    policy = next((each.value for each in (holder, *holder.holders()) if acts(each.value)), None)
+    if not defines(policy, "reset") or defines(policy, "get_state", "set_state"):
+        return None
+    part = holder.parts.get(key, holder.hidden.get(key, ABSENT))
+    is_setting = isinstance(part, float | str) and hasattr(policy, "get_actions")  # not per lane
+    if is_setting or str(key).startswith(".") or "_hooks" in str(key):
+        return None
+    return mark_of(part, picture.nodes)

@@ -136,7 +136,7 @@ def _apply(
         set_part(trail[-1], key, value)
         if acts(value) and (n_lanes := _width(trail, widths)):
             _take_over(old, value, n_lanes)
-        for each in trail:
+        for each in () if type(value) is float else trail:
             if isinstance(each, OwnPolicy):
                 each._forget()
     for own, state in zip(stateful, states):

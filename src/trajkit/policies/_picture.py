@@ -6,10 +6,11 @@ import functools
 import hashlib
 import itertools
 import operator
+import pickle
 import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,8 @@ from trajkit.policies._parts import (
     slot_names,
 )
 
+T = TypeVar("T")
+
 _chain = itertools.chain.from_iterable
 
 
@@ -49,7 +52,7 @@ class Node:
         form: As `form_of` gave.
         content: An array's bytes, or a digest of what only its pickle shows.
         hidden: The attributes that a policy's own way of pickling leaves out or converts.
-        parameters: A digest of what the user's `get_param_values` gave.
+        parameters: As `pickled_parameters` gave, for a policy with that method of its own.
     """
 
     value: Any
@@ -57,7 +60,7 @@ class Node:
     parent: "Node | None"
     path: Path
     parts: Parts
-    form: object
+    form: Any
     content: bytes | None = None
     hidden: Parts = dataclasses.field(default_factory=dict)
     parameters: object = None
@@ -80,8 +83,8 @@ def find_nodes(
     def add(value: object, kind: Kind, parent: Node | None, path: Path) -> None:
         parts = parts_of(value, kind, with_code)
         nodes[id(value)] = node = Node(value, kind, parent, path, parts, form_of(value, kind))
-        if kind is Kind.ARRAY and not with_code:  # in another process, all are on the CPU
-            node.form = node.form, getattr(value, "device", None)
+        if kind is Kind.ARRAY:  # in another process, all are on the CPU
+            node.form = node.form, None if with_code else getattr(value, "device", None)
         if kind is Kind.OBJECT and _pickles_in_its_own_way(type(value)):
             state = _pickled_state(value)
             names = [name for name in getattr(value, "__dict__", ()) if name in parts]
@@ -108,6 +111,8 @@ class Picture:
 
     Attributes:
         nodes: By the id of their value.
+        root: That of the policy.
+        has_code: Whether the nodes' parts are those `with_code`.
         shared: The objects that copies are to use themselves.
         may_change_unseen: Whether it depends on something that it shares with its copies.
     """
@@ -121,36 +126,43 @@ class Picture:
             policy, not is_here, lambda value: unseen if is_shared(value) else kind_of(value)
         )
         nodes = self.nodes.values()
+        self.has_code = not is_here
         self.root = self.nodes[id(policy)]
         self.shared = [n.value for n in nodes if is_here and is_shared(n.value)]
         functions = (node.value for node in nodes if is_here and node.kind is Kind.CODE)
         self.may_change_unseen = bool(self.shared) or any(map(uses_variables, functions))
         # Loading parameters into a copy would write to those that it shares.
         has_torch = any(is_instance(node.value, "torch", "Parameter") for node in nodes)
-        self._polls: list[Callable[[], bool]] = []
-        watched: list[Any] = []
-        for node in nodes:
-            self._watch(node, watched, not is_here, asks_for_parameters=not has_torch)
-        self._empty = [each for each in watched if not len(each)]
-        self._full = [each for each in watched if len(each)]
+        self._polls: list[tuple[Node, Callable[[], object], object]] = []
+        watched = [(n, each) for n in nodes for each in self._watch(n, not is_here, not has_torch)]
+        self._empty = [each for _, each in watched if not len(each)]
+        self._full = [each for _, each in watched if len(each)]
         self._dicts = [each for each in self._full if isinstance(each, dict)]
         self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
         self._sizes, self._keys = list(map(len, self._full)), list(_chain(self._dicts))
         self._values = list(_chain(self._views))
+        self._owners = list(_chain(itertools.repeat(node, len(each)) for node, each in watched))
 
-    def is_current(self) -> bool:
-        """Whether the policy is surely unchanged. For a small network it takes microseconds."""
-        return (
-            not any(map(len, self._empty))
-            and list(map(len, self._full)) == self._sizes
-            and all(map(operator.is_, _chain(self._views), self._values))
-            and list(_chain(self._dicts)) == self._keys
-            and all(poll() for poll in self._polls)
-        )
+    def changed_nodes(self) -> list[Node] | None:
+        """Those that may have changed since the last call, or None if any has other keys.
 
-    def doubt(self) -> None:
-        """From now on it is never current."""
-        self._polls.append(bool)
+        For a small network it takes microseconds.
+        """
+        if (
+            any(map(len, self._empty))
+            or list(map(len, self._full)) != self._sizes
+            or list(_chain(self._dicts)) != self._keys
+        ):
+            return None
+        changed = []
+        if not all(map(operator.is_, _chain(self._views), self._values)):
+            old, self._values = self._values, list(_chain(self._views))
+            changed += itertools.compress(self._owners, map(operator.is_not, old, self._values))
+        for index, (node, read, seen) in enumerate(self._polls):
+            if (now := read()) != seen:
+                self._polls[index] = node, read, now
+                changed.append(node)
+        return changed and list(dict.fromkeys(changed))
 
     def digest(self, value: object) -> bytes | None:
         """Of its pickle, in which other nodes count only by their paths. None if it has none."""
@@ -164,45 +176,44 @@ class Picture:
             return "" if is_unseen else None
 
         try:
-            return _digest(Pickler(Purpose.DIGEST, persistent_id=stand_in), value)  # type: ignore[arg-type]
+            pickled, _ = Pickler(Purpose.DIGEST, persistent_id=stand_in).dumps(value)  # type: ignore[arg-type]
         except Exception:
             return None
+        return hashlib.sha256(pickled).digest()
 
-    def _watch(
-        self, node: Node, watched: list[Any], with_code: bool, asks_for_parameters: bool
-    ) -> None:
+    def _watch(self, node: Node, with_code: bool, asks_for_parameters: bool) -> list[Any]:
+        """Note its content, and how to poll it. Returns the containers that show other changes."""
         value, kind = node.value, node.kind
-        if kind in (Kind.DICT, Kind.LIST, Kind.SET):
-            watched.append(value)
-        elif kind is Kind.ARRAY:
-            node.content = self._poll(functools.partial(content_of, value))
-            self._poll(functools.partial(form_of, value, kind))
+        if kind is Kind.ARRAY:
+            node.content = self._poll(node, content_of, value)
+            self._poll(node, form_of, value, kind)
         elif kind is Kind.OPAQUE:
-            node.content = self._poll(functools.partial(self.digest, value))
-        elif kind is Kind.OBJECT:
-            watched += [getattr(value, "__dict__", ()), *empty_hooks(value).values()]
-            if asks_for_parameters and defines(value, "get_param_values", "set_param_values"):
-                node.parameters = self._poll(lambda: self._parameter_digest(value))
-            elif _pickles_in_its_own_way(type(value)) and _other_state(node):
-                node.content = self._poll(lambda: self.digest(_other_state(node)))
-        is_outside_dicts = kind is Kind.SCRIPTED or (kind is Kind.CODE and with_code)
-        if is_outside_dicts or (kind is Kind.OBJECT and slot_names(type(value))):  # type: ignore[arg-type]
+            node.content = self._poll(node, self.digest, value)
+        has_slots = kind is Kind.OBJECT and slot_names(type(value))
+        if has_slots or kind is Kind.SCRIPTED or (kind is Kind.CODE and with_code):
             read = functools.partial(parts_of, value, kind, with_code)
-            self._polls.append(functools.partial(_has_same_parts, read, read()))
+            self._poll(node, _has_same_parts, read, read())
+        if kind is not Kind.OBJECT:
+            return [value] if kind in (Kind.DICT, Kind.LIST, Kind.SET) else []
+        if asks_for_parameters and defines(value, "get_param_values", "set_param_values"):
+            node.parameters = self._poll(node, pickled_parameters, value)
+        elif _pickles_in_its_own_way(type(value)) and _other_state(node):
+            node.content = self._poll(node, lambda: self.digest(_other_state(node)))
+        return [getattr(value, "__dict__", ()), *empty_hooks(value).values()]
 
-    def _poll(self, read: Callable[[], Any]) -> Any:
-        seen = read()
-        self._polls.append(lambda: read() == seen)
+    def _poll(self, node: Node, read: Callable[..., T], *arguments: object) -> T:
+        self._polls.append((node, functools.partial(read, *arguments), seen := read(*arguments)))
         return seen
 
-    def _parameter_digest(self, policy: Any) -> object:
-        from trajkit._live.pickler import Pickler
 
-        values = policy.get_param_values()
-        try:
-            return None if values is None else _digest(Pickler(Purpose.MESSAGE), values)
-        except Exception:  # in this process they need only be copied
-            return object()
+def pickled_parameters(policy: Any) -> object:
+    """What stands for the result of its `get_param_values`, in comparisons."""
+    if (values := policy.get_param_values()) is None:
+        return None
+    try:
+        return pickle.dumps(values)
+    except Exception:  # in this process they need only be copied
+        return object()
 
 
 def mark_of(value: Any, earlier: Mapping[int, Node], depth: int = 3) -> object:
@@ -240,11 +251,6 @@ def _is_code(value: object) -> bool:
 def _has_same_parts(read: Callable[[], Parts], old: Parts) -> bool:
     new = read()
     return new.keys() == old.keys() and all(map(are_equal, old.values(), new.values()))
-
-
-def _digest(pickler: Any, value: object) -> bytes:
-    pickler.dump(value)
-    return hashlib.sha256(pickler.file.getbuffer()).digest()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,12 +1,15 @@
 """Finding what has changed on a user's policy since the workers last heard of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from trajkit.policies._changes import Changes, Edit, Path
-from trajkit.policies._difference import Difference, is_actor
+from trajkit.policies._difference import Difference, is_actor, retouch
 from trajkit.policies._groups import copy_policy, lend
 from trajkit.policies._parts import Kind
-from trajkit.policies._picture import Node, Picture, find_nodes
+from trajkit.policies._picture import Node, Picture, find_nodes, pickled_parameters
 
 Known = Sequence[tuple[object, Path]]
 """The policies and modules that workers have copies of, each with its path in those."""
@@ -26,6 +29,7 @@ class Tracker:
     def __init__(self, policy: object, is_here: bool) -> None:
         self._policy, self._is_here = policy, is_here
         self._unsent: dict[int, object] = {}  # what cannot be copied
+        self._has_parameters = False  # whether the workers were sent those in the picture
         self.picture: Picture | None = None
 
     def everything(self) -> Changes:
@@ -34,18 +38,32 @@ class Tracker:
 
     def start(self) -> None:
         """The workers have been given the policy itself."""
-        self.picture = self._look()
-        for node in self.picture.nodes.values():
-            node.parameters = node.parameters and b"not sent"
-        self.picture.doubt()
+        self.picture, self._has_parameters = self._look(), False
 
     def since_last(self, is_whole: bool) -> Changes | None:
         """Those since `picture`, or None. With `is_whole`, they also serve a new worker."""
-        assert self.picture is not None
-        return None if self.picture.is_current() else self._since(self.picture, False, (), is_whole)
+        picture = self.picture
+        assert picture is not None
+        changed = picture.changed_nodes() if self._has_parameters else None
+        if changed == []:
+            return None
+        if changed is None or is_whole or (retouched := retouch(picture, changed)) is None:
+            return self._since(picture, False, (), is_whole)
+        edits, originals = retouched
+        asked = [node for node in changed if node.parameters]
+        for node in asked:
+            node.parameters = pickled_parameters(node.value)
+        parameters = _parameter_edits(asked)
+        if self._is_here:
+            edits = [(*edit[:3], _snapshot(edit), edit[4]) for edit in edits]
+            parameters = parameters and copy_policy(parameters)
+        if not (edits or parameters):
+            return None
+        return Changes(edits, parameters, originals=originals if self._is_here else ())
 
     def since_copy(self, copy: object, known: Known | None, is_whole: bool) -> Changes | None:
         """Those for workers whose policy was as `copy` is, before they acted."""
+        self._has_parameters = False
         return self._since(Picture(copy, self._is_here), True, known, is_whole)
 
     def known(self) -> Known:
@@ -73,7 +91,7 @@ class Tracker:
                 self._leave_unsent(node, difference)
             return self._since(old, is_loaded, known, is_whole)
         is_whole = bool(difference.edits) and (is_whole or difference.refers_back())
-        changes = self._changes(new, difference, is_whole, resends_parameters=is_loaded)
+        changes = self._changes(new, difference, is_whole)
         return changes if changes.edits or changes.parameters else None
 
     def _leave_unsent(self, node: Node, difference: Difference) -> None:
@@ -93,15 +111,15 @@ class Tracker:
         new: Picture,
         difference: Difference | None,
         is_whole: bool,
-        resends_parameters: bool = False,
     ) -> Changes:
         pairs = {} if difference is None else difference.pairs
-        parameters: list[Edit] = [
-            (node.path, None, "parameters", node.value.get_param_values(), None)
+        sends_all = is_whole or not self._has_parameters
+        parameters = _parameter_edits(
+            node
             for node in new.nodes.values()
-            if node.parameters and not any(outer.parameters for outer in node.holders())
-            if is_whole or resends_parameters or node.parameters != pairs[node].parameters
-        ]
+            if node.parameters
+            and (sends_all or node not in pairs or node.parameters != pairs[node].parameters)
+        )
         links = [
             (node.value, old.path)
             for node, old in (pairs.items() if is_whole else ())
@@ -116,6 +134,22 @@ class Tracker:
             if is_whole:
                 policy = copy_policy(policy, memo, samplers)
             edits, parameters, links = copy_policy((edits, parameters, links), memo, samplers)
-        self.picture = new
+        self.picture, self._has_parameters = new, True
         originals = difference.originals if difference and self._is_here else ()
         return Changes(edits, parameters, policy, links, new.shared, originals)
+
+
+def _parameter_edits(nodes: Iterable[Node]) -> list[Edit]:
+    """The user's own methods may carry what no attribute shows. The outermost speak for all."""
+    return [
+        (node.path, None, "parameters", node.value.get_param_values(), None)
+        for node in nodes
+        if not any(outer.parameters for outer in node.holders())
+    ]
+
+
+def _snapshot(edit: Edit) -> object:
+    value: Any = edit[3]
+    if edit[2] == "fill":
+        return value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
+    return value if type(value) in (bool, int, float, str) else copy_policy(value)

@@ -222,18 +222,18 @@ def play_parallel(game, choose):
 
 def play_with_waiting(game, choose):
     """The same for a parallel game whose agents wait, and may vanish without an ending."""
-    diary, earned, latest, actions = _Diary(choose), {}, {}, {}
+    diary, earned, actions = _Diary(choose), {}, {}
     observations, infos = game.reset()
     rewards, terminations, truncations, said = {}, {}, {}, {}
     while True:
         said.update(infos)
-        latest.update(observations)
         for name, reward in rewards.items():
             earned[name] = earned.get(name, 0) + reward
         vanished = [name for name in diary.playing if name not in [*game.agents, *observations]]
         for name in [*observations, *vanished]:
             ending = terminations.get(name, False), truncations.get(name, name in vanished)
-            heard = latest[name], earned.pop(name, 0), *ending, said.pop(name, {})
+            seen = observations.get(name, np.zeros(2, np.float32))  # unknown, if it has vanished
+            heard = seen, earned.pop(name, 0), *ending, said.pop(name, {})
             actions[name] = diary.hear(name, *heard)
         if not game.agents:
             return diary.episodes

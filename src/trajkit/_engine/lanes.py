@@ -6,8 +6,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trajkit._engine.games.roster import Roster
+from trajkit._engine.samples import Samples
+from trajkit._loop.assembly import Origin
+from trajkit._loop.recording import Recording
 from trajkit._state import State
 from trajkit.envs._shared import BatchedEnv
+from trajkit.policies._shared import BatchedPolicy
 
 
 class Group(NamedTuple):
@@ -45,6 +49,10 @@ class Lanes(Protocol):
     def has_vector_env(self) -> bool:
         """Whether any of them are those of a VectorEnv."""
 
+    @property
+    def ignores_seed(self) -> bool:
+        """Whether any env says that it does so on purpose."""
+
     def update(self, update: object) -> None:
         """Apply an env update, which makes new groups. The envs that it changes are reseeded."""
 
@@ -53,6 +61,19 @@ class Lanes(Protocol):
 
     def begin(self) -> bool:
         """A batch begins. Returns whether the open episodes cannot go on."""
+
+    def make_up(
+        self,
+        samples: Samples,
+        n_ticks: int,
+        origin: Origin,
+        recording: Recording,
+        policies: Sequence[Sequence[BatchedPolicy]],
+    ) -> Samples:
+        """A rollout of fragments, with new steps in place of any that were lost with a process.
+
+        The other arguments are those that it was sampled with. They have a policy for each group.
+        """
 
     def capture(self) -> list[str]:
         """As for an Engine."""

@@ -122,6 +122,7 @@ class Capacity(NamedTuple):
         takes_quotas: Whether it can be told each lane's episodes, rather than only to roll out.
         has_reset_ticks: Whether a rollout usually has fewer steps than `steps_per_rollout`.
         has_vector_env: Whether its lanes are those of a VectorEnv.
+        ignores_seed: Whether an env of its says that it does so on purpose.
     """
 
     n_lanes: int = 1
@@ -131,6 +132,7 @@ class Capacity(NamedTuple):
     takes_quotas: bool = False
     has_reset_ticks: bool = False
     has_vector_env: bool = False
+    ignores_seed: bool = False
 
     @property
     def steps_per_rollout(self) -> int:

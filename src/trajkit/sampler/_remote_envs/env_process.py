@@ -57,6 +57,7 @@ class EnvFacts(NamedTuple):
     has_reset_ticks: bool
     has_false_records: bool
     is_vector_env: bool
+    ignores_seed: bool = False
 
 
 class FormGroups(NamedTuple):
@@ -190,10 +191,11 @@ class EnvProcess:
         """None for games."""
         if self._lanes.roster is not None:
             return None
-        env, is_vector_env = self._lanes.groups[0].env, self._lanes.has_vector_env
-        return EnvFacts(
-            env.spec, env.limits, env.has_reset_ticks, env.has_false_records(), is_vector_env
+        env, kind = (
+            self._lanes.groups[0].env,
+            (self._lanes.has_vector_env, self._lanes.ignores_seed),
         )
+        return EnvFacts(env.spec, env.limits, env.has_reset_ticks, env.has_false_records(), *kind)
 
     def _seed_updated_lanes(self, seeds: Sequence[int]) -> None:
         """In place of the seeds that they drew here."""

@@ -12,6 +12,8 @@ from trajkit.envs._shared import NO_LANES, ResetResult, StepInfos, StepResult
 from trajkit.sampler._remote_envs.env_process import Mailboxes, Reset, Seed, Stepped, WasReset
 from trajkit.sampler._remote_envs.processes import EnvProcesses
 
+_NO_INCARNATION = -1  # that of no process
+
 
 @dataclasses.dataclass(slots=True)
 class _Part:
@@ -110,6 +112,20 @@ class GroupEnv:
         for part in filter(self._is_lost, self._parts):
             part.resetting = list(range(part.size))
         self._gather_resetting()
+
+    def give_up(self, lanes: np.ndarray) -> np.ndarray:
+        """Treat the workers that have any of the sampler's `lanes` here as lost.
+
+        Returns the numbers of all the lanes that they have here.
+        """
+        taken = [NO_LANES]
+        for part in self._parts:
+            own = self.lane_numbers[part.start : part.start + part.size]
+            if np.isin(own, lanes).any():
+                part.incarnation = _NO_INCARNATION
+                taken.append(own)
+        self.note_losses()
+        return np.concatenate(taken)
 
     def reset(self, lanes: np.ndarray) -> ResetResult:
         answers: dict[int, WasReset] = {}

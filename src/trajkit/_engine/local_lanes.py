@@ -17,16 +17,19 @@ from trajkit._engine.games.game import Game
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.lanes import Group, draw_seeds
 from trajkit._engine.protocol import GameOptions, Setup
+from trajkit._engine.samples import Samples
 from trajkit._live import uncaptured
 from trajkit._state import State
 from trajkit._util.seeds import ENVS, seed_sequence
 from trajkit.envs._shared import (
     BatchedEnv,
+    OwnGenerators,
     SingleEnv,
     batch_singles,
     batch_vector,
     close,
     constructor_seeds,
+    ignores_seed,
     is_constructor,
     is_game,
     is_vector_env,
@@ -38,6 +41,23 @@ from trajkit.envs._shared import (
 
 # By the id of an unwrapped env, the lanes that last took it.
 _last_users: "weakref.WeakValueDictionary[int, LocalLanes]" = weakref.WeakValueDictionary()
+# Likewise, what holds the env for lanes that a loaded sampler has yet to make.
+_reservations: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
+
+
+def reserve(env: object, holder: object) -> None:
+    """Let `env` count as in use for as long as `holder`, which holds it, lives."""
+    _reservations[id(_unwrapped(env))] = holder
+
+
+def is_in_use(env: object) -> bool:
+    """Whether a sampler or a worker that is still open samples this very env."""
+    return id(inner := _unwrapped(env)) in _reservations or _user_of(inner) is not None
+
+
+def note_outside_use(env: object) -> None:
+    """Any lanes that have this env cannot go on with their open episodes."""
+    _last_users.pop(id(_unwrapped(env)), None)
 
 
 class LocalLanes:
@@ -64,6 +84,8 @@ class LocalLanes:
         )
         self._n_envs = setup.n_envs * setup.n_merged
         self._borrowed: list[object] = []  # the envs that stay the caller's, unwrapped
+        self._must_reseed = False  # since other lanes have seeded one of those
+        self._vector_generators: OwnGenerators | None = None
         self.envs: list[object] = []
         self.singles: list[SingleEnv] = []
         self.groups: list[Group] = []
@@ -75,23 +97,35 @@ class LocalLanes:
     def has_vector_env(self) -> bool:
         return bool(self.envs) and not self.singles
 
+    @property
+    def ignores_seed(self) -> bool:
+        return any(map(ignores_seed, self.envs))
+
     def update(self, update: object) -> None:
         """Apply one update to all lanes, or a list with one for each."""
         is_list = isinstance(update, list | tuple)
         updates = per_lane(update, self._n_envs)
         old, had_vector = self.envs, self.has_vector_env
         self.envs = []
+        seeded: set[int] = set()  # the lanes that keep their env, or whose constructor took a seed
+
+        def draw() -> int:
+            seeded.add(len(self.envs))
+            return draw_seeds(self._rng, 1)[0]
+
         try:
             for lane, own in enumerate(updates):
                 previous = old[lane] if lane < len(old) and not (had_vector and is_list) else None
-                with constructor_seeds(lambda: draw_seeds(self._rng, 1)[0]):
+                with constructor_seeds(draw):
                     self.envs.append(self._apply(own, previous))
+                if previous is not None and _unwrapped(self.envs[-1]) is _unwrapped(previous):
+                    seeded.add(lane)
                 if is_vector_env(self.envs[-1]):
                     if is_list and self._n_envs > 1:
                         raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
                     break
             self._copy_duplicates(updates)
-            self._batch(updates)
+            self._batch(updates, seeded)
         except BaseException:
             self.envs, old = old, self.envs
             with contextlib.suppress(Exception):  # a refused env may not close either
@@ -104,6 +138,8 @@ class LocalLanes:
             for single, first, rest in zip(self.singles, seeds, later):
                 single.seed(first, rest)
         elif self.groups:
+            if self._vector_generators is not None:
+                self._vector_generators.seed(seeds[0], is_for_episode=bool(later))
             self.groups[0].env.seed(seeds)
 
     def begin(self) -> bool:
@@ -113,7 +149,13 @@ class LocalLanes:
         taken = self._taken()
         for inner in taken:
             _last_users[id(inner)] = self
+        if taken and self._must_reseed:  # or these episodes would follow the other's seeds
+            self._must_reseed = False
+            self.seed(draw_seeds(self._rng, len(self.groups[0].lane_numbers)))
         return bool(taken)
+
+    def make_up(self, samples: Samples, *rollout: object) -> Samples:
+        return samples
 
     def capture(self) -> list[str]:
         return uncaptured(self.envs)
@@ -125,6 +167,7 @@ class LocalLanes:
             "envs": self.envs,
             "borrowed": self._borrowed,
             "were_used_elsewhere": bool(self._taken()),
+            "must_reseed": self._must_reseed,
             "roster": self.roster,
             "games": [single.env.state() for single in self.singles] if self.roster else None,
             "singles": [single.state() for single in self.singles],
@@ -141,20 +184,23 @@ class LocalLanes:
     def _load(self, state: State) -> None:
         self._n_envs, self._rng, self.roster = state["n_envs"], state["generator"], state["roster"]
         self.envs, self._borrowed = list(state["envs"]), list(state["borrowed"])
+        self._must_reseed = state["must_reseed"]
         if not state["were_used_elsewhere"]:
             for inner in self._borrowed:
                 _last_users.setdefault(id(inner), self)
         shown = map(Game.from_state, self.envs, state["games"]) if self.roster else self.envs
-        self.singles = list(map(SingleEnv.from_state, shown, state["singles"]))
+        generators = list(map(OwnGenerators, self.envs))
+        self.singles = list(map(SingleEnv.from_state, shown, state["singles"], generators))
         if self.singles:
             self._use(restore_singles(self.singles, state["batched"]))
         elif self.envs:
+            self._vector_generators = generators[0]
             self._use(restore_vector(self.envs[0], state["batched"]))
 
     def _taken(self) -> list[object]:
         return [inner for inner in self._borrowed if _last_users.get(id(inner)) is not self]
 
-    def _batch(self, updates: Sequence[object]) -> None:
+    def _batch(self, updates: Sequence[object], seeded: set[int]) -> None:
         """Adapt and seed the envs that have been updated, and make one group of all."""
         setup, games = self._setup, self._game_options()
         limit, rosters = setup.limit, []
@@ -165,22 +211,26 @@ class LocalLanes:
             for other in rosters[1:]:
                 rosters[0].check_same(other)
             limit = None  # games apply it themselves: the loop would count ticks, and end no agent
-        singles = []
+        singles, vector_generators = [], None
         if is_vector_env(self.envs[0]):
             batched = batch_vector(self.envs[0], limit, setup.on_device, setup.allow_missing_final)
-            batched.seed(draw_seeds(self._rng, len(batched.limits)))
+            seeds = draw_seeds(self._rng, len(batched.limits))
+            vector_generators = OwnGenerators(self.envs[0], bool(seeded))
+            vector_generators.seed(seeds[0])
+            batched.seed(seeds)
         else:
             for lane, seed in enumerate(draw_seeds(self._rng, len(self.envs))):
                 if updates[lane] is None:
                     singles.append(self.singles[lane])
                     continue
                 env = self.envs[lane]
-                singles.append(
-                    SingleEnv(Game(env, rosters[lane], games.record_state) if games else env)
-                )
+                shown = Game(env, rosters[lane], games.record_state) if games else env
+                is_copy = not is_constructor(updates[lane])  # as an EnvUpdate is, too
+                singles.append(SingleEnv(shown, OwnGenerators(env, lane in seeded, is_copy)))
                 singles[-1].seed(seed)
             batched = batch_singles(singles, limit)
         self.singles, self.roster = singles, next(iter(rosters), None)
+        self._vector_generators = vector_generators
         self._use(batched)
 
     def _game_options(self) -> GameOptions | None:
@@ -216,13 +266,11 @@ class LocalLanes:
             env = copy_env(update)
         if env is None:
             raise ValueError(f"A lane has no env, after the update {update!r}")
-        # A constructor such as `lambda: env` hands out one env again and again.
-        last_user = _last_users.get(id(inner := _unwrapped(env)))
-        is_taken = last_user is not None and any(
-            _unwrapped(other) is inner for other in last_user.envs
-        )
-        if is_taken and update is not None and not is_borrowed(update):
-            env = copy_env(env)
+        user = _user_of(_unwrapped(env))
+        if user is not None and update is not None and not is_borrowed(update):
+            env = copy_env(env)  # a constructor such as `lambda: env` hands out one again and again
+        elif user is not None and user is not self:
+            user._must_reseed = True
         _last_users[id(_unwrapped(env))] = self
         return env
 
@@ -235,6 +283,11 @@ class LocalLanes:
                 del _last_users[id(inner)]
             if spared.isdisjoint(map(id, layers(env))):
                 close(env)
+
+
+def _user_of(inner: object) -> LocalLanes | None:
+    user = _last_users.get(id(inner))
+    return user if user and any(_unwrapped(env) is inner for env in user.envs) else None
 
 
 def _unwrapped(env: object) -> object:

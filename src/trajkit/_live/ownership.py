@@ -38,7 +38,7 @@ def generators_owned_by(
             are. Their own counts may be wrong: torch leaks references to those that it copies.
     """
     parts, links = _explore(owners, skipped)
-    found = [key for key in parts if _draws(type(parts[key]))]
+    found = [key for key in parts if _draws(parts[key])]
     if not found:
         return []
     n_inside = Counter(itertools.chain.from_iterable(links.values()))
@@ -89,13 +89,18 @@ def _explore(
 def _referents(value: object) -> Sequence[object]:
     if type(value) is types.FunctionType:  # not its globals
         return value.__closure__, value.__defaults__, value.__kwdefaults__
-    if issubclass(type(value), _NOT_ENTERED) or _draws(type(value)):
+    if issubclass(type(value), _NOT_ENTERED) or _draws(value):
         return ()
     held = gc.get_referents(value)
     return held if len(held) <= _MOST_ITEMS else ()
 
 
+def _draws(value: object) -> bool:
+    cls: type = type(value)
+    return _is_generator_or_space(cls)
+
+
 @functools.lru_cache(maxsize=4096)
-def _draws(cls: type) -> bool:
+def _is_generator_or_space(cls: type) -> bool:
     is_other = not _OTHERS.isdisjoint(map(origin, cls.__mro__))
     return is_other or issubclass(cls, (random.Random, *_NUMPY))

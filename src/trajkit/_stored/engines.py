@@ -99,6 +99,7 @@ def _lanes_state(
         "envs": [] if env is None else lanes.envs,
         "borrowed": lanes._borrowed,
         "were_used_elsewhere": True,  # which both versions assumed, outside a sampler
+        "must_reseed": False,
         "roster": env and roster,
         "games": roster and [game_state(single.env) for single in singles],
         "singles": list(map(single_state, singles)),

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._engine.local_lanes import note_outside_use
 from trajkit._loop.assembly import Origin
 from trajkit._loop.limits import ENDLESS
 from trajkit._loop.loop import Loop
@@ -88,6 +89,7 @@ def _started(
             raise ValueError(
                 f"This needs single envs with one agent, but got {given}. Use trajkit.evaluate."
             )
+        note_outside_use(env)
         lanes = batch_singles([SingleEnv(env)], check_limit(limit))
         loop = Loop(lanes, batched(executing(policy, deterministic)))
         loop.start(np.array([n_episodes]))

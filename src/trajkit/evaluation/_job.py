@@ -10,7 +10,7 @@ from trajkit._engine.protocol import Capacity, Engine, Plan, Seeds
 from trajkit._engine.samples import Samples
 from trajkit._engine.tasks import TaskEngine
 from trajkit._util.global_generators import GlobalStreams
-from trajkit._util.seeds import ENVS, EPISODE, GLOBALS, POLICY, derived_seed, seed_sequence
+from trajkit._util.seeds import ENVS, EPISODE, GLOBALS, POLICY, RESTART, derived_seed, seed_sequence
 from trajkit.data import EnvSpec
 from trajkit.evaluation._deterministic import executing
 from trajkit.evaluation._results import join_results, numbered
@@ -39,6 +39,7 @@ class PlayRounds(NamedTuple):
         deterministic: As for `evaluate`.
         add_frame: Is called with the env at each step of the first lane's first episode.
         on_progress: Is called when a lane goes on to another episode of its round.
+        n_processes: Counts those that CentralSampler has started, so that a loss shows.
         rounds: All that the worker has left to play.
     """
 
@@ -47,6 +48,7 @@ class PlayRounds(NamedTuple):
     deterministic: bool
     add_frame: FrameWriter | None = None
     on_progress: Callable[[], object] | None = None
+    n_processes: Callable[[], int] = int
     rounds: Sequence[Round] = ()
 
     def run(self, engine: Engine) -> Samples:
@@ -60,7 +62,9 @@ class PlayRounds(NamedTuple):
                 wrap = functools.partial(executing, deterministic=self.deterministic)
                 # A constructor may draw, too.
                 streams = GlobalStreams(seed_sequence(self.entropy, due.task, ENVS))
-                streams.run(engine.select, due.task, len(due.lanes), self.entropy, wrap)
+                # An env may take a seed only from its constructor, so each worker's get others.
+                seed = self.entropy if due.first == due.task else self._seed(due.first, RESTART)
+                streams.run(engine.select, due.task, len(due.lanes), seed, wrap)
             capacity = engine.capacity()
             if isinstance(capacity.spec, EnvSpec) and due.task not in specs:
                 # Spaces that cannot be joined are refused now, not after the last episode.
@@ -72,9 +76,11 @@ class PlayRounds(NamedTuple):
                 own = [each for each in self.rounds if each.task == due.task]
                 episodes = sorted(k for each in own for lane in each.lanes for k in lane)
                 due = spread(due.task, episodes, capacity.n_lanes)
-            plan = self._plan(due, capacity)
-            streams = GlobalStreams(seed_sequence(self.entropy, due.first, EPISODE, GLOBALS))
-            samples = engine.run(plan) if is_central else streams.run(engine.run, plan)
+            n_processes = None
+            while n_processes != (n_processes := self.n_processes()):  # a loss spoils the round
+                plan = self._plan(due, capacity)
+                streams = GlobalStreams(seed_sequence(self.entropy, due.first, EPISODE, GLOBALS))
+                samples = engine.run(plan) if is_central else streams.run(engine.run, plan)
             results.append(numbered(samples, due, capacity.n_lanes))
         return join_results(results)
 

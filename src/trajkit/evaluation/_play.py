@@ -8,10 +8,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
+from trajkit import _live
+from trajkit._engine.env_updates import copy_env
+from trajkit._engine.local_lanes import is_in_use
+from trajkit._engine.protocol import Capacity
 from trajkit._engine.samples import Samples
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.seeds import derived_seed, seed_sequence
-from trajkit.envs._shared import is_game
+from trajkit.envs._shared import is_game, is_vector_env
 from trajkit.evaluation._deterministic import Evaluated
 from trajkit.evaluation._job import PlayRounds, TaskWorker
 from trajkit.evaluation._results import episodes_in
@@ -29,7 +33,7 @@ from trajkit.sampler import (
     Worker,
     WorkerFactory,
 )
-from trajkit.sampler._shared import GAME_OPTIONS, GamesError, fitting_envs, supervisor_of
+from trajkit.sampler._shared import GAME_OPTIONS, GamesError, TwinCheck, fitting_envs, supervisor_of
 
 SamplerClass = Callable[..., Sampler[Samples]]
 
@@ -65,6 +69,7 @@ def play(
     envs = list(env) if isinstance(env, list | tuple) else [env]
     if not envs or any(each is None or isinstance(each, list | tuple) for each in envs):
         raise ValueError(f"Expected an env, or a flat list of at least one, but got {env!r}")
+    envs = list(map(_undisturbing, envs))
     batched(policy)  # refuses what is not a policy, before any worker starts
     if video is not None:
         check_video(video)
@@ -161,12 +166,21 @@ class _Evaluation:
         n_workers = len(supervisor.slots)
         left = {worker: rounds[worker::n_workers] for worker in range(n_workers)}
         job = PlayRounds(self.entropy, -(-len(left[0]) // n_waves), self.deterministic, add_frame)
+        if isinstance(sampler, CentralSampler):
+            job = job._replace(n_processes=supervisor.slots[0].env_incarnations.total)
+        # In several tasks, different episodes are no sign of randomness.
+        twins = TwinCheck() if len({each.task for each in rounds}) > 1 else None
         while left:
             if isinstance(sampler, LocalSampler):
                 job = job._replace(on_progress=self._counter())
             replies = supervisor.run({at: job._replace(rounds=own).run for at, own in left.items()})
-            for worker in left:
-                self.done |= episodes_in(part := cast(Samples, replies[worker].samples))
+            parts = {worker: cast(Samples, replies[worker].samples) for worker in left}
+            if twins is None:
+                capacities = [cast(Capacity, replies[worker].capacity) for worker in left]
+                twins = TwinCheck(capacities, supervisor.placement.n_merged, are_joined=False)
+            twins.look_at(parts)
+            for part in parts.values():
+                self.done |= episodes_in(part)
                 self.show(len(self.done))
                 yield part
             left = {
@@ -196,6 +210,19 @@ class _Evaluation:
         """Shows one more episode at each call."""
         counts = itertools.count(len(self.done) + 1)
         return lambda: self.show(next(counts))
+
+
+def _undisturbing(env: object) -> object:
+    """For a VectorEnv that a sampler is using, a constructor of copies. Any other env as it is."""
+    if not (is_vector_env(env) and is_in_use(env)):
+        return env
+    if reason := _live.why_not_captured(env):
+        raise ValueError(
+            f"A sampler is using this vector env, and evaluate cannot copy it ({reason}). Give "
+            "evaluate an env of its own, or close the sampler. To share this one, at the cost of "
+            "the sampler's open episodes, give trajkit.sampler.ExistingEnvUpdate(env)."
+        )
+    return functools.partial(copy_env, env)
 
 
 def _is_kind(sampler_class: object, kind: type) -> bool:

@@ -11,6 +11,7 @@ import gymnasium
 from trajkit._state import State
 from trajkit.data._shared import Info, kind_of
 from trajkit.envs._description import limits_of
+from trajkit.envs._generators import OwnGenerators
 from trajkit.envs._layers import layers
 from trajkit.envs._unsupported import refuse_unsupported
 
@@ -21,11 +22,15 @@ Step: TypeAlias = tuple[Any, object, object, object, Info | None]
 class SingleEnv:
     """An env with `reset()` and `step(action)` as in Gymnasium, and the seed for its next reset.
 
+    Args:
+        env: The env.
+        generators: Those of its own that its seeds are to reach too.
+
     Attributes:
         limit, cut_at: As `limits_of` gives them.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, generators: OwnGenerators | None = None) -> None:
         refuse_unsupported(env)
         for name in ("reset", "step", "observation_space", "action_space"):
             if not hasattr(env, name):
@@ -39,14 +44,17 @@ class SingleEnv:
         self.limit, self.cut_at = limits_of(env)
         is_new = isinstance(env, gymnasium.Env) and takes_seed(env)
         self.step: Callable[[object], Step] = env.step if is_new else self.step_any
+        self._generators = generators
         self._seed: int | None = None
         self._later: Iterator[int] | None = None
         self._is_modern = False
 
     @classmethod
-    def from_state(cls, env: object, state: State) -> "SingleEnv":
+    def from_state(
+        cls, env: object, state: State, generators: OwnGenerators | None = None
+    ) -> "SingleEnv":
         """The adapter that gave `state`. The env is neither seeded nor reset."""
-        single = cls(env)
+        single = cls(env, generators)
         single.limit, single.cut_at = state["limit"], state["cut_at"]
         single._seed, single._is_modern = state["seed"], state["reset_gives_info"]
         return single
@@ -61,9 +69,11 @@ class SingleEnv:
         }
 
     def seed(self, seed: int, later: Iterator[int] | None = None) -> None:
-        """Seed the spaces now, and the env at its next reset. `later` seeds each reset after it."""
+        """Seed generators and spaces now, and the next reset. `later` seeds each one after it."""
         self._seed, self._later = seed, later
         _own_spaces(self.env)
+        if self._generators is not None:
+            self._generators.seed(seed, is_for_episode=later is not None)
         seed_spaces(seed, self.env.action_space, self.env.observation_space)
 
     def reset(self) -> tuple[object, Info | None]:

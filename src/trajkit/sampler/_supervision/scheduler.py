@@ -3,14 +3,17 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+from trajkit._engine.local_lanes import reserve
 from trajkit._engine.protocol import Plan
 from trajkit._engine.samples import Samples, join, size_of
 from trajkit._state import State
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, common_spec
+from trajkit.envs._shared import is_vector_env
 from trajkit.sampler._supervision.batch_memory import BatchMemory, Form, Share, large_leaves
 from trajkit.sampler._supervision.dealing import Dealer
 from trajkit.sampler._supervision.messages import BatchFields, Reply
+from trajkit.sampler._supervision.snapshots import Copied
 from trajkit.sampler._supervision.supervisor import Supervisor
 from trajkit.sampler._supervision.transport import counting_from
 from trajkit.sampler._supervision.twins import TwinCheck
@@ -78,8 +81,9 @@ class Scheduler:
                 memory.close()
             if bar:
                 bar.close()
+        if self._twins.is_watching:
+            self._twins.look_at(dict.fromkeys(range(len(supervisor.slots)), samples))
         supervisor.total_steps += steps
-        self._twins.look_at(samples)
         return samples
 
     def learn_capacities(self) -> None:
@@ -100,9 +104,7 @@ class Scheduler:
             if round_steps is not None:
                 slot.capacity = slot.capacity._replace(n_ticks=max(1, round_steps // sum(widths)))
         self._use_capacities()
-        if n_merged > 1:
-            widths = [widths[0] // n_merged] * n_merged
-        self._twins.set_workers(widths, any(slot.capacity.has_vector_env for slot in slots))
+        self._twins = TwinCheck([slot.capacity for slot in slots], n_merged)
 
     def state(self, reasons: list[str] | None) -> State:
         """As the supervisor's. With `reasons`, it goes on with the same plans too."""
@@ -116,6 +118,10 @@ class Scheduler:
     def load(self, state: State) -> None:
         """Go on from there."""
         self.supervisor.load(state)
+        for slot in self.supervisor.slots:
+            for packed, _ in slot.envs:
+                if isinstance(packed, Copied) and is_vector_env(packed.value):
+                    reserve(packed.value, packed)
         if state["knows_capacities"]:
             self._use_capacities()
         if state["dealing"] is not None:

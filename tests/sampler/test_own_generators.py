@@ -1,0 +1,167 @@
+"""A lane's seed reaches every generator that its env holds, and none that the program holds."""
+
+import functools
+import random
+import types
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Discrete
+from gymnasium.vector import SyncVectorEnv
+
+from tests.sampler.multi_agent.games import Scripted, ones
+from trajkit import Collector, evaluate, load_checkpoint, save_checkpoint
+from trajkit.sampler import CentralSampler, LocalSampler, MultiprocessingSampler, SetTaskUpdate
+
+
+def torch_draw(seed):
+    import torch
+
+    return functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(seed or 0))
+
+
+def in_a_cycle(seed):
+    model = types.SimpleNamespace(rng=np.random.default_rng(seed))
+    model.agents = [types.SimpleNamespace(model=model)]
+    return functools.partial(lambda agent: agent.model.rng.random(), model.agents[0])
+
+
+DRAWS = {
+    "Generator": lambda seed: np.random.default_rng(seed).random,
+    "RandomState": lambda seed: np.random.RandomState(seed).randn,
+    "Random": lambda seed: functools.partial(random.Random.random, random.Random(seed)),
+    "space": lambda seed: Box(0, 1, (), np.float64, seed=seed).sample,
+    "cycle": in_a_cycle,
+    "torch": torch_draw,
+}
+
+
+class Lottery(gymnasium.Env):
+    """Each episode is one step that pays `draw()`. It makes no use of the seed of reset."""
+
+    observation_space = action_space = Discrete(2)
+
+    def __init__(self, kind="Generator", seed=None):
+        self.draw = DRAWS[kind](seed) if isinstance(kind, str) else kind
+
+    def set_task(self, task):
+        pass
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(self.draw()), True, False, {}
+
+
+def collected(env, seed=0, **options):
+    with Collector(env, ones, steps=8, seed=seed, **options) as collector:
+        return collector.collect().rewards.tolist()
+
+
+def evaluated(env, seed=0, **options):
+    return evaluate(ones, env, 8, seed=seed, **options).rewards.tolist()
+
+
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.slow] * (kind == "torch")) for kind in DRAWS]
+)
+@pytest.mark.parametrize("own_seed", [None, 42])
+@pytest.mark.parametrize("as_instance", [True, False])
+def test_lanes_and_episodes_differ_reproducibly(kind, own_seed, as_instance):
+    def env():
+        make = functools.partial(Lottery, kind, own_seed)
+        return gymnasium.Wrapper(make()) if as_instance else make
+
+    for play in collected, functools.partial(evaluated, n_envs=8):
+        assert play(env()) == play(env())
+        assert len({*play(env()), *play(env(), seed=1)}) == 16
+
+
+@pytest.mark.parametrize("env", [Lottery(), functools.partial(Lottery, seed=42)])
+def test_an_evaluation_s_episodes_do_not_depend_on_its_lanes(env):
+    expected = evaluated(env)
+    assert len(set(expected)) == 8
+    assert evaluated(env, n_envs=3) == expected
+    assert evaluated(env, n_workers=2, sampler_class=LocalSampler) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [Lottery(), functools.partial(Lottery, seed=42)])
+def test_workers_in_processes_agree_with_those_here(env):
+    options = {"n_workers": 2, "n_envs": 2}
+    local = collected(env, sampler_class=LocalSampler, **options)
+    assert len(set(local)) == 8
+    assert collected(env, sampler_class=MultiprocessingSampler, **options) == local
+    assert collected(env, sampler_class=CentralSampler, **options) == collected(env, n_envs=2)
+    assert evaluated(env, sampler_class=CentralSampler, **options) == evaluated(env)
+
+
+def test_the_envs_inside_a_vector_env_differ():
+    def make():
+        return SyncVectorEnv([functools.partial(Lottery, seed=42)] * 4, autoreset_mode="SameStep")
+
+    options = {"n_workers": 2, "sampler_class": LocalSampler}
+    for play in collected, evaluated:
+        assert len(set(play(make, **options))) == 8
+
+
+class Raffle(Scripted):
+    def __init__(self):
+        super().__init__(ann="aT")
+        self.rng = np.random.default_rng()
+
+    def step(self, actions):
+        observations, _, *rest = super().step(actions)
+        return observations, {"ann": self.rng.random()}, *rest
+
+
+def test_copies_of_a_game_differ():
+    first, second = (evaluate(ones, Raffle(), 4, seed=0, n_envs=4)["ann"] for _ in range(2))
+    assert len(set(first.rewards)) == 4 and first == second
+
+
+def test_np_random_is_seeded_even_if_reset_does_not():
+    class Forgetful(Lottery):
+        def step(self, action):
+            return 0, self.np_random.random(), True, False, {}
+
+    assert collected(Forgetful) == collected(Forgetful)
+
+
+def test_the_program_s_generators_keep_their_streams():
+    expected = np.random.default_rng(5).random(9).tolist()
+    env = Lottery(seed=5)
+    collected(env)
+    assert env.draw() == expected[0]
+
+    shared = types.SimpleNamespace(rng=np.random.default_rng(5))
+    draw = functools.partial(lambda holder: holder.rng.random(), shared)
+    assert evaluated(lambda: Lottery(draw)) == expected[:8]
+    assert shared.rng.random() == expected[8]
+
+
+def test_a_constructor_that_takes_the_lane_s_seed_keeps_its_generators():
+    seeds = []
+
+    def make(seed):
+        seeds.append(seed)
+        return Lottery(seed=seed)
+
+    assert collected(make) == [np.random.default_rng(seed).random() for seed in seeds]
+
+
+def test_an_env_may_opt_out():
+    env = Lottery(seed=5)
+    env.ignores_seed = True
+    assert collected(env) == [np.random.default_rng(5).random()] * 8
+
+
+def test_a_checkpoint_goes_on_with_the_same_draws(tmp_path):
+    with Collector(Lottery, ones, steps=8, seed=0) as collector:
+        collector.collect()
+        save_checkpoint(tmp_path / "run", collector=collector)
+        with load_checkpoint(tmp_path / "run")["collector"] as resumed:
+            for update in None, SetTaskUpdate(Lottery, 0):
+                assert resumed.collect(update) == collector.collect(update)

@@ -11,7 +11,7 @@ from tests.live.helpers import deep_copy, repickled, sent, started
 from tests.live.test_gymnasium import Counter
 from trajkit._live import dumps_apart
 from trajkit.evaluation import evaluate
-from trajkit.sampler import LocalSampler, MultiprocessingSampler, WorkerFactory
+from trajkit.sampler import DefaultWorker, LocalSampler, MultiprocessingSampler, WorkerFactory
 
 for_lanes = pytest.mark.parametrize("copier", [deep_copy, sent])
 
@@ -59,19 +59,23 @@ class DeepGenerator(Counter):
 
 
 @for_lanes
-def test_a_private_generator_is_made_anew_for_each_lane(copier):
-    env = started(OwnGenerator())
-    first, second = copier(env), copier(env)
-    assert first.count == second.count == 30
-    assert first.rng.random() != second.rng.random()
-    assert repickled(env).rng.random() == env.rng.random()
+@pytest.mark.parametrize("make", [OwnGenerator, DeepGenerator])
+def test_an_env_with_generators_is_not_rebuilt(copier, make):
+    assert copier(started(make())).count == 30
 
 
-@for_lanes
-def test_an_env_with_a_generator_deep_inside_is_rebuilt(copier):
-    env = started(DeepGenerator())
-    assert copier(env).noise.rng.random() != copier(env).noise.rng.random()
-    assert repickled(env).noise.rng.random() == env.noise.rng.random()
+@pytest.mark.parametrize("make", [OwnGenerator, DeepGenerator])
+def test_yet_each_lane_s_draws_are_its_own(make):
+    def draw(env):
+        return getattr(env, "noise", env).rng.random()
+
+    env, draws = started(make()), set()
+    for number in range(2):
+        worker = DefaultWorker(seed=0, max_episode_length=None, worker_number=number)
+        worker.update_env(env)
+        draws.add(draw(worker.env))
+    assert len(draws) == 2
+    assert draw(repickled(env)) == draw(env)
 
 
 def test_own_deepcopy_is_respected():

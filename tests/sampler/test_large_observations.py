@@ -25,7 +25,7 @@ from trajkit.sampler import (
     VecSampler,
     VecWorker,
 )
-from trajkit.sampler._supervision import batch_memory, twins
+from trajkit.sampler._supervision import batch_memory
 from trajkit.testing import assert_batches_equal, make_sampler
 
 KINDS = [LocalSampler, VecSampler, MultiprocessingSampler, CentralSampler]
@@ -101,8 +101,7 @@ def test_the_peak_is_little_more_than_the_batch(kind, ticks, rounds):
 @pytest.mark.parametrize(
     "options", [fragments(2, 10), {"worker_class": VecWorker}], ids=["fragments", "episodes"]
 )
-def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(options, monkeypatch):
-    monkeypatch.setattr(twins, "_MOST_BATCHES", 0)  # it copies a few rows of the first batches
+def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(options):
     env, me = functools.partial(Faulty, None, 100_000), psutil.Process()
     gc.collect()
     n_mappings, n_files = n_shared_mappings(), me.num_fds()

@@ -146,6 +146,7 @@ def test_an_evaluation_never_counts_an_episode_twice(layout):
         evaluate(zeros, OwnSeed, 16, **options)
     batch = evaluate(zeros, lambda seed: OwnSeed(seed), 16, **options)
     assert len(np.unique(batch.last_observations, axis=0)) == 16
+    assert len(evaluate(zeros, Declared, 16, **options)) == 16
 
 
 @pytest.mark.parametrize("ticks", [None, 1, 40])
@@ -158,6 +159,7 @@ def test_an_evaluation_never_counts_an_episode_twice(layout):
         lambda: SyncVectorEnv([Drifting] * 2),
         lambda: SyncVectorEnv([FewStarts] * 2),
         fixed_tasks,
+        Declared,
         Drifting,
         Cycling,
         lambda: Cycling(lambda number: number / 10),
@@ -168,3 +170,9 @@ def test_an_evaluation_never_counts_an_episode_twice(layout):
 def test_seeded_deterministic_and_declared_envs_are_not(env, ticks):
     with no_warning():
         run(env, ticks, n_envs=2, max_episode_length=20 if env is GridWorldEnv else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", IN_PROCESSES)
+def test_the_declaration_comes_back_from_a_process(kind):
+    run(Declared, 40, kind=kind, n_envs=2)

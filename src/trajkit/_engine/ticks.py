@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from trajkit._loop.loop import Loop
 from trajkit._loop.overlap import OverlappedLoops
 from trajkit._state import State
 from trajkit._util.seeds import POLICY, seed_sequence, stream_id
+from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import FrozenDict
 from trajkit.policies._shared import (
     BatchedPolicy,
@@ -112,6 +114,7 @@ class TickEngine:
             True,
             env.has_reset_ticks,
             lanes.has_vector_env,
+            lanes.ignores_seed,
         )
 
     def run(
@@ -327,10 +330,11 @@ class TickEngine:
             loop.run(n_ticks)
             while not loop.has_steps:
                 loop.run(1)
-            if destination is not None:
-                return destination.adopt(loop.collect(self._origin))
             if samples := self._stage.collect(self._origin):
-                return samples
+                samples = self._stage.lanes.make_up(
+                    samples, n_ticks, self._origin, loop.recording, self._policies
+                )
+                return destination.adopt(cast(TrajectoryBatch, samples)) if destination else samples
         raise ValueError(
             f"The games have given no steps in {MOST_TICKS_WITHOUT_A_STEP:,} ticks: no agent has "
             "acted and then been shown the outcome"

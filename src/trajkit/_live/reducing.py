@@ -19,7 +19,7 @@ class Purpose(enum.IntEnum):
 
     PLAIN = enum.auto()  # so that plain pickle copes with lambdas and a script's classes
     MESSAGE = enum.auto()  # for another process, where tensors arrive on the CPU
-    LANE = enum.auto()  # as a message, but each copy of an env has generators of its own
+    LANE = enum.auto()  # as a message, for the env or the policy of a lane
     COPY = enum.auto()  # for a lane in this process
     CHECK = enum.auto()  # as for a lane, but tensors and modules pickle in their own way
     EXACT = enum.auto()  # to go on bit for bit, on the device where it was

@@ -10,8 +10,9 @@ import time
 import numpy as np
 import psutil
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
-from tests.sampler.central.parts import Frames, Tearing
+from tests.sampler.central.parts import Frames, Seeded, Tearing
 from tests.sampler.faults import (
     LENGTH,
     Constant,
@@ -26,6 +27,8 @@ from tests.sampler.faults import (
     wait_until,
 )
 from tests.sampler.test_processes import nothing_is_left  # noqa: F401
+from trajkit import Collector, TrajectoryBatch, evaluate
+from trajkit.policies import RandomPolicy
 from trajkit.sampler import (
     CentralSampler,
     FragmentWorker,
@@ -193,3 +196,67 @@ def test_ctrl_c_then_a_killed_parent_with_a_tiny_dev_shm(launch, with_tiny_shm, 
     program.kill()
     assert len(second) == 2
     assert_all_end(second)
+
+
+class Counter:
+    """Acts with the number of steps that each lane's episode has had."""
+
+    def __init__(self):
+        self.counts = 0
+
+    def reset(self, do_resets):
+        self.counts = np.where(do_resets, 0, self.counts)
+
+    def get_actions(self, observations):
+        self.counts = self.counts + 1
+        return (self.counts[:, None] - 1).astype(np.float32), {}
+
+
+def faulty_vector(folder):
+    return SyncVectorEnv([lambda: Faulty(folder)] * 2, autoreset_mode="SameStep")
+
+
+@pytest.mark.parametrize(
+    ("ticks", "n_workers", "overlap", "make"),
+    [
+        (10, 2, True, Faulty),
+        pytest.param(7, 2, False, functools.partial(Faulty, width=50_000), marks=pytest.mark.slow),
+        pytest.param(1, 2, True, Faulty, marks=pytest.mark.slow),
+        pytest.param(3, 1, False, Faulty, marks=pytest.mark.slow),
+        pytest.param(6, 2, True, faulty_vector, marks=pytest.mark.slow),
+    ],
+)
+def test_a_collector_s_batch_is_full_though_a_worker_is_lost(
+    tmp_path, ticks, n_workers, overlap, make
+):
+    n_lanes, progress, batches = 2 * n_workers, {"ids": set()}, []
+    options = {"n_envs": n_lanes, "n_workers": n_workers, "overlap": overlap, "seed": 0}
+    env, steps = functools.partial(make, tmp_path), ticks * n_lanes
+    with Collector(env, Counter(), steps=steps, sampler_class=CentralSampler, **options) as sampled:
+        batches.append(sampled.collect())
+        arm(tmp_path, "kill")
+        with pytest.warns(RuntimeWarning, match="signal 9") as caught:
+            batches += [sampled.collect() for _ in range(6)]
+    [victim] = [int(str(each.message).split()[1]) for each in caught]
+    for batch in batches:
+        assert batch.n_steps == steps
+        assert batch.to_time_major().rewards.shape == (ticks, n_lanes)
+        assert (np.diff(batch.provenance["lane"]) >= 0).all()
+        assert (batch.actions[:, 0] == batch.observations[:, 0]).all()
+        assert_true_fragments(batch, progress, [victim])
+    joined = TrajectoryBatch.concatenate(*batches).join_fragments()
+    assert joined.lengths.max() == LENGTH and set(joined.lengths[joined.is_whole]) == {LENGTH}
+    assert len(set(joined.provenance["stream_id"])) == 1
+
+
+@pytest.mark.slow
+def test_an_evaluation_is_the_same_though_a_worker_is_lost(tmp_path):
+    def play():
+        env = functools.partial(Seeded, tmp_path)
+        options = {"n_workers": 2, "sampler_class": CentralSampler}
+        return evaluate(RandomPolicy(env()), env, 4, seed=0, **options)
+
+    expected = play()
+    arm(tmp_path, "kill")
+    with pytest.warns(RuntimeWarning, match="signal 9"):
+        assert play() == expected

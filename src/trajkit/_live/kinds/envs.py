@@ -8,13 +8,10 @@ import gc
 import types
 from collections.abc import Iterable, Iterator
 
-from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.origins import origin, pickling_classes
-from trajkit._live.reducing import PicklerView, Purpose, Reduction
+from trajkit._live.reducing import PicklerView, Reduction
 from trajkit._state import Stateful
 
-_FOR_LANES = (Purpose.LANE, Purpose.COPY, Purpose.CHECK)
-_SEEDED_BY_RESET = ("_np_random", "np_random")
 _NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.FrameType)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
@@ -25,31 +22,7 @@ def is_ez_pickled(cls: type) -> bool:
 
 
 def reduce_env(env: object, context: PicklerView) -> Reduction | None:
-    if not context.can_capture(env):
-        return None
-    return _reduce_for_lane(env) if context.purpose in _FOR_LANES else by_attributes(env)
-
-
-def _reduce_for_lane(env: object) -> Reduction | None:
-    """Its constructor makes its private generators.
-
-    A lane's seed reaches only `np_random` and the spaces. True copies of any other generator would
-    give all lanes one stream. Where one lies deep in the env, all of the env is rebuilt.
-    """
-    attributes = vars(env)
-    kept = {
-        name: each
-        for name, each in attributes.items()
-        if name in _SEEDED_BY_RESET or not is_private_generator(each)
-    }
-    given = [attributes.get(name) for name in ("_ezpickle_args", "_ezpickle_kwargs", "spec")]
-    skipped = [env, *given, *map(attributes.get, _SEEDED_BY_RESET)]
-    if any(map(is_private_generator, reachable(kept.values(), skipped, into_spaces=False))):
-        return None
-    if len(kept) == len(attributes):
-        return by_attributes(env)
-    arguments = type(env), attributes["_ezpickle_args"], attributes["_ezpickle_kwargs"]
-    return restore_constructed, arguments, kept, None, None, restore_attributes
+    return by_attributes(env) if context.can_capture(env) else None
 
 
 def is_converting_wrapper(cls: type) -> bool:
@@ -87,9 +60,7 @@ def restore_attributes(value: object, attributes: dict[str, object]) -> None:
     vars(value).update(attributes)
 
 
-def reachable(
-    roots: Iterable[object], skipped: Iterable[object] = (), into_spaces: bool = True
-) -> Iterator[object]:
+def reachable(roots: Iterable[object], skipped: Iterable[object] = ()) -> Iterator[object]:
     """The objects that a deep copy of `roots` could come to, nearest first."""
     seen = {id(each): each for each in skipped}
     level = list(roots)
@@ -100,10 +71,4 @@ def reachable(
         seen |= new
         yield from new.values()
         holders = [each for each in new.values() if not issubclass(type(each), _NEVER_COPIED)]
-        if not into_spaces:
-            holders = [each for each in holders if not _is_space(each)]
         level = gc.get_referents(*holders)
-
-
-def _is_space(value: object) -> bool:
-    return hasattr(type(value), "sample") and hasattr(type(value), "contains")

@@ -99,16 +99,28 @@ def test_d4rl_with_next_observations_keeps_every_row():
 
 
 def test_d4rl_without_timeouts_counts_steps():
-    arrays = flat("...T....T.", timeouts=None)
     space = Box(-99, 99, (1,))
     batch = from_arrays(flat(".T......T", timeouts=None), "d4rl", env_spec=EnvSpec(space, space, 3))
     assert outline(batch)["types"] == [F, T, F, O, F, O, T]
     assert batch.env_spec.observation_space is space
-    batch, doubts = with_doubts(arrays, "d4rl")
-    assert batch.lengths.tolist() == [4, 5]
-    assert "no timeouts and no episode limit" in doubts
     _, doubts = with_doubts(flat("....T"), "d4rl", env_spec=EnvSpec(space, space, 3))
     assert "row 4: a trajectory that ends here has more steps than the limit, 3" in doubts
+
+
+@pytest.mark.parametrize(
+    ("layout", "has_next"), [("d4rl", False), ("d4rl", True), ("transitions", True)]
+)
+def test_timeouts_that_nothing_shows_need_the_limit(layout, has_next):
+    """With next observations, as D4RL's loader gives three episodes with `terminate_on_end`."""
+    seen = column(*[0, 1, 2, 3] * 3)
+    arrays = flat("." * 11, observations=seen[:-1], timeouts=None)
+    arrays |= {"next_observations": seen[1:]} if has_next else {}
+    with pytest.raises(ValueError, match=r"timed out.*max_episode_length.*`timeouts` of zeros"):
+        from_arrays(arrays, layout)
+    space = Box(-99, 99, (1,))
+    batch, _ = with_doubts(arrays, layout, env_spec=EnvSpec(space, space, 4))
+    assert len(batch) == 3 and (batch.next_observations == batch.observations + 1).all()
+    assert len(from_arrays({**arrays, "timeouts": np.zeros(11)}, layout)) == 1
 
 
 def test_repeated_terminals_are_kept_and_reported():

@@ -14,7 +14,6 @@ from tests.stored.names import private_names
 from tests.stored.setups import seed_globals
 from tests.stored.test_batches_0_2 import added_to, marked
 from tests.stored.test_new_pickles import strays  # noqa: F401
-from tests.stored.test_states_0_2 import make_steps_folder
 from tests.stored.v0_2.states.cases import CASES, archive_of
 from trajkit import save_checkpoint
 
@@ -27,7 +26,7 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request):
     if case.needs:
         pytest.importorskip(case.needs)
     monkeypatch.chdir(tmp_path)
-    make_steps_folder(tmp_path)
+    (tmp_path / "steps").mkdir()  # for the buffers
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     seed_globals()
     value, path = case.make(), tmp_path / name

@@ -36,7 +36,7 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     if case.needs:
         pytest.importorskip(case.needs)
     monkeypatch.chdir(tmp_path)
-    make_steps_folder(tmp_path)
+    (tmp_path / "steps").mkdir()  # for the buffers
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     files = read_archive(archive_of(case.group))
     (path := tmp_path / name).write_bytes(files[name])
@@ -52,12 +52,6 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
 def test_every_stored_file_is_tested(group):
     names = {name for name, case in CASES.items() if case.group == group}
     assert set(read_archive(archive_of(group))) == names | {f"{name}.json" for name in names}
-
-
-def make_steps_folder(cwd):
-    """The buffers' cases look for an entry in it, and a buffer's own files have no names."""
-    (cwd / "steps").mkdir()
-    (cwd / "steps" / "entry").touch()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

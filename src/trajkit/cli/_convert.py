@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-episode-length",
         type=int,
         metavar="N",
-        help="the env's limit. It places the timeouts of a d4rl file that has none",
+        help="the env's limit. It places the timeouts of a file that shows none",
     )
 
 

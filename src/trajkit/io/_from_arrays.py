@@ -48,8 +48,8 @@ def from_arrays(
             Rewards are zeros unless there are `rewards`.
             "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A trajectory
             also ends where a row's next observation is not the following row's observation.
-        env_spec: By default, unbounded Boxes and no limit. For "d4rl" without `timeouts`, its
-            `max_episode_length` determines where episodes time out.
+        env_spec: By default, unbounded Boxes and no limit. Where the arrays do not show where
+            episodes time out, its `max_episode_length` is needed to place the timeouts.
     """
     limit = None if env_spec is None else check_spec(env_spec).max_episode_length
     batch, doubts = convert(arrays, layout, env_spec, limit)

@@ -11,6 +11,11 @@ from trajkit.data._shared import MID, TERMINAL, TIMEOUT, Columns, columns
 
 _ROWS_SHOWN = 10
 _ENOUGH_TIMEOUTS = 5  # to tell a continuous run from chance
+_GIVE_THE_LIMIT = (
+    "Nothing in these arrays shows where an episode timed out, so it would run on into the next. "
+    "Give the limit, as env_spec's max_episode_length or --max-episode-length. If no episode timed "
+    "out, add an array `timeouts` of zeros."
+)
 
 
 @dataclasses.dataclass
@@ -64,16 +69,28 @@ def name_rows(mask: np.ndarray) -> str:
 def _d4rl(rows: Rows) -> RowRoles:
     if rows.timeouts is None and rows.max_episode_length is not None:
         rows.timeouts = _timeouts_at_limit(rows, rows.max_episode_length)
-    elif rows.timeouts is None and rows.next_observations is None:
-        rows.doubts.append(
-            "there are no timeouts and no episode limit, so an episode that timed out runs on "
-            "into the next. Give max_episode_length."
-        )
+    elif _hides_timeouts(rows):
+        raise ValueError(_GIVE_THE_LIMIT)
     roles = _cut_at_endings(rows)
     unmarked = roles.is_last & (roles.endings == MID)
     unmarked[-1] = False
     rows.doubt(unmarked, "the next observations break with no flag; cut there, with no ending")
     return roles
+
+
+def _transitions(rows: Rows) -> RowRoles:
+    if _hides_timeouts(rows):
+        if rows.max_episode_length is None:
+            raise ValueError(_GIVE_THE_LIMIT)
+        rows.timeouts = _timeouts_at_limit(rows, rows.max_episode_length)
+    return _cut_at_endings(rows)
+
+
+def _hides_timeouts(rows: Rows) -> bool:
+    """Next observations that never break may be just the following rows, as D4RL's loader gives."""
+    if rows.timeouts is not None or len(rows.terminals) == 1:
+        return False
+    return rows.next_observations is None or not rows.breaks()[:-1].any()
 
 
 def _timeouts_at_limit(rows: Rows, limit: int) -> np.ndarray:
@@ -179,6 +196,6 @@ LAYOUTS = {
     "d4rl": ArrayLayout((*_COMMON, "rewards"), ("timeouts", "next_observations"), _d4rl),
     "ogbench": ArrayLayout(_COMMON, ("rewards", "valids", "next_observations"), _ogbench),
     "transitions": ArrayLayout(
-        (*_COMMON, "rewards", "next_observations"), ("timeouts",), _cut_at_endings
+        (*_COMMON, "rewards", "next_observations"), ("timeouts",), _transitions
     ),
 }

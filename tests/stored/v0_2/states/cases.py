@@ -487,15 +487,14 @@ def buffer_in_directory(kind, **options):
         return buffer, made.collect()
 
 
-def use_buffer(pair):
-    assert sys.platform != "linux" or any(Path("steps").iterdir())
-    return uses.add_and_sample(pair)
-
-
-case("buffer", use_buffer, partial(buffer_in_directory, ReplayBuffer, frame_stack=2, discount=0.5))
+case(
+    "buffer",
+    uses.add_and_sample,
+    partial(buffer_in_directory, ReplayBuffer, frame_stack=2, discount=0.5),
+)
 case(
     "buffer-prioritized",
-    use_buffer,
+    uses.add_and_sample,
     partial(buffer_in_directory, PrioritizedReplayBuffer, beta=LinearSchedule(0.5, 1, 64)),
     tolerance=ROUNDING,
 )

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._live.kinds.generators import GLOBAL_NAMES
 from trajkit._live.kinds.origins import origin
 
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
@@ -75,7 +76,7 @@ def _explore(
     """By id: all that `owners` lead to, depth first; and what each of those refers to."""
     parts: dict[int, object] = {}
     links: dict[int, list[int]] = {}
-    left_out, todo = set(map(id, skipped)), list(owners)
+    left_out, todo = {*map(id, skipped), *GLOBAL_NAMES}, list(owners)
     while todo:
         part = todo.pop()
         if id(part) not in parts and id(part) not in left_out:

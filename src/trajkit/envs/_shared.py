@@ -14,6 +14,7 @@ from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, re
 from trajkit.envs._checks.watchers import WatchedEnv
 from trajkit.envs._description import EnvDescription, describe, limits_of
 from trajkit.envs._generators import OwnGenerators, ignores_seed
+from trajkit.envs._global_seeding import GlobalSeeding
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
 from trajkit.envs._layers import find_attribute, layers
 from trajkit.envs._make import close, construct, constructor_seeds
@@ -25,6 +26,7 @@ __all__ = [
     "BatchedEnv",
     "EnvConstructor",
     "EnvDescription",
+    "GlobalSeeding",
     "OwnGenerators",
     "ResetResult",
     "SingleEnv",

@@ -1,10 +1,12 @@
 """How an agent update changes an engine's policies."""
 
+import pickle
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from trajkit._engine.lanes import Group
 from trajkit._engine.protocol import Packed
+from trajkit._live import Pickled
 from trajkit.policies._shared import (
     BatchedPolicy,
     Changes,
@@ -75,8 +77,10 @@ def policy_in(changes: Changes) -> Policy:
 
 def replayed(journal: Sequence[Packed]) -> Policy | None:
     """The policy that these updates give a new worker, or None if they give it several."""
-    policy = None
-    for update in (packed.open() for packed in journal):
+    policy: Any = None
+    for packed in journal:
+        # Opened as in a worker, a checkpoint's pickle would write to the script's own classes.
+        update = pickle.loads(packed.data) if isinstance(packed, Pickled) else packed.open()
         if type(update) is ByWorker:
             return None
         if type(update) is Changes and update.policy is None:

@@ -38,10 +38,12 @@ class OwnPolicy:
 
     def _parts(self) -> dict[str, object]:
         """What a Collector sends when it changes, by its key in the state, after a dot."""
-        return {key: getattr(self, name) for key, name in _sent_names(type(self)).items()}
+        cls: type = type(self)
+        return {key: getattr(self, name) for key, name in _sent_names(cls).items()}
 
     def _set_part(self, key: str, value: Any) -> None:
-        setattr(self, _sent_names(type(self))[key], value)
+        cls: type = type(self)
+        setattr(self, _sent_names(cls)[key], value)
 
     def _forget(self) -> None:
         """Something in it has been replaced, so what it has worked out may no longer hold."""

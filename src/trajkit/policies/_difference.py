@@ -52,8 +52,8 @@ class Difference:
         self._unvisited: list[Node] = []
         self.edits: list[Edit] = []
         self.originals: list[tuple[int, int]] = []
-        for key in [key for key in new.nodes if key in old.nodes]:
-            self._pair(old.nodes[key], new.nodes[key])
+        for same in filter(old.nodes.__contains__, new.nodes):
+            self._pair(old.nodes[same], new.nodes[same])
         by_path = {node.path: node for node in old.nodes.values()} if known else {}
         for value, path in [(new.root.value, ()), *(known or ())]:
             before, now = by_path.get(path) if path else old.root, new.nodes.get(id(value))
@@ -98,7 +98,7 @@ class Difference:
         return (self._pairs_policies or not is_actor(now)) and self._pair(before, now)
 
     def _has_same_form(self, old: Node, new: Node) -> bool:
-        names = [(node.kind, type(node.value).__qualname__, node.form) for node in (old, new)]
+        names = [(node.kind, node.cls.__qualname__, node.form) for node in (old, new)]
         if names[0] != names[1]:
             return old.kind is new.kind is Kind.GENERATOR or _is_stand_in(old, new)
         if new.kind is Kind.DICT:  # edits cannot change the order of keys
@@ -115,7 +115,7 @@ class Difference:
         if new.kind is Kind.FIXED:
             is_copied = self._is_loaded and not any(new.value is own for own in self._new.shared)
             return is_copied and self._old.digest(old.value) == self._new.digest(new.value)
-        return self._is_loaded or type(old.value) is type(new.value)
+        return self._is_loaded or old.cls is new.cls
 
     def _compare(self, old: Node, new: Node) -> None:
         for key, part in new.parts.items():

@@ -1,6 +1,7 @@
 """Making a Collector's changes to a worker's copies of its policy."""
 
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from trajkit.policies._changes import Changes, Edit, Path
 from trajkit.policies._groups import batched
 from trajkit.policies._parts import ABSENT, Kind, acts, defines, form_of, part_of, set_part
 from trajkit.policies._picture import find_nodes, mark_of
+from trajkit.policies._seeding import seed_classes
 
 Trail = list[Any]
 """The objects along a path, from the policy on. It is empty if the path leads nowhere."""
@@ -37,8 +39,14 @@ def edit_policy(
         policy: The worker's.
         copies: Besides those that wrappers make.
         widths: By the id of each policy or copy that is in mid-episode, its number of lanes.
-        next_seed: For the policies and generators that arrive.
+        next_seed: For the policies and generators that arrive. None outside a worker, where the
+            classes and functions are the user's own, and what they hold is left alone.
     """
+
+    def is_own(trail: Trail) -> bool:
+        has_code = any(isinstance(each, type | types.FunctionType) for each in trail)
+        return bool(trail) and (next_seed is not None or not has_code)
+
     if edits := changes.edits:
         paths = [edit[0] for edit in edits] + [path for _, path in changes.links]
         found = list(_trails(policy, paths, copies, widths := dict(widths)))
@@ -55,12 +63,14 @@ def edit_policy(
             chosen = [
                 (trail, edit)
                 for index, (trail, edit) in enumerate(zip(trails, edits))
-                if trail and index not in kept and not _is_the_users(changes, index, trail)
+                if is_own(trail) and index not in kept and not _is_the_users(changes, index, trail)
             ]
             _apply(chosen, memo, widths, next_seed)
+    if changes.policy is not None and next_seed is not None:
+        seed_classes(policy, next_seed)
     for path, _, _, values, _ in changes.parameters:
         for (trail,) in _trails(policy, [path], copies, {}):
-            if trail:
+            if is_own(trail):
                 trail[-1].set_param_values(deep_copy(values))
 
 
@@ -174,7 +184,7 @@ def _take_over(old: Any, new: Any, n_lanes: int) -> None:
     """Start a policy that the user's own holds, in the episodes that are open."""
     is_batched = hasattr(new, "get_actions")
     before, adapted = batched(old) if acts(old) else None, batched(new)
-    state = before and before.get_state()
+    state = None if before is None else before.get_state()
     adapted.reset(np.ones(n_lanes if is_batched else 1, bool))
     if before is not None and adapted.can_take_over(before, state):
         adapted.set_state(state)

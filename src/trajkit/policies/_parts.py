@@ -9,8 +9,8 @@ import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -19,7 +19,8 @@ from trajkit._live.kinds.origins import origin, pickling_classes
 from trajkit._state import declared, is_ours
 from trajkit.policies._abilities import OwnPolicy
 
-Parts = dict[Hashable, object]
+F = TypeVar("F", bound=Callable[..., object])
+Parts = dict[Any, object]
 
 ABSENT: Any = object()
 """What `part_of` gives for a key that the holder lacks."""
@@ -76,7 +77,12 @@ _TORCH_CACHES = ("_flat_weight_refs", "dynamo_ctx")
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-@functools.lru_cache(maxsize=4096)
+def cached(function: F) -> F:
+    """For facts about a class. Those that come by value may be many, so not all are kept."""
+    return cast(F, functools.lru_cache(maxsize=4096)(function))
+
+
+@cached
 def _kind_of_class(cls: type) -> Kind:
     if issubclass(cls, _PLAIN) or can_be_global(cls):
         return Kind.GENERATOR if can_be_global(cls) else Kind.PLAIN
@@ -102,7 +108,7 @@ def _is_python(cls: type) -> bool:
 def kind_of(value: Any) -> Kind:
     if (cls := type(value)) in _SCALARS:
         return Kind.PLAIN
-    kind = _kind_of_class(cls)  # type: ignore[arg-type]
+    kind = _kind_of_class(cls)
     if kind is Kind.DICT and not all(map(is_plain, value)):
         return Kind.OPAQUE
     if kind is Kind.ARRAY and isinstance(value, np.ndarray) and value.dtype.hasobject:
@@ -120,15 +126,15 @@ def is_plain(value: object) -> bool:
 
 def is_instance(value: object, package: str, name: str) -> bool:
     """As `isinstance`, without importing the class."""
-    return (package, name) in _origins(type(value))  # type: ignore[arg-type]
+    return (package, name) in _origins(type(value))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def _origins(cls: type) -> frozenset[tuple[str, str]]:
     return frozenset(map(origin, cls.__mro__))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def slot_names(cls: type) -> tuple[str, ...]:
     members = (
         each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
@@ -166,7 +172,7 @@ def parts_of(value: Any, kind: Kind, with_code: bool) -> Parts:
     if kind is not Kind.OBJECT:
         return {}
     parts: Parts = dict(getattr(value, "__dict__", ()))
-    for name in slot_names(type(value)):  # type: ignore[arg-type]
+    for name in slot_names(type(value)):
         with contextlib.suppress(AttributeError):
             parts[name] = object.__getattribute__(value, name)
     if isinstance(value, OwnPolicy):
@@ -296,7 +302,7 @@ def _cell(function: types.FunctionType, name: str) -> types.CellType | None:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get(name)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
     def names(code: types.CodeType) -> Iterator[str]:
         yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")

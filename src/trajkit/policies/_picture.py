@@ -22,6 +22,7 @@ from trajkit.policies._parts import (
     ABSENT,
     Kind,
     Parts,
+    cached,
     code_parts,
     content_of,
     defines,
@@ -45,6 +46,7 @@ class Node:
 
     Attributes:
         value: The object itself, which may have changed since.
+        cls: Its class.
         kind: How it is looked at.
         parent: The first holder that it was found in, or None.
         path: Leads to it through that holder.
@@ -56,6 +58,7 @@ class Node:
     """
 
     value: Any
+    cls: type
     kind: Kind
     parent: "Node | None"
     path: Path
@@ -82,7 +85,9 @@ def find_nodes(
 
     def add(value: object, kind: Kind, parent: Node | None, path: Path) -> None:
         parts = parts_of(value, kind, with_code)
-        nodes[id(value)] = node = Node(value, kind, parent, path, parts, form_of(value, kind))
+        nodes[id(value)] = node = Node(
+            value, type(value), kind, parent, path, parts, form_of(value, kind)
+        )
         if kind is Kind.ARRAY:  # in another process, all are on the CPU
             node.form = node.form, None if with_code else getattr(value, "device", None)
         if kind is Kind.OBJECT and _pickles_in_its_own_way(type(value)):
@@ -141,10 +146,12 @@ class Picture:
         self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
         self._sizes, self._keys = list(map(len, self._full)), list(_chain(self._dicts))
         self._values = list(_chain(self._views))
+        self._objects = [node.value for node in nodes if node.kind is Kind.OBJECT]
+        self._classes = list(map(type, self._objects))
         self._owners = list(_chain(itertools.repeat(node, len(each)) for node, each in watched))
 
     def changed_nodes(self) -> list[Node] | None:
-        """Those that may have changed since the last call, or None if any has other keys.
+        """Those that may have changed since the last call, or None if keys or classes have.
 
         For a small network it takes microseconds.
         """
@@ -152,9 +159,10 @@ class Picture:
             any(map(len, self._empty))
             or list(map(len, self._full)) != self._sizes
             or list(_chain(self._dicts)) != self._keys
+            or list(map(type, self._objects)) != self._classes
         ):
             return None
-        changed = []
+        changed: list[Node] = []
         if not all(map(operator.is_, _chain(self._views), self._values)):
             old, self._values = self._values, list(_chain(self._views))
             changed += itertools.compress(self._owners, map(operator.is_not, old, self._values))
@@ -221,7 +229,7 @@ def mark_of(value: Any, earlier: Mapping[int, Node], depth: int = 3) -> object:
     node, kind = earlier.get(id(value)), kind_of(value)
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
-    if kind is Kind.ARRAY and not _is_shareable(type(value)):  # type: ignore[arg-type]
+    if kind is Kind.ARRAY and not _is_shareable(type(value)):
         return zlib.crc32(node.content or b"" if node else content_of(value))
     if depth and (kind in (Kind.DICT, Kind.LIST) or isinstance(value, tuple)):
         parts = node.parts if node else dict(value if kind is Kind.DICT else enumerate(value))
@@ -253,25 +261,28 @@ def _has_same_parts(read: Callable[[], Parts], old: Parts) -> bool:
     return new.keys() == old.keys() and all(map(are_equal, old.values(), new.values()))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def _is_shareable(cls: type) -> bool:
     bases = set(map(origin, cls.__mro__))
     return ("torch", "Parameter") in bases or ("trajkit", "ReplayBuffer") in bases
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def _pickles_in_its_own_way(cls: type) -> bool:
     theirs = [base for base in pickling_classes(cls) if origin(base)[0] != "torch"]
     return any(not is_ours(base) for base in theirs)
 
 
-def _pickled_state(value: object) -> dict[Hashable, object]:
+def _pickled_state(value: Any) -> dict[Any, object]:
     """Its attributes as it pickles them. Anything else that it pickles is under other keys."""
     try:
-        _, arguments, state, *_ = *value.__reduce_ex__(4), None
+        reduced: tuple[Any, ...] = *value.__reduce_ex__(4), None
     except Exception:  # in this process it need only be copied
         return vars(value)
-    others = dict(enumerate(each for each in arguments if each is not type(value)))
+    _, arguments, state, *_ = reduced
+    others: dict[Any, object] = dict(
+        enumerate(each for each in arguments if each is not type(value))
+    )
     return {**others, **(state if isinstance(state, dict) else {".state": state})}
 
 

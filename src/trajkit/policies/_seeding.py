@@ -1,5 +1,7 @@
 """Seeds for the parts of a policy."""
 
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from trajkit.policies._parts import acts, defines
 from trajkit.policies._picture import find_nodes
 
 _SPACE_METHODS = ("sample", "contains", "seed")
+_owns_code = threading.Event()
 
 
 def child_seeds(seed: int, count: int) -> list[int]:
@@ -25,12 +28,25 @@ def seed_policy(policy: Any, seed: int) -> None:
     if not has_method or (isinstance(policy, Stateful) and not defines(policy, "seed")):
         generators = [
             node.value
-            for node in find_nodes(policy, with_code=False).values()
+            for node in find_nodes(policy, with_code=_owns_code.is_set()).values()
             if is_private_generator(node.value)
             if not (has_method and any(own.path and acts(own.value) for own in node.holders()))
         ]
         reseed(generators, seed)
     policy.seed(seed) if has_method else _seed_held_spaces(policy, seed)
+
+
+def note_worker_process() -> None:
+    """This process has its own copies of a script's code, and of the generators that it uses."""
+    _owns_code.set()
+
+
+def seed_classes(policy: object, next_seed: Callable[[], int]) -> None:
+    """A script's class that is sent again brings new copies of the generators that it uses."""
+    nodes = find_nodes(policy, with_code=True).values() if _owns_code.is_set() else ()
+    found = (node for node in nodes if is_private_generator(node.value))
+    if used := [n.value for n in found if any(isinstance(own.value, type) for own in n.holders())]:
+        reseed(used, next_seed())
 
 
 def _seed_held_spaces(policy: object, seed: int) -> None:

@@ -17,7 +17,7 @@ from trajkit.policies._groups import (
 from trajkit.policies._modes import EVALUATION, Evaluation, for_outer_layer, mode_in
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._ragged import has_ragged_parts
-from trajkit.policies._seeding import child_seeds
+from trajkit.policies._seeding import child_seeds, note_worker_process
 from trajkit.policies._simple import sample_leaf
 from trajkit.policies._tracking import Known, Tracker
 from trajkit.policies._wrapper import (
@@ -59,6 +59,7 @@ __all__ = [
     "is_policy",
     "layers_of",
     "mode_in",
+    "note_worker_process",
     "restore_policy",
     "sample_leaf",
     "space_of",

@@ -1,6 +1,6 @@
 """Finding what has changed on a user's policy since the workers last heard of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,15 @@ import numpy as np
 from trajkit.policies._changes import Changes, Edit, Path
 from trajkit.policies._difference import Difference, is_actor, retouch
 from trajkit.policies._groups import copy_policy, lend
-from trajkit.policies._parts import Kind
-from trajkit.policies._picture import Node, Picture, find_nodes, pickled_parameters
+from trajkit.policies._parts import ABSENT, Kind
+from trajkit.policies._picture import Node, Picture, find_nodes, mark_of, pickled_parameters
 
-Known = Sequence[tuple[object, Path]]
-"""The policies and modules that workers have copies of, each with its path in those."""
+Known = dict[str, Any]
+"""What a copy of a policy does not show. It is stored.
+
+- actors: the policies and modules that workers have copies of, each with its path in those.
+- variables: by path, the marks of what a script's code uses, since a copy has the live code.
+"""
 
 
 class Tracker:
@@ -64,14 +68,26 @@ class Tracker:
     def since_copy(self, copy: object, known: Known | None, is_whole: bool) -> Changes | None:
         """Those for workers whose policy was as `copy` is, before they acted."""
         self._has_parameters = False
-        return self._since(Picture(copy, self._is_here), True, known, is_whole)
+        old = Picture(copy, self._is_here)
+        for node, key, path, mark in _variables(old):
+            if known and known["variables"].get(path) != mark:
+                if (part := old.nodes.get(id(node.parts[key]))) is None:
+                    node.parts[key] = ABSENT
+                elif part.kind is Kind.ARRAY:
+                    part.content = None
+                else:
+                    part.form = None
+        return self._since(old, True, known["actors"] if known else None, is_whole)
 
     def known(self) -> Known:
         """What `since_copy` needs to find the same changes as `since_last` would."""
         assert self.picture is not None
         present = find_nodes(self._policy, with_code=False)
         nodes = [node for key, node in self.picture.nodes.items() if key in present]
-        return [(node.value, node.path) for node in nodes if node.path and is_actor(node)]
+        return {
+            "actors": [(node.value, node.path) for node in nodes if node.path and is_actor(node)],
+            "variables": {path: mark for _, _, path, mark in _variables(self.picture)},
+        }
 
     def _look(self) -> Picture:
         picture = Picture(self._policy, self._is_here, self._unsent)
@@ -79,7 +95,11 @@ class Tracker:
         return picture
 
     def _since(
-        self, old: Picture, is_loaded: bool, known: Known | None, is_whole: bool
+        self,
+        old: Picture,
+        is_loaded: bool,
+        known: Sequence[tuple[object, Path]] | None,
+        is_whole: bool,
     ) -> Changes | None:
         difference = Difference(old, new := self._look(), is_loaded, known)
         if new.root not in difference.pairs:
@@ -137,6 +157,20 @@ class Tracker:
         self.picture, self._has_parameters = new, True
         originals = difference.originals if difference and self._is_here else ()
         return Changes(edits, parameters, policy, links, new.shared, originals)
+
+
+def _variables(picture: Picture) -> Iterator[tuple[Node, Hashable, Path, object]]:
+    """The holder, key, path and mark of each number, array and list that code leads to."""
+    for node in picture.nodes.values():
+        if any(each.kind is Kind.CODE for each in (node, *node.holders())):
+            for key, part in node.parts.items():
+                own = picture.nodes.get(id(part))
+                if own is None or own.kind in (Kind.ARRAY, Kind.LIST):
+                    mark = (
+                        own.form if own and own.kind is Kind.LIST else mark_of(part, picture.nodes)
+                    )
+                    if not isinstance(mark, bool):
+                        yield node, key, (*node.path, key), mark
 
 
 def _parameter_edits(nodes: Iterable[Node]) -> list[Edit]:

@@ -14,7 +14,6 @@ from trajkit._live.table import restorer
 if TYPE_CHECKING:
     from trajkit._live.pickling import (
         Pickled,
-        digest,
         dumps,
         dumps_apart,
         dumps_exactly,
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 __all__ = [
     "Pickled",
     "deep_copy",
-    "digest",
     "dumps",
     "dumps_apart",
     "dumps_exactly",

@@ -1,6 +1,5 @@
 """Pickling for each purpose."""
 
-import hashlib
 import pickle
 import sys
 import types
@@ -50,19 +49,6 @@ def pickled_if_possible(value: object) -> bytes | None:
 def repickled(value: T) -> T:
     """`value` as another process would get it, but with its tensors on their own devices."""
     return pickle.loads(Pickler(Purpose.CHECK).dumps(value)[0])
-
-
-def digest(value: object, shares_classes: bool) -> bytes:
-    """A hash of its pickle. With `shares_classes`, a change to a script's class does not count."""
-    pickler = Pickler(Purpose.DIGEST, reduce_first=_class_name if shares_classes else None)
-    pickler.dump(value)
-    return hashlib.sha256(pickler.file.getbuffer()).digest()
-
-
-def _class_name(value: object) -> object:
-    if isinstance(value, type) and value.__module__ == "__main__":
-        return str, (value.__qualname__,)
-    return NotImplemented
 
 
 def why_not_captured(env: object) -> str | None:

@@ -12,13 +12,31 @@ from gymnasium.vector import SyncVectorEnv
 
 from tests.sampler.multi_agent.games import Scripted, ones
 from trajkit import Collector, evaluate, load_checkpoint, save_checkpoint
-from trajkit.sampler import CentralSampler, LocalSampler, MultiprocessingSampler, SetTaskUpdate
+from trajkit.sampler import (
+    CentralSampler,
+    DefaultWorker,
+    LocalSampler,
+    MultiprocessingSampler,
+    SetTaskUpdate,
+)
 
 
 def torch_draw(seed):
     import torch
 
     return functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(seed or 0))
+
+
+def seed_torch(seed):
+    import torch
+
+    torch.seed() if seed is None else torch.manual_seed(seed)
+
+
+def draw_torch():
+    import torch
+
+    return torch.rand(())
 
 
 def in_a_cycle(seed):
@@ -130,6 +148,38 @@ def test_np_random_is_seeded_even_if_reset_does_not():
     assert collected(Forgetful) == collected(Forgetful)
 
 
+@pytest.mark.parametrize("own_seed", [None, 42])
+@pytest.mark.parametrize(
+    ("seed", "draw"),
+    [
+        (np.random.seed, np.random.randn),
+        (random.seed, random.random),
+        pytest.param(seed_torch, draw_torch, marks=pytest.mark.slow),
+    ],
+)
+def test_a_constructor_cannot_give_all_workers_one_global_stream(seed, draw, own_seed):
+    def make():
+        seed(own_seed)
+        draw()
+        return Lottery(lambda: draw())
+
+    draw()
+    options = {"n_workers": 2, "sampler_class": LocalSampler}
+    assert len(set(collected(make, **options))) == 8
+    assert collected(make, **options) == collected(make, **options)
+
+
+@pytest.mark.parametrize("draw", [np.random.random, random.random])
+def test_one_that_only_draws_leaves_the_stream_to_go_on(draw):
+    def make():
+        [draw() for _ in range(1000)]
+        return Lottery(lambda: draw())
+
+    late = Lottery(lambda: draw())
+    with Collector(late, ones, steps=1016, n_envs=1, seed=0) as collector:
+        assert set(collected(make, n_envs=1)) < set(collector.collect().rewards[1000:])
+
+
 def test_the_program_s_generators_keep_their_streams():
     expected = np.random.default_rng(5).random(9).tolist()
     env = Lottery(seed=5)
@@ -140,6 +190,14 @@ def test_the_program_s_generators_keep_their_streams():
     draw = functools.partial(lambda holder: holder.rng.random(), shared)
     assert evaluated(lambda: Lottery(draw)) == expected[:8]
     assert shared.rng.random() == expected[8]
+
+
+def test_an_env_that_holds_a_global_generator_leaves_it_unseeded():
+    env = Lottery()
+    env.rng = np.random.get_state.__self__
+    np.random.seed(0)
+    DefaultWorker(seed=0, max_episode_length=None, worker_number=0).update_env(env)
+    assert np.random.random() == np.random.RandomState(0).random()
 
 
 def test_a_constructor_that_takes_the_lane_s_seed_keeps_its_generators():

@@ -23,6 +23,7 @@ from trajkit._state import State
 from trajkit._util.seeds import ENVS, seed_sequence
 from trajkit.envs._shared import (
     BatchedEnv,
+    GlobalSeeding,
     OwnGenerators,
     SingleEnv,
     batch_singles,
@@ -108,6 +109,7 @@ class LocalLanes:
         old, had_vector = self.envs, self.has_vector_env
         self.envs = []
         seeded: set[int] = set()  # the lanes that keep their env, or whose constructor took a seed
+        global_seeding = GlobalSeeding()
 
         def draw() -> int:
             seeded.add(len(self.envs))
@@ -125,6 +127,8 @@ class LocalLanes:
                         raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
                     break
             self._copy_duplicates(updates)
+            if len(seeded) < len(self.envs):
+                global_seeding.undo(lambda: draw_seeds(self._rng, 1)[0])
             self._batch(updates, seeded)
         except BaseException:
             self.envs, old = old, self.envs

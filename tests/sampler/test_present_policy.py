@@ -409,6 +409,14 @@ def test_a_policy_that_pickles_in_its_own_way(kind):
             policy.level += 1
 
 
+def test_a_module_may_be_parametrized_later():
+    policy = TorchPolicy(nn.Sequential(layer := nn.Linear(1, 1, bias=False)), Ones())
+    nn.init.constant_(layer.weight, -2)
+    with Collector(Ones, policy, steps=8) as collector:
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Hardtanh())
+        assert actions(collector) == {-1}
+
+
 def test_a_normalizer_s_statistics_arrive():
     policy = NormalizeObservations(lambda observations: observations, Ones())
     with Collector(Ones, policy, steps=8) as collector:
@@ -474,15 +482,14 @@ def test_both_groups_of_a_central_sampler_share_parameters_and_get_changes():
 
 
 SCRIPT = """
-import threading
+import sys, threading
 import numpy as np
 import trajkit
-from trajkit.sampler import MultiprocessingSampler
 
-weights, rng = np.zeros(1), np.random.default_rng(0)
+weights, rng = np.zeros(2000), np.random.default_rng(0)
 
 def draw(count):
-    return weights + rng.random((count, 1))
+    return weights[0] + rng.random((count, 1))
 
 class Policy:
     shift = 0
@@ -491,16 +498,29 @@ class Policy:
     def learn(self):
         return lock, collector
 
-options = dict(steps=1, n_envs=1, sampler_class=MultiprocessingSampler)
-collector, lock, seen = trajkit.Collector("Pendulum-v1", Policy(), **options), threading.Lock(), []
+policy, options = Policy(), dict(steps=2, n_envs=2, n_workers=2, seed=0)
+collector, seen = trajkit.Collector("Pendulum-v1", policy, **options), []
 for itr in range(3):
     weights += 1
     Policy.shift += 10
-    seen.append(collector.collect().actions.item() - 11 * (itr + 1))
-assert len({round(each, 4) for each in seen}) == 3 and 0 < min(seen) < max(seen) < 1, seen
+    if itr < 2:
+        policy.helper = lambda itr=itr: itr  # so that the class is sent again
+    else:
+        lock = threading.Lock()
+    seen += (collector.collect().actions.ravel() - 11 * (itr + 1)).tolist()
+assert min(np.diff(sorted(seen))) > 1e-5 and 0 < min(seen) < max(seen) < 1, seen
+
+del Policy.learn, lock
+collector.collect()
+weights += 1
+trajkit.save_checkpoint(sys.argv[1], collector=collector)
+loaded = trajkit.load_checkpoint(sys.argv[1])["collector"]
+Policy.shift += 10
+assert loaded.collect().actions.astype(int).tolist() == [[44], [44]]
+assert (Policy.shift, weights[0]) == (40, 4)
 """
 
 
 @pytest.mark.slow
-def test_a_script_s_globals_and_class_attributes_reach_other_processes():
-    subprocess.run([sys.executable, "-c", SCRIPT], check=True)
+def test_a_script_s_globals_and_class_attributes_reach_other_processes(tmp_path):
+    subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "run"], check=True)

@@ -127,7 +127,7 @@ class LocalLanes:
                         raise ValueError("A VectorEnv takes all of a worker's lanes, not one")
                     break
             self._copy_duplicates(updates)
-            if len(seeded) < len(self.envs):
+            if len(seeded) < len(self.envs) and not self.ignores_seed:
                 global_seeding.undo(lambda: draw_seeds(self._rng, 1)[0])
             self._batch(updates, seeded)
         except BaseException:

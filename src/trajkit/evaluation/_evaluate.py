@@ -56,8 +56,8 @@ def evaluate(  # type: ignore[misc]
         policy: Any policy. For a game, a PerAgentPolicy or one that every agent plays.
         env: An env, a game, a constructor, a Gymnasium id or an EnvUpdate. With a list of them,
             episode k is in `env[k % len(env)]`. Their spaces must agree, except in the bounds of
-            Boxes, of which the batch's spec has the widest. A VectorEnv is used as given: its lanes
-            share the episodes equally, and only their first ones are seeded.
+            Boxes, of which the batch's spec has the widest. A VectorEnv is copied only if a sampler
+            is using it. Its lanes share the episodes equally, and only their first ones are seeded.
         n_episodes: The number of episodes, or of games.
         seed: Decides the episodes. None gives different ones each time.
         n_workers: The number of workers. With more than one, each runs in its own process.

@@ -22,7 +22,7 @@ class CentralSampler(Sampler[TrajectoryBatch]):
     VecWorker and FragmentWorker. See Sampler for its methods. For Linux and macOS.
 
     An exception in an env raises WorkerError; one in the policy reaches you unchanged. A worker
-    that dies is replaced with a warning, and only its open episodes are lost.
+    that dies is replaced with a warning, and only its own lanes repeat their work.
 
     Args:
         worker_factory: Says how many processes there are, and how many lanes in each.

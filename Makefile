@@ -5,6 +5,7 @@
 #   make test             the tests that carry no marker, on two cores; ARGS goes to pytest
 #   make test-outside     the tests of outside env libraries, in .venv-outside
 #   make test-recent      those of libraries that cannot share it, in .venv-recent (needs Python 3.11)
+#   make test-oldest      the core tests on the minimum versions, in .venv-oldest (needs micromamba)
 #   make test-installed   the README and the commands, from a wheel and from a git URL
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
@@ -28,7 +29,8 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
-.PHONY: demo test test-outside outside-tests test-recent recent-tests test-installed lint bench lock
+.PHONY: demo test test-outside outside-tests test-recent recent-tests test-oldest oldest-tests \
+	test-installed lint bench lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -39,23 +41,44 @@ test: $(VENV)/.has-dev
 	@$(BIN)/python -m compileall -q src tests
 	$(PYTEST) -n 2 --dist worksteal $(ARGS)
 
+# These tests import little of what they install, so modules are compiled when first imported.
+MAKE_LAZILY = PIP_COMPILE=false PYTHONDONTWRITEBYTECODE= $(MAKE)
+
 test-outside:
-	$(MAKE) outside-tests VENV=.venv-outside LOCK=locks/outside.txt
+	$(MAKE_LAZILY) outside-tests VENV=.venv-outside LOCK=locks/outside.txt
 
 # The files are named, since the others import packages that this environment lacks.
-OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' --exclude-dir=recent \
+OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' --exclude-dir=recent --exclude-dir=oldest \
 	-e 'mark\.outside' -e 'import .*marked' tests)
 outside-tests: $(VENV)/.has-outside
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m outside $(sort $(OUTSIDE_TESTS)) $(ARGS)
 
 test-recent:
-	$(MAKE) recent-tests VENV=.venv-recent LOCK=locks/recent.txt
+	$(MAKE_LAZILY) recent-tests VENV=.venv-recent LOCK=locks/recent.txt
 
 # With their dependencies, these three would bring W&B and CUDA builds of torch.
 recent-tests: $(VENV)/.has-recent
 	$(PIP) --no-deps mjlab==1.6.1 rsl-rl-lib==5.4.2 pufferlib-core==3.0.23
-	$(PYTEST) -n 2 --dist worksteal -m outside tests/outside/recent tests/outside/test_gymnax.py $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not ppo_example' \
+		tests/outside/recent tests/outside/test_gymnax.py tests/io/test_minari.py $(ARGS)
+
+test-oldest:
+	$(MAKE_LAZILY) oldest-tests VENV=.venv-oldest LOCK=locks/oldest.txt
+
+# Between them, these use each dependency. The stored files were written under later versions.
+CORE_TESTS := checkpoint spaces torch outside/oldest outside/test_jax_envs.py cli/test_plot.py \
+	data/test_trajectory_batch.py data/test_validation.py evaluation/test_video.py \
+	io/test_files.py io/test_from_arrays.py performance/test_aggregate.py \
+	performance/test_csv_output.py performance/test_log.py performance/test_read_log.py \
+	performance/test_write_row.py replay/test_buffer.py returns/test_estimators.py \
+	sampler/test_collector.py sampler/multi_agent/test_logs.py stepping/test_true_data.py \
+	stored/test_checkpoint_version_1.py stored/test_pickles_0_2.py testing/test_plugin.py \
+	testing/test_strategies.py util/test_file_locks.py util/test_jit.py
+oldest-tests: $(VENV)/.has-oldest
+	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
+	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not (mujoco or atari)' \
+		$(addprefix tests/,$(CORE_TESTS)) $(ARGS)
 
 test-installed: $(VENV)/.has-dev
 	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
@@ -84,6 +107,7 @@ lock:
 	$(COMPILE) --extra dev --extra bench --extra trackers --output-file locks/dev.txt
 	$(COMPILE) --extra outside --output-file locks/outside.txt
 	$(COMPILE) --extra recent --output-file locks/recent.txt
+	$(COMPILE) --extra oldest --resolution lowest-direct --output-file locks/oldest.txt
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 10) or sys.exit(sys.argv[1])' \
@@ -111,3 +135,13 @@ endif
 $(addprefix $(VENV)/.has-,dev bench outside recent trackers): $(VENV)/.has-%: $(VENV)/.has-torch
 	$(PIP) --editable '.[$*]' || $(LOCK_HINT)
 	@touch $@ $(VENV)/.has-trajkit
+
+# Python and torch come from conda-forge, which has CPU builds of old versions of torch.
+OLDEST_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
+OLDEST_TORCH := $(shell sed -n 's/^torch = \["torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+$(VENV)/.has-oldest: pyproject.toml $(LOCK)
+	micromamba create --quiet --yes --prefix $(abspath $(VENV)) --override-channels \
+		--channel conda-forge python=$(OLDEST_PYTHON) pip 'pytorch==$(OLDEST_TORCH)=cpu_generic*'
+	$(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) pip
+	$(PIP) --editable '.[oldest]' || $(LOCK_HINT)
+	@touch $@

@@ -50,5 +50,5 @@ def test_suites_that_cannot_be_isolated(ci, status, tmp_path):
     (tmp_path / "make").symlink_to(shutil.which("true"))
     environment = {**os.environ, "CI": ci, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     result = subprocess.run(clone / ".ci/run", env=environment, capture_output=True, text=True)
-    assert result.returncode == status and result.stdout.count("which is missing") == 2
-    assert result.stdout.count("FAILED: isolated_tests") == 2 * status
+    assert result.returncode == status and result.stdout.count("which is missing") == 3
+    assert result.stdout.count("FAILED: isolated_tests") == 3 * status

@@ -14,7 +14,12 @@ else:
 
 ROOT = Path(__file__).parents[1]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-EXTRAS = {"dev": ["dev", "bench", "trackers"], "outside": ["outside"], "recent": ["recent"]}
+EXTRAS = {
+    "dev": ["dev", "bench", "trackers"],
+    "outside": ["outside"],
+    "recent": ["recent"],
+    "oldest": ["oldest"],
+}
 
 
 def applying(lines, python):
@@ -57,7 +62,19 @@ def test_a_lock_meets_each_requirement(name, python):
     assert not missing, f"locks/{name}.txt does not meet {sorted(missing)}. Run: make lock UPGRADE="
 
 
+def test_each_dependency_has_a_minimum_and_is_tested_at_it():
+    """torch is not in the lock: the Makefile reads its minimum from pyproject.toml."""
+    extras = PYPROJECT["project"]["optional-dependencies"]
+    for_users = extras.keys() - {"torch"}.union(*EXTRAS.values())
+    lines = [*PYPROJECT["project"]["dependencies"], f"trajkit[{','.join(for_users)}]"]
+    minimums = []
+    for requirement in expanded(lines, "3.11"):
+        assert ">=" in str(requirement.specifier), f"{requirement} has no minimum"
+        minimums.append(f"{requirement.name}{requirement.specifier}".replace(">=", "=="))
+    assert not unmet(minimums, (ROOT / "locks/oldest.txt").read_text(encoding="utf-8"), "3.11")
+
+
 def test_a_missing_or_unfit_pin_is_found():
     lock = "# made by\na-b==1.0\nc==1.0\nd==1.0 ; python_full_version < '3.11'\n"
     lines = ["A_b>=1", "c>=2", "d", "e; python_version < '3.11'", "trajkit[hdf5]"]
-    assert unmet(lines, lock, "3.11") == {"c>=2", "d", "h5py"}
+    assert unmet(lines, lock, "3.11") == {"c>=2", "d", "h5py>=3.11"}

@@ -1,7 +1,4 @@
-"""from_unity, on a scripted BaseEnv with ML-Agents' own steps and specs. No Unity build runs.
-
-pip install --no-deps --ignore-requires-python mlagents-envs==1.1.0
-"""
+"""from_unity, on a scripted BaseEnv with ML-Agents' own steps and specs. No Unity build runs."""
 
 import functools
 

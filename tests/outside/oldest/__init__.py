@@ -1,0 +1,1 @@
+"""Outside libraries that need the environment of `make test-oldest`."""

@@ -68,8 +68,8 @@ def test_mistakes_are_explained():
         NormalizeObservations(len, NESTED, keys=["arm", "leg"])
     with pytest.raises(ValueError, match=r"top-level keys \['pos'\]"):
         NormalizeObservations(len, NESTED, keys=["pos"])
-    with pytest.raises(TypeError, match="spec_of gives the spec of an id"):
-        NormalizeObservations(len, "Pendulum-v1")
+    with pytest.raises(TypeError, match="Expected an EnvSpec"):
+        NormalizeObservations(len, 3)
     with pytest.raises(TypeError, match=r"got a TrajectoryBatch\. Give its observations"):
         at_mean_10_std_2().normalize(make_trajectory_batch(env_spec=make_env_spec(LINE)))
 

@@ -67,7 +67,7 @@ def test_the_space_may_come_from_a_spec_an_env_or_a_vector_env():
     for source in (spec_of(GridWorldEnv), GridWorldEnv(), vector):
         assert draw(source, 9).tolist() == draw(Discrete(4), 9).tolist()
     with pytest.raises(TypeError, match="Expected an EnvSpec"):
-        RandomPolicy("CartPole-v1")
+        RandomPolicy(None)
 
 
 def test_each_lane_follows_the_script_even_across_new_policies(make_sampler):

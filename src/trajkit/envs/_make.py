@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 import gymnasium
 
 from trajkit.data import EnvSpec
-from trajkit.envs._adapters.autoreset import adapt_vector
+from trajkit.envs._adapters.autoreset import adapt_vector, vector_lane_space
 from trajkit.envs._adapters.env_list import adapt_singles
 from trajkit.envs._adapters.single import SingleEnv
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_vector_env
+from trajkit.spaces import to_akro
 
 # Constructors are called from inside env updates, whose signature has no place for a seed.
 _draw_seed: contextvars.ContextVar[Callable[[], int]] = contextvars.ContextVar(
@@ -84,3 +85,13 @@ def spec_of(env: object) -> EnvSpec:
     if is_vector_env(env):
         return adapt_vector(env, None, on_device=False, allow_missing_final=True).spec
     return adapt_singles([SingleEnv(env)], None).spec
+
+
+def lane_space(env: object, name: str) -> object:
+    """One lane's `action_space` or `observation_space`, as the env has it where that can sample."""
+    if is_constructor(env):
+        return getattr(spec_of(env), name)
+    if not is_vector_env(env):
+        return getattr(env, f"single_{name}", getattr(env, name, None))
+    space = vector_lane_space(env, name)
+    return space if hasattr(space, "sample") else to_akro(space)

@@ -17,7 +17,7 @@ from trajkit.envs._generators import OwnGenerators, ignores_seed
 from trajkit.envs._global_seeding import GlobalSeeding
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
 from trajkit.envs._layers import find_attribute, layers
-from trajkit.envs._make import close, construct, constructor_seeds
+from trajkit.envs._make import close, construct, constructor_seeds, lane_space
 from trajkit.envs._unsupported import refuse_unsupported
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "is_constructor",
     "is_game",
     "is_vector_env",
+    "lane_space",
     "layers",
     "limits_of",
     "n_lanes_of",

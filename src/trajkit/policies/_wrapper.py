@@ -1,6 +1,7 @@
 """What the policy wrappers share."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol, TypeAlias
 
@@ -25,8 +26,10 @@ class HasSpaces(Protocol):
     def action_space(self) -> object: ...
 
 
-SpaceSource: TypeAlias = HasSpaces | Space
-"""What a policy takes as `env_spec`: an EnvSpec, an env, or the one space that it needs."""
+SpaceSource: TypeAlias = HasSpaces | Space | str | Callable[..., object]
+"""A policy's `env_spec`: an EnvSpec, an env, its id or constructor, or the one space it needs."""
+
+_MAKES_AN_ENV = (str, type, types.FunctionType, types.MethodType, functools.partial)
 
 
 class SingleActionMixin:
@@ -197,12 +200,16 @@ def check_lanes(state: Columns, n_lanes: int) -> None:
 
 
 def space_of(env_spec: SpaceSource, name: str) -> Any:
-    """One env's `action_space` or `observation_space`, from a spec, an env or the space itself."""
-    space = getattr(env_spec, f"single_{name}", None)
-    if space is None:
+    """One lane's `action_space` or `observation_space`."""
+    if isinstance(env_spec, _MAKES_AN_ENV) or hasattr(env_spec, "step"):
+        from trajkit.envs._shared import lane_space  # which imports Gymnasium
+
+        space = lane_space(env_spec, name)
+    else:
         space = getattr(env_spec, name, env_spec)
     if not hasattr(space, "sample"):
-        makes_env = isinstance(env_spec, str) or callable(env_spec)
-        hint = ". trajkit.envs.spec_of gives the spec of an id or a constructor." * makes_env
-        raise TypeError(f"Expected an EnvSpec, an env or its {name}, but got {env_spec!r}{hint}")
+        raise TypeError(
+            f"Expected an EnvSpec, an env, its id or constructor, or its {name}, but got "
+            f"{env_spec!r}"
+        )
     return space

@@ -42,9 +42,8 @@ _FINAL_KEYS = frozenset({*_FINAL_NAMES, *[f"_{name}" for name in _FINAL_NAMES]})
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
 _MOST_TRIES = 100
-_with_pending_resets: "weakref.WeakSet[object]" = (
-    weakref.WeakSet()
-)  # whichever sampler stepped them
+# Whichever sampler stepped them.
+_with_pending_resets: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def adapt_vector(
@@ -55,7 +54,9 @@ def adapt_vector(
     if description.has_final_obs_off and not allow_missing_final:
         raise missing_final_error(env)
     limits = _limits(env, description, limit)
-    spaces = [to_akro(_lane_space(env, name)) for name in ("observation_space", "action_space")]
+    spaces = [
+        to_akro(vector_lane_space(env, name)) for name in ("observation_space", "action_space")
+    ]
     spec = EnvSpec(spaces[0], spaces[1], smallest(description.limit, limit))
     return _adapter(env, description)(
         env, description, spec, limits, on_device, allow_missing_final
@@ -97,7 +98,7 @@ def _limits(env: object, description: EnvDescription, limit: int | None) -> np.n
     return limits
 
 
-def _lane_space(env: object, name: str) -> Space:
+def vector_lane_space(env: object, name: str) -> Space:
     """One lane's `observation_space` or `action_space`."""
     space = find_attribute(env, f"single_{name}")
     return getattr(env, name) if space is None else space  # EnvPool's are those of one lane

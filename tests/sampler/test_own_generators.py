@@ -223,3 +223,8 @@ def test_a_checkpoint_goes_on_with_the_same_draws(tmp_path):
         with load_checkpoint(tmp_path / "run")["collector"] as resumed:
             for update in None, SetTaskUpdate(Lottery, 0):
                 assert resumed.collect(update) == collector.collect(update)
+
+
+@pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")
+def test_an_env_with_swig_objects_is_searched_too():
+    assert collected("LunarLander-v3", n_envs=2) == collected("LunarLander-v3", n_envs=2)

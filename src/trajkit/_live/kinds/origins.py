@@ -7,7 +7,7 @@ _HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 
 def origin(cls: type) -> tuple[str, str]:
     """The package that a class comes from, and its name."""
-    return str(cls.__module__).partition(".")[0], cls.__name__
+    return str(getattr(cls, "__module__", "")).partition(".")[0], cls.__name__  # SWIG's lack it
 
 
 def named(package: str, *names: str) -> Callable[[type], bool]:

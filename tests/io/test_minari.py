@@ -25,7 +25,7 @@ from trajkit.testing import (
 )
 from trajkit.testing.strategies import trajectory_batches
 
-minari = pytest.importorskip("minari", minversion="0.5.4")
+minari = pytest.importorskip("minari", minversion="0.6")
 h5py = pytest.importorskip("h5py")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

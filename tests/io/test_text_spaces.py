@@ -64,7 +64,7 @@ def test_every_kind_of_file(path, make, key):
 
 
 def test_minari(tmp_path, monkeypatch):
-    pytest.importorskip("minari", minversion="0.5.4")
+    pytest.importorskip("minari", minversion="0.6")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     loaded = from_minari(to_minari([talk("a b", "c"), talk("d", "e!")], "talk-v0"))
     assert loaded.last_observations[0].tolist() == ["c", "e!"]

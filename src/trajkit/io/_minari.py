@@ -16,16 +16,16 @@ The latter is JSON: `max_episode_length`, `has_start`, `has_ending`, and for a p
 def import_minari() -> ModuleType:
     if sys.version_info < (3, 11):  # the extra installs no Minari there
         raise ModuleNotFoundError(
-            "Minari 0.5.4 needs Python 3.11 or later. Install trajkit[minari] under that.",
+            "Minari needs Python 3.11 or later. Install trajkit[minari] under that.",
             name="minari",
         )
     minari = require("minari", "minari")
     require("h5py", "minari")
     require("PIL", "minari")  # Minari's HDF5 storage imports it, whether or not there are images
-    if not hasattr(minari.dataset.minari_storage.MinariStorage, "jpeg_encoding"):
+    if [int(part) for part in minari.__version__.split(".")[:2]] < [0, 6]:
         raise ImportError(
-            f"Minari {minari.__version__} stores images only as JPEG, which loses data. Install "
-            "0.5.4 or later."
+            f"Minari {minari.__version__} loses data: it keeps images only as JPEG, or drops "
+            "metadata when it combines datasets. Install 0.6 or later."
         )
     return minari
 

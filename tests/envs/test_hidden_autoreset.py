@@ -7,7 +7,7 @@ import re
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import vector as vector_wrappers
 
 from tests.envs.batched import WalkerVectorEnv, drift, sampler_of
@@ -323,3 +323,26 @@ def test_an_info_of_that_name_may_hold_something_else(value):
 def test_an_array_of_that_name_that_cannot_be_compared_is_refused():
     with pytest.raises(ValueError, match=f"{REFUSAL}.*{WAY_OUT}"):
         sample(lambda: Reports(Drifting("with an info", spread=1), lambda final: final[None]))
+
+
+class Cued(gymnasium.Env):
+    """Starts from a random cue, and always ends on 0, which is one of the cues."""
+
+    observation_space, action_space = gymnasium.spaces.Discrete(3), gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return int(self.np_random.random() < 0.25), {}
+
+    def step(self, action):
+        self.time += 1
+        return 2 * (self.time < 3), 0.0, self.time == 3, False, {}
+
+
+@pytest.mark.parametrize(
+    "env", [Cued, lambda: SyncVectorEnv([Cued]), lambda: AsyncVectorEnv([Cued])]
+)
+def test_an_env_whose_first_starts_are_its_ending_by_chance_is_not_refused(env):
+    batch = evaluate(zeros, env, 6, seed=1)
+    assert batch.observations[::3][:3].tolist() == [0] * 3

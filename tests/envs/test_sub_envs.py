@@ -121,14 +121,33 @@ def assert_true_endings(batch):
 def test_a_reset_in_the_same_step_does_not_overwrite_the_last_results(reuses):
     lanes = [functools.partial(Thrifty, reuses)] * 2
     assert_true_endings(whole_episodes(SyncVectorEnv(lanes, autoreset_mode="SameStep")))
-    with pytest.raises(ValueError, match=r"reuses the arrays.*autoreset_mode='Disabled'"):
-        whole_episodes(lambda: AsyncVectorEnv(lanes, autoreset_mode="SameStep"))
-    assert_true_endings(whole_episodes(lambda: AsyncVectorEnv(lanes, autoreset_mode="Disabled")))
+    for mode in "SameStep", "Disabled":
+        make = functools.partial(AsyncVectorEnv, lanes, autoreset_mode=mode)
+        assert_true_endings(whole_episodes(make))
 
 
-def test_results_that_equal_the_resets_by_chance_are_kept():
-    lanes = [functools.partial(Thrifty, None)] * 2
-    assert_true_endings(whole_episodes(lambda: AsyncVectorEnv(lanes, autoreset_mode="SameStep")))
+@pytest.mark.parametrize("mode", MODES)
+def test_lanes_that_return_one_array_each_keep_their_own_observation(mode):
+    screen = np.zeros(1)
+
+    class Drawing(Telling):
+        def step(self, action):
+            screen[:] = self.value
+            return screen, *super().step(action)[1:]
+
+    env = SyncVectorEnv([functools.partial(Drawing, each) for each in (5, 6)], autoreset_mode=mode)
+    assert sample(env, 3).observations[:, 0].tolist() == [0, 5, 5, 0, 6, 6]
+
+
+def test_an_observation_of_another_shape_is_not_scrambled_on_its_way_from_a_process():
+    class Transposed(Telling):
+        observation_space = Dict(image=Box(0, 9, (2, 3), np.float64))
+
+        def reset(self, *, seed=None, options=None):
+            return {"image": np.zeros((3, 2))}, {}
+
+    with pytest.raises(ValueError, match=r"expected shape \(2, 3\), but got \(3, 2\)"):
+        sample(lambda: AsyncVectorEnv([Transposed]), 1)
 
 
 def test_without_shared_memory_a_wave_does_not_begin_with_a_false_step():

@@ -1,6 +1,7 @@
 """A lane's seed reaches every generator that its env holds, and none that the program holds."""
 
 import functools
+import gc
 import random
 import types
 
@@ -8,7 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from tests.sampler.multi_agent.games import Scripted, ones
 from trajkit import Collector, evaluate, load_checkpoint, save_checkpoint
@@ -125,6 +126,54 @@ def test_the_envs_inside_a_vector_env_differ():
         assert len(set(play(make, **options))) == 8
 
 
+@pytest.mark.parametrize(
+    "kind", ["Generator", lambda: np.random.random(), lambda: random.random()], ids=list("gnr")
+)
+def test_and_so_do_those_in_forked_processes(kind):
+    def make():
+        lanes = [functools.partial(Lottery, kind, 42)] * 2
+        return AsyncVectorEnv(lanes, autoreset_mode="SameStep")
+
+    first = collected(make)
+    assert first == collected(make) and len({*first, *evaluated(make)}) == 16
+
+
+def test_garbage_does_not_make_a_generator_the_program_s():
+    def make():
+        env = Lottery(seed=42)
+        garbage = [env.draw]
+        garbage.append(garbage)
+        return env
+
+    gc.disable()
+    try:
+        assert collected(make) == collected(functools.partial(Lottery, seed=42))
+    finally:
+        gc.enable()
+
+
+IN_MODULE = np.random.default_rng(0)
+
+
+class Borrowing(Lottery):
+    """Also draws from a generator in its class, and from one in its module."""
+
+    in_class = np.random.default_rng(0)
+
+    def step(self, action):
+        draws = self.in_class.random(), IN_MODULE.random(), self.draw()
+        return 0, 0.0, True, False, {"draws": np.array(draws)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler_class", [MultiprocessingSampler, CentralSampler])
+def test_processes_do_not_all_draw_from_copies_of_the_program_s_generators(sampler_class):
+    make = functools.partial(Borrowing, np.random.default_rng(0).random)
+    options = {"n_workers": 2, "n_envs": 2, "sampler_class": sampler_class}
+    with Collector(make, ones, steps=8, seed=0, **options) as collector:
+        assert len(np.unique(collector.collect().env_infos["draws"])) == 24
+
+
 class Raffle(Scripted):
     def __init__(self):
         super().__init__(ann="aT")
@@ -214,6 +263,8 @@ def test_an_env_may_opt_out():
     env = Lottery(seed=5)
     env.ignores_seed = True
     assert collected(env) == [np.random.default_rng(5).random()] * 8
+    lanes = SyncVectorEnv([lambda: env], autoreset_mode="SameStep")
+    assert collected(lanes) == np.random.default_rng(5).random(8).tolist()
 
 
 def test_a_checkpoint_goes_on_with_the_same_draws(tmp_path):

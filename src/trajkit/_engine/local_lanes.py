@@ -1,6 +1,8 @@
 """Lanes whose envs are in this process."""
 
 import contextlib
+import functools
+import gc
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -223,6 +225,7 @@ class LocalLanes:
             vector_generators.seed(seeds[0])
             batched.seed(seeds)
         else:
+            collect = functools.cache(gc.collect)  # once does for all lanes
             for lane, seed in enumerate(draw_seeds(self._rng, len(self.envs))):
                 if updates[lane] is None:
                     singles.append(self.singles[lane])
@@ -230,7 +233,8 @@ class LocalLanes:
                 env = self.envs[lane]
                 shown = Game(env, rosters[lane], games.record_state) if games else env
                 is_copy = not is_constructor(updates[lane])  # as an EnvUpdate is, too
-                singles.append(SingleEnv(shown, OwnGenerators(env, lane in seeded, is_copy)))
+                generators = OwnGenerators(env, lane in seeded, is_copy, collect)
+                singles.append(SingleEnv(shown, generators))
                 singles[-1].seed(seed)
             batched = batch_singles(singles, limit)
         self.singles, self.roster = singles, next(iter(rosters), None)

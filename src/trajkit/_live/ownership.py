@@ -2,7 +2,7 @@
 
 One that the program holds too, such as the learner's, must keep its stream. So an object counts as
 shared if it has more references than the env's parts account for, as in Python's own collector, and
-so does all that it holds.
+so does all that it holds. A worker's process has no program, so there the env gets every generator.
 """
 
 import functools
@@ -12,7 +12,7 @@ import random
 import sys
 import types
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,35 +24,66 @@ _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _MOST_ITEMS = 10_000  # a larger container is data, and is not searched
 _NUMPY = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-_OTHERS = {("torch", "Generator"), ("gymnasium", "Space"), ("gym", "Space")}
+_SPACES = {("gymnasium", "Space"), ("gym", "Space")}
+_is_worker = False
+
+
+def mark_as_worker() -> None:
+    """Say that this process has only copies of the program's generators, as all others like it."""
+    global _is_worker
+    _is_worker = True
 
 
 def generators_owned_by(
-    owners: Sequence[object], skipped: Iterable[object], is_copy: bool
+    owners: Sequence[object],
+    skipped: Iterable[object],
+    is_copy: bool,
+    collect: Callable[[], object],
 ) -> list[object]:
-    """The generators and spaces that nothing but `owners` leads to, in the order of attributes.
+    """The generators and spaces that `owners` lead to, with None for each that is shared.
 
     Args:
         owners: An env and its wrappers.
         skipped: Are left out, with what they hold.
         is_copy: Whether the env is a deep copy, whose generators are shared only if their holders
             are. Their own counts may be wrong: torch leaks references to those that it copies.
+        collect: Frees garbage, whose references would count as the program's.
     """
     parts, links = _explore(owners, skipped)
     found = [key for key in parts if _draws(parts[key])]
-    if not found:
-        return []
+    if _is_worker:
+        return [parts[key] for key in found] + _in_classes(dict.fromkeys(map(type, owners)), parts)
+    arguments = parts, links, set(map(id, owners)), found if is_copy else ()
+    shared = _shared(*arguments) if found else set()
+    if any(key in shared and not _is_space(type(parts[key])) for key in found):
+        collect()
+        shared = _shared(*arguments)
+    return [None if key in shared else parts[key] for key in found]
+
+
+def _shared(
+    parts: dict[int, object], links: dict[int, list[int]], roots: set[int], uncounted: Iterable[int]
+) -> set[int]:
     n_inside = Counter(itertools.chain.from_iterable(links.values()))
-    roots = set(map(id, owners))
-    # Two references are this function's: in `parts`, and as the argument.
+    # Two references are this module's: in `parts`, and as the argument.
     todo = [key for key in parts if sys.getrefcount(parts[key]) - 2 > n_inside[key]]
-    todo = list(set(todo).difference(found if is_copy else ()))
+    todo = list(set(todo).difference(uncounted))
     shared = set()
     while todo:
         if (key := todo.pop()) not in shared and key not in roots:
             shared.add(key)
             todo += links.get(key, ())
-    return [parts[key] for key in found if key not in shared]
+    return shared
+
+
+def _in_classes(classes: Iterable[type], known: dict[int, object]) -> list[object]:
+    """The other generators among the attributes of these classes, and their methods' globals."""
+    values = [value for cls in classes for base in cls.__mro__ for value in vars(base).values()]
+    methods = [value for value in values if type(value) is types.FunctionType]
+    for names in {id(each.__globals__): each.__globals__ for each in methods}.values():
+        values += [names[name] for name in sorted(names)]
+    found = {id(each): each for each in values if _draws(each) and not _is_space(type(each))}
+    return [each for key, each in found.items() if key not in known and key not in GLOBAL_NAMES]
 
 
 def reseed(generators: Sequence[Any], seed: int) -> None:
@@ -65,7 +96,7 @@ def reseed(generators: Sequence[Any], seed: int) -> None:
         elif isinstance(generator, _NUMPY):
             bits: Any = getattr(generator, "bit_generator", generator)
             bits.__init__(sequence)  # setting its state would leave what it spawns as it was
-        else:
+        elif generator is not None:
             number = int(sequence.generate_state(1, np.uint64)[0] >> np.uint64(1))
             getattr(generator, "manual_seed", generator.seed)(number)
 
@@ -103,5 +134,9 @@ def _draws(value: object) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_generator_or_space(cls: type) -> bool:
-    is_other = not _OTHERS.isdisjoint(map(origin, cls.__mro__))
-    return is_other or issubclass(cls, (random.Random, *_NUMPY))
+    is_torchs = ("torch", "Generator") in map(origin, cls.__mro__)
+    return is_torchs or _is_space(cls) or issubclass(cls, (random.Random, *_NUMPY))
+
+
+def _is_space(cls: type) -> bool:
+    return not _SPACES.isdisjoint(map(origin, cls.__mro__))

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from trajkit._live.ownership import mark_as_worker
 from trajkit._processes import channel
 from trajkit._processes.channel import Channel, Message
 from trajkit._processes.child import STACK_SIGNAL
@@ -47,6 +48,7 @@ def main(
     connection = socket.socket(fileno=socket_fd)
     connection.set_inheritable(False)
     parent = Channel(connection)
+    mark_as_worker()
     handler: Handler = pkgutil.resolve_name(handler_name)(number)
     # Scanning the modules for garbage, during imports and at exit, is a quarter of a short life.
     # Nothing of the user's has arrived yet, so all of that is collected as usual.

@@ -1,7 +1,11 @@
 """Looking through an env's wrappers."""
 
-from collections.abc import Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv
 
 
 def layers(env: object) -> Iterator[Any]:
@@ -20,6 +24,19 @@ def unwrapped(env: Any) -> Any:
 def find_attribute(env: object, name: str) -> Any:
     """The outermost layer's attribute of that name, or None. Gymnasium's wrappers hide them."""
     return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
+def call_in_processes(
+    env: AsyncVectorEnv, function: Callable[..., object], arguments: Sequence[Sequence[object]]
+) -> Sequence[object]:
+    """Call the function in each lane's process, with that lane's env and its `arguments`."""
+    env.set_attr("_trajkit_call", [functools.partial(_call, function, *own) for own in arguments])
+    return env.call("_trajkit_call")
+
+
+def _call(function: Callable[..., object], *arguments: object) -> object:
+    # Gymnasium's worker, which is the caller, has no way to pass its env.
+    return function(sys._getframe(1).f_locals["env"], *arguments)
 
 
 def name_of(env: object) -> str:

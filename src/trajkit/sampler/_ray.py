@@ -11,6 +11,7 @@ import numpy as np
 
 from trajkit._engine.protocol import Packed, Report
 from trajkit._engine.samples import SamplesT
+from trajkit._live.ownership import mark_as_worker
 from trajkit._processes.channel import Message
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pool import POLL_SECONDS, SECONDS_TO_EXIT, hang_message, seems_hung
@@ -95,6 +96,7 @@ class TrajkitWorker:
     """The actor."""
 
     def __init__(self, worker_number: int) -> None:
+        mark_as_worker()
         self._host = RemoteHost(worker_number)
 
     def install(self, setup: ParentSetup) -> None:

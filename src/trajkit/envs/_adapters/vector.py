@@ -33,7 +33,7 @@ from trajkit.envs._adapters.arrays import (
     find_arrays,
     is_on_accelerator,
 )
-from trajkit.envs._adapters.overrides import overrides_for
+from trajkit.envs._adapters.overrides import guard_processes, overrides_for
 from trajkit.envs._adapters.protocol import NO_LANES, LocalEnv, ResetResult, StepResult
 from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags
 from trajkit.envs._adapters.single import seed_spaces, takes_seed
@@ -232,6 +232,8 @@ class VectorLanes(LocalEnv, abc.ABC):
         # EnvPool takes a seed only when it is made, and warns of any other.
         if self._seeds is not None and takes_seed(self.env) and not self.description.is_pool:
             options["seed"] = list(self._seeds) if self.description.has_sub_envs else self._seeds[0]
+        if self._seeds is not None:
+            guard_processes(self.env)
         with self._overrides:
             observations, infos = self.env.reset(**options)
         self._seeds = None

@@ -47,9 +47,14 @@ class VectorCheck(Check):
         raise NotImplementedError
 
 
+def is_checked(*envs: object) -> bool:
+    """Whether the user has vouched for none of them."""
+    return not any(find_attribute(env, "trajkit_checks") is False for env in envs)
+
+
 def refuse(problem: str, *envs: object) -> None:
     """Raise on evidence that a right env can give too, unless the user has vouched for it."""
-    if not any(find_attribute(env, "trajkit_checks") is False for env in envs):
+    if is_checked(*envs):
         raise ValueError(f"{problem} If the env is right as it is, set env.trajkit_checks = False.")
 
 

@@ -4,20 +4,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from trajkit.data._shared import Columns, Info, InfoColumns, columns
+from trajkit._live import deep_copy
+from trajkit.data._shared import Columns, Info, InfoColumns, columns, snapshot_info
+from trajkit.envs._adapters.single import SingleEnv
 from trajkit.envs._adapters.vector import Tick, VectorLanes
 from trajkit.envs._checks.base import (
     DECLARE_SAME_STEP,
     Check,
     VectorCheck,
+    is_checked,
     is_same,
     refuse,
     reported_final,
 )
 from trajkit.envs._checks.rewards import warn_of_changed_rewards
-from trajkit.envs._layers import layers, name_of, unwrapped
+from trajkit.envs._kinds import is_vector_env
+from trajkit.envs._layers import call_in_processes, layers, name_of, unwrapped
 from trajkit.envs._scores import layer_names
 from trajkit.envs._unsupported import (
     DROP_THE_RESET,
@@ -28,13 +32,14 @@ from trajkit.envs._unsupported import (
 
 _SUSPECT_ENDINGS = 3  # in a row, in one lane
 _MOST_ENDINGS = 16
+_TRIAL_RESETS = 64
 
 
 class EndingChecks(Check):
     """Refuses an env whose episodes all end with a move to their first observation.
 
-    An env is cleared, with all of its kind, by an ending elsewhere, or by making the same move in
-    the middle of an episode, as an agent does that turns on the spot.
+    An env is cleared, with all of its kind, by an ending elsewhere, by making the same move in the
+    middle of an episode, as an agent does that turns on the spot, or by having other starts too.
 
     Attributes:
         n_endings: For each lane that is still looked at, its endings so far.
@@ -88,13 +93,13 @@ class EndingChecks(Check):
             self._n_suspect[lane] += 1
             self.last_steps[lane] = columns.take(columns.snapshot(before), lane)
             if self._n_suspect[lane] >= _SUSPECT_ENDINGS:
-                refuse(
-                    f"Each episode of {name_of(self._envs[lane])} so far has ended on its first "
-                    "observation, or the next one's. It seems that it resets itself in the same "
-                    f"step (autoreset), and that its final observations are lost. {self._remedy}",
-                    self._envs[lane],
-                    self._owner,
-                )
+                env = self._envs[lane]
+                if is_checked(env, self._owner) and not _has_random_starts(env):
+                    refuse(
+                        f"Each episode of {name_of(env)} so far has ended on its first observation"
+                        ", or the next one's. It seems that it resets itself in the same step "
+                        f"(autoreset), and that its final observations are lost. {self._remedy}"
+                    )
                 self._clear(lane)
 
     def _clear(self, lane: int) -> None:
@@ -168,6 +173,20 @@ class VectorEndings(EndingChecks, VectorCheck):
                 raise error
         elif "GymnaxToGymWrapper" in layer_names(self._base):
             raise gymnax_error(self._base)
+
+
+def _has_random_starts(env: Any) -> bool:
+    """Whether a copy of it does. Ending on the first one was then chance, or a constant's doing."""
+    if isinstance(env, AsyncVectorEnv):
+        return any(call_in_processes(env, _has_random_starts, [()] * env.num_envs))
+    if is_vector_env(env):
+        return False
+    try:
+        copy = SingleEnv(deep_copy(env))
+    except Exception:
+        return False
+    first = snapshot_info(copy.reset()[0])
+    return not all(is_same(first, copy.reset()[0]) for _ in range(_TRIAL_RESETS))
 
 
 def _kind(env: object) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector import AutoresetMode
 
 from trajkit._state import State
 from trajkit.data._shared import Columns, Info, InfoColumns
@@ -16,7 +16,7 @@ from trajkit.envs._checks.base import VectorCheck
 from trajkit.envs._checks.endings import EndingChecks, VectorEndings
 from trajkit.envs._checks.lives import Lives
 from trajkit.envs._checks.next_step import FrozenLanes, ResetTicks
-from trajkit.envs._checks.resets import ResetMask, ReusedArrays
+from trajkit.envs._checks.resets import ResetMask
 from trajkit.envs._checks.rewards import AtariClipping, ChangedRewards
 from trajkit.envs._checks.watchers import watcher_for
 from trajkit.envs._kinds import is_atari, is_functional, is_mjlab, is_pool
@@ -26,7 +26,6 @@ from trajkit.envs._layers import unwrapped
 _VECTOR_CHECKS: dict[str, type[VectorCheck]] = {
     "changed_rewards": ChangedRewards,
     "atari_clipping": AtariClipping,
-    "reused_arrays": ReusedArrays,
     "endings": VectorEndings,
     "lives": Lives,
     "frozen_lanes": FrozenLanes,
@@ -153,8 +152,7 @@ def _reasons(adapter: VectorLanes) -> list[str]:
     base, description = unwrapped(adapter.env), adapter.description
     mode, keys = description.autoreset_mode, ["changed_rewards"]
     if description.has_sub_envs:
-        may_lose_finals = isinstance(base, AsyncVectorEnv) and mode is AutoresetMode.SAME_STEP
-        return [*keys, "endings", *["reused_arrays"] * may_lose_finals]
+        return [*keys, "endings"]
     keys.append("lives")
     if is_atari(base):
         return [*keys, "atari_clipping"]

@@ -248,6 +248,7 @@ def test_a_scripts_classes_are_those_of_the_loading_script_or_else_copies(launch
         assert type(collector.policy).__name__ == "Pushing" and collector.collect().actions < 1
 
 
+@pytest.mark.slow
 def test_saving_an_instance_of_a_class_that_the_policy_reads_does_not_send_it_anew(path):
     class Config:
         scale = 2.0
@@ -255,7 +256,9 @@ def test_saving_an_instance_of_a_class_that_the_policy_reads_does_not_send_it_an
     def policy(observations):
         return observations * Config.scale
 
-    with Collector(Counting, policy, steps=1, n_envs=1) as collector:
+    with Collector(
+        Counting, policy, steps=1, n_envs=1, sampler_class=MultiprocessingSampler
+    ) as collector:
         save_checkpoint(path, collector=collector, config=Config())
         assert collector.collect().provenance["policy_version"].tolist() == [0]
 

@@ -1,6 +1,7 @@
 """The samplers, workers and envs of which 0.2's states are kept, stored by today's code."""
 
 import pickle
+import re
 import warnings
 
 import pytest
@@ -9,16 +10,20 @@ pytest.importorskip("torch")
 pytest.importorskip("pettingzoo")
 
 from tests.sampler.conftest import local_ray  # noqa: F401
-from tests.stored.archives import assert_described, read_archive
+from tests.stored.archives import read_archive
 from tests.stored.names import private_names
 from tests.stored.setups import seed_globals
-from tests.stored.test_batches_0_2 import added_to, marked
+from tests.stored.test_batches_0_2 import marked
 from tests.stored.test_new_pickles import strays  # noqa: F401
+from tests.stored.test_states_0_2 import assert_goes_on
 from tests.stored.v0_2.states.cases import CASES, archive_of
 from trajkit import save_checkpoint
 
+# Today no sampler takes an env that declares no autoreset mode.
+MAKEABLE = {n: case for n, case in CASES.items() if not re.search("(worker-|_)undeclared|hasty", n)}
 
-@pytest.mark.parametrize("name", [marked(*pair, ()) for pair in CASES.items()])
+
+@pytest.mark.parametrize("name", [marked(*pair, ()) for pair in MAKEABLE.items()])
 def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request):
     case, found = CASES[name], request.getfixturevalue("strays")
     if case.group == "ray":
@@ -39,5 +44,4 @@ def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request):
     case.use(value)  # which closes it
     assert private_names(path.read_bytes()) == set()
     assert found == set(), "Name each in its class's _STORED or _NOT_STORED"
-    expected = read_archive(archive_of(case.group))[f"{name}.json"]
-    assert_described(case.go_on(path), expected, case.tolerance, added_to(name))
+    assert_goes_on(name, path, read_archive(archive_of(case.group))[f"{name}.json"])

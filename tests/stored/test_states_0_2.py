@@ -5,6 +5,7 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 pytest.importorskip("torch")
@@ -40,12 +41,20 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     files = read_archive(archive_of(case.group))
     (path := tmp_path / name).write_bytes(files[name])
+    assert_goes_on(name, path, files[f"{name}.json"])
+
+
+def assert_goes_on(name, path, expected):
+    case = CASES[name]
     if name in REFUSED:
         [(call, kind, message)], (delay, start) = case.go_on(path), REFUSED[name]
-        [first] = json.loads(files[f"{name}.json"])["/0/0"][2]
+        [first] = json.loads(expected)["/0/0"][2]
         assert (call, kind, message[: len(start)]) == (first + delay, "error", start)
-        return
-    assert_described(case.go_on(path), files[f"{name}.json"], case.tolerance, added_to(name))
+    elif name == "local-held_generator.pickle":  # in 0.2, its two workers drew the same numbers
+        first, second = np.split(case.go_on(path)[0][2].actions, 2)
+        assert not np.isin(first, second).any()
+    else:
+        assert_described(case.go_on(path), expected, case.tolerance, added_to(name))
 
 
 @pytest.mark.parametrize("group", ["plain", "ray", "outside"])

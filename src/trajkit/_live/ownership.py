@@ -49,31 +49,24 @@ def generators_owned_by(
             are. Their own counts may be wrong: torch leaks references to those that it copies.
         collect: Frees garbage, whose references would count as the program's.
     """
-    parts, links = _explore(owners, skipped)
-    found = [key for key in parts if _draws(parts[key])]
+    left_out = {*map(id, skipped), *GLOBAL_NAMES}
+    parts, links = _explore(owners, left_out)
+    found = list(itertools.compress(parts, map(_draws, map(type, parts.values()))))
     if _is_worker:
         return [parts[key] for key in found] + _in_classes(dict.fromkeys(map(type, owners)), parts)
-    arguments = parts, links, set(map(id, owners)), found if is_copy else ()
-    shared = _shared(*arguments) if found else set()
+    n_inside, left_out = Counter(links), left_out.union(map(id, owners))
+
+    def find_shared() -> set[int]:
+        # Two references are this function's: in `parts`, and as the argument.
+        held = {key for key in parts if sys.getrefcount(parts[key]) - 2 > n_inside[key]}
+        held.difference_update(found if is_copy else ())
+        return set(_explore([parts[key] for key in held], left_out)[0])
+
+    shared = find_shared() if found else set()
     if any(key in shared and not _is_space(type(parts[key])) for key in found):
         collect()
-        shared = _shared(*arguments)
+        shared = find_shared()
     return [None if key in shared else parts[key] for key in found]
-
-
-def _shared(
-    parts: dict[int, object], links: dict[int, list[int]], roots: set[int], uncounted: Iterable[int]
-) -> set[int]:
-    n_inside = Counter(itertools.chain.from_iterable(links.values()))
-    # Two references are this module's: in `parts`, and as the argument.
-    todo = [key for key in parts if sys.getrefcount(parts[key]) - 2 > n_inside[key]]
-    todo = list(set(todo).difference(uncounted))
-    shared = set()
-    while todo:
-        if (key := todo.pop()) not in shared and key not in roots:
-            shared.add(key)
-            todo += links.get(key, ())
-    return shared
 
 
 def _in_classes(classes: Iterable[type], known: dict[int, object]) -> list[object]:
@@ -82,7 +75,7 @@ def _in_classes(classes: Iterable[type], known: dict[int, object]) -> list[objec
     methods = [value for value in values if type(value) is types.FunctionType]
     for names in {id(each.__globals__): each.__globals__ for each in methods}.values():
         values += [names[name] for name in sorted(names)]
-    found = {id(each): each for each in values if _draws(each) and not _is_space(type(each))}
+    found = {id(each): each for each in values if _draws(type(each)) and not _is_space(type(each))}
     return [each for key, each in found.items() if key not in known and key not in GLOBAL_NAMES]
 
 
@@ -101,39 +94,34 @@ def reseed(generators: Sequence[Any], seed: int) -> None:
             getattr(generator, "manual_seed", generator.seed)(number)
 
 
-def _explore(
-    owners: Sequence[object], skipped: Iterable[object]
-) -> tuple[dict[int, object], dict[int, list[int]]]:
-    """By id: all that `owners` lead to, depth first; and what each of those refers to."""
+def _explore(roots: Sequence[object], left_out: set[int]) -> tuple[dict[int, object], list[int]]:
+    """All that `roots` lead to, by id and depth first; and the id in each reference among those."""
     parts: dict[int, object] = {}
-    links: dict[int, list[int]] = {}
-    left_out, todo = {*map(id, skipped), *GLOBAL_NAMES}, list(owners)
+    links: list[int] = []
+    todo = list(roots)
     while todo:
-        part = todo.pop()
-        if id(part) not in parts and id(part) not in left_out:
-            parts[id(part)] = part
-            held = [each for each in _referents(part) if type(each) not in _PLAIN]
-            links[id(part)] = list(map(id, held))
-            todo += held
+        part: Any = todo.pop()
+        if (key := id(part)) in parts or key in left_out:
+            continue
+        parts[key] = part
+        if (cls := type(part)) is types.FunctionType:  # not its globals
+            held = [part.__closure__, part.__defaults__, part.__kwdefaults__]
+        elif not _is_entered(cls) or len(held := gc.get_referents(part)) > _MOST_ITEMS:
+            continue
+        for each in held:
+            if type(each) not in _PLAIN:
+                links.append(id(each))
+                todo.append(each)
     return parts, links
 
 
-def _referents(value: object) -> Sequence[object]:
-    if type(value) is types.FunctionType:  # not its globals
-        return value.__closure__, value.__defaults__, value.__kwdefaults__
-    if issubclass(type(value), _NOT_ENTERED) or _draws(value):
-        return ()
-    held = gc.get_referents(value)
-    return held if len(held) <= _MOST_ITEMS else ()
-
-
-def _draws(value: object) -> bool:
-    cls: type = type(value)
-    return _is_generator_or_space(cls)
+@functools.lru_cache(maxsize=4096)
+def _is_entered(cls: type) -> bool:
+    return not (issubclass(cls, _NOT_ENTERED) or _draws(cls))
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_generator_or_space(cls: type) -> bool:
+def _draws(cls: type) -> bool:
     is_torchs = ("torch", "Generator") in map(origin, cls.__mro__)
     return is_torchs or _is_space(cls) or issubclass(cls, (random.Random, *_NUMPY))
 

@@ -21,11 +21,10 @@ class State(NamedTuple):
     reward: object
     done: object
     metrics: dict
-    info: dict
 
 
 class Count:
-    """Observes and pays 1, 2, 3 and so on. It is done at 5 only, by a timeout if pushed forward."""
+    """Observes and pays 1, 2, 3 and so on. It is done at 5 only."""
 
     action_size = 1
 
@@ -33,13 +32,13 @@ class Count:
         self._config = SimpleNamespace(action_repeat=action_repeat)
 
     def reset(self, key):
-        return self.at(jnp.zeros(()), jnp.zeros(1))
+        return self.at(jnp.zeros(()))
 
     def step(self, state, action):
-        return self.at(state.obs[0] + 1, action)
+        return self.at(state.obs[0] + 1)
 
-    def at(self, count, action):
-        return State(count[None], count, count == 5, {"count": count}, {"time_out": action[0] > 0})
+    def at(self, count):
+        return State(count[None], count, count == 5, {"count": count})
 
 
 @pytest.mark.parametrize("on_device", [False, True])
@@ -54,7 +53,7 @@ def test_repeats_sum_rewards_and_stop_at_an_ending(repeat, seen, rewards, on_dev
     assert batch.next_observations[:, 0].tolist() == batch.env_infos["count"].tolist() == seen * 2
     assert batch.rewards.tolist() == rewards * 2
     endings = batch.step_types[batch.lengths.cumsum() - 1]
-    assert endings.tolist() == [StepType.TERMINAL, StepType.TIMEOUT]
+    assert endings.tolist() == [StepType.TERMINAL] * 2
 
 
 def test_a_pickle_goes_on_with_its_open_episodes():

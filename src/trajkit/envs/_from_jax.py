@@ -33,8 +33,8 @@ def from_brax(
 
     The env's pure functions are jitted and stepped on JAX's default device. Each episode starts
     from a new reset. Actions are from -1 to 1, and the env's `metrics` are the infos. `done` is
-    TERMINAL, or TIMEOUT with `info["time_out"]`. A step repeats its action as often as Playground's
-    `action_repeat` says, and sums the rewards. The result pickles with its open episodes.
+    TERMINAL. A step repeats its action as often as Playground's `action_repeat` says, and sums the
+    rewards. The result pickles with its open episodes.
 
     Args:
         env: One lane with no training wrappers, as `brax.envs.get_environment` gives it.

@@ -178,16 +178,15 @@ class _BraxTask:
 
         # What follows an ending is dropped. So is its state, since the lane is then reset.
         after, outcomes = jax.lax.scan(advance, state, None, self._repeat)
-        last = (outcomes.terminated | outcomes.truncated).at[-1].set(True).argmax()
+        last = outcomes.terminated.at[-1].set(True).argmax()
         reward = outcomes.reward.sum(where=jnp.arange(self._repeat) <= last)
         return jax.tree.map(lambda each: each[last], outcomes)._replace(state=after, reward=reward)
 
     def _step_once(self, state: Tree, action: Tree) -> Outcome:
         after = self._env.step(state, action)
-        done = _flag(after.done)
-        truncated = done & _flag(after.info.get("time_out", False))  # as Brax's PPO reads it
-        metrics = dict(after.metrics)
-        return Outcome(after, after.obs, after.reward, done & ~truncated, truncated, metrics)
+        # `done` is always a termination. Envs set info["time_out"] also where a pole has fallen.
+        done, metrics = _flag(after.done), dict(after.metrics)
+        return Outcome(after, after.obs, after.reward, done, jnp.array(False), metrics)
 
 
 def _flag(value: Tree) -> jax.Array:

@@ -1,10 +1,16 @@
 """Values of one's own in a row, and figures that would overwrite others."""
 
+import argparse
 import contextlib
+import datetime
+import json
+from collections import deque
+from pathlib import Path
 
 import numpy as np
 import pytest
 from dowel import logger, tabular
+from gymnasium.spaces import Discrete
 
 from trajkit import log_multitask_performance, log_performance
 from trajkit.performance import log_to, read_log
@@ -119,10 +125,46 @@ def test_short_arrays_and_dicts_are_columns(tmp_path):
     assert found == {"Std_0": [0], "Std_1": [1], "Loss/pi": [1], "Loss/q_0": [2], "Loss/q_1": [3]}
 
 
-@pytest.mark.parametrize("value", [np.zeros(101), object()])
+@pytest.mark.parametrize("value", [np.zeros(10_001), object()])
 def test_a_value_that_no_output_takes_is_refused(tmp_path, value):
     with log_to(tmp_path, console=False, tensorboard=True) as write_row:
         with pytest.raises(TypeError, match=r"without 'Odd'.*str\(value\)"):
             write_row(Loss=1, Odd=value)
         write_row(Loss=2)
     assert columns(tmp_path) == {"Loss": [1, 2]}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_objects_and_long_lists_are_text(tmp_path):
+    returns = np.linspace(0, 1, 1001)  # more than numpy prints
+    objects = {"Dir": Path("a"), "Args": argparse.Namespace(a=1, b=2), "Day": datetime.date.max}
+    objects["Space"] = Discrete(3)  # has a shape, but is no array
+    with log_to(tmp_path, tensorboard=True) as write_row:
+        write_row(objects, Array=returns, List=list(returns), Recent=deque([1, 2]))
+    found = {key: own for key, (own,) in read_log(tmp_path).items()}
+    assert json.loads(found.pop("Array")) == json.loads(found.pop("List")) == returns.tolist()
+    assert found == {key: str(own) for key, own in objects.items()} | {"Recent_0": 1, "Recent_1": 2}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_dowel_s_own_calls_log_arrays_too(tmp_path):
+    with log_to(tmp_path):
+        tabular.record("Std", np.arange(2))
+        logger.log(tabular)
+        tabular.clear()
+    assert columns(tmp_path) == {"Std_0": [0], "Std_1": [1]}
+
+
+def test_a_mean_of_nothing_but_masked_values_is_blank(tmp_path):
+    with log_to(tmp_path, console=False) as write_row:
+        write_row(Step=1, Mean=np.ma.masked_invalid([np.nan]).mean())
+    assert columns(tmp_path) == {"Step": [1], "Mean": [-1]}
+
+
+def test_a_row_after_the_block_is_refused(tmp_path):
+    logger.remove_all()
+    with log_to(tmp_path) as write_row:
+        write_row(Loss=1)
+    with pytest.raises(RuntimeError, match="No log is open"):
+        write_row(Loss=2)
+    assert not tabular.as_dict

@@ -3,6 +3,7 @@
 import math
 
 import dowel
+import numpy as np
 
 from trajkit import log_performance
 from trajkit.testing._log import isolated_log
@@ -35,3 +36,9 @@ def test_the_logger_is_put_back(performance_log, tmp_path):
         dowel.tabular.push_prefix("never popped/")
     dowel.tabular.record("later", 3)
     assert performance_log.rows() == [{"outer": 1, "later": 3}]
+
+
+def test_arrays_are_logged_as_in_a_run(performance_log):
+    for key, value in {"loss": np.array(0.5), "std": np.arange(2)}.items():
+        dowel.tabular.record(key, value)
+    assert performance_log.rows() == [{"loss": 0.5, "std_0": 0, "std_1": 1}]

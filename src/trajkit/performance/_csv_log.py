@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import csv
-import enum
 import functools
 import itertools
 import math
@@ -17,15 +16,14 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-import numpy as np
-from dowel import Histogram, LogOutput, TabularInput
+from dowel import LogOutput, TabularInput
 
 from trajkit._state import State, Stateful, publish
 from trajkit._util.files import atomic_write, sync
 from trajkit._util.locks import Lock
-from trajkit.data._shared import columns
 from trajkit.performance import _file_lock as file_lock
 from trajkit.performance._csv_cells import to_cell, unguard
+from trajkit.performance._row_values import as_scalar, is_scalar
 from trajkit.performance._statistics import as_text
 
 _QUOTED = re.compile(rb'"[^"]*"')
@@ -88,9 +86,10 @@ class CsvOutput(Stateful, LogOutput):
         if not isinstance(data, TabularInput):
             raise ValueError(f"CsvOutput takes dowel.tabular, but got a {type(data).__name__}")
         cells = {}
-        for key, value in scalars(data).items():
-            cells[encodable(key)] = _format(value)
-            data.mark(key)
+        for key, value in data.as_dict.copy().items():
+            if is_scalar(value := as_scalar(value)):
+                cells[encodable(key)] = _format(value)
+                data.mark(key)
         if not cells:
             return
         with _LOCK:
@@ -288,24 +287,6 @@ class CsvOutput(Stateful, LogOutput):
             for row in rows:
                 filled = row.rstrip(b",\r\n")
                 new.write((filled + b"," * (len(names) - _width(filled)) or b'""') + b"\n")
-
-
-def scalars(table: TabularInput) -> dict[str, object]:
-    """The table's numbers, text and Nones, which are what a row of the file holds."""
-    values = {key: as_scalar(value) for key, value in table.as_dict.copy().items()}
-    return {key: value for key, value in values.items() if value is None or np.isscalar(value)}
-
-
-def as_scalar(value: object) -> object:
-    """The one number or text in an array, a tensor, a list or an enum; anything else as it is."""
-    if isinstance(value, enum.Enum):
-        return value.value
-    if isinstance(value, list | tuple) and len(value) == 1:
-        return only if np.isscalar(only := as_scalar(value[0])) else value
-    shape = getattr(value, "shape", None)
-    if isinstance(shape, tuple) and math.prod(shape) == 1 and not isinstance(value, Histogram):
-        return columns.as_array(value).flat[0]
-    return value
 
 
 def _add_to_checksum(checksum: int, row: bytes) -> int:

@@ -13,16 +13,21 @@ import numpy as np
 from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
 from trajkit._state import State, Stateful, publish
-from trajkit.data._shared import columns
-from trajkit.performance._csv_log import LogPosition, as_scalar, scalars
+from trajkit.performance._csv_log import LogPosition
 from trajkit.performance._log import TABLE_LOCK, watching
+from trajkit.performance._row_values import (
+    MOST_ELEMENTS,
+    as_scalar,
+    flattened,
+    is_chart,
+    is_scalar,
+    parts_of,
+)
 from trajkit.performance._run_log import RunLog
-from trajkit.performance._tensorboard import TensorBoard, is_chart
+from trajkit.performance._tensorboard import TensorBoard
 
 RowFunction: TypeAlias = Callable[[dict[str, Any]], object]
 """Takes a row. Whether a value is a number or text is up to the code that recorded it."""
-
-_MOST_COLUMNS = 100  # for one array
 
 # The outputs of each open block, other than the console, which all share.
 _blocks: dict[RunLog, list[LogOutput]] = {}
@@ -48,7 +53,7 @@ class RowWriter(Stateful):
 
         Give values by keyword, or as a dict: `write_row({"Train/Loss": loss}, Epochs=4)`. `step`
         is for TensorBoard, and may come first in place of the dict. A value that is itself a dict,
-        or an array of up to 100 elements, gets a column for each.
+        or an array of up to 100 elements, gets a column for each. Other objects are logged as text.
         """
         if isinstance(row, Mapping):
             values = {**row, **values}
@@ -64,11 +69,17 @@ class RowWriter(Stateful):
                 "or by keyword."
             )
         with TABLE_LOCK:
-            for key, value in values.items():
-                tabular.record(key, as_scalar(value))
             others = [each for log, own in _blocks.items() if log is not self._log for each in own]
             is_open = self._log in _blocks
-            _write([each for each in logger._outputs if not is_open or each not in others], step)
+            outputs = [each for each in logger._outputs if not is_open or each not in others]
+            if not outputs:
+                raise RuntimeError(
+                    "No log is open, so this row would be lost. Call write_row inside its "
+                    "`with log_to(directory) as write_row:` block."
+                )
+            for key, value in values.items():
+                tabular.record(key, as_scalar(value))
+            _write(outputs, step)
 
     def _to_state(self) -> State:
         position, next_step, is_new = self._progress()
@@ -169,11 +180,6 @@ def log_to(
 
 def _write(outputs: list[LogOutput], step: int | None) -> None:
     """Write the table as a row, and clear it."""
-    table = tabular.as_dict
-    for key, value in table.copy().items():
-        if not np.isscalar(value) and (parts := _spread(key, value)) is not None:
-            table.update(parts)
-            tabular.mark(key)
     try:
         for output in outputs:
             if isinstance(tabular, output.types_accepted):
@@ -181,37 +187,21 @@ def _write(outputs: list[LogOutput], step: int | None) -> None:
         for output in outputs:
             output.dump(step=step)
     finally:
-        unwritten = {key: table[key] for key in table.keys() - tabular._recorded}
-        lost = [key for key, value in unwritten.items() if not is_chart(value)]
-        tabular._recorded.update(lost)
+        table = tabular.as_dict
+        lost = [
+            (name, own)
+            for key in table.keys() - tabular._recorded
+            for name, own in parts_of(key, table[key])
+            if not is_scalar(own) and not is_chart(own)
+        ]
+        tabular._recorded.update(table if lost else ())
         tabular.clear()
     if lost and any(isinstance(output, RunLog) for output in outputs):
         raise TypeError(
-            f"The row was written without {lost[0]!r}, as no cell can hold its value: "
-            f"{unwritten[lost[0]]!r:.60}. Log a number, up to {_MOST_COLUMNS} of them, str(value) "
-            "or dowel.Histogram(value)."
+            f"The row was written without {lost[0][0]!r}, as no cell can hold its value: "
+            f"{lost[0][1]!r:.60}. Log up to {MOST_ELEMENTS:,} numbers, vars(value), str(value) or "
+            "dowel.Histogram(value)."
         )
-
-
-def _spread(key: str, value: object) -> dict[str, object] | None:
-    """A dict as the columns `key/name`, and a short array as `key_0`, `key_1` and so on."""
-    value = as_scalar(value)
-    ndim = getattr(value, "ndim", 0)
-    if isinstance(value, Mapping):
-        parts = {f"{key}/{name}": own for name, own in value.items()}
-    elif isinstance(value, list | tuple) or (ndim and not is_chart(value)):
-        cells = value if isinstance(value, list | tuple) else columns.as_array(value).ravel()
-        if len(cells) > _MOST_COLUMNS:
-            return None
-        parts = {f"{key}_{index}": own for index, own in enumerate(cells)}
-    else:
-        return None
-    spread = dict(parts)
-    for name, own in parts.items():
-        if (inner := _spread(name, own)) is not None:
-            del spread[name]
-            spread |= inner
-    return spread
 
 
 def _write_rest(log: RunLog, write: Callable[[], None]) -> None:
@@ -248,12 +238,7 @@ def _as_outputs(outputs: Iterable[LogOutput | RowFunction]) -> list[LogOutput]:
 
 class _Console(StdOutput):
     def record(self, data: str | TabularInput, prefix: str = "") -> None:
-        if isinstance(data, TabularInput):
-            # dowel passes over arrays and tensors.
-            values, data = data.as_dict.copy(), TabularInput()
-            for key, value in values.items():
-                data.record(key, as_scalar(value))
-        super().record(data, prefix)
+        super().record(flattened(data) if isinstance(data, TabularInput) else data, prefix)
 
 
 class _FunctionOutput(LogOutput):
@@ -267,7 +252,7 @@ class _FunctionOutput(LogOutput):
     def record(self, data: TabularInput, prefix: str = "") -> None:
         row = {
             key: value.item() if isinstance(value, np.generic) else value
-            for key, value in scalars(data).items()
+            for key, value in flattened(data).as_dict.items()
             if value is not None
         }
         if row:

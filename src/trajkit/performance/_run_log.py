@@ -10,7 +10,8 @@ from pathlib import Path
 from dowel import LogOutput, TabularInput, tabular
 
 from trajkit.performance._csv_cells import LOG_NAME
-from trajkit.performance._csv_log import CsvOutput, LogPosition, scalars
+from trajkit.performance._csv_log import CsvOutput, LogPosition
+from trajkit.performance._row_values import flattened, is_scalar, parts_of
 from trajkit.performance._tensorboard import TensorBoard, event_files
 
 _EARLIER = "progress.earlier.csv"  # a name that no search for logs finds
@@ -70,9 +71,12 @@ class RunLog(LogOutput):
 
     def has_unwritten(self) -> bool:
         """Whether the table has a value that was recorded in this block, and is in no row."""
-        if self._has_written and not tabular._recorded.issuperset(scalars(tabular)):
-            return True
         table, seen = tabular.as_dict.copy(), self._seen
+        if self._has_written and any(
+            all(is_scalar(own) for _, own in parts_of(key, table[key]))
+            for key in table.keys() - tabular._recorded
+        ):
+            return True
         return any(key not in seen or value is not seen[key] for key, value in table.items())
 
     def write_replaced(self) -> None:
@@ -81,9 +85,10 @@ class RunLog(LogOutput):
             self._add_row(figures)
 
     def _add_row(self, data: TabularInput) -> None:
-        if self.is_new and (row := scalars(data)):
+        data = flattened(data)
+        if self.is_new and data.as_dict:
             self.csv._claim()
-            if self._starts_over(row):
+            if self._starts_over(data.as_dict):
                 self._move_aside()
         n_rows = self.csv._n_rows
         self.csv.record(data)

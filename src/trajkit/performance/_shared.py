@@ -8,6 +8,7 @@ from trajkit.performance._game_sums import games_of, with_unplayed
 from trajkit.performance._intervals import BANDS, STATISTICS
 from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
 from trajkit.performance._read_log import read_run
+from trajkit.performance._row_values import flattened
 from trajkit.performance._table import as_csv, as_markdown, final_scores
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "as_markdown",
     "draw",
     "final_scores",
+    "flattened",
     "games_of",
     "logs_at",
     "measure",

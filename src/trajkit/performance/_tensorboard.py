@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 from dowel import Histogram, TabularInput, TensorBoardOutput
-from matplotlib.figure import Figure
 from tensorboardX import FileWriter, SummaryWriter
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from trajkit.performance._csv_log import as_scalar, encodable
+from trajkit.performance._csv_log import encodable
+from trajkit.performance._row_values import is_chart, is_scalar, parts_of
 
 
 class _EventFile(FileWriter):
@@ -91,9 +91,11 @@ class TensorBoard(TensorBoardOutput):
     def record(self, data: TabularInput, prefix: str = "") -> None:
         self.check_process()
         self.dump()
-        self._row = {key: as_scalar(value) for key, value in data.as_dict.copy().items()}
-        for key in filter(lambda key: is_chart(data.as_dict[key]), self._row):
-            data.mark(key)
+        self._row = {}
+        for key, value in data.as_dict.copy().items():
+            self._row |= (parts := dict(parts_of(key, value)))
+            if all(is_scalar(own) or is_chart(own) for own in parts.values()):
+                data.mark(key)
 
     def dump(self, step: int | None = None) -> None:
         row, self._row = self._row, None
@@ -135,11 +137,6 @@ class TensorBoard(TensorBoardOutput):
                 "do, give the step: write_row(step=0)."
             )
         return max(self.next_step - 1, 0) if given is None else given
-
-
-def is_chart(value: object) -> bool:
-    """Whether it is a histogram, a figure or one of scipy's distributions."""
-    return isinstance(value, Histogram | Figure) or hasattr(value, "rvs")
 
 
 def event_files(log: Path, directory: Path) -> list[Path]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import dowel
 
+from trajkit.performance._shared import flattened
+
 
 class _Table(dict):
     """`dowel.tabular`'s values, and whether any came after the last row was written."""
@@ -35,7 +37,7 @@ class _Output(dowel.CsvOutput):
         if isinstance(data, str):
             self.messages.append(prefix + data)
             return
-        super().record(data, prefix)
+        super().record(flattened(data), prefix)
         if isinstance(data.as_dict, _Table):
             data.as_dict.pending = False
 

@@ -251,6 +251,16 @@ def test_the_cells_of_ragged_columns_are_read_only_and_checked(passed, tmp_path)
     }
 
 
+def test_cells_are_frozen_once_and_their_copies_can_be_changed(monkeypatch):
+    cells = np.fromiter([{"hits": [1]}, {"hits": []}, [{}]], object, 3)
+    batch = TrajectoryBatch(**make_traj_data([3], env_infos={"ragged": cells}))
+    monkeypatch.setattr("trajkit.data._frozen._frozen_cell", None)  # it is too slow to repeat
+    TrajectoryBatch.concatenate(batch, batch)[[1, 0]].replace(env_infos={**batch[[0, 0]].env_infos})
+    own = copy.deepcopy(batch.env_infos["ragged"][0])
+    own["more"] = own.pop("hits")
+    assert own == {"more": [1]}
+
+
 @pytest.mark.parametrize("mark", [np.asarray, read_only])
 def test_cells_that_are_views_are_copied(mark):
     memory = np.zeros(6)

@@ -22,6 +22,10 @@ def test_infos_and_dict_observations_pass_through_transformations():
                 np.testing.assert_allclose(ours, theirs, rtol=1e-6)
     same = jax.tree.map(np.array_equal, batch.observations, batch.observations)
     assert all(jax.tree.leaves(same))
+    means = jax.tree.map(np.mean, batch.observations)
+    assert (
+        jax.tree.map(np.subtract, jax.device_put(batch.observations), means).keys() == means.keys()
+    )
 
 
 def test_leaves_have_a_dicts_order_and_paths():

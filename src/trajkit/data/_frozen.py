@@ -1,6 +1,7 @@
 """Making columns read-only, with the dicts that hold them and the cells of object columns."""
 
 import sys
+from collections.abc import Iterable
 from typing import NoReturn, TypeVar, overload
 
 import numpy as np
@@ -34,6 +35,15 @@ class FrozenDict(dict[K, V]):
         return restore, ("read-only dict", dict(self))
 
 
+class FrozenCell(FrozenDict[K, V]):
+    """A dict in a cell of an object column. Its copies and pickles are ordinary dicts."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
 class FrozenList(list[T]):
     """A list in a cell of an object column. Its copies and pickles are ordinary lists."""
 
@@ -46,6 +56,7 @@ class FrozenList(list[T]):
 
 
 EMPTY: InfoColumns = FrozenDict()
+_SETTLED = {FrozenCell, FrozenList, bool, int, float, str, type(None)}  # read-only throughout
 
 
 @overload
@@ -84,7 +95,9 @@ def without_views(columns: T) -> T:
 def _is_exposed(array: object) -> bool:
     if not isinstance(array, np.ndarray):
         return False
-    has_fixed_cells = array.dtype.hasobject and not array.flags.writeable
+    has_fixed_cells = (
+        array.dtype.hasobject and not array.flags.writeable and _may_change(array.flat)
+    )
     if has_fixed_cells and any(_frozen_cell(cell, ()) is not cell for cell in array.flat):
         return True
     owner = array.base
@@ -98,8 +111,12 @@ def _is_exposed(array: object) -> bool:
         return True
 
 
+def _may_change(cells: Iterable[object]) -> bool:
+    return any(issubclass(kind, _CONTAINERS) for kind in set(map(type, cells)) - _SETTLED)
+
+
 def _freeze_cells(column: np.ndarray, outer: tuple[int, ...]) -> None:
-    if any(issubclass(kind, _CONTAINERS) for kind in set(map(type, column.flat))):
+    if _may_change(column.flat):
         distinct = {id(cell): cell for cell in column.flat}  # many rows may share one
         frozen = {key: _frozen_cell(cell, outer) for key, cell in distinct.items()}
         cells = (frozen[id(cell)] for cell in column.flat)
@@ -108,7 +125,9 @@ def _freeze_cells(column: np.ndarray, outer: tuple[int, ...]) -> None:
 
 def _frozen_cell(cell: object, outer: tuple[int, ...]) -> object:
     """The cell if it is read-only, or else a copy that is. `outer` are the ids of its holders."""
-    if not isinstance(cell, _CONTAINERS) or id(cell) in outer or len(outer) > MAX_DEPTH:
+    if type(cell) in _SETTLED or not isinstance(cell, _CONTAINERS):
+        return cell
+    if id(cell) in outer or len(outer) > MAX_DEPTH:
         return cell
     outer = (*outer, id(cell))
     if isinstance(cell, np.ndarray):
@@ -119,11 +138,15 @@ def _frozen_cell(cell: object, outer: tuple[int, ...]) -> object:
             cell.setflags(write=False)
         return cell
     given = list(cell.values() if isinstance(cell, dict) else cell)
-    items = [_frozen_cell(item, outer) for item in given]
+    items = (
+        given
+        if _SETTLED.issuperset(map(type, given))
+        else [_frozen_cell(item, outer) for item in given]
+    )
     if type(cell) not in (dict, list) and all(new is old for new, old in zip(items, given)):
         return cell
     if isinstance(cell, dict):
-        return FrozenDict(zip(cell, items))
+        return FrozenCell(zip(cell, items))
     if isinstance(cell, list):
         return FrozenList(items)
     return getattr(cell, "_make", tuple)(items)
@@ -137,7 +160,8 @@ def _register_with_jax() -> None:
         keys = tuple(sorted(frozen))
         return [(trees.DictKey(key), frozen[key]) for key in keys], keys
 
-    trees.register_pytree_with_keys(FrozenDict, flatten, lambda keys, parts: dict(zip(keys, parts)))
+    for kind in FrozenDict, FrozenCell:
+        trees.register_pytree_with_keys(kind, flatten, lambda keys, parts: dict(zip(keys, parts)))
 
 
 when_imported("jax", _register_with_jax)

@@ -6,7 +6,7 @@ from trajkit.data import _tensors as tensors
 from trajkit.data import _totals as totals
 from trajkit.data._columns import FrozenDict
 from trajkit.data._continuity import Chains, Cuts, OpenEpisodes, Places, continued, follows_ending
-from trajkit.data._frozen import FrozenList
+from trajkit.data._frozen import FrozenCell, FrozenList
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
 from trajkit.data._immutable import check_batches, stored
@@ -85,6 +85,7 @@ __all__ = [
     "ColumnsLike",
     "ColumnsT",
     "Cuts",
+    "FrozenCell",
     "FrozenDict",
     "FrozenList",
     "Info",

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import FrozenDict, FrozenList, columns
+from trajkit.data._shared import FrozenCell, FrozenDict, FrozenList, columns
 
 MAX_JSON_DEPTH = 384
 MAX_AXES = 32
@@ -106,7 +106,7 @@ def encode(value: Any, depth: int = 0) -> object:
         return [encode(item, depth) for item in value]
     if kind in _COLLECTIONS.values():
         return {kind.__name__: [encode(item, depth) for item in value]}
-    if kind in (dict, OrderedDict, FrozenDict):
+    if kind in (dict, OrderedDict, FrozenDict, FrozenCell):
         return {"dict": [[encode(key, depth), encode(item, depth)] for key, item in value.items()]}
     if kind is np.ndarray and value.dtype == object:
         items = [encode(item, depth) for item in value.flat]

@@ -215,6 +215,33 @@ def test_ogbench_s_terminals_are_boundaries(arrays):
     assert batch.env_infos["qpos"].tolist() == [0, 1, 3]
 
 
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        flat("....T..T", masks=np.array([1.0, 0, 1, 0, 0, 1, 1, 0])),
+        flat("...TT.TT", masks=[1, 0, 1, 0, 1, 1, 1, 1], valids=[1, 1, 1, 1, 0, 1, 1, 0]),
+        flat(
+            "...T.T",
+            observations=column(1, 2, 3, 4, 6, 7),
+            next_observations=column(2, 3, 4, 5, 7, 8),
+            actions=-column(0, 1, 2, 3, 5, 6),
+            masks=[1, 0, 1, 0, 1, 1],
+        ),
+    ],
+    ids=["file", "compact", "regular"],
+)
+def test_ogbench_s_steps_at_the_goal_are_not_bootstrapped(arrays, tmp_path):
+    np.savez(source := tmp_path / "in.npz", **arrays)
+    assert main(["convert", str(source), str(tmp_path / "out"), "--layout=ogbench"]) == 0
+    for batch in from_arrays(arrays, "ogbench"), load(tmp_path / "out"):
+        assert outline(batch) == {
+            "rows": [0, 1, 2, 3, 5, 6],
+            "types": [F, T, F, T, F, O],
+            "last": [3, 5, 8],
+            "known": [True] * 3,
+        }
+
+
 def write(path, arrays):
     if path.suffix == ".npz":
         np.savez_compressed(path, **arrays)

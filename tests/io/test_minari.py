@@ -12,7 +12,7 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 
 from tests.io.helpers import assert_identical, objects
-from trajkit import Collector, StepType, TrajectoryBatch
+from trajkit import Collector, StepType, TrajectoryBatch, log_performance
 from trajkit.envs import spec_of
 from trajkit.io import Dataset, from_minari, to_minari
 from trajkit.policies import RandomPolicy
@@ -162,6 +162,13 @@ def test_a_missing_final_observation_is_refused():
         from_minari(dataset)
 
 
+def test_a_terminal_inside_a_trajectory_is_refused():
+    batch = make_trajectory_batch([3]).replace(terminals=np.array([True, False, True]))
+    with pytest.raises(ValueError, match="terminals is True at row 0"):
+        to_minari(batch, "inner-v0")
+    assert not minari.list_local_datasets()
+
+
 def test_images_are_exact():
     image = spaces.Box(0, 255, (32, 32, 3), np.uint8)
     batch = make_trajectory_batch([3], env_spec=make_env_spec(spaces.Dict({"rgb": image})))
@@ -248,6 +255,13 @@ def test_a_collectors_fragments_come_back_as_they_were():
     with Collector("Pendulum-v1", RandomPolicy(spec_of("Pendulum-v1")), steps=4, n_envs=2) as run:
         for batch in run.collect(), run.collect():
             assert_batches_equal(round_trip(batch), batch, provenance=True)
+
+
+def test_a_fragment_still_logs_its_whole_episode(performance_log):
+    with Collector("Pendulum-v1", RandomPolicy(spec_of("Pendulum-v1")), steps=150, n_envs=1) as run:
+        _, second = run.collect(), run.collect()
+    (expected,) = log_performance(0, second, 1)
+    assert log_performance(0, round_trip(second), 1) == [expected]
 
 
 @pytest.mark.parametrize(

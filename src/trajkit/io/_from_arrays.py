@@ -45,7 +45,7 @@ def from_arrays(
             `terminals`.
             "d4rl": also `rewards`, often `timeouts`, and sometimes `next_observations`.
             "ogbench": T + 1 rows an episode, with `terminals` on the last, which is a TIMEOUT.
-            Rewards are zeros unless there are `rewards`.
+            Rewards are zeros unless there are `rewards`. A step whose `masks` is 0 is TERMINAL.
             "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A trajectory
             also ends where a row's next observation is not the following row's observation.
         env_spec: By default, unbounded Boxes and no limit. Where the arrays do not show where
@@ -69,7 +69,7 @@ def convert(
     rewards = check_rewards(_without_unit_axis(fields.get("rewards", np.zeros(count))), count)
     flags = {
         name: _as_flags(name, fields[name])
-        for name in ("terminals", "timeouts", "valids")
+        for name in ("terminals", "timeouts", "valids", "masks")
         if name in fields
     }
     rows = Rows(
@@ -78,6 +78,7 @@ def convert(
         flags["terminals"],
         flags.get("timeouts"),
         flags.get("valids"),
+        flags.get("masks"),
         limit,
         doubts=[],
     )
@@ -168,11 +169,12 @@ def _trajectories(rows: Rows, roles: RowRoles) -> tuple[np.ndarray, np.ndarray, 
 
 
 def _last_observations(rows: Rows, roles: RowRoles, last_rows: np.ndarray) -> Columns:
-    last = columns.take(rows.observations, last_rows)
+    is_step, is_unknown = ~roles.is_observation_only[last_rows], roles.is_unknown[last_rows]
+    # A known observation after a step is in the next row, unless it has an array of its own.
+    runs_on = is_step & ~is_unknown & (rows.next_observations is None)
+    last = columns.take(rows.observations, last_rows + runs_on)
     if rows.next_observations is not None:
-        is_step = ~roles.is_observation_only[last_rows]
         last = columns.put(last, is_step, columns.take(rows.next_observations, last_rows[is_step]))
-    is_unknown = roles.is_unknown[last_rows]
     return columns.put(last, is_unknown, columns.zeros(last, int(is_unknown.sum())))
 
 

@@ -27,6 +27,7 @@ class Rows:
     terminals: np.ndarray
     timeouts: np.ndarray | None
     valids: np.ndarray | None
+    masks: np.ndarray | None
     max_episode_length: int | None
     doubts: list[str]
 
@@ -177,9 +178,12 @@ def _ogbench(rows: Rows) -> RowRoles:
         is_last |= rows.breaks()
     rows.doubt(is_last & ~marked, "a trajectory stops with no flag; cut there, with no ending")
     is_observation_only = is_last & (rows.next_observations is None)
-    return RowRoles(
-        is_last, np.where(marked, TIMEOUT, MID), is_observation_only, np.zeros_like(marked)
-    )
+    endings = np.where(marked, TIMEOUT, MID)
+    if rows.masks is not None:
+        at_goal = np.flatnonzero(~rows.masks & ~is_observation_only)
+        at_goal += np.append(is_observation_only[1:], False)[at_goal]
+        is_last[at_goal], endings[at_goal] = True, TERMINAL
+    return RowRoles(is_last, endings, is_observation_only, np.zeros_like(marked))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,7 +198,7 @@ class ArrayLayout:
 _COMMON = ("observations", "actions", "terminals")
 LAYOUTS = {
     "d4rl": ArrayLayout((*_COMMON, "rewards"), ("timeouts", "next_observations"), _d4rl),
-    "ogbench": ArrayLayout(_COMMON, ("rewards", "valids", "next_observations"), _ogbench),
+    "ogbench": ArrayLayout(_COMMON, ("rewards", "masks", "valids", "next_observations"), _ogbench),
     "transitions": ArrayLayout(
         (*_COMMON, "rewards", "next_observations"), ("timeouts",), _transitions
     ),

@@ -23,6 +23,7 @@ from trajkit.data._shared import (
     kind_of,
     refuse_inner_terminals,
     starts_mid_episode,
+    totals,
 )
 from trajkit.io._dataset import Dataset
 from trajkit.io._episodes import join_fragments
@@ -229,7 +230,10 @@ def _note_on(episode: TrajectoryBatch) -> str:
         "has_ending": bool(episode.step_types[-1] >= TERMINAL),
     }
     if not (note["has_start"] and note["has_ending"]):
-        note["fields"] = encode({"provenance": episode.provenance, "history": episode.history})
+        fields = {"provenance": episode.provenance, "history": episode.history}
+        note["fields"] = encode(
+            fields | {"episode_totals": totals.compacted(episode.episode_totals)}
+        )
     return json.dumps(note)
 
 

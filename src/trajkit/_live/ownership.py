@@ -115,12 +115,16 @@ def _explore(roots: Sequence[object], left_out: set[int]) -> tuple[dict[int, obj
     return parts, links
 
 
-@functools.lru_cache(maxsize=4096)
+def _cached(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    return functools.lru_cache(maxsize=4096)(test)
+
+
+@_cached
 def _is_entered(cls: type) -> bool:
     return not (issubclass(cls, _NOT_ENTERED) or _draws(cls))
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached
 def _draws(cls: type) -> bool:
     is_torchs = ("torch", "Generator") in map(origin, cls.__mro__)
     return is_torchs or _is_space(cls) or issubclass(cls, (random.Random, *_NUMPY))

@@ -175,3 +175,58 @@ def test_a_lambda_shares_what_was_saved_with_it_and_another_script_gets_a_copy(l
         print(trajkit.load_checkpoint("run.ckpt")["act"]())
     """
     assert output_of(launch(other)) == "1\n"
+
+
+DRAWING = """
+import random, numpy as np, torch, trajkit
+rng, legacy, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+
+class Noise:
+    generator = torch.Generator().manual_seed(0)
+
+def act(observations):
+    draws = rng.random(), legacy.randn(), plain.random(), torch.rand(1, generator=Noise.generator)
+    return np.full((1, 1), float(sum(draws)), np.float32)
+
+if Path("run.ckpt").exists():
+    collector = trajkit.load_checkpoint("run.ckpt")["collector"]
+else:
+    collector = trajkit.Collector("Pendulum-v1", act, steps=3, n_envs=1)
+    collector.collect()
+    trajkit.save_checkpoint("run.ckpt", collector=collector)
+print(collector.collect().actions.tolist(), rng.random())
+"""
+
+
+def test_a_script_s_own_generators_go_on(launch):  # noqa: F811
+    assert output_of(launch(DRAWING)) == output_of(launch(DRAWING))
+
+
+NESTED = """
+import sys, trajkit
+CELL = '''
+def make(scale):
+    unsaved = lambda: UNSAVED
+    return FUNCTIONS
+'''
+exec(CELL)  # as a notebook does
+try:
+    if Path("run.ckpt").exists():
+        print(trajkit.load_checkpoint("run.ckpt")["pay"](1))
+    else:
+        trajkit.save_checkpoint("run.ckpt", pay=make(5)[0])
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_an_edited_lambda_is_followed_or_refused(launch):  # noqa: F811
+    def run(functions, unsaved="0"):
+        script = NESTED.replace("FUNCTIONS", functions).replace("UNSAVED", unsaved)
+        return output_of(launch(script))
+
+    run("[lambda reward: reward * 2]")
+    assert run("[lambda reward: reward * 3]", unsaved="scale") == "3\n"
+    assert run("[]") == run("[lambda reward: reward * 2, lambda reward: -reward]") == "2\n"
+    for functions in "[lambda reward: reward * scale]", "[lambda reward: 3, lambda reward: 4]":
+        assert "on line 4" in run(functions)

@@ -1,7 +1,7 @@
 """save_checkpoint and load_checkpoint.
 
-The file's first block has a pickle of the generators, and then one of the script's outline. The
-second is a pickle of the objects, and the others are their large arrays.
+The file's first block has a pickle of the generators, then one of the script's outline and its
+generators. The second is a pickle of the objects, and the others are their large arrays.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from typing import Any
 from gymnasium.utils import EzPickle
 
 from trajkit._checkpoint.file import use_blocks, write_blocks
+from trajkit._checkpoint.script_generators import States, script_generators, set_script_generators
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
 from trajkit._live.kinds.scripts import from_script
 from trajkit._live.pickler import LARGE_BYTES, Pickler
@@ -69,7 +70,8 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
                     "your own is captured if it has a __getstate__ and a __setstate__."
                 )
             warnings.warn(f"{problem} Its lanes will start new episodes.", RuntimeWarning, 2)
-        process = dumps_exactly(generators_in_use()) + pickle.dumps(outline(), 5)
+        script = outline(), script_generators()
+        process = dumps_exactly(generators_in_use()) + pickle.dumps(script, 5)
         write_blocks(path, [memoryview(process), memoryview(data), *buffers])
 
 
@@ -82,23 +84,25 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
     Raises:
         trajkit.io.FormatError: The file is truncated, damaged, too new, or not a checkpoint.
+        ValueError: A saved lambda or nested function was edited in a way that cannot be followed.
     """
     try:
-        generators, objects = use_blocks(path, _unpickle)
+        generators, of_script, objects = use_blocks(path, _unpickle)
     except (ImportError, AttributeError) as error:
         raise pickle.UnpicklingError(
             f"The checkpoint {os.fspath(path)} needs code that is not here: {error}"
         ) from error
     set_global_generators(generators)  # last, since imports and envs may draw
+    set_script_generators(of_script)
     return objects
 
 
-def _unpickle(blocks: list[memoryview]) -> tuple[State, dict[str, object]]:
+def _unpickle(blocks: list[memoryview]) -> tuple[State, States, dict[str, object]]:
     process = io.BytesIO(blocks[0])
     generators = pickle.load(process)
-    saved_outline = pickle.load(process) if process.tell() < len(blocks[0]) else None
-    with loading_script(saved_outline).loading():
-        return generators, pickle.loads(blocks[1], buffers=blocks[2:])
+    saved, of_script = pickle.load(process) if process.tell() < len(blocks[0]) else (None, {})
+    with loading_script(saved, blocks[1]).loading():
+        return generators, of_script, pickle.loads(blocks[1], buffers=blocks[2:])
 
 
 class _Reducer:

@@ -6,6 +6,7 @@ the parts that a pickle mentions.
 """
 
 import argparse
+import ast
 import contextlib
 import contextvars
 import dataclasses
@@ -16,7 +17,7 @@ import re
 import sys
 import types
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -74,19 +75,33 @@ def own_script() -> Script:
     return Script(vars(sys.modules["__main__"]))
 
 
-def loading_script(saved: Outline | None) -> Script:
-    """This process's script, matched with the outline of the one that saved."""
+def loading_script(saved: Outline | None, pickled: bytes | memoryview) -> Script:
+    """This process's script, matched with the outline of the one that saved `pickled`."""
     namespace, (names, places) = own_script().namespace, _code_in_script()
     codes = {key_of(code): code for own in places.values() for code in own}
     if saved and len(saved[0] & names) >= _SAME_SCRIPT * len(saved[0]):
+        matched: dict[str, set[str]] = {}
+        lost: list[tuple[str, set[str]]] = []
         for signature, versions in saved[1].items():
             own = places.get(signature, [])
-            now = {key: keys for keys in versions for key in keys & codes.keys()}
+            matched |= {key: keys for keys in versions for key in keys & codes.keys()}
+            gone = [keys for keys in versions if keys.isdisjoint(codes)]
             if len(own) == len(versions):
-                edited = [key for key in map(key_of, own) if key not in now]
-                now.update(zip(edited, [keys for keys in versions if keys.isdisjoint(codes)]))
-            for key, keys in now.items():
-                _earlier_keys.setdefault(key, set()).update(keys)
+                matched.update(zip([key for key in map(key_of, own) if key not in matched], gone))
+            else:
+                lost += [(ast.literal_eval(signature)[0], keys) for keys in gone]
+        for name, keys in lost:
+            new = [code for key, code in codes.items() if key not in matched]
+            lines = [code.co_firstlineno for code in new if _name_of(code) == name]
+            if "<" in name and lines and keys & mentions_in(pickled):
+                raise ValueError(
+                    f"The checkpoint holds a {name} that the script no longer has. It may have "
+                    f"become that on line {' or '.join(map(str, lines))}, but an edit is followed "
+                    "only if it keeps the arguments and enclosing variables, and adds or removes "
+                    "no function like it. To run the saved code, put its old text back beside them."
+                )
+        for key, keys in matched.items():
+            _earlier_keys.setdefault(key, set()).update(keys)
     earlier = {old: code for key, code in codes.items() for old in _earlier_keys.get(key, ())}
     return Script(namespace, earlier | codes, _settings_in(namespace))
 
@@ -109,7 +124,7 @@ def plain_name(mentioned: str) -> str:
     return mentioned.removeprefix("__main__:").removesuffix(";")
 
 
-def mentions_in(pickled: bytes) -> set[str]:
+def mentions_in(pickled: bytes | memoryview) -> set[str]:
     return {mention(name.decode(errors="replace")) for name in _MENTION.findall(pickled)}
 
 
@@ -152,22 +167,38 @@ def settings_among(data: Mapping[str, object]) -> dict[str, str]:
     return settings
 
 
-def _settings_in(namespace: dict[str, object]) -> dict[str, str]:
+def variables_in(namespace: dict[str, object]) -> dict[str, object]:
+    """A script's globals and class variables."""
     data = data_in(namespace)
     for cls in list(namespace.values()):
-        if isinstance(cls, type) and cls.__module__ in SCRIPT_NAMES:
+        if _is_own_class(cls):
             data |= data_in(vars(cls), f"{cls.__name__}.")
-    return settings_among(data)
+    return data
+
+
+def _is_own_class(value: object) -> TypeGuard[type]:
+    return isinstance(value, type) and value.__module__ in SCRIPT_NAMES
+
+
+def _settings_in(namespace: dict[str, object]) -> dict[str, str]:
+    return settings_among(variables_in(namespace))
 
 
 def _signature(code: types.CodeType) -> str:
     """Functions that agree in this can take over one another's closures and default arguments."""
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return repr((getattr(code, "co_qualname", code.co_name), arguments, code.co_freevars))
+    return repr((_name_of(code), arguments, code.co_freevars))
+
+
+def _name_of(code: types.CodeType) -> str:
+    return getattr(code, "co_qualname", code.co_name)
 
 
 def _code_in_script() -> tuple[set[str], dict[str, list[types.CodeType]]]:
-    """The names that it uses, and its functions by signature, from the frames that run it."""
+    """The names that it uses, and its functions by signature.
+
+    They come from the frames that run it, and from what a notebook's earlier cells have defined.
+    """
     namespace, found = own_script().namespace, []
     for innermost in sys._current_frames().values():
         frame: types.FrameType | None = innermost
@@ -175,6 +206,10 @@ def _code_in_script() -> tuple[set[str], dict[str, list[types.CodeType]]]:
             if frame.f_globals is namespace and frame.f_code not in found:
                 found.append(frame.f_code)
             frame = frame.f_back
+    defined = list(namespace.values())
+    defined += [own for each in defined if _is_own_class(each) for own in vars(each).values()]
+    functions = (each for each in defined if type(each) is types.FunctionType)
+    found += [each.__code__ for each in functions if each.__globals__ is namespace]
     places: dict[str, list[types.CodeType]] = {}
     for code in found:
         found += [each for each in code.co_consts if type(each) is types.CodeType]

@@ -267,6 +267,27 @@ def test_a_setting_that_acting_changes_can_be_set_again():
         assert actions(collector) == {32, 16}
 
 
+def test_what_outlives_episodes_can_be_set_in_mid_episode():
+    class Visiting(LoneCounter):
+        def __init__(self):
+            super().__init__()
+            self.total, self.visits = 0, np.zeros(2)
+
+        def get_action(self, observation):
+            self.level, self.total = self.level * 2, self.total + 1
+            self.visits += 1
+            infos = {"total": self.total, "visits": self.visits[0]}
+            action, own = super().get_action(observation)
+            return action, infos | own
+
+    with Collector(Ones, policy := Visiting(), steps=2, n_envs=2) as collector:
+        collector.collect()
+        policy.level, policy.total, policy.visits[0] = 5.0, 20, 30
+        batch = collector.collect()
+        seen = [batch.actions[:, 0], *map(batch.agent_infos.get, ["total", "visits", "count"])]
+        assert np.transpose(seen).tolist() == [[10, 21, 31, 1]] * 2
+
+
 def test_a_recurrent_torch_policy_may_act_between_batches():
     class Recurrent(nn.Module):
         def forward(self, observations, state):
@@ -375,6 +396,60 @@ def test_containers_and_what_they_share_stay_as_the_user_has_them(as_method):
         assert actions(collector) == {114}
         with pickle.loads(pickle.dumps(collector.sampler)) as replacement:
             assert set(replacement.obtain_samples(0, 1, None).actions.flat) == {114}
+
+
+class Untouchable:
+    def __reduce__(self):
+        raise AssertionError("The memory was looked at")
+
+
+class Learner(LoneCounter):
+    """Only `train` and `recall` use its memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory, self.table, self.bonus = [], np.zeros(5000, np.float32), abs
+
+    def train(self, item):
+        self.memory += [item] * 20
+        self.table[0] += 1
+
+    def get_action(self, observation):
+        nn.Identity().train()
+        return np.float32([self.level + self.table[0] + self.bonus(self)]), {}
+
+    def __abs__(self):
+        return 0
+
+
+def recall(learner):
+    return learner.memory[-1]
+
+
+def look_up(learner):
+    return getattr(learner, "MEMORY".lower())[-1]
+
+
+@pytest.mark.parametrize("reader", [recall, look_up])
+@pytest.mark.parametrize(
+    "sampler_class", [LocalSampler, pytest.param(MultiprocessingSampler, marks=pytest.mark.slow)]
+)
+def test_an_agent_s_memory_is_left_alone_until_acting_uses_it(sampler_class, reader, tmp_path):
+    agent = Learner()
+    with Collector(Ones, agent, steps=2, n_envs=2, sampler_class=sampler_class) as collector:
+        assert actions(collector) == {1}
+        for itr in range(2):
+            agent.train(Untouchable())
+            assert actions(collector) == {2 + itr}
+        agent.memory[:] = [10] * 40
+        save_checkpoint(tmp_path / "run", collector=collector)
+        with load_checkpoint(tmp_path / "run")["collector"] as loaded:
+            for each in (collector, loaded):
+                assert actions(each) == {3}
+                each.policy.bonus = reader
+                assert actions(each) == {13}
+                each.policy.train(20)
+                assert actions(each) == {24}
 
 
 class Packed(Counter):

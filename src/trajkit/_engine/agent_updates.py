@@ -70,7 +70,9 @@ def updated(
 
 def policy_in(changes: Changes) -> Policy:
     """A worker's own copy of the whole policy in them."""
-    policy = copy_policy(changes.policy, {id(each): each for each in changes.shared})
+    policy = copy_policy(
+        changes.policy, {id(each): each for each in changes.shared}, changes.shared
+    )
     edit_policy(Changes((), changes.parameters), policy)
     return cast(Policy, policy)
 

@@ -92,7 +92,7 @@ class Pickled:
 
     def __init__(self, value: object, kind: str) -> None:
         named = value if isinstance(value, type | types.FunctionType) else type(value)
-        self._name = f"{kind} ({named.__name__})"
+        self._name = vars(named).get("_KIND") or f"{kind} ({named.__name__})"
         if getattr(main := sys.modules.get("__main__"), "__name__", None) == "__mp_main__":
             # In a process that multiprocessing spawned, cloudpickle takes the script for a module.
             cloudpickle.register_pickle_by_value(main)

@@ -21,7 +21,8 @@ Action: TypeAlias = Literal["set", "fill", "take", "delete", "parameters"]
 Edit: TypeAlias = tuple[Path, Hashable, Action, object, object]
 """The path of a holder, the key of its part, an action, a value, and the mark of the old part.
 
-A worker in mid-episode keeps a part that no longer has that mark. With None, it keeps none.
+A worker in mid-episode keeps a part that no longer has that mark, which is a shape or as `mark_of`
+gives it. With None, it keeps none.
 """
 
 

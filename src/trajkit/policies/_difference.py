@@ -160,7 +160,7 @@ def retouch(
             return None
         for (key, old), new in zip(node.parts.items(), parts.values()):
             if old is not new and not are_equal(old, new):
-                if not (is_plain(old) and is_plain(new)):
+                if not (is_plain(old) and is_plain(new)) or callable(new):  # it may reach more
                     return None
                 found.append((node, key, "set", new))
     for node in picture.nodes.values() if filled else ():
@@ -191,11 +191,16 @@ def _mark(picture: Picture, holder: Node, key: Hashable) -> object:
     """That of a part, if it may be the state of episodes in a policy that does not show it."""
     if holder.path[-1:] in (("_buffers",), ("_parameters",)) or holder.kind is Kind.SCRIPTED:
         return None
-    policy = next((each.value for each in (holder, *holder.holders()) if acts(each.value)), None)
-    if not defines(policy, "reset") or defines(policy, "get_state", "set_state"):
+    policy = next((each for each in (holder, *holder.holders()) if acts(each.value)), None)
+    if not policy or not defines(policy.value, "reset"):
+        return None
+    if defines(policy.value, "get_state", "set_state"):
         return None
     part = holder.parts.get(key, holder.hidden.get(key, ABSENT))
-    is_setting = isinstance(part, float | str) and hasattr(policy, "get_actions")  # not per lane
+    is_setting = isinstance(part, float | str) and hasattr(policy.value, "get_actions")
     if is_setting or str(key).startswith(".") or "_hooks" in str(key):
         return None
-    return mark_of(part, picture.nodes)
+    path = *holder.path[len(policy.path) :], key
+    if part is None or part is ABSENT or picture.resets(policy, path):
+        return mark_of(part, picture.nodes)
+    return tuple(part.shape) if hasattr(part, "shape") else None  # acting may size it for its lanes

@@ -65,7 +65,7 @@ def edit_policy(
                 for index, (trail, edit) in enumerate(zip(trails, edits))
                 if is_own(trail) and index not in kept and not _is_the_users(changes, index, trail)
             ]
-            _apply(chosen, memo, widths, next_seed)
+            _apply(chosen, memo, changes.shared, widths, next_seed)
     if changes.policy is not None and next_seed is not None:
         seed_classes(policy, next_seed)
     for path, _, _, values, _ in changes.parameters:
@@ -109,7 +109,7 @@ def _is_written(holder: object, edit: Edit) -> bool:
     if mark is None:
         return False
     part = part_of(holder, key)
-    return mark != mark_of(part, {})
+    return mark != (getattr(part, "shape", ()) if isinstance(mark, tuple) else mark_of(part, {}))
 
 
 def _is_the_users(changes: Changes, index: int, trail: Trail) -> bool:
@@ -124,6 +124,7 @@ def _is_the_users(changes: Changes, index: int, trail: Trail) -> bool:
 def _apply(
     edits: list[tuple[Trail, Edit]],
     memo: dict[int, object],
+    shared: Sequence[object],
     widths: Mapping[int, int],
     next_seed: Callable[[], int] | None,
 ) -> None:
@@ -138,7 +139,7 @@ def _apply(
     values = [ABSENT if action == "delete" else value for _, _, action, value in left]
     if not all(type(value) in (bool, int, float, str) for value in values):
         memo[id(ABSENT)], known = ABSENT, set(memo)
-        values = deep_copy(values, memo)
+        values = deep_copy(values, memo, shared)
         if next_seed is not None:
             _seed([each for key, each in memo.items() if key not in known], next_seed)
     for (trail, key, _, _), value in zip(left, values):

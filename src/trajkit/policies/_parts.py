@@ -124,6 +124,10 @@ def is_plain(value: object) -> bool:
     return type(value) in _SCALARS or kind_of(value) is Kind.PLAIN
 
 
+def is_fixed(value: object) -> bool:
+    return _kind_of_class(type(value)) is Kind.FIXED
+
+
 def is_instance(value: object, package: str, name: str) -> bool:
     """As `isinstance`, without importing the class."""
     return (package, name) in _origins(type(value))

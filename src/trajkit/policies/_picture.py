@@ -28,12 +28,14 @@ from trajkit.policies._parts import (
     defines,
     empty_hooks,
     form_of,
+    is_fixed,
     is_instance,
     is_plain,
     kind_of,
     parts_of,
     slot_names,
 )
+from trajkit.policies._reach import Reach, is_bulk
 
 T = TypeVar("T")
 
@@ -77,9 +79,16 @@ class Node:
 
 
 def find_nodes(
-    policy: object, with_code: bool, kind_of: Callable[[object], Kind] = kind_of
+    policy: object,
+    with_code: bool,
+    kind_of: Callable[[object], Kind] = kind_of,
+    unused: Kind = Kind.FIXED,
 ) -> dict[int, Node]:
-    """The nodes by id, nearest first, as yet without content."""
+    """The nodes by id, nearest first, as yet without content.
+
+    Bulk that acting cannot reach is of the kind `unused`, and is not looked into.
+    """
+    reach: Reach | None = None
     nodes: dict[int, Node] = {}
     queue: collections.deque[Node] = collections.deque()
 
@@ -100,7 +109,13 @@ def find_nodes(
     while queue:
         node = queue.popleft()
         for key, value in node.parts.items():
-            if (kind := kind_of(value)) is not Kind.PLAIN and id(value) not in nodes:
+            if id(value) in nodes:
+                continue
+            if is_bulk(value, node.value, key) and (reach := reach or Reach(policy)).misses(
+                value, [each.value for each in (node, *node.holders())]
+            ):
+                add(value, unused, node, (*node.path, key))
+            elif (kind := kind_of(value)) is not Kind.PLAIN:
                 add(value, kind, node, (*node.path, key))
     return nodes
 
@@ -111,7 +126,8 @@ class Picture:
     Args:
         policy: Any.
         is_here: Whether its copies are in this process. They then share its torch parameters and
-            replay buffers, and its classes and the variables that its functions use.
+            replay buffers, the bulk that acting cannot reach, and its classes and the variables
+            that its functions use.
         unsent: The ids of objects that cannot be copied, and so are shared or left out.
 
     Attributes:
@@ -123,21 +139,21 @@ class Picture:
     """
 
     def __init__(self, policy: object, is_here: bool, unsent: Collection[int] = ()) -> None:
-        def is_shared(value: object) -> bool:
-            return id(value) in unsent or (is_here and _is_shareable(type(value)))
+        def seen_kind(value: object) -> Kind:
+            is_shared = id(value) in unsent or (is_here and _is_shareable(type(value)))
+            return unseen if is_shared else kind_of(value)
 
         unseen = Kind.FIXED if is_here else Kind.SAMPLER
-        self.nodes = find_nodes(
-            policy, not is_here, lambda value: unseen if is_shared(value) else kind_of(value)
-        )
+        self.nodes = find_nodes(policy, not is_here, seen_kind, unseen)
         nodes = self.nodes.values()
         self.has_code = not is_here
         self.root = self.nodes[id(policy)]
-        self.shared = [n.value for n in nodes if is_here and is_shared(n.value)]
+        self.shared = [n.value for n in nodes if n.kind is Kind.FIXED and not is_fixed(n.value)]
         functions = (node.value for node in nodes if is_here and node.kind is Kind.CODE)
         self.may_change_unseen = bool(self.shared) or any(map(uses_variables, functions))
         # Loading parameters into a copy would write to those that it shares.
         has_torch = any(is_instance(node.value, "torch", "Parameter") for node in nodes)
+        self._resets: dict[Node, Reach] = {}
         self._polls: list[tuple[Node, Callable[[], object], object]] = []
         watched = [(n, each) for n in nodes for each in self._watch(n, not is_here, not has_torch)]
         self._empty = [each for _, each in watched if not len(each)]
@@ -171,6 +187,12 @@ class Picture:
                 self._polls[index] = node, read, now
                 changed.append(node)
         return changed and list(dict.fromkeys(changed))
+
+    def resets(self, policy: Node, path: Path) -> bool:
+        """Whether the `reset` of a policy in it may touch what this path from there leads to."""
+        if policy not in self._resets:
+            self._resets[policy] = Reach(policy.value, ["reset"])
+        return self._resets[policy].mentions(path)
 
     def digest(self, value: object) -> bytes | None:
         """Of its pickle, in which other nodes count only by their paths. None if it has none."""

@@ -151,9 +151,10 @@ class Tracker:
         samplers = [node.value for node in new.nodes.values() if node.kind is Kind.SAMPLER]
         if (self._is_here or samplers) and (edits or parameters or is_whole):
             memo = dict.fromkeys(map(id, samplers)) | {id(each): each for each in new.shared}
+            skipped = [*samplers, *new.shared]
             if is_whole:
-                policy = copy_policy(policy, memo, samplers)
-            edits, parameters, links = copy_policy((edits, parameters, links), memo, samplers)
+                policy = copy_policy(policy, memo, skipped)
+            edits, parameters, links = copy_policy((edits, parameters, links), memo, skipped)
         self.picture, self._has_parameters = new, True
         originals = difference.originals if difference and self._is_here else ()
         return Changes(edits, parameters, policy, links, new.shared, originals)

@@ -1,0 +1,140 @@
+"""What a policy's acting can reach, so that the rest, such as a replay memory, costs no time.
+
+It goes by names: an attribute, a method or a module's global is reached once reached code mentions
+its name. Code that looks attributes up in another way reaches them all.
+"""
+
+import collections
+import gc
+import itertools
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from trajkit._live.kinds.origins import origin
+from trajkit.policies._parts import Kind, cached, code_parts, kind_of
+
+_PROTOCOL = (
+    *("get_actions", "get_action", "get_tensor_actions", "forward", "reset", "observe"),
+    *("final_info", "get_state", "set_state", "set_total_steps", "seed", "device", "frame_stack"),
+    *("get_param_values", "set_param_values", "get_extra_state", "set_extra_state"),
+)
+_PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__deepcopy__")
+_MAKING = ("__init__", "__post_init__")
+_NOT_ACTING = ("__repr__", "__eq__", "__replace__", *_MAKING, *_PICKLING)
+_LOOKUPS = frozenset(
+    {"getattr", "vars", "globals", "exec", "__dict__", "__getattribute__", "getmembers"}
+    | {"attrgetter", "methodcaller", "asdict", "astuple", "__import__", "import_module"}
+)
+_LIBRARIES = {"trajkit", "torch", "numpy", "gymnasium", "jax", "jaxlib", *sys.stdlib_module_names}
+_LEAVES = (Kind.GENERATOR, Kind.SAMPLER, Kind.FIXED, Kind.ARRAY, Kind.PLAIN)
+_IS_LARGE: dict[tuple[str, str], Callable[[Any], bool]] = {
+    **dict.fromkeys([("builtins", "list"), ("collections", "deque")], lambda own: len(own) >= 16),
+    **dict.fromkeys([("builtins", "dict"), ("builtins", "set")], lambda own: len(own) >= 256),
+    ("numpy", "ndarray"): lambda array: array.size >= 4096,
+    ("torch", "Tensor"): lambda tensor: tensor.numel() >= 4096,
+    ("trajkit", "ReplayBuffer"): lambda _: True,
+}
+_chain = itertools.chain.from_iterable
+
+
+def is_bulk(value: Any, holder: object, key: object) -> bool:
+    """Whether a part is slow to look at, and only the user's own code may need it."""
+    if (measure := _measure_of(type(value))) is None or not measure(value):
+        return False
+    return key not in _always_used(type(holder))
+
+
+@cached
+def _measure_of(cls: type) -> Callable[[Any], bool] | None:
+    bases = set(map(origin, cls.__mro__))
+    found = (measure for base, measure in _IS_LARGE.items() if base in bases)
+    is_weight = bases & {("torch", "Parameter"), ("torch", "UninitializedTensorMixin")}
+    return None if is_weight else next(found, None)
+
+
+class Reach:
+    """What these methods of a policy lead to. By default, they are all that a sampler calls."""
+
+    def __init__(self, policy: object, methods: Iterable[str] = _PROTOCOL) -> None:
+        self._reached: dict[int, object] = {}
+        self._names = set(methods)
+        self._waiting: dict[str, list[object]] = collections.defaultdict(list)
+        found, made = [policy], set[type]()
+        while found:
+            if id(value := found.pop()) in self._reached:
+                continue
+            self._reached[id(value)] = value
+            made.update(type(value).__mro__)
+            if isinstance(value, type) and value not in made:  # it may be called
+                found += [getattr(value, name, None) for name in _MAKING]
+            if isinstance(value, types.FunctionType) and not _is_library(value.__globals__):
+                self._names |= (own := _names_in(value.__code__))
+                if own & _LOOKUPS:
+                    self._waiting.clear()
+                    break
+                found += [each for name in own for each in self._waiting.pop(name, ())]
+                found += [sys.modules.get(name) for name in own]  # it may import them
+            for name, part in _members(value):
+                (found if name is None or name in self._names else self._waiting[name]).append(part)
+        self._apart = set(map(id, _chain(self._waiting.values()))) - self._reached.keys()
+
+    def misses(self, value: object, holders: Iterable[object]) -> bool:
+        """Whether the only way to it is through a name that is never mentioned."""
+        is_apart = not self._apart.isdisjoint(map(id, (value, *holders)))
+        return is_apart and id(value) not in self._reached
+
+    def mentions(self, keys: Iterable[object]) -> bool:
+        return not self._names.isdisjoint([*keys, *_LOOKUPS])
+
+
+def _members(value: Any) -> Iterator[tuple[str | None, object]]:
+    """What it leads to, each with the name that code must mention to get there, if any."""
+    parts: list[object] = []
+    if isinstance(value, types.FunctionType):
+        parts += [*(value.__closure__ or ()), value.__kwdefaults__]
+        parts += () if _is_library(value.__globals__) else code_parts(value).values()
+    elif isinstance(value, types.ModuleType):
+        yield from () if _is_library(vars(value)) else list(vars(value).items())
+    elif isinstance(value, type):
+        for base in value.__mro__:
+            for name, each in () if _is_library(base) else vars(base).items():
+                is_implicit = name.startswith("__") and callable(each) and name not in _NOT_ACTING
+                yield None if is_implicit else name, each
+    elif type(value).__dictoffset__ and kind_of(value) is Kind.OBJECT:
+        always = _always_used(type(value))
+        for name, each in vars(value).items():
+            yield None if name in always or _is_library(type(value)) else name, each
+        own = {id(each) for each in (vars(value), *vars(value).values())}
+        parts += [each for each in gc.get_referents(value) if id(each) not in own]  # with its class
+    elif isinstance(value, tuple) or kind_of(value) not in _LEAVES:
+        parts += gc.get_referents(value)
+    yield from ((None, each) for each in parts)
+
+
+@cached
+def _always_used(cls: type) -> frozenset[str]:
+    """The attributes that a library's methods, or its own way of pickling, mention."""
+    methods = [
+        each.fget if isinstance(each, property) else each
+        for base in cls.__mro__
+        for name, each in vars(base).items()
+        if _is_library(base) or name in _PICKLING
+    ]
+    codes = (each.__code__ for each in methods if isinstance(each, types.FunctionType))
+    return frozenset().union(*map(_names_in, codes))
+
+
+@cached
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    texts = (each for each in code.co_consts if isinstance(each, str))
+    # `net.train()` is torch's switch, and does not call the method with which an agent learns.
+    return frozenset(code.co_names).union(texts, *inner) - {"train"}
+
+
+def _is_library(owner: type | Mapping[str, object]) -> bool:
+    """For a class, or a module's globals. Such code knows none of the user's attributes."""
+    name = owner.__module__ if isinstance(owner, type) else owner.get("__name__")
+    return str(name).partition(".")[0] in _LIBRARIES

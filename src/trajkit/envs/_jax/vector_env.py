@@ -117,7 +117,8 @@ def _reset_where(task: Task, lanes: LaneStates, mask: jax.Array) -> LaneStates:
         return jnp.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new.astype(old.dtype), old)
 
     key = lanes.keys[0]
-    one_lane = LaneStates(key, *jax.eval_shape(task.reset, key), lanes.n_steps[0])
+    state, observation = jax.eval_shape(task.reset, key)
+    one_lane = LaneStates(key, state, observation, lanes.n_steps[0])
     return jax.tree.map(choose, _new_episodes(task, lanes.keys), lanes, one_lane)
 
 

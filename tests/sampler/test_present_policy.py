@@ -452,6 +452,24 @@ def test_an_agent_s_memory_is_left_alone_until_acting_uses_it(sampler_class, rea
                 assert actions(each) == {24}
 
 
+@pytest.mark.slow
+def test_bulk_that_only_a_library_s_hook_reads_reaches_a_process():
+    class Shifted(gymnasium.RewardWrapper):
+        def reward(self, reward):
+            return self.table[0]
+
+    class Planner:
+        def get_action(self, observation):
+            return observation * self.model.step(observation)[1], {}
+
+    policy = Planner()
+    policy.model = Shifted(Ones())
+    policy.model.table = np.ones(5000, np.float32)
+    with Collector(Ones, policy, steps=1, n_envs=1, sampler_class=MultiprocessingSampler) as made:
+        policy.model.table += 1
+        assert actions(made) == {2}
+
+
 class Packed(Counter):
     """Pickles its level in another form."""
 

@@ -22,7 +22,7 @@ _PROTOCOL = (
 )
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__deepcopy__")
 _MAKING = ("__init__", "__post_init__")
-_NOT_ACTING = ("__repr__", "__eq__", "__replace__", *_MAKING, *_PICKLING)
+_NOT_ACTING = ("train", "__repr__", "__eq__", "__replace__", *_MAKING, *_PICKLING)
 _LOOKUPS = frozenset(
     {"getattr", "vars", "globals", "exec", "__dict__", "__getattribute__", "getmembers"}
     | {"attrgetter", "methodcaller", "asdict", "astuple", "__import__", "import_module"}
@@ -98,10 +98,11 @@ def _members(value: Any) -> Iterator[tuple[str | None, object]]:
     elif isinstance(value, types.ModuleType):
         yield from () if _is_library(vars(value)) else list(vars(value).items())
     elif isinstance(value, type):
+        theirs = [vars(base) for base in value.__mro__ if _is_library(base)]
         for base in value.__mro__:
             for name, each in () if _is_library(base) else vars(base).items():
-                is_implicit = name.startswith("__") and callable(each) and name not in _NOT_ACTING
-                yield None if is_implicit else name, each
+                is_hook = name.startswith("__") or any(name in own for own in theirs)
+                yield None if is_hook and name not in _NOT_ACTING else name, each
     elif type(value).__dictoffset__ and kind_of(value) is Kind.OBJECT:
         always = _always_used(type(value))
         for name, each in vars(value).items():

@@ -230,3 +230,33 @@ def test_an_edited_lambda_is_followed_or_refused(launch):  # noqa: F811
     assert run("[]") == run("[lambda reward: reward * 2, lambda reward: -reward]") == "2\n"
     for functions in "[lambda reward: reward * scale]", "[lambda reward: 3, lambda reward: 4]":
         assert "on line 4" in run(functions)
+
+
+IN_WORKERS = """
+rng = np.random.default_rng(0)
+
+class Drawing(Base):
+    def step(self, action):
+        return np.zeros(1), rng.random(), False, False, {}
+
+class Agent:
+    own = np.random.default_rng(1)
+
+    def get_actions(self, observations):
+        return observations + rng.random() + self.own.random(), {}
+
+if is_resumed := Path("run.ckpt").exists():
+    collector = trajkit.load_checkpoint("run.ckpt")["collector"]
+else:
+    collector = trajkit.Collector(Drawing, Agent(), steps=2, n_envs=2, n_workers=2, seed=0)
+    collector.collect()
+    trajkit.save_checkpoint("run.ckpt", collector=collector)
+    collector.policy.helper = lambda: 0  # so that the class is sent again
+batch = collector.collect()
+assert len({*batch.rewards, *batch.actions.flat}) == 4
+print(batch.rewards, batch.actions.tolist())
+"""
+
+
+def test_a_generator_that_a_worker_s_env_and_policy_share_goes_on(launch):  # noqa: F811
+    assert output_of(launch(PARTS + IN_WORKERS)) == output_of(launch(PARTS + IN_WORKERS))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from trajkit._live.kinds.generators import is_private_generator
+from trajkit._live.kinds.scripts import is_kept
 from trajkit._live.ownership import reseed
 from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
@@ -42,9 +43,9 @@ def note_worker_process() -> None:
 
 
 def seed_classes(policy: object, next_seed: Callable[[], int]) -> None:
-    """A script's class that is sent again brings new copies of the generators that it uses."""
+    """A script's class that is sent again may bring new copies of generators that it uses."""
     nodes = find_nodes(policy, with_code=True).values() if _owns_code.is_set() else ()
-    found = (node for node in nodes if is_private_generator(node.value))
+    found = (n for n in nodes if is_private_generator(n.value) and not is_kept(n.value))
     if used := [n.value for n in found if any(isinstance(own.value, type) for own in n.holders())]:
         reseed(used, next_seed())
 

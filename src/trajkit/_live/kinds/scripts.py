@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from trajkit._live.kinds.generators import is_private_generator
+from trajkit._live.ownership import is_worker
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
 from trajkit._live.script import (
     SCRIPT_NAMES,
@@ -33,6 +35,8 @@ _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary(
 # What a worker's process knows of the script: its copies' names, and the settings as they came.
 _names: weakref.WeakKeyDictionary[Definition, str | None] = weakref.WeakKeyDictionary()
 _received: dict[str, str | None] = {}
+_generators: dict[tuple[str, type], object] = {}  # by name and class
+_kept: set[int] = set()  # the ids of those that came again
 
 
 def name_in_script(definition: Definition) -> str | None:
@@ -105,6 +109,7 @@ def restore_class_state(
     variables: _Variables = types.MappingProxyType({}),
 ) -> None:
     script = resuming.get()
+    _keep_generators(state[0], f"{cls.__qualname__}.")
     if script and script.is_lent and script.find(_names.get(cls)) is cls:
         for name, value in data_in(state[0], f"{cls.__name__}.").items():
             if _keeps_saved(script, name, variables):
@@ -143,6 +148,7 @@ def restore_function_state(
     state: _State,
 ) -> None:
     script, namespace = resuming.get(), function.__globals__
+    _keep_generators(state[1]["__globals__"])
     is_own = script and script.find(_names[function]) is function
     if not (script and (is_own or namespace is script.namespace or type(namespace) is _SomeSaved)):
         set_state(function, state)
@@ -162,6 +168,22 @@ def restore_function_state(
         builtins = script.namespace.get("__builtins__")
         set_state(function, state)
         script.namespace["__builtins__"] = builtins  # which cloudpickle replaces
+
+
+def _keep_generators(variables: dict[str, object], prefix: str = "") -> None:
+    """A worker has one generator of each name, whichever pickles bring it, and however often."""
+    for name, value in variables.items() if is_worker() else ():
+        if is_private_generator(value):
+            key = prefix + name, type(value)
+            own = value if resuming.get() else _generators.get(key, value)  # a saved one goes on
+            variables[name] = _generators[key] = own
+            if own is not value:
+                _kept.add(id(own))
+
+
+def is_kept(generator: object) -> bool:
+    """Whether this worker had it already, when a pickle brought another of its name."""
+    return id(generator) in _kept
 
 
 def from_script(name: str, copy: bytes | None) -> object:

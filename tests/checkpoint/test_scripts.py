@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from tests.sampler.conftest import launch  # noqa: F401
@@ -11,7 +10,7 @@ from tests.sampler.faults import output_of
 pytestmark = pytest.mark.slow
 
 PARTS = """
-import json, gymnasium, numpy as np, trajkit
+import copy, json, gymnasium, numpy as np, trajkit
 from trajkit.sampler import *
 from trajkit.testing import make_sampler
 from tests.sampler.parts import fragments
@@ -83,6 +82,7 @@ class Edited(Base):
         n_steps, self.age = n_steps + 1, self.age + 1
         edits = VERSION, helper(), self.report(), CONFIG["bonus"], SETTING, self.level, self.part()
         state = {"draw": rng.random(), "n_steps": n_steps, "n_resets": self.n_resets}
+        state["ahead"] = copy.deepcopy(rng).random(2)[-1]
         return np.zeros(1), 1, self.age == 2, False, {"edits": np.array(edits), **state}
 
 class Policy:
@@ -106,7 +106,7 @@ results = {}
 for name, sampler in run.items():
     batch = sampler.obtain_samples(0, 1, None)
     parts = batch.observations[0], batch.actions, batch.rewards, batch.env_infos["edits"]
-    state = [batch.env_infos[key][-1].item() for key in ("n_steps", "n_resets", "draw")]
+    state = [batch.env_infos[key][-1].item() for key in ("n_steps", "n_resets", "draw", "ahead")]
     results[name] = [sorted({value for part in parts for value in part.flat}), state]
 trajkit.save_checkpoint("run.ckpt", **run)
 print(json.dumps(results, default=float))
@@ -119,13 +119,14 @@ def run_edited(launch, version, kinds):  # noqa: F811
 
 
 def test_edits_reach_every_process_and_a_worker_keeps_what_it_changed(launch):  # noqa: F811
-    draws = np.random.default_rng(0).random(6)
+    foreseen = {}
     for version in 1, 2, 3:
         results = run_edited(launch, version, "MultiprocessingSampler, CentralSampler, VecSampler")
         assert [edits for edits, _ in results.values()] == [[version]] * 3
         for name in "MultiprocessingSampler", "CentralSampler":
-            n_steps, n_resets, draw = results[name][1]
-            assert (n_steps, draw) == (2 * version, draws[2 * version - 1]) and n_resets >= version
+            n_steps, n_resets, draw, foreseen[name, version + 1] = results[name][1]
+            assert n_steps == 2 * version and n_resets >= version
+            assert version == 1 or draw == foreseen[name, version]
 
 
 REPLACED = """

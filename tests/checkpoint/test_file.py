@@ -236,3 +236,12 @@ def test_a_long_name_in_any_alphabet(tmp_path):
     for _ in range(2):
         save_checkpoint(path := tmp_path / ("訓" * 80), step=1)
     assert load_checkpoint(path) == {"step": 1} and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_view_of_a_record_array_or_a_memory_map_is_still_a_view(tmp_path):
+    records = np.zeros(4, [("reward", float), ("done", bool)]).view(np.recarray)
+    mapped = np.memmap(tmp_path / "mapped", float, "w+", shape=4)
+    save_checkpoint(tmp_path / "run", arrays=[records, records.reward, mapped, mapped[:2]])
+    records, rewards, mapped, head = load_checkpoint(tmp_path / "run")["arrays"]
+    records.reward[0] = mapped[0] = 1
+    assert rewards[0] == head[0] == 1 and type(head) is np.memmap

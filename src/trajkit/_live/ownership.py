@@ -34,10 +34,6 @@ def mark_as_worker() -> None:
     _is_worker = True
 
 
-def is_worker() -> bool:
-    return _is_worker
-
-
 def generators_owned_by(
     owners: Sequence[object],
     skipped: Iterable[object],

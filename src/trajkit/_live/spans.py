@@ -72,8 +72,9 @@ def restore_view(
     offset: int,
     strides: tuple[int, ...],
     is_writable: bool,
+    cls: type[np.ndarray] = np.ndarray,
 ) -> np.ndarray:
-    view = np.ndarray(shape, dtype, memory, offset, strides)
+    view = np.ndarray.__new__(cls, shape, dtype, memory, offset, strides)
     view.flags.writeable = is_writable
     return view
 

@@ -116,7 +116,7 @@ KINDS = {
         {"MuJoCo view": physics.restore_view},
     ),
     "view": Kind(
-        lambda cls: cls is np.ndarray,
+        views.is_plain_array,
         views.reduce_view,
         {Purpose.LANE, Purpose.EXACT},
         {"shared memory": restore_span, "view": restore_view},

@@ -1,13 +1,12 @@
 """Seeds for the parts of a policy."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from trajkit._live.kinds.generators import is_private_generator
-from trajkit._live.kinds.scripts import is_kept
+from trajkit._live.kinds.scripts import is_kept, owns_code
 from trajkit._live.ownership import reseed
 from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
@@ -15,7 +14,6 @@ from trajkit.policies._parts import acts, defines
 from trajkit.policies._picture import find_nodes
 
 _SPACE_METHODS = ("sample", "contains", "seed")
-_owns_code = threading.Event()
 
 
 def child_seeds(seed: int, count: int) -> list[int]:
@@ -29,7 +27,7 @@ def seed_policy(policy: Any, seed: int) -> None:
     if not has_method or (isinstance(policy, Stateful) and not defines(policy, "seed")):
         generators = [
             node.value
-            for node in find_nodes(policy, with_code=_owns_code.is_set()).values()
+            for node in find_nodes(policy, with_code=owns_code.is_set()).values()
             if is_private_generator(node.value)
             if not (has_method and any(own.path and acts(own.value) for own in node.holders()))
         ]
@@ -39,12 +37,12 @@ def seed_policy(policy: Any, seed: int) -> None:
 
 def note_worker_process() -> None:
     """This process has its own copies of a script's code, and of the generators that it uses."""
-    _owns_code.set()
+    owns_code.set()
 
 
 def seed_classes(policy: object, next_seed: Callable[[], int]) -> None:
     """A script's class that is sent again may bring new copies of generators that it uses."""
-    nodes = find_nodes(policy, with_code=True).values() if _owns_code.is_set() else ()
+    nodes = find_nodes(policy, with_code=True).values() if owns_code.is_set() else ()
     found = (n for n in nodes if is_private_generator(n.value) and not is_kept(n.value))
     if used := [n.value for n in found if any(isinstance(own.value, type) for own in n.holders())]:
         reseed(used, next_seed())

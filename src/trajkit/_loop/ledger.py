@@ -105,6 +105,7 @@ class Ledger:
         for slot in ended:
             spans[slot, 1] = length = start_steps.item(slot) + 1
             cells[slot] = columns.freeze(table[slot, :length].copy())
+        cells.setflags(write=False)  # or the batch would look through its cells
         return {"rewards": cells, "span": spans}
 
     def add(

@@ -1,5 +1,6 @@
 """Making columns read-only, with the dicts that hold them and the cells of object columns."""
 
+import operator
 import sys
 from collections.abc import Iterable
 from typing import NoReturn, TypeVar, overload
@@ -117,10 +118,12 @@ def _may_change(cells: Iterable[object]) -> bool:
 
 def _freeze_cells(column: np.ndarray, outer: tuple[int, ...]) -> None:
     if _may_change(column.flat):
-        distinct = {id(cell): cell for cell in column.flat}  # many rows may share one
+        keys = list(map(id, column.flat))
+        distinct = dict(zip(keys, column.flat))  # many rows may share one
         frozen = {key: _frozen_cell(cell, outer) for key, cell in distinct.items()}
-        cells = (frozen[id(cell)] for cell in column.flat)
-        column[...] = np.fromiter(cells, column.dtype, column.size).reshape(column.shape)
+        if any(map(operator.is_not, frozen.values(), distinct.values())):
+            cells = np.fromiter(map(frozen.get, keys), column.dtype, column.size)
+            column[...] = cells.reshape(column.shape)
 
 
 def _frozen_cell(cell: object, outer: tuple[int, ...]) -> object:

@@ -99,6 +99,7 @@ def with_rewards(block: np.ndarray, spans: np.ndarray) -> Totals:
     cells, holder = np.empty(len(spans), object), np.empty((), object)
     holder[()] = columns.freeze(block)
     cells[spans[:, 1] > 0] = holder
+    cells.setflags(write=False)  # or a batch would look through its cells
     return {"rewards": cells, "span": spans}
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 import numpy as np
 
+from trajkit._live.script import resuming
 from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_count, refuse_agents
 from trajkit._util.files import Path
@@ -47,7 +48,7 @@ class Dataset(Stateful):
     """
 
     _STORED = ("_path", "_mode", "_env_spec", "_identity", "_starts")
-    _NOT_STORED = ("_append_lock", "_stored")
+    _NOT_STORED = ("_append_lock", "_stored", "_resumed_at")
 
     def __init__(self, path: Path, mode: str = "r") -> None:
         if mode not in ("r", "a"):
@@ -56,6 +57,7 @@ class Dataset(Stateful):
         self._append_lock = Lock()
         if mode == "a" and not os.path.exists(path):
             container.create_file(path, NewRecord({"kind": "dataset"}, {}))
+        self._resumed_at: int | None = None  # the first append that a resumed run may make again
         self._env_spec: EnvSpec | None = None
         self._stored: dict[int, StoredBatch] = {}
         with container.reading(self._path) as (file, preamble):
@@ -91,6 +93,7 @@ class Dataset(Stateful):
         """Add a batch, atomically. Once this returns, the batch is on the disk.
 
         Its spaces must be those of the first; its infos may differ. Several processes may append.
+        One that came from a checkpoint does not add again what the run appended after saving.
         """
         if self._mode != "a":
             raise ValueError(f'{self._path} is open for reading. Use Dataset(path, "a") to append.')
@@ -102,6 +105,8 @@ class Dataset(Stateful):
                 preamble = container.read_preamble(file, self._path)
                 self._index_new_appends(file, preamble)
                 first = self._batch(file, preamble, 0) if len(self) else None
+                if self._is_repeat(batch, file, preamble):
+                    return
             if first is not None:
                 self._check_fits(batch, first)
             record = batch_record(batch, with_spaces=first is None)
@@ -185,11 +190,14 @@ class Dataset(Stateful):
         return parts[0] if len(parts) == 1 else TrajectoryBatch.concatenate(*parts)
 
     def _to_state(self) -> State:
-        return {**super()._to_state(), "starts": list(self._starts)}
+        next_append = len(self._starts) - 1 if self._resumed_at is None else self._resumed_at
+        return {**super()._to_state(), "starts": list(self._starts), "next_append": next_append}
 
     def _from_state(self, state: State) -> None:
         super()._from_state(state)
         self._append_lock, self._stored = Lock(), {}
+        at_saving = state.get("next_append", len(self._starts) - 1)
+        self._resumed_at = at_saving if resuming.get() else None
 
     def __repr__(self) -> str:
         return f"Dataset({self._path!r}, {len(self)} trajectories, {self.n_steps} steps)"
@@ -214,6 +222,17 @@ class Dataset(Stateful):
             if not -count <= extreme < count:
                 raise IndexError(f"No trajectory {extreme} in a dataset of {count}")
         return [trajectory % count for trajectory in indices]
+
+    def _is_repeat(self, batch: TrajectoryBatch, file: BinaryIO, preamble: Preamble) -> bool:
+        """Whether the run that was resumed had appended it too. The first new batch ends that."""
+        appends = () if self._resumed_at is None else range(self._resumed_at, len(self._starts) - 1)
+        for append in appends:
+            n_steps = self._starts[append + 1][2] - self._starts[append][2]
+            if n_steps == batch.n_steps and self._batch(file, preamble, append).read(file) == batch:
+                self._resumed_at = append + 1
+                return True
+        self._resumed_at = None
+        return False
 
     def _index_new_appends(self, file: BinaryIO, preamble: Preamble) -> None:
         """Index the appends that this object has not seen."""

@@ -617,3 +617,17 @@ assert (Policy.shift, weights[0]) == (40, 4)
 @pytest.mark.slow
 def test_a_script_s_globals_and_class_attributes_reach_other_processes(tmp_path):
     subprocess.run([sys.executable, "-c", SCRIPT, tmp_path / "run"], check=True)
+
+
+def test_a_large_part_that_is_compared_is_named():
+    class Remembering:
+        def __init__(self):
+            self.memory = [[number] for number in range(5001)]
+
+        def get_actions(self, observations):
+            return np.full(len(observations), len(self.memory) % 2), {}
+
+    with Collector("CartPole-v1", policy := Remembering(), steps=1, n_envs=1) as collector:
+        policy.memory.append([0])
+        with pytest.warns(UserWarning, match=r"policy\.memory is compared.*__getstate__"):
+            assert collector.collect().actions.tolist() == [0]

@@ -70,6 +70,10 @@ class Node:
     hidden: Parts = dataclasses.field(default_factory=dict)
     parameters: object = None
 
+    @property
+    def name(self) -> str:
+        return ".".join(["policy", *(str(key).lstrip(".") for key in self.path)])
+
     def holders(self) -> Iterator["Node"]:
         """Its parent, and so on up to the policy."""
         node = self.parent
@@ -187,6 +191,10 @@ class Picture:
                 self._polls[index] = node, read, now
                 changed.append(node)
         return changed and list(dict.fromkeys(changed))
+
+    def largest_part(self) -> str:
+        """The name of the node with the most parts, for messages."""
+        return max(self.nodes.values(), key=lambda node: len(node.parts)).name
 
     def resets(self, policy: Node, path: Path) -> bool:
         """Whether the `reset` of a policy in it may touch what this path from there leads to."""

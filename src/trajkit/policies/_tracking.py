@@ -119,10 +119,9 @@ class Tracker:
         while node.parent and node.parent not in difference.pairs and not is_actor(node.parent):
             node = node.parent
         if not self._is_here and (node.parent is None or node.parent.kind is not Kind.CODE):
-            name = ".".join(["policy", *(str(key).lstrip(".") for key in node.path)])
             raise TypeError(
-                f"Cannot pickle {name} ({type(node.value).__name__}) to send it to the workers. "
-                "If acting does not need it, leave it out in its holder's __getstate__."
+                f"Cannot pickle {node.name} ({type(node.value).__name__}) to send it to the "
+                "workers. If acting does not need it, leave it out in its holder's __getstate__."
             )
         self._unsent[id(node.value)] = node.value
 

@@ -1,6 +1,7 @@
 """Working out the agent update that brings a Collector's workers up to date."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 
 from trajkit._engine.agent_updates import replayed
@@ -11,6 +12,7 @@ from trajkit.sampler._supervision.supervisor import Supervisor
 
 _NOTHING = Changes(())
 _LONGEST_JOURNAL = 8
+_MANY_PARTS = 5_000
 
 
 class PolicySync:
@@ -32,7 +34,7 @@ class PolicySync:
         self.policy, self.is_here = policy, is_here
         self._tracker = Tracker(policy, is_here)
         self._known, self._version = known, version
-        self._is_pictured = False
+        self._is_pictured = self._has_warned = False
 
     def first_update(self) -> object:
         """What to make the sampler with. Then call `confirm`."""
@@ -60,6 +62,13 @@ class PolicySync:
             self._known, self._version = known, version
             raise
         assert tracker.picture is not None
+        if changes and not self._has_warned and len(tracker.picture.nodes) > _MANY_PARTS:
+            self._has_warned = True
+            warnings.warn(
+                f"{tracker.picture.largest_part()} is compared before each batch, which is slow. "
+                "If acting does not need it, leave it out in its holder's __getstate__.",
+                stacklevel=3,
+            )
         is_new_version = self._has_parameters or tracker.picture.may_change_unseen
         return changes or (_NOTHING if is_new_version else None)
 

@@ -259,6 +259,16 @@ def test_a_constructor_that_takes_the_lane_s_seed_keeps_its_generators():
     assert collected(make) == [np.random.default_rng(seed).random() for seed in seeds]
 
 
+def test_lanes_differ_after_a_task_has_seeded_them_alike():
+    class Tasked(Lottery):
+        def set_task(self, task):
+            self.draw = np.random.default_rng(task).random
+
+    with Collector(SetTaskUpdate(Tasked, 1), ones, steps=8, seed=0) as collector:
+        batches = [collector.collect(SetTaskUpdate(Tasked, 1)) for _ in range(2)]
+    assert len({reward for batch in batches for reward in batch.rewards}) == 16
+
+
 def test_an_env_may_opt_out():
     env = Lottery(seed=5)
     env.ignores_seed = True

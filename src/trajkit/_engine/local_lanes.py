@@ -110,7 +110,7 @@ class LocalLanes:
         updates = per_lane(update, self._n_envs)
         old, had_vector = self.envs, self.has_vector_env
         self.envs = []
-        seeded: set[int] = set()  # the lanes that keep their env, or whose constructor took a seed
+        seeded: set[int] = set()  # the lanes that have no update, or whose constructor took a seed
         global_seeding = GlobalSeeding()
 
         def draw() -> int:
@@ -122,7 +122,7 @@ class LocalLanes:
                 previous = old[lane] if lane < len(old) and not (had_vector and is_list) else None
                 with constructor_seeds(draw):
                     self.envs.append(self._apply(own, previous))
-                if previous is not None and _unwrapped(self.envs[-1]) is _unwrapped(previous):
+                if own is None:
                     seeded.add(lane)
                 if is_vector_env(self.envs[-1]):
                     if is_list and self._n_envs > 1:

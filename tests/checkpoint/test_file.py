@@ -83,6 +83,7 @@ def test_a_scripted_module_keeps_its_device_and_its_optimizer(path, device):
     torch.testing.assert_close(train(**load_checkpoint(path)), train(**run), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_large_buffer_is_written_with_no_second_copy(path):
     batch = make_trajectory_batch(lengths=[5])
     buffer = ReplayBuffer(batch.env_spec, 1_000_000, seed=0)

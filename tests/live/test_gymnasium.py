@@ -175,6 +175,7 @@ def test_a_tensor_env_with_its_own_generator():
     assert_goes_on_alike(env, repickled(env))
 
 
+@pytest.mark.slow
 def test_in_a_new_process(tmp_path):
     gym.register_envs(pytest.importorskip("ale_py"))
     drawn = wrappers.AddRenderObservation(gym.make("CartPole-v1", render_mode="rgb_array"))

@@ -157,6 +157,7 @@ logger.log(tabular)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(signal, "SIGXFSZ"), reason="needs POSIX signals")
 def test_a_kill_during_a_column_change_loses_no_row(path):
     ascii_locale = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

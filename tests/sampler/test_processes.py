@@ -191,6 +191,7 @@ def test_close_ends_a_pending_request(start, tmp_path):
         one_each(sampler)
 
 
+@pytest.mark.slow
 def test_close_closes_the_envs_and_does_not_wait_for_ever(start, tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "SECONDS_TO_EXIT", 1)
     sampler = start(2)
@@ -278,6 +279,7 @@ def test_a_progress_bar_changes_no_batch(start, tmp_path, capsys):
     assert "Sampling" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_workers_have_one_math_thread_unless_told_otherwise(monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("OMP_NUM_THREADS", "5")

@@ -1,6 +1,7 @@
 """Seeded runs give what they gave in version 0.2: bit for bit, unless the case has a tolerance."""
 
 import json
+import zlib
 
 import pytest
 
@@ -31,14 +32,14 @@ def added_to(name):
     return ("/provenance/stream_id", "/provenance/lane_step") if "handmade" in name else ()
 
 
-def marked(name, case, quick):
-    """A case that starts processes is slow, unless it is one of `quick`."""
+def marked(name, case, quick, one_in=1):
+    """Slow, unless it is one of `quick`, or starts no process and is one in so many of those."""
     marks = {"ray": [pytest.mark.ray], "outside": [pytest.mark.outside, pytest.mark.timeout(600)]}
-    is_slow = case.starts_processes and name not in quick
-    return pytest.param(name, marks=marks.get(case.group, [pytest.mark.slow] * is_slow))
+    is_slow = (case.starts_processes or zlib.crc32(name.encode()) % one_in) and name not in quick
+    return pytest.param(name, marks=marks.get(case.group, [pytest.mark.slow] * bool(is_slow)))
 
 
-@pytest.mark.parametrize("name", [marked(*pair, QUICK) for pair in CASES.items()])
+@pytest.mark.parametrize("name", [marked(*pair, QUICK, 3) for pair in CASES.items()])
 def test_it_gives_what_version_0_2_gave(name, tmp_path, monkeypatch, request):
     case = CASES[name]
     if case.group == "ray":

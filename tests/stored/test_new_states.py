@@ -23,7 +23,7 @@ from trajkit import save_checkpoint
 MAKEABLE = {n: case for n, case in CASES.items() if not re.search("(worker-|_)undeclared|hasty", n)}
 
 
-@pytest.mark.parametrize("name", [marked(*pair, ()) for pair in MAKEABLE.items()])
+@pytest.mark.parametrize("name", [marked(*pair, (), 6) for pair in MAKEABLE.items()])
 def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request):
     case, found = CASES[name], request.getfixturevalue("strays")
     if case.group == "ray":

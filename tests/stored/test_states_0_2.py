@@ -29,7 +29,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", [marked(*pair, QUICK) for pair in CASES.items()])
+@pytest.mark.parametrize("name", [marked(*pair, QUICK, 2) for pair in CASES.items()])
 def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     case = CASES[name]
     if case.group == "ray":

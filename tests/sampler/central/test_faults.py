@@ -172,6 +172,7 @@ def test_waiting_burns_no_cpu_and_close_ends_a_pending_request(start, tmp_path):
     assert_all_end(workers)
 
 
+@pytest.mark.slow
 def test_ctrl_c_then_a_killed_parent_with_a_tiny_dev_shm(launch, with_tiny_shm, tmp_path):
     program = launch(
         """

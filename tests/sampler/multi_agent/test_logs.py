@@ -121,6 +121,7 @@ def diary(seed, limit):
     return episodes
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 999),
     st.integers(1, 9),

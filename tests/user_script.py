@@ -74,7 +74,7 @@ def policies(module: torch.nn.Module) -> None:
     check_policy(RandomPolicy(env.action_space), spec)
     FrameStack(WithoutInfos(), 4)  # error arg-type
     FrameStack(spec, 4)  # error arg-type
-    RandomPolicy("CartPole-v1")  # error arg-type
+    RandomPolicy(3)  # error arg-type
 
 
 def batches() -> None:

@@ -2,9 +2,16 @@
 
 import pickle
 
+import gymnasium
+
 from trajkit import Collector, load_checkpoint, save_checkpoint
 from trajkit.io import Dataset
 from trajkit.policies import RandomPolicy
+
+
+def timed():
+    """Its infos differ from run to run."""
+    return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
 
 
 def record(run, count):
@@ -16,7 +23,7 @@ def record(run, count):
 
 def test_each_batch_is_recorded_once(tmp_path):
     path, dataset = tmp_path / "run", Dataset(tmp_path / "data", "a")
-    collector = Collector("CartPole-v1", RandomPolicy("CartPole-v1"), steps=16, n_envs=1, seed=0)
+    collector = Collector(timed, RandomPolicy("CartPole-v1"), steps=64, n_envs=1, seed=0)
     run = {"collector": collector, "dataset": dataset}
     save_checkpoint(path, **run)
     batches, pickled = record(run, 3), pickle.dumps(dataset)

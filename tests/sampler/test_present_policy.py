@@ -20,6 +20,7 @@ from tests.stored.names import private_names
 from trajkit import Collector, load_checkpoint, save_checkpoint
 from trajkit.evaluation import rollout
 from trajkit.policies import (
+    EpsilonGreedy,
     FrameStack,
     GaussianNoise,
     NormalizeObservations,
@@ -631,3 +632,22 @@ def test_a_large_part_that_is_compared_is_named():
         policy.memory.append([0])
         with pytest.warns(UserWarning, match=r"policy\.memory is compared.*__getstate__"):
             assert collector.collect().actions.tolist() == [0]
+
+
+def test_a_wrapper_s_level_its_policy_and_the_module_can_be_assigned():
+    def always(action):
+        module = torch.nn.Linear(4, 2)
+        module.load_state_dict({"weight": torch.zeros(2, 4), "bias": torch.eye(2)[action] * 99})
+        return module
+
+    policy = EpsilonGreedy(TorchPolicy(always(0), "CartPole-v1"), "CartPole-v1", epsilon=1.0)
+    with Collector("CartPole-v1", policy, steps=64, seed=0) as collector:
+        assert set(collector.collect().actions) == {0, 1}
+        policy.epsilon = 0
+        with pytest.raises(ValueError, match="epsilon"):
+            policy.epsilon = 2
+        assert set(collector.collect().actions) == {0}
+        policy.policy.module = always(1)
+        assert set(collector.collect().actions) == {1}
+        policy.policy = TorchPolicy(always(0), "CartPole-v1")
+        assert set(collector.collect().actions) == {0}

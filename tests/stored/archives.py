@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import json
+import re
 import subprocess
 import tarfile
 from collections.abc import Mapping
@@ -62,12 +63,16 @@ def _with_known_finals(value):
     return value
 
 
-def assert_described(value, stored, tolerance=0, added=()):
+def assert_described(value, stored, tolerance=0, added=(), corrected=None):
     """`describe(value)` must be `stored`, bit for bit unless there is a tolerance.
 
-    `value` may also have paths with the endings in `added`, where `stored` has none.
+    `value` may also have paths with the endings in `added`, where `stored` has none. Paths in which
+    the pattern `corrected` is found are left out.
     """
-    found, expected = json.loads(describe(value)), json.loads(stored)
+    found, expected = (
+        {path: each for path, each in own.items() if not (corrected and re.search(corrected, path))}
+        for own in map(json.loads, (describe(value), stored))
+    )
     assert expected
     paths = [path for path in found if path in expected or not path.endswith(added)]
     assert paths == list(expected), f"{sorted(set(paths) ^ set(expected))[:8]}, or their order"

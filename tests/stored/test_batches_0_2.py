@@ -1,6 +1,5 @@
 """Seeded runs give what they gave in version 0.2: bit for bit, unless the case has a tolerance."""
 
-import json
 import zlib
 
 import pytest
@@ -19,12 +18,22 @@ QUICK = (
     "overlap-fragments-updates",
     "processes-evaluate-tasks",
 )
-# Their policy changes after the first batch. 0.2 then restarted its counters and its generator.
-RESEEDED_BY_0_2 = (
-    "collector-one_by_one_policy",
-    "collector-one_by_one_policy-whole",
-    *(f"{where}-collector" for where in ("local", "overlap", "ray")),
-)
+_FINAL_TEXT = "/(next|last)_observations/mission"
+_AFTER_THE_FIRST = "^(?!/0/0/0)"
+# By case, the results that were wrong in 0.2. Other tests have the right ones.
+CORRECTED = {
+    # It restarted the counters and the generator of a policy that had changed.
+    "collector-one_by_one_policy": _AFTER_THE_FIRST,
+    "collector-one_by_one_policy-whole": _AFTER_THE_FIRST,
+    **{f"{where}-collector": _AFTER_THE_FIRST for where in ("local", "overlap", "ray")},
+    # The evaluation disturbed the batch after it.
+    "evaluate-vector_instance": "^/0/2",
+    # CentralSampler gave the next episode's text as the final one.
+    **{f"{where}-fragments-calls-text": _FINAL_TEXT for where in ("central", "overlap")},
+    "overlap-text.ckpt": _FINAL_TEXT,
+    # It did not make up for a lost worker's steps in the same round.
+    **{f"{where}-fragments-death": "^/0/(1/[23]|2)" for where in ("central", "overlap")},
+}
 
 
 def added_to(name):
@@ -46,14 +55,7 @@ def test_it_gives_what_version_0_2_gave(name, tmp_path, monkeypatch, request):
         request.getfixturevalue("local_ray")
     monkeypatch.chdir(tmp_path)
     stored = read_archive(archive_of(case.group))[name]
-    found = case.run()
-    if name == "evaluate-vector_instance":  # in 0.2, the evaluation disturbed the batch after it
-        earlier = {path: each for path, each in json.loads(stored).items() if path[:4] != "/0/2"}
-        found, stored = [found[0][:2], *found[1:]], json.dumps(earlier)
-    if name in RESEEDED_BY_0_2:
-        first = {path: each for path, each in json.loads(stored).items() if path[:6] == "/0/0/0"}
-        found, stored = [[found[0][0][:1]]], json.dumps(first)
-    assert_described(found, stored, case.tolerance, added_to(name))
+    assert_described(case.run(), stored, case.tolerance, added_to(name), CORRECTED.get(name))
 
 
 @pytest.mark.parametrize("group", ["plain", "ray", "outside"])

@@ -13,7 +13,7 @@ pytest.importorskip("pettingzoo")
 
 from tests.sampler.conftest import local_ray  # noqa: F401
 from tests.stored.archives import assert_described, read_archive
-from tests.stored.test_batches_0_2 import added_to, marked
+from tests.stored.test_batches_0_2 import CORRECTED, added_to, marked
 from tests.stored.v0_2.states.cases import CASES, archive_of
 
 QUICK = ("processes-updated.ckpt", "central-fragments.ckpt", "overlap-updated.ckpt")
@@ -54,7 +54,9 @@ def assert_goes_on(name, path, expected):
         first, second = np.split(case.go_on(path)[0][2].actions, 2)
         assert not np.isin(first, second).any()
     else:
-        assert_described(case.go_on(path), expected, case.tolerance, added_to(name))
+        assert_described(
+            case.go_on(path), expected, case.tolerance, added_to(name), CORRECTED.get(name)
+        )
 
 
 @pytest.mark.parametrize("group", ["plain", "ray", "outside"])

@@ -19,7 +19,7 @@ class Plain(Worker):
         super().__init__(**arguments)
         self.bug = bug
         self.agent = self.env = None
-        self.buffer = np.zeros(self._max_episode_length + 1)
+        self.buffers = {}
         seeds = {
             "unseeded": None,
             "one seed for all": self._seed,
@@ -62,8 +62,9 @@ class Plain(Worker):
             StepType.TERMINAL if terminated or bug == "no TIMEOUT" else StepType.TIMEOUT
         )
         if bug == "reuses its buffer":
-            self.buffer[:count] = rewards
-            rewards = self.buffer[:count]
+            buffer = self.buffers.setdefault(count, np.zeros(count))
+            buffer.setflags(write=True)
+            buffer[:], rewards = rewards, buffer
         rows = np.array(observations, np.float32 if bug == "casts" else None)
         batch = TrajectoryBatch(
             spec_of(self.env),

@@ -33,6 +33,12 @@ _MAX_CACHED_HEADERS = 256  # the rest are read again when they are needed
 _SHUFFLE_BYTES = 256 << 20
 
 
+def _is_same_play(first: TrajectoryBatch, second: TrajectoryBatch) -> bool:
+    """Infos are left out, since they may hold the time of day."""
+    names = "lengths", "rewards", "actions", "observations", "step_types", "provenance"
+    return all(columns.equal(getattr(first, name), getattr(second, name)) for name in names)
+
+
 class Dataset(Stateful):
     """Trajectories in one file that can be larger than memory.
 
@@ -228,7 +234,9 @@ class Dataset(Stateful):
         appends = () if self._resumed_at is None else range(self._resumed_at, len(self._starts) - 1)
         for append in appends:
             n_steps = self._starts[append + 1][2] - self._starts[append][2]
-            if n_steps == batch.n_steps and self._batch(file, preamble, append).read(file) == batch:
+            if n_steps == batch.n_steps and _is_same_play(
+                self._batch(file, preamble, append).read(file), batch
+            ):
                 self._resumed_at = append + 1
                 return True
         self._resumed_at = None

@@ -53,9 +53,8 @@ class _Exploration(Wrapper):
     ) -> None:
         super().__init__(policy)
         self._space = space_of(env_spec, "action_space")
-        self._schedule = schedule
         self._seed_own(seed)
-        self._follow(0)
+        self._use_schedule(schedule)
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
@@ -87,6 +86,10 @@ class _Exploration(Wrapper):
 
     def _seed_own(self, seed: int | None) -> None:
         self._rng = np.random.default_rng(seed)
+
+    def _use_schedule(self, schedule: Level) -> None:
+        self._level = self._checked(schedule(0) if callable(schedule) else schedule)
+        self._schedule = schedule
 
     def _follow(self, steps: int) -> None:
         schedule = self._schedule
@@ -137,6 +140,10 @@ class EpsilonGreedy(_Exploration):
         """The current probability. A sampler advances only its own copies' schedules."""
         return self._level
 
+    @epsilon.setter
+    def epsilon(self, level: Level) -> None:
+        self._use_schedule(level)
+
     def _seed_own(self, seed: int | None) -> None:
         super()._seed_own(seed)
         self._random = RandomPolicy(self._space, int(self._rng.integers(2**63)))
@@ -174,6 +181,10 @@ class _AdditiveNoise(_Exploration):
     def sigma(self) -> float | np.ndarray:
         """The current scale. A sampler advances only its own copies' schedules."""
         return self._level
+
+    @sigma.setter
+    def sigma(self, level: Level) -> None:
+        self._use_schedule(level)
 
     def _checked(self, level: float | np.ndarray) -> float | np.ndarray:
         space = self._space

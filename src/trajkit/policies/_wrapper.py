@@ -70,6 +70,10 @@ class Wrapper(SingleActionMixin, OwnPolicy, Stateful):
         """The wrapped policy."""
         return self._inner.policy
 
+    @policy.setter
+    def policy(self, policy: Policy) -> None:
+        self._set_part(".wrapped", policy)
+
     @property
     def frame_stack(self) -> int:
         """How many observations an action depends on."""

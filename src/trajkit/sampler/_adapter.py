@@ -12,6 +12,7 @@ from trajkit._live import uncaptured
 from trajkit._loop.destination import Destination
 from trajkit._state import State
 from trajkit.data import TrajectoryBatch
+from trajkit.envs._shared import ignores_seed
 from trajkit.sampler._numbering import Numbering
 from trajkit.sampler._worker import Worker, has_own_rollout
 
@@ -48,6 +49,11 @@ class WorkerAdapter:
 
     def capacity(self) -> Capacity:
         capacity = self._inner.capacity() if self._inner else Capacity()
+        if self._inner is None:  # its envs are wherever it keeps them
+            kept = list(getattr(self._worker, "__dict__", {}).values())
+            kept += [env for each in kept if isinstance(each, list | tuple) for env in each]
+            envs = [self._worker, *(each for each in kept if hasattr(each, "step"))]
+            capacity = capacity._replace(ignores_seed=any(map(ignores_seed, envs)))
         return capacity._replace(takes_quotas=False) if self._has_own_rollout else capacity
 
     def run(

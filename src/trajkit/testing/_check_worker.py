@@ -43,6 +43,8 @@ def check_worker(worker_class: type, worker_args: dict[str, object] | None = Non
 class _Env(gymnasium.Env):
     """Observes (steps taken, steps until it terminates, a random label, its task)."""
 
+    ignores_seed = True  # so that twins reach the check of seeding, which says what to mend
+
     def __init__(self, task: int = 0) -> None:
         self.observation_space = gymnasium.spaces.Box(0, np.inf, (4,), np.float64)
         self.action_space = gymnasium.spaces.Box(-np.inf, np.inf, (1,), np.float32)

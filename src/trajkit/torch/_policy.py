@@ -31,6 +31,12 @@ _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_p
 _CACHES = ("_layers", "_anchor", "_chooser", "_local_module")
 
 
+def _checked(module: object) -> torch.nn.Module:
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be an instance of torch.nn.Module, but got {module!r}")
+    return module
+
+
 class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     """Wraps an `nn.Module` as a policy.
 
@@ -83,9 +89,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         eval_mode: bool = True,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(module, torch.nn.Module):
-            raise TypeError(f"module must be an instance of torch.nn.Module, but got {module!r}")
-        self._module = module if device is None else module.to(device)
+        self._module = _checked(module) if device is None else _checked(module).to(device)
         self.deterministic = deterministic
         self._space = space = space_of(env_spec, "action_space")
         self._eval_mode = eval_mode
@@ -107,6 +111,11 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     def module(self) -> torch.nn.Module:
         """The module."""
         return self._module
+
+    @module.setter
+    def module(self, module: torch.nn.Module) -> None:
+        self._module = _checked(module)
+        self._forget()
 
     @property
     def device(self) -> torch.device:

@@ -56,9 +56,9 @@ _UNNAMED_CLASSES: dict[str, str] = {
 _users_classes: "weakref.WeakSet[type[Stateful]]" = weakref.WeakSet()
 
 
-def _cached(function: _Function) -> _Function:
+def cached(function: _Function) -> _Function:
     """For facts about a class. Those that come by value may be many, so not all are kept."""
-    return cast(_Function, functools.lru_cache(maxsize=1024)(function))
+    return cast(_Function, functools.lru_cache(maxsize=4096)(function))
 
 
 class Stateful:
@@ -169,19 +169,19 @@ def is_ours(value: type | Callable[..., object]) -> bool:
 _resolve = functools.cache(pkgutil.resolve_name)
 
 
-@_cached
+@cached
 def _stored_names(cls: type) -> tuple[tuple[str, str], ...]:
     """Each key of the state, and its attribute."""
     return tuple((name.lstrip("_"), name) for name in declared(cls, "_STORED"))
 
 
-@_cached
+@cached
 def _own_names(cls: type) -> frozenset[str]:
     return frozenset(declared(cls, "_STORED") + declared(cls, "_NOT_STORED"))
 
 
-@_cached
-def _slots(cls: type) -> tuple[str, ...]:
+@cached
+def slot_names(cls: type) -> tuple[str, ...]:
     members = [
         each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
     ]
@@ -190,7 +190,7 @@ def _slots(cls: type) -> tuple[str, ...]:
 
 def _attributes(value: Stateful) -> State:
     attributes = getattr(value, "__dict__", {})
-    if slots := _slots(type(value)):
+    if slots := slot_names(type(value)):
         return attributes | {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return attributes
 
@@ -271,7 +271,7 @@ def _unpack(
 
 def _fill(value: Stateful, state: State | None, attributes: State) -> None:
     for name, each in attributes.items():
-        if name in _slots(type(value)):
+        if name in slot_names(type(value)):
             object.__setattr__(value, name, each)
         else:
             vars(value)[name] = each

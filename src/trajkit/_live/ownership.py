@@ -5,7 +5,6 @@ shared if it has more references than the env's parts account for, as in Python'
 so does all that it holds. A worker's process has no program, so there the env gets every generator.
 """
 
-import functools
 import gc
 import itertools
 import random
@@ -19,6 +18,7 @@ import numpy as np
 
 from trajkit._live.kinds.generators import GLOBAL_NAMES
 from trajkit._live.kinds.origins import origin
+from trajkit._state import cached
 
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
@@ -115,16 +115,12 @@ def _explore(roots: Sequence[object], left_out: set[int]) -> tuple[dict[int, obj
     return parts, links
 
 
-def _cached(test: Callable[[type], bool]) -> Callable[[type], bool]:
-    return functools.lru_cache(maxsize=4096)(test)
-
-
-@_cached
+@cached
 def _is_entered(cls: type) -> bool:
     return not (issubclass(cls, _NOT_ENTERED) or _draws(cls))
 
 
-@_cached
+@cached
 def _draws(cls: type) -> bool:
     is_torchs = ("torch", "Generator") in map(origin, cls.__mro__)
     return is_torchs or _is_space(cls) or issubclass(cls, (random.Random, *_NUMPY))

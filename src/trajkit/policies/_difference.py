@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 
+from trajkit._state import slot_names
 from trajkit.policies._changes import Action, Edit, Path
 from trajkit.policies._parts import (
     ABSENT,
@@ -14,7 +15,6 @@ from trajkit.policies._parts import (
     is_instance,
     is_plain,
     parts_of,
-    slot_names,
 )
 from trajkit.policies._picture import Node, Picture, are_equal, mark_of, uses_variables
 

@@ -9,17 +9,16 @@ import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from trajkit._live.kinds.generators import can_be_global
 from trajkit._live.kinds.origins import origin, pickling_classes
-from trajkit._state import declared, is_ours
+from trajkit._state import cached, declared, is_ours, slot_names
 from trajkit.policies._abilities import OwnPolicy
 
-F = TypeVar("F", bound=Callable[..., object])
 Parts = dict[Any, object]
 
 ABSENT: Any = object()
@@ -77,11 +76,6 @@ _TORCH_CACHES = ("_flat_weight_refs", "dynamo_ctx")
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-def cached(function: F) -> F:
-    """For facts about a class. Those that come by value may be many, so not all are kept."""
-    return cast(F, functools.lru_cache(maxsize=4096)(function))
-
-
 @cached
 def _kind_of_class(cls: type) -> Kind:
     if issubclass(cls, _PLAIN) or can_be_global(cls):
@@ -136,14 +130,6 @@ def is_instance(value: object, package: str, name: str) -> bool:
 @cached
 def _origins(cls: type) -> frozenset[tuple[str, str]]:
     return frozenset(map(origin, cls.__mro__))
-
-
-@cached
-def slot_names(cls: type) -> tuple[str, ...]:
-    members = (
-        each for base in cls.__mro__ if "__slots__" in vars(base) for each in vars(base).items()
-    )
-    return tuple(name for name, each in members if isinstance(each, types.MemberDescriptorType))
 
 
 def defines(value: object, *methods: str) -> bool:

@@ -16,13 +16,12 @@ import numpy as np
 
 from trajkit._live.kinds.origins import origin, pickling_classes
 from trajkit._live.reducing import Purpose
-from trajkit._state import KEY, is_ours
+from trajkit._state import KEY, cached, is_ours, slot_names
 from trajkit.policies._changes import Path
 from trajkit.policies._parts import (
     ABSENT,
     Kind,
     Parts,
-    cached,
     code_parts,
     content_of,
     defines,
@@ -33,7 +32,6 @@ from trajkit.policies._parts import (
     is_plain,
     kind_of,
     parts_of,
-    slot_names,
 )
 from trajkit.policies._reach import Reach, is_bulk
 

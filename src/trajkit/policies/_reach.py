@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from trajkit._live.kinds.origins import origin
-from trajkit.policies._parts import Kind, cached, code_parts, kind_of
+from trajkit._state import cached
+from trajkit.policies._parts import Kind, code_parts, kind_of
 
 _PROTOCOL = (
     *("get_actions", "get_action", "get_tensor_actions", "forward", "reset", "observe"),

@@ -15,7 +15,7 @@ from tests.stored.names import private_names
 from tests.stored.setups import seed_globals
 from tests.stored.test_batches_0_2 import marked
 from tests.stored.test_new_pickles import strays  # noqa: F401
-from tests.stored.test_states_0_2 import assert_goes_on
+from tests.stored.test_states_0_2 import assert_goes_on, prepare_for
 from tests.stored.v0_2.states.cases import CASES, archive_of
 from trajkit import save_checkpoint
 
@@ -26,13 +26,7 @@ MAKEABLE = {n: case for n, case in CASES.items() if not re.search("(worker-|_)un
 @pytest.mark.parametrize("name", [marked(*pair, (), 6) for pair in MAKEABLE.items()])
 def test_it_is_stored_as_data_and_goes_on(name, tmp_path, monkeypatch, request):
     case, found = CASES[name], request.getfixturevalue("strays")
-    if case.group == "ray":
-        request.getfixturevalue("local_ray")
-    if case.needs:
-        pytest.importorskip(case.needs)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "steps").mkdir()  # for the buffers
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    prepare_for(case, tmp_path, monkeypatch, request)
     seed_globals()
     value, path = case.make(), tmp_path / name
     if path.suffix == ".pickle":

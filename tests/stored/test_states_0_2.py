@@ -32,6 +32,14 @@ REFUSED = {
 @pytest.mark.parametrize("name", [marked(*pair, QUICK, 2) for pair in CASES.items()])
 def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     case = CASES[name]
+    prepare_for(case, tmp_path, monkeypatch, request)
+    files = read_archive(archive_of(case.group))
+    (path := tmp_path / name).write_bytes(files[name])
+    assert_goes_on(name, path, files[f"{name}.json"])
+
+
+def prepare_for(case, tmp_path, monkeypatch, request):
+    """Provide the Ray, the library and the working directory that it needs."""
     if case.group == "ray":
         request.getfixturevalue("local_ray")
     if case.needs:
@@ -39,9 +47,6 @@ def test_it_goes_on_as_in_version_0_2(name, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "steps").mkdir()  # for the buffers
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    files = read_archive(archive_of(case.group))
-    (path := tmp_path / name).write_bytes(files[name])
-    assert_goes_on(name, path, files[f"{name}.json"])
 
 
 def assert_goes_on(name, path, expected):

@@ -22,6 +22,20 @@ def test_an_array_and_a_tensor_go_on_sharing_their_memory(tmp_path):
     assert saved["array"].tolist() == [0, 1, 1, 1] and saved["weight"].tolist() == [2, 2]
 
 
+def test_a_masked_array_keeps_its_views_and_one_of_objects_is_refused(tmp_path):
+    masked = np.ma.array([1.0, 2.0, 3.0], mask=[True, False, False], fill_value=7)
+    save_checkpoint(tmp_path / "run.ckpt", whole=masked, part=masked[1:])
+    saved = load_checkpoint(tmp_path / "run.ckpt")
+    saved["part"][0], saved["part"][1] = 5, np.ma.masked
+    assert saved["whole"].filled().tolist() == [7, 5, 7]
+
+    objects = np.array(["a", 1, None], object)
+    with pytest.raises(TypeError, match="views of one array of objects"):
+        save_checkpoint(tmp_path / "run.ckpt", whole=objects, part=objects[1:])
+    save_checkpoint(tmp_path / "run.ckpt", part=objects[1:])
+    assert load_checkpoint(tmp_path / "run.ckpt")["part"].tolist() == [1, None]
+
+
 def test_gradients_go_on_accumulating(tmp_path):
     torch = pytest.importorskip("torch")
     (weight := torch.nn.Parameter(torch.ones(2))).sum().backward()

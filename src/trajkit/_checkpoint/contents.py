@@ -16,6 +16,7 @@ from typing import Any
 from gymnasium.utils import EzPickle
 
 from trajkit._checkpoint.file import use_blocks, write_blocks
+from trajkit._checkpoint.left_out import check_nothing_left_out, is_of_interest
 from trajkit._checkpoint.script_generators import States, script_generators, set_script_generators
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
 from trajkit._live.kinds.scripts import from_script
@@ -43,6 +44,8 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
 
     Raises:
         TypeError: An object cannot be saved. The message names it.
+        ValueError: They lack what the run learns: the module that an optimizer trains, or a network
+            or table that their code reads from the script's globals.
     """
     if not isinstance(exact, bool):
         raise TypeError(
@@ -60,6 +63,7 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
                 f"Cannot save {name} in a checkpoint: {error}. Leave it out, or give the class of "
                 "what cannot be pickled a __getstate__."
             ) from error
+        check_nothing_left_out(objects, reducer.met)
         given = [env for env in objects.values() if hasattr(env, "step") and hasattr(env, "reset")]
         if reasons := dict.fromkeys(reducer.reasons + uncaptured(given)):
             problem = f"Cannot capture the state of {'; '.join(reasons)}."
@@ -113,15 +117,19 @@ class _Reducer:
 
     Attributes:
         reasons: Why some of the samplers' envs are not captured.
+        met: The code, modules and optimizers that it was asked about.
     """
 
     def __init__(self, held: contextlib.ExitStack) -> None:
         self._held = held
         self.reasons: list[str] = []
+        self.met: list[object] = []
         self._env_classes: set[type] = set()
         self._reduced: dict[int, tuple[object, object]] = {}  # pickling may take two passes
 
     def __call__(self, value: object) -> object:
+        if is_of_interest(value):
+            self.met.append(value)
         if isinstance(value, StatefulByValue):
             if id(value) not in self._reduced:
                 self._reduced[id(value)] = value, value._checkpointed(self._held, self.reasons)

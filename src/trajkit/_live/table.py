@@ -121,6 +121,9 @@ KINDS = {
         {Purpose.LANE, Purpose.EXACT},
         {"shared memory": restore_span, "view": restore_view},
     ),
+    "masked array": Kind(
+        named("numpy", "MaskedArray"), views.reduce_masked, {Purpose.LANE, Purpose.EXACT}
+    ),
     "emulator": Kind(
         atari.is_emulator, atari.reduce_emulator, _PART, {"emulator": atari.restore_emulator}
     ),

@@ -159,7 +159,9 @@ def restore_function_state(
         return
     saved, state[1]["__globals__"] = state[1]["__globals__"], {}
     for name, value in saved.items():
-        if mention(name) in getattr(namespace, "held", ()) or (
+        if isinstance(namespace, _SomeSaved) and mention(name) in namespace.held:
+            namespace.hold(name, value)
+        elif (
             script.is_lent
             and mention(name) in variables
             and _keeps_saved(script, mention(name), variables)
@@ -206,14 +208,23 @@ def _keeps_saved(script: Script, name: str, variables: _Variables) -> bool:
 
 
 class _SomeSaved(dict[str, object]):
-    """A script's globals, but for those that a function shares with the other saved objects."""
+    """A script's globals, but for those that a function shares with the other saved objects.
+
+    Once the script assigns to one of those, the function has the script's again.
+    """
 
     def __init__(self, script: dict[str, object], held: list[str]) -> None:
         super().__init__(__name__=script["__name__"])
         self._script, self.held = script, held
+        self._saved: dict[str, tuple[object, object]] = {}  # with the script's value at loading
+
+    def hold(self, name: str, value: object) -> None:
+        self._saved[name] = value, self._script.get(name)
 
     def __missing__(self, name: str) -> object:
+        if name in self._saved and self._saved[name][1] is self._script.get(name):
+            return self._saved[name][0]
         return self._script[name]
 
     def __contains__(self, name: object) -> bool:
-        return super().__contains__(name) or name in self._script
+        return super().__contains__(name) or name in self._saved or name in self._script

@@ -3,10 +3,12 @@
 Which arrays do is known only once all have been met. So a value that has any is pickled twice.
 """
 
+import functools
+
 import numpy as np
 
 from trajkit._live.kinds.origins import pickling_classes
-from trajkit._live.reducing import PicklerView, Reduction
+from trajkit._live.reducing import PicklerView, Purpose, Reduction
 from trajkit._live.spans import restore_view, span_of
 
 
@@ -16,8 +18,19 @@ def is_plain_array(cls: type) -> bool:
 
 
 def reduce_view(array: np.ndarray, context: PicklerView) -> Reduction | None:
-    if array.dtype.hasobject or not array.size:
+    if not array.size:
         return None
     context.arrays.append(array)
-    span = span_of(array, context.spans)
-    return None if span is None else (restore_view, (span, *span.place_of(array), type(array)))
+    if (span := span_of(array, context.spans)) is None:
+        return None
+    if not array.dtype.hasobject:
+        return restore_view, (span, *span.place_of(array), type(array))
+    if context.purpose is Purpose.EXACT and array.flags.writeable:
+        raise TypeError("it has views of one array of objects, which would come back apart")
+    return None
+
+
+def reduce_masked(array: "np.ma.MaskedArray", context: PicklerView) -> Reduction:
+    """By its two arrays, which numpy would copy."""
+    make = functools.partial(type(array), fill_value=array.fill_value, hard_mask=array.hardmask)
+    return make, (array.data, np.ma.getmask(array))

@@ -1,0 +1,79 @@
+"""Refusing a checkpoint that lacks what the run has learned."""
+
+import sys
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from trajkit._live.kinds.envs import reachable
+from trajkit._live.variables import has_changed, tables_in, variables_read_by
+
+if TYPE_CHECKING:
+    import torch
+
+
+def is_of_interest(value: object) -> bool:
+    """Whether the check needs to know that a checkpoint has this."""
+    library = sys.modules.get("torch")
+    of_torch = (library.nn.Module, library.optim.Optimizer) if library else ()
+    return isinstance(value, (type, types.FunctionType, *of_torch))
+
+
+def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object]) -> None:
+    """Raise ValueError if, after loading, the run would go on with other weights than it trains.
+
+    Args:
+        objects: Those to be saved.
+        met: What pickling them came upon, that `is_of_interest`.
+    """
+    optimizers, loose = _optimizers_among(met)
+    variables = {name: each for name, each in variables_read_by(met).items() if name not in objects}
+    learned = {name: _learned_in(name, each) for name, each in variables.items()}
+    if not (loose or any(learned.values())):
+        return
+
+    closures = [each.__closure__ for each in met if isinstance(each, types.FunctionType)]
+    parts = list(reachable([objects, *closures], skipped=optimizers))
+    held, memory = set(map(id, parts)), {each.data_ptr() for each in _tensors_among(parts)}
+    for name, own in learned.items():
+        shared = {id(each) for each in _tensors_among(own) if each.data_ptr() in memory}
+        if set(map(id, own)) - held - shared:  # a state_dict has only their memory
+            keyword = f"{name}={name}" if name.isidentifier() else f"**{{{name!r}: {name}}}"
+            raise ValueError(
+                f"The saved code reads the script's `{name}`, which the checkpoint would not hold, "
+                f"so a resumed run would lose what it has learned. Add {keyword}, and after "
+                f"loading set `{name} = saved[{name!r}]`. If the script restores it by other "
+                f"means, give None under that name."
+            )
+    if orphans := [each for each in loose if id(each) not in held]:
+        raise ValueError(
+            f"An optimizer trains {len(orphans)} tensors that nothing else in the checkpoint "
+            f"holds, the first of shape {tuple(orphans[0].shape)}, so after loading it would train "
+            "copies that nothing uses. Save their module too, or only optimizer.state_dict()."
+        )
+
+
+def _learned_in(name: str, value: object) -> Sequence[object]:
+    """A variable's trainable tensors; or if it has none, its tables if they have changed."""
+    tensors = _tensors_among(reachable([value]))
+    weights = [each for each in tensors if each.requires_grad and each.is_leaf]
+    return weights or (list(tables_in(value)) if has_changed(name, value) else [])
+
+
+def _optimizers_among(met: Sequence[object]) -> "tuple[list[object], list[torch.Tensor]]":
+    """They, and what they train that is in none of the modules."""
+    if (library := sys.modules.get("torch")) is None:
+        return [], []
+    modules = [each for each in met if isinstance(each, library.nn.Module)]
+    in_modules = {id(each) for module in modules for each in module.parameters()}
+    optimizers = [each for each in met if isinstance(each, library.optim.Optimizer)]
+    trained = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    return [*optimizers], [each for each in trained if id(each) not in in_modules]
+
+
+def _tensors_among(values: Iterable[object]) -> "list[torch.Tensor]":
+    """Those that have memory of their own: not the sparse or the lazy ones."""
+    if (library := sys.modules.get("torch")) is None:
+        return []
+    plain = [each for each in values if type(each) in (library.Tensor, library.nn.Parameter)]
+    return [each for each in plain if each.layout == library.strided]  # type: ignore[attr-defined]

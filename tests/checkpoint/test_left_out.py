@@ -1,0 +1,118 @@
+"""A checkpoint that would lose what the run has learned is refused."""
+
+import json
+
+import pytest
+
+from tests.sampler.conftest import launch  # noqa: F401
+from tests.sampler.faults import output_of
+from trajkit import load_checkpoint, save_checkpoint
+
+torch = pytest.importorskip("torch")
+
+
+def test_an_optimizer_needs_what_it_trains(tmp_path):
+    actor, critic = torch.nn.Linear(2, 1), torch.nn.Linear(3, 1)
+    alpha = torch.zeros(5, requires_grad=True)
+    optimizer = torch.optim.Adam([*actor.parameters(), *critic.parameters(), alpha])
+    path = tmp_path / "run.ckpt"
+    for others, shape in [
+        ({"alpha": alpha}, r"\(1, 3\)"),
+        ({"alpha": alpha, "critic": critic.state_dict()}, r"\(1, 3\)"),
+        ({"critic": critic}, r"\(5,\)"),
+    ]:
+        with pytest.raises(ValueError, match=f"An optimizer trains .* {shape}.*state_dict"):
+            save_checkpoint(path, actor=actor, optimizers=[optimizer], **others)
+    assert not path.exists()
+
+    save_checkpoint(path, optimizer=optimizer.state_dict())
+    save_checkpoint(path, optimizer=optimizer, nets=(actor, critic), loss=lambda: alpha)
+    saved = load_checkpoint(path)
+    assert saved["optimizer"].param_groups[0]["params"][-1] is saved["loss"]()
+
+
+READERS = """
+import collections, json, numpy as np, torch, trajkit
+
+net, frozen = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2).requires_grad_(False)
+table, moves = np.zeros(2), np.arange(2)
+counts, settings = collections.defaultdict(int), {"move": 0}
+
+class Learner:
+    def __init__(self):
+        self.values = [np.zeros(2)]
+
+class Agent:
+    weights = np.zeros(2)
+
+    def __call__(self, observations):
+        return np.full(len(observations), self.weights.argmax())
+
+agent = Learner()
+
+def forward(observations):
+    return net(torch.as_tensor(observations))
+
+policies = {
+    "net": lambda seen: forward(seen).argmax(1),
+    "table": lambda seen: np.full(len(seen), table.argmax()),
+    "counts": lambda seen: np.full(len(seen), counts.get((0, 1), 0)),
+    "agent": lambda seen: np.full(len(seen), agent.values[0].argmax()),
+    "Agent.weights": Agent(),
+    "nothing": lambda seen: frozen(torch.tensor(seen)).argmax(1) * int(moves[settings["move"]]),
+}
+collectors = {name: trajkit.Collector("CartPole-v1", policies[name], steps=8) for name in policies}
+table[1] = counts[0, 1] = agent.values[0][1] = Agent.weights[1] = settings["move"] = 1
+
+def refusal(**objects):
+    try:
+        trajkit.save_checkpoint("run.ckpt", **objects)
+    except ValueError as error:
+        return str(error).split("`")[1]
+
+optimizer = torch.optim.SGD(net.parameters())
+print(json.dumps([
+    {name: refusal(collector=each) for name, each in collectors.items()},
+    refusal(collector=collectors["net"], optimizer=optimizer),
+    refusal(collector=collectors["net"], optimizer=optimizer, model=net),
+    refusal(collector=collectors["net"], weights=net.state_dict()),
+    refusal(collector=collectors["net"], net=None),
+    refusal(collector=collectors["table"], tables=[table]),
+]))
+"""
+
+
+@pytest.mark.slow
+def test_what_a_policy_reads_from_the_script_must_be_saved_if_it_is_learned(launch):  # noqa: F811
+    alone, with_optimizer, *allowed = json.loads(output_of(launch(READERS)))
+    assert alone.pop("nothing") is None
+    assert list(alone.values()) == ["net", "table", "counts", "agent", "Agent.weights"]
+    assert with_optimizer == "net" and allowed == [None] * 4
+
+
+REBINDING = """
+import numpy as np, trajkit
+
+def named(observations):
+    return observations[:, :1] * 0 + weights
+
+weights = np.zeros(1, np.float32)
+if Path("run.ckpt").exists():
+    saved = trajkit.load_checkpoint("run.ckpt")
+    collectors, weights, first = saved["collectors"], saved["weights"], 2
+else:
+    policies = named, lambda observations: observations[:, :1] * 0 + weights
+    collectors, first = [trajkit.Collector("Pendulum-v1", each, steps=8) for each in policies], 0
+for itr in range(first, 4):
+    print([each.collect().actions.mean().item() for each in collectors])
+    weights = weights + 0.25
+    if itr == 1:
+        trajkit.save_checkpoint("run.ckpt", collectors=collectors, weights=weights)
+"""
+
+
+@pytest.mark.slow
+def test_a_resumed_policy_follows_a_global_that_the_script_assigns_anew(launch):  # noqa: F811
+    unbroken, resumed = (output_of(launch(REBINDING)).splitlines() for _ in range(2))
+    assert unbroken == [str([itr / 4] * 2) for itr in range(4)]
+    assert resumed == unbroken[2:]

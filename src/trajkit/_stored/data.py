@@ -17,11 +17,15 @@ def record(cls: type[TrajectoryBatch], env_spec: EnvSpec, fields: State) -> Traj
 
 
 def tracker(attributes: State) -> State:
-    """0.1 had no games, and 0.2 set them only at the first update."""
+    """0.1 had no games, and 0.2 set them only at the first update.
+
+    One that has warned of an episode without a start goes on leaving those out.
+    """
     state = take(attributes, "_discount", "_has_warned", "_open")
     sums, unfinished, incomplete = attributes.pop("_games", ({}, frozenset(), frozenset()))
     return {
         **state,
+        "allow_missing_start": state["has_warned"],
         "open": {agent: _open_episodes(old) for agent, old in state["open"].items()},
         "games": {"sums": sums, "unfinished": unfinished, "incomplete": incomplete},
     }

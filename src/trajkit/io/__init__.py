@@ -6,11 +6,21 @@ The format is versioned and numpy alone can read it. Loading never unpickles or 
 from trajkit._state import publish
 from trajkit.io._container import FormatError
 from trajkit.io._dataset import Dataset
+from trajkit.io._episodes import Episodes
 from trajkit.io._files import load, save
 from trajkit.io._from_arrays import from_arrays
 from trajkit.io._from_minari import from_minari
 from trajkit.io._to_minari import to_minari
 
-__all__ = ["Dataset", "FormatError", "from_arrays", "from_minari", "load", "save", "to_minari"]
+__all__ = [
+    "Dataset",
+    "Episodes",
+    "FormatError",
+    "from_arrays",
+    "from_minari",
+    "load",
+    "save",
+    "to_minari",
+]
 
 publish(__name__)

@@ -14,11 +14,12 @@ from trajkit.data._shared import (
     check_lengths,
     columns,
     refuse_inner_terminals,
+    starts_mid_episode,
     totals,
 )
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects, map_file
-from trajkit.io._records import NewRecord, StoredRecord, read_tree
+from trajkit.io._records import NewRecord, StoredRecord, read_tree, stored_arrays
 from trajkit.io._spaces import build_spec, describe_spaces
 
 _KNOWN = "last_observation_known"
@@ -130,6 +131,16 @@ class StoredBatch:
 
     def read(self, file: BinaryIO, mapped: bool = False) -> TrajectoryBatch:
         return self._batch(file, _read_fields(file, self.fields, mapped))
+
+    def read_outline(self, file: BinaryIO) -> TrajectoryBatch:
+        """Mapped, and without the steps' infos. What tells episodes apart is verified."""
+        fields = {**self.fields, "env_infos": {}, "agent_infos": {}, "last_agent_infos": {}}
+        batch = self._batch(file, _read_fields(file, fields, True))
+        for stored in stored_arrays((fields["last_observations"], fields["episode_infos"])):
+            stored.verify(file)
+        for row in self._bounds[:-1][starts_mid_episode(batch)].tolist():
+            read_tree(file, fields["observations"], range(row, row + 1))
+        return batch
 
     def read_trajectories(self, file: BinaryIO, chosen: range) -> TrajectoryBatch:
         rows = range(self._bounds[chosen.start], self._bounds[chosen.stop])

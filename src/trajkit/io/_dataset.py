@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -19,15 +19,17 @@ from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import check_same_form, columns, common_spec
 from trajkit.io import _container as container
 from trajkit.io import _shuffle
+from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_counts, read_spec
 from trajkit.io._container import Preamble
+from trajkit.io._episodes import Episodes
+from trajkit.io._file_column import FileColumn
+from trajkit.io._index import Index, choose
 from trajkit.io._records import NewRecord, StoredRecord, stored_arrays
 from trajkit.io._text_spaces import with_text_spaces
 
 if TYPE_CHECKING:
     from trajkit.io._minibatches import Minibatches
-
-Index: TypeAlias = int | np.integer | slice | Sequence[int] | np.ndarray
 
 _MAX_CACHED_HEADERS = 256  # the rest are read again when they are needed
 _SHUFFLE_BYTES = 256 << 20
@@ -125,6 +127,10 @@ class Dataset(Stateful):
                 batch = self._batch(file, preamble, index).read(file)
             yield batch
 
+    def episodes(self) -> Episodes:
+        """The whole episodes that it holds now, each joined from its fragments in any append."""
+        return Episodes(self)
+
     def minibatches(
         self,
         size: int,
@@ -182,12 +188,14 @@ class Dataset(Stateful):
 
     def __getitem__(self, index: Index) -> TrajectoryBatch:
         runs: list[tuple[int, range]] = []
-        for trajectory in self._choose(index):
+        for trajectory in choose(index, len(self), "trajectory").tolist():
             append = bisect.bisect_right(self._starts, trajectory, key=lambda start: start[1]) - 1
             local = first = trajectory - self._starts[append][1]
             if runs and runs[-1][0] == append and runs[-1][1].stop == local:
                 first = runs.pop()[1].start
             runs.append((append, range(first, local + 1)))
+        if not runs:
+            raise ValueError("A batch needs at least one trajectory, but the index chose none")
         with self._reading() as (file, preamble):
             parts = [
                 self._batch(file, preamble, append).read_trajectories(file, chosen)
@@ -208,26 +216,27 @@ class Dataset(Stateful):
     def __repr__(self) -> str:
         return f"Dataset({self._path!r}, {len(self)} trajectories, {self.n_steps} steps)"
 
-    def _choose(self, index: Index) -> Sequence[int]:
-        count = len(self)
-        if isinstance(index, slice):
-            chosen = np.arange(*index.indices(count))
-        else:
-            chosen = np.asarray(index)
-            if chosen.dtype == bool and chosen.shape == (count,):
-                chosen = np.flatnonzero(chosen)
-            elif isinstance(index, tuple) or (chosen.size and chosen.dtype.kind not in "iu"):
-                raise TypeError(
-                    f"Index a dataset by int, slice, mask of {count} or index array, "
-                    f"not {index!r:.60}"
-                )
-        if not chosen.size:
-            raise ValueError("A batch needs at least one trajectory, but the index chose none")
-        indices = chosen.reshape(-1).tolist()
-        for extreme in (min(indices), max(indices)):
-            if not -count <= extreme < count:
-                raise IndexError(f"No trajectory {extreme} in a dataset of {count}")
-        return [trajectory % count for trajectory in indices]
+    def _parts(self) -> list[tuple[int, int]]:
+        """The trajectories and the bytes of each append."""
+        return [(count, size) for size, count, _ in np.diff(self._starts[:], axis=0).tolist()]
+
+    def _outlines(self) -> Iterator[TrajectoryBatch]:
+        for index in range(len(self._starts) - 1):
+            with self._reading() as (file, preamble):
+                batch = self._batch(file, preamble, index).read_outline(file)
+            yield batch
+
+    def _step_columns(self, names: Sequence[str]) -> dict[str, Any]:
+        """These fields of all appends, with a FileColumn for each array."""
+        with self._reading() as (file, preamble):
+            appends = [
+                {name: self._batch(file, preamble, index).fields[name] for name in names}
+                for index in range(len(self._starts) - 1)
+            ]
+            mapping = map_file(file)
+        return columns.map_leaves(
+            lambda *parts: FileColumn(self._path, mapping, parts, self._reading), *appends
+        )
 
     def _is_repeat(self, batch: TrajectoryBatch, file: BinaryIO, preamble: Preamble) -> bool:
         """Whether the run that was resumed had appended it too. The first new batch ends that."""

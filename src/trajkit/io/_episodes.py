@@ -1,38 +1,176 @@
-"""Joining fragments into episodes."""
+"""Episodes: the whole episodes of a dataset or a batch, as an index into it."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import OpenEpisodes, Places, has_ending
+from trajkit._state import Stateful
+from trajkit._util.arguments import check_count, refuse_agents
+from trajkit.data import EnvSpec, TrajectoryBatch
+from trajkit.data._shared import OpenEpisodes, columns, has_ending, logged, starts_mid_episode
+from trajkit.io._index import Index, choose
+from trajkit.io._windows import Windows
 
 
-def join_fragments(batches: Iterable[TrajectoryBatch]) -> Iterator[TrajectoryBatch]:
-    """The longest runs that can be made, as one-trajectory batches, in the order that they end.
+@runtime_checkable
+class _Dataset(Protocol):
+    """What is used here of Dataset, which imports this module."""
 
-    Those that never end come last.
+    @property
+    def env_spec(self) -> EnvSpec | None: ...
+    @property
+    def n_steps(self) -> int: ...
+    def __getitem__(self, index: Index, /) -> TrajectoryBatch: ...
+    def _parts(self) -> list[tuple[int, int]]: ...
+    def _outlines(self) -> Iterator[TrajectoryBatch]: ...
+    def _step_columns(self, names: Sequence[str], /) -> dict[str, Any]: ...
+
+
+class Episodes(Stateful):
+    """The whole episodes of a batch or a Dataset, in the order in which they start.
+
+    Each is joined from its fragments. One that lacks its start, its ending or a fragment is left
+    out. Only an index is kept in memory, so this is cheap to pickle if the source is a Dataset.
+
+    `len(episodes)` counts them. `episodes[index]`, with an int, a slice, a bool mask or an index
+    array, reads those as a TrajectoryBatch, and iterating reads one at a time.
+
+    Attributes:
+        returns: float64 `[N]`, or `[N, K]`: each episode's undiscounted return.
+        lengths: int64 `[N]`: each episode's steps.
     """
-    waiting = OpenEpisodes[list[TrajectoryBatch]]()
+
+    _STORED = ("_source", "_bounds", "_fragments", "_edges", "_returns", "_lengths")
+
+    def __init__(self, source: TrajectoryBatch | _Dataset) -> None:
+        if not isinstance(source, TrajectoryBatch | _Dataset):
+            refuse_agents(source, "Give one agent's batch, as in Episodes(batch[name]).")
+            raise TypeError(
+                f"Expected a TrajectoryBatch or a Dataset, but got a {type(source).__name__}"
+            )
+        self._source = source
+        batches = [source] if isinstance(source, TrajectoryBatch) else source._outlines()
+        # Trajectory i of the source has its rows from `_bounds[i]` to `_bounds[i + 1]`, and
+        # episode j is the trajectories in `_fragments` from `_edges[j]` to `_edges[j + 1]`.
+        self._bounds, self._fragments, self._edges, self._returns = _find_episodes(batches)
+        self._lengths = np.add.reduceat(np.diff(self._bounds)[self._fragments], self._edges[:-1])
+
+    @property
+    def env_spec(self) -> EnvSpec | None:
+        """That of the source."""
+        return self._source.env_spec
+
+    @property
+    def returns(self) -> np.ndarray:
+        return columns.freeze(self._returns)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return columns.freeze(self._lengths)
+
+    @property
+    def n_steps(self) -> int:
+        """The number of steps."""
+        return int(self._lengths.sum())
+
+    def select(self, index: Index) -> Episodes:
+        """Those chosen by an int, a slice, a bool mask or an index array. Nothing is read."""
+        chosen = choose(index, len(self), "episode")
+        counts = self._edges[chosen + 1] - self._edges[chosen]
+        part = copy.copy(self)
+        part._fragments = self._fragments[columns.ranges(self._edges[chosen], counts)]
+        part._edges = np.append(0, np.cumsum(counts))
+        part._returns, part._lengths = self._returns[chosen], self._lengths[chosen]
+        return part
+
+    def split(self, fraction: float, seed: int | np.random.Generator) -> tuple[Episodes, Episodes]:
+        """Two disjoint parts, drawn at random. The first has `fraction` of the episodes.
+
+        Each keeps the order, and has at least one episode unless `fraction` is 0 or 1.
+        """
+        if not 0 <= fraction <= 1:
+            raise ValueError(f"fraction must be from 0 to 1, but got {fraction!r}")
+        ids = self._fragments[self._edges[:-1]]
+        distinct = np.unique(ids)  # `select` may have repeated some
+        count = round(fraction * len(distinct))
+        if 0 < fraction < 1:
+            if len(distinct) < 2:
+                raise ValueError(f"A split needs two whole episodes, but got {len(distinct)}")
+            count = min(max(count, 1), len(distinct) - 1)
+        is_first = np.isin(ids, np.random.default_rng(seed).permutation(distinct)[:count])
+        return self.select(is_first), self.select(~is_first)
+
+    def windows(self, before: int = 0, after: int = 1) -> Windows:
+        """A map-style dataset, such as a torch DataLoader takes, with a window for each step t.
+
+        A window is a dict. Beyond its episode it repeats the first or the last step.
+
+        - `observations`, `[before + 1, ...]`: those of steps t - before to t.
+        - `actions` and `rewards`, `[after, ...]`: those of steps t to t + after - 1.
+        - `valids`, bool `[after]`: False where those are repeats.
+
+        Indexing with an array gives a batch of windows, `[B, ...]`, in one read.
+        """
+        before, after = check_count("before", before, 0), check_count("after", after)
+        starts = self._bounds[self._fragments]
+        sizes = self._bounds[self._fragments + 1] - starts
+        return Windows(self._source, starts, sizes, self._lengths, before, after)
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __iter__(self) -> Iterator[TrajectoryBatch]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Index) -> TrajectoryBatch:
+        return self._source[self.select(index)._fragments].join_fragments()
+
+    def __repr__(self) -> str:
+        return f"Episodes({len(self)} episodes, {self.n_steps} steps)"
+
+    def _parts(self) -> list[tuple[int, int]]:
+        """For a replay buffer: the episodes and about their bytes."""
+        if not len(self):
+            return []
+        if isinstance(source := self._source, TrajectoryBatch):
+            size = sum(getattr(leaf, "nbytes", 0) for _, leaf in columns.leaves(source._fields()))
+        else:
+            size = sum(size for _, size in source._parts())
+        return [(len(self), size * self.n_steps // source.n_steps)]
+
+
+def _find_episodes(batches: Iterable[TrajectoryBatch]) -> tuple[np.ndarray, ...]:
+    """The bounds, fragments, edges and returns of `Episodes`."""
+    waiting = OpenEpisodes[tuple[list[int], np.ndarray]]()  # trajectories, and their rewards' sum
+    found: list[tuple[list[int], np.ndarray]] = []
+    lengths, count = [np.zeros(1, np.int64)], 0
     for batch in batches:
         chains, claimed = waiting.claim(batch)
-        members = np.split(chains.order, chains.edges[1:])
-        may_go_on = ~has_ending(batch) & (Places.of(batch.provenance, len(batch)).start_step >= 0)
+        sums = chains.sums(np.add.reduceat(batch.rewards, batch._starts, dtype=np.float64))
+        pay = logged.early_pay(logged.fetch(batch.episode_infos, [logged.EARLY_PAY]))
+        has_start, ends = ~starts_mid_episode(batch), has_ending(batch)
+        members, edges = (chains.order + count).tolist(), [*chains.edges.tolist(), len(batch)]
         still_open = {}
-        for chain in chains.lasts.argsort().tolist():
-            pieces, last = claimed[chain] or [], int(chains.lasts[chain])
-            if may_go_on[last]:
-                pieces.append(batch[members[chain]])  # a copy: a view would keep `batch` alive
-                still_open[last] = pieces
-            elif len(members[chain]) == 1:
-                yield _join([*pieces, batch[last]])
-            else:
-                yield _join([*pieces, batch[members[chain]]])
+        for chain, (first, last) in enumerate(zip(chains.firsts.tolist(), chains.lasts.tolist())):
+            if claimed[chain] is None and not has_start[first]:
+                continue
+            fragments, earlier = claimed[chain] or ([], 0)
+            fragments += members[edges[chain] : edges[chain + 1]]
+            if ends[last]:
+                found.append((fragments, earlier + sums[chain] + (0 if pay is None else pay[last])))
+            elif batch.provenance is not None:
+                still_open[last] = fragments, earlier + sums[chain]
         waiting.leave(batch, still_open)
-    yield from map(_join, waiting)
-
-
-def _join(pieces: list[TrajectoryBatch]) -> TrajectoryBatch:
+        lengths.append(batch.lengths.astype(np.int64))
+        count += len(batch)
+    found.sort(key=lambda episode: episode[0][0])
     return (
-        pieces[0] if len(pieces) == 1 else TrajectoryBatch.concatenate(*pieces)
-    ).join_fragments()
+        np.cumsum(np.concatenate(lengths)),
+        np.array([each for fragments, _ in found for each in fragments], np.int64),
+        np.cumsum([0, *(len(fragments) for fragments, _ in found)]),
+        np.array([total for _, total in found], np.float64),
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,6 @@ from trajkit.data._shared import (
     MID,
     Columns,
     InfoColumns,
-    Space,
     check_rewards,
     check_same_form,
     check_spec,
@@ -24,7 +22,7 @@ from trajkit.data._shared import (
 )
 from trajkit.io._flat_arrays import read_arrays
 from trajkit.io._layouts import LAYOUTS, RowRoles, Rows, name_rows
-from trajkit.spaces import to_akro
+from trajkit.io._spaces import space_of
 
 _SYNONYMS = {"terminations": "terminals", "truncations": "timeouts"}
 
@@ -91,7 +89,7 @@ def convert(
     step_types[stops[endings != MID] - 1] = endings[endings != MID]
     is_unknown = roles.is_unknown[last_rows]
     batch = TrajectoryBatch(
-        env_spec or EnvSpec(_space_of(rows.observations), _space_of(fields["actions"]), limit),
+        env_spec or EnvSpec(space_of(rows.observations), space_of(fields["actions"]), limit),
         columns.take(rows.observations, steps),
         _last_observations(rows, roles, last_rows),
         columns.take(fields["actions"], steps),
@@ -192,20 +190,3 @@ def _as_infos(others: InfoColumns, count: int, doubts: list[str]) -> InfoColumns
         else:
             doubts.append(f"{key!r} does not have {count} rows; it is left out")
     return infos
-
-
-def _space_of(samples: Columns) -> Space:
-    """Boxes that hold any value of each array's dtype."""
-
-    def outline(tree: Columns) -> SimpleNamespace:
-        if not isinstance(tree, np.ndarray):
-            assert isinstance(tree, Mapping)
-            return SimpleNamespace(spaces={key: outline(child) for key, child in tree.items()})
-        if tree.dtype.kind not in "biuf":
-            raise ValueError(f"No Box holds the dtype {tree.dtype}. Give env_spec.")
-        bounds = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(tree.dtype.kind)
-        bounds = bounds or (np.iinfo(tree.dtype).min, np.iinfo(tree.dtype).max)
-        low, high = (np.full(tree.shape[1:], bound, tree.dtype) for bound in bounds)
-        return SimpleNamespace(low=low, high=high, shape=low.shape, dtype=low.dtype)
-
-    return to_akro(outline(samples))

@@ -1,7 +1,7 @@
 """A spec's spaces as nested dicts of arrays and plain data, and back."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from trajkit._util.arguments import check_count
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Space, columns, kind_of
+from trajkit.data._shared import Columns, Space, columns, kind_of
 from trajkit.io import _values as values
 from trajkit.io._text_spaces import with_text_spaces
 from trajkit.spaces import to_akro, to_gymnasium
@@ -170,3 +170,20 @@ def _check_bounds(
     if (first.shape, first.dtype) != (second.shape, second.dtype) or first.dtype.kind not in kinds:
         raise ValueError("a space's bounds are not numbers of one shape and dtype")
     return first, second
+
+
+def space_of(samples: Columns) -> Space:
+    """Boxes that hold any value of each array's dtype."""
+
+    def outline(tree: Columns) -> SimpleNamespace:
+        if not isinstance(tree, np.ndarray):
+            assert isinstance(tree, Mapping)
+            return SimpleNamespace(spaces={key: outline(child) for key, child in tree.items()})
+        if tree.dtype.kind not in "biuf":
+            raise ValueError(f"No Box holds the dtype {tree.dtype}. Give env_spec.")
+        bounds = {"f": (-np.inf, np.inf), "b": (0, 1)}.get(tree.dtype.kind)
+        bounds = bounds or (np.iinfo(tree.dtype).min, np.iinfo(tree.dtype).max)
+        low, high = (np.full(tree.shape[1:], bound, tree.dtype) for bound in bounds)
+        return SimpleNamespace(low=low, high=high, shape=low.shape, dtype=low.dtype)
+
+    return to_akro(outline(samples))

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from trajkit._util.arguments import refuse_agents
 from trajkit._util.files import atomic_directory
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
@@ -21,12 +20,12 @@ from trajkit.data._shared import (
     columns,
     common_spec,
     kind_of,
-    refuse_inner_terminals,
     starts_mid_episode,
     totals,
 )
 from trajkit.io._dataset import Dataset
-from trajkit.io._episodes import join_fragments
+from trajkit.io._episodes import Episodes
+from trajkit.io._fragments import join_fragments
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import write_infos
 from trajkit.io._text_spaces import with_text_spaces
@@ -51,7 +50,7 @@ _METADATA = (
 
 
 def to_minari(
-    batches: TrajectoryBatch | Dataset | Iterable[TrajectoryBatch],
+    batches: TrajectoryBatch | Dataset | Episodes | Iterable[TrajectoryBatch],
     dataset_id: str,
     *,
     env: str | GymnasiumSpec | gymnasium.Env | None = None,
@@ -66,8 +65,8 @@ def to_minari(
     hold raise ValueError, naming the key.
 
     Args:
-        batches: A batch, a Dataset or an iterable of batches. Only unfinished episodes are kept
-            in memory.
+        batches: A batch, a Dataset, Episodes or an iterable of batches. Only unfinished episodes
+            are kept in memory.
         dataset_id: As in "cartpole/expert-v0". It must not exist yet.
         env: A Gymnasium id, spec or env, for Minari's `recover_environment`.
         drop_unknown: Minari needs every final observation, so an episode whose last one is unknown
@@ -84,7 +83,7 @@ def to_minari(
             f"Minari already has {dataset_id}, at {target}. Use another id, or call "
             f"minari.delete_dataset({dataset_id!r})."
         )
-    episodes = _Episodes(batches, drop_unknown)
+    episodes = _EpisodeBuffers(join_fragments(batches), drop_unknown)
     # Minari's own functions write in place, so a failure would leave the id taken.
     with atomic_directory(target, build_in=minari.storage.get_dataset_path()) as temporary:
         storage = minari.dataset.minari_storage.MinariStorage.new(
@@ -155,22 +154,16 @@ def _check_keys(space: Any) -> None:
             _check_keys(part)
 
 
-class _Episodes:
+class _EpisodeBuffers:
     """The arguments of Minari's EpisodeBuffer for each episode.
 
     Attributes:
         env_spec: That of the batches so far.
     """
 
-    def __init__(self, batches: object, drop_unknown: bool) -> None:
-        if isinstance(batches, Dataset):
-            batches = batches.batches()
-        elif isinstance(batches, TrajectoryBatch | Mapping | str) or not isinstance(
-            batches, Iterable
-        ):
-            batches = [batches]
+    def __init__(self, episodes: Iterable[TrajectoryBatch], drop_unknown: bool) -> None:
         self._drop_unknown = drop_unknown
-        self._episodes = self._with_final_observations(join_fragments(map(self._check, batches)))
+        self._episodes = self._with_final_observations(episodes)
         first = next(self._episodes, None)
         if first is None:
             raise ValueError("Give at least one TrajectoryBatch to to_minari")
@@ -209,17 +202,6 @@ class _Episodes:
             elif episode.n_steps > 1:
                 shorter = episode.chunk(episode.n_steps - 1)[0]
                 yield shorter.replace(step_types=np.append(shorter.step_types[:-1], TIMEOUT))
-
-    @staticmethod
-    def _check(batch: object) -> TrajectoryBatch:
-        if not isinstance(batch, TrajectoryBatch):
-            refuse_agents(batch, "Write each agent's batches to a dataset of their own.")
-            raise TypeError(
-                "Expected a TrajectoryBatch, a Dataset or an iterable of TrajectoryBatches, but "
-                f"got a {type(batch).__name__}"
-            )
-        refuse_inner_terminals(batch)
-        return batch
 
 
 def _note_on(episode: TrajectoryBatch) -> str:

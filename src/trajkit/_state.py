@@ -37,6 +37,7 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "akro dict": "trajkit.spaces._akro_spaces:Dict",
     "akro tuple": "trajkit.spaces._akro_spaces:Tuple",
     "torch minibatches": "trajkit.io._minibatches:Minibatches",
+    "windows": "trajkit.io._windows:Windows",
     # Policies
     "policy changes": "trajkit.policies._changes:Changes",
     "categorical": "trajkit.torch._distributions:Categorical",

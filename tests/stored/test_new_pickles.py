@@ -32,6 +32,7 @@ from trajkit import Collector, load, load_checkpoint, save, save_checkpoint
 from trajkit._state import _UNNAMED_CLASSES, KEY, VERSION, Stateful, is_ours, restore
 from trajkit.data import _columns as columns
 from trajkit.data._continuity import Chains
+from trajkit.io import Dataset
 from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.returns import RewardScaler
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, VecSampler
@@ -66,6 +67,11 @@ def findings():
 def shuffle(minibatches):
     torch.manual_seed(0)
     return list(minibatches)
+
+
+def stored_episodes():
+    (dataset := Dataset("episodes.traj", "a")).append(make_awkward_batch("dict"))
+    return dataset.episodes().select([0, 1, 2])
 
 
 def with_lambdas():
@@ -105,6 +111,8 @@ HANDED_OUT = {
     "derived_columns": (with_derived_columns, uses.itself),
     "findings": (findings, lambda found: [str(each) for each in found]),
     "minibatches": (lambda: first.dataset()[0].torch_minibatches(3), shuffle),
+    "episodes": (lambda: stored_episodes().select([2, 0]), list),
+    "windows": (lambda: stored_episodes().windows(1, 2), lambda each: each[:]),
     "lambdas": (with_lambdas, uses.add_and_sample),
     "seeded_space": (seeded_space, lambda space: space.sample()),
     "directory": (
@@ -120,6 +128,7 @@ HOLDERS = {
     "finding": "findings",
     **{kind: "akro_spaces" for kind in _UNNAMED_CLASSES if kind.startswith("akro")},
     "torch minibatches": "minibatches",
+    "windows": "windows",
     "categorical": "distributions",
     "gaussian": "distributions",
     "tensor batch": "torch_tensors",

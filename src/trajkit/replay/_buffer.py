@@ -121,7 +121,7 @@ class ReplayBuffer(BufferBase):
             self._hindsight, self._needs_hindsight = hindsight, False
 
     def add(self, batch: TrajectoryBatch | TimeStepBatch | _datasets.DatasetLike) -> None:
-        """Copy in the steps of a batch or a Dataset. After an error, the buffer is unchanged.
+        """Copy in a batch, a Dataset or Episodes. After an error, the buffer is unchanged.
 
         A fragment is joined to an earlier one if their provenance matches and its first observation
         is the other's last. The rows of a TimeStepBatch are never joined. A TIMEOUT step whose
@@ -279,7 +279,7 @@ class ReplayBuffer(BufferBase):
         if not isinstance(dataset, _datasets.DatasetLike):
             refuse_agents(dataset, "Add each agent's batch on its own, as in add(batch[name]).")
             raise TypeError(
-                "Expected a TrajectoryBatch, a TimeStepBatch or a Dataset, but got "
+                "Expected a TrajectoryBatch, a TimeStepBatch, a Dataset or Episodes, but got "
                 f"{type(dataset).__name__}"
             )
         pieces = _datasets.pieces(dataset)

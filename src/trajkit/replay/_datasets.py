@@ -1,7 +1,6 @@
 """Reading a `trajkit.io.Dataset` a few megabytes at a time. This package does not import `io`."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate
 from typing import Protocol, runtime_checkable
 
 from trajkit.data import TrajectoryBatch
@@ -10,21 +9,20 @@ from trajkit.replay._place import chunks
 
 @runtime_checkable
 class DatasetLike(Protocol):
-    """A `trajkit.io.Dataset`."""
+    """A `trajkit.io.Dataset` or `trajkit.io.Episodes`."""
 
-    @property
-    def _starts(self) -> Sequence[tuple[int, int, int]]:
-        """The byte, trajectory and step at which each append begins, and then those of the end."""
+    def _parts(self) -> list[tuple[int, int]]:
+        """The trajectories and the bytes of each part, such as an append."""
 
     def __getitem__(self, index: slice, /) -> TrajectoryBatch: ...
-
-    def batches(self) -> Iterator[TrajectoryBatch]: ...
 
 
 def pieces(dataset: DatasetLike) -> list[slice]:
     """Runs of trajectories. None spans two appends, as joining those could drop history."""
+    parts = dataset._parts()
+    firsts = accumulate((count for count, _ in parts), initial=0)
     return [
         slice(first + rows.start, first + rows.stop)
-        for (byte, first, _), (end, stop, _) in pairwise(list(dataset._starts))
-        for rows in chunks(stop - first, (end - byte) // (stop - first))
+        for first, (count, size) in zip(firsts, parts)
+        for rows in chunks(count, size // count)
     ]

@@ -72,6 +72,11 @@ class Host:
         except Exception as error:
             return Reply(error=error, updates_applied=updates_applied)
 
+    def run(self, plan: Plan) -> Samples:
+        """What `execute` gives for an order with nothing but a plan. Errors are raised."""
+        assert self._engine is not None, "an order has created the worker"
+        return self._streams.run(self._engine.run, plan)
+
     def close(self) -> None:
         """Shut the worker down."""
         engine, self._engine, self._worker = self._engine, None, None

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from trajkit import testing as testing
     from trajkit import torch as torch
     from trajkit._checkpoint import load_checkpoint, save_checkpoint
+    from trajkit._loop.builder import BatchBuilder
     from trajkit.evaluation import evaluate
     from trajkit.io import load, save
     from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "BatchBuilder",
     "Collector",
     "CsvOutput",
     "EnvSpec",
@@ -50,6 +52,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "BatchBuilder": "_loop.builder",
     "Collector": "sampler",
     "CsvOutput": "performance",
     "evaluate": "evaluation",

@@ -1,6 +1,6 @@
 """Copying between a vector env's own kind of array and the loop's columns."""
 
-import importlib.util
+import importlib
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -210,10 +210,10 @@ def _platform(array: Any) -> str:
 
 
 def _torch_runs_on(platform: str) -> bool:
-    """JAX may have a GPU where the installed torch is a build for CPUs."""
-    if platform not in ("cpu", "gpu") or importlib.util.find_spec("torch") is None:
+    """A program that has not imported torch wants no tensors. Its build may be for CPUs only."""
+    if platform not in ("cpu", "gpu") or (torch := sys.modules.get("torch")) is None:
         return False
-    return platform == "cpu" or importlib.import_module("torch").cuda.is_available()
+    return platform == "cpu" or torch.cuda.is_available()
 
 
 def _as_tensor(leaf: object) -> Any:

@@ -10,7 +10,9 @@ from trajkit.envs._adapters.protocol import (
 )
 from trajkit.envs._adapters.shapes import shape_error
 from trajkit.envs._adapters.single import SingleEnv
+from trajkit.envs._adapters.vector import VectorLanes
 from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, restore_vector
+from trajkit.envs._checks.layer import unchecked_lanes
 from trajkit.envs._checks.watchers import WatchedEnv
 from trajkit.envs._description import EnvDescription, describe, limits_of
 from trajkit.envs._generators import OwnGenerators, ignores_seed
@@ -32,6 +34,7 @@ __all__ = [
     "SingleEnv",
     "StepInfos",
     "StepResult",
+    "VectorLanes",
     "WatchedEnv",
     "batch_singles",
     "batch_vector",
@@ -52,4 +55,5 @@ __all__ = [
     "restore_singles",
     "restore_vector",
     "shape_error",
+    "unchecked_lanes",
 ]

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -39,6 +40,14 @@ def with_checks(adapter: EnvList | VectorLanes, progress: State | None = None) -
     if isinstance(adapter, EnvList):
         return _CheckedSingles(adapter, progress)
     return _CheckedVector(adapter, progress)
+
+
+def unchecked_lanes(env: BatchedEnv) -> VectorLanes | None:
+    """The adapter of a same-step vector env, once no check needs to see its steps."""
+    if type(env) is not _CheckedVector or env._checks:
+        return None
+    adapter = cast(VectorLanes, env._adapter)
+    return adapter if adapter.description.autoreset_mode is AutoresetMode.SAME_STEP else None
 
 
 class _Layer:

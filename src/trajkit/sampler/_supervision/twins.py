@@ -15,7 +15,7 @@ from trajkit._engine.games.roster import AGENTS_PER_LANE
 from trajkit._engine.protocol import Capacity
 from trajkit._engine.samples import Samples
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import columns
+from trajkit.data._shared import columns, stored
 
 _MOST_LANES = 4  # of a vector env
 _ENOUGH_EPISODES, _MOST_EPISODES = 6, 32
@@ -112,8 +112,7 @@ class _Batch:
             games, agents = divmod(self._lanes, AGENTS_PER_LANE)
             self._lanes = np.where(agents == 0, games, -1)
         self._start_steps = batch.provenance["start_step"]
-        self._observations = batch._stored_fields()["observations"]
-        self.is_on_device = columns.has_tensors(self._observations)
+        self.is_on_device = "observations" in batch._on_device
         # Each lane is in many pairs.
         self._starts: dict[range, list[_Start]] = {}
         self._steps: dict[int, list[tuple[bool, bytes]]] = {}
@@ -154,7 +153,7 @@ class _Batch:
         ]
 
     def _leaves(self, rows: np.ndarray) -> list[np.ndarray]:
-        taken = columns.fetch(columns.take(self._observations, rows))
+        taken = columns.fetch(columns.take(stored(self._batch, "observations"), rows))
         return [leaf for _, leaf in columns.leaves(taken) if not leaf.dtype.hasobject]
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trajkit._loop.carried import history_of, next_history, take_reset_infos
 from trajkit._loop.ledger import Fragments
-from trajkit._loop.recording import CUT, Endings, Recording, Steps
+from trajkit._loop.recording import CUT, Endings, Recording, Unbroken
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     MID,
@@ -17,8 +18,6 @@ from trajkit.data._shared import (
     columns,
     concatenate_infos,
     first_non_finite,
-    frames_before,
-    tidy_infos,
 )
 
 
@@ -76,59 +75,125 @@ def assemble(
     if final_infos_of is not None:
         ends = ends._replace(last_agent_infos=final_infos_of(ends.last_observations))
     lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
-    # Whether each lane has one step. Off-policy loops ask for that, so it has its short cuts.
-    is_one_tick = recording.steps.n_rows == len(lanes) == recording.n_lanes and n_ticks == 1
-    if is_one_tick:
-        start_steps = recording.first_tick - ends.episode_start_ticks
-        start_ticks, lengths = ends.episode_start_ticks + start_steps, _repeated(1, len(lanes))
-    else:
-        start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
-        start_steps, lengths = start_ticks - ends.episode_start_ticks, ends.stop_ticks - start_ticks
+    if (
+        n_ticks == 1
+        and recording.steps.n_rows == len(lanes) == recording.n_lanes
+        and not (recording.after_gaps or recording.without_final)
+    ):
+        return _one_step_each(recording, ends, end_types, spec, n_frames, origin, has_false_records)
+    recording.unbroken = None
+    start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
+    start_steps, lengths = start_ticks - ends.episode_start_ticks, ends.stop_ticks - start_ticks
     is_continued = start_steps.astype(bool)
     steps = recording.steps.read(lanes, start_ticks, lengths)
-    rewards = _as_floats(steps.rewards, origin)
+    rewards = _checked_rewards(steps.rewards, origin, lanes, start_steps, lengths)
+    steps = steps._replace(rewards=rewards)
 
     # A first row is FIRST (0), or MID (1) if its episode began earlier. An ending outranks both.
-    if is_one_tick:
-        last_rows = lanes
-        step_types = np.maximum(is_continued, end_types)
-    else:
-        last_rows = lengths.cumsum() - 1
-        step_types = np.full(len(rewards), MID, np.int8)
-        step_types[last_rows - lengths + 1] = is_continued
-        step_types[last_rows] = np.maximum(step_types[last_rows], end_types)
+    last_rows = lengths.cumsum() - 1
+    step_types = np.full(len(rewards), MID, np.int8)
+    step_types[last_rows - lengths + 1] = is_continued
+    step_types[last_rows] = np.maximum(step_types[last_rows], end_types)
 
-    if (row := first_non_finite(rewards)) is not None:
-        index = np.searchsorted(last_rows, row)
-        step = start_steps[index] + lengths[index] - 1 - (last_rows[index] - row)
-        raise ValueError(
-            f"Rewards must be finite, but got {rewards[row]} in {origin.name_of(lanes[index])}, "
-            f"step {step} of the episode"
-        )
-
-    steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
-    history = _history(
-        recording.history, steps, None if is_one_tick else lanes, is_continued, n_frames
-    )
-    n_lanes = None if is_one_tick else recording.n_lanes
-    recording.history = _next_history(n_lanes, steps, history, lanes, lengths, last_rows)
+    history = history_of(recording.history, steps, lanes, is_continued, n_frames)
+    recording.history = next_history(recording.n_lanes, steps, history, lanes, lengths, last_rows)
     episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
-    has_reset_infos = bool(recording.reset_infos)
     optional = _mark_unknown_finals(recording, episodes, ends) if recording.without_final else {}
     after_gaps = None
     if recording.after_gaps:
         after_gaps = np.isin(episodes, np.concatenate(recording.after_gaps))
         recording.after_gaps = []
-    totals = None
-    if is_one_tick and after_gaps is None:
-        totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, steps.env_infos)
-    if totals is None:
-        fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
-        totals = recording.ledger.add(fragments, after_gaps)
+    fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
+    totals = recording.ledger.add(fragments, after_gaps)
     if "episode" in steps.env_infos and has_false_records():
         totals["false_record"] = end_types != CUT
     if totals:
         optional["episode_totals"] = totals
+    provenance = _provenance(origin, episodes, start_steps, lanes)
+    if origin.stream is not None:
+        provenance["lane_step"] = _count_lane_steps(recording, lanes, lengths, after_gaps)
+    return TrajectoryBatch._trusted(
+        spec,
+        **steps._asdict(),
+        step_types=step_types,
+        last_observations=ends.last_observations,
+        lengths=lengths,
+        episode_infos=take_reset_infos(recording, episodes, end_types),
+        last_agent_infos=ends.last_agent_infos,
+        history=history,
+        provenance=provenance,
+        **optional,
+    )
+
+
+def _one_step_each(
+    recording: Recording,
+    ends: Endings,
+    end_types: np.ndarray,
+    spec: EnvSpec,
+    n_frames: int,
+    origin: Origin,
+    has_false_records: Callable[[], bool],
+) -> TrajectoryBatch:
+    """`assemble` for one step in each lane, which off-policy learners ask for at every update.
+
+    Most of such a batch is as in the one before, unless an episode has started in between.
+    """
+    lanes, unbroken, recording.unbroken = ends.lanes, recording.unbroken, None
+    count = len(lanes)
+    ones, goes_on = _repeated(1, count), end_types.tobytes().count(CUT % 256) == count
+    key = ends.episode_start_ticks.tobytes(), origin.first_id, origin.first_lane, origin.stream
+    if unbroken is not None and unbroken.key == key:
+        start_steps = unbroken.provenance["start_step"] + ones
+    else:
+        unbroken, start_steps = None, recording.first_tick - ends.episode_start_ticks
+    steps = recording.steps.read(lanes, ends.episode_start_ticks + start_steps, ones)
+    observations, actions, rewards, agent_infos, env_infos = steps
+    rewards = _checked_rewards(rewards, origin, lanes, start_steps, ones)
+
+    if unbroken is not None and goes_on and not n_frames:
+        history, recording.history = recording.history, {"action": actions, "reward": rewards}
+        step_types, episode_infos = _repeated(MID, count, np.int8), unbroken.episode_infos
+        version = _repeated(origin.policy_version, count)
+        provenance = {**unbroken.provenance, "start_step": start_steps, "policy_version": version}
+    else:
+        is_continued, steps = start_steps.astype(bool), steps._replace(rewards=rewards)
+        history = history_of(recording.history, steps, None, is_continued, n_frames)
+        recording.history = next_history(None, steps, history, lanes, ones, lanes)
+        episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
+        step_types = np.maximum(is_continued, end_types)
+        episode_infos = take_reset_infos(recording, episodes, end_types)
+        provenance = _provenance(origin, episodes, start_steps, lanes)
+    if origin.stream is not None:
+        before = np.zeros(count, np.int64) if recording.lane_steps is None else recording.lane_steps
+        provenance["lane_step"], recording.lane_steps = before, before + ones
+    totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, env_infos)
+    if "episode" in env_infos and has_false_records():
+        totals["false_record"] = end_types != CUT
+    if goes_on:
+        recording.unbroken = Unbroken(key, provenance, episode_infos)
+    return TrajectoryBatch._trusted(
+        spec,
+        observations=observations,
+        actions=actions,
+        rewards=rewards,
+        agent_infos=agent_infos,
+        env_infos=env_infos,
+        step_types=step_types,
+        last_observations=ends.last_observations,
+        lengths=ones,
+        episode_infos=episode_infos,
+        last_agent_infos=ends.last_agent_infos,
+        history=history,
+        provenance=provenance,
+        **{"episode_totals": totals} if totals else {},
+    )
+
+
+def _provenance(
+    origin: Origin, episodes: np.ndarray, start_steps: np.ndarray, lanes: np.ndarray
+) -> dict[str, np.ndarray]:
+    """All but `lane_step`."""
     provenance = {
         "episode_id": episodes + origin.first_id if origin.first_id else episodes,
         "start_step": start_steps,
@@ -137,31 +202,15 @@ def assemble(
     }
     if origin.stream is not None:
         provenance["stream_id"] = _repeated(origin.stream + origin.first_id, len(lanes))
-        provenance["lane_step"] = _count_lane_steps(
-            recording, lanes, lengths, after_gaps, is_one_tick
-        )
-    return TrajectoryBatch._trusted(
-        spec,
-        observations=steps.observations,
-        actions=steps.actions,
-        rewards=rewards,
-        agent_infos=steps.agent_infos,
-        env_infos=steps.env_infos,
-        step_types=step_types,
-        last_observations=ends.last_observations,
-        lengths=lengths,
-        episode_infos=_take_reset_infos(recording, episodes, end_types) if has_reset_infos else {},
-        last_agent_infos=ends.last_agent_infos,
-        history=history,
-        provenance=provenance,
-        **optional,
-    )
+    return provenance
 
 
 @functools.lru_cache(8)
-def _repeated(value: int, count: int) -> np.ndarray:
-    """Batches can share it, since it is read-only."""
-    return columns.freeze(np.array(value).repeat(count))
+def _repeated(value: int, count: int, dtype: type[np.integer] = np.int64) -> np.ndarray:
+    """Batches can share it, since they make it read-only."""
+    column = np.empty(count, dtype)
+    column.fill(value)
+    return column
 
 
 def _take_endings(recording: Recording) -> Endings:
@@ -189,15 +238,11 @@ def _count_lane_steps(
     lanes: np.ndarray,
     lengths: np.ndarray,
     after_gaps: np.ndarray | None,
-    is_one_tick: bool,
 ) -> np.ndarray:
     """`[N]`: the steps that each trajectory's lane took before it. A gap counts as one."""
     before = recording.lane_steps
     if before is None:
         before = np.zeros(recording.n_lanes, np.int64)
-    if is_one_tick and after_gaps is None:
-        recording.lane_steps = before + lengths
-        return before
     spans = lengths if after_gaps is None else lengths + after_gaps
     totals = np.bincount(lanes, spans, recording.n_lanes).astype(np.int64)
     recording.lane_steps = before + totals
@@ -216,103 +261,28 @@ def _mark_unknown_finals(
     return {"last_observation_known": ~is_unknown}
 
 
-def _take_reset_infos(
-    recording: Recording, episodes: np.ndarray, end_types: np.ndarray
-) -> InfoColumns:
-    """The reset infos of `episodes`. Those of episodes that go on stay in the recording."""
-    numbers, parts = zip(*recording.reset_infos)
-    known = np.concatenate(numbers)
-    order = known.argsort()
-    rows = order[np.searchsorted(known, episodes, sorter=order).clip(max=len(known) - 1)]
-    has_none = known[rows] != episodes
-    sizes = list(map(len, numbers))
-    if has_none.any():
-        rows[has_none] = len(known)
-        parts, sizes = (*parts, {}), [*sizes, 1]
-    infos = tidy_infos(columns.take(concatenate_infos(parts, sizes), rows))
-    going_on = np.flatnonzero((end_types == CUT) & ~has_none)
-    recording.reset_infos = []
-    if infos and len(going_on):
-        recording.reset_infos.append((episodes[going_on], columns.take(infos, going_on)))
-    return infos
-
-
-def _history(
-    by_lane: dict[str, Columns],
-    steps: Steps,
-    lanes: np.ndarray | None,
-    is_continued: np.ndarray,
-    n_frames: int,
-) -> dict[str, Columns]:
-    """`[N, ...]`: what came before each trajectory. Zeros where an episode starts.
-
-    `lanes` is None where each lane has one trajectory.
-    """
-    if not by_lane:
-        count = len(is_continued)
-        history: dict[str, Columns] = {
-            "action": columns.zeros(steps.actions, count),
-            "reward": columns.zeros(steps.rewards, count),
-        }
-        if n_frames:
-            history["observations"] = columns.map_leaves(
-                lambda leaf: columns.zeros(leaf, count * n_frames).reshape(
-                    count, n_frames, *leaf.shape[1:]
-                ),
-                steps.observations,
-            )
-        return history
-    starting = (~is_continued).nonzero()[0]
-    if lanes is not None:
-        history = {key: columns.take(part, lanes) for key, part in by_lane.items()}
-    elif len(starting):
-        history = {
-            key: part.copy() if type(part) is np.ndarray else columns.clone(part)
-            for key, part in by_lane.items()
-        }
-    else:
-        return by_lane
-    if len(starting):
-        for part in history.values():
-            if type(part) is np.ndarray and part.dtype.kind in "biuf":
-                part[starting] = 0
-            else:
-                columns.put(part, starting, columns.zeros(part, 1))
-    return history
-
-
-def _next_history(
-    n_lanes: int | None,
-    steps: Steps,
-    history: dict[str, Columns],
+def _checked_rewards(
+    rewards: np.ndarray,
+    origin: Origin,
     lanes: np.ndarray,
+    start_steps: np.ndarray,
     lengths: np.ndarray,
-    last_rows: np.ndarray,
-) -> dict[str, Columns]:
-    """`[lanes, ...]`: what will have come before each lane's first trajectory in the next batch.
-
-    `n_lanes` is None where each lane has one step, so that the steps are that already.
-    """
-    latest: dict[str, Columns] = {"action": steps.actions, "reward": steps.rewards}
-    if n_lanes is None:
-        last_of_lane = lanes
-    else:
-        # A lane without a trajectory has no episode to go on with, so any row will do for it.
-        last_of_lane = np.searchsorted(lanes, np.arange(n_lanes), "right") - 1
-        latest = columns.take(latest, last_rows[last_of_lane])
-    if "observations" in history:
-        stops = last_rows[last_of_lane] + 1
-        starts = stops - lengths[last_of_lane]
-        latest["observations"] = frames_before(
-            steps.observations, history["observations"], last_of_lane, starts, stops
-        )
-    return latest
-
-
-def _as_floats(rewards: np.ndarray, origin: Origin) -> np.ndarray:
-    if rewards.dtype.kind not in "biuf" or rewards.ndim > 2 or not rewards.size:
+) -> np.ndarray:
+    """The `[S, ...]` rewards of these `[N]` trajectories, as floats."""
+    kind = rewards.dtype.kind
+    if kind not in "biuf" or rewards.ndim > 2 or not rewards.size:
         raise ValueError(
             f"A reward must be a number or a vector of numbers, but the env in worker "
             f"{origin.worker_number} gave {rewards[0]!r}, in a column of dtype {rewards.dtype}"
         )
-    return rewards if rewards.dtype.kind == "f" else rewards.astype(np.float64)
+    if kind != "f":
+        return rewards.astype(np.float64)
+    if (row := first_non_finite(rewards)) is not None:
+        stops = lengths.cumsum()
+        index = stops.searchsorted(row, "right")
+        step = start_steps[index] + lengths[index] - (stops[index] - row)
+        raise ValueError(
+            f"Rewards must be finite, but got {rewards[row]} in {origin.name_of(lanes[index])}, "
+            f"step {step} of the episode"
+        )
+    return rewards

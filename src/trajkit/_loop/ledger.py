@@ -87,22 +87,25 @@ class Ledger:
         end_types: np.ndarray,
         rewards: np.ndarray,
         env_infos: InfoMapping,
-    ) -> Totals | None:
-        """`add` for one step in each slot, in their order. None if there is no quick way."""
+    ) -> Totals:
+        """`add` for one step in each slot, in their order."""
         table = self._rewards
-        if self._figures or table.dtype != rewards.dtype or not _LOGGED.isdisjoint(env_infos):
-            return None
-        try:
-            table[slots, start_steps] = rewards
-        except IndexError:
-            return None
-        if (codes := end_types.tobytes()).count(_CUT_CODE) == len(codes):
+        is_plain = (
+            not self._figures and table.dtype == rewards.dtype and _LOGGED.isdisjoint(env_infos)
+        )
+        if is_plain:
+            try:
+                table[slots, start_steps] = rewards
+            except IndexError:
+                is_plain = False
+        n_ended = len(slots) - end_types.tobytes().count(_CUT_CODE)
+        if not is_plain or n_ended > _FEW:
+            lengths = np.ones(len(slots), np.int64)
+            return self.add(Fragments(slots, start_steps, lengths, end_types, rewards, env_infos))
+        if not n_ended:
             return {}
-        ended = (end_types >= TERMINAL).nonzero()[0].tolist()
-        if len(ended) > _FEW:
-            return None
         cells, spans = np.empty(len(slots), object), np.zeros((len(slots), 2), np.int64)
-        for slot in ended:
+        for slot in (end_types >= TERMINAL).nonzero()[0].tolist():
             spans[slot, 1] = length = start_steps.item(slot) + 1
             cells[slot] = columns.freeze(table[slot, :length].copy())
         cells.setflags(write=False)  # or the batch would look through its cells

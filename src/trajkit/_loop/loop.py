@@ -43,6 +43,7 @@ class Loop:
         self._n_lanes = len(env.limits)
         self._all_lanes = np.arange(self._n_lanes)
         self._all_cut = np.full(self._n_lanes, CUT, np.int8)
+        self._all_true = np.ones(self._n_lanes, bool)
         if state is None:
             env.restart()
             state = loop_states([self._all_lanes])[0]
@@ -162,7 +163,8 @@ class Loop:
             self._reset_finished_lanes(state.to_reset)
         if self._on_device and state.tick == self.recording.first_tick:
             place_batch(self.recording, state.observations, self._policy)
-            self._choose_operations()
+            if not (self._operations_are_for_host and self.recording.device is None):
+                self._choose_operations()
         operations, active = self._operations, state.active
         observations = operations.place(state.observations)
         if active is None:
@@ -225,8 +227,9 @@ class Loop:
         """The first half of `collect`: end each lane's trajectory here."""
         state = self.state
         self._operations.calls.check_actions()
-        end_types, lanes = self._all_cut.copy(), self._stepping_mask()
+        end_types, lanes = self._all_cut, self._stepping_mask()
         if len(state.ended):
+            end_types = end_types.copy()
             end_types[state.ended] = state.end_types
         if lanes is None:
             self._record_endings(self._all_lanes, end_types)
@@ -267,6 +270,7 @@ class Loop:
 
     def _choose_operations(self) -> None:
         self._operations = operations_for(self._policy, self.state, self._on_device)
+        self._operations_are_for_host = self.recording.device is None
         if self._has_ragged_actions:
             calls = RaggedCalls(self._operations.calls, self.env.spec.action_space)
             self._operations = self._operations._replace(calls=calls)
@@ -312,8 +316,11 @@ class Loop:
             if infos:
                 check_infos("final_info", columns.placeholders(infos), self._n_lanes)
                 infos = columns.take(infos, lanes)
-        start_ticks = state.episode_start_ticks[lanes]
-        last = columns.take(state.observations, lanes)
+        start_ticks, last = state.episode_start_ticks, state.observations
+        if lanes is self._all_lanes and type(last) is np.ndarray:
+            start_ticks, last = start_ticks.copy(), last.copy()
+        else:
+            start_ticks, last = start_ticks[lanes], columns.take(last, lanes)
         numbers = state.lane_numbers[lanes] if self._shares_recording else lanes
         self.recording.endings.append(
             Endings(state.tick, numbers, start_ticks, end_types, last, infos)
@@ -341,6 +348,8 @@ class Loop:
         self._action_shape = getattr(actions, "shape", None)
 
     def _mask(self, lanes: np.ndarray) -> np.ndarray:
+        if lanes is self._all_lanes:
+            return self._all_true.copy()
         mask = np.zeros(self._n_lanes, bool)
         mask[lanes] = True
         return mask

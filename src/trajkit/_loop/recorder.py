@@ -85,7 +85,10 @@ class ArrayRecorder:
             # One tick of all lanes, whose rows are in order already.
             observations = self._observations.take(None)
             actions, rewards, agent_infos, given = self._ticks[0]
-            env_infos = self._as_columns([given], [len(rewards)])
+            if type(given) is list:
+                env_infos = stack_infos(given)
+            else:
+                env_infos = self._as_columns([given], [len(rewards)])
             if agent_infos:
                 check_infos("agent_infos", agent_infos, len(rewards))
         else:

@@ -16,6 +16,8 @@ def check_count(name: str, value: object, least: int = 1) -> int:
 
 def check_size(name: str, value: object) -> int:
     """`check_count` that also takes a whole float, since sizes such as 1e4 are common."""
+    if type(value) is int and value > 0:
+        return value
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     return check_count(name, value)

@@ -1,15 +1,15 @@
 """A worker's own global `random`, numpy and torch generators."""
 
+import ctypes
 import dataclasses
 import itertools
-import operator
 import os
 import random
 import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 from typing_extensions import Self
@@ -20,9 +20,20 @@ from trajkit._util.imports import when_imported
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STORED = ("python", "numpy", "gaussian", "torch", "mps")
 _NO_STATES = itertools.repeat(None)
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
+
+
+def _twister_of(generator: random.Random) -> memoryview:
+    """The bytes of its Mersenne Twister. `getstate` and `setstate` make or read 625 Python ints."""
+    start, stop = object.__basicsize__, random.Random.__bases__[0].__basicsize__
+    return memoryview((ctypes.c_char * (stop - start)).from_address(id(generator) + start)).cast(
+        "B"
+    )
+
+
+_PYTHON: random.Random = vars(random)["_inst"]
+_TWISTER = _twister_of(_PYTHON)
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,13 +41,14 @@ class _Generators:
     """The state of the global `random`, numpy and torch generators.
 
     Attributes:
+        python: The twister of `random`, and its spare Gaussian.
         gaussian: The spare half of numpy's last pair, which changing its generator would drop.
         torch: The state of the CPU's generator and of each CUDA device's, as far as they are known.
         mps: That of Apple's GPU.
         cuda_seeds: torch's record of the seeds that wait for CUDA to start.
     """
 
-    python: tuple[object, ...]
+    python: tuple[bytes, float | None]
     numpy: np.random.BitGenerator
     gaussian: float | None
     torch: list[object]
@@ -45,24 +57,37 @@ class _Generators:
 
     @classmethod
     def in_use(cls) -> "_Generators":
-        found = cls(random.getstate(), _legacy.get_bit_generator(), _spare_gaussian(), [])
+        python = _TWISTER.tobytes(), _PYTHON.gauss_next
+        found = cls(python, _legacy.get_bit_generator(), _spare_gaussian(), [])
         found.read_torch()
         if (cuda := _waiting_cuda()) is not None:
             found.cuda_seeds = cuda._lazy_seed_tracker
         return found
 
-    def read_torch(self) -> None:
-        """Take the states of the generators that exist. That of a GPU yet to start is kept."""
-        states = list(map(_get_state, _numbered_generators()))
-        self.torch = states + self.torch[len(states) :]
-        for generator in _mps_generators():
-            self.mps = generator.get_state()
+    @classmethod
+    def from_state(cls, state: State) -> "_Generators":
+        (own := random.Random(0)).setstate(state["python"])
+        python = _twister_of(own).tobytes(), own.gauss_next
+        return cls(python, state["numpy"], state["gaussian"], state["torch"], state["mps"])
 
     def state(self) -> State:
-        return {name: getattr(self, name) for name in _STORED}
+        own = random.Random(0)
+        _twister_of(own)[:], own.gauss_next = self.python
+        others = {name: getattr(self, name) for name in ("numpy", "gaussian", "torch", "mps")}
+        return {"python": own.getstate(), **others}
+
+    def read_torch(self) -> None:
+        """Take the states of the generators that exist. That of a GPU yet to start is kept."""
+        numbered, mps = _torch_generators()
+        states = []
+        for generator in numbered:
+            states.append(generator.get_state())
+        self.torch = states + self.torch[len(states) :]
+        for generator in mps:
+            self.mps = generator.get_state()
 
     def install(self, torch_seed: int | None = None) -> None:
-        random.setstate(self.python)
+        _TWISTER[:], _PYTHON.gauss_next = self.python
         _legacy.set_bit_generator(self.numpy)
         if self.gaussian is not None:
             state = np.random.get_state(legacy=False)
@@ -73,9 +98,10 @@ class _Generators:
 
     def install_torch(self, first: int, seed: int | None = None) -> None:
         """Those from number `first` on. With a `seed`, one that has no state here is seeded."""
-        pairs = list(zip(_numbered_generators(), itertools.chain(self.torch, _NO_STATES)))
-        for generator in () if first else _mps_generators():
-            pairs.append((generator, self.mps))
+        numbered, mps = _torch_generators()
+        pairs = list(zip(numbered, itertools.chain(self.torch, _NO_STATES)))
+        if mps and not first:
+            pairs.append((mps[0], self.mps))
         for generator, saved in pairs[first:]:
             if saved is not None:
                 generator.set_state(saved)
@@ -92,22 +118,23 @@ class GlobalStreams:
 
     def __init__(self, seeds: np.random.SeedSequence) -> None:
         python_seed, numpy_seed, self._torch_seed = seeds.generate_state(3, np.uint64).tolist()
-        python = random.Random(python_seed)
         # The legacy kind for numpy, since np.random.seed and get_state expect it.
-        self._own = _Generators(python.getstate(), np.random.MT19937(numpy_seed), None, [])
-        self._first_draw: float | None = python.random()  # until anything has used `random`
+        seeded = {
+            "python": random.Random(python_seed).getstate(),
+            "numpy": np.random.MT19937(numpy_seed),
+        }
+        self._own = _Generators.from_state({**seeded, "gaussian": None, "torch": [], "mps": None})
         self._is_installed = False
 
     def state(self) -> State:
         """Where its generators stand, between runs. It shares numpy's, so pickle or copy it."""
-        return {**self._own.state(), "torch_seed": self._torch_seed, "first_draw": self._first_draw}
+        return {**self._own.state(), "torch_seed": self._torch_seed}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         """Streams that go on from what `state` gave."""
         streams = cls.__new__(cls)
-        streams._own = _Generators(*[state[name] for name in _STORED])
-        streams._torch_seed, streams._first_draw = state["torch_seed"], state["first_draw"]
+        streams._own, streams._torch_seed = _Generators.from_state(state), state["torch_seed"]
         streams._is_installed = False
         return streams
 
@@ -127,50 +154,38 @@ class GlobalStreams:
         """Put them in use. Outside `run`, that is for good."""
         with _swaps.lock:
             displaced = _Generators.in_use()
-            _swaps.running.append(_Swap(self, displaced))
+            _swaps.running.append((self, displaced))
             self._own.install(self._torch_seed)
-            _watch_cuda()
+            if displaced.cuda_seeds is not None:
+                _watch_cuda()
             self._is_installed = True
 
     def uninstall(self) -> None:
         """Undo `install`. Whatever line it is interrupted at, calling it again finishes the job."""
         with _swaps.lock:
             running = _swaps.running
-            if running and running[-1].streams is self:
+            if running and running[-1][0] is self:
                 if self._is_installed:
-                    self._is_installed = False
-                    self._keep_state()
-                running[-1].displaced.install()
+                    self._is_installed, own = False, self._own
+                    own.python, own.gaussian = (_TWISTER.tobytes(), _PYTHON.gauss_next), None
+                    own.read_torch()
+                running[-1][1].install()
                 del running[-1]
             else:  # a run that began later has put these aside, and takes over what they displaced
-                for index, swap in enumerate(running[:-1]):
-                    if swap.streams is self:
-                        later = running[index + 1]
-                        self._own, self._first_draw = later.displaced, None
+                for index, (streams, displaced) in enumerate(running[:-1]):
+                    if streams is self:
+                        later, self._own = running[index + 1]
                         self._own.cuda_seeds = None
-                        running[index : index + 2] = [_Swap(later.streams, swap.displaced)]
+                        running[index : index + 2] = [(later, displaced)]
                         break
                 self._is_installed = False
 
-    def _keep_state(self) -> None:
-        own = self._own
-        own.gaussian = None
-        own.read_torch()
-        # Few envs use `random`, and one draw shows that more quickly than its state can be read.
-        if self._first_draw is None or random.random() != self._first_draw:
-            own.python, self._first_draw = random.getstate(), None
-
-
-class _Swap(NamedTuple):
-    streams: GlobalStreams
-    displaced: _Generators
-
 
 class _Swaps:
-    """The GlobalStreams that are running in this process, the one in use last."""
+    """The GlobalStreams that are running, the one in use last, each with what it displaced."""
 
     def __init__(self) -> None:
-        self.running: list[_Swap] = []
+        self.running: list[tuple[GlobalStreams, _Generators]] = []
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -212,7 +227,6 @@ def _watch_cuda() -> None:
 
 _swaps = _Swaps()
 _ON_START: tuple[object, list[str]] = (_swaps.take_over_torch, [])
-_get_state = operator.methodcaller("get_state")
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_swaps.renew_lock)
 
@@ -226,37 +240,38 @@ def generators_in_use() -> State:
 def set_global_generators(saved: State) -> None:
     """Go on from what `generators_in_use` gave."""
     if (
-        len(saved["torch"]) > len(_numbered_generators())
+        len(saved["torch"]) > len(_torch_generators()[0])
         and sys.modules["torch"].cuda.is_available()
     ):
         sys.modules["torch"].cuda.init()
     with _swaps.lock:
-        _Generators(**saved).install()
+        _Generators.from_state(saved).install()
 
 
 def torch_generators() -> tuple[Any, ...]:
     """The CPU's and each GPU's. None before torch is imported."""
-    return _numbered_generators() + _mps_generators()
+    numbered, mps = _torch_generators()
+    return numbered + mps
 
 
-def _numbered_generators() -> tuple[Any, ...]:
+def _torch_generators() -> tuple[tuple[Any, ...], tuple[types.SimpleNamespace, ...]]:
+    """The CPU's and CUDA's; and that of Apple's GPU."""
     torch: Any = sys.modules.get("torch")
     try:
-        return torch.default_generator, *torch.cuda.default_generators
+        numbered = (torch.default_generator,) + torch.cuda.default_generators  # noqa: RUF005
     except AttributeError:  # or another thread is importing it
-        return ()
-
-
-def _mps_generators() -> tuple[types.SimpleNamespace, ...]:
-    torch: Any = sys.modules.get("torch")
+        return (), ()
     try:
-        mps = torch.mps
-        if not torch._C._has_mps or mps._is_in_bad_fork() or not torch.backends.mps.is_available():
-            return ()
+        if (
+            not torch._C._has_mps
+            or torch.mps._is_in_bad_fork()
+            or not torch.backends.mps.is_available()
+        ):
+            return numbered, ()
     except AttributeError:
-        return ()
-    methods = {"get_state": mps.get_rng_state, "set_state": mps.set_rng_state}
-    return (types.SimpleNamespace(**methods, manual_seed=mps.manual_seed),)
+        return numbered, ()
+    methods = {"get_state": torch.mps.get_rng_state, "set_state": torch.mps.set_rng_state}
+    return numbered, (types.SimpleNamespace(**methods, manual_seed=torch.mps.manual_seed),)
 
 
 when_imported("torch", _swaps.take_over_torch)

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Protocol, TypeVar
 
-import numpy as np
+from numpy import ndarray
 
 from trajkit._state import State, Stateful
 from trajkit.data import _columns as columns
@@ -34,19 +34,26 @@ class Record(Stateful):
     def _trusted(cls: type[R], env_spec: EnvSpec, **fields: object) -> R:
         """Build from all of `_FIELDS`, known to be valid and never to be written again."""
         self = object.__new__(cls)
-        freeze = columns.freeze
         attributes = self.__dict__
+        attributes.update(fields)
         attributes["env_spec"] = env_spec
+        # Plain arrays, and flat dicts of them, are frozen here, since calls would double the time.
         for name, value in fields.items():
-            if type(value) is np.ndarray and not value.dtype.hasobject:
-                value.setflags(False)  # type: ignore[call-arg]  # as in freeze, without a call
-                attributes[name] = value
-            elif type(value) is dict and not value:
-                attributes[name] = columns.EMPTY
-            elif name not in _ALWAYS_ON_HOST and columns.has_tensors(value):
-                attributes.setdefault("_on_device", {})[name] = freeze(value)
+            if type(value) is ndarray and not value.dtype.hasobject:
+                value.setflags(False)  # type: ignore[call-arg]
+                continue
+            if type(value) is dict:
+                for leaf in value.values():
+                    if type(leaf) is not ndarray or leaf.dtype.hasobject:
+                        break
+                    leaf.setflags(False)  # type: ignore[call-arg]
+                else:
+                    attributes[name] = FrozenDict(value) if value else columns.EMPTY
+                    continue
+            if name not in _ALWAYS_ON_HOST and columns.has_tensors(value):
+                attributes.setdefault("_on_device", {})[name] = columns.freeze(attributes.pop(name))
             else:
-                attributes[name] = freeze(value)
+                attributes[name] = columns.freeze(value)
         return self
 
     def _split(self: R, count: int, bounds: Mapping[str, Sequence[slice]]) -> list[R]:

@@ -72,6 +72,8 @@ def stack_infos(rows: Sequence[Info]) -> InfoColumns:
     """Columns from a dict for each row."""
     if not any(rows):
         return {}
+    if len(rows) == 1 and _NUMBERS.issuperset(map(type, rows[0].values())):
+        return {key: np.array([value]) for key, value in rows[0].items()}
     if len(set(map(len, rows))) == 1:
         try:
             values = {key: [row[key] for row in rows] for key in rows[0]}

@@ -65,6 +65,8 @@ def has_tensors(columns: object) -> bool:
 
 def device_of(columns: Any) -> Device | None:
     """Where the first tensor is. None if there is none."""
+    if type(columns) is np.ndarray:
+        return None
     if is_tensor(columns):
         return columns.device
     return next((leaf.device for _, leaf in leaves(columns) if is_tensor(leaf)), None)

@@ -125,7 +125,7 @@ class Collector(Stateful, Generic[SamplesT]):
                 self._sampler = start(CentralSampler)
             except GamesError:
                 self._sampler = start(MultiprocessingSampler)
-        self._n_envs = _n_lanes_in(self._sampler)
+        self._n_envs = supervisor_of(self._sampler).n_lanes
         try:
             self._check_steps()
         except ValueError:
@@ -158,13 +158,13 @@ class Collector(Stateful, Generic[SamplesT]):
             env_update: New envs, in any form that `env` takes. They are put in first, and the open
                 episodes are dropped. None in a list leaves those lanes' envs as they are.
         """
-        envs = self._for_workers(env_update)
+        envs = None if env_update is None else self._for_workers(env_update)
         update = self._updates.next_update(supervisor := supervisor_of(self._sampler))
         # Asking for one step gives one round of fragments, however many ticks go to resets.
         count = self._steps if self._whole_episodes else 1
         batch = self._sampler.obtain_samples(0, count, update, envs)
         self._updates.confirm(supervisor)
-        if not self._whole_episodes and (n_lanes := _n_lanes_in(self._sampler)) != self._n_envs:
+        if not self._whole_episodes and (n_lanes := supervisor.n_lanes) != self._n_envs:
             raise ValueError(
                 f"This Collector has {self._n_envs} lanes, but an env_update gave it {n_lanes}. "
                 "Give a VectorEnv with as many as before, or make a new Collector."
@@ -228,10 +228,6 @@ class Collector(Stateful, Generic[SamplesT]):
 
 def _first_env(env: object) -> object:
     return _first_env(env[0]) if isinstance(env, list | tuple) and env else env
-
-
-def _n_lanes_in(sampler: Sampler[Samples]) -> int:
-    return sum(slot.capacity.n_lanes for slot in supervisor_of(sampler).slots)
 
 
 def _with_on_device(

@@ -48,6 +48,11 @@ def large_leaves(spec: object) -> dict[KeyPath, Form]:
     }
 
 
+def is_worth_placing(form: Form, n_rows: int) -> bool:
+    """Whether a BatchMemory makes room for a large leaf in so many rows."""
+    return n_rows * form.n_bytes >= _LARGE_COLUMN_BYTES
+
+
 class Share(NamedTuple):
     """The rows of the large columns that one job may fill."""
 
@@ -131,7 +136,7 @@ class BatchMemory:
         self._capacity = min(n_rows + n_spare, n_rows * memory_limit() // needed)
         for field in fields:
             for path, form in self.forms.items():
-                if n_rows * form.n_bytes >= _LARGE_COLUMN_BYTES and len(self.arrays) < MAX_FDS:
+                if is_worth_placing(form, n_rows) and len(self.arrays) < MAX_FDS:
                     self.arrays[(field, *path)] = self._new_array(form)
 
     def _check_fits(self, n_rows: int) -> int:

@@ -10,7 +10,14 @@ from trajkit._state import State
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, common_spec
 from trajkit.envs._shared import is_vector_env
-from trajkit.sampler._supervision.batch_memory import BatchMemory, Form, Share, large_leaves
+from trajkit.policies._shared import Changes
+from trajkit.sampler._supervision.batch_memory import (
+    BatchMemory,
+    Form,
+    Share,
+    is_worth_placing,
+    large_leaves,
+)
 from trajkit.sampler._supervision.dealing import Dealer
 from trajkit.sampler._supervision.messages import BatchFields, Reply
 from trajkit.sampler._supervision.snapshots import Copied
@@ -36,45 +43,54 @@ class Scheduler:
         self._progress = progress
         self._knows_capacities = False
         self._large_leaves: dict[KeyPath, Form] = {}
+        self._lone_ticks = 0  # of a rollout, where one needs no dealing, memory or progress bar
         self._dealer = Dealer()
         self._twins = TwinCheck()
 
     def prepare(self, agents: Sequence[object] | None, envs: Sequence[object] | None) -> None:
         """Begin a call with these updates, which have one entry for each worker."""
+        if self._lone_ticks and agents and not envs and _changes_nothing(agents[0]):
+            self.supervisor.prepare(None, None)
+            self.supervisor.policy_version += 1
+            return
         has_agents, has_envs = self.supervisor.prepare(agents, envs)
-        self._knows_capacities &= not has_envs
+        if has_envs:
+            self._knows_capacities, self._lone_ticks = False, 0
         if has_agents:
             self._dealer.expect_other_lengths()
 
     def sample(self, count: int, is_exact: bool = False) -> Samples:
         """A batch of at least `count` steps, or of exactly `count` episodes from each worker."""
         supervisor, dealer = self.supervisor, self._dealer
-        bar = memory = None
+        bar = memory = samples = None
         try:
             self.is_sampling = True
-            bar = _ProgressBar(None if is_exact else count) if self._progress else None
-            if not self._knows_capacities:
-                self.learn_capacities()
-            if self._large_leaves:
-                n_wanted = 0 if is_exact else count
-                memory = supervisor.transport.batch_memory(self._large_leaves, n_wanted)
-            batches: list[Samples] = []
-            steps = 0
-            while not batches if is_exact else steps < count:
-                if is_exact:
-                    plans = dealer.exactly(count, supervisor.placement.n_merged)
-                else:
-                    plans = dealer.wave(count, steps, supervisor.factory._max_episode_length)
-                report = counting_from(steps, bar.show) if bar else None
-                shares = self._deal_memory(plans, memory) if memory else {}
-                replies = supervisor.run(plans, report, memory, shares)
-                wave = [self._samples_in(replies[number], number) for number in plans]
-                sizes = list(map(size_of, wave))
-                if not is_exact:
-                    dealer.update_mean_length(sizes)
-                batches += wave
-                steps += sum(sizes)
-            samples = memory.join(batches) if memory else join(batches)
+            if self._lone_ticks and count == 1 and not is_exact:
+                samples = supervisor.run_alone(self._lone_ticks)
+            if samples is None:
+                bar = _ProgressBar(None if is_exact else count) if self._progress else None
+                if not self._knows_capacities:
+                    self.learn_capacities()
+                if self._large_leaves:
+                    n_wanted = 0 if is_exact else count
+                    memory = supervisor.transport.batch_memory(self._large_leaves, n_wanted)
+                batches: list[Samples] = []
+                steps = 0
+                while not batches if is_exact else steps < count:
+                    if is_exact:
+                        plans = dealer.exactly(count, supervisor.placement.n_merged)
+                    else:
+                        plans = dealer.wave(count, steps, supervisor.factory._max_episode_length)
+                    report = counting_from(steps, bar.show) if bar else None
+                    shares = self._deal_memory(plans, memory) if memory else {}
+                    replies = supervisor.run(plans, report, memory, shares)
+                    wave = [self._samples_in(replies[number], number) for number in plans]
+                    sizes = list(map(size_of, wave))
+                    if not is_exact:
+                        dealer.update_mean_length(sizes)
+                    batches += wave
+                    steps += sum(sizes)
+                samples = memory.join(batches) if memory else join(batches)
         finally:
             self.is_sampling = False
             if memory:
@@ -83,7 +99,7 @@ class Scheduler:
                 bar.close()
         if self._twins.is_watching:
             self._twins.look_at(dict.fromkeys(range(len(supervisor.slots)), samples))
-        supervisor.total_steps += steps
+        supervisor.total_steps += size_of(samples)
         return samples
 
     def learn_capacities(self) -> None:
@@ -132,6 +148,16 @@ class Scheduler:
         self._dealer.set_capacities(capacities)
         can_place = all(capacity.takes_quotas for capacity in capacities)
         self._large_leaves = large_leaves(capacities[0].spec) if can_place else {}
+        self.supervisor.n_lanes = sum(capacity.n_lanes for capacity in capacities)
+        n_rows = capacities[0].steps_per_rollout
+        is_plain = (
+            can_place
+            and isinstance(capacities[0].spec, EnvSpec)
+            and self.supervisor.transport.lone_host is not None
+            and not self._progress
+            and not any(is_worth_placing(form, n_rows) for form in self._large_leaves.values())
+        )
+        self._lone_ticks = (capacities[0].n_ticks or 0) if is_plain else 0
         self._knows_capacities = True
 
     def _deal_memory(
@@ -162,6 +188,15 @@ class Scheduler:
             return samples
         assert isinstance(spec, EnvSpec)
         return TrajectoryBatch._trusted(spec, **fields)
+
+
+def _changes_nothing(update: object) -> bool:
+    """A Collector sends such a one where its policy's shared parameters may have changed."""
+    return (
+        type(update) is Changes
+        and not (update.edits or update.parameters)
+        and update.policy is None
+    )
 
 
 class _ProgressBar:

@@ -35,6 +35,7 @@ from trajkit.sampler._supervision.transport import InProcess, Transport
 
 # The episode ids of one incarnation of a worker span at most 2 ** this.
 _ID_BITS = 40
+_READY, _BUSY = Status.READY, Status.BUSY  # an enum is slow to look in
 _NO_SHARES: Mapping[int, Share | None] = {}
 
 
@@ -51,6 +52,7 @@ class Supervisor:
 
     Attributes:
         total_steps: The steps in all batches so far, which whoever makes them adds to.
+        n_lanes: Those of all workers, which whoever asks for their capacities sets.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class Supervisor:
     ) -> None:
         self.factory, self.placement = factory, placement
         self.slots = [Slot() for _ in range(factory.n_workers)]
-        self.total_steps = 0
+        self.total_steps = self.n_lanes = 0
         self.policy_version = -1
         self._max_restarts = max_restarts
         # The call's updates that workers have yet to accept.
@@ -120,6 +122,24 @@ class Supervisor:
                 self.slots[number].status, self.slots[number].saved = Status.STALE, None
             raise
         return answered
+
+    def run_alone(self, n_ticks: int) -> Samples | None:
+        """One rollout from the transport's `lone_host`, with no messages.
+
+        None if it needs an order: it is not ready, or has updates to take.
+        """
+        slot, host = self.slots[0], self.transport.lone_host
+        if host is None or slot.status is not _READY or self._agents or self._envs:
+            return None
+        context = Context(self.total_steps, 0, self.policy_version, slot.has_gap)
+        slot.status, slot.has_gap = _BUSY, True
+        try:
+            samples = host.run(Plan(None, n_ticks, 1, None, context))
+        except Exception:
+            slot.status = _READY
+            raise
+        slot.status, slot.has_gap = _READY, False
+        return samples
 
     def count_loss(self, number: int, reason: str, give_up: Callable[[], None]) -> None:
         """Warn that a process will be replaced. If that is once too often, give up and raise."""

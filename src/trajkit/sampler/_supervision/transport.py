@@ -14,7 +14,13 @@ from trajkit.sampler._supervision.snapshots import Copied, Kind, copy_of
 
 
 class Transport(abc.ABC):
-    """Carries orders to the workers in numbered slots."""
+    """Carries orders to the workers in numbered slots.
+
+    Attributes:
+        lone_host: That of the only worker, if it and its envs are in this process.
+    """
+
+    lone_host: Host | None = None
 
     def begin_call(self, in_background: bool) -> None:  # noqa: B027 - most keep nothing by call
         """A call on the sampler begins, whose orders may be run in another thread."""
@@ -55,6 +61,8 @@ class InProcess(Transport):
 
     def __init__(self, n_workers: int, make_lanes: MakeLanes = LocalLanes) -> None:
         self._hosts = [Host(make_lanes) for _ in range(n_workers)]
+        if n_workers == 1 and make_lanes is LocalLanes:
+            self.lone_host = self._hosts[0]
 
     def pack(self, value: object, kind: Kind) -> Packed:
         return Copied(copy_of(value, kind), kind)

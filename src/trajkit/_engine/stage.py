@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajkit._engine.agent_updates import acting_in
+from trajkit._engine.block_loop import BlockLoop
 from trajkit._engine.games.splitting import Splitter
 from trajkit._engine.lanes import Lanes
 from trajkit._engine.protocol import Setup
@@ -47,8 +48,9 @@ class Stage:
         """Make `loop`, with no episodes yet, or with those of a state."""
         groups, acting = self.lanes.groups, self._acting(policies)
         states = loop_states([group.lane_numbers for group in groups], state)
+        kind = BlockLoop if self.lanes.has_vector_env and len(groups) == 1 else Loop
         self._loops = [
-            Loop(group.env, own, start, self._setup.on_device)
+            kind(group.env, own, start, self._setup.on_device)
             for group, own, start in zip(groups, acting, states)
         ]
         self.loop = self._loops[0] if len(groups) == 1 else OverlappedLoops(self._loops)

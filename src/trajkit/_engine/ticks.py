@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 
 from trajkit._engine.agent_updates import ByWorker, policy_in, updated
+from trajkit._engine.block_loop import BlockLoop
 from trajkit._engine.env_updates import is_no_update
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.games.storing import as_plain, as_records
@@ -323,6 +324,8 @@ class TickEngine:
         """One rollout; or of games, as many as it takes for a step's outcome to be known."""
         for _ in range(0, MOST_TICKS_WITHOUT_A_STEP, n_ticks):
             loop.start()
+            if type(loop) is BlockLoop and (batch := loop.roll(n_ticks, self._origin)) is not None:
+                return batch
             if destination is not None:
                 loop.recording.steps.record_into(destination.tables(self._n_lanes, n_ticks))
             if not self._stage.lanes.groups[0].env.has_reset_ticks:

@@ -15,8 +15,10 @@ from trajkit.data._shared import (
     TIMEOUT,
     Columns,
     InfoColumns,
+    Space,
     columns,
     logged,
+    map_space,
     tensors,
     tidy_infos,
 )
@@ -89,8 +91,7 @@ def assemble_block(
     """
     is_plain = not (n_frames or block.has_reset_ticks) and block.has_finals is None
     stays_with_jax = is_plain and all(
-        type(leaf) is not np.ndarray and not tensors.is_tensor(leaf)
-        for _, leaf in columns.leaves((*block[:2], *block[5:8]))
+        _is_jax(leaf) for _, leaf in columns.leaves((*block[:2], *block[5:8]))
     )
     ticks, ends = _endings(block, recording.first_tick, episode_start_ticks)
     n_ticks, lanes = len(block.rewards), ends.lanes
@@ -98,13 +99,15 @@ def assemble_block(
         "last_observations": functools.partial(take_cells, block.next_observations, ticks, lanes),
         "last_agent_infos": functools.partial(block.final_infos_of or _no_infos, ticks, lanes),
     }
+    actions = columns.map_leaves(_widened, block.actions, map_space(_dtype, spec.action_space))
+    shown = block._replace(actions=actions)
     if stays_with_jax:
         for name in ("observations", "env_infos", "agent_infos"):
             late[name] = functools.partial(lane_by_lane, getattr(block, name))
         infos = logged.select(block.env_infos, (*logged.STEP_KEYS, "episode"))
-        shown = block._replace(observations={}, env_infos=infos, agent_infos={})
+        shown = shown._replace(observations={}, env_infos=infos, agent_infos={})
     else:
-        shown, ends = block, ends._replace(**{name: read() for name, read in late.items()})
+        ends = ends._replace(**{name: read() for name, read in late.items()})
     if block.has_finals is not None:
         lost = np.flatnonzero((ends.end_types != CUT) & ~block.has_finals[ticks])
         columns.put(ends.last_observations, lost, columns.zeros(ends.last_observations, 1))
@@ -211,6 +214,20 @@ class _LateFields(Mapping[str, Columns]):
 
     def __len__(self) -> int:
         return len(self._readers)
+
+
+def _is_jax(leaf: object) -> bool:
+    return not (isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf))
+
+
+def _dtype(space: Space) -> object:
+    return getattr(space, "dtype", None)
+
+
+def _widened(actions: np.ndarray, dtype: object) -> np.ndarray:
+    """JAX has no int64 by default."""
+    is_narrow = _is_jax(actions) and actions.dtype == np.int32 and dtype == np.int64
+    return np.asarray(actions).astype(np.int64) if is_narrow else actions
 
 
 def _no_infos(ticks: np.ndarray, lanes: np.ndarray) -> InfoColumns:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from trajkit._engine.games.roster import Roster
+from trajkit._engine.protocol import Packed, Result
 from trajkit._engine.samples import Samples
 from trajkit._loop.assembly import Origin
 from trajkit._loop.recording import Recording
@@ -74,6 +75,9 @@ class Lanes(Protocol):
 
         The other arguments are those that it was sampled with. They have a policy for each group.
         """
+
+    def steer(self, command: Packed) -> list[list[Result]]:
+        """As for an Engine."""
 
     def capture(self) -> list[str]:
         """As for an Engine."""

@@ -5,9 +5,11 @@ import functools
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
+from trajkit._engine.commands import carry_out, replay
 from trajkit._engine.env_updates import (
     EnvUpdate,
     construct_marked,
@@ -18,7 +20,7 @@ from trajkit._engine.env_updates import (
 from trajkit._engine.games.game import Game
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.lanes import Group, draw_seeds
-from trajkit._engine.protocol import GameOptions, Setup
+from trajkit._engine.protocol import Command, GameOptions, Packed, Result, Setup
 from trajkit._engine.samples import Samples
 from trajkit._live import uncaptured
 from trajkit._state import State
@@ -106,6 +108,8 @@ class LocalLanes:
 
     def update(self, update: object) -> None:
         """Apply one update to all lanes, or a list with one for each."""
+        if isinstance(update, Command):
+            return self._replay(update)
         is_list = isinstance(update, list | tuple)
         updates = per_lane(update, self._n_envs)
         old, had_vector = self.envs, self.has_vector_env
@@ -163,6 +167,9 @@ class LocalLanes:
     def make_up(self, samples: Samples, *rollout: object) -> Samples:
         return samples
 
+    def steer(self, command: Packed) -> list[list[Result]]:
+        return [carry_out(cast(Command, command), self.envs)]
+
     def capture(self) -> list[str]:
         return uncaptured(self.envs)
 
@@ -202,6 +209,18 @@ class LocalLanes:
         elif self.envs:
             self._vector_generators = generators[0]
             self._use(restore_vector(self.envs[0], state["batched"]))
+
+    def _replay(self, command: Command) -> None:
+        """After a reset, which it may need, and before that of the first episodes that count."""
+        if self._are_new:
+            self._are_new, env = False, self.groups[0].env
+            resets = [single.reset for single in self.singles]
+            for reset in resets or [functools.partial(env.reset, self.groups[0].lane_numbers)]:
+                with contextlib.suppress(Exception):  # or the reset needs the command
+                    reset()
+            env.restart()
+        kept = set(map(id, self._borrowed)) if command.is_live else set()
+        replay(command, self.envs, lambda env: id(_unwrapped(env)) not in kept)
 
     def _taken(self) -> list[object]:
         return [inner for inner in self._borrowed if _last_users.get(id(inner)) is not self]
@@ -249,6 +268,7 @@ class LocalLanes:
         return GameOptions({}) if are_games else None
 
     def _use(self, batched: BatchedEnv) -> None:
+        self._are_new = True  # until a Command is replayed
         self.groups = [Group(batched, np.arange(len(batched.limits)), range(self._setup.n_merged))]
 
     def _copy_duplicates(self, updates: list[object]) -> None:

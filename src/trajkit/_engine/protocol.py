@@ -1,7 +1,8 @@
 """What an engine is: set up once, it takes updates and runs plans."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -140,6 +141,57 @@ class Capacity(NamedTuple):
         return (self.n_ticks or 0) * self.steps_per_tick * self.n_lanes
 
 
+Action = Literal["find", "get", "set", "restore", "call"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """What to do with an attribute of a worker's envs. In a journal, it is also an env update.
+
+    Attributes:
+        action: "find" only sees whether it is there. "restore" sets it to what "get" gave.
+        name: The attribute's.
+        values: One for all lanes, or one for each. That of a call is `(args, kwargs)`.
+        is_remote: Whether the results go to another process.
+        is_live: Whether it was carried out on the envs in this process that are used as given.
+    """
+
+    action: Action
+    name: str
+    values: Sequence[Packed | None] = ()
+    is_remote: bool = False
+    is_live: bool = False
+
+    def for_lanes(self, start: int, stop: int) -> "Command":
+        if len(self.values) < 2:
+            return self
+        return dataclasses.replace(self, values=self.values[start:stop])
+
+    def open(self) -> "Command":
+        """Each lane opens its value for itself."""
+        return self
+
+    def __str__(self) -> str:
+        method = "call" if self.action == "call" else f"{self.action}_attr"
+        return f"{method}({self.name!r})"
+
+
+class Result(NamedTuple):
+    """What a Command gave in one lane.
+
+    Attributes:
+        value: A copy; from another process, a Pickled.
+        error: Why it was not carried out. Its text follows the lane's name.
+        why_no_value: Why there is no copy, though it was.
+        is_of_all: Whether it is a vector env's own, which each of its lanes repeats.
+    """
+
+    value: object = None
+    error: Exception | None = None
+    why_no_value: str | None = None
+    is_of_all: bool = False
+
+
 class Engine(Protocol):
     """The one interface through which a sampler reaches a worker."""
 
@@ -155,6 +207,12 @@ class Engine(Protocol):
         """Sample. After an error, the open episodes have been dropped.
 
         `destination` is memory that it may use for the large columns of fragments.
+        """
+
+    def steer(self, command: Packed) -> list[list[Result]]:
+        """Carry out a Command, and keep the episodes open. Gives a list for each process of envs.
+
+        With several of those, it may be a ByWorker of Commands.
         """
 
     def capture(self) -> list[str]:

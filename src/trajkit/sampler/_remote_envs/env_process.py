@@ -10,7 +10,7 @@ import numpy as np
 
 from trajkit._engine.env_updates import per_lane
 from trajkit._engine.local_lanes import LocalLanes
-from trajkit._engine.protocol import Packed, Report, Setup
+from trajkit._engine.protocol import Command, Packed, Report, Setup
 from trajkit._live import dumps_apart, dumps_exactly, pickled_if_possible
 from trajkit._processes.channel import Message
 from trajkit._processes.shared_memory import map_memory
@@ -152,7 +152,7 @@ class EnvProcess:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _do(self, call: object, fds: Sequence[int]) -> EnvFacts | WasReset | SavedWorker | None:
+    def _do(self, call: object, fds: Sequence[int]) -> object:
         if isinstance(call, Reset):
             env, mailboxes = self._groups[call.group]
             if call.restarts:
@@ -162,8 +162,11 @@ class EnvProcess:
         if isinstance(call, UpdateEnvs):
             for packed in call.updates:
                 self._lanes.update(update := packed.open())
-                self._unseeded.append(update)
+                # A Command follows a reset, which has taken the seeds.
+                self._unseeded = [] if isinstance(update, Command) else [*self._unseeded, update]
             return self._facts()
+        if isinstance(call, Command):
+            return self._lanes.steer(call)[0]
         if isinstance(call, Save):
             return self._save()
         if isinstance(call, Resume):

@@ -7,10 +7,9 @@ from typing import cast
 
 import numpy as np
 
-from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.lanes import Group
-from trajkit._engine.protocol import Setup
+from trajkit._engine.protocol import Packed, Result, Setup
 from trajkit._engine.samples import Samples
 from trajkit._engine.stage import Policies, Stage
 from trajkit._live import deep_copy
@@ -25,7 +24,7 @@ from trajkit.sampler._remote_envs.requests import Requests
 
 
 class RemoteLanes:
-    """Lanes in one group or, with `overlap`, in two that take turns. Updates are ByWorkers."""
+    """Lanes in one group or, with `overlap`, in two that take turns."""
 
     def __init__(
         self, requests: Requests, overlap: bool, setup: Setup, state: State | None
@@ -46,8 +45,7 @@ class RemoteLanes:
         return any(facts.ignores_seed for facts in self._processes.facts)
 
     def update(self, update: object) -> None:
-        assert isinstance(update, ByWorker)
-        self._processes.update(update)
+        self._processes.update(cast(Packed, update))
         self._form_groups([None] * self.n_groups)
 
     def seed(self, seeds: Sequence[int], later: Sequence[Iterator[int]] = ()) -> None:
@@ -81,6 +79,9 @@ class RemoteLanes:
             order = _lanes_of(batch).argsort(kind="stable")
             batch = batch[order[is_kept[order]]]
         return batch
+
+    def steer(self, command: Packed) -> list[list[Result]]:
+        return self._processes.steer(command)
 
     def capture(self) -> list[str]:
         return self._processes.capture()

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.lanes import draw_seeds
-from trajkit._engine.protocol import Packed, Setup
+from trajkit._engine.protocol import Packed, Result, Setup
 from trajkit._live.lending import with_code_of
 from trajkit._processes.shared_memory import SharedMemory
 from trajkit._state import State
@@ -59,7 +59,7 @@ class EnvProcesses:
         self._numbers, self._overlap = range(setup.n_merged), overlap
         self._setup = setup._replace(n_merged=1, on_device=False)  # only arrays can cross
         self._rng = np.random.default_rng(seed_sequence(setup.seed, 0, ENVS))
-        self._latest: ByWorker | None = None
+        self._latest: Packed | None = None  # the update that is under way
         self._saved: dict[int, SavedWorker] = {}
         if state is not None:
             self._rng, self.facts = state["generator"], [EnvFacts(**own) for own in state["facts"]]
@@ -82,10 +82,10 @@ class EnvProcesses:
             return (0, count) if number % 2 else (count, 0)
         return count - count // 2, count // 2
 
-    def update(self, update: ByWorker) -> None:
+    def update(self, update: Packed) -> None:
         """Apply an update in each worker, and form the groups anew."""
         self._requests.find_lost()
-        self._latest, parts = update, dict(enumerate(update.parts))
+        self._latest, parts = update, dict(enumerate(self._parts_of(update)))
         if not all(map(self._journal_of, self._numbers)):
             raise ValueError("A lane has no env, after the update None")
         seeds: list[int] = []
@@ -98,6 +98,7 @@ class EnvProcesses:
                 starts = self.first_lanes()
                 seeds = seeds or draw_seeds(self._rng, starts[-1])
                 self._form_groups({n: seeds[starts[n] : starts[n + 1]] for n in self._numbers})
+                self._latest = None
                 return
             except WorkerLostError:  # the others have had theirs
                 parts = {}
@@ -115,6 +116,16 @@ class EnvProcesses:
                 self._pool.stop(lost)  # none is left half made
                 if not isinstance(error, WorkerLostError):
                     raise
+
+    def steer(self, command: Packed) -> list[list[Result]]:
+        """A process that is lost is replaced, and the new one gets the command."""
+        parts, answers = self._parts_of(command), {}
+        self._requests.find_lost()
+        while due := [number for number in self._numbers if number not in answers]:
+            self.replace_lost()
+            requests = [self._requests.send_setup(n, parts[n], is_slow=False) for n in due]
+            answers |= {n: own for n, own in zip(due, self.wait(requests)) if own is not None}
+        return [answers[number] for number in self._numbers]
 
     def capture(self) -> list[str]:
         """Fetch the envs, for `state`. Returns why some of their state is not in it."""
@@ -156,11 +167,14 @@ class EnvProcesses:
                         self.send(number, Seed(group, seeds[:size]))
                         seeds = seeds[size:]
 
+    def _parts_of(self, update: Packed) -> Sequence[Packed | None]:
+        return update.parts if isinstance(update, ByWorker) else [update] * len(self._numbers)
+
     def _journal_of(self, number: int) -> list[Packed]:
         """A worker's parts of the engine's env updates, up to the one that it has come to."""
         parts = []
         for update in self._requests.supervisor.env_updates(0):
-            parts.append(cast(ByWorker, update.packed).parts[number])
+            parts.append(self._parts_of(update.packed)[number])
             if update.packed is self._latest:
                 break
         return list(filter(None, parts))

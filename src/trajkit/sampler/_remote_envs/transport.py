@@ -27,7 +27,7 @@ class Central(InProcess):
     def pack(self, value: object, kind: Kind) -> Packed:
         if kind != "policy":
             self._requests.setup = ParentSetup.renewed(self._requests.setup)
-        return Pickled(value, kind) if kind == "env" else super().pack(value, kind)
+        return Pickled(value, kind) if kind in ("env", "value") else super().pack(value, kind)
 
     def run(
         self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None

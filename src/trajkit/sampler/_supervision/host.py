@@ -15,7 +15,7 @@ from trajkit._util.seeds import GLOBALS, seed_sequence, stream_id
 from trajkit.sampler._adapter import WorkerAdapter
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._numbering import Numbering
-from trajkit.sampler._supervision.messages import CreateWorker, Order, Reply, SavedWorker
+from trajkit.sampler._supervision.messages import CreateWorker, Order, Reply, SavedWorker, Steer
 from trajkit.sampler._worker import BuiltInWorker, Worker, has_own_rollout, start_engine
 
 
@@ -63,6 +63,8 @@ class Host:
                     if isinstance(job, Plan):
                         samples = engine.run(job, report, destination)
                         return Reply(samples, size_of(samples), capacity, self._has_known_spec)
+                    if isinstance(job, Steer):
+                        return Reply(results=engine.steer(job.command))
                     return Reply(samples := job(engine), size_of(samples), engine.capacity())
                 finally:
                     self._streams.uninstall()

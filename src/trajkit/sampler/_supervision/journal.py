@@ -1,15 +1,17 @@
 """The updates that would bring a new worker to where an old one is."""
 
+import functools
+import itertools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from trajkit._engine.env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
-from trajkit._engine.protocol import Packed
+from trajkit._engine.protocol import Command, Packed
 from trajkit.policies._shared import Changes, is_policy
 
 # What an update does to one lane, or one policy. None is nothing, and any other value names
 # something that it sets, so that a later update with an equal value makes it needless.
-_REPLACES, _ADDS = "replaces", "adds"
+_REPLACES, _ADDS, _COMMAND = "replaces", "adds", "command"
 Effects: TypeAlias = tuple[Hashable, ...]
 
 
@@ -59,14 +61,38 @@ def _env_effect(update: object) -> Hashable:
     return None if update is None else _REPLACES
 
 
+def command_effects(command: Command) -> Effects:
+    return ((_COMMAND, command.action, command.name),)
+
+
 def extended(journal: list[Update], update: Update) -> list[Update]:
     """The journal with `update` at its end, and without what that makes needless."""
     effects = update.effects
     if effects.count(_REPLACES) == len(effects):
         return [update]
-    # The first stays, since those after it may need something to work on.
-    kept = [old for old in journal[1:] if not _outdates(effects, old.effects)]
-    return [*journal[:1], *kept, update]
+    # The first stays, since those after it may need something to work on. So does any update that
+    # a command follows, for it may have made the env that the command was for.
+    if _is_command(update):
+        others = [old for old in journal if old.effects != effects]
+        if len(others) < len(journal):
+            journal = functools.reduce(extended, others, [])
+        return [*journal, update]
+    stop = len(journal)
+    while stop > 1 and not _is_command(journal[stop - 1]):
+        stop -= 1
+    kept = [old for old in journal[stop:] if not _outdates(effects, old.effects)]
+    return [*journal[:stop], *kept, update]
+
+
+def for_remade_envs(journal: list[Update]) -> list[Update]:
+    """What to repeat, for the sake of its commands, where a checkpoint could not hold the envs."""
+    latest = itertools.takewhile(lambda old: _REPLACES not in old.effects, journal[:0:-1])
+    repeatable = [old for old in latest if _ADDS not in old.effects][::-1]
+    return list(itertools.dropwhile(lambda old: not _is_command(old), repeatable))
+
+
+def _is_command(update: Update) -> bool:
+    return type(first := update.effects[0]) is tuple and first[:1] == (_COMMAND,)
 
 
 def _outdates(new: Effects, old: Effects) -> bool:

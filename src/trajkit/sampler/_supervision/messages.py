@@ -3,19 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from trajkit._engine.protocol import Capacity, Engine, Packed, Plan
+from trajkit._engine.protocol import Capacity, Engine, Packed, Plan, Result
 from trajkit._engine.samples import Samples
 from trajkit._state import State
 from trajkit.data._shared import Columns, KeyPath
 from trajkit.sampler._supervision.batch_memory import Share
 
-Job = Plan | Callable[[Engine], Samples]
-"""A plan; or a function that makes plans where the engine is, once it has seen the envs."""
+
+class Steer(NamedTuple):
+    """A job for an engine's `steer`."""
+
+    command: Packed
+
+
+Job = Plan | Steer | Callable[[Engine], Samples]
+"""It may be a function that makes plans where the engine is, once it has seen the envs."""
 
 
 class WorkerError(RuntimeError):
     """A worker in another process raised, or was lost more often than `max_restarts` allows.
 
+    An env that raises in `call`, `get_attr` or `set_attr` gives one in any process.
     The message has the worker's traceback. The sampler can be used again.
     """
 
@@ -93,6 +101,7 @@ class Reply(NamedTuple):
         error: What the worker raised.
         updates_applied: False if it raised before all the updates were in place.
         saved: The worker, if the order asked for it.
+        results: What a Steer gave.
     """
 
     samples: Samples | BatchFields | None = None
@@ -102,6 +111,7 @@ class Reply(NamedTuple):
     error: BaseException | None = None
     updates_applied: bool = True
     saved: SavedWorker | None = None
+    results: Sequence[list[Result]] = ()
 
 
 class Lost(NamedTuple):

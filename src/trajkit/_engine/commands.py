@@ -1,0 +1,218 @@
+"""Reading, setting and calling an attribute of the envs, in the process that has them."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+
+from trajkit._engine.protocol import Command, Packed, Result
+from trajkit._live import Pickled, deep_copy, dumps
+from trajkit.data._shared import columns, tensors
+from trajkit.envs._layers import call_in_processes
+from trajkit.envs._shared import is_vector_env, n_lanes_of
+
+_METHODS = ("call", "get_attr", "set_attr")
+_LINKS = ("env", "aec_env", "_env", "unwrapped")  # Gymnasium's, PettingZoo's and ManiSkill's
+_ABSENT = object()
+
+
+def carry_out(command: Command, envs: Sequence[object]) -> list[Result]:
+    """In every lane, whatever happens in the others. `envs` are single, or one VectorEnv."""
+    results: list[Result] = []
+    for env in envs:
+        first = len(results)
+        if is_vector_env(env):
+            results += _in_vector(env, command.for_lanes(first, first + n_lanes_of(env)))
+        else:
+            results.append(_in_single(env, command.for_lanes(first, first + 1)))
+    return results
+
+
+def replay(command: Command, envs: Sequence[object], is_due: Callable[[object], bool]) -> None:
+    """Repeat it in a new worker's envs, or in those of them that are due."""
+    first = 0
+    for env in envs:
+        stop = first + (n_lanes_of(env) if is_vector_env(env) else 1)
+        results = carry_out(command.for_lanes(first, stop), [env]) if is_due(env) else []
+        first = stop
+        # Such as a getter that needs a finished episode. An error would fail every later worker.
+        for error in [each.error for each in results if each.error][:1]:
+            message = f"A new env could not repeat the latest {command}: it {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def has_rows(value: object, n_lanes: int) -> bool:
+    """Whether this attribute of a vector env has an entry for each lane."""
+    if isinstance(value, list):
+        return len(value) == n_lanes
+    shape = getattr(value, "shape", None)
+    return hasattr(value, "__array__") and isinstance(shape, tuple) and shape[:1] == (n_lanes,)
+
+
+def _in_single(env: object, command: Command) -> Result:
+    holder = _holder(env, command.name)
+    if holder is None:
+        return _missing(env, command.name)
+    return _attempt(command, functools.partial(_act, holder, command))
+
+
+def _in_vector(env: object, command: Command) -> list[Result]:
+    """The outermost layer that has the attribute, or methods for its lanes, decides."""
+    n_lanes, name = n_lanes_of(env), command.name
+    for layer in _layers(env):
+        methods = [getattr(type(layer), each, None) for each in _METHODS]
+        if all(methods):
+            results = _in_lanes(layer, command, methods)
+            is_own = isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and _has(layer, name)
+            if not (is_own and isinstance(results[0].error, AttributeError)):
+                return results
+        # Each wrapper has `render` and the like, which it only passes on.
+        if _has(layer, name) and not hasattr(VectorWrapper, name):
+            break
+    result = _in_whole(env, command, n_lanes)
+    return [result._replace(is_of_all=True)] * n_lanes
+
+
+def _in_lanes(env: Any, command: Command, methods: list[object]) -> list[Result]:
+    """Gymnasium's own methods would make a missing attribute, or end a process at an error."""
+    lanes = range(n_lanes_of(env))
+    if methods == [getattr(SyncVectorEnv, each) for each in _METHODS]:
+        return carry_out(command, env.envs)
+    if methods == [getattr(AsyncVectorEnv, each) for each in _METHODS]:
+        try:
+            values = [each and Pickled(each.open(), "value") for each in command.values]
+        except TypeError as error:
+            return [Result(error=TypeError(f"is in a process of its own. {error}"))] * len(lanes)
+        sent = dataclasses.replace(command, values=values, is_remote=True)
+        parts = [[sent.for_lanes(lane, lane + 1)] for lane in lanes]
+        return [Result._make(each) for each in call_in_processes(env, _in_single, parts)]
+    try:
+        return [_sent(each, command) for each in _by_own_methods(env, command, len(lanes))]
+    except Exception as error:
+        result = _raised(error, AttributeError if isinstance(error, AttributeError) else None)
+        return [result._replace(is_of_all=True)] * len(lanes)
+
+
+def _by_own_methods(env: Any, command: Command, n_lanes: int) -> Sequence[object]:
+    results: Sequence[object] = [None] * n_lanes
+    if command.action == "get":
+        results = env.get_attr(command.name)
+    elif command.action == "call":
+        args, kwargs = _opened(command.values)[0]
+        results = env.call(command.name, *args, **kwargs)
+    elif command.action != "find":  # their get_attr may call a method
+        env.set_attr(command.name, _opened(command.values, n_lanes))
+    if len(results) != n_lanes:
+        raise ValueError(f"Expected a result for each of {n_lanes} lanes, but got {results!r:.200}")
+    return results
+
+
+def _in_whole(env: object, command: Command, n_lanes: int) -> Result:
+    """For an attribute that the vector env itself has, once for all its lanes."""
+    holder = _holder(env, command.name)
+    if holder is None or command.action != "set":
+        return _in_single(env, command)
+    try:
+        value = _joined(getattr(holder, command.name, None), command.values, n_lanes)
+    except Exception as error:
+        return Result(error=ValueError(f"cannot take these values: {error}"))
+    return _attempt(command, functools.partial(setattr, holder, command.name, value))
+
+
+def _joined(old: Any, values: Sequence[Packed | None], n_lanes: int) -> object:
+    """The lanes' values, in the form that the attribute has."""
+    if not has_rows(old, n_lanes):
+        first, *others = _opened(values)
+        if others and set(map(dumps, others)) != {dumps(first)}:
+            raise ValueError("the vector env has one for all its lanes. Give a single value.")
+        return first
+    if isinstance(old, list):
+        return _opened(values, n_lanes)
+    shape = old.shape[1:] if len(values) > 1 else old.shape
+    rows = [np.broadcast_to(columns.as_array(each), shape) for each in _opened(values)]
+    new, dtype = np.array(rows).reshape(old.shape), tensors.numpy_dtype(old)
+    keeps_dtype = dtype.kind == "f" or np.array_equal(new.astype(dtype), new)
+    if tensors.is_tensor(old):
+        new = tensors.upload(new, old.device)
+        return new.to(old.dtype) if keeps_dtype else new
+    return old.__array_namespace__().asarray(new, dtype=dtype if keeps_dtype else None)
+
+
+def _act(holder: object, command: Command) -> object:
+    if command.action in ("set", "restore"):
+        if command.values[0] is not None:
+            setattr(holder, command.name, command.values[0].open())
+        return None
+    if command.action == "find":
+        return None
+    value = getattr(holder, command.name)
+    if command.action == "get":
+        return value
+    args, kwargs = _opened(command.values)[0]
+    return value(*args, **kwargs) if callable(value) or args or kwargs else value
+
+
+def _opened(values: Sequence[Any], n_lanes: int = 1) -> list[Any]:
+    return [each.open() for each in list(values) * (n_lanes if len(values) == 1 else 1)]
+
+
+def _attempt(command: Command, act: Callable[[], object]) -> Result:
+    try:
+        return _sent(act(), command)
+    except Exception as error:
+        return _raised(error)
+
+
+def _sent(value: object, command: Command) -> Result:
+    if command.action == "get" and inspect.ismethod(value):
+        return Result(why_no_value="is a method. Use call")
+    try:
+        is_pickled = command.is_remote and value is not None
+        return Result(Pickled(value, "result") if is_pickled else deep_copy(value))
+    except Exception as error:
+        return Result(why_no_value=f"gave what cannot be copied: {error.__cause__ or error}")
+
+
+def _raised(error: Exception, kind: type[Exception] | None = None) -> Result:
+    trace = "".join(traceback.format_exception(error))
+    told = (kind or RuntimeError)(f"raised {type(error).__name__}: {error}\n\n{trace}")
+    told.__cause__ = error  # which a pickle leaves out
+    return Result(error=told)
+
+
+def _missing(env: object, name: str) -> Result:
+    names = ", ".join(type(layer).__name__ for layer in _layers(env))
+    return Result(error=AttributeError(f"has no attribute {name!r}, in any of {names}"))
+
+
+def _holder(env: object, name: str) -> object:
+    """The outermost layer that has it. One that only passes lookups on would hide a new value."""
+    layers = list(_layers(env))
+    for layer in layers:
+        if _has(layer, name):
+            return layer
+    for layer in reversed(layers):
+        with contextlib.suppress(Exception):
+            getattr(layer, name)
+            return layer
+    return None
+
+
+def _has(layer: object, name: str) -> bool:
+    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+
+
+def _layers(env: object) -> Iterator[object]:
+    seen = set()
+    while env is not None:
+        seen.add(id(env))
+        yield env
+        inner = (getattr(env, link) for link in _LINKS if _has(env, link))
+        env = next((each for each in inner if hasattr(each, "step") and id(each) not in seen), None)

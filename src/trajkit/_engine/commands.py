@@ -15,8 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from trajkit._engine.protocol import Command, Packed, Result
 from trajkit._live import Pickled, deep_copy, dumps
 from trajkit.data._shared import columns, tensors
-from trajkit.envs._layers import call_in_processes
-from trajkit.envs._shared import is_vector_env, n_lanes_of
+from trajkit.envs._shared import call_in_processes, is_vector_env, n_lanes_of
 
 _METHODS = ("call", "get_attr", "set_attr")
 _LINKS = ("env", "aec_env", "_env", "unwrapped")  # Gymnasium's, PettingZoo's and ManiSkill's

@@ -16,7 +16,7 @@ from trajkit._engine.games.storing import as_plain, as_records
 from trajkit._engine.games.turns import TurnTaker
 from trajkit._engine.lanes import Lanes, draw_seeds
 from trajkit._engine.local_lanes import LocalLanes
-from trajkit._engine.protocol import Capacity, Context, Plan, Report, Seeds, Setup
+from trajkit._engine.protocol import Capacity, Context, Packed, Plan, Report, Result, Seeds, Setup
 from trajkit._engine.rollouts import repeat
 from trajkit._engine.samples import Samples, size_of
 from trajkit._engine.stage import Stage
@@ -176,6 +176,9 @@ class TickEngine:
         except BaseException:
             self._drop_open_episodes()
             raise
+
+    def steer(self, command: Packed) -> list[list[Result]]:
+        return self._stage.lanes.steer(command)
 
     def capture(self) -> list[str]:
         return self._stage.lanes.capture()

@@ -18,7 +18,7 @@ from trajkit.envs._description import EnvDescription, describe, limits_of
 from trajkit.envs._generators import OwnGenerators, ignores_seed
 from trajkit.envs._global_seeding import GlobalSeeding
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
-from trajkit.envs._layers import find_attribute, layers
+from trajkit.envs._layers import call_in_processes, find_attribute, layers
 from trajkit.envs._make import close, construct, constructor_seeds, lane_space
 from trajkit.envs._unsupported import refuse_unsupported
 
@@ -38,6 +38,7 @@ __all__ = [
     "WatchedEnv",
     "batch_singles",
     "batch_vector",
+    "call_in_processes",
     "close",
     "construct",
     "constructor_seeds",

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from typing import Any, Generic, cast
 
@@ -14,11 +14,13 @@ from typing_extensions import Self
 from trajkit._engine.samples import Samples, SamplesT
 from trajkit._state import State
 from trajkit._util.arguments import check_count, check_size
+from trajkit._util.interrupts import ctrl_c_put_off
 from trajkit.data import EnvSpec
 from trajkit.data._shared import common_spec
 from trajkit.sampler._by_value import StatefulByValue
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._future import RequestFuture, as_in_this_thread
+from trajkit.sampler._steering import Steering
 from trajkit.sampler._supervision.messages import Placement
 from trajkit.sampler._supervision.scheduler import Scheduler
 from trajkit.sampler._supervision.supervisor import Supervisor
@@ -173,6 +175,35 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
                 work()
         return future
 
+    def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
+        """Call a method of each lane's env, through its wrappers, and give each lane's result.
+
+        Episodes stay open, and arguments and results are copies. A pending request is waited for.
+        A worker that replaces a lost one repeats the latest call of each name.
+
+        Raises:
+            AttributeError: If any lane lacks it. None has then been called.
+            WorkerError: If it raises, with the lane and the traceback. The other lanes are called.
+            ValueError: For `reset`, `step` and `close`.
+        """
+        with self._steering(name) as steering:
+            return steering.call(args, kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        """A copy of an attribute of each lane's env, or of the outermost wrapper that has it."""
+        with self._steering(name, may_change=False) as steering:
+            return steering.get()
+
+    def set_attr(self, name: str, values: object) -> None:
+        """Set an attribute that each lane's env, or one of its wrappers, has. Episodes stay open.
+
+        `values` is a list with one for each lane; anything else, even a tuple, is for every lane.
+        Each lane gets a copy, as do those of a worker that replaces a lost one. An error changes
+        no lane.
+        """
+        with self._steering(name) as steering:
+            steering.set(values)
+
     def shutdown_worker(self) -> None:
         """Stop the workers and close their envs. A pending request fails. Safe to call again."""
         self._finalizer()
@@ -268,6 +299,18 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
                 )
             self._pid, self._lock = os.getpid(), threading.RLock()
         return self._lock
+
+    @contextlib.contextmanager
+    def _steering(self, name: str, may_change: bool = True) -> Iterator[Steering]:
+        with self._turn():
+            wait([future for future, _ in self._requests])
+            if self._scheduler.is_sampling:
+                raise RuntimeError("The envs are in the middle of a batch. Wait until it returns.")
+            with ctrl_c_put_off():  # which would cost the workers, and their open episodes
+                latest = self._latest
+                self._prepare(None, None)
+                self._latest = latest
+                yield self._scheduler.steer(name, may_change)
 
     def _prepare(self, agents: object, envs: object, in_background: bool = False) -> None:
         if not self._finalizer.alive:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Generic, cast
+from typing import Any, Generic, cast
 
 from typing_extensions import Self
 
@@ -170,6 +170,21 @@ class Collector(Stateful, Generic[SamplesT]):
                 "Give a VectorEnv with as many as before, or make a new Collector."
             )
         return batch
+
+    def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:
+        """Call a method of each lane's env, and give each lane's result. See `Sampler.call`."""
+        return self._sampler.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> list[Any]:
+        """A copy of an attribute of each lane's env. See `Sampler.get_attr`."""
+        return self._sampler.get_attr(name)
+
+    def set_attr(self, name: str, values: object) -> None:
+        """Set an attribute of each lane's env: to one value, or from a list with one for each.
+
+        Episodes stay open. See `Sampler.set_attr`.
+        """
+        self._sampler.set_attr(name, values)
 
     def close(self) -> None:
         """Stop the workers and close the envs that they made. Safe to call again."""

@@ -11,6 +11,7 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, common_spec
 from trajkit.envs._shared import is_vector_env
 from trajkit.policies._shared import Changes
+from trajkit.sampler._steering import Steering
 from trajkit.sampler._supervision.batch_memory import (
     BatchMemory,
     Form,
@@ -121,6 +122,16 @@ class Scheduler:
                 slot.capacity = slot.capacity._replace(n_ticks=max(1, round_steps // sum(widths)))
         self._use_capacities()
         self._twins = TwinCheck([slot.capacity for slot in slots], n_merged)
+
+    def steer(self, name: str, may_change: bool) -> Steering:
+        """In place of `sample`: get ready for a command on this attribute of the envs."""
+        if not self._knows_capacities:
+            self.learn_capacities()
+        slots, n_merged = self.supervisor.slots, self.supervisor.placement.n_merged
+        # Levels that all lanes are told to play are no sign of a shared seed.
+        if may_change and self._twins.is_watching:
+            self._twins = TwinCheck([slot.capacity for slot in slots], n_merged)
+        return Steering(self.supervisor, name)
 
     def state(self, reasons: list[str] | None) -> State:
         """As the supervisor's. With `reasons`, it goes on with the same plans too."""

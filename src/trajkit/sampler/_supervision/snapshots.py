@@ -5,13 +5,13 @@ from typing import Literal
 
 from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.env_updates import EnvUpdate, copy_env, is_borrowed
-from trajkit._engine.protocol import Packed
-from trajkit._live import Pickled
+from trajkit._engine.protocol import Command, Packed
+from trajkit._live import Pickled, deep_copy
 from trajkit._state import State
 from trajkit.envs._shared import is_constructor
 from trajkit.policies._shared import Changes, copy_policy
 
-Kind = Literal["policy", "env", "worker factory"]
+Kind = Literal["policy", "env", "worker factory", "value"]
 
 
 class Copied:
@@ -33,7 +33,7 @@ def copy_of(value: object, kind: Kind) -> object:
     if kind == "policy":
         return value if type(value) is Changes else copy_policy(value)
     if kind != "env":
-        return copy.copy(value)
+        return deep_copy(value) if kind == "value" else copy.copy(value)
     if isinstance(value, list | tuple):
         return [copy_of(each, kind) for each in value]
     is_shared = is_borrowed(value) or (is_constructor(value) and not isinstance(value, EnvUpdate))
@@ -44,6 +44,9 @@ def state_of(packed: Packed) -> State:
     """What `from_state` takes."""
     if isinstance(packed, ByWorker):
         return {"by_worker": [part and state_of(part) for part in packed.parts]}
+    if isinstance(packed, Command):
+        values = [each and state_of(each) for each in packed.values]
+        return {"action": packed.action, "attribute": packed.name, "values": values}
     if isinstance(packed, Copied):
         return {"value": packed.value, "kind": packed.kind}
     assert isinstance(packed, Pickled)
@@ -54,4 +57,6 @@ def from_state(state: State) -> Packed:
     """The snapshot again."""
     if "by_worker" in state:
         return ByWorker([part and from_state(part) for part in state["by_worker"]])
+    if "action" in state:
+        return Command(state["action"], state["attribute"], list(map(from_state, state["values"])))
     return Copied(state["value"], state["kind"]) if "value" in state else Pickled.from_state(state)

@@ -18,6 +18,7 @@ from trajkit.sampler._supervision.journal import (
     agent_effects,
     env_effects,
     extended,
+    for_remade_envs,
 )
 from trajkit.sampler._supervision.messages import (
     CreateWorker,
@@ -231,6 +232,7 @@ class Supervisor:
             if isinstance(saved.content, bytes):
                 saved = saved._replace(content=with_code_of(slot.script, saved.content))
             create = CreateWorker(saved, number, 0, self.placement)
+            envs = [*for_remade_envs(slot.envs), *envs] if saved.reasons else envs
         elif slot.status is not Status.READY:
             create, envs = self._new_worker(number), self.env_updates(number)
             agents = extended(slot.agents, agent) if agent else slot.agents

@@ -179,7 +179,6 @@ def links_in(runs):
     return {step: following for run in runs for step, following in pairwise(run)}
 
 
-@pytest.mark.filterwarnings("ignore:.*does not continue")
 @given(st.integers(0, 10**6))
 def test_every_consumer_joins_the_same_fragments(seed):
     batches = tangle(seed)
@@ -187,7 +186,7 @@ def test_every_consumer_joins_the_same_fragments(seed):
     assert links_in(run.rewards for run in join_fragments(batches)) == within
 
     buffer = ReplayBuffer(batches[0].env_spec, 200, seed=0)
-    tracker, returns = EpisodeTracker(1), []
+    tracker, returns = EpisodeTracker(1, allow_missing_start=True), []
     for batch in batches:
         buffer.add(batch)
         returns += tracker.update(batch).returns.tolist()

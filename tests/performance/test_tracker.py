@@ -22,8 +22,8 @@ def pieces(length=2, **options):
     return make_trajectory_batch(**options).chunk(length).replace(episode_totals=None).split()
 
 
-def track(batches, discount=0.5):
-    tracker = EpisodeTracker(discount)
+def track(batches, discount=0.5, **options):
+    tracker = EpisodeTracker(discount, **options)
     return EpisodeStatistics.concatenate(*map(tracker.update, batches))
 
 
@@ -130,7 +130,7 @@ def test_a_second_run_may_repeat_the_ids():
 
 
 @pytest.mark.parametrize("fault", ["no start", "a gap", "another observation", "another id"])
-def test_fragments_that_do_not_continue_are_not_counted(fault):
+def test_fragments_that_do_not_continue_are_refused_or_left_out(fault):
     first, middle, last = pieces()
     batches = {
         "no start": [middle, last],
@@ -138,9 +138,9 @@ def test_fragments_that_do_not_continue_are_not_counted(fault):
         "another observation": [first, *pieces(seed=1)[1:]],
         "another id": [first, *pieces(provenance={"episode_id": 1})[1:]],
     }[fault]
-    with pytest.warns(UserWarning, match="does not continue") as caught:
-        assert len(track(batches)) == 0
-    assert len(caught) == 1
+    with pytest.raises(ValueError, match=r"has not seen them all.*allow_missing_start=True"):
+        track(batches)
+    assert len(track(batches, allow_missing_start=True)) == 0
 
 
 def test_nan_observations_still_join():

@@ -70,8 +70,10 @@ def test_twins_with_the_same_figures_need_no_totals():
 
 
 def test_nothing_is_guessed_where_the_data_does_not():
-    with pytest.warns(UserWarning, match="does not continue"):
-        assert len(track(in_turns((1, 2), False))) == 0
+    batches = in_turns((1, 2), False)
+    with pytest.raises(ValueError, match="one sampler"):
+        track(batches)
+    assert len(track(batches, allow_missing_start=True)) == 0
 
 
 def test_streams_tell_apart_what_nothing_else_does():

@@ -9,8 +9,6 @@ from trajkit.performance import EpisodeStatistics, EpisodeTracker
 from trajkit.sampler import FragmentWorker, LocalSampler, MultiprocessingSampler, VecSampler
 from trajkit.testing import make_sampler
 
-pytestmark = pytest.mark.filterwarnings("error:.*does not continue")
-
 
 def open_sampler(sampler_class, env, steps):
     return make_sampler(

@@ -1,11 +1,10 @@
-"""Joining fragments into the statistics of whole episodes."""
+"""EpisodeTracker."""
 
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -13,29 +12,15 @@ from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_fraction
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import (
-    Chains,
-    Columns,
-    Cuts,
-    Places,
-    columns,
-    continued,
-    has_ending,
-    is_mask,
-    logged,
-    starts_mid_episode,
-    stored,
-    tidy_infos,
-)
+from trajkit.data._shared import TERMINAL, Places, has_ending, is_mask, logged, stored
+from trajkit.performance._backlog import Backlog
 from trajkit.performance._game_sums import LONE, OpenGames, carried_games, games_of, with_unplayed
-from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
-from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_keys, merge, streams_of
+from trajkit.performance._measure import READ_KEYS, measure, pasts, plain_endings, with_reset_infos
+from trajkit.performance._open_episodes import Advance, Open, advance
+from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_keys
 
 Agent = TypeVar("Agent", bound=Hashable)
 """An agent's name."""
-
-# An episode that seems abandoned may be that of another sampler, and go on.
-_OPEN_PER_LANE = 8
 
 
 class EpisodeTracker(Stateful):
@@ -44,23 +29,29 @@ class EpisodeTracker(Stateful):
     The logs need no tracker. Use one to keep the episodes' figures, to see the open episodes, or
     for batches that have lost their past: those that were stored without episode totals, and those
     whose rewards or logged infos were replaced. It joins their fragments itself, as
-    `join_fragments` does, except that observations on a device are not compared. An episode whose
-    start is neither carried nor was seen is left out, with a warning. It keeps a few numbers, the
-    reset's info and one observation for each open episode, and can be pickled.
+    `join_fragments` does, except that observations on a device are not compared. It keeps a few
+    numbers, the reset's info and one observation for each open episode, and about 8 MB of the
+    latest batches at most. It can be pickled.
 
     Args:
         discount: From 0 to 1, for the discounted returns.
+        allow_missing_start: Leave out an episode whose earlier steps are neither carried by its
+            ending nor were all seen. By default that is a ValueError, since it biases averages.
     """
 
-    _STORED = ("_discount", "_has_warned")
-    _NOT_STORED = ("_lock", "_open", "_games")
+    _STORED = ("_discount", "_allow_missing_start")
+    _NOT_STORED = ("_lock", "_open", "_games", "_backlog", "_nothing")
 
-    def __init__(self, discount: float) -> None:
-        self._lock = Lock()
+    def __init__(self, discount: float, *, allow_missing_start: bool = False) -> None:
         self._discount = check_fraction("discount", discount)
-        self._open: dict[Hashable, _Open] = {}  # by agent
-        self._games = OpenGames()
-        self._has_warned = False
+        self._allow_missing_start = allow_missing_start
+        self._start({}, OpenGames())
+
+    def _start(self, episodes: dict[Hashable, Open], games: OpenGames) -> None:
+        self._lock = Lock()
+        self._open, self._games = episodes, games  # by agent
+        self._backlog: Backlog | None = None  # what `_open` has yet to hear of
+        self._nothing = EpisodeStatistics._empty(self._discount)  # with the latest columns
 
     @overload
     def update(self, batch: TrajectoryBatch) -> EpisodeStatistics: ...
@@ -73,10 +64,20 @@ class EpisodeTracker(Stateful):
         with the same keys, and those of other agents that never acted, or whose game has now
         ended. After an error the tracker is as it was.
         """
-        batches = batch if isinstance(batch, Mapping) else {LONE: batch}
         with self._lock:
-            finished = self._update(batches)
-        return finished if isinstance(batch, Mapping) else finished[LONE]
+            backlog = self._backlog
+            if backlog and type(batch) is TrajectoryBatch and backlog.fits(batch):
+                has_endings = max(batch.step_types.tolist()) >= TERMINAL
+                finished = self._carried(batch, backlog) if has_endings else self._nothing
+                if finished is not None:
+                    backlog.add(batch)
+                    return finished
+            if isinstance(batch, Mapping):
+                return self._update(batch)
+            finished = self._update({LONE: batch})[LONE]
+            if finished.game_ids is None:
+                self._backlog, self._nothing = Backlog(batch), finished[:0]
+            return finished
 
     @property
     def unfinished(self) -> EpisodeStatistics | dict[Hashable, EpisodeStatistics]:
@@ -84,19 +85,41 @@ class EpisodeTracker(Stateful):
 
         An abandoned episode stays here until a batch shows that its lane has moved on.
         """
-        by_agent = {agent: state.under_way() for agent, state in self._open.items()}
-        return by_agent.get(LONE, by_agent or EpisodeStatistics._empty(self._discount))
+        with self._lock:
+            self._catch_up()
+            by_agent = {agent: state.under_way() for agent, state in self._open.items()}
+        return by_agent.get(LONE, by_agent or self._nothing)
 
     def _to_state(self) -> State:
         with self._lock:
+            self._catch_up()
             episodes = {agent: dict(vars(own)) for agent, own in self._open.items()}
             return {**super()._to_state(), "open": episodes, "games": self._games._asdict()}
 
     def _from_state(self, state: State) -> None:
         super()._from_state(state)
-        self._lock = Lock()
-        self._open = {agent: _Open(**own) for agent, own in state["open"].items()}
-        self._games = OpenGames(**state["games"])
+        episodes = {agent: Open(**own) for agent, own in state["open"].items()}
+        self._start(episodes, OpenGames(**state["games"]))
+
+    def _carried(self, batch: TrajectoryBatch, backlog: Backlog) -> EpisodeStatistics | None:
+        """The episodes that end in it, unless they need the earlier batches."""
+        if (finished := plain_endings(batch, self._discount)) is None:
+            is_carried, lacks_past = pasts(batch)
+            if lacks_past.any():
+                return None
+            known = _known(batch, self._discount, has_ending(batch), is_carried)
+            finished = with_reset_infos(known)
+        for name in ("successes", "scores", "game_ids"):
+            if (getattr(finished, name) is None) != (getattr(self._nothing, name) is None):
+                return None
+        if len(finished) == len(batch) and backlog.lanes.issubset(finished.lanes.tolist()):
+            backlog.clear()  # it has nothing of an episode that is still open
+        return finished
+
+    def _catch_up(self) -> None:
+        if (backlog := self._backlog) and backlog.batches:
+            own = advance(self._open[LONE], backlog.joined(), self._discount)
+            self._open, self._backlog = {LONE: own.still_open}, None
 
     def _update(
         self, batches: Mapping[Hashable, TrajectoryBatch]
@@ -108,12 +131,11 @@ class EpisodeTracker(Stateful):
             )
         for batch in batches.values():
             _check_batch(batch)
-        advances = {
-            agent: _advance(self._open.get(agent), batch, self._discount)
-            for agent, batch in batches.items()
-        }
+        self._catch_up()
+        finished, advances = {}, {}
+        for agent, batch in batches.items():
+            finished[agent], advances[agent] = self._advance(agent, _with_logged_infos(batch))
         still_open = self._open | {agent: own.still_open for agent, own in advances.items()}
-        finished = {agent: own.finished for agent, own in advances.items()}
         games = self._games
         if any(episodes.game_ids is not None for episodes in finished.values()):
             # A game is over if any fragment says so. Sorted, those come last.
@@ -125,47 +147,73 @@ class EpisodeTracker(Stateful):
                 {key for own in advances.values() for key in game_keys(own.incomplete)},
                 carried_games(batches, self._discount),
             )
-        if not self._has_warned and any(own.has_gap for own in advances.values()):
-            warnings.warn(
-                "An episode's ending does not continue any that this EpisodeTracker has seen, so "
-                "it is not counted. Give a tracker every batch of one sampler, in order.",
-                stacklevel=3,
-            )
-            self._has_warned = True
-        self._open, self._games = still_open, games
+        self._open, self._games, self._backlog = still_open, games, None
         return finished
 
-
-@dataclasses.dataclass(frozen=True)
-class _Open:
-    """The M episodes that have not ended, by lane, and the `[M, ...]` observations they stopped at.
-
-    Its fields are keys of the tracker's state.
-
-    Attributes:
-        start_steps: `[M]`: the first step that was seen of each.
-        begins: bool `[M]`: whether that was the episode's first.
-        is_latest: bool `[M]`: whether its lane has given no other episode since.
-    """
-
-    episodes: EpisodeStatistics
-    observations: Columns | None
-    start_steps: np.ndarray
-    begins: np.ndarray
-    is_latest: np.ndarray
-
-    def are_alike(self, rows: np.ndarray) -> bool:
-        """Whether these have the same figures so far, as samplers with one seed may."""
-        first, *others = (self.episodes[row] for row in rows)
-        return np.ptp(self.start_steps[rows]) == 0 and all(
-            columns.equal(
-                (own._arrays(), own.episode_infos), (first._arrays(), first.episode_infos)
+    def _advance(
+        self, agent: Hashable, batch: TrajectoryBatch
+    ) -> tuple[EpisodeStatistics, Advance]:
+        """The episodes that end in the batch: as the logs have them, or else as they were seen."""
+        is_carried, lacks_past = pasts(batch)
+        is_known = has_ending(batch) & ~lacks_past
+        known = _known(batch, self._discount, is_known, is_carried)
+        if is_carried.any() and not lacks_past.any() and known.game_ids is None:
+            batch, lacks_past = _since_endings(batch, is_carried), np.zeros_like(lacks_past)
+        seen = advance(self._open.get(agent), batch, self._discount)
+        is_needed = lacks_past[seen.rows]
+        tracked, rows = seen.finished[is_needed], seen.rows[is_needed]
+        if len(rows) < lacks_past.sum() and not self._allow_missing_start:
+            raise ValueError(
+                f"Trajectory {np.setdiff1d(lacks_past.nonzero()[0], rows)[0]} ends an episode "
+                "whose earlier steps it does not carry (they were stored without episode totals, "
+                "or rewards or a logged info were replaced), and this tracker has not seen them "
+                "all. Give one tracker every batch of one sampler, in order, and save it with the "
+                "sampler. To leave such episodes out, which favours short ones, make it with "
+                "EpisodeTracker(discount, allow_missing_start=True)."
             )
-            for own in others
-        )
+        if len(rows):
+            tracked = _as_ended(batch, tracked, rows)
+        finished = EpisodeStatistics.concatenate(known, tracked)
+        if len(rows):
+            finished = finished[np.append(is_known.nonzero()[0], rows).argsort()]
+        return with_reset_infos(finished), seen
 
-    def under_way(self) -> EpisodeStatistics:
-        return with_reset_infos(self.episodes[self.begins & self.is_latest])
+
+def _with_logged_infos(batch: TrajectoryBatch) -> TrajectoryBatch:
+    """With the env infos that are logged fetched, once, if they are on a device."""
+    if "env_infos" not in batch._on_device:
+        return batch
+    infos = logged.select(stored(batch, "env_infos"), READ_KEYS)
+    fields = {**batch._stored_fields(), "env_infos": infos | logged.fetch(infos, logged.STEP_KEYS)}
+    return TrajectoryBatch._trusted(batch.env_spec, **fields)
+
+
+def _known(
+    batch: TrajectoryBatch, discount: float, is_known: np.ndarray, is_carried: np.ndarray
+) -> EpisodeStatistics:
+    rows, infos = is_known.nonzero()[0], batch.episode_infos
+    return measure(batch, discount, infos, with_tasks=True, rows=rows, is_carried=is_carried)
+
+
+def _as_ended(
+    batch: TrajectoryBatch, tracked: EpisodeStatistics, rows: np.ndarray
+) -> EpisodeStatistics:
+    """With the infos of the trajectories that end them, and any score that is not a mere sum."""
+    own = measure(batch, tracked.discount, batch.episode_infos, with_tasks=False)[rows]
+    scores = tracked.scores
+    if own.scores is not None and scores is not None:
+        has_score = batch.episode_totals.get("has_score", np.zeros(len(batch), bool))[rows]
+        scores = np.where(np.isnan(own.scores) | has_score, own.scores, scores)
+    return dataclasses.replace(tracked, scores=scores, episode_infos=own.episode_infos)
+
+
+def _since_endings(batch: TrajectoryBatch, is_carried: np.ndarray) -> TrajectoryBatch:
+    """Each lane's trajectories from the last that carries its past. Earlier ones are done with."""
+    lanes = np.unique(Places.of(batch.provenance, len(batch)).lane, return_inverse=True)[1]
+    last = np.zeros(lanes.max() + 1, np.int64)
+    np.maximum.at(last, lanes[is_carried], is_carried.nonzero()[0])
+    is_needed = np.arange(len(batch)) >= last[lanes]
+    return batch[is_needed] if 2 * is_needed.sum() < len(batch) else batch
 
 
 def _games_over(batch: TrajectoryBatch) -> Iterable[tuple[GameKey, bool]]:
@@ -186,124 +234,3 @@ def _check_batch(batch: object) -> None:
             f"Trajectory {partial.argmax()} is a fragment, and has no provenance to "
             "say of which episode. Use a sampler's batches, or give provenance=."
         )
-
-
-class _Advance(NamedTuple):
-    """What one batch did: the episodes that it finished, and those that it left open.
-
-    `incomplete` are those that lack their start or were abandoned. `has_gap` says that one
-    of the finished ones is left out.
-    """
-
-    finished: EpisodeStatistics
-    still_open: _Open
-    incomplete: EpisodeStatistics
-    has_gap: bool
-
-
-class _Pieces(NamedTuple):
-    """P parts of episodes: first the M that were left open, then a batch's N trajectories.
-
-    Attributes:
-        statistics: With `discounted_returns` discounted from the episode's start.
-        start_steps: `[P]`.
-        begins, ends: bool `[P]`: whether each has its episode's start, and its ending.
-        last_observations: `[P, ...]`. None where observations are not compared.
-        links: `[P]`: the piece that each continues, or -1.
-    """
-
-    statistics: EpisodeStatistics
-    start_steps: np.ndarray
-    begins: np.ndarray
-    ends: np.ndarray
-    last_observations: Columns | None
-    links: np.ndarray
-
-
-def _advance(before: _Open | None, batch: TrajectoryBatch, discount: float) -> _Advance:
-    own = measure(batch, discount, batch.episode_infos, with_tasks=True)
-    pieces = _pieces(before, batch, own)
-    chains, n_open = Chains.of(pieces.links), len(pieces.ends) - len(batch)
-    heads, tails = chains.firsts, chains.lasts
-    runs = merge(pieces.statistics[chains.order], np.isin(chains.order, heads).cumsum())
-    is_whole, ends = pieces.begins[heads], pieces.ends[tails]
-
-    # A lane runs one episode at a time, so all but its latest have ended or been abandoned.
-    order = np.lexsort((tails, runs.lanes))
-    is_latest = np.append(np.diff(runs.lanes[order]) != 0, True)
-    latest = np.flatnonzero(is_latest)
-    open_so_far = np.cumsum(~ends[order])
-    open_later = open_so_far[latest].repeat(np.diff(latest, prepend=-1)) - open_so_far
-    is_kept = ~ends[order] & (open_later < _OPEN_PER_LANE)
-    kept = order[is_kept]
-    if before is not None:
-        was_latest = np.append(before.is_latest, np.ones(len(batch), bool))
-        is_latest &= was_latest[tails[order]]
-
-    seen_whole = is_whole & ends
-    finished = _finished(batch, own, runs[seen_whole], tails[seen_whole] - n_open)
-    still_open, last = runs[kept], pieces.last_observations
-    return _Advance(
-        finished,
-        _Open(
-            dataclasses.replace(still_open, episode_infos=tidy_infos(still_open.episode_infos)),
-            None if last is None else columns.take(last, tails[kept]),
-            pieces.start_steps[heads[kept]],
-            is_whole[kept],
-            is_latest[is_kept],
-        ),
-        runs[order[~is_whole[order] | ~(ends[order] | is_latest)]],
-        len(finished) < int(ends.sum()),
-    )
-
-
-def _finished(
-    batch: TrajectoryBatch, own: EpisodeStatistics, tracked: EpisodeStatistics, rows: np.ndarray
-) -> EpisodeStatistics:
-    """The episodes that end in the batch: as the logs have them, or else as they were `tracked`.
-
-    `own` are the batch's trajectories, and `rows` those in which the tracked episodes end.
-    """
-    episodes, lacks_past = with_earlier_steps(batch, own)
-    known = np.flatnonzero(has_ending(batch) & ~lacks_past)
-    tracked, rows = tracked[lacks_past[rows]], rows[lacks_past[rows]]
-    if own.scores is not None and tracked.scores is not None:
-        is_final = np.isnan(own.scores) | batch.episode_totals.get("has_score", False)
-        tracked = tracked._with(scores=np.where(is_final[rows], own.scores[rows], tracked.scores))
-    rows = np.append(known, rows)
-    episodes = EpisodeStatistics.concatenate(episodes[known], tracked)[rows.argsort()]
-    infos = columns.take(own.episode_infos, np.sort(rows))
-    return with_reset_infos(dataclasses.replace(episodes, episode_infos=infos))
-
-
-def _pieces(before: _Open | None, batch: TrajectoryBatch, own: EpisodeStatistics) -> _Pieces:
-    start_steps = np.maximum(Places.of(batch.provenance, len(batch)).start_step, 0)
-    discounted = (own.discounted_returns.T * own.discount**start_steps).T
-    statistics = dataclasses.replace(own, discounted_returns=discounted)
-    begins, ends = ~starts_mid_episode(batch), has_ending(batch)
-    last = stored(batch, "last_observations")
-    if columns.has_tensors((stored(batch, "observations"), last)):
-        last = None  # comparing them would wait for the device
-    cuts = Cuts(np.zeros((0, 3), np.int64), None if last is None else columns.take(last, np.s_[:0]))
-    if before is not None:
-        # What is known of an open episode is one more piece.
-        episodes = before.episodes
-        statistics = EpisodeStatistics.concatenate(episodes, statistics)
-        if n_open := len(episodes):
-            start_steps = np.append(before.start_steps, start_steps)
-            begins = np.append(before.begins, begins)
-            ends = np.append(np.zeros(n_open, bool), ends)
-            keys = (
-                streams_of(episodes),
-                episodes.episode_ids,
-                start_steps[:n_open] + episodes.lengths,
-            )
-            cuts = Cuts(
-                np.stack(keys, 1), None if last is None else before.observations, before.are_alike
-            )
-            if cuts.observations is None:
-                last = None
-            else:
-                last = columns.concatenate([cuts.observations, last], "One tracker's observations")
-    links = np.append(np.full(len(cuts.keys), -1), continued(batch, cuts))
-    return _Pieces(statistics, start_steps, begins, ends, last, links)

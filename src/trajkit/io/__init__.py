@@ -10,6 +10,7 @@ from trajkit.io._episodes import Episodes
 from trajkit.io._files import load, save
 from trajkit.io._from_arrays import from_arrays
 from trajkit.io._from_minari import from_minari
+from trajkit.io._lerobot import from_lerobot, to_lerobot
 from trajkit.io._to_minari import to_minari
 
 __all__ = [
@@ -17,9 +18,11 @@ __all__ = [
     "Episodes",
     "FormatError",
     "from_arrays",
+    "from_lerobot",
     "from_minari",
     "load",
     "save",
+    "to_lerobot",
     "to_minari",
 ]
 

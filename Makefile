@@ -6,6 +6,7 @@
 #   make test-outside     the tests of outside env libraries, in .venv-outside
 #   make test-recent      those of libraries that cannot share it, in .venv-recent (needs Python 3.11)
 #   make test-oldest      the core tests on the minimum versions, in .venv-oldest (needs micromamba)
+#   make test-lerobot     the tests against LeRobot itself, in .venv-lerobot (needs micromamba)
 #   make test-installed   the README and the commands, from a wheel and from a git URL
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
@@ -30,7 +31,7 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
 
 .PHONY: demo test test-outside outside-tests test-recent recent-tests test-oldest oldest-tests \
-	test-installed lint bench lock
+	test-lerobot lerobot-tests test-installed lint bench lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -69,7 +70,7 @@ test-oldest:
 # Between them, these use each dependency. The stored files were written under later versions.
 CORE_TESTS := checkpoint spaces torch outside/oldest outside/test_jax_envs.py cli/test_plot.py \
 	data/test_trajectory_batch.py data/test_validation.py evaluation/test_video.py \
-	io/test_files.py io/test_from_arrays.py performance/test_aggregate.py \
+	io/test_files.py io/test_from_arrays.py io/lerobot performance/test_aggregate.py \
 	performance/test_csv_output.py performance/test_log.py performance/test_read_log.py \
 	performance/test_write_row.py replay/test_buffer.py returns/test_estimators.py \
 	sampler/test_collector.py sampler/multi_agent/test_logs.py stepping/test_true_data.py \
@@ -79,6 +80,12 @@ oldest-tests: $(VENV)/.has-oldest
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not (mujoco or atari)' \
 		$(addprefix tests/,$(CORE_TESTS)) $(ARGS)
+
+test-lerobot:
+	$(MAKE_LAZILY) lerobot-tests VENV=.venv-lerobot LOCK=locks/lerobot.txt
+
+lerobot-tests: $(VENV)/.has-lerobot
+	$(PYTEST) -m lerobot tests/outside/lerobot $(ARGS)
 
 test-installed: $(VENV)/.has-dev
 	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
@@ -107,6 +114,7 @@ lock:
 	$(COMPILE) --extra dev --extra bench --extra trackers --output-file locks/dev.txt
 	$(COMPILE) --extra outside --output-file locks/outside.txt
 	$(COMPILE) --extra recent --output-file locks/recent.txt
+	$(COMPILE) --extra with-lerobot --output-file locks/lerobot.txt
 	$(COMPILE) --extra oldest --resolution lowest-direct --output-file locks/oldest.txt
 
 $(BIN)/pip:
@@ -136,12 +144,20 @@ $(addprefix $(VENV)/.has-,dev bench outside recent trackers): $(VENV)/.has-%: $(
 	$(PIP) --editable '.[$*]' || $(LOCK_HINT)
 	@touch $@ $(VENV)/.has-trajkit
 
-# Python and torch come from conda-forge, which has CPU builds of old versions of torch.
+# Python and torch come from conda-forge, which has CPU builds of old torches, and of torchvision.
+MICROMAMBA := micromamba create --quiet --yes --prefix $(abspath $(VENV)) --override-channels \
+	--channel conda-forge pip
 OLDEST_PYTHON := $(shell sed -n 's/^requires-python = ">=\(.*\)"/\1/p' pyproject.toml)
 OLDEST_TORCH := $(shell sed -n 's/^torch = \["torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 $(VENV)/.has-oldest: pyproject.toml $(LOCK)
-	micromamba create --quiet --yes --prefix $(abspath $(VENV)) --override-channels \
-		--channel conda-forge python=$(OLDEST_PYTHON) pip 'pytorch==$(OLDEST_TORCH)=cpu_generic*'
+	$(MICROMAMBA) python=$(OLDEST_PYTHON) 'pytorch==$(OLDEST_TORCH)=cpu_generic*'
 	$(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) pip
 	$(PIP) --editable '.[oldest]' || $(LOCK_HINT)
+	@touch $@
+
+TORCHVISION := $(shell grep -m 1 -o 'torchvision==[0-9.]*' pyproject.toml)
+$(VENV)/.has-lerobot: pyproject.toml $(LOCK)
+	$(MICROMAMBA) python=3.12 'py$(TORCH)=cpu*' '$(TORCHVISION)=cpu*'
+	$(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) pip
+	$(PIP) --editable '.[with-lerobot]' || $(LOCK_HINT)
 	@touch $@

@@ -18,6 +18,7 @@ EXTRAS = {
     "dev": ["dev", "bench", "trackers"],
     "outside": ["outside"],
     "recent": ["recent"],
+    "lerobot": ["with-lerobot"],
     "oldest": ["oldest"],
 }
 

@@ -5,7 +5,7 @@ Samplers take Gymnasium envs, old gym envs and VectorEnvs as they are; none need
 
 from trajkit._state import publish
 from trajkit.envs._bounds import bound_actions
-from trajkit.envs._from_jax import from_brax, from_gymnax
+from trajkit.envs._from_jax import from_brax, from_gymnax, from_jax
 from trajkit.envs._grid_world import GridWorldEnv
 from trajkit.envs._make import spec_of
 from trajkit.envs._named_task import NamedTask
@@ -19,6 +19,7 @@ __all__ = [
     "bound_actions",
     "from_brax",
     "from_gymnax",
+    "from_jax",
     "from_unity",
     "spec_of",
 ]

@@ -1,9 +1,38 @@
 """VectorEnvs from libraries of pure JAX functions. JAX is imported at the first call."""
 
+from collections.abc import Callable
+
 import gymnasium
 
 from trajkit._util.arguments import check_count, check_limit
 from trajkit._util.extras import require
+from trajkit.data import EnvSpec
+
+
+def from_jax(
+    reset: Callable[..., object], step: Callable[..., object], env_spec: EnvSpec, n_envs: int
+) -> gymnasium.vector.VectorEnv:
+    """`n_envs` lanes of your own pure JAX functions, with true final observations and timeouts.
+
+    Both are written for one lane, and are vmapped and jitted. Neither resets a lane that has
+    ended. The result pickles with its open episodes.
+
+    Args:
+        reset: `reset(key) -> state, observation`. The state is any pytree of arrays.
+        step: `step(key, state, action) -> state, observation, reward, terminated, truncated, info`.
+            The info is a dict of arrays.
+        env_spec: One lane's spaces. An episode ends with TIMEOUT at its `max_episode_length`.
+        n_envs: The number of lanes.
+    """
+    n_envs = check_count("n_envs", n_envs)
+    if not (callable(reset) and callable(step) and isinstance(env_spec, EnvSpec)):
+        given = ", ".join(type(each).__name__ for each in (reset, step, env_spec))
+        raise TypeError(f"from_jax takes two functions and a trajkit.EnvSpec, but got {given}")
+    require("jax", "jax")
+    from trajkit.envs._jax.tasks import OwnTask
+    from trajkit.envs._jax.vector_env import JaxVectorEnv
+
+    return JaxVectorEnv(OwnTask(reset, step, env_spec), n_envs)
 
 
 def from_gymnax(env: object, params: object, n_envs: int) -> gymnasium.vector.VectorEnv:

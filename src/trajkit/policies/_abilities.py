@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from trajkit._state import declared
 from trajkit.data._shared import tensors
+from trajkit.policies._pure import PurePolicy
 
 _STEP_METHODS = ("get_actions", "get_tensor_actions", "final_info", "observe", "reset")
 
@@ -27,6 +28,10 @@ class OwnPolicy:
         It does not hold for a subclass that overrides one of those, or a way to act.
         """
         return False
+
+    def _as_pure(self) -> PurePolicy | None:
+        """It as JAX functions, if it has them. Call `pure_policy`, which knows of subclasses."""
+        return None
 
     def _next_layer(self) -> object:
         """The policy that this one wraps, or None."""
@@ -113,6 +118,13 @@ def layers_of(policy: object) -> Iterator[object]:
     while policy is not None:
         yield policy
         policy = policy._next_layer() if isinstance(policy, OwnPolicy) else None
+
+
+def pure_policy(policy: object) -> PurePolicy | None:
+    """None unless a compiled rollout would do all that the policy's methods do."""
+    if isinstance(policy, OwnPolicy) and _is_current(policy, "_as_pure"):
+        return policy._as_pure()
+    return None
 
 
 def acts_in_one_lane(policy: object) -> bool:

@@ -1,7 +1,8 @@
 """NormalizeObservations."""
 
+import sys
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from trajkit.data._shared import (
     stored,
     tensors,
 )
+from trajkit.policies._abilities import pure_policy
 from trajkit.policies._protocol import Policy
+from trajkit.policies._pure import Actor, Choice, Manner, PurePolicy, Tree
 from trajkit.policies._wrapper import SpaceSource, Wrapper, space_of
 
 T = TypeVar("T")
@@ -115,8 +118,8 @@ class NormalizeObservations(Wrapper):
     def normalize(self, observations: T) -> T:
         """Normalise observations as the policy gets them, for the learner.
 
-        They may have any leading axes, and integers become float32. Arrays give arrays. Tensors
-        give tensors, on their device and with their gradients.
+        They may have any leading axes, and integers become float32. Arrays give arrays, and JAX's
+        give JAX's. Tensors give tensors, on their device and with their gradients.
         """
         if hasattr(observations, "observations"):
             raise TypeError(
@@ -170,6 +173,19 @@ class NormalizeObservations(Wrapper):
             moments[key] = Moments(int(entry["count"]), mean, variance)
         super().set_param_values(values["policy"])
         self._set_moments(moments)
+
+    def _as_pure(self) -> PurePolicy | None:
+        inner = pure_policy(self.policy)
+        if inner is None or type(self).normalize is not NormalizeObservations.normalize:
+            return None
+        statistics = self._nested({key: self._statistics(key) for key in self._moments})
+        actor = _NormalizedActor(inner.actor, self._clip)
+        return inner._replace(actor=actor, inputs=(statistics, inner.inputs))
+
+    def _statistics(self, key: int) -> np.ndarray:
+        """`[3, ...]`: the mean's nearest float32, the rest of it, and the scale."""
+        mean = self._moments[key].mean
+        return np.stack([rounded := np.float32(mean), mean - rounded, self._scales[key]])
 
     def _parts(self) -> dict[str, object]:
         moments = self._moments.items()
@@ -253,6 +269,14 @@ class NormalizeObservations(Wrapper):
             return values
         if hasattr(values, "detach"):
             return self._normalize_tensor(key, self._checked(key, values))
+        jax = None if type(values) is np.ndarray else sys.modules.get("jax")
+        if jax and isinstance(values, jax.core.Tracer):
+            raise TypeError(
+                "Inside a JAX transformation such as jit, normalize would keep today's statistics "
+                "for good. Call it outside, and pass the result in."
+            )
+        if jax and isinstance(values, jax.Array):
+            return _normalize_jax(self._checked(key, values), self._statistics(key), self._clip)
         values = self._checked(key, np.asarray(values))
         scaled = (values - self._moments[key].mean) / self._scales[key]
         if self._clip is not None:
@@ -271,6 +295,36 @@ class NormalizeObservations(Wrapper):
         if self._clip is not None:
             scaled = scaled.clamp(-self._clip, self._clip)
         return scaled.to(values.dtype) if values.is_floating_point() else scaled.float()
+
+
+class _NormalizedActor(NamedTuple):
+    """An Actor whose inputs are the statistics, nested like observations, and those of `inner`."""
+
+    inner: Actor
+    clip: float | None
+
+    def act(
+        self, inputs: Tree, observations: Tree, state: Tree, key: Tree, manner: Manner
+    ) -> Choice:
+        return self.inner.act(
+            inputs[1], self._normalize(inputs[0], observations), state, key, manner
+        )
+
+    def final_info(self, inputs: Tree, observations: Tree, state: Tree) -> dict[str, Tree]:
+        return self.inner.final_info(inputs[1], self._normalize(inputs[0], observations), state)
+
+    def _normalize(self, statistics: Tree, observations: Tree) -> Tree:
+        return columns.map_leaves(
+            lambda own, leaf: leaf if own is None else _normalize_jax(leaf, own, self.clip),
+            statistics,
+            observations,
+        )
+
+
+def _normalize_jax(values: Tree, statistics: Tree, clip: float | None) -> Tree:
+    # JAX has no float64, so the mean is subtracted in two parts.
+    scaled = (values - statistics[0] - statistics[1]) / statistics[2]
+    return scaled if clip is None else scaled.clip(-clip, clip)
 
 
 def _is_chosen(path: KeyPath, space: Space, keys: Collection[Hashable] | None) -> bool:

@@ -1,5 +1,6 @@
-"""One lane of a gymnax or Brax env."""
+"""One lane of a gymnax or Brax env, or of a user's functions."""
 
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import gymnasium
@@ -9,12 +10,15 @@ import numpy as np
 
 from trajkit._state import State
 from trajkit._util.arguments import check_count, check_limit
+from trajkit.data import EnvSpec
+from trajkit.data._shared import check_samples, columns
 from trajkit.envs._layers import layers
+from trajkit.spaces import to_gymnasium
 
 _BRAX_TRAINING_WRAPPERS = ("AutoResetWrapper", "EpisodeWrapper", "VmapWrapper")
-_LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's
+LIMIT_NAMES = ("max_steps_in_episode", "max_timesteps")  # gymnax's, and Craftax's
 
-Tree: TypeAlias = object
+Tree: TypeAlias = Any
 """A JAX pytree: arrays, alone or in dicts, tuples and registered classes."""
 
 
@@ -33,9 +37,13 @@ class Task(Protocol):
     """One lane's spaces and pure functions.
 
     Attributes:
+        env: The user's object, or None.
+        params: gymnax's, or None.
         max_episode_length: The step at which an episode is truncated, or None.
     """
 
+    env: object
+    params: Tree
     max_episode_length: int | None
 
     def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
@@ -76,7 +84,7 @@ def _check_not_overridden(kind: type, name: str) -> None:
 
 
 def _limit_names(params: object) -> list[str]:
-    return [name for name in _LIMIT_NAMES if hasattr(params, name)]
+    return [name for name in LIMIT_NAMES if hasattr(params, name)]
 
 
 def _gymnax_limit(env: object, params: object) -> int | None:
@@ -110,6 +118,8 @@ def brax_task(env: Any, max_episode_length: int | None) -> Task:
 
 
 def task_from_state(state: State) -> Task:
+    if state["library"] is None:
+        return OwnTask(state["reset"], state["step"], state["spec"])
     if state["library"] == "gymnax":
         return _GymnaxTask(state["env"], state["params"], state["limit"])
     return _BraxTask(state["env"], state["limit"], state["action_repeat"])
@@ -119,53 +129,53 @@ class _GymnaxTask:
     """A Task over `reset_env` and `step_env`, which unlike gymnax's `step` reset nothing."""
 
     def __init__(self, env: Any, params: Any, max_episode_length: int | None) -> None:
-        self._env, self._params, self.max_episode_length = env, params, max_episode_length
+        self.env, self.params, self.max_episode_length = env, params, max_episode_length
 
     def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
-        actions = _gymnasium_space(self._env.action_space(self._params))
-        declared = _gymnasium_space(self._env.observation_space(self._params))
+        actions = _gymnasium_space(self.env.action_space(self.params))
+        declared = _gymnasium_space(self.env.observation_space(self.params))
         return _fitted_space(declared, _first_observation(self)), actions
 
     def state(self) -> State:
         limit = self.max_episode_length
-        return {"library": "gymnax", "env": self._env, "params": self._params, "limit": limit}
+        return {"library": "gymnax", "env": self.env, "params": self.params, "limit": limit}
 
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        observation, state = self._env.reset_env(key, self._params)
+        observation, state = self.env.reset_env(key, self.params)
         return state, observation
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
-        observation, after, reward, done, info = self._env.step_env(
-            key, state, action, self._params
-        )
+        observation, after, reward, done, info = self.env.step_env(key, state, action, self.params)
         terminated = done = _flag(done)
-        if names := _limit_names(self._params):
+        if names := _limit_names(self.params):
             # Craftax and gymnax 0.0.9 have one flag for both endings. A termination is one that
             # would also happen with no limit. The compiler computes the common part once.
-            endless = self._params.replace(**dict.fromkeys(names, np.iinfo(np.int32).max))
-            terminated = done & _flag(self._env.step_env(key, state, action, endless)[3])
+            endless = self.params.replace(**dict.fromkeys(names, np.iinfo(np.int32).max))
+            terminated = done & _flag(self.env.step_env(key, state, action, endless)[3])
         truncated = done & ~terminated
-        if hasattr(self._env, "is_truncated"):
-            truncated |= _flag(self._env.is_truncated(after, self._params))
+        if hasattr(self.env, "is_truncated"):
+            truncated |= _flag(self.env.is_truncated(after, self.params))
         return Outcome(after, observation, jnp.squeeze(reward), terminated, truncated, info)
 
 
 class _BraxTask:
     """A Task over a Brax or MuJoCo Playground env. A step is `action_repeat` of the env's."""
 
+    params = None
+
     def __init__(self, env: Any, max_episode_length: int | None, action_repeat: int) -> None:
-        self._env, self.max_episode_length, self._repeat = env, max_episode_length, action_repeat
+        self.env, self.max_episode_length, self._repeat = env, max_episode_length, action_repeat
 
     def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
-        actions = gymnasium.spaces.Box(-1, 1, (self._env.action_size,))
+        actions = gymnasium.spaces.Box(-1, 1, (self.env.action_size,))
         return _fitted_space(None, _first_observation(self)), actions
 
     def state(self) -> State:
         limit, repeat = self.max_episode_length, self._repeat
-        return {"library": "brax", "env": self._env, "limit": limit, "action_repeat": repeat}
+        return {"library": "brax", "env": self.env, "limit": limit, "action_repeat": repeat}
 
     def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
-        state = self._env.reset(key)
+        state = self.env.reset(key)
         return state, state.obs
 
     def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
@@ -183,10 +193,67 @@ class _BraxTask:
         return jax.tree.map(lambda each: each[last], outcomes)._replace(state=after, reward=reward)
 
     def _step_once(self, state: Tree, action: Tree) -> Outcome:
-        after = self._env.step(state, action)
+        after = self.env.step(state, action)
         # `done` is always a termination. Envs set info["time_out"] also where a pole has fallen.
         done, metrics = _flag(after.done), dict(after.metrics)
         return Outcome(after, after.obs, after.reward, done, jnp.array(False), metrics)
+
+
+class OwnTask:
+    """A Task over the functions that `from_jax` was given."""
+
+    params = None
+
+    def __init__(
+        self, reset: Callable[..., Tree], step: Callable[..., Tree], spec: EnvSpec
+    ) -> None:
+        self._reset, self._step, self._spec = reset, step, spec
+        self.env: object = getattr(step, "__self__", None)
+        self.max_episode_length = spec.max_episode_length
+
+    def spaces(self) -> tuple[gymnasium.Space, gymnasium.Space]:
+        return to_gymnasium(self._spec.observation_space), to_gymnasium(self._spec.action_space)
+
+    def state(self) -> State:
+        return {"library": None, "reset": self._reset, "step": self._step, "spec": self._spec}
+
+    def reset(self, key: jax.Array) -> tuple[Tree, Tree]:
+        state, observation = _unpacked("reset", self._reset(key), "state, observation")
+        return state, self._checked("reset", observation)
+
+    def step(self, key: jax.Array, state: Tree, action: Tree) -> Outcome:
+        names = "state, observation, reward, terminated, truncated, info"
+        after, observation, reward, *flags, info = _unpacked(
+            "step", self._step(key, state, action), names
+        )
+        old, new = (jax.tree.map(lambda leaf: str(jnp.shape(leaf)), own) for own in (state, after))
+        if old != new:
+            raise ValueError(f"step must keep the state's shapes, {old}, but returned {new}")
+        if any(jnp.size(flag) != 1 for flag in flags) or not isinstance(info, Mapping):
+            raise ValueError(
+                f"step must return {names} for one lane, with one bool for each flag and a dict "
+                f"for the info, but the last three are {flags} and {info!r:.200}"
+            )
+        observation, (terminated, truncated) = self._checked("step", observation), map(_flag, flags)
+        return Outcome(after, observation, reward, terminated, truncated, dict(info))
+
+    def _checked(self, name: str, observation: Tree) -> Tree:
+        arrays = columns.map_leaves(jnp.asarray, observation)
+        field = f"The observation of {name}"
+        check_samples(field, placeholders(arrays), self._spec, "observation_space", None)
+        return arrays
+
+
+def placeholders(tree: Tree) -> Tree:
+    """For checks of traced arrays: numpy's zeros of their shapes."""
+    return columns.map_leaves(lambda leaf: columns.as_array(np.zeros(leaf.shape, leaf.dtype)), tree)
+
+
+def _unpacked(function: str, results: Tree, names: str) -> tuple[Tree, ...]:
+    if not isinstance(results, tuple) or len(results) != len(names.split()):
+        got = f"{len(results)} values" if isinstance(results, tuple) else "no tuple"
+        raise TypeError(f"{function} must return {names}, but returned {got}")
+    return results
 
 
 def _flag(value: Tree) -> jax.Array:

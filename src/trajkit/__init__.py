@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from trajkit import envs as envs
     from trajkit import evaluation as evaluation
     from trajkit import io as io
+    from trajkit import jax as jax
     from trajkit import performance as performance
     from trajkit import policies as policies
     from trajkit import replay as replay
@@ -67,6 +68,7 @@ _SUBMODULES = (
     "envs",
     "evaluation",
     "io",
+    "jax",
     "performance",
     "policies",
     "replay",

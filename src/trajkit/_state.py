@@ -43,6 +43,9 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "categorical": "trajkit.torch._distributions:Categorical",
     "gaussian": "trajkit.torch._distributions:Gaussian",
     "tensor batch": "trajkit.torch._to_torch:TensorBatch",
+    "jax categorical": "trajkit.jax._distributions:Categorical",
+    "jax gaussian": "trajkit.jax._distributions:Gaussian",
+    "jax batch": "trajkit.jax._to_jax:JaxBatch",
     # Envs
     "bound env": "trajkit.envs._bounds:BoundActions",
     "bound vector env": "trajkit.envs._bounds:BoundVectorActions",

@@ -142,6 +142,9 @@ HELD_ELSEWHERE = {
     "subclass's setstate": "test_subclasses.py",
     "deferred constructor": "the test of an env that is made by its id",
     "jax env": "test_new_states.py",
+    **dict.fromkeys(
+        ["jax categorical", "jax gaussian", "jax batch"], "tests/outside/test_to_jax.py"
+    ),
     "unity game": "test_new_states.py",
 }
 WAYS = {"pickle": pickle.dumps, "cloudpickle": cloudpickle.dumps}

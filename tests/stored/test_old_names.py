@@ -47,7 +47,7 @@ def test_no_module_has_the_name_of_one_that_is_gone():
 def cases(table):
     """JAX is only among the outside libraries."""
     return [
-        pytest.param(key, name, id=key, marks=[pytest.mark.outside] * ("._jax" in name))
+        pytest.param(key, name, id=key, marks=[pytest.mark.outside] * ("jax." in name))
         for key, name in table.items()
     ]
 

@@ -78,10 +78,12 @@ def continued(batch: TrajectoryColumns, cuts: Cuts | None = None) -> np.ndarray:
     keys, n_cuts = places.keys(batch.lengths)[earlier], 0 if cuts is None else len(cuts.keys)
     if cuts is not None:
         keys, earlier = np.concatenate([cuts.keys, keys]), np.r_[:n_cuts, n_cuts + earlier]
-    observations, lasts = stored(batch, "observations"), stored(batch, "last_observations")
 
     def fits(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         same = np.ones(len(left), bool)
+        if not len(left):  # so nothing is fetched from JAX
+            return same
+        observations, lasts = stored(batch, "observations"), stored(batch, "last_observations")
         sources = [(left >= n_cuts, lasts, n_cuts)]
         if cuts is not None:
             if cuts.observations is None:

@@ -12,6 +12,7 @@ from trajkit.envs._adapters.shapes import shape_error
 from trajkit.envs._adapters.single import SingleEnv
 from trajkit.envs._adapters.vector import VectorLanes
 from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, restore_vector
+from trajkit.envs._bounds import BoundVectorActions
 from trajkit.envs._checks.layer import unchecked_lanes
 from trajkit.envs._checks.watchers import WatchedEnv
 from trajkit.envs._description import EnvDescription, describe, limits_of
@@ -26,6 +27,7 @@ __all__ = [
     "NO_LANES",
     "NO_LIMIT",
     "BatchedEnv",
+    "BoundVectorActions",
     "EnvConstructor",
     "EnvDescription",
     "GlobalSeeding",

@@ -63,6 +63,7 @@ _BY_BASE = {
     ("torch", "Generator"): Kind.GENERATOR,
     **dict.fromkeys([("trajkit", "Collector"), ("trajkit", "Sampler")], Kind.SAMPLER),
     **dict.fromkeys([("torch", "Optimizer"), ("jaxlib", "ArrayImpl")], Kind.FIXED),
+    ("trajkit", "Fixed"): Kind.FIXED,
     **dict.fromkeys([("torch", "Tensor"), ("numpy", "ndarray")], Kind.ARRAY),
     ("torch", "ScriptModule"): Kind.SCRIPTED,
     ("torch", "Module"): Kind.OBJECT,

@@ -1,7 +1,7 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.policies import _draws as draws
-from trajkit.policies._abilities import OwnPolicy, layers_of
+from trajkit.policies._abilities import OwnPolicy, layers_of, pure_policy
 from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls, RaggedCalls
 from trajkit.policies._changes import Changes
@@ -16,6 +16,7 @@ from trajkit.policies._groups import (
 )
 from trajkit.policies._modes import EVALUATION, Evaluation, for_outer_layer, mode_in
 from trajkit.policies._protocol import Policy, is_policy
+from trajkit.policies._pure import INVALID_ACTION, Actor, Choice, Fixed, Manner, PurePolicy, Tree
 from trajkit.policies._ragged import has_ragged_parts
 from trajkit.policies._seeding import child_seeds, note_worker_process
 from trajkit.policies._simple import sample_leaf
@@ -31,20 +32,27 @@ from trajkit.policies._wrapper import (
 
 __all__ = [
     "EVALUATION",
+    "INVALID_ACTION",
+    "Actor",
     "BatchedPolicy",
     "Calls",
     "Changes",
+    "Choice",
     "Copies",
     "Evaluation",
+    "Fixed",
     "HasSpaces",
     "Known",
+    "Manner",
     "OwnPolicy",
     "Policy",
     "PolicyGroup",
+    "PurePolicy",
     "RaggedCalls",
     "SingleActionMixin",
     "SpaceSource",
     "Tracker",
+    "Tree",
     "Wrapper",
     "batched",
     "check_lanes",
@@ -60,6 +68,7 @@ __all__ = [
     "layers_of",
     "mode_in",
     "note_worker_process",
+    "pure_policy",
     "restore_policy",
     "sample_leaf",
     "space_of",

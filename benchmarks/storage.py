@@ -1,4 +1,4 @@
-"""save and load beside np.save and np.load of the same arrays; mmap; the dataset.
+"""save and load beside np.save and np.load of the same arrays; mmap; the dataset; windows.
 
 Files go to the temporary directory ($TMPDIR) and are read back from the page cache. Unlike numpy,
 trajkit checksums the data, with two threads on large arrays, and syncs a save over a file.
@@ -84,6 +84,44 @@ def measure_dataset(batch: TrajectoryBatch, folder: Path, repeats: int) -> None:
     report("dataset: peak memory, of max_bytes", peak_bytes(epoch) / max_bytes)
 
 
+def measure_windows(folder: Path, scale: int, repeats: int) -> None:
+    """From `--scale 4` on, the frames are too many to verify up front, so a first epoch does it."""
+    spec = make_env_spec(spaces.Box(0, 255, (96, 96, 3), np.uint8), spaces.Box(-1, 1, (7,)))
+    episode = make_trajectory_batch([LENGTH], env_spec=spec, env_infos={}, agent_infos={})
+    dataset, count = Dataset(folder / "frames.traj", "a"), 100 * scale
+    for _ in range(count):
+        dataset.append(episode)
+    maps = {}
+    for name in ("observations", "actions", "rewards"):
+        np.save(folder / f"{name}.npy", np.concatenate([getattr(episode, name)] * count))
+        maps[name] = np.load(folder / f"{name}.npy", mmap_mode="r")
+    os.sync()
+
+    def gather(steps: np.ndarray, before: int, after: int) -> dict[str, np.ndarray]:
+        first = steps[:, None] // LENGTH * LENGTH
+        seen = np.maximum(steps[:, None] + np.arange(-before, 1), first)
+        taken = np.minimum(steps[:, None] + np.arange(after), first + LENGTH - 1)
+        return {name: maps[name][seen if name == "observations" else taken] for name in maps}
+
+    def compare(row: str, before: int, after: int, is_verified: bool) -> None:
+        windows = dataset.episodes().windows(before, after)
+        for start in range(0, len(windows) * is_verified, 256):
+            windows[start : start + 256]
+        ours, theirs = (np.random.default_rng(0) for _ in range(2))
+        work = {
+            "memmap": lambda: gather(theirs.integers(len(windows), size=256), before, after),
+            "trajkit": lambda: windows[ours.integers(len(windows), size=256)],
+        }
+        seconds = interleave(work, repeats)
+        note = f"{1e3 * statistics.median(seconds['trajkit']):.1f} ms"
+        report(row, ratio(seconds["memmap"], seconds["trajkit"]), at_least=0.4, note=note)
+
+    for before, after in (0, 16), (1, 16):
+        for is_verified, epoch in enumerate(("first epoch", "later epochs")):
+            row = f"256 windows({before}, {after}), {epoch}, of np.memmap"
+            compare(row, before, after, bool(is_verified))
+
+
 def peak_bytes(job: Callable[[], object]) -> int:
     tracemalloc.start()
     try:
@@ -94,7 +132,13 @@ def peak_bytes(job: Callable[[], object]) -> int:
 
 
 def main() -> None:
-    args = arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--windows", action="store_true", help="measure only those")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        measure_windows(Path(folder), args.scale, args.repeats)
+    if args.windows:
+        return
     state = make_batch(spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,)), 1_000_000 * args.scale)
     frames = spaces.Box(0, 255, (84, 84), np.uint8)
     with tempfile.TemporaryDirectory() as folder:

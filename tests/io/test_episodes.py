@@ -137,7 +137,9 @@ def test_appends_may_differ_in_dtype_and_hold_text(path):
     assert windows[0]["rewards"].dtype == np.float64
 
 
-def test_windows_notice_damage_and_a_file_that_shrinks(path):
+@pytest.mark.parametrize("up_front", [0, 10**9])
+def test_windows_notice_damage_and_a_file_that_shrinks(path, monkeypatch, up_front):
+    monkeypatch.setattr("trajkit.io._file_column._MOST_BYTES_UP_FRONT", up_front)
     batch = make_trajectory_batch([30], env_spec=NESTED)
     save(batch, path)
     data = bytearray(path.read_bytes())

@@ -12,11 +12,13 @@ from trajkit.data._shared import columns
 from trajkit.io._arrays import PAGE, WORD, StoredArray, StoredObjects, round_up
 from trajkit.io._container import Preamble, parsing
 
-_PAGES_AT_ONCE = 64  # so that they are summed in the processor's cache
+_PAGES_AT_ONCE = 256  # so that they are summed in the processor's cache
+# A smaller column is verified at once, which spares each forked worker that work in each epoch.
+_MOST_BYTES_UP_FRONT = 1 << 30
 
 
 class FileColumn:
-    """An array that has a part in each append. A page is verified when it is first read.
+    """An array that has a part in each append. No page is read before it is verified.
 
     `reading` opens the file, for the columns that cannot be gathered: text, objects, and numbers
     that have no bytes.
@@ -40,6 +42,9 @@ class FileColumn:
         self._sizes = np.array([round_up(part.nbytes, WORD.itemsize) for part in plain])
         self._first_pages = np.append(0, np.cumsum(-(-self._sizes // PAGE)))
         self._is_verified = np.zeros(int(self._first_pages[-1]), bool)
+        if plain and self._sizes.sum() <= _MOST_BYTES_UP_FRONT:
+            self._verify(np.arange(len(self._is_verified)))
+        self._is_all_verified = self._is_verified.all()
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         """A new array, `[*rows.shape, ...]`."""
@@ -72,28 +77,29 @@ class FileColumn:
     def _gather_as(self, dtype: np.dtype, parts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         size = math.prod(self._shape) * dtype.itemsize
         offsets = rows * size
-        counts = (offsets + size - 1) // PAGE - offsets // PAGE + 1
-        pages = columns.ranges(self._first_pages[parts] + offsets // PAGE, counts)
-        if len(pages := pages[~self._is_verified[pages]]):
-            self._verify(np.unique(pages))
+        if not self._is_all_verified:
+            counts = (offsets + size - 1) // PAGE - offsets // PAGE + 1
+            pages = columns.ranges(self._first_pages[parts] + offsets // PAGE, counts)
+            if len(bad := self._verify(pages[~self._is_verified[pages]])):
+                name = self._parts[0].name
+                raise ValueError(f"{name} fails its checksum in the page at byte {bad[0]}")
         return self._spans(size)[self._positions[parts] + offsets].view(dtype)
 
-    def _verify(self, pages: np.ndarray) -> None:
+    def _verify(self, pages: np.ndarray) -> np.ndarray:
+        """Note which of these are sound, and give the positions of the others."""
         parts = self._first_pages.searchsorted(pages, "right") - 1
         local = pages - self._first_pages[parts]
         starts = self._positions[parts] + local * PAGE
         ends = self._positions[parts] + self._sizes[parts]  # where the checksums begin
         sums, sizes = starts.astype(WORD), np.minimum(PAGE, ends - starts)
-        for size in np.unique(sizes).tolist():  # an array's last page is shorter
+        for size in set(sizes.tolist()):  # an array's last page is shorter
             spans, alike = self._spans(size), np.flatnonzero(sizes == size)
             for first in range(0, len(alike), _PAGES_AT_ONCE):
                 some = alike[first : first + _PAGES_AT_ONCE]
                 sums[some] += np.einsum("ij->i", spans[starts[some]].view(WORD))
         expected = self._spans(WORD.itemsize)[ends + local * WORD.itemsize].view(WORD)[:, 0]
-        if (bad := sums != expected).any():
-            name = self._parts[0].name
-            raise ValueError(f"{name} fails its checksum in the page at byte {starts[bad][0]}")
-        self._is_verified[pages] = True
+        self._is_verified[pages] = sums == expected
+        return starts[sums != expected]
 
     def _spans(self, size: int) -> np.ndarray:
         """A view whose row i is the `size` bytes from byte i of the file."""

@@ -3,9 +3,12 @@
 import json
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
+import pytest
 
+from trajkit.cli import main
 from trajkit.data import _columns as columns
 
 
@@ -86,3 +89,19 @@ def containers(node):
         yield node
         for child in node.values() if isinstance(node, dict) else node:
             yield from containers(child)
+
+
+def shared_file(*parts):
+    path = Path(__file__).parents[3].joinpath("shared", "data", *parts)
+    if not path.exists():
+        pytest.skip("needs ../shared/data")
+    return path
+
+
+def refusal(capsys, source, *options):
+    """What `trajkit convert` says in its one line. It must write nothing."""
+    folder = source.parent / "converted"
+    assert main(["convert", str(source), str(folder / "out.traj"), *options]) == 2
+    assert not list(folder.glob("*"))
+    (line,) = capsys.readouterr().err.splitlines()
+    return line

@@ -14,8 +14,8 @@ __all__ = ["main"]
 _COMMANDS = {
     "rollout": "run a policy in an env and report its performance",
     "plot": "draw learning curves from CSV logs",
-    "inspect": "describe a saved batch, dataset or replay buffer",
-    "convert": "turn an offline dataset's .npz or .hdf5 file into a trajkit file",
+    "inspect": "describe a saved batch, dataset or replay buffer, or a dataset that convert reads",
+    "convert": "turn a LeRobot, robomimic, D4RL, OGBench or d3rlpy dataset into a trajkit file",
     "check": "test an env for mistakes that corrupt data",
 }
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.insert(0, os.getcwd())
     try:
         return module.run(args)
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, MemoryError) as error:
         print(f"trajkit {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

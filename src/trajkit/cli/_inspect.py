@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajkit.cli import _sources
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import (
     Columns,
@@ -19,7 +21,7 @@ from trajkit.data._shared import (
     starts_mid_episode,
 )
 from trajkit.io import Dataset, load
-from trajkit.io._shared import map_buffer_state, verify
+from trajkit.io._shared import AS_IN_FILE, has_arrays, map_buffer_state, verify
 from trajkit.performance import EpisodeStatistics
 from trajkit.performance._shared import (
     games_of,
@@ -41,11 +43,14 @@ Rows = Iterator[tuple[str, object]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a file from save(), a Dataset or trajkit rollout --save")
+    parser.add_argument("path", help="a trajkit file, or what trajkit convert takes")
+    _sources.add_arguments(parser)
     parser.epilog = "Exit status: 0 if all is well, 1 for bad values, 2 if the file cannot be read."
 
 
 def run(args: argparse.Namespace) -> int:
+    if os.path.isdir(args.path) or has_arrays(args.path):
+        return _describe_source(args)
     verify(args.path)
     try:
         content = load(args.path, mmap=True)
@@ -69,6 +74,22 @@ def run(args: argparse.Namespace) -> int:
             for label, value in summary.episode_rows():
                 _print(label, value)
     return max(statuses)
+
+
+def _describe_source(args: argparse.Namespace) -> int:
+    """Describe what converting would give."""
+    layout, data, doubts = _sources.open_source(args.path, args, tempfile.gettempdir(), AS_IN_FILE)
+    summary = _Summary()
+    for batch in [data] if isinstance(data, TrajectoryBatch) else _sources.with_progress(data):
+        summary.add_trajectories(batch)
+        env_spec = batch.env_spec
+        del batch
+    _print("file", f"{args.path} ({layout})")
+    for label, value in (*_spec_rows(env_spec), *summary.rows()):
+        _print(label, value)
+    for doubt in doubts:
+        _print("doubtful", doubt)
+    return 1 if summary.n_findings else 0
 
 
 def _describe(

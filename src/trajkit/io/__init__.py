@@ -11,6 +11,7 @@ from trajkit.io._files import load, save
 from trajkit.io._from_arrays import from_arrays
 from trajkit.io._from_minari import from_minari
 from trajkit.io._lerobot import from_lerobot, to_lerobot
+from trajkit.io._robomimic import from_robomimic
 from trajkit.io._to_minari import to_minari
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "from_arrays",
     "from_lerobot",
     "from_minari",
+    "from_robomimic",
     "load",
     "save",
     "to_lerobot",

@@ -6,7 +6,7 @@ import stat
 import struct
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 from trajkit._util.files import Path, atomic_write, describe_special, lock, sync, unlock
@@ -29,7 +29,7 @@ _NO_IDENTITY = bytes(8)
 _OTHER_FORMATS = {
     b"\x93NUMPY": "a .npy file",
     b"PK\x03\x04": "a zip archive, such as a .npz (see trajkit convert) or a torch checkpoint",
-    b"\x89HDF": "an HDF5 file (see trajkit convert, and from_minari)",
+    b"\x89HDF": "an HDF5 file (see trajkit convert, from_robomimic and from_minari)",
     b"\x1f\x8b": "a gzip file (decompress it first)",
     **{bytes([0x80, protocol]): "a pickle, which is never loaded" for protocol in range(2, 6)},
 }
@@ -139,6 +139,21 @@ def replace_file(path: Path, *records: NewRecord) -> None:
 def create_file(path: Path, record: NewRecord) -> None:
     """Put a file with a new identity at `path`, unless another process gets there first."""
     _write_file(path, [record], os.urandom(8), overwrite=False)
+
+
+def replace_with_dataset(path: Path, appends: Iterable[NewRecord]) -> None:
+    """Put a dataset at `path`, all or nothing. Each record is written before the next is made."""
+    with atomic_write(path) as file:
+        file.seek(PREAMBLE_BYTES)
+        NewRecord({"kind": "dataset"}, {}).write(file)
+        version = 1
+        for record in appends:
+            record.write(file)
+            version = max(version, record.version)
+            del record
+        preamble = Preamble(file.tell(), os.urandom(8), version)
+        file.seek(0)
+        file.write(preamble.pack())
 
 
 def _write_file(

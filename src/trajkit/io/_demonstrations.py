@@ -12,6 +12,8 @@ from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, Columns, InfoMap
 from trajkit.io._index import choose
 
 ENDINGS = {"terminal": TERMINAL, "timeout": TIMEOUT}
+AS_IN_FILE = "as in the file"
+"""The `ending` of those who only look, and so need not be asked."""
 
 
 @dataclasses.dataclass
@@ -88,6 +90,8 @@ def choose_ending(
     ending: str | None, found: int, rewards: np.ndarray, name: str, *, is_final_known: bool = False
 ) -> int:
     """The type of an episode's last step: the argument `ending`, or else the one in the file."""
+    if ending == AS_IN_FILE:
+        return found
     if ending is not None:
         if ending not in ENDINGS:
             raise ValueError(f'ending must be "terminal", "timeout" or None, but got {ending!r}')

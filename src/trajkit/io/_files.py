@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from types import UnionType
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -14,6 +15,7 @@ from trajkit.io import _container as container
 from trajkit.io._arrays import map_file
 from trajkit.io._batches import StoredBatch, batch_record, read_spec, read_time_steps
 from trajkit.io._dataset import Dataset
+from trajkit.io._episodes import Episodes
 from trajkit.io._records import NewRecord, StoredRecord, read_tree, stored_arrays
 
 if TYPE_CHECKING:
@@ -25,6 +27,7 @@ _HINTS: tuple[tuple[type | UnionType, str], ...] = (
     (str | os.PathLike, " The order is save(batch, path)."),
     (list | tuple, " Join batches with concatenate, or append them to a Dataset."),
     (Dataset, " A dataset is a file already: copy that."),
+    (Episodes, " Save episodes[:], or append each of them to a Dataset."),
 )
 
 
@@ -105,6 +108,14 @@ def _read_batches(
         return read(first)
     batches = map(read, container.records_from(file, preamble, first.stop))
     return FrozenDict(zip(first.content["agents"], batches, strict=True))
+
+
+def save_dataset(batches: Iterable[TrajectoryBatch], path: Path) -> None:
+    """Write batches of the same spaces as a Dataset, atomically, holding one at a time."""
+    is_first = itertools.chain([True], itertools.repeat(False))
+    # A generator would keep each batch while the next is made.
+    records = map(lambda batch, first: batch_record(batch, with_spaces=first), batches, is_first)
+    container.replace_with_dataset(path, records)
 
 
 def verify(path: Path) -> None:

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from trajkit._util.files import Path
+from trajkit._util.memory import memory_limit
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     FIRST,
     MID,
     Columns,
-    InfoColumns,
     check_rewards,
     check_same_form,
     check_spec,
     columns,
 )
-from trajkit.io._flat_arrays import read_arrays
+from trajkit.io import _d3rlpy
+from trajkit.io._demonstrations import check_memory
+from trajkit.io._flat_arrays import UnreadArray, blocks, open_arrays
 from trajkit.io._layouts import LAYOUTS, RowRoles, Rows, name_rows
 from trajkit.io._spaces import space_of
 
 _SYNONYMS = {"terminations": "terminals", "truncations": "timeouts"}
+_FLAGS = ("terminals", "timeouts", "episode_terminals", "valids", "masks")
+_BOOKKEEPING_BYTES = 64  # for each row
 
 
 def from_arrays(
@@ -42,6 +46,7 @@ def from_arrays(
         layout: The names and meanings of the arrays. All layouts have `observations`, `actions` and
             `terminals`.
             "d4rl": also `rewards`, often `timeouts`, and sometimes `next_observations`.
+            "d3rlpy": also `rewards`, and `episode_terminals` at every ending. Or d3rlpy 2's file.
             "ogbench": T + 1 rows an episode, with `terminals` on the last, which is a TIMEOUT.
             Rewards are zeros unless there are `rewards`. A step whose `masks` is 0 is TERMINAL.
             "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A trajectory
@@ -49,27 +54,50 @@ def from_arrays(
         env_spec: By default, unbounded Boxes and no limit. Where the arrays do not show where
             episodes time out, its `max_episode_length` is needed to place the timeouts.
     """
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, but got {layout!r:.60}")
     limit = None if env_spec is None else check_spec(env_spec).max_episode_length
-    batch, doubts = convert(arrays, layout, env_spec, limit)
+    with open_arrays(arrays) as found:
+        batch, doubts = convert(found, layout, env_spec, limit, _read_into_memory)
     for doubt in doubts:
         warnings.warn(f"Doubtful {layout} data: {doubt}", stacklevel=2)
     return batch
 
 
+def _read_into_memory(arrays: dict[str, Any]) -> dict[str, Any]:
+    check_memory(
+        sum(leaf.nbytes for _, leaf in columns.leaves(arrays)),
+        "Reading the arrays",
+        "`trajkit convert` writes a file that Dataset reads in parts.",
+    )
+    return columns.map_leaves(UnreadArray.read, arrays)
+
+
 def convert(
-    source: Mapping[str, object] | Path, layout: str, env_spec: EnvSpec | None, limit: int | None
+    arrays: dict[str, Any],
+    layout: str,
+    env_spec: EnvSpec | None,
+    limit: int | None,
+    read: Callable[[dict[str, Any]], dict[str, Any]],
 ) -> tuple[TrajectoryBatch, list[str]]:
-    """The batch, and a sentence for each kind of doubt."""
-    if layout not in LAYOUTS:
-        raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, but got {layout!r:.60}")
-    fields, others = _split_fields(read_arrays(source), layout)
-    count = columns.n_rows(fields["observations"])
+    """The batch, and a sentence for each kind of doubt.
+
+    `read` turns the UnreadArrays that are needed into new arrays, whose memory the batch keeps.
+    """
+    doubts: list[str] = []
+    if layout == "d3rlpy":
+        arrays = _d3rlpy.flat_arrays(arrays, doubts)
+    fields, others, count = _split_fields(arrays, layout)
+    if count * _BOOKKEEPING_BYTES > memory_limit():
+        raise ValueError(f"The arrays declare {count:,} rows, too many for this machine's memory")
+    fields = read({**fields, "infos": _as_infos(others, count, doubts)})
+    if "next_observations" in fields:
+        following = fields["next_observations"]
+        check_same_form("next_observations", following, "observations", fields["observations"])
     rewards = check_rewards(_without_unit_axis(fields.get("rewards", np.zeros(count))), count)
-    flags = {
-        name: _as_flags(name, fields[name])
-        for name in ("terminals", "timeouts", "valids", "masks")
-        if name in fields
-    }
+    flags = {name: _as_flags(name, fields[name]) for name in _FLAGS if name in fields}
+    if "episode_terminals" in flags:
+        flags["timeouts"] = flags["episode_terminals"] & ~flags["terminals"]
     rows = Rows(
         fields["observations"],
         fields.get("next_observations"),
@@ -78,7 +106,7 @@ def convert(
         flags.get("valids"),
         flags.get("masks"),
         limit,
-        doubts=[],
+        doubts,
     )
     roles = LAYOUTS[layout].cut(rows)
     steps, last_rows, lengths = _trajectories(rows, roles)
@@ -88,29 +116,45 @@ def convert(
     step_types[stops - lengths] = FIRST
     step_types[stops[endings != MID] - 1] = endings[endings != MID]
     is_unknown = roles.is_unknown[last_rows]
+    last_observations = _last_observations(rows, roles, last_rows)
     batch = TrajectoryBatch(
         env_spec or EnvSpec(space_of(rows.observations), space_of(fields["actions"]), limit),
-        columns.take(rows.observations, steps),
-        _last_observations(rows, roles, last_rows),
-        columns.take(fields["actions"], steps),
+        _keep(rows.observations, steps),
+        last_observations,
+        _keep(fields["actions"], steps),
         rewards[steps],
-        columns.take(_as_infos(others, count, rows.doubts), steps),
+        _keep(fields["infos"], steps),
         {},
         step_types,
         lengths,
         last_observation_known=~is_unknown if is_unknown.any() else None,
     )
-    return batch, rows.doubts
+    return batch, doubts
 
 
-def _split_fields(arrays: InfoColumns, layout: str) -> tuple[dict[str, Any], InfoColumns]:
-    """The layout's own arrays, which have equally many rows, and the others."""
+def _keep(arrays: Columns, rows: np.ndarray) -> Any:
+    """Move the ascending `rows` to the front, in place, since a copy might not fit in memory."""
+
+    def keep(array: np.ndarray) -> np.ndarray:
+        if array.dtype.kind not in "biuf":
+            return array[rows]
+        for block in blocks(len(rows) if len(rows) < len(array) else 0, array):
+            array[block] = array[rows[block]]
+        return np.asarray(array[: len(rows)].data.toreadonly())  # or a batch would copy it
+
+    return columns.map_leaves(keep, arrays)
+
+
+def _split_fields(
+    arrays: dict[str, Any], layout: str
+) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """The layout's own arrays, the others, and the number of rows in each of its own."""
     others = dict(arrays)
     for synonym, name in _SYNONYMS.items():
         if synonym in others and name not in others:
             others[name] = others.pop(synonym)
     required, optional = LAYOUTS[layout].required, LAYOUTS[layout].optional
-    if missing := [name for name in required if name not in others]:
+    if missing := [name for name in required if others.get(name, {}) == {}]:
         raise ValueError(
             f"The layout {layout!r} needs {', '.join(missing)}, but the arrays are "
             f"{list(arrays)!r:.300}"
@@ -125,10 +169,7 @@ def _split_fields(arrays: InfoColumns, layout: str) -> tuple[dict[str, Any], Inf
         raise ValueError(
             f"The arrays must have equally many rows, and at least one, but got the shapes {shapes}"
         )
-    if "next_observations" in fields:
-        following = fields["next_observations"]
-        check_same_form("next_observations", following, "observations", fields["observations"])
-    return fields, others
+    return fields, others, counts.pop()[0]
 
 
 def _without_unit_axis(values: np.ndarray) -> np.ndarray:
@@ -176,16 +217,16 @@ def _last_observations(rows: Rows, roles: RowRoles, last_rows: np.ndarray) -> Co
     return columns.put(last, is_unknown, columns.zeros(last, int(is_unknown.sum())))
 
 
-def _as_infos(others: InfoColumns, count: int, doubts: list[str]) -> InfoColumns:
+def _as_infos(others: dict[str, Any], count: int, doubts: list[str]) -> dict[str, Any]:
     """Those with `count` rows. D4RL's group `infos` is unpacked, where no name is taken."""
     group = others.get("infos")
     if isinstance(group, dict) and others.keys().isdisjoint(group):
         others = {key: value for key, value in others.items() if key != "infos"} | group
-    infos: InfoColumns = {}
+    infos = {}
     for key, value in others.items():
         if isinstance(value, dict):
             infos[key] = _as_infos(value, count, doubts)
-        elif isinstance(value, np.ndarray) and value.shape[:1] == (count,):
+        elif value.shape[:1] == (count,):
             infos[key] = value
         else:
             doubts.append(f"{key!r} does not have {count} rows; it is left out")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from trajkit.data._shared import MID, TERMINAL, TIMEOUT, Columns, columns
+from trajkit.io._flat_arrays import blocks
 
 _ROWS_SHOWN = 10
 _ENOUGH_TIMEOUTS = 5  # to tell a continuous run from chance
@@ -39,9 +40,12 @@ class Rows:
     def breaks(self) -> np.ndarray:
         """bool `[S]`: where the next row does not start at this row's next observation."""
         assert self.next_observations is not None
-        reached = columns.take(self.next_observations, slice(-1))
-        started = columns.take(self.observations, slice(1, None))
-        return np.append(~columns.equal_rows(reached, started, len(self.terminals) - 1), True)
+        breaks = np.ones(len(self.terminals), bool)
+        for rows in blocks(len(breaks) - 1, self.observations):
+            reached = columns.take(self.next_observations, rows)
+            started = columns.take(self.observations, slice(rows.start + 1, rows.stop + 1))
+            breaks[rows] = ~columns.equal_rows(reached, started, rows.stop - rows.start)
+        return breaks
 
 
 @dataclasses.dataclass
@@ -77,6 +81,12 @@ def _d4rl(rows: Rows) -> RowRoles:
     unmarked[-1] = False
     rows.doubt(unmarked, "the next observations break with no flag; cut there, with no ending")
     return roles
+
+
+def _d3rlpy(rows: Rows) -> RowRoles:
+    if rows.timeouts is None and rows.terminals.any():  # to d3rlpy, those are then all the endings
+        rows.timeouts = np.zeros_like(rows.terminals)
+    return _d4rl(rows)
 
 
 def _transitions(rows: Rows) -> RowRoles:
@@ -162,9 +172,11 @@ def _moves_smoothly(observations: Columns, is_last: np.ndarray, chosen: np.ndarr
     for _, leaf in columns.leaves(observations):
         if leaf.dtype.kind == "f" and leaf.ndim <= 2 and len(smooth) and inner.any():
             leaf = leaf.reshape(len(leaf), -1)
-            moves = np.abs(np.diff(leaf, axis=0))
-            longest = moves[inner].max(0)
-            smooth &= (moves[chosen] <= 1.01 * longest).all(1)
+            longest = np.zeros(leaf.shape[1], leaf.dtype)
+            for rows in blocks(len(inner), leaf):
+                moves = np.abs(leaf[1:][rows] - leaf[rows])
+                longest = np.maximum(longest, moves[inner[rows]].max(0, initial=0))
+            smooth &= (np.abs(leaf[1:][chosen] - leaf[:-1][chosen]) <= 1.01 * longest).all(1)
             is_telling |= bool((2 * longest < np.ptp(leaf, axis=0)).any())
     return smooth & is_telling
 
@@ -202,4 +214,21 @@ LAYOUTS = {
     "transitions": ArrayLayout(
         (*_COMMON, "rewards", "next_observations"), ("timeouts",), _transitions
     ),
+    "d3rlpy": ArrayLayout((*_COMMON, "rewards"), ("episode_terminals", "timeouts"), _d3rlpy),
 }
+
+
+def find_layout(names: Collection[str]) -> str:
+    """The layout that the names of a file's arrays show."""
+    if any(name in names for name in ("episode_terminals", "discrete_action", "num_episodes")):
+        return "d3rlpy"
+    if "timeouts" in names or "truncations" in names:
+        return "d4rl"
+    if "valids" in names or "masks" in names or ("terminals" in names and "rewards" not in names):
+        return "ogbench"
+    if "next_observations" in names:
+        return "transitions"
+    raise ValueError(
+        f"its arrays, {list(names)!r:.300}, do not show their layout. Give --layout: one of "
+        f"{', '.join(LAYOUTS)}."
+    )

@@ -176,8 +176,9 @@ def space_of(samples: Columns) -> Space:
     """Boxes that hold any value of each array's dtype."""
 
     def outline(tree: Columns) -> SimpleNamespace:
-        if not isinstance(tree, np.ndarray):
-            assert isinstance(tree, Mapping)
+        if isinstance(tree, tuple):
+            return SimpleNamespace(spaces=tuple(map(outline, tree)))
+        if isinstance(tree, Mapping):
             return SimpleNamespace(spaces={key: outline(child) for key, child in tree.items()})
         if tree.dtype.kind not in "biuf":
             raise ValueError(f"No Box holds the dtype {tree.dtype}. Give env_spec.")

@@ -1,0 +1,142 @@
+"""Other libraries' datasets, as `convert` and `inspect` read them: in bounded memory."""
+
+import argparse
+import errno
+import math
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from trajkit._util.arguments import check_limit
+from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import columns
+from trajkit.io._shared import (
+    ENDINGS,
+    LAYOUTS,
+    Demonstrations,
+    UnreadArray,
+    convert,
+    find_layout,
+    is_robomimic,
+    open_arrays,
+    open_lerobot,
+    open_robomimic,
+)
+
+_MOST_BYTES_IN_MEMORY = 64 << 20
+_OPTIONS = {
+    "lerobot": ("episodes", "cameras", "image_size", "ending"),
+    "robomimic": ("episodes", "split", "keys", "ending"),
+    "arrays": ("max_episode_length",),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--layout", choices=[*LAYOUTS, "lerobot", "robomimic"], help="if the file does not show it")
+    add(
+        "--max-episode-length",
+        type=int,
+        metavar="N",
+        help="the env's limit. It places the timeouts of flat arrays that show none",
+    )
+    add("--episodes", nargs="+", type=_span, metavar="N", help="LeRobot, robomimic: as in 0:50 72")
+    add("--ending", choices=list(ENDINGS), help="LeRobot, robomimic: that of every episode")
+    add("--cameras", nargs="*", metavar="NAME", help="LeRobot: those to decode")
+    add("--image-size", nargs="+", metavar="N", help="LeRobot: the frames' height and width")
+    add("--split", metavar="NAME", help="robomimic: a list of demos in mask/, such as train")
+    add("--keys", nargs="+", metavar="NAME", help="robomimic: the observations to read")
+
+
+def open_source(
+    path: str, args: argparse.Namespace, scratch: str, ending: str | None = None
+) -> tuple[str, Demonstrations | TrajectoryBatch, list[str]]:
+    """The layout, the data and any doubts. Large flat arrays are kept in files in `scratch`.
+
+    `ending` stands for that option if it is not given.
+    """
+    layout = args.layout
+    if layout is None:
+        layout = "lerobot" if os.path.isdir(path) else "robomimic" if is_robomimic(path) else None
+    _refuse_other_options(args, layout if layout in _OPTIONS else "arrays")
+    episodes = args.episodes and [number for span in args.episodes for number in span]
+    ending = args.ending or ending
+    try:
+        if layout == "lerobot":
+            options = {"cameras": _names(args.cameras), "image_size": _size(args.image_size)}
+            return layout, open_lerobot(path, episodes, ending=ending, **options), []
+        if layout == "robomimic":
+            options = {"split": args.split, "keys": _names(args.keys)}
+            return layout, open_robomimic(path, episodes, ending=ending, **options), []
+    except IndexError as error:  # no such episode
+        raise ValueError(error) from None
+    limit = check_limit(args.max_episode_length)
+    with open_arrays(path) as arrays:
+        layout = layout or find_layout(arrays)
+        return layout, *convert(arrays, layout, None, limit, lambda found: _read(found, scratch))
+
+
+def with_progress(episodes: Demonstrations) -> Iterator[TrajectoryBatch]:
+    """One at a time, with a bar if there is a terminal."""
+    with tqdm(total=sum(episodes.lengths), unit="step", leave=False, disable=None) as bar:
+        for episode in episodes:
+            steps = episode.n_steps
+            yield episode
+            del episode
+            bar.update(steps)
+
+
+def _read(arrays: dict[str, Any], scratch: str) -> dict[str, Any]:
+    total = sum(leaf.nbytes for _, leaf in columns.leaves(arrays))
+    is_large = total > _MOST_BYTES_IN_MEMORY
+    if is_large:
+        os.makedirs(scratch, exist_ok=True)
+        if total > shutil.disk_usage(scratch).free:
+            message = f"its arrays need {total / 1e9:,.1f} GB, more than is free in {scratch}"
+            raise OSError(errno.ENOSPC, message)
+
+    def read(unread: UnreadArray) -> np.ndarray:
+        if is_large and unread.dtype.kind in "biuf" and math.prod(unread.shape) > 1:
+            with tempfile.TemporaryFile(dir=scratch) as file:
+                array = np.asarray(np.memmap(file, unread.dtype, "w+", shape=unread.shape))
+        else:
+            array = np.empty(unread.shape, unread.dtype)
+        for n_bytes in unread.fill(array):
+            bar.update(n_bytes)
+        return array
+
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        return columns.map_leaves(read, arrays)
+
+
+def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
+    def flag(name: str) -> str:
+        return f"--{name.replace('_', '-')}"
+
+    for name in dict.fromkeys(name for names in _OPTIONS.values() for name in names):
+        if getattr(args, name) is not None and name not in _OPTIONS[kind]:
+            own = ", ".join(map(flag, _OPTIONS[kind]))
+            raise ValueError(f"{flag(name)} does not apply to {kind} data, which takes {own}")
+
+
+def _span(text: str) -> range:
+    start, colon, stop = text.partition(":")
+    return range(int(start or 0), int(stop)) if colon else range(int(text), int(text) + 1)
+
+
+def _names(words: list[str] | None) -> list[str] | None:
+    return words and [name for word in words for name in word.split(",")]
+
+
+def _size(words: list[str] | None) -> tuple[int, int] | None:
+    if words is None:
+        return None
+    if not (found := re.fullmatch(r"(\d+)(?:[ x,](\d+))?", " ".join(words))):
+        raise ValueError(f"--image-size takes a height and a width, as in 96 128, not {words}")
+    return int(found[1]), int(found[2] or found[1])

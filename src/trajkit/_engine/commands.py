@@ -19,32 +19,29 @@ from trajkit.envs._shared import call_in_processes, is_vector_env, n_lanes_of
 
 _METHODS = ("call", "get_attr", "set_attr")
 _LINKS = ("env", "aec_env", "_env", "unwrapped")  # Gymnasium's, PettingZoo's and ManiSkill's
-_ABSENT = object()
+# By the id of what has just been set, until all workers have answered. It is global for the sake of
+# an AsyncVectorEnv's processes, which have no engine.
+_undos: dict[int, Callable[[], object]] = {}
 
 
 def carry_out(command: Command, envs: Sequence[object]) -> list[Result]:
     """In every lane, whatever happens in the others. `envs` are single, or one VectorEnv."""
-    results: list[Result] = []
-    for env in envs:
-        first = len(results)
-        if is_vector_env(env):
-            results += _in_vector(env, command.for_lanes(first, first + n_lanes_of(env)))
-        else:
-            results.append(_in_single(env, command.for_lanes(first, first + 1)))
-    return results
+    if len(envs) == 1 and is_vector_env(envs[0]):
+        return _in_vector(envs[0], command)
+    return [_in_single(env, command.for_lanes(lane, lane + 1)) for lane, env in enumerate(envs)]
 
 
 def replay(command: Command, envs: Sequence[object], is_due: Callable[[object], bool]) -> None:
     """Repeat it in a new worker's envs, or in those of them that are due."""
-    first = 0
-    for env in envs:
-        stop = first + (n_lanes_of(env) if is_vector_env(env) else 1)
-        results = carry_out(command.for_lanes(first, stop), [env]) if is_due(env) else []
-        first = stop
-        # Such as a getter that needs a finished episode. An error would fail every later worker.
-        for error in [each.error for each in results if each.error][:1]:
-            message = f"A new env could not repeat the latest {command}: it {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    errors = []
+    for lane, env in enumerate(envs):
+        own = command if len(envs) == 1 else command.for_lanes(lane, lane + 1)
+        if is_due(env):
+            errors += [each.error for each in carry_out(own, [env]) if each.error]
+    carry_out(Command("keep", command.name), envs)
+    if errors:  # as from a getter that needs a finished episode, which must not end the run
+        message = f"A new env could not repeat the latest {command}: it {errors[0]}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def has_rows(value: object, n_lanes: int) -> bool:
@@ -86,7 +83,7 @@ def _in_lanes(env: Any, command: Command, methods: list[object]) -> list[Result]
         return carry_out(command, env.envs)
     if methods == [getattr(AsyncVectorEnv, each) for each in _METHODS]:
         try:
-            values = [each and Pickled(each.open(), "value") for each in command.values]
+            values = [Pickled(each.open(), "value") for each in command.values]
         except TypeError as error:
             return [Result(error=TypeError(f"is in a process of its own. {error}"))] * len(lanes)
         sent = dataclasses.replace(command, values=values, is_remote=True)
@@ -100,14 +97,18 @@ def _in_lanes(env: Any, command: Command, methods: list[object]) -> list[Result]
 
 
 def _by_own_methods(env: Any, command: Command, n_lanes: int) -> Sequence[object]:
+    name = command.name
     results: Sequence[object] = [None] * n_lanes
     if command.action == "get":
-        results = env.get_attr(command.name)
+        results = env.get_attr(name)
     elif command.action == "call":
         args, kwargs = _opened(command.values)[0]
-        results = env.call(command.name, *args, **kwargs)
-    elif command.action != "find":  # their get_attr may call a method
-        env.set_attr(command.name, _opened(command.values, n_lanes))
+        results = env.call(name, *args, **kwargs)
+    elif command.action == "set":
+        _undos[id(env)] = functools.partial(env.set_attr, name, deep_copy([*env.get_attr(name)]))
+        env.set_attr(name, _opened(command.values, n_lanes))
+    elif command.action != "find":  # which cannot be told, since their get_attr may call a method
+        _finish_setting(env, command)
     if len(results) != n_lanes:
         raise ValueError(f"Expected a result for each of {n_lanes} lanes, but got {results!r:.200}")
     return results
@@ -122,10 +123,10 @@ def _in_whole(env: object, command: Command, n_lanes: int) -> Result:
         value = _joined(getattr(holder, command.name, None), command.values, n_lanes)
     except Exception as error:
         return Result(error=ValueError(f"cannot take these values: {error}"))
-    return _attempt(command, functools.partial(setattr, holder, command.name, value))
+    return _attempt(command, functools.partial(_set, holder, command.name, value))
 
 
-def _joined(old: Any, values: Sequence[Packed | None], n_lanes: int) -> object:
+def _joined(old: Any, values: Sequence[Packed], n_lanes: int) -> object:
     """The lanes' values, in the form that the attribute has."""
     if not has_rows(old, n_lanes):
         first, *others = _opened(values)
@@ -145,20 +146,34 @@ def _joined(old: Any, values: Sequence[Packed | None], n_lanes: int) -> object:
 
 
 def _act(holder: object, command: Command) -> object:
-    if command.action in ("set", "restore"):
-        if command.values[0] is not None:
-            setattr(holder, command.name, command.values[0].open())
-        return None
-    if command.action == "find":
-        return None
-    value = getattr(holder, command.name)
     if command.action == "get":
-        return value
-    args, kwargs = _opened(command.values)[0]
-    return value(*args, **kwargs) if callable(value) or args or kwargs else value
+        return getattr(holder, command.name)
+    if command.action == "call":
+        (args, kwargs), value = _opened(command.values)[0], getattr(holder, command.name)
+        return value(*args, **kwargs) if callable(value) or args or kwargs else value
+    if command.action == "set":
+        _set(holder, command.name, command.values[0].open())
+    elif command.action != "find":
+        _finish_setting(holder, command)
+    return None
 
 
-def _opened(values: Sequence[Any], n_lanes: int = 1) -> list[Any]:
+def _set(holder: object, name: str, value: object) -> None:
+    with contextlib.suppress(Exception):  # a setter may well work where its getter raises
+        old = getattr(holder, name)
+        if isinstance(getattr(type(holder), name, None), property):  # it may write into `old`
+            old = deep_copy(old)
+        _undos[id(holder)] = functools.partial(setattr, holder, name, old)
+    setattr(holder, name, value)
+
+
+def _finish_setting(holder: object, command: Command) -> None:
+    undo = _undos.pop(id(holder), None)
+    if undo and command.action == "undo":
+        undo()
+
+
+def _opened(values: Sequence[Packed], n_lanes: int = 1) -> list[Any]:
     return [each.open() for each in list(values) * (n_lanes if len(values) == 1 else 1)]
 
 
@@ -205,7 +220,14 @@ def _holder(env: object, name: str) -> object:
 
 
 def _has(layer: object, name: str) -> bool:
-    return inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT
+    """Without running a property or `__getattr__`, or asking for `__dict__`, which slows an env."""
+    if any(name in vars(base) for base in type(layer).__mro__):
+        return True
+    try:
+        object.__getattribute__(layer, name)
+    except AttributeError:
+        return False
+    return True
 
 
 def _layers(env: object) -> Iterator[object]:

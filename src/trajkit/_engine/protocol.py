@@ -141,7 +141,7 @@ class Capacity(NamedTuple):
         return (self.n_ticks or 0) * self.steps_per_tick * self.n_lanes
 
 
-Action = Literal["find", "get", "set", "restore", "call"]
+Action = Literal["find", "get", "set", "keep", "undo", "call"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +149,7 @@ class Command:
     """What to do with an attribute of a worker's envs. In a journal, it is also an env update.
 
     Attributes:
-        action: "find" only sees whether it is there. "restore" sets it to what "get" gave.
+        action: "find" only sees whether it is there. Each "set" is followed by "keep" or "undo".
         name: The attribute's.
         values: One for all lanes, or one for each. That of a call is `(args, kwargs)`.
         is_remote: Whether the results go to another process.
@@ -158,7 +158,7 @@ class Command:
 
     action: Action
     name: str
-    values: Sequence[Packed | None] = ()
+    values: Sequence[Packed] = ()
     is_remote: bool = False
     is_live: bool = False
 

@@ -1,14 +1,15 @@
 """A sampler's `call`, `get_attr` and `set_attr`: checked in all lanes, done, and journalled."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
+from typing import Any
 
 from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.commands import has_rows
 from trajkit._engine.protocol import Action, Command, Packed, Result
 from trajkit._live import Pickled
+from trajkit.data._shared import tensors
 from trajkit.sampler._supervision.journal import Update, command_effects, extended
 from trajkit.sampler._supervision.messages import Steer, WorkerError
 from trajkit.sampler._supervision.slots import Status
@@ -53,19 +54,18 @@ class Steering:
     def set(self, values: object) -> None:
         given = values if isinstance(values, list) else [values]
         self._refuse_described(given)
-        command, old = self._command("set", given), self._run(self._command("get"))
-        # A setter may well work where its getter raises.
-        self._checked(command, [Result() if _was_raised(each) else each for each in old])
-        if isinstance(values, list) and len(values) != len(old):
+        command = self._command("set", given)
+        n_lanes = len(self._checked(command, self._run(self._command("find"))))
+        if isinstance(values, list) and len(values) != n_lanes:
             raise ValueError(
-                f"{command} got a list of {len(values)} values for {len(old)} lanes. Give one for "
-                f"each lane. To give every lane this list, pass [values] * {len(old)}."
+                f"{command} got a list of {len(values)} values for {n_lanes} lanes. Give one for "
+                f"each lane. To give every lane this list, pass [values] * {n_lanes}."
             )
         results = self._run(command)
-        if any(each.error for each in results):
-            self._restore(old)
+        if not (has_failed := any(each.error for each in results)):
+            self._add_to_journals(command)
+        self._run(self._command("undo" if has_failed else "keep"))
         self._checked(command, results)
-        self._add_to_journals(command)
 
     def _refuse_described(self, values: list[object]) -> None:
         is_refused = self._name in _DESCRIBED
@@ -84,12 +84,12 @@ class Steering:
     def _command(self, action: Action, values: Sequence[object] = ()) -> Command:
         """An object that goes to several lanes is packed once."""
         distinct = {id(each): each for each in values}
-        packed = {key: self._pack(each) for key, each in distinct.items()}
+        packed = {
+            key: self._supervisor.transport.pack(_alone(each), "value")
+            for key, each in distinct.items()
+        }
         own = [packed[id(each)] for each in values] if len(packed) > 1 else list(packed.values())
         return Command(action, self._name, own, not self._is_here, self._is_here)
-
-    def _pack(self, value: object) -> Packed:
-        return self._supervisor.transport.pack(value, "value")
 
     def _parts(self, command: Command) -> Iterator[Packed]:
         """That of each worker."""
@@ -110,18 +110,12 @@ class Steering:
             replies = self._supervisor.run(jobs)
         except BaseException:
             for slot in self._supervisor.slots:  # some may have done what no journal has
-                if slot.status is Status.READY and command.values:
+                if slot.status is Status.READY and command.action not in ("find", "get"):
                     slot.status = Status.STALE
             raise
         by_worker = [replies[number].results for number in jobs]
         self._widths = [list(map(len, own)) for own in by_worker]
         return [each for own in by_worker for results in own for each in results]
-
-    def _restore(self, old: list[Result]) -> None:
-        known = {id(each): each for each in old if not (each.error or each.why_no_value)}
-        packed = {key: self._pack(_opened(each)) for key, each in known.items()}
-        values = [packed.get(id(each)) for each in old]
-        self._run(dataclasses.replace(self._command("restore"), values=values))
 
     def _add_to_journals(self, command: Command) -> None:
         for slot, part in zip(self._supervisor.slots, self._parts(command)):
@@ -134,7 +128,7 @@ class Steering:
             return results
         error = results[failed[0]].error
         assert error is not None
-        kind = WorkerError if _was_raised(results[failed[0]]) else type(error)
+        kind = WorkerError if type(error) is RuntimeError else type(error)  # from the env's code
         message = f"{command} failed in {len(failed)} of {len(results)} lanes. The env in lane "
         message += f"{failed[0]} {error}"
         if not self._supervisor.total_steps and kind in (WorkerError, AttributeError):
@@ -147,16 +141,12 @@ class Steering:
             result, n_lanes = same[0], len(same)
             if result.why_no_value:
                 raise TypeError(f"In lane {len(values)}, {command} {result.why_no_value}.")
-            value = _opened(result)
+            value: Any = result.value.open() if isinstance(result.value, Pickled) else result.value
             is_by_lane = result.is_of_all and has_rows(value, n_lanes)
-            values += list(value) if is_by_lane else [value] * n_lanes  # type: ignore[call-overload]
+            values += list(value) if is_by_lane else [value] * n_lanes
         return values
 
 
-def _was_raised(result: Result) -> bool:
-    """Whether its error comes from the env's own code."""
-    return type(result.error) is RuntimeError
-
-
-def _opened(result: Result) -> object:
-    return result.value.open() if isinstance(result.value, Pickled) else result.value
+def _alone(value: Any) -> object:
+    """A copy of a row of a tensor would hold all the other rows too."""
+    return value.detach().clone() if tensors.is_tensor(value) and value._is_view() else value

@@ -39,6 +39,7 @@ _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary(
 _names: weakref.WeakKeyDictionary[Definition, str | None] = weakref.WeakKeyDictionary()
 _received: dict[str, str | None] = {}
 _generators: dict[tuple[str, type], object] = {}  # by name and class
+_overwritten: dict[type, dict[str, object]] = {}  # what a class had before it last came again
 _kept: set[int] = set()  # the ids of those that came again
 
 
@@ -117,9 +118,18 @@ def restore_class_state(
         for name, value in data_in(state[0], f"{cls.__name__}.").items():
             if _keeps_saved(script, name, variables):
                 setattr(cls, plain_name(name).partition(".")[2], value)
-    elif not _is_original.setdefault(cls, False):
+    elif not _is_original.get(cls):
+        if cls in _is_original and owns_code.is_set():
+            _overwritten[cls] = {name: own for name, own in vars(cls).items() if name in state[0]}
+        _is_original[cls] = False
         set_state(cls, state)
         _received.update(variables)
+
+
+def put_back(cls: type) -> None:
+    """Undo the last arrival of a class that this worker had, with its methods' own globals."""
+    for name, value in _overwritten.pop(cls, {}).items():
+        setattr(cls, name, value)
 
 
 def restore_function(

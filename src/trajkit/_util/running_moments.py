@@ -27,6 +27,9 @@ class Moments(NamedTuple):
     def state(self) -> State:
         return {"count": self.n, "mean": self.mean, "variance": self.variance}
 
+    def to_bytes(self) -> bytes:
+        return np.int64(self.n).tobytes() + self.mean.tobytes() + self.variance.tobytes()
+
     def including(self, rows: np.ndarray) -> "Moments":
         """The moments with `rows` added."""
         moments = self
@@ -38,6 +41,8 @@ class Moments(NamedTuple):
 
     def merged(self, other: "Moments") -> "Moments":
         """The moments of the rows of both. Merging centred sums avoids cancellation."""
+        if not other.n:
+            return self
         n = self.n + other.n
         share, shift = other.n / n, other.mean - self.mean
         variance = (1 - share) * (self.variance + share * shift**2) + share * other.variance

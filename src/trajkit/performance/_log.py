@@ -57,8 +57,8 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
 
     Args:
         itr: Recorded as Iteration.
-        batch: A TrajectoryBatch, or what `EpisodeTracker.update` returned. A mapping from agent
-            name to either is logged under `prefix/name/`.
+        batch: A TrajectoryBatch, or what `EpisodeTracker.update` or `gather_episodes` returned. A
+            mapping from agent name to either is logged under `prefix/name/`.
         discount: From 0 to 1.
         prefix: Goes after any `tabular.prefix` in force. With "", the keys are bare.
 
@@ -70,7 +70,7 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
         ValueError: An episode's earlier steps are unknown. Or, within `log_to`, this `itr` and
             `prefix` were logged already, and that row has not been written.
     """
-    measured = _by_agent(batch, discount, with_tasks=False)
+    measured = by_agent(batch, discount, with_tasks=False)
     row = _count_games(prefix, measured)
     for agent, episodes in measured.items():
         row |= _cells(itr, [_join(prefix, agent)], _summarise_all(episodes))
@@ -110,7 +110,7 @@ def log_multitask_performance(
         What `log_performance` returns.
     """
     name_map = check_name_map(name_map)
-    measured = _by_agent(batch, discount, with_tasks=True)
+    measured = by_agent(batch, discount, with_tasks=True)
     row = _count_games("", measured)
     for agent, episodes in measured.items():
         names, table = _summarise_by_task(episodes, name_map)
@@ -122,7 +122,7 @@ def log_multitask_performance(
     return returns if isinstance(batch, Mapping) else returns[LONE]
 
 
-def _by_agent(
+def by_agent(
     batch: object, discount: float, *, with_tasks: bool
 ) -> dict[Hashable, EpisodeStatistics]:
     """Checked statistics for each agent, or for the one agent LONE."""
@@ -135,14 +135,15 @@ def _by_agent(
         elif not isinstance(episodes, EpisodeStatistics):
             where = f" under the key {agent!r}" if isinstance(batch, Mapping) else ""
             raise TypeError(
-                "batch must be a TrajectoryBatch, the result of EpisodeTracker.update, or a "
+                "batch must be a TrajectoryBatch, an EpisodeStatistics, or a "
                 f"mapping from agent name to either, but got a {type(episodes).__name__}{where}. "
                 "For path dicts, use TrajectoryBatch.from_trajectory_list."
             )
         elif episodes.discount != discount:
             raise ValueError(
                 f"discount is {discount}, but these episodes were tracked with "
-                f"{episodes.discount}. Give the EpisodeTracker and the log the same one."
+                f"{episodes.discount}. Give the log the one that the EpisodeTracker or "
+                "gather_episodes got."
             )
         measured[agent] = episodes
     ended = with_unplayed({agent: measured[agent] for agent in batches}, batches, discount)

@@ -4,8 +4,9 @@ from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._curves import Run, split_seeds
 from trajkit.performance._figure import draw
 from trajkit.performance._find_logs import logs_at
-from trajkit.performance._game_sums import games_of, with_unplayed
+from trajkit.performance._game_sums import LONE, games_of, with_unplayed
 from trajkit.performance._intervals import BANDS, STATISTICS
+from trajkit.performance._log import Episodes, by_agent
 from trajkit.performance._measure import measure, with_earlier_steps, with_reset_infos
 from trajkit.performance._read_log import read_run
 from trajkit.performance._row_values import flattened
@@ -14,10 +15,13 @@ from trajkit.performance._table import as_csv, as_markdown, final_scores
 __all__ = [
     "BANDS",
     "LOG_NAME",
+    "LONE",
     "STATISTICS",
+    "Episodes",
     "Run",
     "as_csv",
     "as_markdown",
+    "by_agent",
     "draw",
     "final_scores",
     "flattened",

@@ -46,6 +46,7 @@ class RewardScaler(Stateful):
 
     _STORED = ("_discount", "_clip", "_epsilon", "_open")
     _NOT_STORED = ("_moments",)
+    _moments: dict[int, Moments]  # one entry, in the form that `update_across_ranks` takes
 
     def __init__(
         self, discount: Tensor | Numbers, *, clip: float | None = 10.0, epsilon: float = 1e-8
@@ -54,18 +55,18 @@ class RewardScaler(Stateful):
         if not (epsilon > 0 and (clip is None or clip > 0)):
             raise ValueError(f"clip and epsilon must be positive, but got {clip} and {epsilon}")
         self._discount, self._clip, self._epsilon = columns.snapshot(discount), clip, epsilon
-        self._moments = Moments.empty(())
+        self._moments = {0: Moments.empty(())}
         self._open: dict[int, _OpenEpisode] = {}  # by lane
 
     @property
     def count(self) -> int:
         """The number of steps in the statistics."""
-        return self._moments.n
+        return self._moments[0].n
 
     @property
     def std(self) -> np.ndarray:
         """The standard deviation of the returns, shaped like one reward. It starts at 1."""
-        return np.sqrt(self._moments.variance)
+        return np.sqrt(self._moments[0].variance)
 
     def update(self, batch: TrajectoryBatch, *, rewards: Tensor | Numbers | None = None) -> None:
         """Add a batch to the statistics. `rewards` is used instead of `batch.rewards`.
@@ -81,20 +82,20 @@ class RewardScaler(Stateful):
         sums = runs.output(np.float64)
         scans.sum_forward(edges, terms, discounts, sums)
         still_open = self._continue_episodes(batch, edges, discounts, sums)
-        moments = self._moments if self.count else Moments.empty(shape)
+        moments = self._moments[0] if self.count else Moments.empty(shape)
         with np.errstate(invalid="ignore", over="ignore"):
             moments = moments.including(sums.reshape(runs.shape))
         if not np.isfinite(moments.variance).all():
             raise ValueError("rewards must be finite, and so must the squares of their sums")
-        self._moments, self._open = moments, still_open
+        self._moments, self._open = {0: moments}, still_open
 
     def scale(self, rewards: Array | Numbers) -> Array:
         """`rewards / std`, clipped, with the type and shape of `rewards`."""
         array = inputs.as_floats("rewards", rewards)
-        own = self._moments.mean.shape
+        own = self._moments[0].mean.shape
         if own and array.shape[-1:] != own:
             raise ValueError(f"rewards must have shape [..., {own[0]}], but got {array.shape}")
-        _, mean, variance = self._moments
+        _, mean, variance = self._moments[0]
         scaled = array / np.sqrt(variance + self._epsilon)
         if (no_spread := self.std < _MIN_SPREAD * np.abs(mean)).any():
             by_size = array / np.sqrt(mean**2 + self._epsilon)
@@ -104,14 +105,17 @@ class RewardScaler(Stateful):
         return inputs.like_inputs(np.asarray(scaled, array.dtype), rewards)
 
     def _to_state(self) -> State:
-        return {**super()._to_state(), "moments": self._moments.state()}
+        return {**super()._to_state(), "moments": self._moments[0].state()}
 
     def _from_state(self, state: State) -> None:
         super()._from_state(state)
-        self._moments = Moments.from_state(state["moments"])
+        self._moments = {0: Moments.from_state(state["moments"])}
+
+    def _set_moments(self, moments: dict[int, Moments]) -> None:
+        self._moments = moments
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        own = self._moments.mean.shape
+        own = self._moments[0].mean.shape
         if self.count and shape[1:] != own:
             raise ValueError(f"rewards must have shape {(shape[0], *own)}, as before, not {shape}")
 

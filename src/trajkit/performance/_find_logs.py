@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from trajkit.performance._csv_cells import LOG_NAME
+from trajkit.performance._csv_cells import LOG_NAME, RANK_LOG_NAME
 
 MONITORS = "*monitor.csv"
 """Stable-Baselines3's, one for each env of a run."""
@@ -12,7 +12,8 @@ IS_EVENTS = (
     "CSV in TensorBoard."
 )
 
-_NAMES = (LOG_NAME, "metrics.jsonl", MONITORS)  # the first that is found counts
+# The first that is found counts.
+_NAMES = (LOG_NAME, "metrics.jsonl", MONITORS, RANK_LOG_NAME.format("*"))
 
 
 def files_of_run(directory: Path) -> list[Path]:

@@ -13,6 +13,8 @@ import numpy as np
 from dowel import LogOutput, StdOutput, TabularInput, logger, tabular
 
 from trajkit._state import State, Stateful, publish
+from trajkit._util.arguments import check_count
+from trajkit._util.ranks import rank_and_size
 from trajkit.performance._csv_log import LogPosition
 from trajkit.performance._log import TABLE_LOCK, watching
 from trajkit.performance._row_values import (
@@ -23,7 +25,7 @@ from trajkit.performance._row_values import (
     is_scalar,
     parts_of,
 )
-from trajkit.performance._run_log import RunLog
+from trajkit.performance._run_log import OtherRankLog, RunLog
 from trajkit.performance._tensorboard import TensorBoard
 
 RowFunction: TypeAlias = Callable[[dict[str, Any]], object]
@@ -107,6 +109,7 @@ def log_to(
     tensorboard: bool | str = False,
     outputs: Iterable[LogOutput | RowFunction] = (),
     resume: RowWriter | None = None,
+    rank: int | None = None,
 ) -> Iterator[RowWriter]:
     """Send `dowel.logger` to the console and to `directory/progress.csv` within a `with` block.
 
@@ -128,6 +131,9 @@ def log_to(
             row as a dict of Python numbers and text.
         resume: A writer from a checkpoint. Rows that were written after it was saved move to
             `progress.discarded-*.csv`, and TensorBoard drops them. The block gives that writer.
+        rank: By default torch.distributed's, or else `RANK` in the environment. Only rank 0 prints,
+            and writes the log, events and `outputs`, so all ranks may run the same code. In a
+            directory without that log, another rank's rows go to `progress.rank-R.csv`.
 
     Raises:
         ValueError: The log does not begin with the rows that `resume` had written.
@@ -138,6 +144,10 @@ def log_to(
             f"but got {resume!r:.60}"
         )
     others = _as_outputs(outputs)
+    if rank := rank_and_size()[0] if rank is None else check_count("rank", rank, 0):
+        with _on_other_rank(OtherRankLog(Path(directory), rank), others):
+            yield resume or RowWriter(LogPosition(0, 0, 0), 0)
+        return
     log = RunLog(Path(directory))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(log.csv.close)
@@ -176,6 +186,21 @@ def log_to(
                 _write_rest(log, lambda: _write([log], None))
             raise
         _write_rest(log, writer)
+
+
+@contextlib.contextmanager
+def _on_other_rank(log: OtherRankLog, unused: list[LogOutput]) -> Iterator[None]:
+    with contextlib.ExitStack() as cleanup:
+        for output in (log, *unused):
+            cleanup.callback(output.close)
+        with TABLE_LOCK:
+            logger._outputs = [*logger._outputs, log]
+        try:
+            yield
+        finally:
+            with TABLE_LOCK:
+                logger._outputs = [output for output in logger._outputs if output is not log]
+                _write([log], None)
 
 
 def _write(outputs: list[LogOutput], step: int | None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dowel import LogOutput, TabularInput, tabular
 
-from trajkit.performance._csv_cells import LOG_NAME
+from trajkit.performance._csv_cells import LOG_NAME, RANK_LOG_NAME
 from trajkit.performance._csv_log import CsvOutput, LogPosition
 from trajkit.performance._row_values import flattened, is_scalar, parts_of
 from trajkit.performance._tensorboard import TensorBoard, event_files
@@ -115,6 +115,30 @@ class RunLog(LogOutput):
         self.csv._move_rows(LogPosition(0, 0, 0), folder / _EARLIER)
         if self.events:
             self.events.start_over()
+
+
+class OtherRankLog(LogOutput):
+    """The rows of a rank other than 0. They are dropped, unless it has a directory of its own."""
+
+    def __init__(self, directory: Path, rank: int) -> None:
+        self._path = directory.resolve() / RANK_LOG_NAME.format(rank)
+        self._csv: CsvOutput | None = None
+
+    @property
+    def types_accepted(self) -> tuple[type, ...]:
+        return str, TabularInput  # or dowel warns of each message
+
+    def record(self, data: str | TabularInput, prefix: str = "") -> None:
+        if isinstance(data, TabularInput):
+            row = flattened(data)
+            data.mark_all()
+            if not self._path.with_name(LOG_NAME).exists():
+                self._csv = self._csv or CsvOutput(self._path)
+                self._csv.record(row)
+
+    def close(self) -> None:
+        if self._csv:
+            self._csv.close()
 
 
 def _is_iteration(key: str) -> bool:

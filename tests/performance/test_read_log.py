@@ -199,3 +199,15 @@ def test_a_table_without_names_is_refused(tmp_path, text):
     (tmp_path / "progress.csv").write_text(text)
     with pytest.raises(ValueError, match="line 1 has numbers, where the column names"):
         read_log(tmp_path)
+
+
+@pytest.mark.parametrize("number", ["200.0", "0.30000000000000004", "18.05148047890571"])
+def test_digits_with_commas_are_text_in_a_log_that_no_spreadsheet_has_saved(read, number):
+    log = f'Return,Sizes,TotalEnvSteps\n{number},"256,256","1,000"\n0.5,64,"2,000"\n'
+    assert (read(log)["Sizes"], read(log)["TotalEnvSteps"]) == (["256,256", "64"], [1000, 2000])
+    for columns in (
+        read(log, decimal="."),
+        read(log.replace("\n", "\r\n")),
+        read(log.replace(number, "18.0514804789057")),
+    ):
+        assert columns["Sizes"] == [256256, 64]

@@ -15,6 +15,7 @@ from trajkit.performance._curves import Run
 from trajkit.performance._find_logs import MONITORS, files_of_run
 from trajkit.performance._json_rows import read_json
 
+_ONLY_PYTHON_WRITES = re.compile(r"-?(\d+\.0|0\.0*[1-9]\d{15,}|(?=.{17})[1-9]\d*\.\d+)")
 _SAY_WHICH = "Give decimal='.' or decimal=',' (to trajkit plot, --decimal)."
 
 
@@ -67,6 +68,8 @@ def _read_file(path: Path, decimal: str | None, encoding: str | None) -> tuple[R
         mark = decimal or _find_mark(table, readings["."], readings[","])
     except ValueError as error:
         raise ValueError(f"Cannot read the log {path}: {error}") from None
+    if not decimal and "\r" not in text:
+        readings[mark] |= dict.fromkeys(_lists_from_python(table))
     columns = {
         name: _text_column(path, table, name, mark) if numbers is None else numbers
         for name, numbers in readings[mark].items()
@@ -101,10 +104,27 @@ def _join_monitors(name: str, logs: list[tuple[Run, str]]) -> Run:
     return Run(name, {key: column[order] for key, column in columns.items()})
 
 
+def _lists_from_python(table: Table) -> list[str]:
+    """The columns with text such as "256,256", if no spreadsheet can have grouped those digits.
+
+    Python groups none, and a spreadsheet would have respelt `200.0`, or a number of 17 digits.
+    """
+    names = [
+        name
+        for name, cells in table.columns.items()
+        if "," in (joined := "".join(cells)) and joined.replace(",", "").isdecimal()
+        if name != "TotalEnvSteps"
+    ]
+    if not names or table.delimiter != ",":
+        return []
+    cells = (cell for cells in table.columns.values() for cell in cells)
+    return names if any(map(_ONLY_PYTHON_WRITES.fullmatch, cells)) else []
+
+
 def _text_column(path: Path, table: Table, name: str, mark: str) -> np.ndarray:
     cells = table.columns[name]
     text_rows = [row for row, cell in enumerate(cells) if to_number(cell, mark) is None]
-    if 2 * len(text_rows) < sum(map(bool, cells)):
+    if text_rows and 2 * len(text_rows) < sum(map(bool, cells)):
         warn(
             path, f"{_where(table, name, text_rows[0])} is no number, so its column is read as text"
         )

@@ -29,12 +29,12 @@ _ALIGNMENT = 64
 _MAPPED_BYTES = 64 << 20
 
 
-def write_blocks(path: Path, blocks: Sequence[memoryview]) -> None:
-    """Write the file, all or nothing, straight from the blocks' own memory."""
+def write_blocks(path: Path, blocks: Sequence[memoryview], like: Path | None = None) -> None:
+    """Write the file, all or nothing, from the blocks' own memory, with `like`'s permissions."""
     table_size = _START.size + len(blocks) * _BLOCK.size + _CHECKSUM.size
     starts = _starts(table_size, [len(block) for block in blocks])
     table = [_START.pack(_MAGIC, VERSION, len(blocks))]
-    with atomic_write(path, size=starts[-1] + len(blocks[-1])) as file:
+    with atomic_write(path, size=starts[-1] + len(blocks[-1]), like=like) as file:
         for start, block in zip(starts, blocks):
             file.seek(start)
             file.write(block)
@@ -66,6 +66,12 @@ def use_blocks(path: Path, use: Callable[[list[memoryview]], T]) -> T:
                 return result
             large -= set(mapped)
             del result
+
+
+def have_same_blocks(first: Path, second: Path) -> bool:
+    """By their sizes and checksums."""
+    with open(first, "rb") as one, open(second, "rb") as other:
+        return _read_table(one, first) == _read_table(other, second)
 
 
 class _Place(NamedTuple):

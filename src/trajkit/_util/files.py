@@ -7,6 +7,7 @@ import os
 import platform
 import shutil
 import stat
+import time
 import zlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO
@@ -21,6 +22,7 @@ _PREFIX, _DIRECTORY = ".trajkit", ".d"
 # A process sweeps a directory of more names only once, or many saves would take quadratic time.
 _MOST_NAMES = 500
 _crowded: set[str] = set()
+_ABANDONED_SECONDS = 3600
 
 
 @contextlib.contextmanager
@@ -48,7 +50,7 @@ def atomic_write(
         like: A file whose permissions a new one is to have, since it holds the same data.
     """
     target = os.path.realpath(path)
-    replaces = overwrite and _check_replaceable(path, target)
+    replaces = overwrite and check_replaceable(path, target)
     # A new file that replaces nothing risks no data in a power cut, so it need not wait.
     durable = replaces or not overwrite
     try:
@@ -81,7 +83,23 @@ def atomic_directory(path: Path, *, build_in: Path) -> Iterator[str]:
     with _temporary_file(os.path.join(build_in, os.path.basename(path))) as name:
         os.mkdir(temporary := name + _DIRECTORY)
         yield temporary
-        os.rename(temporary, path)
+        try:
+            os.rename(temporary, path)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            raise FileExistsError(
+                f"Another process made {os.fspath(path)} first, and it is kept. Give each process "
+                "a name of its own, or write in one process only."
+            ) from None
+
+
+def link_over(source: Path, target: Path) -> None:
+    """Make `target` a hard link to `source`, in one step whether or not it exists."""
+    with _temporary_file(os.fspath(target)) as name:
+        os.mkdir(name + _DIRECTORY)
+        os.link(source, link := os.path.join(name + _DIRECTORY, "link"))
+        os.replace(link, target)
 
 
 def sync(file: BinaryIO) -> None:
@@ -162,7 +180,8 @@ def _temporary_file(
 def _sweep(directory: str, tags: list[str]) -> None:
     """Remove the temporary files of killed writers.
 
-    Locks may not reach other machines, so theirs are removed only by a write to the same name.
+    Where a lock cannot tell, as of another machine's writer, that is only done by a write to the
+    same name, and once the file has long been unchanged.
     """
     if directory in _crowded:
         return
@@ -176,11 +195,16 @@ def _sweep(directory: str, tags: list[str]) -> None:
         if name.startswith(_PREFIX) and name.endswith(".tmp") and any(tag in name for tag in tags):
             path = os.path.join(directory, name)
             with contextlib.suppress(OSError), open(path, "r+b") as file:
+                is_dead = tags[1] in name
                 try:
                     lock(file)
-                except OSError as error:
-                    if error.errno != errno.ENOLCK or tags[0] not in name:
-                        raise
+                except BlockingIOError:
+                    continue
+                except OSError:
+                    is_dead = False
+                age = time.time() - os.stat(path).st_mtime
+                if not (is_dead or (tags[0] in name and age > _ABANDONED_SECONDS)):
+                    continue
                 if os.name != "posix":
                     file.close()
                 _remove(path)
@@ -193,7 +217,7 @@ def _remove(temporary: str) -> None:
         os.remove(temporary)
 
 
-def _check_replaceable(path: Path, target: str) -> bool:
+def check_replaceable(path: Path, target: Path) -> bool:
     """Whether there is a file at `target`. Raises if it must not be replaced."""
     if not os.path.exists(target):
         return False

@@ -15,8 +15,9 @@ from typing import Any
 
 from gymnasium.utils import EzPickle
 
-from trajkit._checkpoint.file import use_blocks, write_blocks
+from trajkit._checkpoint.file import use_blocks
 from trajkit._checkpoint.left_out import check_nothing_left_out, is_of_interest
+from trajkit._checkpoint.ranks import file_for_rank, write_for_rank
 from trajkit._checkpoint.script_generators import States, script_generators, set_script_generators
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
 from trajkit._live.kinds.scripts import from_script
@@ -35,6 +36,9 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
     A sampler or Collector among them resumes bit for bit, with its envs' state, open episodes and
     policy state. A pending `request` is finished first. Saving does not change the run. The write
     is atomic: after a kill, the file at `path` is the complete old checkpoint or the new one.
+
+    In a job of several ranks, each rank's last two saves are kept in `by-rank/` beside `path`, so
+    all may give one path. No rank waits for another.
 
     Args:
         path: The file.
@@ -76,7 +80,7 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
             warnings.warn(f"{problem} Its lanes will start new episodes.", RuntimeWarning, 2)
         script = outline(), script_generators()
         process = dumps_exactly(generators_in_use()) + pickle.dumps(script, 5)
-        write_blocks(path, [memoryview(process), memoryview(data), *buffers])
+        write_for_rank(path, [memoryview(process), memoryview(data), *buffers])
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -86,12 +90,14 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     and functions of the loading script take the place of those saved, in every process. A sampler's
     workers start at its first call. Its `pending` has the batch of a request that was under way.
 
+    In a job whose ranks all saved, each gets its own part of the last save that all completed.
+
     Raises:
         trajkit.io.FormatError: The file is truncated, damaged, too new, or not a checkpoint.
         ValueError: A saved lambda or nested function was edited in a way that cannot be followed.
     """
     try:
-        generators, of_script, objects = use_blocks(path, _unpickle)
+        generators, of_script, objects = use_blocks(file_for_rank(path), _unpickle)
     except (ImportError, AttributeError) as error:
         raise pickle.UnpicklingError(
             f"The checkpoint {os.fspath(path)} needs code that is not here: {error}"

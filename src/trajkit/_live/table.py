@@ -10,6 +10,7 @@ import numpy as np
 
 from trajkit._live.kinds import (
     atari,
+    distributed,
     drawing,
     envs,
     generators,
@@ -76,6 +77,15 @@ KINDS = {
         modules.reduce_scripted,
         _SENT,
         {"scripted module": modules.restore_scripted, "module tensors": modules.restore_tensors},
+    ),
+    "distributed module": Kind(
+        derived_from("torch", "DistributedDataParallel"),
+        distributed.reduce_distributed,
+        {Purpose.EXACT},
+        {
+            "distributed module": distributed.restore_distributed,
+            "distributed attributes": distributed.restore_attributes,
+        },
     ),
     "parametrized module": Kind(
         derived_from("torch", "Module"),

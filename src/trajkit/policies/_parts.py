@@ -170,7 +170,9 @@ def parts_of(value: Any, kind: Kind, with_code: bool) -> Parts:
         for name in declared(type(value), "_STORED") + declared(type(value), "_NOT_STORED"):
             parts.pop(name, None)
         parts |= value._parts()
-    elif is_instance(value, "torch", "DistributedDataParallel"):  # its copy has only the module
+    elif is_instance(value, "torch", "DistributedDataParallel") or (
+        is_instance(value, "torch", "DataParallel") and type(value).__module__.startswith("torch.")
+    ):  # the copy of the first is the second, and has only the module
         return {"_modules": parts["_modules"]}
     elif is_instance(value, "torch", "Module"):
         for name in (*_TORCH_CACHES, *empty_hooks(value)):

@@ -38,7 +38,7 @@ def copying(parts: list[Any], memo: dict[int, Any]) -> Iterator[None]:
             if isinstance(part, torch.Tensor) or (copied := memo.get(id(part), part)) is part:
                 continue
             if isinstance(part, torch.nn.parallel.DistributedDataParallel):
-                vars(copied).update(copy.deepcopy(_undistributed(part), memo))
+                vars(copied).update(copy.deepcopy(undistributed(vars(part)), memo))
             elif isinstance(part, torch.jit.ScriptModule):
                 named = part.named_parameters(remove_duplicate=False)
                 restore_tensors(copied, {name: p for name, p in named if memo.get(id(p)) is p})
@@ -46,15 +46,15 @@ def copying(parts: list[Any], memo: dict[int, Any]) -> Iterator[None]:
                 vars(copied)["_compiled_call_impl"] = compiled  # which is then pointed at the copy
 
 
-def _undistributed(module: "Module") -> dict[str, object]:
+def undistributed(attributes: dict[str, Any]) -> dict[str, object]:
     """The attributes of a DataParallel with no devices, which only calls the module in it.
 
     It has the same `state_dict` as the DistributedDataParallel, and talks to no other process.
     """
     import torch
 
-    holder = torch.nn.ModuleDict({"module": module.module})  # type: ignore[dict-item]
-    return {**vars(holder), "training": module.training, "device_ids": []}
+    holder = torch.nn.ModuleDict({"module": attributes["_modules"]["module"]})
+    return {**vars(holder), "training": attributes["training"], "device_ids": []}
 
 
 def reduce_scripted(module: "Module", context: PicklerView) -> Reduction:
@@ -70,12 +70,11 @@ def reduce_scripted(module: "Module", context: PicklerView) -> Reduction:
 
 
 def reduce_parametrized(module: "Module", context: PicklerView) -> Reduction | None:
-    """Or one that is distributed, which only a checkpoint keeps so."""
+    """Or one that is distributed, which is sent without the other ranks."""
     import torch
 
-    is_distributed = isinstance(module, torch.nn.parallel.DistributedDataParallel)
-    if is_distributed and context.purpose is not Purpose.EXACT:
-        return restore_empty, (torch.nn.DataParallel,), _undistributed(module)
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        return restore_empty, (torch.nn.DataParallel,), undistributed(vars(module))
     if not torch.nn.utils.parametrize.is_parametrized(module):
         return None
     # Its class was made for it alone, with a property for each parametrized tensor.

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from trajkit._state import State
 from trajkit._util.arguments import check_count, check_fraction, refuse_agents
 from trajkit._util.files import Path
+from trajkit._util.ranks import seed_of_rank
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import ColumnsLike, check_spec, same_spaces
 from trajkit.replay import (
@@ -52,7 +53,7 @@ class ReplayBuffer(BufferBase):
         env_infos: The keys of the env infos to keep.
         agent_infos: The keys of the agent infos to keep, such as a recurrent policy's "state".
         keep_prev: Keep `prev_actions` and `prev_rewards`, for sequences and trajectories.
-        seed: Seeds the buffer's own random generator.
+        seed: Seeds the buffer's own random generator. The ranks of a job draw differently from it.
         device: A torch device for the observations, actions and infos. Samples are then tensors
             on that device, with the same values as they would have in memory.
         directory: Keep the steps in memory-mapped files there, for a buffer larger than memory. The
@@ -97,7 +98,7 @@ class ReplayBuffer(BufferBase):
         )
         self._kept = Kept(frame_stack, *keys, bool(keep_prev))
         seed = None if seed is None else check_count("seed", seed, 0)
-        self._rng = np.random.Generator(np.random.PCG64(seed))
+        self._rng = np.random.Generator(np.random.PCG64(seed_of_rank(seed)))
         self._hindsight = None if hindsight is None else _relabel.check_spec(hindsight, env_spec)
         self._branch, self._needs_hindsight = current_branch(), False
         self._goal_index = None

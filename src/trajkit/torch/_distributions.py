@@ -155,7 +155,7 @@ class Gaussian(Stateful):
     _STORED = ("_mean", "_log_std", "_n_axes")
 
     def __init__(self, mean: torch.Tensor, log_std: torch.Tensor, shape: tuple[int, ...]) -> None:
-        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
+        check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
         self._mean, self._log_std = mean, log_std.expand_as(mean)
         self._n_axes = len(shape)
 
@@ -164,7 +164,7 @@ class Gaussian(Stateful):
         mean: np.ndarray, log_std: np.ndarray, space: "Box", rng: np.random.Generator | None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Actions, the mean if there is no `rng`, and their infos."""
-        _check_gaussian(mean.shape, log_std.shape, space.shape)
+        check_gaussian(mean.shape, log_std.shape, space.shape)
         in_full = np.empty(mean.shape, mean.dtype)
         in_full[...] = log_std
         if rng is None:
@@ -183,15 +183,14 @@ class Gaussian(Stateful):
     def act_on_tensors(
         mean: torch.Tensor, log_std: torch.Tensor, space: "Box", rng: np.random.Generator | None
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
+        check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
         in_full = log_std.to(mean.dtype).expand_as(mean)
         if rng is None:
             noise = torch.zeros_like(mean)
         else:
             noise = draws.normal(rng, mean, wide=mean.dtype == torch.float64)
         actions = mean.addcmul(in_full.exp(), noise).to(tensors.torch_dtype(np.dtype(space.dtype)))
-        terms = in_full.addcmul(noise, noise, value=0.5).reshape(len(mean), -1)
-        log_prob = -terms.shape[1] * _LOG_ROOT_TWO_PI - terms.sum(1)
+        log_prob = gaussian_log_prob(in_full, noise)
         return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
 
     def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
@@ -212,6 +211,12 @@ class Gaussian(Stateful):
         return _sum_last(terms, self._n_axes)
 
 
+def gaussian_log_prob(log_std: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
+    """`[rows]`, of the actions that `[rows, ...]` standard normal `noise` gave."""
+    terms = log_std.addcmul(noise, noise, value=0.5).reshape(len(noise), -1)
+    return -terms.shape[1] * _LOG_ROOT_TWO_PI - terms.sum(1)
+
+
 @functools.cache
 def _minus_ones(size: int, dtype: np.dtype) -> np.ndarray:
     return np.full(size, -1, dtype)
@@ -226,9 +231,7 @@ def _check_actions(actions: torch.Tensor, shape: torch.Size) -> None:
         raise ValueError(f"actions must have shape {list(shape)}, but got {list(actions.shape)}")
 
 
-def _check_gaussian(
-    mean: tuple[int, ...], log_std: tuple[int, ...], shape: tuple[int, ...]
-) -> None:
+def check_gaussian(mean: tuple[int, ...], log_std: tuple[int, ...], shape: tuple[int, ...]) -> None:
     if len(mean) <= len(shape) or mean[len(mean) - len(shape) :] != shape:
         raise ValueError(
             f"mean must be rows of the action space's shape, {list(shape)}, but has shape "

@@ -1,7 +1,8 @@
 """TorchPolicy."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from trajkit.policies._shared import (
     space_of,
 )
 from trajkit.torch._actions import ActionChooser
+from trajkit.torch._block import BlockActing
 from trajkit.torch._distributions import Categorical, Gaussian
 from trajkit.torch._finite import DeferredCheck
 from trajkit.torch._modules import first_tensor, flatten_rnns, get_values, set_training, set_values
@@ -247,6 +249,29 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         self._is_unused_copy = True
         self._forget()
 
+    def _reset_where(self, ended: torch.Tensor) -> None:
+        if self._memory is not None:
+            self._memory.reset_where(ended)
+
+    @contextlib.contextmanager
+    def _acting_in_block(self, n_ticks: int, is_wrapped: bool) -> Iterator[BlockActing]:
+        """Inside it, the caller takes the place of `check_actions`, and need copy no result."""
+        block = BlockActing(device := self.device, n_ticks, is_wrapped)
+        training = [layer for layer in self._layers if layer.training]
+        try:
+            self._act_on(device)
+            self._operations = block.operations
+            set_training(training, False)
+            yield block
+        finally:
+            set_training(training, True)
+            self._operations = operations_on(device, self._deferred)
+
+    def _act_on(self, device: torch.device | None) -> None:
+        self._operations = operations_on(device, self._deferred)
+        if self._memory is not None:
+            self._memory.move(device)
+
     def _forget(self) -> None:
         for name in _CACHES:
             vars(self).pop(name, None)
@@ -279,12 +304,14 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     ) -> tuple[Any, dict[str, Any]]:
         """One tick, with tensors on `device`, or with arrays if it is None."""
         if device != self._operations.device:
-            self._operations = operations_on(device, self._deferred)
-            if self._memory is not None:
-                self._memory.move(device)
+            self._act_on(device)
         outputs, memory = self._run(observations)
         self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
-        n_lanes = columns.n_rows(observations)
+        n_lanes = (
+            observations.shape[0]
+            if hasattr(observations, "shape")
+            else columns.n_rows(observations)
+        )
         rng = None if self.deterministic else self._rng
         actions, infos = self._chooser.choose(outputs, n_lanes, live, rng, self._operations)
         if self._memory is not None:

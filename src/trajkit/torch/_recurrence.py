@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from trajkit._state import State
 from trajkit.data._shared import Columns, columns, tensors
@@ -73,6 +74,15 @@ class Memory:
             return
         fresh = self.recall(len(do_resets))
         self.current = columns.put(self._copy(fresh), do_resets, self._initial_rows())
+
+    def reset_where(self, ended: torch.Tensor) -> None:
+        """`reset` by a bool `[lanes]` tensor on the device, which is not waited for."""
+
+        def restart(rows: torch.Tensor, initial: torch.Tensor) -> torch.Tensor:
+            rows, initial = tensors.promote([rows, initial])
+            return initial.where(ended.view(-1, *[1] * initial.ndim), rows)
+
+        self.current = columns.map_leaves(restart, self.current, self._initial_rows())
 
     def _initial_rows(self) -> dict[str, Columns]:
         if (device := self._device) is None:

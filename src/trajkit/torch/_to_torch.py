@@ -119,6 +119,8 @@ def tensors(value: object, device: torch.device | None, dtype: torch.dtype | Non
     if isinstance(value, dict | tuple):
         return columns.map_leaves(lambda leaf: tensors(leaf, device, dtype), value)
     if isinstance(value, torch.Tensor):
+        if value.dtype is dtype and (device is None or value.device == device):
+            return value.clone()  # which is quicker to call than `to`
         if not value.is_floating_point():
             dtype = _SIGNED.get(value.dtype)
         elif device is not None and dtype != torch.float64:

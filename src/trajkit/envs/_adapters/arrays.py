@@ -16,6 +16,7 @@ from trajkit.data._shared import (
     snapshot_columns,
     tensors,
 )
+from trajkit.envs._adapters.shapes import read_flags
 from trajkit.envs._description import ArrayType, EnvDescription
 
 T = TypeVar("T")
@@ -174,7 +175,7 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
 
     It needs no index, so nothing is uploaded. None unless all are tensors that fit each other.
     """
-    if not all(map(tensors.is_tensor, flags)) or not _are_alike(observations, final):
+    if not all(map(tensors.is_tensor, flags)) or not are_alike(observations, final):
         return None
     if flags[0].device != flags[1].device or flags[0].shape != flags[1].shape:
         return None
@@ -188,7 +189,14 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
     )
 
 
-def _are_alike(first: Any, second: Any) -> bool:
+def flags_on(device: tensors.Device, flags: tuple[Any, Any], n_lanes: int) -> tuple[Any, Any]:
+    """Both as `[lanes]` tensors. Tensors of that shape, or of `[lanes, 1]`, take no wait."""
+    if all(tensors.is_tensor(own) and own.shape in ((n_lanes,), (n_lanes, 1)) for own in flags):
+        return columns.to_device((flags[0].reshape(n_lanes), flags[1].reshape(n_lanes)), device)
+    return columns.to_device(read_flags(*flags, None, n_lanes)[:2], device)
+
+
+def are_alike(first: Any, second: Any) -> bool:
     """Whether both are tensors, nested alike, with equal shapes, dtypes and devices."""
     if tensors.is_tensor(first) and tensors.is_tensor(second):
         return (first.shape, first.dtype, first.device) == (
@@ -198,7 +206,7 @@ def _are_alike(first: Any, second: Any) -> bool:
         )
     ours, theirs = dict(columns.leaves(first)), dict(columns.leaves(second))
     is_nested = () not in ours and ours.keys() == theirs.keys()
-    return is_nested and all(_are_alike(leaf, theirs[path]) for path, leaf in ours.items())
+    return is_nested and all(are_alike(leaf, theirs[path]) for path, leaf in ours.items())
 
 
 def is_jax_array(value: object) -> bool:

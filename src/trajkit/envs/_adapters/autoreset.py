@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
@@ -17,9 +17,9 @@ from trajkit.data._shared import (
     concatenate_infos,
     stack_samples,
 )
-from trajkit.envs._adapters.arrays import with_finals
+from trajkit.envs._adapters.arrays import are_alike, flags_on, with_finals
 from trajkit.envs._adapters.protocol import NO_LIMIT
-from trajkit.envs._adapters.shapes import check_observations, shape_error
+from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags, shape_error
 from trajkit.envs._adapters.vector import (
     GivenInfos,
     VectorLanes,
@@ -39,11 +39,18 @@ from trajkit.spaces import to_akro
 
 _FINAL_NAMES = ("final_obs", "final_observation", "final_info")
 _FINAL_KEYS = frozenset({*_FINAL_NAMES, *[f"_{name}" for name in _FINAL_NAMES]})
+_OBSERVATION_KEYS = _FINAL_KEYS - {"final_info"}
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
 _MOST_TRIES = 100
 # Whichever sampler stepped them.
 _with_pending_resets: "weakref.WeakSet[object]" = weakref.WeakSet()
+
+StepAhead: TypeAlias = tuple[
+    Columns, np.ndarray, np.ndarray, np.ndarray, Columns | None, InfoColumns
+]
+"""Tensors that the env's next step may overwrite: what it shows, the rewards, both flags, and the
+final observations, whose rows count only where an episode ended. Then a copy of its infos."""
 
 
 def adapt_vector(
@@ -76,7 +83,7 @@ def _adapter(env: object, description: EnvDescription) -> type[VectorLanes]:
     if is_mjlab(env):
         return _Mjlab
     if description.autoreset_mode is AutoresetMode.SAME_STEP:
-        return _Simulator if description.is_simulator else _SameStep
+        return _Simulator if description.is_simulator else SameStepLanes
     if description.autoreset_mode is not AutoresetMode.NEXT_STEP:
         return _Disabled
     is_piped = isinstance(base := unwrapped(env), AsyncVectorEnv) and not base.shared_memory
@@ -155,17 +162,86 @@ class _Piped(_NextStep):
         )
 
 
-class _SameStep(VectorLanes):
-    """An ending shows the next episode's start, and keeps its own end in the infos."""
+class SameStepLanes(VectorLanes):
+    """An ending shows the next episode's start, and keeps its own end in the infos.
+
+    An env of tensors can also be stepped ahead, without waiting to learn which lanes end.
+    """
+
+    def step_ahead(self, actions: Columns) -> StepAhead:
+        """Step all lanes. `go_on_from` must follow the last such step."""
+        arrays, n_lanes = self._arrays, self._n_lanes
+        with self._overrides:
+            results = arrays.read(self.env.step(arrays.give(actions)))
+        shown, rewards, terminated, truncated, infos = results
+        if getattr(shown, "shape", ()) != self._shape:  # always, for a dict or a tuple
+            shown = self._as_observations(shown)
+            check_observations(shown, self._observations, self.spec, n_lanes)
+        if not (
+            type(shown) is type(rewards) is type(terminated) is type(truncated)
+            and rewards.shape == self._reward_shape
+            and not rewards.requires_grad
+            and terminated.shape == truncated.shape == self.limits.shape
+        ):
+            shown, rewards = columns.to_device(
+                (shown, arrays.results.as_column(rewards)), arrays.device
+            )
+            if rewards.shape != self._reward_shape:
+                self._reward_shape = check_rewards(rewards, self._reward_shape, n_lanes)
+            terminated, truncated = flags_on(arrays.device, (terminated, truncated), n_lanes)
+        infos = infos if type(infos) is dict else self._as_mapping(infos)
+        final = infos.get("final_obs", infos.get("final_observation"))
+        if final is not None and not are_alike(shown, final):
+            final = self._finals_like(shown, infos, terminated, truncated)
+        kept = {} if infos.keys() <= _OBSERVATION_KEYS else self._copy_infos(infos)
+        return shown, rewards, terminated, truncated, final, kept
+
+    def split_infos(self, infos: InfoColumns, ended: np.ndarray) -> tuple[InfoColumns, InfoColumns]:
+        """From those of a `step_ahead`: the step's infos, and the reset infos of `ended`."""
+        self._ended = ended
+        return self._step_infos(infos), self._ready_infos
+
+    def check_missing_finals(self) -> None:
+        """Episodes have ended without their final observations."""
+        if not self.allows_missing_final:
+            raise missing_final_error(self.env)
+
+    def go_on_from(self, shown: Columns, ended: np.ndarray, infos: InfoColumns) -> Columns:
+        """The env has been stepped ahead. Returns its observations, for the loop.
+
+        It has just reset the lanes `ended`, with these infos.
+        """
+        self._observations = self._arrays.results.copy(self._arrays.read(shown))
+        self._ended = self._ready = ended
+        self._ready_infos = infos
+        return self._observations
+
+    def _finals_like(
+        self, shown: Columns, infos: Mapping[Any, Any], terminated: object, truncated: object
+    ) -> Columns:
+        """For final observations in any other form than `shown`'s, which takes a wait."""
+        flags = read_flags(terminated, truncated, None, self._n_lanes)
+        self._ended, self._given_flags = np.flatnonzero(flags[0] | flags[1]), (None, None)
+        return self._with_finals(shown, infos) if len(self._ended) else shown
+
+    def _copy_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
+        copied = self._arrays.results.copy_infos(_without_finals(infos))
+        if isinstance(last := infos.get("final_info"), Mapping):
+            copied["final_info"] = self._arrays.results.copy_infos(last)
+        elif "final_info" in infos:
+            copied["final_info"] = self._as_columns(last)
+        return copied
+
+    def _as_mapping(self, infos: GivenInfos) -> Mapping[Any, Any]:
+        if not isinstance(infos, Mapping) and any(infos or ()):
+            raise list_infos_error(self.env, "a list, with same-step autoreset")
+        return infos if isinstance(infos, Mapping) else {}
 
     def _undo_autoreset(
         self, observations: Columns, infos: GivenInfos
     ) -> tuple[Columns, InfoColumns]:
         self._ready = ended = self._ended
-        if not isinstance(infos, Mapping):
-            if any(infos or ()):
-                raise list_infos_error(self.env, "a list, with same-step autoreset")
-            infos = {}
+        infos = self._as_mapping(infos)
         if len(ended):
             observations = self._with_finals(observations, infos)
         return observations, self._step_infos(infos)
@@ -175,8 +251,7 @@ class _SameStep(VectorLanes):
         ended, final = self._ended, infos.get("final_obs", infos.get("final_observation"))
         self._has_finals = final is not None
         if final is None:
-            if not self.allows_missing_final:
-                raise missing_final_error(self.env)
+            self.check_missing_finals()
             rows = columns.zeros(observations, len(ended))
         elif isinstance(final, np.ndarray) and final.dtype == object:
             try:
@@ -209,7 +284,7 @@ class _SameStep(VectorLanes):
         return columns.take(joined, source)
 
 
-class _Simulator(_SameStep):
+class _Simulator(SameStepLanes):
     """Same-step autoreset as Isaac Lab and ManiSkill have it, with infos that have no masks."""
 
     def _step_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:

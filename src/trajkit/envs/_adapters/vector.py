@@ -215,16 +215,6 @@ class VectorLanes(LocalEnv, abc.ABC):
         without_final = None if self._has_finals else ended
         return StepResult(observations, rewards, ended, end_types, infos, without_final)
 
-    def go_on_from(self, shown: Columns, ended: np.ndarray, infos: InfoColumns) -> Columns:
-        """The env has been stepped past this adapter. Returns its observations, for the loop.
-
-        It has just reset the lanes `ended`, with these infos.
-        """
-        self._observations = self._arrays.results.copy(self._arrays.read(shown))
-        self._ended = self._ready = ended
-        self._ready_infos = infos
-        return self._observations
-
     @abc.abstractmethod
     def _undo_autoreset(
         self, observations: Columns, infos: GivenInfos

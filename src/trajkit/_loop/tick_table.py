@@ -1,0 +1,86 @@
+"""Tensors that are written a tick at a time, and fetched all at once."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from trajkit._loop.destination import check_row_shape
+from trajkit.data._shared import Columns, columns, concatenate_infos, tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class TickTable:
+    """A `[T, lanes, ...]` tensor for each leaf, whose dtype widens if the rows need it.
+
+    Args:
+        rows: `[lanes, ...]` tensors, like those to come.
+        n_ticks: T.
+        by_lane: Lay the memory out lane by lane, as a batch has it.
+    """
+
+    def __init__(self, rows: Columns, n_ticks: int, by_lane: bool = False) -> None:
+        self._leaves: Columns = columns.map_leaves(lambda leaf: _Leaf(leaf, n_ticks, by_lane), rows)
+        self.write = self._leaves.write if isinstance(self._leaves, _Leaf) else self._write_nested
+
+    @property
+    def cells(self) -> Columns:
+        """Ticks that were not written hold anything."""
+        return columns.map_leaves(lambda leaf: leaf.cells, self._leaves)
+
+    def _write_nested(self, tick: int, rows: Columns) -> None:
+        columns.map_leaves(lambda leaf, own: leaf.write(tick, own), self._leaves, rows)
+
+
+class _Leaf:
+    def __init__(self, rows: "Tensor", n_ticks: int, by_lane: bool) -> None:
+        shape = (len(rows), n_ticks) if by_lane else (n_ticks, len(rows))
+        cells = rows.new_empty(shape + rows.shape[1:])
+        self._use(cells.swapaxes(0, 1) if by_lane else cells)
+
+    def write(self, tick: int, rows: "Tensor") -> None:
+        if rows.dtype is not self._dtype or rows.shape != self._shape or rows.requires_grad:
+            check_row_shape(rows.shape, self._shape)
+            cells, rows = tensors.promote([self.cells, columns.clone(rows)])
+            if cells is not self.cells:
+                self._use(cells)
+        self._ticks[tick].copy_(rows)
+
+    def _use(self, cells: "Tensor") -> None:
+        self.cells, self._ticks = cells, cells.unbind()
+        self._dtype, self._shape = cells.dtype, cells.shape[1:]
+
+
+def stack_ticks(ticks: Sequence[Any], n_lanes: int) -> Any:
+    """`[T, lanes, ...]` from each tick's columns. Infos may differ from one tick to the next."""
+    first = ticks[0]
+    if isinstance(first, dict) and all(map(first.keys().__eq__, map(dict.keys, ticks))):
+        return {key: stack_ticks([tick[key] for tick in ticks], n_lanes) for key in first}
+    if (
+        tensors.is_tensor(first)
+        and len({(type(tick), tick.dtype, tick.shape) for tick in ticks}) == 1
+    ):
+        return sys.modules["torch"].stack(ticks, 1).swapaxes(0, 1)  # a batch's order in memory
+    rows = concatenate_infos([{"": tick} for tick in ticks], [n_lanes] * len(ticks))[""]
+    return columns.map_leaves(lambda leaf: leaf.reshape(len(ticks), n_lanes, *leaf.shape[1:]), rows)
+
+
+def fetch_together(values: T, device: tensors.Device) -> T:
+    """As `columns.fetch`, with one wait for all the tensors on `device`."""
+    if device.type == "cpu":
+        return columns.fetch(values)
+    torch = sys.modules["torch"]
+    found = {
+        id(leaf): leaf.float() if leaf.dtype is torch.bfloat16 else leaf
+        for _, leaf in columns.leaves(values)
+        if tensors.is_tensor(leaf) and leaf.device == device
+    }
+    parts = [leaf.contiguous().view(-1).view(torch.uint8) for leaf in found.values()]
+    data, arrays = columns.as_array(torch.cat(parts)), {}
+    for (key, leaf), part in zip(found.items(), parts):
+        own, data = data[: len(part)].copy(), data[len(part) :]
+        arrays[key] = own.view(tensors.numpy_dtype(leaf)).reshape(leaf.shape)
+    return columns.fetch(columns.map_leaves(lambda leaf: arrays.get(id(leaf), leaf), values))

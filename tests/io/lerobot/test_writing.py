@@ -11,7 +11,7 @@ from gymnasium import spaces
 from tests.io.lerobot.datasets import edit_rows, make
 from trajkit import Collector, EnvSpec, TrajectoryBatch
 from trajkit.io import Dataset, Episodes, FormatError, from_lerobot, to_lerobot
-from trajkit.io._lerobot import statistics, writer
+from trajkit.io._lerobot import series, statistics, writer
 from trajkit.testing import assert_batches_equal, make_trajectory_batch
 
 FRAME, VECTOR = spaces.Box(0, 255, (5, 7, 3), np.uint8), spaces.Box(-9, 9, (2,))
@@ -121,6 +121,20 @@ def test_other_spaces(space, leaves, path):
     assert_batches_equal(back, expected, dtypes=True)
 
 
+def test_text_observations(path):
+    space = spaces.Dict(mission=spaces.Text(30, charset="abcgot ü"), state=VECTOR)
+    batch = make_trajectory_batch([1, 2], "timeout", EnvSpec(VECTOR, VECTOR))
+    missions = np.array(["go", "go to ü", "go to b"])
+    batch = batch.replace(
+        env_spec=EnvSpec(space, VECTOR),
+        observations={"mission": missions, "state": batch.observations},
+        last_observations={"mission": missions[1:], "state": batch.last_observations},
+        episode_infos={"task_name": np.array(["a", "b"])},
+    )
+    to_lerobot(batch, path, fps=10)
+    assert_batches_equal(from_lerobot(path), batch)
+
+
 @pytest.mark.parametrize("kind", ["batches", "dataset", "episodes"])
 def test_fragments_are_joined(kind, tmp_path, path):
     whole = robot([5, 3], "timeout", provenance=True)
@@ -174,8 +188,9 @@ def test_statistics_are_those_of_all_the_values(path, monkeypatch):
 
 
 def test_large_data_goes_to_several_files_and_row_groups(path, monkeypatch):
-    for name, value in ("_FILE_MB", 1e-6), ("_CHUNK_FILES", 2), ("_GROUP_BYTES", 400):
-        monkeypatch.setattr(writer, name, value)
+    for name, value in ("FILE_MB", 1e-6), ("CHUNK_FILES", 2), ("_GROUP_BYTES", 1):
+        monkeypatch.setattr(series, name, value)
+    monkeypatch.setattr(writer, "_PART_BYTES", 400)
     to_lerobot(batch := robot(), path, fps=10)
     assert pq.ParquetFile(path / "data/chunk-001/file-000.parquet").num_row_groups == 2
     assert_batches_equal(from_lerobot(path), batch)
@@ -228,6 +243,7 @@ def test_refusals(tmp_path, path):
     for batches, fps, cause in [
         ([], 10, "at least one episode"),
         (plain, 0, "fps must be"),
+        (plain.replace(env_infos={"x": np.array([object()] * 2)}), 10, r"store env_infos\['x'\]"),
         (of(spaces.Dict({"a/b": VECTOR})), 10, "allows no /"),
         (of(spaces.Dict({"a.b": VECTOR, "a": spaces.Dict(b=VECTOR)})), 10, "both be written"),
         ([plain, of(spaces.Box(-9, 9, (3,)))], 10, "space"),

@@ -177,6 +177,15 @@ def test_lerobot_reads_other_shapes(tmp_path):
     assert_lerobot_sees(tmp_path, batch.replace(episode_infos={"task_name": np.array(["", ""])}))
 
 
+def test_lerobot_reads_text(tmp_path):
+    batch = make_trajectory_batch([2], "timeout")
+    spec = EnvSpec(spaces.Dict(mission=spaces.Text(9)), batch.env_spec.action_space)
+    texts = {"observations": np.array(["go", "stop"]), "last_observations": np.array(["done"])}
+    fields = {name: {"mission": each} for name, each in texts.items()}
+    to_lerobot(batch.replace(env_spec=spec, **fields), tmp_path, fps=30)
+    assert open_dataset(tmp_path)[1]["observation.mission"] == "stop"
+
+
 def test_lerobot_records_more_into_what_is_written(tmp_path):
     to_lerobot(batch := robot(), tmp_path, fps=30)
     dataset = LeRobotDataset.resume("test/robot", root=tmp_path, video_backend="pyav")

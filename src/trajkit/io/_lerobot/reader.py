@@ -49,7 +49,14 @@ class Reader:
             for name in _choose_cameras(folder, cameras)
         }
         self._states, self._actions = _find_roles(folder)
-        if not (self._states or self._cameras):
+        self._sidecar = Sidecar(folder.path) if (folder.path / sidecar.NAME).exists() else None
+        # Text is an observation only where its space is known.
+        self._texts = [
+            name
+            for name, feature in folder.features.items()
+            if self._sidecar and feature.dtype == "string" and name.startswith(_PREFIX)
+        ]
+        if not (self._states or self._texts or self._cameras):
             raise ValueError(f"{folder.info_path} has no observation but cameras. Choose one.")
         with reading(folder.info_path):
             self.step_bytes = sum(map(math.prod, self._cameras.values())) + sum(
@@ -57,7 +64,6 @@ class Reader:
                 for feature in map(folder.features.__getitem__, self._states + self._actions)
             )
         self._check_files()
-        self._sidecar = Sidecar(folder.path) if (folder.path / sidecar.NAME).exists() else None
         self._spec: EnvSpec | None = None
         self._file: DataFile | None = None
         self._videos: dict[str, Video] = {}
@@ -87,6 +93,7 @@ class Reader:
                 for names in (self._states, self._actions)
             )
             infos = self._infos(table)
+            states |= {name: infos.pop(name) for name in self._texts}
             rewards, found = _take_outcome(infos, episode.length)
             tasks = self._tasks(table)
         observations = {name.removeprefix(_PREFIX): array for name, array in states.items()}

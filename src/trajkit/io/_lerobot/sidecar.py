@@ -15,7 +15,7 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, columns, has_ending, totals
 from trajkit.io._container import FormatError
 from trajkit.io._dataset import Dataset
-from trajkit.io._lerobot.folder import Episode
+from trajkit.io._lerobot.folder import Episode, reading
 from trajkit.io._spaces import space_of
 from trajkit.spaces import to_akro
 
@@ -37,8 +37,9 @@ class Sidecar:
     """Episodes that LeRobot has added since are not in it, but take the same form."""
 
     def __init__(self, folder: pathlib.Path) -> None:
-        self._dataset = Dataset(folder / NAME)
-        self._model = self._dataset[0]
+        with reading(folder / NAME):
+            self._dataset = Dataset(folder / NAME)
+            self._model = self._dataset[0]
 
     def in_their_form(
         self, observations: dict[str, np.ndarray], actions: dict[str, np.ndarray]

@@ -16,15 +16,16 @@ import pyarrow.parquet as pq
 from trajkit._util.files import Path, atomic_directory
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import TERMINAL, TIMEOUT, logged
+from trajkit.io._batches import batch_record
 from trajkit.io._dataset import Dataset
 from trajkit.io._lerobot import sidecar
 from trajkit.io._lerobot.folder import Feature
 from trajkit.io._lerobot.frames import encode_images
+from trajkit.io._lerobot.series import CHUNK_FILES, FILE, FILE_MB, Series
 from trajkit.io._lerobot.statistics import ImageStatistics, NumberStatistics
 from trajkit.spaces import to_akro
 
-_FILE = "chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_CHUNK_FILES, _FILE_MB, _GROUP_BYTES = 1000, 100, 64 << 20
+_PART_BYTES = 64 << 20
 _MAX_AXES = 5
 
 
@@ -44,40 +45,6 @@ def write(episodes: Iterable[TrajectoryBatch], path: Path, fps: float, task: str
         writer.finish()
 
 
-class _Series:
-    """Parquet files in a folder. When one is large enough, the next episode starts another."""
-
-    def __init__(self, folder: pathlib.Path) -> None:
-        self._folder, self._count = folder, 0
-        self._file: pq.ParquetWriter | None = None
-
-    def start_episode(self) -> dict[str, int]:
-        """The numbers of the file that it will be in."""
-        if self._file is not None and self._path.stat().st_size >= _FILE_MB * 2**20:
-            self.close()
-            self._count += 1
-        return self._place
-
-    def write(self, table: pa.Table) -> None:
-        if self._file is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = pq.ParquetWriter(self._path, table.schema, write_statistics=["index"])
-        self._file.write_table(table)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
-            self._file = None
-
-    @property
-    def _place(self) -> dict[str, int]:
-        return dict(zip(("chunk_index", "file_index"), divmod(self._count, _CHUNK_FILES)))
-
-    @property
-    def _path(self) -> pathlib.Path:
-        return self._folder / _FILE.format(**self._place)
-
-
 class _Writer:
     """The first episode decides the features. What is opened is left to `files` to close."""
 
@@ -85,8 +52,10 @@ class _Writer:
         self, root: pathlib.Path, fps: float, task: str | None, files: contextlib.ExitStack
     ) -> None:
         self._root, self._fps, self._task, self._files = root, fps, task, files
-        self._data = files.enter_context(contextlib.closing(_Series(root / "data")))
-        self._listing = files.enter_context(contextlib.closing(_Series(root / "meta/episodes")))
+        self._data = Series(root / "data", self._data_table)
+        self._listing = Series[dict[str, object]](root / "meta/episodes", pa.Table.from_pylist)
+        files.callback(self._data.close)
+        files.callback(self._listing.close)
         self._sidecar = Dataset(root / sidecar.NAME, "a")
         self._features: dict[str, Feature] = {}
         self._statistics: dict[str, ImageStatistics | NumberStatistics] = {}
@@ -99,7 +68,7 @@ class _Writer:
         arrays = self._arrays(episode, tasks)
         if not self._features:
             self._start(arrays)
-        self._sidecar.append(sidecar.pack(episode))  # which refuses other spaces and shapes
+        self._keep(episode)
         arrays = {name: self._fitted(name, arrays[name]) for name in self._features}
 
         record = {
@@ -111,28 +80,32 @@ class _Writer:
         }
         for folder, series in ("data", self._data), ("meta/episodes", self._listing):
             record |= {f"{folder}/{name}": each for name, each in series.start_episode().items()}
-        for name, array in arrays.items():
-            summary = self._statistics[name].add(array)
+        n_values = 0
+        for name, statistics in self._statistics.items():
+            summary = statistics.add(arrays[name])
             record |= {f"stats/{name}/{key}": value for key, value in summary.items()}
+            n_values += len(summary) * np.size(summary["mean"])
         self._write_rows(arrays, episode.n_steps)
-        self._listing.write(pa.Table.from_pylist([record]))
+        self._listing.add(record, 8 * n_values)
         self._n_episodes += 1
         self._n_steps += episode.n_steps
 
     def finish(self) -> None:
         if not self._n_episodes:
             raise ValueError("Give at least one episode to to_lerobot")
+        self._data.flush()
+        self._listing.flush()
         info = {
             "codebase_version": "v3.0",
             "robot_type": None,
             "total_episodes": self._n_episodes,
             "total_frames": self._n_steps,
             "total_tasks": len(self._tasks),
-            "chunks_size": _CHUNK_FILES,
-            "data_files_size_in_mb": _FILE_MB,
+            "chunks_size": CHUNK_FILES,
+            "data_files_size_in_mb": FILE_MB,
             "fps": self._fps,
             "splits": {"train": f"0:{self._n_episodes}"},
-            "data_path": f"data/{_FILE}",
+            "data_path": f"data/{FILE}",
             "video_path": None,
             "features": {
                 name: {
@@ -178,10 +151,13 @@ class _Writer:
         for name, array in arrays.items():
             if "/" in name:
                 raise ValueError(f"LeRobot allows no / in a name, but got {name!r}. Rename it.")
+            if name.startswith("observation.") and _is_text(array):
+                self._features[name] = Feature("string", (1,))
+                continue
             if array.dtype.kind not in "biuf" or not array.size or array.ndim - 1 > _MAX_AXES:
                 raise ValueError(
-                    f"LeRobot holds frames, and numbers with up to {_MAX_AXES} axes, but {name} "
-                    f"has the dtype {array.dtype} and the shape {array.shape[1:]}"
+                    f"LeRobot holds frames, text, and numbers with up to {_MAX_AXES} axes, but "
+                    f"{name} has the dtype {array.dtype} and the shape {array.shape[1:]}"
                 )
             is_camera = name.startswith("observation.") and _are_frames(array)
             feature = Feature("image" if is_camera else array.dtype.name, array.shape[1:] or (1,))
@@ -191,6 +167,8 @@ class _Writer:
 
     def _fitted(self, name: str, array: np.ndarray) -> np.ndarray:
         feature = self._features[name]
+        if feature.dtype == "string":
+            return array
         dtype = np.dtype(np.uint8 if feature.is_camera else feature.dtype)
         if array.dtype != dtype and not np.array_equal(array.astype(dtype), array, equal_nan=True):
             raise ValueError(
@@ -199,18 +177,27 @@ class _Writer:
             )
         return array.astype(dtype, copy=False)
 
+    def _keep(self, episode: TrajectoryBatch) -> None:
+        """This also refuses spaces and shapes that are not the first episode's."""
+        try:
+            self._sidecar.append(sidecar.pack(episode))
+        except ValueError:
+            batch_record(episode, with_spaces=False)  # names a bad info as the user knows it
+            raise
+
     def _write_rows(self, arrays: dict[str, np.ndarray], n_rows: int) -> None:
-        cameras = {
-            name: {"_type": "Image"} for name, each in self._features.items() if each.is_camera
-        }
-        metadata = {"huggingface": json.dumps({"info": {"features": cameras}})}
-        count = max(_GROUP_BYTES // sum(array[:1].nbytes for array in arrays.values()), 1)
+        count = max(_PART_BYTES // sum(array[:1].nbytes for array in arrays.values()), 1)
         for start in range(0, n_rows, count):
-            rows = {
-                name: _column(array[start : start + count], self._features[name])
-                for name, array in arrays.items()
-            }
-            self._data.write(pa.table(rows, metadata=metadata))
+            part = {name: array[start : start + count].copy() for name, array in arrays.items()}
+            self._data.add(part, sum(array.nbytes for array in part.values()))
+
+    def _data_table(self, parts: list[dict[str, np.ndarray]]) -> pa.Table:
+        rows = {
+            name: _column(np.concatenate([part[name] for part in parts]), feature)
+            for name, feature in self._features.items()
+        }
+        images = {name: {"_type": "Image"} for name in rows if self._features[name].is_camera}
+        return pa.table(rows, metadata={"huggingface": json.dumps({"info": {"features": images}})})
 
 
 def _column(array: np.ndarray, feature: Feature) -> pa.Array:
@@ -219,7 +206,7 @@ def _column(array: np.ndarray, feature: Feature) -> pa.Array:
         return pa.StructArray.from_arrays(
             [images, pa.nulls(len(array), "string")], ["bytes", "path"]
         )
-    column = pa.array(array.ravel())
+    column = pa.array(array.tolist() if feature.dtype == "string" else array.ravel())
     for size in reversed(() if feature.shape == (1,) else feature.shape):
         column = pa.ListArray.from_arrays(
             np.arange(0, len(column) + 1, size, dtype=np.int32), column
@@ -254,6 +241,10 @@ def _by_name(leaves: Iterable[tuple[str, np.ndarray, object]]) -> dict[str, np.n
 
 def _are_frames(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and array.ndim == 4 and array.shape[3] == 3
+
+
+def _is_text(array: np.ndarray) -> bool:
+    return array.ndim == 1 and all(isinstance(each, str) for each in array)
 
 
 def _tasks(episode: TrajectoryBatch) -> list[str]:

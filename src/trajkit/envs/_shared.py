@@ -1,5 +1,6 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
+from trajkit.envs._adapters.autoreset import SameStepLanes
 from trajkit.envs._adapters.protocol import (
     NO_LANES,
     NO_LIMIT,
@@ -33,6 +34,7 @@ __all__ = [
     "GlobalSeeding",
     "OwnGenerators",
     "ResetResult",
+    "SameStepLanes",
     "SingleEnv",
     "StepInfos",
     "StepResult",

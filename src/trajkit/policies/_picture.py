@@ -7,6 +7,7 @@ import hashlib
 import itertools
 import operator
 import pickle
+import sys
 import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
@@ -142,7 +143,7 @@ class Picture:
 
     def __init__(self, policy: object, is_here: bool, unsent: Collection[int] = ()) -> None:
         def seen_kind(value: object) -> Kind:
-            is_shared = id(value) in unsent or (is_here and _is_shareable(type(value)))
+            is_shared = id(value) in unsent or (is_here and _is_shareable(value))
             return unseen if is_shared else kind_of(value)
 
         unseen = Kind.FIXED if is_here else Kind.SAMPLER
@@ -257,7 +258,7 @@ def mark_of(value: Any, earlier: Mapping[int, Node], depth: int = 3) -> object:
     node, kind = earlier.get(id(value)), kind_of(value)
     if isinstance(value, int | float | str | np.generic):
         return repr(value)
-    if kind is Kind.ARRAY and not _is_shareable(type(value)):
+    if kind is Kind.ARRAY and not _is_shareable(value):
         return zlib.crc32(node.content or b"" if node else content_of(value))
     if depth and (kind in (Kind.DICT, Kind.LIST) or isinstance(value, tuple)):
         parts = node.parts if node else dict(value if kind is Kind.DICT else enumerate(value))
@@ -289,10 +290,11 @@ def _has_same_parts(read: Callable[[], Parts], old: Parts) -> bool:
     return new.keys() == old.keys() and all(map(are_equal, old.values(), new.values()))
 
 
-@cached
-def _is_shareable(cls: type) -> bool:
-    bases = set(map(origin, cls.__mro__))
-    return ("torch", "Parameter") in bases or ("trajkit", "ReplayBuffer") in bases
+def _is_shareable(value: object) -> bool:
+    """`isinstance` also knows the parameters that are of a subclass of Tensor."""
+    if is_instance(value, "torch", "Tensor"):
+        return isinstance(value, sys.modules["torch"].nn.Parameter)
+    return is_instance(value, "trajkit", "ReplayBuffer")
 
 
 @cached

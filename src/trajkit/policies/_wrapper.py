@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from trajkit.policies._calls import Calls
 from trajkit.policies._groups import batched, restore_policy
 from trajkit.policies._protocol import Policy
 from trajkit.policies._seeding import child_seeds
+
+if TYPE_CHECKING:
+    import torch
 
 
 class HasSpaces(Protocol):
@@ -141,6 +144,14 @@ class Wrapper(SingleActionMixin, OwnPolicy, Stateful):
     def _inner_on_tensors(self) -> Calls:
         self._inner_calls = calls = self._inner.for_tensors()
         return calls
+
+    def _reset_where(self, ended: "torch.Tensor") -> None:
+        """`reset` for this layer alone, by a bool `[lanes]` tensor on the device of its state."""
+        if self._state is not None:
+            self._state = columns.map_leaves(
+                lambda leaf: leaf.masked_fill(ended.view(-1, *[1] * (leaf.ndim - 1)), 0),
+                self._state,
+            )
 
     def _next_layer(self) -> object:
         return self._inner.policy

@@ -3,13 +3,13 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import cast
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from trajkit._state import State
 from trajkit.data._shared import Columns, Info, InfoColumns
+from trajkit.envs._adapters.autoreset import SameStepLanes
 from trajkit.envs._adapters.env_list import EnvList
 from trajkit.envs._adapters.protocol import NO_LANES, BatchedEnv, ResetResult, StepResult
 from trajkit.envs._adapters.vector import Tick, VectorLanes
@@ -42,12 +42,11 @@ def with_checks(adapter: EnvList | VectorLanes, progress: State | None = None) -
     return _CheckedVector(adapter, progress)
 
 
-def unchecked_lanes(env: BatchedEnv) -> VectorLanes | None:
+def unchecked_lanes(env: BatchedEnv) -> SameStepLanes | None:
     """The adapter of a same-step vector env, once no check needs to see its steps."""
-    if type(env) is not _CheckedVector or env._checks:
-        return None
-    adapter = cast(VectorLanes, env._adapter)
-    return adapter if adapter.description.autoreset_mode is AutoresetMode.SAME_STEP else None
+    if type(env) is _CheckedVector and not env._checks and isinstance(env._adapter, SameStepLanes):
+        return env._adapter
+    return None
 
 
 class _Layer:

@@ -1,6 +1,7 @@
 """Sampling with `on_device`, as a share of the speed of a loop that records nothing.
 
-The targets are for a GPU: run it with `--device cuda`. On CPU tensors it shows the figures alone.
+A GPU, as in `--device cuda`, has rows and targets of its own. With 32 lanes a CPU is bound by the
+calls of torch, as a GPU is with thousands.
 """
 
 import contextlib
@@ -220,7 +221,7 @@ def compare(row, target, make_env, hidden, args):
         report(
             f"{row}, {device}: {name}",
             ratio(seconds["floor"], seconds[name]),
-            at_least=target if name == "trajkit" and device != "cpu" else None,
+            at_least=target if name == "trajkit" and not args.small else None,
             note=f"{1 / statistics.median(seconds[name]):,.0f} steps/s",
         )
 
@@ -229,18 +230,17 @@ def main():
     parser = arguments(__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--small", action="store_true", help="a quick run, with no targets")
     parser.add_argument("--rows", nargs="+", type=int, default=[0, 1, 2], help="which to run")
     args = parser.parse_args()
-    tensor_env = functools.partial(TensorEnv, device=args.device)
-    cart_pole = functools.partial(gymnasium.make_vec, "CartPole-v1")
-    rows = [
-        ("Tensor env", tensor_env, 4096, (256, 128), 0.75),
-        ("Tensor env", tensor_env, 32768, (256, 128), 0.60),
-        ("CartPoleVectorEnv", cart_pole, 4096, (64, 64), 0.80),
-    ]
+    tensor_env = "Tensor env", functools.partial(TensorEnv, device=args.device), (256, 128)
+    cart_pole = "CartPoleVectorEnv", functools.partial(gymnasium.make_vec, "CartPole-v1"), (64, 64)
+    rows = [(tensor_env, 4096, 0.75), (tensor_env, 32768, 0.60), (cart_pole, 4096, 0.80)]
+    if args.device == "cpu":
+        rows = [(tensor_env, 32, 0.80), (tensor_env, 4096, 0.77), (cart_pole, 4096, None)]
     for index in args.rows:
-        name, make, n_lanes, hidden, target = rows[index]
-        n_lanes *= args.scale
+        (name, make, hidden), n_lanes, target = rows[index]
+        n_lanes = 4 + index if args.small else n_lanes * args.scale
         compare(
             f"{name}, {n_lanes:,} lanes", target, functools.partial(make, n_lanes), hidden, args
         )

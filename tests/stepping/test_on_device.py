@@ -263,8 +263,11 @@ def counted(env_device, mode, kind, n_lanes, ticks):
 @each_mode
 @pytest.mark.parametrize("kind", ["torch", "recurrent", "frames"])
 @pytest.mark.parametrize("env_device", [DEVICE, None])
-def test_a_tick_waits_once(env_device, mode, kind):
+def test_a_tick_waits_once_unless_it_is_in_a_block(env_device, mode, kind):
     short, long = (counted(env_device, mode, kind, 14, ticks).waits for ticks in (3, 9))
+    if env_device is not None and mode == "SameStep":
+        assert len(short) == len(long) == 1, long
+        return
     assert len(long) - len(short) == 9 - 3, long
     assert len(short) <= 3 + 2, short  # the rewards, and the policy's check of its actions
 
@@ -273,7 +276,7 @@ def test_a_tick_waits_once(env_device, mode, kind):
 @each_mode
 @pytest.mark.parametrize("kind", ["torch", "recurrent", "frames"])
 @pytest.mark.parametrize("env_device", ["cuda", None])
-def test_a_tick_waits_once_on_cuda(env_device, mode, kind):
+def test_a_tick_or_a_block_waits_once_on_cuda(env_device, mode, kind):
     env = WalkerVectorEnv(14, mode, env_device)
     with sampler_of(policy_for(env, kind, "cuda"), env, 20, on_device=True) as sampler:
         sampler.obtain_samples(0, 1, None)
@@ -284,7 +287,8 @@ def test_a_tick_waits_once_on_cuda(env_device, mode, kind):
                 sampler.obtain_samples(0, 1, None)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-    assert 20 <= sum("called a synchronizing" in str(each.message) for each in caught) <= 20 + 2
+    least, most = (1, 1) if env_device and mode == "SameStep" else (20, 20 + 2)
+    assert least <= sum("called a synchronizing" in str(each.message) for each in caught) <= most
 
 
 @each_mode

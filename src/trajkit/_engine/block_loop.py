@@ -3,6 +3,7 @@
 import numpy as np
 
 from trajkit._engine.rollers import roller_for
+from trajkit._engine.tensor_rollout import tensor_roller
 from trajkit._loop.assembly import Origin
 from trajkit._loop.blocks import BadCell, assemble_block
 from trajkit._loop.devices import place_batch
@@ -20,8 +21,11 @@ class BlockLoop(Loop):
         state, recording = self.state, self.recording
         if state.to_reset is not None:
             self._reset_finished_lanes(state.to_reset)
-        lanes = unchecked_lanes(self.env)
-        if lanes is None or (roller := roller_for(lanes, self._policy)) is None:
+        if (lanes := unchecked_lanes(self.env)) is None:
+            return None
+        policy = self._policy
+        roller = roller_for(lanes, policy) or tensor_roller(lanes, policy, state.observations)
+        if roller is None:
             return None
         first_tick = state.tick
         state.tick += n_ticks  # so that after an error no episode's id is used again
@@ -34,7 +38,7 @@ class BlockLoop(Loop):
             ) from None
         device = columns.device_of(block.observations)
         if device != recording.device:
-            place_batch(recording, block.observations, self._policy)
+            place_batch(recording, block.observations, policy)
             self._choose_operations()
         latest_infos: InfoColumns = {}
         for tick, ended, infos in reset_infos:

@@ -52,6 +52,7 @@ def cart_pole_fell(state, params):
     ],
 )
 def test_lanes_are_the_pure_functions(name, limit, has_ended, on_device):
+    pytest.importorskip("torch")  # a program that has not imported it gets no tensors
     env, params = made(name, limit)
     vector = Seeded(from_gymnax(env, params, 4))
     with sampler_of(RandomPolicy(vector), vector, 20, on_device=on_device) as sampler:

@@ -10,6 +10,7 @@ playground = pytest.importorskip("mujoco_playground")
 
 from tests.envs.batched import sampler_of  # noqa: E402
 from tests.outside.jax_by_hand import Seeded, assert_lanes_match  # noqa: E402
+from tests.outside.jax_parts import assert_brax_compiles  # noqa: E402
 from trajkit.envs import from_brax  # noqa: E402
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]  # Warp compiles its kernels
@@ -54,6 +55,11 @@ def test_lanes_are_the_pure_functions_and_a_pickle_goes_on():
     for _ in range(5):
         actions = vector.latest_actions
         np.testing.assert_equal(*(jax.device_get(each.step(actions)) for each in (twin, vector)))
+
+
+def test_a_compiled_rollout_is_the_pure_functions():
+    batch = assert_brax_compiles(Falling(playground.registry.load("CartpoleBalance")), 5)
+    assert batch.timeouts.any() and batch.terminals.any()
 
 
 def test_training_wrappers_are_refused():

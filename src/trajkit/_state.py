@@ -45,6 +45,7 @@ _UNNAMED_CLASSES: dict[str, str] = {
     "tensor batch": "trajkit.torch._to_torch:TensorBatch",
     "jax categorical": "trajkit.jax._distributions:Categorical",
     "jax gaussian": "trajkit.jax._distributions:Gaussian",
+    "jax params": "trajkit.jax._policy:Params",
     "jax batch": "trajkit.jax._to_jax:JaxBatch",
     # Envs
     "bound env": "trajkit.envs._bounds:BoundActions",

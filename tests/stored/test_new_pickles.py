@@ -142,6 +142,7 @@ HELD_ELSEWHERE = {
     "subclass's setstate": "test_subclasses.py",
     "deferred constructor": "the test of an env that is made by its id",
     "jax env": "test_new_states.py",
+    "jax params": "the checkpoint in tests/outside/test_compiled.py",
     **dict.fromkeys(
         ["jax categorical", "jax gaussian", "jax batch"], "tests/outside/test_to_jax.py"
     ),

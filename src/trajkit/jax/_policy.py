@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 import numpy as np
+from typing_extensions import Self
 
 from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns
@@ -23,6 +24,16 @@ from trajkit.policies._shared import (
     for_outer_layer,
     space_of,
 )
+
+
+class Params(Stateful):
+    """Holds a policy's params. A Collector's copies in this process share it."""
+
+    _KIND = "jax params"
+    _STORED = ("tree",)
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
 
 
 class JaxPolicy(SingleActionMixin, OwnPolicy, Stateful):
@@ -45,7 +56,7 @@ class JaxPolicy(SingleActionMixin, OwnPolicy, Stateful):
     Args:
         apply: Such as a Flax module's. It is jitted, so whatever changes belongs in `params`. If it
             has a parameter named `key`, that gets a new random key in each tick.
-        params: Any pytree. Set the attribute to update the policy, which compiles nothing.
+        params: Any pytree of arrays. Not copied.
         env_spec: An EnvSpec, an env, or an action space.
         initial_state: Makes the policy recurrent: one lane's state at an episode's start, as a
             pytree. `apply` is called with `state=`, `[lanes, ...]`, and returns the next under
@@ -54,7 +65,7 @@ class JaxPolicy(SingleActionMixin, OwnPolicy, Stateful):
         seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
-    _STORED = ("_network", "params", "deterministic", "_initial_state", "_state", "_rng")
+    _STORED = ("_network", "_params", "deterministic", "_initial_state", "_state", "_rng")
     _WRITTEN_BY_ACTING = ("_state",)
     _takes_live = True
 
@@ -70,10 +81,19 @@ class JaxPolicy(SingleActionMixin, OwnPolicy, Stateful):
     ) -> None:
         space = space_of(env_spec, "action_space")
         self._network = Network(_checked(apply), space, shapes_of(params))
-        self.params, self.deterministic = params, deterministic
+        self._params, self.deterministic = Params(params), deterministic
         self._initial_state = jax.tree.map(columns.snapshot, initial_state)
         self._state: Columns | None = None  # until the number of lanes is known
         self.seed(seed)
+
+    @property
+    def params(self) -> Tree:
+        """Set it to update the policy, which compiles nothing."""
+        return self._params.tree
+
+    @params.setter
+    def params(self, params: Tree) -> None:
+        self._params.tree = params
 
     @property
     def apply(self) -> Callable[..., object]:
@@ -150,6 +170,11 @@ class JaxPolicy(SingleActionMixin, OwnPolicy, Stateful):
     def seed(self, seed: int | None) -> None:
         """Restart the generator that the keys come from. Samplers call it."""
         self._rng = np.random.default_rng(seed)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _params=Params(self.params))
+        return twin
 
     def __repr__(self) -> str:
         name = getattr(self.apply, "__name__", type(self.apply).__name__)

@@ -294,7 +294,7 @@ def _is_shareable(value: object) -> bool:
     """`isinstance` also knows the parameters that are of a subclass of Tensor."""
     if is_instance(value, "torch", "Tensor"):
         return isinstance(value, sys.modules["torch"].nn.Parameter)
-    return is_instance(value, "trajkit", "ReplayBuffer")
+    return is_instance(value, "trajkit", "ReplayBuffer") or is_instance(value, "trajkit", "Params")
 
 
 @cached

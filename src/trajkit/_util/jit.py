@@ -1,6 +1,7 @@
 """Compiling loops with numba, on first use."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, cast
 
@@ -16,7 +17,7 @@ def kernel(function: Function, *, fused: bool = False) -> Function:
     The machine code is cached beside the source or, failing that, in the user's cache directory.
     Where neither can be written, each process compiles for itself. A cache that cannot be read is
     written anew. Indices are not checked, division by zero follows numpy, arguments go by position,
-    and one kernel cannot call another.
+    and a kernel may call only those of its own file, since the cache follows that file alone.
     With `fused`, `a * b + c` may be one instruction that rounds once, where the processor has it.
     """
     compiled = None
@@ -58,5 +59,13 @@ def _has_run(compiled: "Dispatcher", args: tuple[object, ...]) -> bool:
 def _compile(function: Callable[..., object], fused: bool, *, cache: bool) -> "Dispatcher":
     import numba
 
+    names = function.__globals__
+    called = {
+        name: _compile(names[name].__wrapped__, fused, cache=False)
+        for name in function.__code__.co_names
+        if isinstance(names.get(name), types.FunctionType) and hasattr(names[name], "__wrapped__")
+    }
+    if called:
+        function = types.FunctionType(function.__code__, names | called)
     fastmath = {"contract"} if fused else False
     return numba.njit(function, cache=cache, nogil=True, error_model="numpy", fastmath=fastmath)

@@ -14,6 +14,7 @@ from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._incoming import Kept
 from trajkit.replay._place import Place
+from trajkit.replay._single_steps import SingleSteps
 from trajkit.replay._store import Store
 
 
@@ -24,7 +25,7 @@ class BufferBase(Stateful):
     _NOT_STORED: ClassVar[tuple[str, ...]] = (
         *("_env_spec", "_accepted", "_n_step", "_discount", "_kept", "_rng", "_store"),
         *("_last_indices", "_lock", "_hindsight", "_goal_index", "_pickled_views"),
-        *("_branch", "_needs_hindsight"),
+        *("_branch", "_needs_hindsight", "_single_steps"),
     )
 
     _env_spec: EnvSpec
@@ -36,6 +37,7 @@ class BufferBase(Stateful):
     _rng: np.random.Generator
     _branch: tuple[int, ...]  # the process that the generator's stream belongs to
     _store: Store
+    _single_steps: SingleSteps | None  # while the batches are of its kind
     _goal_index: GoalIndex | None  # made when a goal is first needed
     _last_indices: np.ndarray | None  # of the last sample
     _pickled_views: list[weakref.ref[np.ndarray]]  # of the store, which pickles may still hold
@@ -114,6 +116,7 @@ class BufferBase(Stateful):
         store = Store(self._env_spec, old.capacity, old.frame_stack, place)
         _snapshot.load(store, _snapshot.views_of(old), like=old)
         self._store, self._goal_index, self._pickled_views = store, None, []
+        self._single_steps = None
 
     def _contents(self) -> dict[str, Any]:
         """A copy of everything but the spec, in the stored format that `_format.py` describes."""

@@ -30,9 +30,12 @@ from trajkit.replay._incoming import Incoming, Kept, usable_steps
 from trajkit.replay._lock import new_lock
 from trajkit.replay._placing import choose_place, place_of_pickle
 from trajkit.replay._samples import ReplaySample, SequenceSample, with_own_objects
+from trajkit.replay._single_steps import SingleSteps
 from trajkit.replay._store import Store
 
 Buffer = TypeVar("Buffer", bound="ReplayBuffer")
+
+_NOTHING_MORE = Kept(frame_stack=1, env_infos=(), agent_infos=(), keep_prev=False)
 
 
 class ReplayBuffer(BufferBase):
@@ -101,7 +104,7 @@ class ReplayBuffer(BufferBase):
         self._rng = np.random.Generator(np.random.PCG64(seed_of_rank(seed)))
         self._hindsight = None if hindsight is None else _relabel.check_spec(hindsight, env_spec)
         self._branch, self._needs_hindsight = current_branch(), False
-        self._goal_index = None
+        self._goal_index = self._single_steps = None
         self._store = Store(env_spec, capacity, frame_stack, choose_place(device, directory))
         self._pickled_views = []
         self._last_indices = None
@@ -143,8 +146,14 @@ class ReplayBuffer(BufferBase):
             if self._n_step > 1 or self._hindsight is not None:
                 _arguments.warn_of_single_steps(self._n_step)
         with self._lock:
+            quick = self._single_steps
+            if quick and quick.store is self._store_to_write() and quick.add(batch):
+                return
             if new := self._checked(batch):
+                self._single_steps = None
                 self._store_to_write().add(new)
+                if self._kept == _NOTHING_MORE:
+                    self._single_steps = SingleSteps.after(self._store, batch)
 
     def sample(self, batch_size: int) -> ReplaySample:
         """Draw `batch_size` steps, each with its n-step return."""

@@ -21,7 +21,7 @@ steps, oldest first, and M distinct observations, it is a dict of:
         episode_id   int64, from provenance, plus a digest of any stream_id; 0 without
         step         int64: the step's number in its episode, or -1 if that is not known
         next_episode (2) int64: at an ending, the position of its lane's next step; otherwise -1
-        lane_key     (2) int64: at an ending that nothing follows yet, its key (see `_lanes`); or 0
+        lane_key     (2) int64: at an ending that nothing follows yet, its key (see `_links`); or 0
     needs_hindsight   True, and only there, if it had a Hindsight that is not stored with it
     priorities     only if prioritized:
         masses       float64 [S]: priority ** alpha

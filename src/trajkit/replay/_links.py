@@ -85,6 +85,69 @@ def digest(data: np.ndarray, digests: np.ndarray) -> None:
 
 
 @kernel
+def find_endings(
+    links: np.ndarray, buckets: np.ndarray, added: int, plan: np.ndarray, step_types: np.ndarray
+) -> None:
+    """Fill in `plan[FOLLOWS]` and `plan[END_KEY]`, and mix the streams into `plan[EPISODE_ID]`.
+
+    An episode follows the ending with its key that nothing follows yet, stored or earlier in the
+    batch. Two samplers with one seed give equal keys. So where there are two such
+    endings, it follows neither.
+    """
+    u = np.uint64
+
+    def mix(state: np.uint64, word: int) -> np.uint64:
+        state = (state ^ u(word)) + u(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> u(30))) * u(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> u(27))) * u(0x94D049BB133111EB)
+        return state ^ (state >> u(31))
+
+    capacity, count = len(links), plan.shape[1]
+    oldest = max(0, added - capacity)
+    # A second hash table, of the batch's own endings and of the stored ones that it has taken.
+    heads, chain = np.full(count, NONE), np.empty(2 * count, np.int64)
+    keys, ids = np.empty(2 * count, np.int64), np.empty(2 * count, np.int64)
+    entries = row = 0
+    for index in range(count):
+        row += plan[LENGTH, index]
+        if plan[LANE_STEP, index] < 0:  # it has no stream, and was joined to some that have
+            continue
+        stream = mix(u(0), plan[STREAM, index])
+        lane = mix(stream, plan[LANE, index])
+        plan[EPISODE_ID, index] += np.int64(stream)
+        if plan[START_STEP, index] == 0 and plan[LANE_STEP, index] > 0:
+            key = np.int64(mix(lane, plan[LANE_STEP, index]))
+            found, n_found, own_entry, is_taken = NONE, 0, NONE, False
+            entry = heads[key % count]
+            while entry != NONE:
+                if keys[entry] == key and ids[entry] < added:
+                    is_taken = True
+                elif keys[entry] == key:
+                    found, n_found, own_entry = ids[entry], n_found + 1, entry
+                entry = chain[entry]
+            step = NONE if is_taken else buckets[key % len(buckets)]
+            while step >= oldest:
+                slot = step % capacity
+                if links[slot, DIGEST] == key and links[slot, NEXT] == NONE:
+                    found, n_found = step, n_found + 1
+                step = links[slot, CHAIN]
+            if n_found == 1:
+                plan[FOLLOWS, index] = found + 1
+                if own_entry != NONE:
+                    keys[own_entry] = NO_KEY
+                else:
+                    keys[entries], ids[entries] = key, found
+                    chain[entries], heads[key % count] = heads[key % count], entries
+                    entries += 1
+        if step_types[row - 1] >= TERMINAL:
+            key = np.int64(mix(lane, plan[LANE_STEP, index] + plan[LENGTH, index]))
+            plan[END_KEY, index] = keys[entries] = key
+            ids[entries] = added + row - 1
+            chain[entries], heads[key % count] = heads[key % count], entries
+            entries += 1
+
+
+@kernel
 def find_sources(
     links: np.ndarray,
     buckets: np.ndarray,
@@ -277,6 +340,59 @@ def append(
             links[slot, CHAIN], buckets[bucket] = buckets[bucket], previous
     counters[ADDED], counters[N_FREE] = step, n_free
     return to_write
+
+
+@kernel
+def add_single_steps(
+    links: np.ndarray,
+    buckets: np.ndarray,
+    users: np.ndarray,
+    free: np.ndarray,
+    counters: np.ndarray,
+    main: np.ndarray,
+    spare: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    step_types: np.ndarray,
+    given: bytes,
+    count: int,
+) -> bool:
+    """Do all of an add, for `count` trajectories of one step. If it cannot, nothing has changed.
+
+    `main` to `step_types` are the pool's blocks and the store's columns, as uint8 `[rows, bytes]`.
+    `given` has the batch's columns end to end: int64 episode ids, start steps, streams, lanes and
+    lane steps; observations; last observations; actions; rewards; and int8 step types.
+    """
+    data = np.frombuffer(given, np.uint8)
+    numbers, kinds = data[: 40 * count].view(np.int64), data[-count:].view(np.int8)
+    plan = np.zeros((PLAN_ROWS, count), np.int64)
+    for index in range(count):
+        if numbers[count + index] < 0:  # built by hand
+            return False
+        plan[LENGTH, index] = 1
+        for column, row in enumerate((EPISODE_ID, START_STEP, STREAM, LANE, LANE_STEP)):
+            plan[row, index] = numbers[column * count + index]
+    at = 40 * count + 2 * count * main.shape[1]
+    observations = data[40 * count : at].reshape(2 * count, main.shape[1])
+    digest(observations[:count], plan[FIRST_DIGEST])
+    digest(observations[count:], plan[LAST_DIGEST])
+    added, targets = counters[ADDED], np.empty(2 * count, np.int64)
+    find_endings(links, buckets, added, plan, kinds)
+    find_sources(links, buckets, added, plan, kinds)
+    if append(links, buckets, users, free, counters, plan, kinds, targets) < 0:
+        return False
+    for index, target in enumerate(targets):
+        if target != TRASH:
+            into = main[target] if target < len(main) else spare[target - len(main)]
+            for byte, value in enumerate(observations[index]):
+                into[byte] = value
+    for table in (actions, rewards, step_types):
+        for step in range(added, added + count):
+            into = table[step % len(table)]
+            for byte in range(len(into)):
+                into[byte] = data[at + byte]
+            at += len(into)
+    return True
 
 
 @kernel

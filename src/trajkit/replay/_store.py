@@ -6,7 +6,7 @@ import numpy as np
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import TERMINAL, Columns, InfoColumns, columns, starts_mid_episode
-from trajkit.replay import _lanes, _layout, _links, _memory
+from trajkit.replay import _layout, _links, _memory
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._links import ADDED, DIGEST, FRAMES, NEXT, NONE, RESERVED, TOUCHED
 from trajkit.replay._place import Place, chunks
@@ -198,7 +198,7 @@ class Store:
             plan[_links.FIRST_DIGEST : _links.LAST_DIGEST + 1],
         )
         if new.has_lanes:
-            _lanes.find_endings(self.links, self.buckets, added, plan, step_types)
+            _links.find_endings(self.links, self.buckets, added, plan, step_types)
         _links.find_sources(self.links, self.buckets, added, plan, step_types)
         if self.frame_stack > 1:
             self._plan_history(new)

@@ -9,7 +9,7 @@ import numpy as np
 
 from trajkit._loop.carried import history_of, next_history, take_reset_infos
 from trajkit._loop.ledger import Fragments
-from trajkit._loop.recording import CUT, Endings, Recording, Unbroken
+from trajkit._loop.recording import CUT, Endings, Recording
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     MID,
@@ -75,18 +75,13 @@ def assemble(
     if final_infos_of is not None:
         ends = ends._replace(last_agent_infos=final_infos_of(ends.last_observations))
     lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
-    if (
-        n_ticks == 1
-        and recording.steps.n_rows == len(lanes) == recording.n_lanes
-        and not (recording.after_gaps or recording.without_final)
-    ):
+    if n_ticks == 1 and _all_have_stepped(recording, lanes):
         return _one_step_each(recording, ends, end_types, spec, n_frames, origin, has_false_records)
-    recording.unbroken = None
     start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
     start_steps, lengths = start_ticks - ends.episode_start_ticks, ends.stop_ticks - start_ticks
     is_continued = start_steps.astype(bool)
     steps = recording.steps.read(lanes, start_ticks, lengths)
-    rewards = _checked_rewards(steps.rewards, origin, lanes, start_steps, lengths)
+    rewards = checked_rewards(steps.rewards, origin, lanes, start_steps, lengths)
     steps = steps._replace(rewards=rewards)
 
     # A first row is FIRST (0), or MID (1) if its episode began earlier. An ending outranks both.
@@ -126,6 +121,12 @@ def assemble(
     )
 
 
+def _all_have_stepped(recording: Recording, lanes: np.ndarray) -> bool:
+    """Whether there is a row and a trajectory for each lane, and nothing was lost."""
+    is_complete = not (recording.after_gaps or recording.without_final)
+    return is_complete and recording.steps.n_rows == len(lanes) == recording.n_lanes
+
+
 def _one_step_each(
     recording: Recording,
     ends: Endings,
@@ -135,54 +136,30 @@ def _one_step_each(
     origin: Origin,
     has_false_records: Callable[[], bool],
 ) -> TrajectoryBatch:
-    """`assemble` for one step in each lane, which off-policy learners ask for at every update.
-
-    Most of such a batch is as in the one before, unless an episode has started in between.
-    """
-    lanes, unbroken, recording.unbroken = ends.lanes, recording.unbroken, None
-    count = len(lanes)
-    ones, goes_on = _repeated(1, count), end_types.tobytes().count(CUT % 256) == count
-    key = ends.episode_start_ticks.tobytes(), origin.first_id, origin.first_lane, origin.stream
-    if unbroken is not None and unbroken.key == key:
-        start_steps = unbroken.provenance["start_step"] + ones
-    else:
-        unbroken, start_steps = None, recording.first_tick - ends.episode_start_ticks
+    """`assemble` for one step in each lane, whose rows need no sorting or searching."""
+    lanes, ones = ends.lanes, _repeated(1, len(ends.lanes))
+    start_steps = recording.first_tick - ends.episode_start_ticks
+    is_continued = start_steps.astype(bool)
     steps = recording.steps.read(lanes, ends.episode_start_ticks + start_steps, ones)
-    observations, actions, rewards, agent_infos, env_infos = steps
-    rewards = _checked_rewards(rewards, origin, lanes, start_steps, ones)
-
-    if unbroken is not None and goes_on and not n_frames:
-        history, recording.history = recording.history, {"action": actions, "reward": rewards}
-        step_types, episode_infos = _repeated(MID, count, np.int8), unbroken.episode_infos
-        version = _repeated(origin.policy_version, count)
-        provenance = {**unbroken.provenance, "start_step": start_steps, "policy_version": version}
-    else:
-        is_continued, steps = start_steps.astype(bool), steps._replace(rewards=rewards)
-        history = history_of(recording.history, steps, None, is_continued, n_frames)
-        recording.history = next_history(None, steps, history, lanes, ones, lanes)
-        episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
-        step_types = np.maximum(is_continued, end_types)
-        episode_infos = take_reset_infos(recording, episodes, end_types)
-        provenance = _provenance(origin, episodes, start_steps, lanes)
-    if origin.stream is not None:
-        before = np.zeros(count, np.int64) if recording.lane_steps is None else recording.lane_steps
-        provenance["lane_step"], recording.lane_steps = before, before + ones
-    totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, env_infos)
-    if "episode" in env_infos and has_false_records():
+    rewards = checked_rewards(steps.rewards, origin, lanes, start_steps, ones)
+    steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
+    history = history_of(recording.history, steps, None, is_continued, n_frames)
+    recording.history = next_history(None, steps, history, lanes, ones, lanes)
+    totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, steps.env_infos)
+    if "episode" in steps.env_infos and has_false_records():
         totals["false_record"] = end_types != CUT
-    if goes_on:
-        recording.unbroken = Unbroken(key, provenance, episode_infos)
+    episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
+    provenance = _provenance(origin, episodes, start_steps, lanes)
+    if origin.stream is not None:
+        before = np.zeros_like(ones) if recording.lane_steps is None else recording.lane_steps
+        provenance["lane_step"], recording.lane_steps = before, before + ones
     return TrajectoryBatch._trusted(
         spec,
-        observations=observations,
-        actions=actions,
-        rewards=rewards,
-        agent_infos=agent_infos,
-        env_infos=env_infos,
-        step_types=step_types,
+        **steps._asdict(),
+        step_types=np.maximum(is_continued, end_types),
         last_observations=ends.last_observations,
         lengths=ones,
-        episode_infos=episode_infos,
+        episode_infos=take_reset_infos(recording, episodes, end_types),
         last_agent_infos=ends.last_agent_infos,
         history=history,
         provenance=provenance,
@@ -206,9 +183,9 @@ def _provenance(
 
 
 @functools.lru_cache(8)
-def _repeated(value: int, count: int, dtype: type[np.integer] = np.int64) -> np.ndarray:
+def _repeated(value: int, count: int) -> np.ndarray:
     """Batches can share it, since they make it read-only."""
-    column = np.empty(count, dtype)
+    column = np.empty(count, np.int64)
     column.fill(value)
     return column
 
@@ -261,7 +238,7 @@ def _mark_unknown_finals(
     return {"last_observation_known": ~is_unknown}
 
 
-def _checked_rewards(
+def checked_rewards(
     rewards: np.ndarray,
     origin: Origin,
     lanes: np.ndarray,

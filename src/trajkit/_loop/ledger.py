@@ -95,17 +95,21 @@ class Ledger:
         )
         if is_plain:
             try:
-                table[slots, start_steps] = rewards
+                if len(slots) == 1:  # several times as fast
+                    table[0, start_steps.item()] = rewards[0]
+                else:
+                    table[slots, start_steps] = rewards
             except IndexError:
                 is_plain = False
         n_ended = len(slots) - end_types.tobytes().count(_CUT_CODE)
         if not is_plain or n_ended > _FEW:
             lengths = np.ones(len(slots), np.int64)
             return self.add(Fragments(slots, start_steps, lengths, end_types, rewards, env_infos))
-        if not n_ended:
+        closing = n_ended and (start_steps * (end_types >= TERMINAL)).nonzero()[0].tolist()
+        if not closing:
             return {}
         cells, spans = np.empty(len(slots), object), np.zeros((len(slots), 2), np.int64)
-        for slot in (end_types >= TERMINAL).nonzero()[0].tolist():
+        for slot in closing:
             spans[slot, 1] = length = start_steps.item(slot) + 1
             cells[slot] = columns.freeze(table[slot, :length].copy())
         cells.setflags(write=False)  # or the batch would look through its cells

@@ -1,7 +1,6 @@
 """What the stepping loop writes down: steps, and where trajectories begin and end."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -79,19 +78,6 @@ class Endings(NamedTuple):
 
 
 @dataclasses.dataclass(slots=True)
-class Unbroken:
-    """Of a batch with one step in each lane and no ending, the parts that the next may reuse.
-
-    Attributes:
-        key: Says which episodes they belong to.
-    """
-
-    key: Hashable
-    provenance: dict[str, np.ndarray]
-    episode_infos: InfoColumns
-
-
-@dataclasses.dataclass(slots=True)
 class Recording:
     """One batch in the making, and what the episodes in it need from earlier batches.
 
@@ -108,7 +94,6 @@ class Recording:
         without_final: The numbers of the episodes whose final observation the env has lost.
         device: Where the batch's observations are kept. None for numpy arrays.
         expected_ticks: The length of the next batches, if all lanes are likely to step throughout.
-        unbroken: The last batch, if it was such a one. It only saves time, and is not stored.
     """
 
     steps: Recorder
@@ -123,14 +108,13 @@ class Recording:
     expected_ticks: int | None = None
     lane_steps: np.ndarray | None = None
     after_gaps: list[np.ndarray] = dataclasses.field(default_factory=list)
-    unbroken: Unbroken | None = None
 
     def clear(self, first_tick: int) -> None:
         """Drop the batch so far, and all that is known of the open episodes."""
         self.steps.clear()
         self.ledger.restart()
         self.first_tick, self.endings, self.reset_infos, self.history = first_tick, [], [], {}
-        self.without_final, self.after_gaps, self.unbroken = [], [], None
+        self.without_final, self.after_gaps = [], []
 
     def skip_a_step(self, lanes: np.ndarray) -> None:
         """Mark a gap in these lanes, before their next trajectory."""

@@ -2,7 +2,7 @@
 
 import ctypes
 import dataclasses
-import itertools
+import operator
 import os
 import random
 import sys
@@ -20,7 +20,7 @@ from trajkit._util.imports import when_imported
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_NO_STATES = itertools.repeat(None)
+_get_state = operator.methodcaller("get_state")
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
 
 
@@ -79,12 +79,9 @@ class _Generators:
     def read_torch(self) -> None:
         """Take the states of the generators that exist. That of a GPU yet to start is kept."""
         numbered, mps = _torch_generators()
-        states = []
-        for generator in numbered:
-            states.append(generator.get_state())
-        self.torch = states + self.torch[len(states) :]
-        for generator in mps:
-            self.mps = generator.get_state()
+        self.torch = [*map(_get_state, numbered), *self.torch[len(numbered) :]]
+        if mps:
+            self.mps = mps[0].get_state()
 
     def install(self, torch_seed: int | None = None) -> None:
         _TWISTER[:], _PYTHON.gauss_next = self.python
@@ -99,14 +96,17 @@ class _Generators:
     def install_torch(self, first: int, seed: int | None = None) -> None:
         """Those from number `first` on. With a `seed`, one that has no state here is seeded."""
         numbered, mps = _torch_generators()
-        pairs = list(zip(numbered, itertools.chain(self.torch, _NO_STATES)))
-        if mps and not first:
-            pairs.append((mps[0], self.mps))
-        for generator, saved in pairs[first:]:
-            if saved is not None:
-                generator.set_state(saved)
+        states = self.torch
+        for number in range(first, len(numbered)):
+            if number < len(states):
+                numbered[number].set_state(states[number])
             elif seed is not None:
-                generator.manual_seed(seed)
+                numbered[number].manual_seed(seed)
+        if mps and not first:
+            if self.mps is not None:
+                mps[0].set_state(self.mps)
+            elif seed is not None:
+                mps[0].manual_seed(seed)
 
 
 class GlobalStreams:

@@ -56,6 +56,13 @@ class Record(Stateful):
                 attributes[name] = columns.freeze(value)
         return self
 
+    @classmethod
+    def _of_frozen(cls: type[R], attributes: dict[str, object]) -> R:
+        """As `_trusted`, from `env_spec` and fields that are on the host and read-only already."""
+        self = object.__new__(cls)
+        object.__setattr__(self, "__dict__", attributes)
+        return self
+
     def _split(self: R, count: int, bounds: Mapping[str, Sequence[slice]]) -> list[R]:
         """`count` records of views: the slices in `bounds`, and one row of the other fields."""
         # These objects form no cycles, yet garbage collection would take 40% of the time.

@@ -92,6 +92,17 @@ def stack_infos(rows: Sequence[Info]) -> InfoColumns:
     return columns.take(joined, np.argsort(np.concatenate(list(groups.values()))))
 
 
+def frozen_infos(rows: Sequence[Info]) -> InfoColumns:
+    """`stack_infos`, read-only. It is twice as quick for one row of numbers."""
+    if len(rows) > 1 or not _NUMBERS.issuperset(map(type, rows[0].values())):
+        return columns.freeze(stack_infos(rows))
+    infos = {}
+    for key, value in rows[0].items():
+        infos[key] = column = np.array([value])
+        column.setflags(False)  # type: ignore[call-arg]
+    return columns.FrozenDict(infos)
+
+
 def stack_values(values: Sequence[Any]) -> Columns:
     """A column from a value for each row. It has dtype object if no other holds them exactly."""
     types = set(map(type, values))

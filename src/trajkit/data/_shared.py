@@ -12,6 +12,7 @@ from trajkit.data._history import frames_before, n_frames
 from trajkit.data._immutable import check_batches, stored
 from trajkit.data._infos import (
     concatenate_infos,
+    frozen_infos,
     is_mask,
     mask_key,
     mask_keys,
@@ -116,6 +117,7 @@ __all__ = [
     "follows_ending",
     "frames_before",
     "from_sampler",
+    "frozen_infos",
     "has_ending",
     "inner_terminals",
     "is_float_box",

@@ -35,7 +35,8 @@ def is_tensor(value: object) -> bool:
 
 def as_device(device: object) -> Device:
     """From a device, its name or a GPU's number."""
-    return sys.modules["torch"].device(device)
+    kind = sys.modules["torch"].device
+    return device if type(device) is kind else kind(device)
 
 
 def numpy_dtype(column: Any) -> np.dtype:

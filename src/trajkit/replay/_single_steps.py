@@ -10,7 +10,9 @@ from trajkit.data._shared import Columns
 from trajkit.replay import _links
 from trajkit.replay._store import Store
 
-_COLUMNS = operator.itemgetter("observations", "last_observations", "actions", "rewards", "step_types")
+_COLUMNS = operator.itemgetter(
+    "observations", "last_observations", "actions", "rewards", "step_types"
+)
 _NUMBERS = operator.itemgetter("episode_id", "start_step", "stream_id", "lane", "lane_step")
 _FORM = operator.attrgetter("dtype", "shape")
 
@@ -52,7 +54,9 @@ class SingleSteps:
         except AttributeError:  # a dict or a tuple, where the last batch had it flattened
             return False
         data = b"".join(map(np.ndarray.tobytes, _NUMBERS(batch.provenance) + given))
-        return len(data) == self._n_bytes and _links.add_single_steps(*self._arrays, data, self._count)
+        return len(data) == self._n_bytes and _links.add_single_steps(
+            *self._arrays, data, self._count
+        )
 
 
 def _has_numbers(batch: TrajectoryBatch) -> bool:

@@ -127,6 +127,10 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         """
         count = check_size("num_samples", num_samples)
         with self._turn():
+            if count == 1 and env_update is None:
+                self._begin_call()
+                if (batch := self._scheduler.sample_alone(agent_update)) is not None:
+                    return batch  # type: ignore[return-value]
             self._prepare(agent_update, env_update)
             return cast(SamplesT, self._scheduler.sample(count))
 
@@ -313,13 +317,16 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
                 yield self._scheduler.steer(name, may_change)
 
     def _prepare(self, agents: object, envs: object, in_background: bool = False) -> None:
+        self._begin_call()
+        self._scheduler.supervisor.transport.begin_call(in_background)
+        self._scheduler.prepare(*self._for_workers(agents, envs))
+
+    def _begin_call(self) -> None:
         if not self._finalizer.alive:
             raise RuntimeError(f"This {type(self).__name__} is closed")
         if self._requests and not self._requests[0][0].done():
             raise RuntimeError("A request is pending. Wait for its result() first.")
         self._latest = None
-        self._scheduler.supervisor.transport.begin_call(in_background)
-        self._scheduler.prepare(*self._for_workers(agents, envs))
 
 
 def supervisor_of(sampler: Sampler[Samples]) -> Supervisor:

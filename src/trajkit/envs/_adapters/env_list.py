@@ -144,7 +144,7 @@ class EnvList(LocalEnv):
             if terminated or truncated:
                 rows.append(len(rewards))
                 end_types.append(TERMINAL if terminated else TIMEOUT)
-            rewards.append(reward if type(reward) is float else _snapshot(reward))
+            rewards.append(reward if type(reward) in _SCALARS else _snapshot(reward))
 
         before = self._observations
         if pieces:

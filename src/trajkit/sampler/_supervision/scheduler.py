@@ -21,6 +21,7 @@ from trajkit.sampler._supervision.batch_memory import (
 )
 from trajkit.sampler._supervision.dealing import Dealer
 from trajkit.sampler._supervision.messages import BatchFields, Reply
+from trajkit.sampler._supervision.slots import READY
 from trajkit.sampler._supervision.snapshots import Copied
 from trajkit.sampler._supervision.supervisor import Supervisor
 from trajkit.sampler._supervision.transport import counting_from
@@ -50,10 +51,6 @@ class Scheduler:
 
     def prepare(self, agents: Sequence[object] | None, envs: Sequence[object] | None) -> None:
         """Begin a call with these updates, which have one entry for each worker."""
-        if self._lone_ticks and agents and not envs and _changes_nothing(agents[0]):
-            self.supervisor.prepare(None, None)
-            self.supervisor.policy_version += 1
-            return
         has_agents, has_envs = self.supervisor.prepare(agents, envs)
         if has_envs:
             self._knows_capacities, self._lone_ticks = False, 0
@@ -63,35 +60,32 @@ class Scheduler:
     def sample(self, count: int, is_exact: bool = False) -> Samples:
         """A batch of at least `count` steps, or of exactly `count` episodes from each worker."""
         supervisor, dealer = self.supervisor, self._dealer
-        bar = memory = samples = None
+        bar = memory = None
         try:
             self.is_sampling = True
-            if self._lone_ticks and count == 1 and not is_exact:
-                samples = supervisor.run_alone(self._lone_ticks)
-            if samples is None:
-                bar = _ProgressBar(None if is_exact else count) if self._progress else None
-                if not self._knows_capacities:
-                    self.learn_capacities()
-                if self._large_leaves:
-                    n_wanted = 0 if is_exact else count
-                    memory = supervisor.transport.batch_memory(self._large_leaves, n_wanted)
-                batches: list[Samples] = []
-                steps = 0
-                while not batches if is_exact else steps < count:
-                    if is_exact:
-                        plans = dealer.exactly(count, supervisor.placement.n_merged)
-                    else:
-                        plans = dealer.wave(count, steps, supervisor.factory._max_episode_length)
-                    report = counting_from(steps, bar.show) if bar else None
-                    shares = self._deal_memory(plans, memory) if memory else {}
-                    replies = supervisor.run(plans, report, memory, shares)
-                    wave = [self._samples_in(replies[number], number) for number in plans]
-                    sizes = list(map(size_of, wave))
-                    if not is_exact:
-                        dealer.update_mean_length(sizes)
-                    batches += wave
-                    steps += sum(sizes)
-                samples = memory.join(batches) if memory else join(batches)
+            bar = _ProgressBar(None if is_exact else count) if self._progress else None
+            if not self._knows_capacities:
+                self.learn_capacities()
+            if self._large_leaves:
+                n_wanted = 0 if is_exact else count
+                memory = supervisor.transport.batch_memory(self._large_leaves, n_wanted)
+            batches: list[Samples] = []
+            steps = 0
+            while not batches if is_exact else steps < count:
+                if is_exact:
+                    plans = dealer.exactly(count, supervisor.placement.n_merged)
+                else:
+                    plans = dealer.wave(count, steps, supervisor.factory._max_episode_length)
+                report = counting_from(steps, bar.show) if bar else None
+                shares = self._deal_memory(plans, memory) if memory else {}
+                replies = supervisor.run(plans, report, memory, shares)
+                wave = [self._samples_in(replies[number], number) for number in plans]
+                sizes = list(map(size_of, wave))
+                if not is_exact:
+                    dealer.update_mean_length(sizes)
+                batches += wave
+                steps += sum(sizes)
+            samples = memory.join(batches) if memory else join(batches)
         finally:
             self.is_sampling = False
             if memory:
@@ -100,8 +94,33 @@ class Scheduler:
                 bar.close()
         if self._twins.is_watching:
             self._twins.look_at(dict.fromkeys(range(len(supervisor.slots)), samples))
-        supervisor.total_steps += size_of(samples)
+        supervisor.total_steps += steps
         return samples
+
+    def sample_alone(self, agent_update: object) -> TrajectoryBatch | None:
+        """`prepare` and `sample(1)` in one, with no dealing, messages or journal.
+
+        None unless the only worker is ready, is in this process and has nothing to update.
+        """
+        supervisor = self.supervisor
+        # A Collector sends empty Changes where only the shared parameters may have changed.
+        is_plain = agent_update is None or (
+            type(agent_update) is Changes
+            and not (agent_update.edits or agent_update.parameters)
+            and agent_update.policy is None
+        )
+        if not (is_plain and self._lone_ticks and supervisor.slots[0].status is READY):
+            return None
+        supervisor.policy_version += agent_update is not None
+        try:
+            self.is_sampling = True
+            batch = supervisor.run_alone(self._lone_ticks)
+        finally:
+            self.is_sampling = False
+        if self._twins.is_watching:
+            self._twins.look_at({0: batch})
+        supervisor.total_steps += len(batch.rewards)
+        return batch
 
     def learn_capacities(self) -> None:
         """Bring all workers up to date, and get ready to make plans for their envs."""
@@ -199,15 +218,6 @@ class Scheduler:
             return samples
         assert isinstance(spec, EnvSpec)
         return TrajectoryBatch._trusted(spec, **fields)
-
-
-def _changes_nothing(update: object) -> bool:
-    """A Collector sends such a one where its policy's shared parameters may have changed."""
-    return (
-        type(update) is Changes
-        and not (update.edits or update.parameters)
-        and update.policy is None
-    )
 
 
 class _ProgressBar:

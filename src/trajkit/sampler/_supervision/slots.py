@@ -25,6 +25,9 @@ class Status(enum.Enum):
     """It missed an update, or took one that was then withdrawn."""
 
 
+READY, BUSY = Status.READY, Status.BUSY  # an enum is slow to look in
+
+
 @dataclasses.dataclass
 class Slot:
     """What the parent knows of one worker, and of those that held its place before.

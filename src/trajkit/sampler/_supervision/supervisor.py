@@ -10,6 +10,7 @@ from trajkit._engine.samples import Samples
 from trajkit._live.lending import with_code_of
 from trajkit._state import State
 from trajkit._util.interrupts import ctrl_c_put_off
+from trajkit.data import TrajectoryBatch
 from trajkit.sampler._factory import WorkerFactory, reseeded
 from trajkit.sampler._supervision.batch_memory import BatchMemory, Share
 from trajkit.sampler._supervision.journal import (
@@ -30,13 +31,12 @@ from trajkit.sampler._supervision.messages import (
     SavedWorker,
     WorkerError,
 )
-from trajkit.sampler._supervision.slots import Slot, Status
+from trajkit.sampler._supervision.slots import BUSY, READY, Slot, Status
 from trajkit.sampler._supervision.snapshots import Kind
 from trajkit.sampler._supervision.transport import InProcess, Transport
 
 # The episode ids of one incarnation of a worker span at most 2 ** this.
 _ID_BITS = 40
-_READY, _BUSY = Status.READY, Status.BUSY  # an enum is slow to look in
 _NO_SHARES: Mapping[int, Share | None] = {}
 
 
@@ -124,23 +124,19 @@ class Supervisor:
             raise
         return answered
 
-    def run_alone(self, n_ticks: int) -> Samples | None:
-        """One rollout from the transport's `lone_host`, with no messages.
-
-        None if it needs an order: it is not ready, or has updates to take.
-        """
+    def run_alone(self, n_ticks: int) -> TrajectoryBatch:
+        """One rollout from the transport's `lone_host`, which is ready and has one agent."""
         slot, host = self.slots[0], self.transport.lone_host
-        if host is None or slot.status is not _READY or self._agents or self._envs:
-            return None
+        assert host is not None
         context = Context(self.total_steps, 0, self.policy_version, slot.has_gap)
-        slot.status, slot.has_gap = _BUSY, True
+        slot.status, slot.has_gap = BUSY, True
         try:
-            samples = host.run(Plan(None, n_ticks, 1, None, context))
+            batch = host.run(Plan(None, n_ticks, 1, None, context))
         except Exception:
-            slot.status = _READY
+            slot.status = READY
             raise
-        slot.status, slot.has_gap = _READY, False
-        return samples
+        slot.status, slot.has_gap = READY, False
+        return batch  # type: ignore[return-value]
 
     def count_loss(self, number: int, reason: str, give_up: Callable[[], None]) -> None:
         """Warn that a process will be replaced. If that is once too often, give up and raise."""

@@ -1,5 +1,6 @@
 """A Collector's batch is what the policy, as it is now, would do."""
 
+import collections
 import copy
 import functools
 import os
@@ -8,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import types
 
 import gymnasium
 import numpy as np
@@ -623,13 +625,13 @@ def test_a_script_s_globals_and_class_attributes_reach_other_processes(tmp_path)
 def test_a_large_part_that_is_compared_is_named():
     class Remembering:
         def __init__(self):
-            self.memory = [[number] for number in range(5001)]
+            self.memory = [Outer(number) for number in range(5001)]
 
         def get_actions(self, observations):
             return np.full(len(observations), len(self.memory) % 2), {}
 
     with Collector("CartPole-v1", policy := Remembering(), steps=1, n_envs=1) as collector:
-        policy.memory.append([0])
+        policy.memory.append(Outer(0))
         with pytest.warns(UserWarning, match=r"policy\.memory is compared.*__getstate__"):
             assert collector.collect().actions.tolist() == [0]
 
@@ -651,3 +653,227 @@ def test_a_wrapper_s_level_its_policy_and_the_module_can_be_assigned():
         assert set(collector.collect().actions) == {1}
         policy.policy = TorchPolicy(always(0), "CartPole-v1")
         assert set(collector.collect().actions) == {0}
+
+
+class Cooling(Counter):
+    """Acting halves its level, and counts its calls in each kind of container."""
+
+    def __init__(self):
+        super().__init__()
+        self.settings, self.schedule = {"rate": 1.0}, types.SimpleNamespace(step=0)
+        self.visits, self.seen = np.zeros(1), []
+
+    def get_actions(self, observations):
+        chosen, _ = super().get_actions(observations)
+        infos = {"level": self.level, "rate": self.settings["rate"], "step": self.schedule.step}
+        infos |= {"visits": self.visits[0], "seen": len(self.seen)}
+        self.level, self.visits = self.level / 2, self.visits + 1
+        self.settings["rate"] /= 2
+        self.schedule.step += 1
+        self.seen.append(0)
+        return chosen, {key: np.full(len(chosen), value) for key, value in infos.items()}
+
+
+AFTER_TWO_STEPS = {"level": 0.25, "rate": 0.25, "step": 2, "visits": 2, "seen": 2}
+RESTARTS = {
+    "level": lambda policy: setattr(policy, "level", 1.0),
+    "rate": lambda policy: policy.settings.update(rate=1.0),
+    "step": lambda policy: setattr(policy, "schedule", types.SimpleNamespace(step=0)),
+    "visits": lambda policy: setattr(policy, "visits", np.zeros(1)),
+    "seen": lambda policy: setattr(policy, "seen", []),
+}
+
+
+def first_infos(collector):
+    return {key: column[0] for key, column in collector.collect().agent_infos.items()}
+
+
+@pytest.mark.parametrize("name", RESTARTS)
+def test_assigning_the_value_that_the_users_copy_has_reaches_the_workers(name):
+    with Collector(Ones, policy := Cooling(), steps=2, n_envs=1) as collector:
+        at_first = first_infos(collector)
+        RESTARTS[name](policy)
+        assert first_infos(collector) == {**AFTER_TWO_STEPS, name: at_first[name]}
+        assert first_infos(collector)[name] == AFTER_TWO_STEPS[name]
+        RESTARTS[name](policy)
+        assert first_infos(collector)[name] == at_first[name]
+
+
+@pytest.mark.parametrize("is_assigned_first", [True, False])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "level")) for name in RESTARTS]
+)
+def test_such_an_assignment_arrives_across_a_checkpoint(name, is_assigned_first, tmp_path):
+    with Collector(Ones, policy := Cooling(), steps=2, n_envs=1) as collector:
+        at_first = first_infos(collector)
+        if is_assigned_first:
+            RESTARTS[name](policy)
+        save_checkpoint(tmp_path / "run", collector=collector)
+    with load_checkpoint(tmp_path / "run")["collector"] as collector:
+        save_checkpoint(tmp_path / "again", collector=collector)
+    with load_checkpoint(tmp_path / "again")["collector"] as collector:
+        if not is_assigned_first:
+            RESTARTS[name](collector.policy)
+        assert first_infos(collector) == {**AFTER_TWO_STEPS, name: at_first[name]}
+
+
+def test_two_collectors_of_one_policy_see_only_the_users_assignments():
+    make = functools.partial(Collector, Ones, policy := Cooling(), steps=1, n_envs=1)
+    with make() as first, make() as second:
+        for _ in range(2):
+            levels = [first_infos(each)["level"] for each in (first, second) * 2]
+            assert levels == [1, 1, 0.5, 0.5]
+            policy.level = 1.0
+
+
+class Tracing(LoneCounter):
+    """Its `reset` starts `count`, `trace` and `last` anew, and only reads or updates the rest."""
+
+    def __init__(self):
+        super().__init__()
+        self.values, self.total, self.goal = np.zeros(2), 0, None
+        self.noise = types.SimpleNamespace(scale=1.0, last=0.0)
+
+    def reset(self):
+        self.count, self.trace = 0, np.zeros(self.values.shape)
+        self.noise.last = 0.0
+        self.first = self.values.max()
+        if self.total > 100:
+            self.level *= 0.5
+
+    def get_action(self, observation):
+        infos = {"value": self.values[0], "total": self.total, "scale": self.noise.scale}
+        infos |= {"goal": self.goal or 0, "trace": self.trace[0], "last": self.noise.last}
+        action, own = super().get_action(observation)
+        self.level, self.total, self.goal = self.level + 1, self.total + 1, 1
+        self.noise.scale, self.noise.last = self.noise.scale + 1, self.noise.last + 1
+        self.values += 1
+        self.trace += 1
+        return action, infos | {"count": own["count"]}
+
+
+def test_what_reset_only_reads_or_updates_can_be_set_in_mid_episode():
+    (policy := Tracing()).reset()
+    with Collector(Ones, policy, steps=2, n_envs=2) as collector:
+        collector.collect()
+        rollout(Ones(), policy, max_episode_length=5)
+        policy.level, policy.total, policy.goal = 10.0, 20, 30
+        policy.values[0], policy.noise.scale = 40, 50.0
+        batch = collector.collect()
+    assert batch.actions.ravel().tolist() == [10, 10]
+    expected = {
+        "total": 20,
+        "goal": 30,
+        "value": 40,
+        "scale": 50,
+        "count": 1,
+        "trace": 1,
+        "last": 1,
+    }
+    assert {key: set(own) for key, own in batch.agent_infos.items()} == {
+        key: {value} for key, value in expected.items()
+    }
+
+
+def test_what_acting_sizes_for_its_lanes_stays_when_the_users_copy_acts():
+    class Smoothing(Counter):
+        last = None
+
+        def get_actions(self, observations):
+            self.last = {"sum": observations + (self.last["sum"] if self.last else 0)}
+            return self.last["sum"], {}
+
+    with Collector(Ones, policy := Smoothing(), steps=2, n_envs=2) as collector:
+        for itr in range(3):
+            assert actions(collector) == {itr + 1}
+            rollout(Ones(), policy, max_episode_length=5)
+
+
+Step = collections.namedtuple("Step", "observation reward")
+
+
+class Tabular(LoneCounter):
+    """Acts the sum of all that it has learned, and notes its own visits in the table."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = self.same_table = collections.defaultdict(lambda: np.zeros(1))
+        self.memory, self.weights = collections.deque(maxlen=20), {"layer": [np.zeros(1)]}
+
+    def total(self):
+        remembered = sum(step.observation.item() + step.reward for step in self.memory)
+        learned = sum(row[0] for key, row in self.same_table.items() if key != "visits")
+        return learned + remembered + self.weights["layer"][0][0]
+
+    def get_action(self, observation):
+        self.table["visits"] += 1
+        return np.float32([self.total()]), {"visits": self.table["visits"][0]}
+
+
+@pytest.mark.parametrize(
+    "sampler_class", [LocalSampler, pytest.param(MultiprocessingSampler, marks=pytest.mark.slow)]
+)
+def test_tables_memories_and_weights_arrive_however_they_change(sampler_class, tmp_path):
+    policy, rng = Tabular(), np.random.default_rng(0)
+    changes = [
+        lambda: [policy.table[len(policy.table), 0].fill(1) for _ in range(3)],
+        lambda: policy.table[0, 0].fill(rng.integers(9)),
+        lambda: policy.memory.extend(Step(torch.ones(1), rng.integers(3)) for _ in range(7)),
+        lambda: setattr(policy, "memory", copy.deepcopy(policy.memory)),
+        lambda: setattr(policy, "weights", {"layer": [policy.weights["layer"][0] + 1]}),
+        lambda: policy.weights["layer"][0].fill(rng.integers(9)),
+    ]
+    with Collector(Ones, policy, steps=2, n_envs=2, sampler_class=sampler_class) as collector:
+        for _ in range(30):
+            for index in rng.integers(len(changes), size=2):
+                changes[index]()
+            assert actions(collector) == {policy.total()}
+        assert len(policy.table) > 16 and len(policy.memory) == 20
+        assert "visits" not in policy.table
+        visits = first_infos(collector)["visits"]
+        save_checkpoint(tmp_path / "run", collector=collector)
+        with pickle.loads(pickle.dumps(collector.sampler)) as replacement:
+            assert set(replacement.obtain_samples(0, 1, None).actions.flat) == {policy.total()}
+    with load_checkpoint(tmp_path / "run")["collector"] as loaded:
+        assert first_infos(loaded)["visits"] == visits + 1
+        loaded.policy.table[0, 0] += 1
+        assert actions(loaded) == {policy.total() + 1}
+
+
+def test_a_stock_layer_s_parameter_may_be_replaced_by_an_equal_one():
+    policy = TorchPolicy(layer := nn.Linear(1, 1, bias=False), Ones())
+    nn.init.ones_(layer.weight)
+    with Collector(Ones, policy, steps=8) as collector:
+        layer.weight = nn.Parameter(torch.ones(1, 1))
+        assert actions(collector) == {1}
+        layer.weight.data += 1
+        assert actions(collector) == {2}
+
+
+COUNTING_SCRIPT = """
+import numpy as np
+import trajkit
+
+calls = 0
+
+class Policy:
+    steps, shift = 0, 0
+    def get_actions(self, observations):
+        global calls
+        calls, Policy.steps = calls + 1, Policy.steps + 1
+        return np.zeros((1, 1)), {"counts": np.array([[calls, Policy.steps, Policy.shift]])}
+
+policy = Policy()
+with trajkit.Collector("Pendulum-v1", policy, steps=2, n_envs=2, n_workers=2) as collector:
+    for itr in range(1, 15):
+        setattr(policy, f"setting_{itr}", itr)  # which lengthens the journal
+        Policy.shift = itr
+        if itr == 3:
+            policy.helper = lambda: policy
+        assert collector.collect().agent_infos["counts"].tolist() == [[itr] * 3] * 2, itr
+"""
+
+
+@pytest.mark.slow
+def test_a_script_s_counters_go_on_in_other_processes_when_all_is_sent_again():
+    subprocess.run([sys.executable, "-c", COUNTING_SCRIPT], check=True)

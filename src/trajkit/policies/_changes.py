@@ -1,8 +1,11 @@
 """The agent update that a Collector sends: what has changed on a policy."""
 
 from collections.abc import Collection, Hashable, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
+from trajkit._live import deep_copy
 from trajkit._state import Stateful
 
 Path: TypeAlias = tuple[Hashable, ...]
@@ -12,7 +15,7 @@ Action: TypeAlias = Literal["set", "fill", "take", "delete", "parameters"]
 """What an edit does with its value.
 
 - set: it becomes the part.
-- fill: it is an array, and is written into the one that is there.
+- fill: it is an array or a packed table, and is written into the one that is there.
 - take: it is a copy of the holder, whose part of that name becomes the part.
 - delete: nothing. The part is removed.
 - parameters: it goes to the holder's `set_param_values`.
@@ -21,9 +24,12 @@ Action: TypeAlias = Literal["set", "fill", "take", "delete", "parameters"]
 Edit: TypeAlias = tuple[Path, Hashable, Action, object, object]
 """The path of a holder, the key of its part, an action, a value, and the mark of the old part.
 
-A worker in mid-episode keeps a part that no longer has that mark, which is a shape or as `mark_of`
-gives it. With None, it keeps none.
+A worker in mid-episode keeps a part that no longer has that mark, which is as `mark_of` gives it,
+or is a pair: the shapes of its arrays before and after. With None, it keeps none.
 """
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_FLAT = _SCALARS | {np.ndarray}
 
 
 class Changes(Stateful):
@@ -59,3 +65,16 @@ class Changes(Stateful):
     def places(self) -> frozenset[tuple[Path, Hashable]]:
         """Those that it edits. A later update that edits the same makes this one needless."""
         return frozenset(edit[:2] for edit in (*(self.edits or ()), *self.parameters))
+
+
+def copy_of(value: Any) -> Any:
+    """As `deep_copy`, but quick for an array, and for a flat container of arrays and numbers."""
+    if (cls := type(value)) in _SCALARS:
+        return value
+    if cls is np.ndarray and not value.dtype.hasobject:
+        return value.copy("K")
+    if cls is dict and _FLAT.issuperset(map(type, value.values())):
+        return {key: copy_of(each) for key, each in value.items()}
+    if (cls is list or cls is tuple) and _FLAT.issuperset(map(type, value)):
+        return cls(map(copy_of, value))
+    return deep_copy(value)

@@ -1,34 +1,29 @@
 """The edits that lead from one picture of a policy to the next."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
-from trajkit._state import slot_names
 from trajkit.policies._changes import Action, Edit, Path
-from trajkit.policies._parts import (
-    ABSENT,
-    Kind,
-    acts,
-    content_of,
-    defines,
-    empty_hooks,
-    form_of,
-    is_instance,
-    is_plain,
-    parts_of,
-)
-from trajkit.policies._picture import Node, Picture, are_equal, mark_of, uses_variables
+from trajkit.policies._node import Node
+from trajkit.policies._parts import ABSENT, Kind, acts, empty_hooks, is_instance
+from trajkit.policies._picture import Picture, are_equal, uses_variables
+from trajkit.policies._resets import mark_for
+from trajkit.policies._tables import packed, unpacked
+
+_CONTAINERS = (Kind.DICT, Kind.LIST, Kind.SET, Kind.TABLE)
 
 
 class Difference:
     """Pairs each new node with the old one that it continues, and edits the parts that differ.
 
     An object continues itself. Otherwise it continues one of the same form in the same place, so
-    that a worker keeps what it has written there, unless it is a policy or a module.
+    that a worker keeps its lanes' state there, unless it is a policy, a module or a container of
+    data. A part that the user has assigned is edited even if it equals the old one.
 
     Args:
         old: The policy as the workers have it.
         new: The policy as it is.
-        is_loaded: Whether `old` is of a copy, so that no object need be in both.
+        assigned: If `old` is of a copy, so that no object need be in both: the path of the holder
+            there, and the key, of each part that has been assigned. Otherwise None.
         known: The policies and modules in `new` that are in such a copy, with their paths there.
             With None, all are taken to be.
 
@@ -42,11 +37,12 @@ class Difference:
         self,
         old: Picture,
         new: Picture,
-        is_loaded: bool = False,
+        assigned: Collection[tuple[Path, Hashable]] | None = None,
         known: Sequence[tuple[object, Path]] | None = (),
     ) -> None:
         self._old, self._new = old, new
-        self._is_loaded, self._pairs_policies = is_loaded, known is None
+        self._is_loaded, self._pairs_policies = assigned is not None, known is None
+        self._assigned, self._replaced = assigned or (), set[Node]()
         self.pairs: dict[Node, Node] = {}
         self._taken: set[Node] = set()
         self._unvisited: list[Node] = []
@@ -60,8 +56,8 @@ class Difference:
             if before is not None and now is not None:
                 self._pair(before, now)
         for node in self._unvisited:  # which grows
-            for key, part in node.parts.items():
-                self._pair_parts(self.pairs[node].parts.get(key, ABSENT), part)
+            for key in node.parts:
+                self._stays(self.pairs[node], node, key)
         for node in new.nodes.values():
             if node in self.pairs:
                 self._compare(self.pairs[node], node)
@@ -88,6 +84,30 @@ class Difference:
             self._unvisited.append(new)
         return self.pairs.get(new) is old
 
+    def _is_assigned(self, old: Node, new: Node, key: Hashable) -> bool:
+        if not new.shows_assignments or str(key).startswith("."):
+            return False
+        is_other = old.parts.get(key, ABSENT) is not new.parts[key]
+        if new in self._replaced:
+            return is_other or id(new.parts[key]) not in self._new.nodes
+        return (old.path, key) in self._assigned if self._is_loaded else is_other
+
+    def _stays(self, old: Node, new: Node, key: Hashable) -> bool:
+        """As `_pair_parts`, for the part of a holder that is paired."""
+        node = self._new.nodes.get(id(part := new.parts[key]))
+        if self._is_assigned(old, new, key):
+            if node is None or self._is_data(node):
+                return False
+            if node not in self.pairs:
+                self._replaced.add(node)
+        return self._pair_parts(old.parts.get(key, ABSENT), part)
+
+    def _is_data(self, node: Node) -> bool:
+        parts = (self._new.nodes.get(id(part)) for part in node.parts.values())
+        return node.kind in _CONTAINERS and not any(
+            own and own.kind is Kind.OBJECT for own in parts
+        )
+
     def _pair_parts(self, old: object, new: object) -> bool:
         """Whether a worker's part can stay, so that at most its own parts or content change."""
         before, now = self._old.nodes.get(id(old)), self._new.nodes.get(id(new))
@@ -108,6 +128,8 @@ class Difference:
             return old.content == new.content and (bool(new.content) or old.value is new.value)
         if old.value is new.value:
             return True
+        if new.kind is Kind.TABLE:
+            return self._is_loaded
         if new.kind is Kind.FROZEN:
             return all(map(self._pair_parts, old.parts.values(), new.parts.values()))
         if new.kind is Kind.CODE and not new.parts:
@@ -119,11 +141,14 @@ class Difference:
 
     def _compare(self, old: Node, new: Node) -> None:
         for key, part in new.parts.items():
-            before, node = old.parts.get(key, ABSENT), self._new.nodes.get(id(part))
-            if not self._pair_parts(before, part):
+            node = self._new.nodes.get(id(part))
+            if not self._stays(old, new, key):
                 self._add(old, new, key, "set", part)
-            elif node and node.kind is Kind.ARRAY and node.content != self.pairs[node].content:
-                self._add(old, new, key, "fill", part)
+            elif node and node.kind is Kind.ARRAY:
+                if node in self._replaced or node.content != self.pairs[node].content:
+                    self._add(old, new, key, "fill", part)
+            elif node and node.kind is Kind.TABLE and self._differs(self.pairs[node], node):
+                self._add(old, new, key, "fill", node.table)
         for key, part in new.hidden.items():
             is_replaced = not self._is_loaded and not are_equal(old.hidden.get(key, ABSENT), part)
             if is_replaced or old.content != new.content:
@@ -133,44 +158,18 @@ class Difference:
                 hooks = empty_hooks(new.value).get(str(key))
                 self._add(old, new, key, "delete" if hooks is None else "set", hooks)
 
+    def _differs(self, old: Node, new: Node) -> bool:
+        """For tables. A copy's pickle also differs where it has one object for two equal ones."""
+        if not self._is_loaded or old.content in (None, new.content) or not old.table:
+            return old.content != new.content
+        values = unpacked(old.table), new.value
+        before, now = (packed(each, by_value=True) for each in values)
+        return not before or not now or before[0] != now[0]
+
     def _add(self, old: Node, new: Node, key: Hashable, action: Action, value: object) -> None:
-        self.edits.append((old.path, key, action, value, _mark(self._old, old, key)))
-        self.originals.append((id(new.value), id(value)))
-
-
-def retouch(
-    picture: Picture, changed: list[Node]
-) -> tuple[list[Edit], list[tuple[int, int]]] | None:
-    """Bring a picture up to date, if only plain values and the contents of arrays have changed.
-
-    It gives the `edits` and `originals` that a Difference would, in a fraction of the time.
-    Otherwise it gives None, and leaves the nodes as they were.
-    """
-    found: list[tuple[Node, Hashable, Action, object]] = []
-    filled = {id(node.value): node for node in changed if node.kind is Kind.ARRAY}
-    if any(node.form[0] != form_of(node.value, node.kind) for node in filled.values()):
-        return None
-    for node in changed:
-        if node.kind is Kind.ARRAY:
-            continue
-        if node.kind not in (Kind.OBJECT, Kind.DICT) or node.hidden or node.content:
-            return None
-        parts = parts_of(node.value, node.kind, picture.has_code)
-        if list(parts) != list(node.parts) or slot_names(type(node.value)):
-            return None
-        for (key, old), new in zip(node.parts.items(), parts.values()):
-            if old is not new and not are_equal(old, new):
-                if not (is_plain(old) and is_plain(new)) or callable(new):  # it may reach more
-                    return None
-                found.append((node, key, "set", new))
-    for node in picture.nodes.values() if filled else ():
-        found += [(node, key, "fill", own) for key, own in node.parts.items() if id(own) in filled]
-    edits = [(node.path, key, *how, _mark(picture, node, key)) for node, key, *how in found]
-    for node, key, _, value in found:
-        node.parts[key] = value
-    for node in filled.values():
-        node.content = content_of(node.value)
-    return edits, [(id(node.value), id(value)) for node, _, _, value in found]  # type: ignore[return-value]
+        part = new.parts.get(key, new.hidden.get(key))
+        self.edits.append((old.path, key, action, value, mark_for(self._old, old, key, part)))
+        self.originals.append((id(new.value), id(part if action == "fill" else value)))
 
 
 def is_actor(node: Node) -> bool:
@@ -185,22 +184,3 @@ def is_actor(node: Node) -> bool:
 def _is_stand_in(old: Node, new: Node) -> bool:
     wrapped = is_instance(new.value, "torch", "DistributedDataParallel")
     return wrapped and is_instance(old.value, "torch", "DataParallel")
-
-
-def _mark(picture: Picture, holder: Node, key: Hashable) -> object:
-    """That of a part, if it may be the state of episodes in a policy that does not show it."""
-    if holder.path[-1:] in (("_buffers",), ("_parameters",)) or holder.kind is Kind.SCRIPTED:
-        return None
-    policy = next((each for each in (holder, *holder.holders()) if acts(each.value)), None)
-    if not policy or not defines(policy.value, "reset"):
-        return None
-    if defines(policy.value, "get_state", "set_state"):
-        return None
-    part = holder.parts.get(key, holder.hidden.get(key, ABSENT))
-    is_setting = isinstance(part, float | str) and hasattr(policy.value, "get_actions")
-    if is_setting or str(key).startswith(".") or "_hooks" in str(key):
-        return None
-    path = *holder.path[len(policy.path) :], key
-    if part is None or part is ABSENT or picture.resets(policy, path):
-        return mark_of(part, picture.nodes)
-    return tuple(part.shape) if hasattr(part, "shape") else None  # acting may size it for its lanes

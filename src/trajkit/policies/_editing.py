@@ -1,5 +1,6 @@
 """Making a Collector's changes to a worker's copies of its policy."""
 
+import collections
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,13 +10,16 @@ import numpy as np
 
 from trajkit._live import deep_copy
 from trajkit._live.kinds.generators import is_private_generator
+from trajkit._live.kinds.scripts import put_back
 from trajkit._live.ownership import reseed
 from trajkit.policies._abilities import OwnPolicy
-from trajkit.policies._changes import Changes, Edit, Path
+from trajkit.policies._changes import Changes, Edit, Path, copy_of
 from trajkit.policies._groups import batched
 from trajkit.policies._parts import ABSENT, Kind, acts, defines, form_of, part_of, set_part
-from trajkit.policies._picture import find_nodes, mark_of
+from trajkit.policies._picture import find_nodes
+from trajkit.policies._resets import is_lane_state
 from trajkit.policies._seeding import seed_classes
+from trajkit.policies._tables import unpacked
 
 Trail = list[Any]
 """The objects along a path, from the policy on. It is empty if the path leads nowhere."""
@@ -44,17 +48,22 @@ def edit_policy(
     """
 
     def is_own(trail: Trail) -> bool:
-        has_code = any(isinstance(each, type | types.FunctionType) for each in trail)
-        return bool(trail) and (next_seed is not None or not has_code)
+        if next_seed is None and any(isinstance(each, type | types.FunctionType) for each in trail):
+            return False
+        return bool(trail)
 
+    for part, _ in changes.links if next_seed is not None else ():
+        if isinstance(part, type):  # it came with the whole policy, and the edits say what is new
+            put_back(part)
     if edits := changes.edits:
         paths = [edit[0] for edit in edits] + [path for _, path in changes.links]
         found = list(_trails(policy, paths, copies, widths := dict(widths)))
         kept = {
             index
-            for index, edit in enumerate(edits)
-            for trails in found
-            if _width(trails[index], widths) and _is_written(trails[index][-1], edit)
+            for index, (_, key, _, _, mark) in enumerate(edits)
+            for trails in (() if mark is None else found)
+            if _width(trail := trails[index], widths)
+            and is_lane_state(part_of(trail[-1], key), mark)
         }
         for trails in found:
             memo = {id(each): each for each in changes.shared}
@@ -71,7 +80,7 @@ def edit_policy(
     for path, _, _, values, _ in changes.parameters:
         for (trail,) in _trails(policy, [path], copies, {}):
             if is_own(trail):
-                trail[-1].set_param_values(deep_copy(values))
+                trail[-1].set_param_values(copy_of(values))
 
 
 def _trails(
@@ -81,11 +90,15 @@ def _trails(
     trails = [_follow(policy, path) for path in paths]
     yield trails
     layers = {id(each): each for trail in trails for each in trail if isinstance(each, OwnPolicy)}
+    if not (layers or copies):
+        return
     inner = [(own._next_layer(), copy) for own in layers.values() for copy in own._copies()]
     widths |= {id(each): 1 for pair in inner for each in pair if widths}
     places: dict[int, list[Path | None]] = {}
     for original, copy in [*copies, *inner]:
-        if id(original) not in places:
+        if original is policy:
+            places[id(original)] = list(paths)
+        elif id(original) not in places:
             nodes = find_nodes(original, with_code=False)
             ends = [nodes.get(id(trail[-1])) if trail else None for trail in trails]
             places[id(original)] = [None if end is None else end.path for end in ends]
@@ -102,14 +115,6 @@ def _follow(policy: object, path: Path | None) -> Trail:
         trail.append(part_of(trail[-1], key))
     is_holder = trail[-1] is not ABSENT and trail[-1] is not None
     return trail if path is not None and is_holder else []
-
-
-def _is_written(holder: object, edit: Edit) -> bool:
-    _, key, _, _, mark = edit
-    if mark is None:
-        return False
-    part = part_of(holder, key)
-    return mark != (getattr(part, "shape", ()) if isinstance(mark, tuple) else mark_of(part, {}))
 
 
 def _is_the_users(changes: Changes, index: int, trail: Trail) -> bool:
@@ -131,13 +136,14 @@ def _apply(
     playing = {id(each): each for trail, _ in edits if _width(trail, widths) for each in trail}
     stateful = [own for own in playing.values() if defines(own, "get_state", "set_state")]
     states = [deep_copy(own.get_state()) for own in stateful]
-    left = [
-        (trail, key, action, part_of(value, key) if action == "take" else value)
-        for trail, (_, key, action, value, _) in edits
-        if action != "fill" or not _fill(trail[-1], key, value)
-    ]
+    left = []
+    for trail, (_, key, action, value, _) in edits:
+        if action == "fill" and isinstance(value, tuple):
+            _load(trail[-1], key, unpacked(value))
+        elif action != "fill" or not _fill(trail[-1], key, value):
+            left.append((trail, key, action, part_of(value, key) if action == "take" else value))
     values = [ABSENT if action == "delete" else value for _, _, action, value in left]
-    if not all(type(value) in (bool, int, float, str) for value in values):
+    if values and not all(type(value) in (bool, int, float, str) for value in values):
         memo[id(ABSENT)], known = ABSENT, set(memo)
         values = deep_copy(values, memo, shared)
         if next_seed is not None:
@@ -170,6 +176,21 @@ def _fill(holder: object, key: object, values: Any) -> bool:
         return False
     own.detach().copy_(values.detach())
     return True
+
+
+def _load(holder: object, key: object, entries: Any) -> None:
+    """Likewise for a container."""
+    own = part_of(holder, key)
+    if isinstance(own, dict) and isinstance(entries, dict):
+        own.clear()
+        own.update(entries)
+    elif isinstance(own, list | collections.deque) and type(own) is type(entries):
+        own.clear()
+        own.extend(entries)
+    else:
+        set_part(holder, key, entries)
+    if isinstance(holder, OwnPolicy):
+        holder._forget()
 
 
 def _seed(arrivals: list[object], next_seed: Callable[[], int]) -> None:

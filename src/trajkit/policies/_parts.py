@@ -2,20 +2,20 @@
 
 import collections
 import contextlib
-import dis
 import enum
 import functools
 import inspect
 import pathlib
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from trajkit._live.kinds.generators import can_be_global
 from trajkit._live.kinds.origins import origin, pickling_classes
+from trajkit._live.variables import global_names
 from trajkit._state import cached, declared, is_ours, slot_names
 from trajkit.policies._abilities import OwnPolicy
 
@@ -33,6 +33,7 @@ class Kind(enum.Enum):
     SAMPLER = enum.auto()  # a worker has None in its place
     FIXED = enum.auto()  # only its replacement counts
     ARRAY = enum.auto()
+    TABLE = enum.auto()  # a large container of mere data, which is compared and sent whole
     SET = enum.auto()
     DICT = enum.auto()
     LIST = enum.auto()
@@ -56,14 +57,14 @@ _PLAIN = (
     *(np.number, np.bool_, np.dtype, pathlib.PurePath, types.ModuleType),
     types.MemberDescriptorType,
 )
+_IMMUTABLE = frozenset({("jaxlib", "ArrayImpl"), ("flax", "FrozenDict")})
 _BY_BASE = {
     **dict.fromkeys([("torch", "dtype"), ("torch", "device"), ("trajkit", "EnvSpec")], Kind.PLAIN),
     **dict.fromkeys([("gymnasium", "Space"), ("gym", "Space")], Kind.PLAIN),
     **dict.fromkeys([("numpy", "Generator"), ("numpy", "BitGenerator")], Kind.GENERATOR),
     ("torch", "Generator"): Kind.GENERATOR,
     **dict.fromkeys([("trajkit", "Collector"), ("trajkit", "Sampler")], Kind.SAMPLER),
-    **dict.fromkeys([("torch", "Optimizer"), ("jaxlib", "ArrayImpl")], Kind.FIXED),
-    ("trajkit", "Fixed"): Kind.FIXED,
+    **dict.fromkeys([("torch", "Optimizer"), ("trajkit", "Fixed"), *_IMMUTABLE], Kind.FIXED),
     **dict.fromkeys([("torch", "Tensor"), ("numpy", "ndarray")], Kind.ARRAY),
     ("torch", "ScriptModule"): Kind.SCRIPTED,
     ("torch", "Module"): Kind.OBJECT,
@@ -78,7 +79,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 @cached
-def _kind_of_class(cls: type) -> Kind:
+def kind_of_class(cls: type) -> Kind:
     if issubclass(cls, _PLAIN) or can_be_global(cls):
         return Kind.GENERATOR if can_be_global(cls) else Kind.PLAIN
     if cls in _FROZEN_PARTS:
@@ -103,7 +104,7 @@ def _is_python(cls: type) -> bool:
 def kind_of(value: Any) -> Kind:
     if (cls := type(value)) in _SCALARS:
         return Kind.PLAIN
-    kind = _kind_of_class(cls)
+    kind = kind_of_class(cls)
     if kind is Kind.DICT and not all(map(is_plain, value)):
         return Kind.OPAQUE
     if kind is Kind.ARRAY and isinstance(value, np.ndarray) and value.dtype.hasobject:
@@ -120,7 +121,12 @@ def is_plain(value: object) -> bool:
 
 
 def is_fixed(value: object) -> bool:
-    return _kind_of_class(type(value)) is Kind.FIXED
+    return kind_of_class(type(value)) is Kind.FIXED
+
+
+def is_immutable(value: object) -> bool:
+    """Whether it is an array, or a tree of them, that copies of a policy can share."""
+    return not _IMMUTABLE.isdisjoint(_origins(type(value)))
 
 
 def is_instance(value: object, package: str, name: str) -> bool:
@@ -135,8 +141,10 @@ def _origins(cls: type) -> frozenset[tuple[str, str]]:
 
 def defines(value: object, *methods: str) -> bool:
     """Whether a class of the user's gives `value` all of these methods."""
-    found = [getattr(type(value), name, None) for name in methods]
-    return all(inspect.isfunction(each) and not is_ours(each) for each in found)
+    for name in methods:
+        if not inspect.isfunction(method := getattr(type(value), name, None)) or is_ours(method):
+            return False
+    return True
 
 
 def acts(value: object) -> bool:
@@ -201,7 +209,7 @@ def code_parts(code: Any) -> Parts:
         return {**own, ".bases": code.__bases__}
     if str(code.__globals__.get("__name__")).startswith("torch."):  # compiled, or a decorator's
         return {}
-    names = (*_global_names(code.__code__), *code.__code__.co_freevars, ".defaults")
+    names = (*global_names(code.__code__), *code.__code__.co_freevars, ".defaults")
     return {name: each for name in names if (each := part_of(code, name)) is not ABSENT}
 
 
@@ -270,17 +278,20 @@ def content_of(array: Any) -> bytes:
 
 def form_of(value: Any, kind: Kind) -> object:
     """What cannot be changed by an edit, so that it takes a new object."""
-    if kind is Kind.ARRAY and not is_instance(value, "torch", "UninitializedTensorMixin"):
-        return tuple(value.shape), value.dtype
+    if kind is Kind.ARRAY:
+        is_lazy = is_instance(value, "torch", "UninitializedTensorMixin")
+        return None if is_lazy else (tuple(value.shape), value.dtype)
     if kind is Kind.LIST or isinstance(value, tuple):
         return len(value)
+    if kind is Kind.TABLE:
+        return getattr(value, "maxlen", None)
     if kind is Kind.SET:
         return frozenset(value)
     return value.__code__ if isinstance(value, types.FunctionType) else None
 
 
 def _is_in_dict(holder: Any, name: str) -> bool:
-    return kind_of(holder) is Kind.OBJECT and name not in slot_names(type(holder))
+    return kind_of_class(cls := type(holder)) is Kind.OBJECT and name not in slot_names(cls)
 
 
 def _scripted_parts(module: Any) -> Parts:
@@ -293,17 +304,6 @@ def _scripted_parts(module: Any) -> Parts:
 
 def _cell(function: types.FunctionType, name: str) -> types.CellType | None:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get(name)
-
-
-@cached
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    def names(code: types.CodeType) -> Iterator[str]:
-        yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
-        for inner in code.co_consts:
-            if isinstance(inner, types.CodeType):
-                yield from names(inner)
-
-    return tuple(dict.fromkeys(names(code)))
 
 
 def _is_importable(code: Any) -> bool:

@@ -1,24 +1,20 @@
 """What a policy held at one moment, and a quick test of whether it still does."""
 
 import collections
-import dataclasses
 import functools
 import hashlib
-import itertools
-import operator
 import pickle
 import sys
 import types
-import zlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
-
-import numpy as np
 
 from trajkit._live.kinds.origins import origin, pickling_classes
 from trajkit._live.reducing import Purpose
 from trajkit._state import KEY, cached, is_ours, slot_names
+from trajkit.policies._assignments import claim_floats, entries_of
 from trajkit.policies._changes import Path
+from trajkit.policies._node import Node
 from trajkit.policies._parts import (
     ABSENT,
     Kind,
@@ -26,7 +22,6 @@ from trajkit.policies._parts import (
     code_parts,
     content_of,
     defines,
-    empty_hooks,
     form_of,
     is_fixed,
     is_instance,
@@ -34,51 +29,11 @@ from trajkit.policies._parts import (
     kind_of,
     parts_of,
 )
-from trajkit.policies._reach import Reach, is_bulk
+from trajkit.policies._reach import Reach, is_large
+from trajkit.policies._tables import Table, packed
+from trajkit.policies._watch import Watch
 
 T = TypeVar("T")
-
-_chain = itertools.chain.from_iterable
-
-
-@dataclasses.dataclass(slots=True, eq=False)
-class Node:
-    """An object in a policy that is not plain.
-
-    Attributes:
-        value: The object itself, which may have changed since.
-        cls: Its class.
-        kind: How it is looked at.
-        parent: The first holder that it was found in, or None.
-        path: Leads to it through that holder.
-        parts: What it held.
-        form: As `form_of` gave.
-        content: An array's bytes, or a digest of what only its pickle shows.
-        hidden: The attributes that a policy's own way of pickling leaves out or converts.
-        parameters: As `pickled_parameters` gave, for a policy with that method of its own.
-    """
-
-    value: Any
-    cls: type
-    kind: Kind
-    parent: "Node | None"
-    path: Path
-    parts: Parts
-    form: Any
-    content: bytes | None = None
-    hidden: Parts = dataclasses.field(default_factory=dict)
-    parameters: object = None
-
-    @property
-    def name(self) -> str:
-        return ".".join(["policy", *(str(key).lstrip(".") for key in self.path)])
-
-    def holders(self) -> Iterator["Node"]:
-        """Its parent, and so on up to the policy."""
-        node = self.parent
-        while node is not None:
-            yield node
-            node = node.parent
 
 
 def find_nodes(
@@ -87,7 +42,7 @@ def find_nodes(
     kind_of: Callable[[object], Kind] = kind_of,
     unused: Kind = Kind.FIXED,
 ) -> dict[int, Node]:
-    """The nodes by id, nearest first, as yet without content.
+    """The nodes by id, nearest first. Of their content, they have only the tables.
 
     Bulk that acting cannot reach is of the kind `unused`, and is not looked into.
     """
@@ -96,10 +51,12 @@ def find_nodes(
     queue: collections.deque[Node] = collections.deque()
 
     def add(value: object, kind: Kind, parent: Node | None, path: Path) -> None:
-        parts = parts_of(value, kind, with_code)
-        nodes[id(value)] = node = Node(
-            value, type(value), kind, parent, path, parts, form_of(value, kind)
-        )
+        is_container = kind is Kind.DICT or kind is Kind.LIST
+        table = packed(value) if is_container and is_large(value) else None
+        kind = Kind.TABLE if table else kind
+        parts, form = parts_of(value, kind, with_code), form_of(value, kind)
+        nodes[id(value)] = node = Node(value, type(value), kind, parent, path, parts, form)
+        node.table, node.content = table, table and table[0]
         if kind is Kind.ARRAY:  # in another process, all are on the CPU
             node.form = node.form, None if with_code else getattr(value, "device", None)
         if kind is Kind.OBJECT and _pickles_in_its_own_way(type(value)):
@@ -113,9 +70,9 @@ def find_nodes(
         node = queue.popleft()
         for key, value in node.parts.items():
             if id(value) in nodes:
-                continue
-            if is_bulk(value, node.value, key) and (reach := reach or Reach(policy)).misses(
-                value, [each.value for each in (node, *node.holders())]
+                nodes[id(value)].is_held_twice = True
+            elif is_large(value) and (reach := reach or Reach(policy)).misses(
+                value, key, [each.value for each in (node, *node.holders())]
             ):
                 add(value, unused, node, (*node.path, key))
             elif (kind := kind_of(value)) is not Kind.PLAIN:
@@ -139,11 +96,13 @@ class Picture:
         has_code: Whether the nodes' parts are those `with_code`.
         shared: The objects that copies are to use themselves.
         may_change_unseen: Whether it depends on something that it shares with its copies.
+        watch: On its containers.
+        reset_codes: By policy, the code that its `reset` leads to, once that has been needed.
     """
 
     def __init__(self, policy: object, is_here: bool, unsent: Collection[int] = ()) -> None:
         def seen_kind(value: object) -> Kind:
-            is_shared = id(value) in unsent or (is_here and _is_shareable(value))
+            is_shared = id(value) in unsent or (is_here and is_shareable(value))
             return unseen if is_shared else kind_of(value)
 
         unseen = Kind.FIXED if is_here else Kind.SAMPLER
@@ -156,50 +115,45 @@ class Picture:
         self.may_change_unseen = bool(self.shared) or any(map(uses_variables, functions))
         # Loading parameters into a copy would write to those that it shares.
         has_torch = any(is_instance(node.value, "torch", "Parameter") for node in nodes)
-        self._resets: dict[Node, Reach] = {}
-        self._polls: list[tuple[Node, Callable[[], object], object]] = []
-        watched = [(n, each) for n in nodes for each in self._watch(n, not is_here, not has_torch)]
-        self._empty = [each for _, each in watched if not len(each)]
-        self._full = [each for _, each in watched if len(each)]
-        self._dicts = [each for each in self._full if isinstance(each, dict)]
-        self._views = [each.values() if isinstance(each, dict) else each for each in self._full]
-        self._sizes, self._keys = list(map(len, self._full)), list(_chain(self._dicts))
-        self._values = list(_chain(self._views))
-        self._objects = [node.value for node in nodes if node.kind is Kind.OBJECT]
-        self._classes = list(map(type, self._objects))
-        self._owners = list(_chain(itertools.repeat(node, len(each)) for node, each in watched))
+        self.reset_codes: dict[Node, list[types.CodeType]] = {}
+        self._polls: list[tuple[Node, functools.partial[object], object]] = []
+        self._arrays = [node for node in nodes if node.kind in (Kind.ARRAY, Kind.TABLE)]
+        for node in nodes:
+            self._note(node, not is_here, not has_torch)
+        self.watch = Watch(nodes)
 
-    def changed_nodes(self) -> list[Node] | None:
-        """Those that may have changed since the last call, or None if keys or classes have.
+    def changed_nodes(self) -> dict[Node, Table | None] | None:
+        """Those that may have changed, with the content of arrays and tables as it is now.
 
-        For a small network it takes microseconds.
+        It is None if keys or classes have changed. For a small network it takes microseconds.
         """
-        if (
-            any(map(len, self._empty))
-            or list(map(len, self._full)) != self._sizes
-            or list(_chain(self._dicts)) != self._keys
-            or list(map(type, self._objects)) != self._classes
-        ):
+        if (changed := self.watch.changed_holders()) is None:
             return None
-        changed: list[Node] = []
-        if not all(map(operator.is_, _chain(self._views), self._values)):
-            old, self._values = self._values, list(_chain(self._views))
-            changed += itertools.compress(self._owners, map(operator.is_not, old, self._values))
-        for index, (node, read, seen) in enumerate(self._polls):
-            if (now := read()) != seen:
-                self._polls[index] = node, read, now
-                changed.append(node)
-        return changed and list(dict.fromkeys(changed))
+        for node in self._arrays:
+            if node.kind is Kind.TABLE:
+                now = packed(node.value)
+            elif node.form[0] == form_of(node.value, node.kind):
+                now = content_of(node.value), []
+            else:
+                return None
+            if now is None or now[0] != node.content:
+                changed[node] = now
+        for index, (node, poll, seen) in enumerate(self._polls):
+            if (found := poll()) != seen:
+                self._polls[index] = node, poll, found
+                changed[node] = None
+        return changed
+
+    def take_parameters(self, changed: Collection[Node]) -> list[Node]:
+        """Those of the nodes that have parameters, which are noted as they were last polled."""
+        for node, poll, seen in self._polls:
+            if poll.func is pickled_parameters:
+                node.parameters = seen
+        return [node for node in changed if node.parameters]
 
     def largest_part(self) -> str:
         """The name of the node with the most parts, for messages."""
         return max(self.nodes.values(), key=lambda node: len(node.parts)).name
-
-    def resets(self, policy: Node, path: Path) -> bool:
-        """Whether the `reset` of a policy in it may touch what this path from there leads to."""
-        if policy not in self._resets:
-            self._resets[policy] = Reach(policy.value, ["reset"])
-        return self._resets[policy].mentions(path)
 
     def digest(self, value: object) -> bytes | None:
         """Of its pickle, in which other nodes count only by their paths. None if it has none."""
@@ -218,29 +172,37 @@ class Picture:
             return None
         return hashlib.sha256(pickled).digest()
 
-    def _watch(self, node: Node, with_code: bool, asks_for_parameters: bool) -> list[Any]:
-        """Note its content, and how to poll it. Returns the containers that show other changes."""
+    def _note(self, node: Node, with_code: bool, asks_for_parameters: bool) -> None:
+        """Its content, and how to poll what no container shows."""
         value, kind = node.value, node.kind
+        if node.shows_assignments:
+            claim(node)
         if kind is Kind.ARRAY:
-            node.content = self._poll(node, content_of, value)
-            self._poll(node, form_of, value, kind)
+            node.content = content_of(value)
         elif kind is Kind.OPAQUE:
             node.content = self._poll(node, self.digest, value)
         has_slots = kind is Kind.OBJECT and slot_names(type(value))
         if has_slots or kind is Kind.SCRIPTED or (kind is Kind.CODE and with_code):
-            read = functools.partial(parts_of, value, kind, with_code)
-            self._poll(node, _has_same_parts, read, read())
+            look = functools.partial(parts_of, value, kind, with_code)
+            self._poll(node, _has_same_parts, look, look())
         if kind is not Kind.OBJECT:
-            return [value] if kind in (Kind.DICT, Kind.LIST, Kind.SET) else []
+            return
         if asks_for_parameters and defines(value, "get_param_values", "set_param_values"):
             node.parameters = self._poll(node, pickled_parameters, value)
         elif _pickles_in_its_own_way(type(value)) and _other_state(node):
             node.content = self._poll(node, lambda: self.digest(_other_state(node)))
-        return [getattr(value, "__dict__", ()), *empty_hooks(value).values()]
 
     def _poll(self, node: Node, read: Callable[..., T], *arguments: object) -> T:
         self._polls.append((node, functools.partial(read, *arguments), seen := read(*arguments)))
         return seen
+
+
+def claim(node: Node) -> None:
+    """Make it so that the next assignment to one of its floats shows."""
+    node.claims, entries = claim_floats(node.value), entries_of(node.value)
+    for key, own in entries.items() if node.claims else ():
+        if type(own) is float and type(old := node.parts.get(key)) is float and are_equal(old, own):
+            node.parts[key] = own
 
 
 def pickled_parameters(policy: Any) -> object:
@@ -251,19 +213,6 @@ def pickled_parameters(policy: Any) -> object:
         return pickle.dumps(values)
     except Exception:  # in this process they need only be copied
         return object()
-
-
-def mark_of(value: Any, earlier: Mapping[int, Node], depth: int = 3) -> object:
-    """Plain data for the numbers and arrays in a value, as they were in any `earlier` nodes."""
-    node, kind = earlier.get(id(value)), kind_of(value)
-    if isinstance(value, int | float | str | np.generic):
-        return repr(value)
-    if kind is Kind.ARRAY and not _is_shareable(value):
-        return zlib.crc32(node.content or b"" if node else content_of(value))
-    if depth and (kind in (Kind.DICT, Kind.LIST) or isinstance(value, tuple)):
-        parts = node.parts if node else dict(value if kind is Kind.DICT else enumerate(value))
-        return [mark_of(each, earlier, depth - 1) for each in parts.values()]
-    return "absent" if value is ABSENT else value is None
 
 
 def are_equal(old: object, new: object) -> bool:
@@ -290,7 +239,7 @@ def _has_same_parts(read: Callable[[], Parts], old: Parts) -> bool:
     return new.keys() == old.keys() and all(map(are_equal, old.values(), new.values()))
 
 
-def _is_shareable(value: object) -> bool:
+def is_shareable(value: object) -> bool:
     """`isinstance` also knows the parameters that are of a subclass of Tensor."""
     if is_instance(value, "torch", "Tensor"):
         return isinstance(value, sys.modules["torch"].nn.Parameter)

@@ -9,7 +9,7 @@ import gc
 import itertools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from trajkit._live.kinds.origins import origin
@@ -32,7 +32,9 @@ _LIBRARIES = {"trajkit", "torch", "numpy", "gymnasium", "jax", "jaxlib", *sys.st
 _LEAVES = (Kind.GENERATOR, Kind.SAMPLER, Kind.FIXED, Kind.ARRAY, Kind.PLAIN)
 _IS_LARGE: dict[tuple[str, str], Callable[[Any], bool]] = {
     **dict.fromkeys([("builtins", "list"), ("collections", "deque")], lambda own: len(own) >= 16),
-    **dict.fromkeys([("builtins", "dict"), ("builtins", "set")], lambda own: len(own) >= 256),
+    ("builtins", "set"): lambda own: len(own) >= 256,
+    # A dict of names is more often one of settings.
+    ("builtins", "dict"): lambda own: len(own) >= (256 if type(next(iter(own), "")) is str else 16),
     ("numpy", "ndarray"): lambda array: array.size >= 4096,
     ("torch", "Tensor"): lambda tensor: tensor.numel() >= 4096,
     ("trajkit", "ReplayBuffer"): lambda _: True,
@@ -40,11 +42,9 @@ _IS_LARGE: dict[tuple[str, str], Callable[[Any], bool]] = {
 _chain = itertools.chain.from_iterable
 
 
-def is_bulk(value: Any, holder: object, key: object) -> bool:
-    """Whether a part is slow to look at, and only the user's own code may need it."""
-    if (measure := _measure_of(type(value))) is None or not measure(value):
-        return False
-    return key not in _always_used(type(holder))
+def is_large(value: object) -> bool:
+    """Whether it is slow to look at."""
+    return (measure := _measure_of(type(value))) is not None and measure(value)
 
 
 @cached
@@ -56,11 +56,15 @@ def _measure_of(cls: type) -> Callable[[Any], bool] | None:
 
 
 class Reach:
-    """What these methods of a policy lead to. By default, they are all that a sampler calls."""
+    """What these methods of a policy lead to. By default, they are all that a sampler calls.
+
+    Attributes:
+        codes: Those of the user's functions among it.
+    """
 
     def __init__(self, policy: object, methods: Iterable[str] = _PROTOCOL) -> None:
         self._reached: dict[int, object] = {}
-        self._names = set(methods)
+        self._names, self.codes = set(methods), list[types.CodeType]()
         self._waiting: dict[str, list[object]] = collections.defaultdict(list)
         found, made = [policy], set[type]()
         while found:
@@ -72,22 +76,20 @@ class Reach:
                 found += [getattr(value, name, None) for name in _MAKING]
             if isinstance(value, types.FunctionType) and not _is_library(value.__globals__):
                 self._names |= (own := _names_in(value.__code__))
-                if own & _LOOKUPS:
-                    self._waiting.clear()
-                    break
+                self.codes.append(value.__code__)
                 found += [each for name in own for each in self._waiting.pop(name, ())]
                 found += [sys.modules.get(name) for name in own]  # it may import them
             for name, part in _members(value):
                 (found if name is None or name in self._names else self._waiting[name]).append(part)
+        if self._names & _LOOKUPS:
+            self._waiting.clear()
         self._apart = set(map(id, _chain(self._waiting.values()))) - self._reached.keys()
 
-    def misses(self, value: object, holders: Iterable[object]) -> bool:
-        """Whether the only way to it is through a name that is never mentioned."""
-        is_apart = not self._apart.isdisjoint(map(id, (value, *holders)))
-        return is_apart and id(value) not in self._reached
-
-    def mentions(self, keys: Iterable[object]) -> bool:
-        return not self._names.isdisjoint([*keys, *_LOOKUPS])
+    def misses(self, value: object, key: object, holders: Sequence[object]) -> bool:
+        """Whether the only way to a part is through a name that is never mentioned."""
+        if key in _always_used(type(holders[0])) or id(value) in self._reached:
+            return False
+        return not self._apart.isdisjoint(map(id, (value, *holders)))
 
 
 def _members(value: Any) -> Iterator[tuple[str | None, object]]:
@@ -110,8 +112,8 @@ def _members(value: Any) -> Iterator[tuple[str | None, object]]:
             yield None if name in always or _is_library(type(value)) else name, each
         own = {id(each) for each in (vars(value), *vars(value).values())}
         parts += [each for each in gc.get_referents(value) if id(each) not in own]  # with its class
-    elif isinstance(value, tuple) or kind_of(value) not in _LEAVES:
-        parts += gc.get_referents(value)
+    elif isinstance(value, tuple | dict) or kind_of(value) not in _LEAVES:
+        parts += [each for each in gc.get_referents(value) if type(each) not in (int, float, str)]
     yield from ((None, each) for each in parts)
 
 

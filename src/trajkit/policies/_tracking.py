@@ -1,20 +1,23 @@
 """Finding what has changed on a user's policy since the workers last heard of it."""
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from trajkit.policies._changes import Changes, Edit, Path
-from trajkit.policies._difference import Difference, is_actor, retouch
+from trajkit.policies._assignments import claim_floats, entries_of
+from trajkit.policies._changes import Changes, Edit, Path, copy_of
+from trajkit.policies._difference import Difference, is_actor
 from trajkit.policies._groups import copy_policy, lend
-from trajkit.policies._parts import ABSENT, Kind
-from trajkit.policies._picture import Node, Picture, find_nodes, mark_of, pickled_parameters
+from trajkit.policies._node import Node
+from trajkit.policies._parts import ABSENT, Kind, Parts
+from trajkit.policies._picture import Picture, find_nodes
+from trajkit.policies._resets import mark_of
+from trajkit.policies._retouching import Retouch
 
 Known = dict[str, Any]
 """What a copy of a policy does not show. It is stored.
 
 - actors: the policies and modules that workers have copies of, each with its path in those.
+- holders: the objects and dicts that show assignments, each with its path and the keys assigned.
 - variables: by path, the marks of what a script's code uses, since a copy has the live code.
 """
 
@@ -25,13 +28,23 @@ class Tracker:
     Args:
         policy: The user's own. It is not looked at yet.
         is_here: Whether the workers are in this process.
+        known: As an earlier Tracker gave it, if the policy has just been loaded.
 
     Attributes:
         picture: The policy as the workers have it, once that is known.
     """
 
-    def __init__(self, policy: object, is_here: bool) -> None:
+    def __init__(self, policy: object, is_here: bool, known: Known | None = None) -> None:
         self._policy, self._is_here = policy, is_here
+        self._loaded = [  # the claims need only live
+            (
+                claim_floats(holder),
+                holder,
+                path,
+                {**entries_of(holder), **dict.fromkeys(keys, ABSENT)},
+            )
+            for holder, path, keys in (known["holders"] if known else ())
+        ]
         self._unsent: dict[int, object] = {}  # what cannot be copied
         self._has_parameters = False  # whether the workers were sent those in the picture
         self.picture: Picture | None = None
@@ -49,21 +62,17 @@ class Tracker:
         picture = self.picture
         assert picture is not None
         changed = picture.changed_nodes() if self._has_parameters else None
-        if changed == []:
+        if changed is not None and not changed:
             return None
-        if changed is None or is_whole or (retouched := retouch(picture, changed)) is None:
-            return self._since(picture, False, (), is_whole)
-        edits, originals = retouched
-        asked = [node for node in changed if node.parameters]
-        for node in asked:
-            node.parameters = pickled_parameters(node.value)
-        parameters = _parameter_edits(asked)
-        if self._is_here:
-            edits = [(*edit[:3], _snapshot(edit), edit[4]) for edit in edits]
-            parameters = parameters and copy_policy(parameters)
-        if not (edits or parameters):
+        if changed is None or is_whole or not (retouch := Retouch(picture)).run(changed):
+            return self._since(picture, None, (), is_whole)
+        parameters = _parameter_edits(picture.take_parameters(changed))
+        if not (retouch.edits or parameters):
             return None
-        return Changes(edits, parameters, originals=originals if self._is_here else ())
+        if not self._is_here:
+            return Changes(retouch.edits, parameters)
+        parameters = [(*edit[:3], copy_of(edit[3]), None) for edit in parameters]
+        return Changes(retouch.edits, parameters, originals=retouch.originals)
 
     def since_copy(self, copy: object, known: Known | None, is_whole: bool) -> Changes | None:
         """Those for workers whose policy was as `copy` is, before they acted."""
@@ -73,11 +82,16 @@ class Tracker:
             if known and known["variables"].get(path) != mark:
                 if (part := old.nodes.get(id(node.parts[key]))) is None:
                     node.parts[key] = ABSENT
-                elif part.kind is Kind.ARRAY:
+                elif part.kind in (Kind.ARRAY, Kind.TABLE):
                     part.content = None
                 else:
                     part.form = None
-        return self._since(old, True, known["actors"] if known else None, is_whole)
+        assigned = {(path, key) for _, path, keys in self._since_loading() for key in keys}
+        return self._since(old, assigned, known["actors"] if known else None, is_whole)
+
+    def known_since(self, known: Known) -> Known:
+        """The same as `known`, for a policy that was loaded with it and has not been sent since."""
+        return {**known, "holders": self._since_loading()}
 
     def known(self) -> Known:
         """What `since_copy` needs to find the same changes as `since_last` would."""
@@ -86,8 +100,16 @@ class Tracker:
         nodes = [node for key, node in self.picture.nodes.items() if key in present]
         return {
             "actors": [(node.value, node.path) for node in nodes if node.path and is_actor(node)],
+            "holders": [
+                (node.value, node.path, _assigned_keys(node.value, node.parts))
+                for node in nodes
+                if node.shows_assignments
+            ],
             "variables": {path: mark for _, _, path, mark in _variables(self.picture)},
         }
+
+    def _since_loading(self) -> list[tuple[object, Path, list[Hashable]]]:
+        return [(own, path, _assigned_keys(own, parts)) for _, own, path, parts in self._loaded]
 
     def _look(self) -> Picture:
         picture = Picture(self._policy, self._is_here, self._unsent)
@@ -97,11 +119,11 @@ class Tracker:
     def _since(
         self,
         old: Picture,
-        is_loaded: bool,
+        assigned: Collection[tuple[Path, Hashable]] | None,
         known: Sequence[tuple[object, Path]] | None,
         is_whole: bool,
     ) -> Changes | None:
-        difference = Difference(old, new := self._look(), is_loaded, known)
+        difference = Difference(old, new := self._look(), assigned, known)
         if new.root not in difference.pairs:
             return self._changes(new, None, is_whole=True)
         if unpicklable := [
@@ -109,7 +131,7 @@ class Tracker:
         ]:
             for node in unpicklable:
                 self._leave_unsent(node, difference)
-            return self._since(old, is_loaded, known, is_whole)
+            return self._since(old, assigned, known, is_whole)
         is_whole = bool(difference.edits) and (is_whole or difference.refers_back())
         changes = self._changes(new, difference, is_whole)
         return changes if changes.edits or changes.parameters else None
@@ -154,7 +176,7 @@ class Tracker:
             if is_whole:
                 policy = copy_policy(policy, memo, skipped)
             edits, parameters, links = copy_policy((edits, parameters, links), memo, skipped)
-        self.picture, self._has_parameters = new, True
+        self.picture, self._has_parameters, self._loaded = new, True, []
         originals = difference.originals if difference and self._is_here else ()
         return Changes(edits, parameters, policy, links, new.shared, originals)
 
@@ -165,7 +187,7 @@ def _variables(picture: Picture) -> Iterator[tuple[Node, Hashable, Path, object]
         if any(each.kind is Kind.CODE for each in (node, *node.holders())):
             for key, part in node.parts.items():
                 own = picture.nodes.get(id(part))
-                if own is None or own.kind in (Kind.ARRAY, Kind.LIST):
+                if own is None or own.kind in (Kind.ARRAY, Kind.LIST, Kind.TABLE):
                     mark = (
                         own.form if own and own.kind is Kind.LIST else mark_of(part, picture.nodes)
                     )
@@ -182,8 +204,5 @@ def _parameter_edits(nodes: Iterable[Node]) -> list[Edit]:
     ]
 
 
-def _snapshot(edit: Edit) -> object:
-    value: Any = edit[3]
-    if edit[2] == "fill":
-        return value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
-    return value if type(value) in (bool, int, float, str) else copy_policy(value)
+def _assigned_keys(holder: object, before: Parts) -> list[Hashable]:
+    return [key for key, own in entries_of(holder).items() if before.get(key, own) is not own]

@@ -33,7 +33,7 @@ class PolicySync:
         self, policy: Policy, is_here: bool, known: Known | None = None, version: int | None = None
     ) -> None:
         self.policy, self.is_here = policy, is_here
-        self._tracker = Tracker(policy, is_here)
+        self._tracker = Tracker(policy, is_here, known)
         self._known, self._version = known, version
         self._is_pictured = self._has_warned = False
 
@@ -81,7 +81,8 @@ class PolicySync:
         self._is_pictured, self._version = True, supervisor.policy_version
 
     def state(self) -> State:
-        known = self._tracker.known() if self._is_pictured else self._known
+        tracker, known = self._tracker, self._known
+        known = tracker.known() if self._is_pictured else known and tracker.known_since(known)
         return {"policy": self.policy, "known": known, "version": self._version}
 
     @functools.cached_property

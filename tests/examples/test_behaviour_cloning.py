@@ -7,6 +7,7 @@ pytest.importorskip("torch")
 from examples import behaviour_cloning
 
 
+@pytest.mark.slow
 def test_the_clone_is_as_good_as_the_file(tmp_path):
     path = tmp_path / "expert.traj"
     options = ["--data", str(path), "--episodes", "5", "--epochs", "20"]

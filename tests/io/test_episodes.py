@@ -12,7 +12,7 @@ from tests.io.helpers import assert_identical
 from trajkit import Collector, TrajectoryBatch, save
 from trajkit.data import _columns as columns
 from trajkit.envs import spec_of
-from trajkit.io import Dataset, Episodes, FormatError
+from trajkit.io import Dataset, Episodes, FormatError, from_minari, to_minari
 from trajkit.policies import RandomPolicy
 from trajkit.replay import ReplayBuffer
 from trajkit.testing import make_env_spec, make_trajectory_batch
@@ -212,6 +212,16 @@ def test_a_buffer_takes_the_chosen_episodes(path):
     found, expected = ours.sample(50), theirs.sample(50)
     for name in "observations", "rewards", "discounts", "next_observations":
         assert_identical(getattr(found, name), getattr(expected, name))
+
+
+@pytest.mark.slow
+def test_minari_takes_the_chosen_episodes(path, monkeypatch):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(path.parent / "minari"))
+    (path.parent / "minari").mkdir()
+    whole = make_trajectory_batch([5, 6, 7], provenance=True)
+    to_minari(written(path, scattered(whole, 3)).episodes().select([2, 0]), "chosen-v0")
+    assert np.array_equal(from_minari("chosen-v0").actions, whole[[2, 0]].actions)
 
 
 def test_bad_arguments():

@@ -25,11 +25,12 @@ def test_d3rlpy_s_episode_terminals_mark_every_ending():
         "last": [0, 5, 0],
         "known": [False, True, False],
     }
-    assert batch.env_infos == {}
+    assert batch.env_infos == {} and batch == with_doubts(arrays, "d4rl")[0]
     batch, doubts = with_doubts(flat(".T..T", timeouts=None, discrete_action=False), "d3rlpy")
     assert outline(batch)["types"] == [F, T, F, M, T] and "one row after its action" in doubts
 
 
+@pytest.mark.slow
 def test_d3rlpy_s_pendulum(tmp_path, capsys):
     path = shared_file("d3rlpy_pendulum", "pendulum_v1.1.0.h5")
     assert main(["convert", str(path), str(tmp_path / "out")]) == 0
@@ -85,8 +86,9 @@ def test_the_layout_is_found_where_the_file_shows_it(tmp_path, capsys, layout, c
 @pytest.mark.parametrize("name", ["in.npz", "in.hdf5"])
 def test_arrays_that_go_through_scratch_files_in_blocks_are_the_same(tmp_path, monkeypatch, name):
     seen = np.asfortranarray(np.random.default_rng(0).random((31, 3)).astype(">f4"))
-    arrays = flat("....O.....T...O" * 2, observations=seen[:-1], note=np.array([b"ab"] * 30))
-    for arrays in arrays, {**arrays, "next_observations": seen[1:]}:  # noqa: B020
+    given = flat("....O.....T...O" * 2, observations=seen[:-1], note=np.array([b"ab"] * 30))
+    given["nothing"] = np.zeros((30, 0))
+    for arrays in given, {**given, "next_observations": seen[1:]}:
         expected, _ = with_doubts(arrays, "d4rl")
         write(source := tmp_path / name, arrays)
         with monkeypatch.context() as patch:

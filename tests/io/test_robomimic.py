@@ -1,6 +1,7 @@
 """robomimic's files, against the arrays that were written."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -106,10 +107,11 @@ def test_other_arrays_are_infos_if_all_demos_have_them_alike(write):
     assert infos["action_dict"]["rot"][:, 0].tolist() == [0, 0, 1, 1, 1, 2, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_isaac_lab_s_file():
     path = shared_file("robomimic_isaaclab", "generated_dataset_small.hdf5")
     batch = from_robomimic(path)
-    assert (len(batch), batch.n_steps) == (10, 2328)
+    assert (len(batch), batch.n_steps) == (10, 2328) and batch.episode_infos["success"].all()
     with h5py.File(path) as file:
         for number, episode in enumerate(batch):
             assert np.array_equal(episode.actions, file[f"data/demo_{number}/actions"])
@@ -136,9 +138,42 @@ def test_the_commands(write, tmp_path, capsys):
         (["--split", "train"], "no split 'train', but ['valid']"),
         (["--keys", "arm/foot"], "no observation 'arm/foot'"),
         (["--episodes", "5"], "No episode 5"),
-        (["--cameras", "eye"], "--cameras does not apply to robomimic data, which takes"),
+        (["--cameras", "arm"], "no camera 'arm', but ['eye']"),
+        (["--image-size", "0"], "takes a height and a width"),
+        (["--max-episode-length", "9"], "does not apply to robomimic"),
     ]:
         assert message in refusal(capsys, path, *options)
+
+
+@pytest.mark.slow
+def test_convert_takes_cameras_and_an_image_size(write, tmp_path):
+    pytest.importorskip("av")
+    path, out = write(), tmp_path / "out.traj"
+    assert main(["convert", str(path), str(out), "--cameras"]) == 0
+    assert Dataset(out)[:] == from_robomimic(path, keys=["arm"])
+    assert main(["convert", str(path), str(out), "--cameras", "eye", "--image-size", "4", "6"]) == 0
+    seen, whole = Dataset(out)[:].next_observations, from_robomimic(path).next_observations
+    assert seen["eye"].shape == (9, 4, 6, 3) and columns.equal(seen["arm"], whole["arm"])
+    assert np.allclose(seen["eye"], whole["eye"][:, :, :1].astype(int), atol=2)
+
+
+def test_convert_holds_one_episode_and_reading_holds_no_frame_twice(tmp_path):
+    frames = np.ones((100, 100, 100, 3), np.uint8)
+    with h5py.File(path := tmp_path / "demos.hdf5", "w") as file:
+        for number in range(4):
+            file.create_group(f"data/demo_{number}").update(states=frames, actions=np.ones(100))
+
+    def peak(job):
+        job()  # imports are not counted
+        tracemalloc.start()
+        try:
+            job()
+            return tracemalloc.get_traced_memory()[1] / frames.nbytes
+        finally:
+            tracemalloc.stop()
+
+    assert 1 < peak(lambda: main(["convert", str(path), str(tmp_path / "out")])) < 1.5
+    assert 4 < peak(lambda: from_robomimic(path)) < 5.5
 
 
 def replace(name, value=None, **options):

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     dataset, unknown, has_rewards = Dataset(args.output), 0, False
     for batch in dataset._outlines():
         unknown += (~batch.last_observation_known).sum()
-        has_rewards |= batch.rewards.any()
+        has_rewards |= bool(batch.rewards.any())
     counts = f"{len(dataset)} trajectories, {dataset.n_steps} steps"
     print(f"Wrote {args.output}: {counts}, from the layout {layout}")
     if unknown:

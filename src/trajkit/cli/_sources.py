@@ -32,8 +32,8 @@ from trajkit.io._shared import (
 _MOST_BYTES_IN_MEMORY = 64 << 20
 _OPTIONS = {
     "lerobot": ("episodes", "cameras", "image_size", "ending"),
-    "robomimic": ("episodes", "split", "keys", "ending"),
-    "arrays": ("max_episode_length",),
+    "robomimic": ("episodes", "cameras", "image_size", "ending", "split", "keys"),
+    "flat arrays": ("max_episode_length",),
 }
 
 
@@ -46,12 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the env's limit. It places the timeouts of flat arrays that show none",
     )
-    add("--episodes", nargs="+", type=_span, metavar="N", help="LeRobot, robomimic: as in 0:50 72")
-    add("--ending", choices=list(ENDINGS), help="LeRobot, robomimic: that of every episode")
-    add("--cameras", nargs="*", metavar="NAME", help="LeRobot: those to decode")
-    add("--image-size", nargs="+", metavar="N", help="LeRobot: the frames' height and width")
-    add("--split", metavar="NAME", help="robomimic: a list of demos in mask/, such as train")
-    add("--keys", nargs="+", metavar="NAME", help="robomimic: the observations to read")
+    add = parser.add_argument_group("LeRobot and robomimic").add_argument
+    add("--episodes", nargs="+", type=_span, metavar="N", help="as in 0:50 72")
+    add("--cameras", nargs="*", metavar="NAME", help="those to read")
+    add("--image-size", nargs="+", metavar="N", help="the height and width to resize frames to")
+    add("--ending", choices=list(ENDINGS), help="that of every episode")
+    add("--split", metavar="NAME", help="robomimic's list of demos in mask/, such as train")
+    add("--keys", nargs="+", metavar="NAME", help="robomimic's observations to read")
 
 
 def open_source(
@@ -64,16 +65,19 @@ def open_source(
     layout = args.layout
     if layout is None:
         layout = "lerobot" if os.path.isdir(path) else "robomimic" if is_robomimic(path) else None
-    _refuse_other_options(args, layout if layout in _OPTIONS else "arrays")
-    episodes = args.episodes and [number for span in args.episodes for number in span]
-    ending = args.ending or ending
+    _refuse_other_options(args, layout if layout in _OPTIONS else "flat arrays")
+    options: dict[str, Any] = {
+        "episodes": args.episodes and [number for span in args.episodes for number in span],
+        "cameras": _names(args.cameras),
+        "image_size": _size(args.image_size),
+        "ending": args.ending or ending,
+    }
     try:
         if layout == "lerobot":
-            options = {"cameras": _names(args.cameras), "image_size": _size(args.image_size)}
-            return layout, open_lerobot(path, episodes, ending=ending, **options), []
+            return layout, open_lerobot(path, **options), []
         if layout == "robomimic":
-            options = {"split": args.split, "keys": _names(args.keys)}
-            return layout, open_robomimic(path, episodes, ending=ending, **options), []
+            keys = _names(args.keys)
+            return layout, open_robomimic(path, split=args.split, keys=keys, **options), []
     except IndexError as error:  # no such episode
         raise ValueError(error) from None
     limit = check_limit(args.max_episode_length)
@@ -122,7 +126,7 @@ def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
     for name in dict.fromkeys(name for names in _OPTIONS.values() for name in names):
         if getattr(args, name) is not None and name not in _OPTIONS[kind]:
             own = ", ".join(map(flag, _OPTIONS[kind]))
-            raise ValueError(f"{flag(name)} does not apply to {kind} data, which takes {own}")
+            raise ValueError(f"{flag(name)} does not apply to {kind}, whose options are {own}")
 
 
 def _span(text: str) -> range:
@@ -137,6 +141,6 @@ def _names(words: list[str] | None) -> list[str] | None:
 def _size(words: list[str] | None) -> tuple[int, int] | None:
     if words is None:
         return None
-    if not (found := re.fullmatch(r"(\d+)(?:[ x,](\d+))?", " ".join(words))):
+    if not (found := re.fullmatch(r"([1-9]\d*)(?:[ x,]([1-9]\d*))?", " ".join(words))):
         raise ValueError(f"--image-size takes a height and a width, as in 96 128, not {words}")
     return int(found[1]), int(found[2] or found[1])

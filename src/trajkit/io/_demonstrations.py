@@ -58,6 +58,7 @@ class Demonstrations:
             rows = slice(start, start := start + episode.n_steps)
             observations = columns.put(observations, rows, episode.observations)
             others.append(_with_observations(episode, columns.zeros(observations, 0)))
+            del episode
         assert observations is not None
         return _with_observations(TrajectoryBatch.concatenate(*others), observations)
 

@@ -127,7 +127,11 @@ class Episodes(Stateful):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Index) -> TrajectoryBatch:
-        return self._source[self.select(index)._fragments].join_fragments()
+        fragments = self.select(index)._fragments
+        if (np.diff(fragments) > 0).all():
+            return self._source[fragments].join_fragments()
+        stored, order = np.unique(fragments, return_inverse=True)  # neighbours are read together
+        return self._source[stored][order].join_fragments()
 
     def __repr__(self) -> str:
         return f"Episodes({len(self)} episodes, {self.n_steps} steps)"

@@ -17,12 +17,11 @@ def join_fragments(
 
     Those that never end come last. `batches` may also be a Dataset or Episodes.
     """
-    if isinstance(batches, Dataset):
-        batches = batches.batches()
-    elif isinstance(batches, TrajectoryBatch | Mapping | str) or not isinstance(batches, Iterable):
-        batches = [batches]
+    given: Iterable[object] = [batches]
+    if isinstance(batches, Iterable) and not isinstance(batches, TrajectoryBatch | Mapping | str):
+        given = batches.batches() if isinstance(batches, Dataset) else batches
     waiting = OpenEpisodes[list[TrajectoryBatch]]()
-    for batch in batches:
+    for batch in given:
         if not isinstance(batch, TrajectoryBatch):
             refuse_agents(batch, "Write each agent's batches to a dataset of their own.")
             raise TypeError(

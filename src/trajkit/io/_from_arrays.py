@@ -97,7 +97,8 @@ def convert(
     rewards = check_rewards(_without_unit_axis(fields.get("rewards", np.zeros(count))), count)
     flags = {name: _as_flags(name, fields[name]) for name in _FLAGS if name in fields}
     if "episode_terminals" in flags:
-        flags["timeouts"] = flags["episode_terminals"] & ~flags["terminals"]
+        cut_short = flags["episode_terminals"] & ~flags["terminals"]
+        flags["timeouts"] = cut_short | flags.get("timeouts", False)
     rows = Rows(
         fields["observations"],
         fields.get("next_observations"),

@@ -7,7 +7,7 @@ import math
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trajkit._util.extras import require
@@ -110,3 +110,8 @@ def check_written(dataset: h5py.Dataset) -> None:
         raise ValueError(
             f"{dataset.name} declares the shape {dataset.shape}, but not all of it was written"
         )
+
+
+def group_in(parent: h5py.Group, name: str) -> h5py.Group | None:
+    found = member(parent, name) if name in parent else None
+    return found if isinstance(found, Mapping) else None

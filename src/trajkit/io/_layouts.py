@@ -208,13 +208,12 @@ class ArrayLayout:
 
 
 _COMMON = ("observations", "actions", "terminals")
+_TIMEOUTS = ("timeouts", "episode_terminals")
 LAYOUTS = {
-    "d4rl": ArrayLayout((*_COMMON, "rewards"), ("timeouts", "next_observations"), _d4rl),
+    "d4rl": ArrayLayout((*_COMMON, "rewards"), (*_TIMEOUTS, "next_observations"), _d4rl),
     "ogbench": ArrayLayout(_COMMON, ("rewards", "masks", "valids", "next_observations"), _ogbench),
-    "transitions": ArrayLayout(
-        (*_COMMON, "rewards", "next_observations"), ("timeouts",), _transitions
-    ),
-    "d3rlpy": ArrayLayout((*_COMMON, "rewards"), ("episode_terminals", "timeouts"), _d3rlpy),
+    "transitions": ArrayLayout((*_COMMON, "rewards", "next_observations"), _TIMEOUTS, _transitions),
+    "d3rlpy": ArrayLayout((*_COMMON, "rewards"), _TIMEOUTS, _d3rlpy),
 }
 
 

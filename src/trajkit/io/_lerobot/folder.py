@@ -1,6 +1,7 @@
 """A LeRobot dataset's `meta/`: its features, episodes and tasks, and where their files are."""
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from trajkit.io._container import FormatError
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _FIELD = re.compile(r"\{(\w+)(:0?\dd)?\}")
+_UNNAMED = "__index_level_0__"
 _KILLED = "A recorder that is killed before it calls finalize() leaves a dataset so."
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -90,11 +92,12 @@ class Folder:
         if found != stated or len(episodes) != found[0]:
             raise FormatError(
                 f"{self.info_path} counts {stated[0]!r:.20} episodes and {stated[1]!r:.20} frames, "
-                f"but {self._listing} lists {found[0]} and {found[1]}. "
-                + (_KILLED if self._is_v3 else "")
+                f"but {self._listing} lists {found[0]} and {found[1]}."
+                + (f" {_KILLED}" if self._is_v3 else "")
             )
         if not episodes:
             raise FormatError(f"{self.info_path} counts no episodes: none was saved")
+        self.tasks_path = self.path / ("meta/tasks.parquet" if self._is_v3 else "meta/tasks.jsonl")
         self.tasks = self._read_tasks()
         self._rows_in_file: Counter[tuple[int, ...]] = Counter()
         with reading(self._listing):
@@ -157,11 +160,12 @@ class Folder:
         return episodes
 
     def _read_tasks(self) -> dict[int, str]:
-        path = self.path / ("meta/tasks.parquet" if self._is_v3 else "meta/tasks.jsonl")
-        with reading(path):
+        with reading(self.tasks_path):
             return {  # pandas saved the text as an index, which may have had no name
-                row["task_index"]: str(row["task"] if "task" in row else row["__index_level_0__"])
-                for row in _read_rows(path)
+                row["task_index"]: str(
+                    row[_UNNAMED if _UNNAMED in row and "task" not in row else "task"]
+                )
+                for row in _read_rows(self.tasks_path)
             }
 
 
@@ -203,19 +207,21 @@ def _read_rows(path: pathlib.Path) -> list[dict[str, Any]]:
             names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             return file.read(names).to_pylist()
     data = check_file(path).read_bytes()
-    lines = data.decode(json.detect_encoding(data)).split("\n")
+    lines = io.StringIO(data.decode(json.detect_encoding(data)), newline=None)
     return [json.loads(line) for line in lines if line.strip()]
 
 
 def _whole(name: str, value: object) -> int:
+    return check_count(name, _as_int(value), 0)
+
+
+def _as_int(value: Any) -> Any:
     """pandas turns a column of integers into floats as it merges datasets."""
-    return check_count(
-        name, int(value) if isinstance(value, float) and value % 1 == 0 else value, 0
-    )
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _feature(name: str, entry: dict[str, Any]) -> Feature:
-    feature = Feature(str(entry["dtype"]), tuple(entry["shape"]))
+    feature = Feature(str(entry["dtype"]), tuple(map(_as_int, entry["shape"])))
     if not feature.is_camera:
         return feature
     shape = [check_count(f"a size of {name!r}", size) for size in feature.shape]

@@ -162,7 +162,9 @@ class Reader:
     def _tasks(self, table: pa.Table) -> list[str]:
         indices = numbers(table, "task_index").ravel().tolist()
         if unknown := set(indices) - self._folder.tasks.keys():
-            raise ValueError(f"it has the task_index {min(unknown)}, which the metadata lacks")
+            raise ValueError(
+                f"it has the task_index {min(unknown)}, which {self._folder.tasks_path} lacks"
+            )
         return [self._folder.tasks[index] for index in indices]
 
     def _frames(self, episode: Episode, name: str, table: pa.Table) -> np.ndarray:

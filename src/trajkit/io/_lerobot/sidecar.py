@@ -40,6 +40,7 @@ class Sidecar:
         with reading(folder / NAME):
             self._dataset = Dataset(folder / NAME)
             self._model = self._dataset[0]
+            self._like = _as_dict(self._model.observations)
 
     def in_their_form(
         self, observations: dict[str, np.ndarray], actions: dict[str, np.ndarray]
@@ -54,7 +55,7 @@ class Sidecar:
         try:
             parts = iter([actions[name] for name, _, _ in leaves])
             return (
-                {key: shaped(each, model.observations[key]) for key, each in observations.items()},
+                {key: shaped(each, self._like[key]) for key, each in observations.items()},
                 columns.map_leaves(lambda like: shaped(next(parts), like), model.actions),
             )
         except (KeyError, ValueError):
@@ -64,7 +65,7 @@ class Sidecar:
         """With the spaces that were written, except for frames of another size."""
         spec, spaces = self._model.env_spec, {}
         for key, array in observations.items():
-            like = self._model.observations.get(key)
+            like = self._like.get(key)
             is_same = like is not None and like.shape[1:] == array.shape[1:]
             spaces[key] = spec.observation_space.spaces[key] if is_same else space_of(array)
         observation_space = to_akro(SimpleNamespace(spaces=spaces))
@@ -78,14 +79,14 @@ class Sidecar:
             return Kept({"env_infos": infos}, None, True)
         packed = self._dataset[episode.number]
         fields = dict(columns.map_leaves(lambda leaf: leaf[0], packed.episode_infos))
-        last_step = {key: packed.observations[key] for key in states}, packed.actions
+        last_step = {key: _as_dict(packed.observations)[key] for key in states}, packed.actions
         if len(fields["step_types"]) != episode.length or not columns.equal(
             columns.take((states, actions), slice(-1, None)), last_step
         ):
             raise self._mismatch(f"episode {episode.number}")
         added = {key: each for key, each in infos.items() if key not in _DERIVED_INFOS}
         fields["env_infos"] = {**fields.get("env_infos", {}), **added}
-        final = packed.last_observations if packed.last_observation_known[0] else None
+        final = _as_dict(packed.last_observations) if packed.last_observation_known[0] else None
         return Kept(fields, final, bool(has_ending(packed)[0]))
 
     def _mismatch(self, what: str) -> FormatError:
@@ -124,3 +125,7 @@ def named_leaves(name: str, samples: Columns, space: Any) -> Iterator[tuple[str,
         return
     for key, child in samples.items() if isinstance(samples, dict) else enumerate(samples):
         yield from named_leaves(f"{name}.{key}" if name else str(key), child, space.spaces[key])
+
+
+def _as_dict(observations: Columns) -> dict[str, np.ndarray]:
+    return {str(name): array for (name,), array in columns.leaves(observations)}

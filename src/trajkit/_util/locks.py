@@ -23,4 +23,5 @@ class Lock:
         return Lock, ()
 
     def _own(self) -> "threading.RLock":
-        return self._by_process.setdefault(os.getpid(), threading.RLock())
+        locks, process = self._by_process, os.getpid()
+        return locks.get(process) or locks.setdefault(process, threading.RLock())

@@ -40,8 +40,7 @@ class BatchedPolicy:
         """Where it takes tensors now. None if it takes none, or takes them anywhere."""
         if not self.abilities.takes_tensors:
             return None
-        *_, innermost = layers_of(self.policy)
-        device = getattr(innermost, "device", None)
+        device = getattr(self._innermost, "device", None)
         return None if device is None else tensors.as_device(device)
 
     def for_tensors(self) -> Calls:
@@ -63,7 +62,7 @@ class BatchedPolicy:
 
     def forget(self) -> None:
         """The policy has been edited, and may have other abilities."""
-        for name in ("abilities", "_own_tensor_calls"):
+        for name in ("abilities", "_innermost", "_own_tensor_calls"):
             vars(self).pop(name, None)
 
     def stored(self) -> State:
@@ -116,7 +115,8 @@ class BatchedPolicy:
     def final_info(self, observations: Columns, mask: np.ndarray) -> InfoColumns:
         if not self.abilities.has_final_info:
             return {}
-        return snapshot_columns(self.policy.final_info(observations, mask) or {})
+        infos = self.policy.final_info(observations, mask)
+        return snapshot_columns(infos) if infos else {}
 
     def check_actions(self) -> None:
         """With arrays, no check is put off."""
@@ -153,6 +153,10 @@ class BatchedPolicy:
                 f"({type(self.policy).__name__}) has no set_param_values. Send the policy itself."
             )
         self.policy.set_param_values(values)
+
+    @functools.cached_property
+    def _innermost(self) -> object:
+        return [*layers_of(self.policy)][-1]
 
     def _tensor_calls(self) -> Calls:
         return self._own_tensor_calls

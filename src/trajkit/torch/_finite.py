@@ -11,7 +11,7 @@ from trajkit.data._shared import tensors
 def check_finite(values: np.ndarray, live: np.ndarray | None, rule: str) -> None:
     """Raise ValueError if a row of `values` is not finite, unless it is False in `live`."""
     finite = np.isfinite(values)
-    if np.count_nonzero(finite) < finite.size:  # quicker than all()
+    if 0 in finite.tobytes():  # quicker than all()
         bad = ~finite.reshape(len(values), -1).all(1) & (True if live is None else live)
         if bad.any():
             raise ValueError(

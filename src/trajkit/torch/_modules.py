@@ -20,13 +20,34 @@ def first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
     return None
 
 
-def set_training(layers: list[torch.nn.Module], training: bool) -> None:
-    """`module.train` and even `setattr` would take longer than a small network does."""
-    for layer in layers:
-        if "training" in layer.__dict__:
-            layer.__dict__["training"] = training
-        else:  # TorchScript keeps it elsewhere
-            layer.training = training
+def tensor_in(owner: torch.nn.Module, name: str) -> torch.Tensor:
+    """As `getattr`, which finds a parameter only after raising an AttributeError."""
+    parameters: Any = owner._parameters
+    return parameters[name] if name in parameters else getattr(owner, name)
+
+
+def attributes_of(layer: torch.nn.Module) -> "dict[str, object] | _ScriptAttributes":
+    """Where its `training` is set: `train` and even `setattr` take longer than a small network."""
+    return vars(layer) if "training" in vars(layer) else _ScriptAttributes(layer)
+
+
+def set_training(layers: list[Any], training: bool) -> None:
+    """For what `attributes_of` gave."""
+    for attributes in layers:
+        attributes["training"] = training
+
+
+class _ScriptAttributes:
+    """TorchScript keeps them elsewhere."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        self._layer = layer
+
+    def __getitem__(self, name: str) -> object:
+        return getattr(self._layer, name)
+
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self._layer, name, value)
 
 
 def flatten_rnns(module: torch.nn.Module) -> None:

@@ -17,6 +17,8 @@ def by_name(outputs: object, bare_name: str) -> dict[str, Any]:
     """
     if isinstance(outputs, torch.Tensor):
         named = {bare_name if outputs.is_floating_point() else "action": outputs}
+        if "action" in named:
+            return named
     elif isinstance(outputs, dict | Mapping):
         named = dict(outputs)
     else:

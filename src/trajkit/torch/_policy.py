@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,15 @@ from trajkit.torch._actions import ActionChooser
 from trajkit.torch._block import BlockActing
 from trajkit.torch._distributions import Categorical, Gaussian
 from trajkit.torch._finite import DeferredCheck
-from trajkit.torch._modules import first_tensor, flatten_rnns, get_values, set_training, set_values
+from trajkit.torch._modules import (
+    attributes_of,
+    first_tensor,
+    flatten_rnns,
+    get_values,
+    set_training,
+    set_values,
+    tensor_in,
+)
 from trajkit.torch._operations import ON_HOST, operations_on
 from trajkit.torch._outputs import by_name, step_outputs
 from trajkit.torch._recurrence import Memory
@@ -30,6 +39,8 @@ from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
 
 _HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
+_IS_TRAINING = operator.itemgetter("training")
+_set_grad_enabled = torch._C._set_grad_enabled  # the context manager is as slow as a layer
 _CACHES = ("_layers", "_anchor", "_chooser", "_local_module")
 
 
@@ -122,7 +133,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     @property
     def device(self) -> torch.device:
         """The device that the module is on."""
-        return self._device if self._anchor is None else getattr(*self._anchor).device
+        return self._device if self._anchor is None else tensor_in(*self._anchor).device
 
     def get_actions(
         self, observations: Columns, live: np.ndarray | None = None
@@ -257,7 +268,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     def _acting_in_block(self, n_ticks: int, is_wrapped: bool) -> Iterator[BlockActing]:
         """Inside it, the caller takes the place of `check_actions`, and need copy no result."""
         block = BlockActing(device := self.device, n_ticks, is_wrapped)
-        training = [layer for layer in self._layers if layer.training]
+        training = list(filter(_IS_TRAINING, self._layers))
         try:
             self._act_on(device)
             self._operations = block.operations
@@ -278,8 +289,8 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
 
     # Never stored: a TorchScript module's copy has layers of its own, not the copies of these.
     @functools.cached_property
-    def _layers(self) -> list[torch.nn.Module]:
-        return list(self._module.modules()) if self._eval_mode else []
+    def _layers(self) -> list[Any]:
+        return list(map(attributes_of, self._module.modules())) if self._eval_mode else []
 
     @functools.cached_property
     def _anchor(self) -> tuple[torch.nn.Module, str] | None:
@@ -328,15 +339,16 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         if self._anchor is None:
             device, dtype = self._device, torch.get_default_dtype()
         else:
-            anchor = getattr(*self._anchor)
+            anchor = tensor_in(*self._anchor)
             device, dtype = None if anchor.is_cpu else anchor.device, anchor.dtype
         memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
         keywords = tensors(memory, device, dtype) if memory else memory
-        training = [layer for layer in self._layers if layer.training]
-        set_training(training, False)
+        training, had_grad = list(filter(_IS_TRAINING, self._layers)), torch.is_grad_enabled()
         try:
-            with torch.set_grad_enabled(False):
-                outputs = self._local_module(tensors(observations, device, dtype), **keywords)
+            set_training(training, False)
+            _set_grad_enabled(False)
+            outputs = self._local_module(tensors(observations, device, dtype), **keywords)
         finally:
+            _set_grad_enabled(had_grad)
             set_training(training, True)
         return step_outputs(outputs, self._chooser.bare_name, "state" in memory), memory

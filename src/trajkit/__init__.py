@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from trajkit import sampler as sampler
     from trajkit import spaces as spaces
     from trajkit import testing as testing
+    from trajkit import text as text
     from trajkit import torch as torch
     from trajkit._checkpoint import load_checkpoint, save_checkpoint
     from trajkit._loop.builder import BatchBuilder
@@ -76,6 +77,7 @@ _SUBMODULES = (
     "sampler",
     "spaces",
     "testing",
+    "text",
     "torch",
 )
 

@@ -17,6 +17,7 @@ from trajkit._live import Pickled, deep_copy, dumps
 from trajkit.data._shared import columns, tensors
 from trajkit.envs._shared import call_in_processes, is_vector_env, n_lanes_of
 
+_SCALARS = frozenset({type(None), bool, int, float, str})  # which need no copy
 _METHODS = ("call", "get_attr", "set_attr")
 _LINKS = ("env", "aec_env", "_env", "unwrapped")  # Gymnasium's, PettingZoo's and ManiSkill's
 # By the id of what has just been set, until all workers have answered. It is global for the sake of
@@ -174,7 +175,11 @@ def _finish_setting(holder: object, command: Command) -> None:
 
 
 def _opened(values: Sequence[Packed], n_lanes: int = 1) -> list[Any]:
-    return [each.open() for each in list(values) * (n_lanes if len(values) == 1 else 1)]
+    """Copies of them. A lone one gives one for each of `n_lanes`."""
+    opened = [each.open() for each in values]
+    if len(opened) > 1 or type(opened[0]) in _SCALARS:
+        return opened * (n_lanes // len(opened) or 1)
+    return opened + [values[0].open() for _ in range(n_lanes - 1)]
 
 
 def _attempt(command: Command, act: Callable[[], object]) -> Result:
@@ -187,9 +192,10 @@ def _attempt(command: Command, act: Callable[[], object]) -> Result:
 def _sent(value: object, command: Command) -> Result:
     if command.action == "get" and inspect.ismethod(value):
         return Result(why_no_value="is a method. Use call")
+    if type(value) in _SCALARS:
+        return Result(value)
     try:
-        is_pickled = command.is_remote and value is not None
-        return Result(Pickled(value, "result") if is_pickled else deep_copy(value))
+        return Result(Pickled(value, "result") if command.is_remote else deep_copy(value))
     except Exception as error:
         return Result(why_no_value=f"gave what cannot be copied: {error.__cause__ or error}")
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -90,6 +90,7 @@ class LocalLanes:
         self._n_envs = setup.n_envs * setup.n_merged
         self._borrowed: list[object] = []  # the envs that stay the caller's, unwrapped
         self._must_reseed = False  # since other lanes have seeded one of those
+        self._are_new = True  # whether the envs have had no Command replayed
         self._vector_generators: OwnGenerators | None = None
         self.envs: list[object] = []
         self.singles: list[SingleEnv] = []
@@ -214,7 +215,7 @@ class LocalLanes:
         """After a reset, which it may need, and before that of the first episodes that count."""
         if self._are_new:
             self._are_new, env = False, self.groups[0].env
-            resets = [single.reset for single in self.singles]
+            resets: list[Callable[[], object]] = [single.reset for single in self.singles]
             for reset in resets or [functools.partial(env.reset, self.groups[0].lane_numbers)]:
                 with contextlib.suppress(Exception):  # or the reset needs the command
                     reset()
@@ -268,7 +269,7 @@ class LocalLanes:
         return GameOptions({}) if are_games else None
 
     def _use(self, batched: BatchedEnv) -> None:
-        self._are_new = True  # until a Command is replayed
+        self._are_new = True
         self.groups = [Group(batched, np.arange(len(batched.limits)), range(self._setup.n_merged))]
 
     def _copy_duplicates(self, updates: list[object]) -> None:

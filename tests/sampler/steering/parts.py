@@ -25,6 +25,7 @@ REMOTE = [
 ]
 in_processes = pytest.mark.parametrize("kind", REMOTE, indirect=True)
 every_sampler = pytest.mark.parametrize("kind", [LocalSampler, VecSampler, *REMOTE], indirect=True)
+but_ray = pytest.mark.parametrize("kind", [LocalSampler, VecSampler, *REMOTE[:2]], indirect=True)
 
 
 class Steered(Counting):

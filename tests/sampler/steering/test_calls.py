@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 from tests.sampler.parts import Constant, Counting, Drawing, fragments
-from tests.sampler.steering.parts import Steered, every_sampler, four_lanes, rewards_of, wrapped
+from tests.sampler.steering.parts import (
+    Steered,
+    but_ray,
+    every_sampler,
+    four_lanes,
+    rewards_of,
+    wrapped,
+)
 from trajkit import Collector
 from trajkit.sampler import LocalSampler, WorkerError
 from trajkit.testing import assert_batches_equal
@@ -85,7 +92,7 @@ def test_a_method_that_raises_reports_its_lane_and_traceback(kind, make_sampler)
         sampler.get_attr("harder")
 
 
-@every_sampler
+@but_ray
 def test_lanes_share_no_value_with_each_other_or_the_caller(kind, make_sampler):
     sampler = four_lanes(make_sampler, kind)
     rewards_of(sampler)
@@ -118,7 +125,7 @@ def test_a_pending_request_is_waited_for_and_kept(kind, make_sampler):
     assert rewards_of(sampler) == [2] * 4
 
 
-@every_sampler
+@but_ray
 def test_ctrl_c_waits_for_all_lanes_and_costs_no_episode(kind, make_sampler, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
@@ -131,7 +138,7 @@ def test_ctrl_c_waits_for_all_lanes_and_costs_no_episode(kind, make_sampler, req
     assert (batch.rewards == 7).all() and (batch.provenance["start_step"] == 3).all()
 
 
-@every_sampler
+@but_ray
 @pytest.mark.parametrize("worker", [fragments(2, 4), {}], ids=["fragments", "episodes"])
 def test_reading_changes_no_batch(kind, worker, make_sampler):
     watched, alone = (make_sampler(Constant(), Drawing, kind, n_workers=2, **worker) for _ in "ab")

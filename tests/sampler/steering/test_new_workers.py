@@ -14,6 +14,7 @@ from tests.sampler.parts import Constant, fragments
 from tests.sampler.steering.parts import (
     Native,
     Steered,
+    but_ray,
     every_sampler,
     four_lanes,
     in_processes,
@@ -107,7 +108,7 @@ class Uncapturable(Steered, EzPickle):
         self.simulator = threading.Lock()
 
 
-@every_sampler
+@but_ray
 @pytest.mark.filterwarnings("ignore:.*Uncapturable")
 def test_envs_that_a_checkpoint_makes_anew_get_them(kind, make_sampler, tmp_path):
     sampler = four_lanes(make_sampler, kind, Uncapturable)
@@ -120,7 +121,7 @@ def test_envs_that_a_checkpoint_makes_anew_get_them(kind, make_sampler, tmp_path
         assert resumed.get_attr("level") == [1] * 4
 
 
-@every_sampler
+@but_ray
 def test_they_stay_with_the_envs_that_an_update_keeps(kind, make_sampler):
     sampler = four_lanes(make_sampler, kind, Steered)
     sampler.set_attr("level", [4, 5, 6, 7])

@@ -119,7 +119,8 @@ class EnvProcesses:
 
     def steer(self, command: Packed) -> list[list[Result]]:
         """A process that is lost is replaced, and the new one gets the command."""
-        parts, answers = self._parts_of(command), {}
+        parts = self._parts_of(command)
+        answers: dict[int, list[Result]] = {}
         self._requests.find_lost()
         while due := [number for number in self._numbers if number not in answers]:
             self.replace_lost()

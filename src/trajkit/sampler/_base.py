@@ -20,9 +20,9 @@ from trajkit.data._shared import common_spec
 from trajkit.sampler._by_value import StatefulByValue
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._future import RequestFuture, as_in_this_thread
-from trajkit.sampler._steering import Steering
 from trajkit.sampler._supervision.messages import Placement
 from trajkit.sampler._supervision.scheduler import Scheduler
+from trajkit.sampler._supervision.steering import Steering
 from trajkit.sampler._supervision.supervisor import Supervisor
 from trajkit.sampler._supervision.transport import Transport
 

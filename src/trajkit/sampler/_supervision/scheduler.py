@@ -11,7 +11,6 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import KeyPath, common_spec
 from trajkit.envs._shared import is_vector_env
 from trajkit.policies._shared import Changes
-from trajkit.sampler._steering import Steering
 from trajkit.sampler._supervision.batch_memory import (
     BatchMemory,
     Form,
@@ -23,6 +22,7 @@ from trajkit.sampler._supervision.dealing import Dealer
 from trajkit.sampler._supervision.messages import BatchFields, Reply
 from trajkit.sampler._supervision.slots import READY
 from trajkit.sampler._supervision.snapshots import Copied
+from trajkit.sampler._supervision.steering import Steering
 from trajkit.sampler._supervision.supervisor import Supervisor
 from trajkit.sampler._supervision.transport import counting_from
 from trajkit.sampler._supervision.twins import TwinCheck

@@ -18,7 +18,7 @@ from tests.sampler.steering.parts import (
     wrapped,
 )
 from trajkit import Collector
-from trajkit.sampler import LocalSampler, WorkerError
+from trajkit.sampler import CentralSampler, LocalSampler, WorkerError
 from trajkit.testing import assert_batches_equal
 
 
@@ -138,8 +138,14 @@ def test_ctrl_c_waits_for_all_lanes_and_costs_no_episode(kind, make_sampler, req
     assert (batch.rewards == 7).all() and (batch.provenance["start_step"] == 3).all()
 
 
-@but_ray
-@pytest.mark.parametrize("worker", [fragments(2, 4), {}], ids=["fragments", "episodes"])
+@pytest.mark.parametrize(
+    ("kind", "worker"),
+    [
+        (LocalSampler, fragments(2, 4)),
+        (LocalSampler, {}),
+        pytest.param(CentralSampler, fragments(2, 4), marks=pytest.mark.slow),
+    ],
+)
 def test_reading_changes_no_batch(kind, worker, make_sampler):
     watched, alone = (make_sampler(Constant(), Drawing, kind, n_workers=2, **worker) for _ in "ab")
     for _ in range(3):

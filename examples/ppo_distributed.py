@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # if Adam imports it later, it keeps gloo alive, which may abort at exit
+import torch.distributed.nn  # if Adam imports it later, gloo stays alive and may abort at exit
 from torch import nn
 
 from trajkit import Collector, load_checkpoint, log_performance, save_checkpoint

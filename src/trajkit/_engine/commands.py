@@ -40,9 +40,16 @@ def replay(command: Command, envs: Sequence[object], is_due: Callable[[object], 
         if is_due(env):
             errors += [each.error for each in carry_out(own, [env]) if each.error]
     carry_out(Command("keep", command.name), envs)
-    if errors:  # as from a getter that needs a finished episode, which must not end the run
-        message = f"A new env could not repeat the latest {command}: it {errors[0]}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    if not errors:
+        return
+    message = f"A new env could not repeat the latest {command}"
+    if not command.gave_results:
+        raise RuntimeError(
+            f"{message}, so it would not be as the lost one was. Give an env_update to go on. "
+            f"It {errors[0]}"
+        )
+    # A getter may need a finished episode, and must not end the run.
+    warnings.warn(f"{message}: it {errors[0]}", RuntimeWarning, stacklevel=1)
 
 
 def has_rows(value: object, n_lanes: int) -> bool:

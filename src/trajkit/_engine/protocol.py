@@ -154,6 +154,7 @@ class Command:
         values: One for all lanes, or one for each. That of a call is `(args, kwargs)`.
         is_remote: Whether the results go to another process.
         is_live: Whether it was carried out on the envs in this process that are used as given.
+        gave_results: Whether it is a call that did, and so may have been made only for those.
     """
 
     action: Action
@@ -161,6 +162,7 @@ class Command:
     values: Sequence[Packed] = ()
     is_remote: bool = False
     is_live: bool = False
+    gave_results: bool = False
 
     def for_lanes(self, start: int, stop: int) -> "Command":
         if len(self.values) < 2:

@@ -64,6 +64,9 @@ class Steered(Counting):
     def invert(self):
         self.reward = 1 / self.level
 
+    def inverse(self):
+        return 1 / self.level
+
     def lock(self):
         self.level = 99
         return threading.Lock()

@@ -159,12 +159,24 @@ def test_a_new_worker_is_as_the_old_one_and_the_journal_stays_short(make_sampler
                     assert copy.get_attr(name) == sampler.get_attr(name)
 
 
-def test_a_call_that_a_new_env_cannot_repeat_does_not_stop_the_run(make_sampler):
+def test_a_change_that_a_new_env_cannot_repeat_is_an_error_until_an_env_update(make_sampler):
     sampler = four_lanes(make_sampler)
     sampler.set_attr("level", 2)
     sampler.call("invert")
     sampler.set_attr("level", 3)  # so the first is not repeated
-    message = r"repeat the latest call\('invert'\).*ZeroDivisionError"
+    with unpickled(sampler) as copy:
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"(?s)call\('invert'\).*env_update.*ZeroDiv"):
+                rewards_of(copy)
+        assert rewards_of(copy, Steered) == [1] * 4
+
+
+def test_a_getter_that_a_new_env_cannot_repeat_does_not_stop_the_run(make_sampler):
+    sampler = four_lanes(make_sampler)
+    sampler.set_attr("level", 2)
+    assert sampler.call("inverse") == [0.5] * 4
+    sampler.set_attr("level", 3)
+    message = r"repeat the latest call\('inverse'\).*ZeroDivisionError"
     with unpickled(sampler) as copy, pytest.warns(RuntimeWarning, match=message):
         assert copy.get_attr("level") == [3] * 4
 

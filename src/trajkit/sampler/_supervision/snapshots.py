@@ -46,7 +46,8 @@ def state_of(packed: Packed) -> State:
         return {"by_worker": [part and state_of(part) for part in packed.parts]}
     if isinstance(packed, Command):
         values = [each and state_of(each) for each in packed.values]
-        return {"action": packed.action, "attribute": packed.name, "values": values}
+        state = {"action": packed.action, "attribute": packed.name, "values": values}
+        return {**state, "gave_results": packed.gave_results}
     if isinstance(packed, Copied):
         return {"value": packed.value, "kind": packed.kind}
     assert isinstance(packed, Pickled)
@@ -58,5 +59,6 @@ def from_state(state: State) -> Packed:
     if "by_worker" in state:
         return ByWorker([part and from_state(part) for part in state["by_worker"]])
     if "action" in state:
-        return Command(state["action"], state["attribute"], list(map(from_state, state["values"])))
+        values, gave_results = list(map(from_state, state["values"])), state["gave_results"]
+        return Command(state["action"], state["attribute"], values, gave_results=gave_results)
     return Copied(state["value"], state["kind"]) if "value" in state else Pickled.from_state(state)

@@ -1,5 +1,6 @@
 """A sampler's `call`, `get_attr` and `set_attr`: checked in all lanes, done, and journalled."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
@@ -48,7 +49,8 @@ class Steering:
         command = self._command("call", [(args, kwargs)])
         self._checked(command, self._run(self._command("find")))
         results = self._checked(command, self._run(command))
-        self._add_to_journals(command)
+        gave_results = any(each.value is not None for each in results)
+        self._add_to_journals(dataclasses.replace(command, gave_results=gave_results))
         return self._values(command, results)
 
     def set(self, values: object) -> None:

@@ -114,9 +114,13 @@ class GlobalStreams:
 
     They go on from one `run` to the next. The caller's are left as they were, also after Ctrl-C and
     when runs overlap in several threads. While they overlap, all draw from the latest to begin.
+    numpy's spare Gaussian is dropped at the end of a run, unless `keeps_gaussian`.
     """
 
-    def __init__(self, seeds: np.random.SeedSequence) -> None:
+    _keeps_gaussian = False
+
+    def __init__(self, seeds: np.random.SeedSequence, keeps_gaussian: bool = False) -> None:
+        self._keeps_gaussian = keeps_gaussian
         python_seed, numpy_seed, self._torch_seed = seeds.generate_state(3, np.uint64).tolist()
         # The legacy kind for numpy, since np.random.seed and get_state expect it.
         seeded = {
@@ -167,7 +171,8 @@ class GlobalStreams:
             if running and running[-1][0] is self:
                 if self._is_installed:
                     self._is_installed, own = False, self._own
-                    own.python, own.gaussian = (_TWISTER.tobytes(), _PYTHON.gauss_next), None
+                    own.python = _TWISTER.tobytes(), _PYTHON.gauss_next
+                    own.gaussian = _spare_gaussian() if self._keeps_gaussian else None
                     own.read_torch()
                 running[-1][1].install()
                 del running[-1]

@@ -4,7 +4,7 @@ from trajkit import load_checkpoint
 
 torch = pytest.importorskip("torch")
 
-from examples import dqn, td3  # noqa: E402
+from examples import dqn, sac  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -41,8 +41,16 @@ def test_dqn_resumes_to_the_same_weights(monkeypatch):
     assert all(map(torch.equal, final_weights(), expected))
 
 
-def test_td3_learns_the_same_from_the_same_seed():
+def test_sac_learns_the_same_from_the_same_seed(monkeypatch):
+    monkeypatch.setattr(sac, "WARM_UP", 20)
     untrained, first, second = (
-        td3.main(["--steps", steps, "--episodes", "1"]) for steps in ("40", "1120", "1120")
+        sac.main(["--steps", steps, "--episodes", "1"]) for steps in ("10", "30", "30")
     )
     assert first == second != untrained
+
+
+@pytest.mark.slow
+def test_sac_swings_the_pendulum_up(capsys):
+    # A network that has learned nothing gets about -1,400.
+    assert sac.main(["--steps", "4000", "--episodes", "10"]) > -500
+    assert "4000 steps: mean return" in capsys.readouterr().out

@@ -9,13 +9,10 @@ import pytest
 from tests.sampler.parts import Remembering
 from trajkit._loop.assembly import Origin
 from trajkit._loop.loop import Loop
-from trajkit._loop.state import LaneState
 from trajkit._loop.storing import loop_states, state_of
 from trajkit.envs._shared import SingleEnv, batch_singles, batch_vector
 from trajkit.policies._shared import batched
 from trajkit.testing import assert_batches_equal
-
-IDLE, RESETTING, STEPPING = LaneState.IDLE, LaneState.RESETTING, LaneState.STEPPING
 
 
 def parts(mode, lengths=(3, 5, 4)):
@@ -86,12 +83,12 @@ def test_two_loops_interleave():
         assert_batches_equal(loop.collect(Origin()), expected, provenance=True)
 
 
-def test_each_lane_has_a_named_state():
+def test_a_lane_steps_unless_it_is_idle_or_resetting():
     loop = Loop(*parts("NextStep", lengths=(2, 2, 9)))
     loop.start(np.array([1, 2, 1]))
     seen = []
     for _ in range(4):
         loop.choose_actions()
-        seen.append(loop.state.lanes.tolist())
+        seen.append((loop.state.stepping(loop.env.resetting).tolist(), loop.env.resetting.tolist()))
         take_results(loop)
-    assert seen[1:] == [[STEPPING] * 3, [IDLE, RESETTING, STEPPING], [IDLE, STEPPING, STEPPING]]
+    assert seen[1:] == [([1, 1, 1], []), ([0, 0, 1], [1]), ([0, 1, 1], [])]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trajkit._loop.state import IDLE, STEPPING, LoopState
+from trajkit._loop.state import LoopState
 from trajkit.data._shared import TIMEOUT
 from trajkit.envs._shared import NO_LIMIT, BatchedEnv
 
@@ -17,7 +17,7 @@ def apply_limits(state: LoopState, env: BatchedEnv) -> None:
         longest = max(ENDLESS, env.spec.max_episode_length or 0)
         limits = np.where(limits == NO_LIMIT, longest, limits)
     steps_left = state.episode_start_ticks + limits - state.tick
-    going_on = state.lanes == STEPPING
+    going_on = state.stepping(env.resetting)
     going_on[state.ended] = False
     due = np.flatnonzero(going_on & (steps_left <= 0))
     if (env.limits[due] == NO_LIMIT).any():
@@ -50,7 +50,6 @@ def decrement_quotas(state: LoopState, quotas: np.ndarray) -> bool:
 def idle_lanes_without_quota(state: LoopState, quotas: np.ndarray) -> np.ndarray:
     """Returns the other lanes."""
     lanes = np.flatnonzero(quotas)
-    if len(lanes) < len(state.lanes):
+    if len(lanes) < len(quotas):
         state.active, state.recorded = lanes, state.lane_numbers[lanes]
-        state.lanes[quotas == 0] = IDLE
     return lanes

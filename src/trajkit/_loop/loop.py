@@ -10,7 +10,7 @@ from trajkit._loop.assembly import Origin, assemble
 from trajkit._loop.devices import final_infos_of, operations_for, place_batch
 from trajkit._loop.limits import apply_limits, decrement_quotas, idle_lanes_without_quota
 from trajkit._loop.recording import CUT, Endings
-from trajkit._loop.state import IDLE, RESETTING, STEPPING, LoopState
+from trajkit._loop.state import LoopState
 from trajkit._loop.storing import loop_states
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, check_infos, check_samples, columns, kind_of
@@ -166,7 +166,9 @@ class Loop:
             if not (self._operations_are_for_host and self.recording.device is None):
                 self._choose_operations()
         operations, active = self._operations, state.active
-        observations = operations.place(state.observations)
+        observations = state.observations
+        if not self._operations_are_for_host:
+            observations = operations.place(observations)
         if active is None:
             # The recorder copies them and the env replaces them, so the policy may overwrite them.
             self.recording.steps.add_observations(state.tick, state.recorded, observations)
@@ -206,9 +208,6 @@ class Loop:
             copy = self._operations.copy
             self._operations.calls.observe(copy(actions), copy(result.rewards))
         state.tick += 1
-        if len(self.env.resetting):
-            state.lanes[self.env.resetting] = RESETTING
-            state.to_reset = state.ended
         if state.tick >= state.next_limit_tick:
             apply_limits(state, self.env)
         if len(state.ended):
@@ -216,6 +215,8 @@ class Loop:
             if result.without_final is not None:
                 self._note_unknown_finals(result.without_final)
             return state.quotas is not None and decrement_quotas(state, state.quotas)
+        if len(self.env.resetting):
+            state.to_reset = state.ended
         return False
 
     def collect(self, origin: Origin) -> TrajectoryBatch:
@@ -280,16 +281,11 @@ class Loop:
         state, env = self.state, self.env
         if len(state.ended):
             self._record_endings(state.ended, state.end_types)
-        had_resetting = len(env.resetting)
         result = env.reset(lanes)
         state.observations, ready = result.observations, result.ready
         state.to_reset, state.has_open_episodes = None, True
         if len(ready):
             state.episode_start_ticks[ready] = state.tick
-            if had_resetting:
-                state.lanes[ready] = STEPPING
-                if state.active is not None:  # an env that replaces a process resets idle lanes too
-                    state.lanes[state.quotas == 0] = IDLE
             if result.infos:
                 episodes = self.recording.episode_numbers(state.tick, state.lane_numbers[ready])
                 self.recording.reset_infos.append((episodes, result.infos))
@@ -298,14 +294,13 @@ class Loop:
                 self.recording.after_gaps.append(lost)
             if self._policy_resets:
                 self._reset_policy(self._all_lanes if state.policy_is_new else ready)
-        if len(env.resetting):
-            state.lanes[env.resetting] = RESETTING
 
     def _stepping_mask(self) -> np.ndarray | None:
-        """bool `[lanes]`: the STEPPING ones. None if that is all."""
-        if self.state.active is None and not len(self.env.resetting):
+        """bool `[lanes]`: those that take a step in the latest tick. None if that is all."""
+        resetting = self.env.resetting
+        if self.state.active is None and not len(resetting):
             return None
-        return self.state.lanes == STEPPING
+        return self.state.stepping(resetting)
 
     def _record_endings(self, lanes: np.ndarray, end_types: np.ndarray | list[int]) -> None:
         state, operations = self.state, self._operations
@@ -317,10 +312,12 @@ class Loop:
                 check_infos("final_info", columns.placeholders(infos), self._n_lanes)
                 infos = columns.take(infos, lanes)
         start_ticks, last = state.episode_start_ticks, state.observations
-        if lanes is self._all_lanes and type(last) is np.ndarray:
+        if type(last) is not np.ndarray:
+            start_ticks, last = start_ticks[lanes], columns.take(last, lanes)
+        elif lanes is self._all_lanes:
             start_ticks, last = start_ticks.copy(), last.copy()
         else:
-            start_ticks, last = start_ticks[lanes], columns.take(last, lanes)
+            start_ticks, last = start_ticks[lanes], last.take(lanes, 0)
         numbers = state.lane_numbers[lanes] if self._shares_recording else lanes
         self.recording.endings.append(
             Endings(state.tick, numbers, start_ticks, end_types, last, infos)

@@ -1,31 +1,12 @@
 """Everything that the stepping loop knows, apart from its env and its policy."""
 
 import dataclasses
-import enum
-from typing import Final
 
 import numpy as np
 
 from trajkit._loop.recording import Recording
 from trajkit.data._shared import Columns, InfoColumns
 from trajkit.envs._shared import NO_LANES
-
-
-class LaneState(enum.IntEnum):
-    """What a lane does with a tick."""
-
-    STEPPING = 0
-    """It takes a step of its episode."""
-    RESETTING = 1
-    """It spends the tick on a reset, as in a VectorEnv with next-step autoreset."""
-    IDLE = 2
-    """It has played its share of whole episodes."""
-
-
-# numpy is several times as quick with plain ints.
-STEPPING: Final = LaneState.STEPPING.value
-RESETTING: Final = LaneState.RESETTING.value
-IDLE: Final = LaneState.IDLE.value
 
 
 @dataclasses.dataclass(slots=True)
@@ -35,7 +16,6 @@ class LoopState:
     Attributes:
         recording: The batch so far.
         lane_numbers: `[lanes]`: this loop's lanes among the recording's, which it may share.
-        lanes: int8 `[lanes]` LaneStates, in the latest tick.
         episode_start_ticks: `[lanes]`: the tick of the first step of each lane's episode.
         to_reset: The lanes to reset before the next tick. None if no reset is due or under way.
         tick: The number of ticks so far, in all batches.
@@ -43,7 +23,7 @@ class LoopState:
         ended: The lanes whose episode ended in the latest tick, until that is recorded.
         end_types: TERMINAL or TIMEOUT, for each of `ended`.
         quotas: `[lanes]`: the whole episodes still to play. None when sampling fragments.
-        active: The lanes that are not IDLE. None for all.
+        active: The lanes that have not yet played their share of whole episodes. None for all.
         recorded: The `lane_numbers` of the active lanes.
         next_limit_tick: No episode reaches its limit before this tick.
         has_open_episodes: Whether the policy's state belongs to episodes that will go on.
@@ -53,7 +33,6 @@ class LoopState:
 
     recording: Recording
     lane_numbers: np.ndarray
-    lanes: np.ndarray
     episode_start_ticks: np.ndarray
     to_reset: np.ndarray | None
     recorded: np.ndarray
@@ -68,6 +47,15 @@ class LoopState:
     policy_is_new: bool = True
     chosen: tuple[Columns, InfoColumns] | None = None
 
+    def stepping(self, resetting: np.ndarray) -> np.ndarray:
+        """bool `[lanes]`: those that are neither idle, nor spend the latest tick on a reset."""
+        mask = np.empty(len(self.lane_numbers), bool)
+        mask.fill(self.active is None)
+        if self.active is not None:
+            mask[self.active] = True
+        mask[resetting] = False
+        return mask
+
     @classmethod
     def before_reset(cls, recording: Recording, lane_numbers: np.ndarray) -> "LoopState":
         """The state in which no lane has an episode yet, at the recording's first tick."""
@@ -75,7 +63,6 @@ class LoopState:
         return cls(
             recording,
             lane_numbers,
-            lanes=np.full(n_lanes, STEPPING, np.int8),
             episode_start_ticks=np.zeros(n_lanes, np.int64),
             to_reset=np.arange(n_lanes),
             recorded=lane_numbers,

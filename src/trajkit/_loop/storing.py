@@ -16,7 +16,7 @@ _OF_RECORDING = (
     "after_gaps",
 )
 _OF_GROUP = (
-    *("lanes", "episode_start_ticks", "to_reset", "tick", "observations", "ended", "end_types"),
+    *("episode_start_ticks", "to_reset", "tick", "observations", "ended", "end_types"),
     *("quotas", "active", "next_limit_tick", "has_open_episodes", "policy_is_new"),
 )
 
@@ -54,7 +54,7 @@ def loop_states(lane_numbers: Sequence[np.ndarray], state: State | None = None) 
             recording,
             numbers,
             recorded=numbers if own["active"] is None else numbers[own["active"]],
-            **own,
+            **{name: own[name] for name in _OF_GROUP},
         )
         for numbers, own in zip(lane_numbers, state["groups"])
     ]

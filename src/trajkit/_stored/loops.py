@@ -8,7 +8,6 @@ from trajkit._state import State
 from trajkit._stored.shell import Shell
 from trajkit.data._shared import TERMINAL, TIMEOUT, Columns, columns
 
-_STEPPING, _RESETTING, _IDLE = range(3)
 # By 0.1's outcome: False, True, or 3 for a cut.
 _END_TYPES = np.array([TIMEOUT, TERMINAL, -1, -1], np.int8)
 
@@ -36,13 +35,8 @@ def episodes_state(old: Shell) -> State:
 def episodes_state_of_0_1(old: Shell) -> State:
     """That of 0.1's Loop."""
     ledger, first_tick = old._ledger, old._tick - old._tape.n_ticks
-    lanes = np.full(old._n_lanes, _STEPPING, np.int8)
-    lanes[getattr(old.env, "resetting", [])] = _RESETTING
-    if old._active is not None:
-        lanes[old._quotas == 0] = _IDLE
     group = {
         **old.only("_tick _observations _ended _quotas _active _policy_is_new"),
-        "lanes": lanes,
         "episode_start_ticks": old._births,
         "to_reset": old._waiting if old._has_turnover else None,
         "end_types": _END_TYPES.take(np.asarray(old._terminals, int)),

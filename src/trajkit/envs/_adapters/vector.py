@@ -42,6 +42,7 @@ from trajkit.envs._kinds import is_atari
 from trajkit.envs._layers import unwrapped
 
 _BOOL = np.dtype(bool)
+_NO_OVERRIDES = contextlib.nullcontext()
 # The attributes that change as the lanes step. A state has each under its name less the underscore.
 _PROGRESS = (
     "_seeds",
@@ -107,9 +108,11 @@ class VectorLanes(LocalEnv, abc.ABC):
         self._on_device, self.allows_missing_final = on_device, allow_missing_final
         are_tuples = map_space(_is_batched_as_tuple, spec.observation_space)
         self._has_sample_tuples = any(leaf for _, leaf in columns.leaves(are_tuples))
-        self._overrides = overrides_for(env) or contextlib.nullcontext()
+        self._overrides = overrides_for(env) or _NO_OVERRIDES
         at_limit = TERMINAL if description.is_finite_horizon else TIMEOUT
         self._end_types = np.array([at_limit, TERMINAL], np.int8)  # by whether it terminated
+        self._all_false = bytes(self._n_lanes)
+        self._all_terminal = columns.freeze(np.full(self._n_lanes, TERMINAL, np.int8))
         self._arrays = EnvArrays()
         self._seeds: Sequence[int] | None = None
         self._has_warned = False
@@ -178,15 +181,22 @@ class VectorLanes(LocalEnv, abc.ABC):
     def finish_step(self, on_tick: Callable[[Tick], None] | None = None) -> StepResult:
         """A layer above may give `on_tick`, to see the step of all lanes."""
         arrays, lanes = self._arrays, self._stepped_lanes
-        with self._overrides:
-            results = arrays.read(self.env.step(arrays.give(self._actions)))
+        if type(arrays) is EnvArrays and self._overrides is _NO_OVERRIDES:
+            results = self.env.step(columns.snapshot(self._actions))
+        else:
+            with self._overrides:
+                results = arrays.read(self.env.step(arrays.give(self._actions)))
         observations, rewards, terminated, truncated, infos = results
         if self._has_sample_tuples:
             observations = _stack_tuples(self.spec.observation_space, observations)
-        copy = arrays.results.copy
+        if type(observations) is type(rewards) is np.ndarray and not (
+            observations.dtype.hasobject or rewards.dtype.hasobject
+        ):
+            observations, rewards = observations.copy(), rewards.copy()
+        else:
+            observations, rewards = arrays.results.copy((observations, rewards))
         before, ended_before = self._observations, self._ended
-        self._observations = self._shown = observations = copy(observations)
-        rewards = copy(rewards)
+        self._observations = self._shown = observations
         if getattr(observations, "shape", ()) != self._shape:  # always, for a dict or a tuple
             check_observations(observations, before, self.spec, self._n_lanes)
         if getattr(rewards, "shape", ()) != self._reward_shape:
@@ -200,8 +210,12 @@ class VectorLanes(LocalEnv, abc.ABC):
             self._given_flags = terminated, truncated
             wanted = rewards if on_tick and self.has_reset_ticks else None
             terminated, truncated, paid = read_flags(terminated, truncated, wanted, self._n_lanes)
-        self._ended = ended = (terminated | truncated).nonzero()[0]
-        end_types = self._end_types.take(terminated[ended])
+        if truncated.tobytes() == self._all_false:  # as in most ticks
+            self._ended = ended = terminated.nonzero()[0]
+            end_types = self._all_terminal[: len(ended)]
+        else:
+            self._ended = ended = (terminated | truncated).nonzero()[0]
+            end_types = self._end_types.take(terminated[ended])
         observations, infos = self._undo_autoreset(observations, infos)
         if on_tick and before is not None:
             paid = rewards if type(rewards) is np.ndarray else paid

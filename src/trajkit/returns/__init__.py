@@ -1,6 +1,6 @@
 """Returns and advantages of a TrajectoryBatch, as flat `[S]` columns.
 
-The estimators share these rules.
+`group_advantages` is `[N]`. The other estimators share these rules.
 
 - `values` is `[S]`, the values of `batch.observations`. `last_values` is `[N]`, the values of
   `batch.last_observations`. A last value is ignored after TERMINAL, and bootstrapped from after a
@@ -27,6 +27,7 @@ from trajkit.returns._estimators import (
     n_step_returns,
     vtrace,
 )
+from trajkit.returns._groups import group_advantages
 from trajkit.returns._scaler import RewardScaler
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "discount_cumsum",
     "discounted_returns",
     "gae",
+    "group_advantages",
     "n_step_returns",
     "vtrace",
 ]

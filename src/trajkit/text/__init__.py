@@ -2,7 +2,15 @@
 
 from trajkit._state import publish
 from trajkit.text._protocols import Completion
+from trajkit.text._rollouts import rollouts, rollouts_async
+from trajkit.text._tokens import TokenRows, to_tokens
 
-__all__ = ["Completion"]
+__all__ = [
+    "Completion",
+    "TokenRows",
+    "rollouts",
+    "rollouts_async",
+    "to_tokens",
+]
 
 publish(__name__)

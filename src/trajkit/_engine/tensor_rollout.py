@@ -57,10 +57,12 @@ class _TensorRollout:
         self._lanes, self._n_lanes, self._device = lanes, len(lanes.limits), device
         self._calls, self._is_stateless = policy.for_tensors(), policy.abilities.is_stateless
         self._layers: list[Any] = list(layers_of(policy.policy))
+        self._torch = sys.modules["torch"]
         self._may_wait = device.type == "cpu"
         # Each has an entry for each tick.
         self._chosen: list[Chosen] = []
-        self._results: list[tuple[Tensor, Tensor, Tensor]] = []  # rewards, terminated, truncated
+        self._rewards: list[Tensor] = []
+        self._flags: list[Tensor] = []  # terminated and truncated, end to end
         self._env_infos: list[InfoColumns] = []
         self._has_finals: list[bool] = []
         self._final_infos: dict[int, InfoColumns] = {}  # of a policy with memory
@@ -68,9 +70,9 @@ class _TensorRollout:
     def run(self, shown: Columns, n_ticks: int) -> Rollout:
         observations, finals = TickTable(shown, n_ticks, by_lane=True), TickTable(shown, n_ticks)
         step, get_actions = self._lanes.step_ahead, self._layers[0].get_tensor_actions
-        if not (is_wrapped := len(self._layers) > 1):
-            get_actions = functools.partial(self._layers[0]._act, live=None, device=self._device)
-        with self._layers[-1]._acting_in_block(n_ticks, is_wrapped) as acting:
+        with self._layers[-1]._acting_in_block() as acting:
+            if len(self._layers) == 1:
+                get_actions = self._layers[0]._actor_in_block(acting, n_ticks)
             for tick in range(n_ticks):
                 acting.tick, is_last = tick, tick == n_ticks - 1
                 observations.write(tick, shown)
@@ -81,12 +83,13 @@ class _TensorRollout:
                 except Exception:  # NaN actions may be the cause
                     self._check_actions(acting, columns.fetch(acting.finish()))
                     raise
-                self._results.append((rewards.clone(), terminated.clone(), truncated.clone()))
+                self._rewards.append(rewards.clone())
+                self._flags.append(self._torch.cat((terminated, truncated)))
                 self._env_infos.append(env_infos)
                 self._has_finals.append(final is not None)
                 final = shown if final is None else final
                 if is_last or not self._is_stateless:
-                    ended = terminated.logical_or(truncated)
+                    ended = terminated | truncated
                     final = columns.map_leaves(functools.partial(_where, ended), final, shown)
                 finals.write(tick, final)
                 if not self._is_stateless:
@@ -108,10 +111,9 @@ class _TensorRollout:
         return chosen
 
     def _generator_states(self) -> bytes:
-        torch = sys.modules["torch"]
-        states = [torch.get_rng_state()]
+        states = [self._torch.get_rng_state()]
         if self._device.type == "cuda":
-            states.append(torch.cuda.get_rng_state(self._device))
+            states.append(self._torch.cuda.get_rng_state(self._device))
         return b"".join(state.numpy().tobytes() for state in states)
 
     def _end_tick(self, tick: int, is_last: bool, final: Columns, ended: "Tensor") -> None:
@@ -127,13 +129,15 @@ class _TensorRollout:
         self, acting: Any, observations: Columns, finals: Columns, shown: Columns
     ) -> Rollout:
         lanes, has_finals = self._lanes, np.array(self._has_finals)
-        results = tuple(stack_ticks(own, self._n_lanes) for own in zip(*self._results))
+        results = stack_ticks(self._rewards, self._n_lanes), self._torch.cat(self._flags)
         wanted = tuple(map(_needed_on_host, self._env_infos)) if any(self._env_infos) else ()
-        marks, results, wanted = fetch_together((acting.finish(), results, wanted), self._device)
+        marks, (rewards, flags), wanted = fetch_together(
+            (acting.finish(), results, wanted), self._device
+        )
         self._check_actions(acting, marks)
         actions, agent_infos = (stack_ticks(own, self._n_lanes) for own in zip(*self._chosen))
-        rewards, terminated, truncated = results
-        ended = np.logical_or(terminated, truncated)
+        terminated, truncated = flags.reshape(-1, 2, self._n_lanes).swapaxes(0, 1)
+        ended = terminated | truncated
         if is_lost := ended[~has_finals].any():
             lanes.check_missing_finals()
         env_infos, reset_infos = [], []
@@ -168,8 +172,8 @@ class _TensorRollout:
 
     def _check_actions(self, acting: Any, marks: tuple[np.ndarray, ...]) -> None:
         if np.isnan(marks).any():
-            ended = [np.logical_or(*columns.fetch(each[1:])) for each in self._results]
-            raise BadCell(*acting.first_fault(), np.reshape(ended, (-1, self._n_lanes)))
+            flags = np.reshape(columns.fetch(tuple(self._flags)), (-1, 2, self._n_lanes))
+            raise BadCell(*acting.first_fault(), flags.any(1))
 
 
 def _where(ended: "Tensor", final: "Tensor", shown: "Tensor") -> "Tensor":

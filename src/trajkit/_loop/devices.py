@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -87,12 +88,19 @@ def final_infos_of(policy: Calls, observations: Columns, n_lanes: int) -> InfoCo
     and a compiled module meets no new shape.
     """
     count, parts = columns.n_rows(observations), []
-    for start in range(0, count, n_lanes):
-        rows = np.arange(start, start + n_lanes)
-        infos = policy.final_info(columns.take(observations, rows % count), rows < count)
-        check_infos("final_info", columns.placeholders(infos), n_lanes)
-        parts.append(infos)
-    return columns.take(concatenate_infos(parts, [n_lanes] * len(parts)), slice(count))
+    rows = np.arange(-(-count // n_lanes) * n_lanes)
+    padded = columns.take(observations, rows % count)
+    for own in (slice(start, start + n_lanes) for start in range(0, count, n_lanes)):
+        parts.append(
+            policy.final_info(columns.map_leaves(itemgetter(own), padded), rows[own] < count)
+        )
+    if any(
+        getattr(info, "shape", ())[:1] != (n_lanes,) for part in parts for info in part.values()
+    ):
+        for part in parts:
+            check_infos("final_info", columns.placeholders(part), n_lanes)
+    infos = concatenate_infos(parts, [n_lanes] * len(parts))
+    return columns.map_leaves(itemgetter(slice(count)), infos)
 
 
 def _unchanged(values: T) -> T:

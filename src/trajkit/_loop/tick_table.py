@@ -1,8 +1,12 @@
 """Tensors that are written a tick at a time, and fetched all at once."""
 
+import math
+import operator
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
 
 from trajkit._loop.destination import check_row_shape
 from trajkit.data._shared import Columns, columns, concatenate_infos, tensors
@@ -11,6 +15,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 T = TypeVar("T")
+
+_HUGE_BYTES = 1 << 22
+_form_of = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 class TickTable:
@@ -38,12 +45,12 @@ class TickTable:
 class _Leaf:
     def __init__(self, rows: "Tensor", n_ticks: int, by_lane: bool) -> None:
         shape = (len(rows), n_ticks) if by_lane else (n_ticks, len(rows))
-        cells = rows.new_empty(shape + rows.shape[1:])
+        cells = _empty(rows, shape + rows.shape[1:])
         self._use(cells.swapaxes(0, 1) if by_lane else cells)
 
     def write(self, tick: int, rows: "Tensor") -> None:
-        if rows.dtype is not self._dtype or rows.shape != self._shape or rows.requires_grad:
-            check_row_shape(rows.shape, self._shape)
+        if _form_of(rows) != self._form:
+            check_row_shape(rows.shape, self.cells.shape[1:])
             cells, rows = tensors.promote([self.cells, columns.clone(rows)])
             if cells is not self.cells:
                 self._use(cells)
@@ -51,7 +58,15 @@ class _Leaf:
 
     def _use(self, cells: "Tensor") -> None:
         self.cells, self._ticks = cells, cells.unbind()
-        self._dtype, self._shape = cells.dtype, cells.shape[1:]
+        self._form = _form_of(self._ticks[0])
+
+
+def _empty(like: "Tensor", shape: tuple[int, ...]) -> "Tensor":
+    """On a CPU, large memory is numpy's. It asks for huge pages, which are much quicker to fill."""
+    n_bytes = math.prod(shape) * like.itemsize
+    if n_bytes < _HUGE_BYTES or not like.is_cpu:
+        return like.new_empty(shape)
+    return sys.modules["torch"].from_numpy(np.empty(n_bytes, np.uint8)).view(like.dtype).view(shape)
 
 
 def stack_ticks(ticks: Sequence[Any], n_lanes: int) -> Any:
@@ -59,11 +74,11 @@ def stack_ticks(ticks: Sequence[Any], n_lanes: int) -> Any:
     first = ticks[0]
     if isinstance(first, dict) and all(map(first.keys().__eq__, map(dict.keys, ticks))):
         return {key: stack_ticks([tick[key] for tick in ticks], n_lanes) for key in first}
-    if (
-        tensors.is_tensor(first)
-        and len({(type(tick), tick.dtype, tick.shape) for tick in ticks}) == 1
-    ):
-        return sys.modules["torch"].stack(ticks, 1).swapaxes(0, 1)  # a batch's order in memory
+    are_tensors = tensors.is_tensor(first) and len(set(map(type, ticks))) == 1
+    if are_tensors and len(set(map(_form_of, ticks))) == 1:
+        is_huge = first.nbytes * len(ticks) >= _HUGE_BYTES
+        out = _empty(first, (n_lanes, len(ticks), *first.shape[1:])) if is_huge else None
+        return sys.modules["torch"].stack(ticks, 1, out=out).swapaxes(0, 1)
     rows = concatenate_infos([{"": tick} for tick in ticks], [n_lanes] * len(ticks))[""]
     return columns.map_leaves(lambda leaf: leaf.reshape(len(ticks), n_lanes, *leaf.shape[1:]), rows)
 

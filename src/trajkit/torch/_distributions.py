@@ -155,7 +155,7 @@ class Gaussian(Stateful):
     _STORED = ("_mean", "_log_std", "_n_axes")
 
     def __init__(self, mean: torch.Tensor, log_std: torch.Tensor, shape: tuple[int, ...]) -> None:
-        check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
+        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
         self._mean, self._log_std = mean, log_std.expand_as(mean)
         self._n_axes = len(shape)
 
@@ -164,7 +164,7 @@ class Gaussian(Stateful):
         mean: np.ndarray, log_std: np.ndarray, space: "Box", rng: np.random.Generator | None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Actions, the mean if there is no `rng`, and their infos."""
-        check_gaussian(mean.shape, log_std.shape, space.shape)
+        _check_gaussian(mean.shape, log_std.shape, space.shape)
         in_full = np.empty(mean.shape, mean.dtype)
         in_full[...] = log_std
         if rng is None:
@@ -183,7 +183,7 @@ class Gaussian(Stateful):
     def act_on_tensors(
         mean: torch.Tensor, log_std: torch.Tensor, space: "Box", rng: np.random.Generator | None
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
+        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
         in_full = log_std.to(mean.dtype).expand_as(mean)
         if rng is None:
             noise = torch.zeros_like(mean)
@@ -231,7 +231,9 @@ def _check_actions(actions: torch.Tensor, shape: torch.Size) -> None:
         raise ValueError(f"actions must have shape {list(shape)}, but got {list(actions.shape)}")
 
 
-def check_gaussian(mean: tuple[int, ...], log_std: tuple[int, ...], shape: tuple[int, ...]) -> None:
+def _check_gaussian(
+    mean: tuple[int, ...], log_std: tuple[int, ...], shape: tuple[int, ...]
+) -> None:
     if len(mean) <= len(shape) or mean[len(mean) - len(shape) :] != shape:
         raise ValueError(
             f"mean must be rows of the action space's shape, {list(shape)}, but has shape "

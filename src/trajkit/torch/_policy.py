@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from trajkit.policies._shared import (
     space_of,
 )
 from trajkit.torch._actions import ActionChooser
-from trajkit.torch._block import BlockActing
+from trajkit.torch._block import BlockActing, Chosen
 from trajkit.torch._distributions import Categorical, Gaussian
 from trajkit.torch._finite import DeferredCheck
 from trajkit.torch._modules import (
@@ -167,7 +167,9 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             return {}
         operations = ON_HOST
         if self._operations.device is not None and columns.has_tensors(observations):
-            operations = operations_on(device := self.device, self._deferred)
+            operations = self._operations
+            if (device := self.device) != operations.device:
+                operations = operations_on(device, self._deferred)
             observations = columns.to_device(observations, device)
         outputs, memory = self._run(observations)
         if "state" in memory:
@@ -265,18 +267,19 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             self._memory.reset_where(ended)
 
     @contextlib.contextmanager
-    def _acting_in_block(self, n_ticks: int, is_wrapped: bool) -> Iterator[BlockActing]:
+    def _acting_in_block(self) -> Iterator[BlockActing]:
         """Inside it, the caller takes the place of `check_actions`, and need copy no result."""
-        block = BlockActing(device := self.device, n_ticks, is_wrapped)
+        if (device := self.device) != self._operations.device:
+            self._act_on(device)
+        usual, block = self._operations, BlockActing(self._operations)
         training = list(filter(_IS_TRAINING, self._layers))
         try:
-            self._act_on(device)
             self._operations = block.operations
             set_training(training, False)
             yield block
         finally:
             set_training(training, True)
-            self._operations = operations_on(device, self._deferred)
+            self._operations = usual
 
     def _act_on(self, device: torch.device | None) -> None:
         self._operations = operations_on(device, self._deferred)
@@ -316,13 +319,46 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         """One tick, with tensors on `device`, or with arrays if it is None."""
         if device != self._operations.device:
             self._act_on(device)
-        outputs, memory = self._run(observations)
+        return self._choose(observations, *self._run(observations), live)
+
+    def _actor_in_block(self, block: BlockActing, n_ticks: int) -> Callable[[Any], Chosen]:
+        """`get_tensor_actions`, for a caller that reads no info before the block's end.
+
+        The commonest case, a Gaussian with no memory, takes a short way after the first tick.
+        """
+        gaussians, module, dtype = None, self._local_module, torch.float32
+
+        def act(observations: Any) -> Chosen:
+            nonlocal gaussians
+            if gaussians and observations.dtype is dtype:
+                with torch.set_grad_enabled(False):
+                    outputs = module(observations.clone())
+                return (
+                    gaussians.choose(outputs, block.tick)
+                    or gaussians.choose(
+                        outputs := step_outputs(outputs, "action", False), block.tick
+                    )
+                    or self._choose(observations, outputs, {})
+                )
+            outputs, memory = self._run(observations)
+            chosen = self._choose(observations, outputs, memory)
+            if not (block.tick or memory or self.deterministic or n_ticks == 1) and self._anchor:
+                given = observations, tensor_in(*self._anchor), chosen[0]
+                if all(getattr(each, "dtype", None) is dtype for each in given):
+                    gaussians = block.gaussians(outputs, self._rng, n_ticks - 1)
+            return chosen
+
+        return act
+
+    def _choose(
+        self,
+        observations: Any,
+        outputs: dict[str, TensorColumns],
+        memory: dict[str, Columns],
+        live: np.ndarray | None = None,
+    ) -> tuple[Any, dict[str, Any]]:
         self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
-        n_lanes = (
-            observations.shape[0]
-            if hasattr(observations, "shape")
-            else columns.n_rows(observations)
-        )
+        n_lanes = columns.n_rows(observations)
         rng = None if self.deterministic else self._rng
         actions, infos = self._chooser.choose(outputs, n_lanes, live, rng, self._operations)
         if self._memory is not None:

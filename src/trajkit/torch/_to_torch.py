@@ -33,6 +33,7 @@ _NUMPY_FLOATS: dict[torch.dtype, np.dtype] = {
     torch.float64: np.dtype(np.float64),
 }
 _ON_HOST = ("indices", "step_ids")  # of a replay sample, to be given back to its buffer
+_HUGE_BYTES = 1 << 22  # numpy asks for huge pages from here on, which are much quicker to fill
 _SIGNED = {torch.uint16: torch.int32, torch.uint32: torch.int64}
 
 
@@ -119,14 +120,22 @@ def tensors(value: object, device: torch.device | None, dtype: torch.dtype | Non
     if isinstance(value, dict | tuple):
         return columns.map_leaves(lambda leaf: tensors(leaf, device, dtype), value)
     if isinstance(value, torch.Tensor):
-        if value.dtype is dtype and (device is None or value.device == device):
-            return value.clone()  # which is quicker to call than `to`
+        if value.is_cpu and value.nbytes > _HUGE_BYTES and _stays_as_it_is(value, device, dtype):
+            return torch.from_numpy(value.numpy().copy())
         if not value.is_floating_point():
             dtype = _SIGNED.get(value.dtype)
         elif device is not None and dtype != torch.float64:
             value = tensor_columns.narrow(value, device)
         return value.to(device, dtype, copy=True)
     return _tensor(np.asarray(value), device, dtype) if hasattr(value, "__array__") else value
+
+
+def _stays_as_it_is(
+    tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype | None
+) -> bool:
+    is_plain = type(tensor) is torch.Tensor and not tensor.requires_grad and tensor.is_contiguous()
+    is_kept = tensor.dtype in _NUMPY_FLOATS and dtype in (None, tensor.dtype)
+    return is_plain and is_kept and device in (None, tensor.device)
 
 
 def _tensor(

@@ -47,7 +47,9 @@ class TensorResults:
 
     @staticmethod
     def as_column(leaf: Any) -> object:
-        return leaf.detach() if tensors.is_tensor(leaf) else columns.as_array(leaf)
+        if not tensors.is_tensor(leaf):
+            return columns.as_array(leaf)
+        return leaf.detach() if leaf.requires_grad else leaf
 
     @staticmethod
     def checked(observations: Columns, spec: EnvSpec, n_lanes: int) -> Columns:
@@ -95,7 +97,10 @@ class TorchArrays(EnvArrays):
         super().__init__(device, keeps_tensors)
         self._narrows = narrows
 
-    def give(self, actions: Columns) -> object:
+    def give(self, actions: Any) -> object:
+        is_there = tensors.is_tensor(actions) and actions.device == self.device
+        if is_there and not (actions.requires_grad or (self._narrows and actions.itemsize == 8)):
+            return actions.clone()  # the usual case, quickly
         return columns.map_leaves(self._copy, actions)
 
     def _copy(self, leaf: object) -> object:
@@ -190,20 +195,18 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
 
 
 def flags_on(device: tensors.Device, flags: tuple[Any, Any], n_lanes: int) -> tuple[Any, Any]:
-    """Both as `[lanes]` tensors. Tensors of that shape, or of `[lanes, 1]`, take no wait."""
+    """Both as bool `[lanes]` tensors. Tensors of that shape, or of `[lanes, 1]`, take no wait."""
     if all(tensors.is_tensor(own) and own.shape in ((n_lanes,), (n_lanes, 1)) for own in flags):
-        return columns.to_device((flags[0].reshape(n_lanes), flags[1].reshape(n_lanes)), device)
+        flat = tuple((own if own.ndim == 1 else own[:, 0]).bool() for own in flags)
+        return columns.to_device(flat, device)
     return columns.to_device(read_flags(*flags, None, n_lanes)[:2], device)
 
 
 def are_alike(first: Any, second: Any) -> bool:
     """Whether both are tensors, nested alike, with equal shapes, dtypes and devices."""
     if tensors.is_tensor(first) and tensors.is_tensor(second):
-        return (first.shape, first.dtype, first.device) == (
-            second.shape,
-            second.dtype,
-            second.device,
-        )
+        is_same_form = first.shape == second.shape and first.dtype is second.dtype
+        return is_same_form and first.device == second.device
     ours, theirs = dict(columns.leaves(first)), dict(columns.leaves(second))
     is_nested = () not in ours and ours.keys() == theirs.keys()
     return is_nested and all(are_alike(leaf, theirs[path]) for path, leaf in ours.items())

@@ -1,5 +1,6 @@
 """The adapter of a vector env for each autoreset mode."""
 
+import operator
 import weakref
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ from trajkit.data._shared import (
 )
 from trajkit.envs._adapters.arrays import are_alike, flags_on, with_finals
 from trajkit.envs._adapters.protocol import NO_LIMIT
-from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags, shape_error
+from trajkit.envs._adapters.shapes import check_observations, check_rewards, shape_error
 from trajkit.envs._adapters.vector import (
     GivenInfos,
     VectorLanes,
@@ -43,6 +44,7 @@ _OBSERVATION_KEYS = _FINAL_KEYS - {"final_info"}
 # RecordEpisodeStatistics puts these beside the reset infos, though they belong to the last step.
 _STATISTICS_KEYS = ("episode", "_episode")
 _MOST_TRIES = 100
+_form_of = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 # Whichever sampler stepped them.
 _with_pending_resets: "weakref.WeakSet[object]" = weakref.WeakSet()
 
@@ -168,33 +170,22 @@ class SameStepLanes(VectorLanes):
     An env of tensors can also be stepped ahead, without waiting to learn which lanes end.
     """
 
+    _usual_forms: list[object] | None = None  # of results that were taken as they came
+
     def step_ahead(self, actions: Columns) -> StepAhead:
         """Step all lanes. `go_on_from` must follow the last such step."""
-        arrays, n_lanes = self._arrays, self._n_lanes
-        with self._overrides:
-            results = arrays.read(self.env.step(arrays.give(actions)))
-        shown, rewards, terminated, truncated, infos = results
-        if getattr(shown, "shape", ()) != self._shape:  # always, for a dict or a tuple
-            shown = self._as_observations(shown)
-            check_observations(shown, self._observations, self.spec, n_lanes)
-        if not (
-            type(shown) is type(rewards) is type(terminated) is type(truncated)
-            and rewards.shape == self._reward_shape
-            and not rewards.requires_grad
-            and terminated.shape == truncated.shape == self.limits.shape
-        ):
-            shown, rewards = columns.to_device(
-                (shown, arrays.results.as_column(rewards)), arrays.device
-            )
-            if rewards.shape != self._reward_shape:
-                self._reward_shape = check_rewards(rewards, self._reward_shape, n_lanes)
-            terminated, truncated = flags_on(arrays.device, (terminated, truncated), n_lanes)
+        arrays = self._arrays
+        *results, infos = arrays.read(self.env.step(arrays.give(actions)))
         infos = infos if type(infos) is dict else self._as_mapping(infos)
-        final = infos.get("final_obs", infos.get("final_observation"))
-        if final is not None and not are_alike(shown, final):
-            final = self._finals_like(shown, infos, terminated, truncated)
-        kept = {} if infos.keys() <= _OBSERVATION_KEYS else self._copy_infos(infos)
-        return shown, rewards, terminated, truncated, final, kept
+        results.append(infos.get("final_obs", infos.get("final_observation")))
+        try:
+            forms = list(map(_form_of, results))
+        except AttributeError:  # nested, absent or not a tensor
+            forms = []
+        if not forms or forms != self._usual_forms:
+            given, results = results, self._conforming(*results, infos)
+            self._usual_forms = forms if all(map(operator.is_, given, results)) else None
+        return *results, {} if infos.keys() <= _OBSERVATION_KEYS else self._copy_infos(infos)
 
     def split_infos(self, infos: InfoColumns, ended: np.ndarray) -> tuple[InfoColumns, InfoColumns]:
         """From those of a `step_ahead`: the step's infos, and the reset infos of `ended`."""
@@ -216,13 +207,28 @@ class SameStepLanes(VectorLanes):
         self._ready_infos = infos
         return self._observations
 
-    def _finals_like(
-        self, shown: Columns, infos: Mapping[Any, Any], terminated: object, truncated: object
-    ) -> Columns:
-        """For final observations in any other form than `shown`'s, which takes a wait."""
-        flags = read_flags(terminated, truncated, None, self._n_lanes)
-        self._ended, self._given_flags = np.flatnonzero(flags[0] | flags[1]), (None, None)
-        return self._with_finals(shown, infos) if len(self._ended) else shown
+    def _conforming(
+        self,
+        shown: Columns,
+        rewards: np.ndarray,
+        terminated: object,
+        truncated: object,
+        final: Columns | None,
+        infos: Mapping[Any, Any],
+    ) -> list[Any]:
+        """Those results, checked and on the device. Only finals of another form take a wait."""
+        device, n_lanes = self._arrays.device, self._n_lanes
+        shown, rewards = self._as_observations(shown), self._arrays.results.as_column(rewards)
+        check_observations(shown, self._observations, self.spec, n_lanes)
+        if rewards.shape != self._reward_shape:
+            self._reward_shape = check_rewards(rewards, self._reward_shape, n_lanes)
+        shown, rewards = columns.to_device((shown, rewards), device)
+        flags = flags_on(device, (terminated, truncated), n_lanes)
+        if final is not None and not are_alike(shown, final):
+            self._ended = np.flatnonzero(columns.as_array(flags[0] | flags[1]))
+            self._given_flags = None, None
+            final = self._with_finals(shown, infos) if len(self._ended) else shown
+        return [shown, rewards, *flags, final]
 
     def _copy_infos(self, infos: Mapping[Any, Any]) -> InfoColumns:
         copied = self._arrays.results.copy_infos(_without_finals(infos))

@@ -39,20 +39,22 @@ class Row(NamedTuple):
 
 
 def parts(has_gpu, jax_python):
-    device, n_cores = "cuda" if has_gpu else "cpu", os.cpu_count() or 2
-    size = "--repeats 7" if has_gpu else "--small --repeats 1"
-    n_workers = min(16, n_cores) if has_gpu else 2
-    tests = " ".join(f"tests/{folder}" for folder in TEST_FOLDERS.split())
-    tests = f"-m pytest -q --gpu-only -m 'not ray' {tests}"
-    pixels = f"-m benchmarks.pixels {size} --device {device} --no-peers --workers {max(1, n_workers - 1)}"
-    workers = f"-m benchmarks.workers {size} --no-peers --rows cheetah --workers {n_workers}"
+    device, n_workers = ("cuda", min(16, os.cpu_count() or 2)) if has_gpu else ("cpu", 2)
+    repeats = "--repeats 7" if has_gpu else "--repeats 1"
+    size = repeats if has_gpu else f"{repeats} --small"
+    folders = " ".join(f"tests/{folder}" for folder in TEST_FOLDERS.split())
+    tests = f"-m pytest -q -k cuda -m 'not (ray or outside)' -n {n_workers // 4} {folders}"
     devices = f"-m benchmarks.devices {size} --device {device}"
+    replay = f"-m benchmarks.replay {size} --device {device}"
+    pixels = f"-m benchmarks.pixels {repeats} --device {device} --no-peers"
+    pixels += f" --workers {max(1, n_workers - 1)}"
+    workers = f"-m benchmarks.workers {repeats} --no-peers --rows cheetah --workers {n_workers}"
     python = sys.executable
     return [
-        Part("tests", python, tests, "torch pytest hypothesis", 110),
+        Part("tests", python, tests, "torch pytest xdist hypothesis", 100),
         Part("devices", python, devices, "torch torchrl", 40),
-        Part("jax", jax_python, f"-m benchmarks.compiled {size}", "jax flax optax gymnax", 100),
-        Part("replay", python, f"-m benchmarks.replay {size} --device {device}", "torchrl", 45),
+        Part("jax", jax_python, f"-m benchmarks.compiled {size}", "jax flax optax gymnax", 110),
+        Part("replay", python, replay, "torch torchrl", 45),
         Part("nature", python, f"{pixels} --network nature", "torch ale_py cv2", 70),
         Part("impala", python, f"{pixels} --network impala", "torch ale_py cv2", 50),
         Part("workers", python, workers, "torch mujoco", 50),
@@ -68,7 +70,9 @@ def answer(python, code):
 def run(part, has_gpu):
     """The part's rows. Those that it reported before it failed are kept."""
     finder = "from importlib.util import find_spec"
-    lacks = answer(part.python, f"{finder}; print(*[n for n in {part.packages.split()} if not find_spec(n)])")
+    lacks = answer(
+        part.python, f"{finder}; print(*[n for n in {part.packages.split()} if not find_spec(n)])"
+    )
     if lacks:
         return [Row(part.name, verdict="SKIPPED", note=f"{part.python} lacks {lacks}")]
     print(f"== python {part.arguments}", flush=True)

@@ -18,6 +18,7 @@ import torch
 from pettingzoo.classic import rps_v2
 from torch import nn
 
+from tests.simulated_device import DEVICE, SimulatedDevice
 from tests.stored.names import private_names
 from trajkit import Collector, load_checkpoint, save_checkpoint
 from trajkit.evaluation import rollout
@@ -877,3 +878,22 @@ with trajkit.Collector("Pendulum-v1", policy, steps=2, n_envs=2, n_workers=2) as
 @pytest.mark.slow
 def test_a_script_s_counters_go_on_in_other_processes_when_all_is_sent_again():
     subprocess.run([sys.executable, "-c", COUNTING_SCRIPT], check=True)
+
+
+def test_buffers_on_a_device_are_compared_in_one_wait():
+    class Summing(nn.Module):
+        def forward(self, observations):
+            return observations * sum(each.sum().float() for each in self.buffers())
+
+    with SimulatedDevice() as device:
+        module = Summing()
+        for index, dtype in enumerate([torch.bool, torch.float32, torch.bfloat16, torch.int64]):
+            module.register_buffer(f"b{index}", torch.ones([3] * index, dtype=dtype).to(DEVICE))
+        with Collector(Ones, TorchPolicy(module, Ones()), steps=1, n_envs=1) as collector:
+            assert actions(collector) == {40}
+            module.b2.data.fill_(2)
+            assert actions(collector) == {49}
+            device.clear()
+            assert actions(collector) == {49}
+            assert sum("changed_nodes" in wait for wait in device.waits) == 1
+            assert not any("content_of" in wait for wait in device.waits)

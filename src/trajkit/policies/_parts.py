@@ -5,10 +5,11 @@ import contextlib
 import enum
 import functools
 import inspect
+import io
 import pathlib
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -266,14 +267,26 @@ def content_of(array: Any) -> bytes:
     """The bytes of an array or a tensor. A tensor's version misses what is written to `data`."""
     if isinstance(array, np.ndarray):
         return array.tobytes()
-    if is_instance(array, "torch", "UninitializedTensorMixin"):
-        return b""
-    data = array.detach().cpu()
     try:
-        return data.numpy().tobytes()
-    except (TypeError, RuntimeError):  # bfloat16, sparse and the like
-        data = data.dequantize() if data.is_quantized else data.to_dense()
-        return (data.cdouble() if data.is_complex() else data.double()).numpy(force=True).tobytes()
+        return array.detach().cpu().numpy().tobytes()
+    except (TypeError, RuntimeError, ValueError):  # bfloat16, sparse and the like
+        return _as_bytes(array).cpu().numpy().tobytes()
+
+
+def contents_of(tensors: Sequence[Any]) -> list[bytes]:
+    """Likewise for several on one device, which is waited for only once."""
+    flat = list(map(_as_bytes, tensors))
+    fetched = io.BytesIO(sys.modules["torch"].cat(flat).cpu().numpy().tobytes())
+    return [fetched.read(len(each)) for each in flat]
+
+
+def _as_bytes(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if is_instance(tensor, "torch", "UninitializedTensorMixin") or not tensor.numel():
+        return torch.zeros(0, dtype=torch.uint8, device=tensor.device)
+    data = tensor.detach()
+    data = data.dequantize() if data.is_quantized else data.to_dense().resolve_conj().resolve_neg()
+    return data.new_empty(data.numel()).copy_(data.reshape(-1)).view(torch.uint8)
 
 
 def form_of(value: Any, kind: Kind) -> object:

@@ -21,6 +21,7 @@ from trajkit.policies._parts import (
     Parts,
     code_parts,
     content_of,
+    contents_of,
     defines,
     form_of,
     is_fixed,
@@ -118,6 +119,10 @@ class Picture:
         self.reset_codes: dict[Node, list[types.CodeType]] = {}
         self._polls: list[tuple[Node, functools.partial[object], object]] = []
         self._arrays = [node for node in nodes if node.kind in (Kind.ARRAY, Kind.TABLE)]
+        self._by_device: dict[object, list[Node]] = {}
+        for node in self._arrays:
+            if str(device := getattr(node.value, "device", "cpu")) != "cpu":
+                self._by_device.setdefault(device, []).append(node)
         for node in nodes:
             self._note(node, not is_here, not has_torch)
         self.watch = Watch(nodes)
@@ -129,13 +134,17 @@ class Picture:
         """
         if (changed := self.watch.changed_holders()) is None:
             return None
+        fetched: dict[Node, bytes] = {}
+        for node in self._arrays:
+            if node.kind is Kind.ARRAY and node.form[0] != form_of(node.value, node.kind):
+                return None
+        for nodes in self._by_device.values():
+            fetched.update(zip(nodes, contents_of([node.value for node in nodes])))
         for node in self._arrays:
             if node.kind is Kind.TABLE:
                 now = packed(node.value)
-            elif node.form[0] == form_of(node.value, node.kind):
-                now = content_of(node.value), []
             else:
-                return None
+                now = fetched[node] if node in fetched else content_of(node.value), []
             if now is None or now[0] != node.content:
                 changed[node] = now
         for index, (node, poll, seen) in enumerate(self._polls):

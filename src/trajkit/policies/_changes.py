@@ -7,6 +7,7 @@ import numpy as np
 
 from trajkit._live import deep_copy
 from trajkit._state import Stateful
+from trajkit.policies._parts import Kind, kind_of
 
 Path: TypeAlias = tuple[Hashable, ...]
 """The keys that lead from a policy to one of its parts."""
@@ -62,9 +63,24 @@ class Changes(Stateful):
         self.links, self.shared, self.originals = links, shared, originals
 
     @property
-    def places(self) -> frozenset[tuple[Path, Hashable]]:
-        """Those that it edits. A later update that edits the same makes this one needless."""
-        return frozenset(edit[:2] for edit in (*(self.edits or ()), *self.parameters))
+    def places(self) -> frozenset[object]:
+        """A later update with the same makes this one needless.
+
+        None does where it sets an object with parts, through which later edits may lead.
+        """
+        edits = *(self.edits or ()), *self.parameters
+        return frozenset(object() if _sets_parts(edit) else edit[:3] for edit in edits)
+
+    @property
+    def are_numbers(self) -> bool:
+        """Whether the edits are all of floats, arrays and tables, on which no ability depends."""
+        edits = self.edits or ()
+        return all(edit[2] == "fill" or type(edit[3]) in (float, np.ndarray) for edit in edits)
+
+
+def _sets_parts(edit: Edit) -> bool:
+    _, _, action, value, _ = edit
+    return action in ("set", "take") and kind_of(value) not in (Kind.PLAIN, Kind.ARRAY, Kind.FIXED)
 
 
 def copy_of(value: Any) -> Any:

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
+import numpy as np
+
 from trajkit.policies._changes import Action, Edit, Path
 from trajkit.policies._node import Node
 from trajkit.policies._parts import ABSENT, Kind, acts, empty_hooks, is_instance
@@ -42,7 +44,7 @@ class Difference:
     ) -> None:
         self._old, self._new = old, new
         self._is_loaded, self._pairs_policies = assigned is not None, known is None
-        self._assigned, self._replaced = assigned or (), set[Node]()
+        self._assigned, self._replaced, self._filled = assigned or (), set[Node](), set[Node]()
         self.pairs: dict[Node, Node] = {}
         self._taken: set[Node] = set()
         self._unvisited: list[Node] = []
@@ -61,6 +63,9 @@ class Difference:
         for node in new.nodes.values():
             if node in self.pairs:
                 self._compare(self.pairs[node], node)
+        for node, before in self.pairs.items():  # some are now held only by arrivals
+            if node not in self._filled and before.parent:
+                self._fill(before.parent, before.parent, before.path[-1], node)
 
     def arrivals(self) -> Iterator[Node]:
         """The new nodes that continue none."""
@@ -96,7 +101,7 @@ class Difference:
         """As `_pair_parts`, for the part of a holder that is paired."""
         node = self._new.nodes.get(id(part := new.parts[key]))
         if self._is_assigned(old, new, key):
-            if node is None or self._is_data(node):
+            if node is None or node.cls is np.ndarray or self._is_data(node):
                 return False
             if node not in self.pairs:
                 self._replaced.add(node)
@@ -113,6 +118,8 @@ class Difference:
         before, now = self._old.nodes.get(id(old)), self._new.nodes.get(id(new))
         if before is None or now is None:
             return are_equal(old, new) or (now is not None and now.kind is Kind.SAMPLER)
+        if old is new:
+            return self._pair(before, now)
         if now in self.pairs or id(old) in self._new.nodes or id(new) in self._old.nodes:
             return self.pairs.get(now) is before
         return (self._pairs_policies or not is_actor(now)) and self._pair(before, now)
@@ -126,12 +133,12 @@ class Difference:
             return kept == list(new.parts)[: len(kept)]
         if new.kind is Kind.OPAQUE:
             return old.content == new.content and (bool(new.content) or old.value is new.value)
+        if new.kind is Kind.FROZEN:
+            return all(map(self._pair_parts, old.parts.values(), new.parts.values()))
         if old.value is new.value:
             return True
         if new.kind is Kind.TABLE:
             return self._is_loaded
-        if new.kind is Kind.FROZEN:
-            return all(map(self._pair_parts, old.parts.values(), new.parts.values()))
         if new.kind is Kind.CODE and not new.parts:
             return not (isinstance(new.value, type) or uses_variables(new.value))
         if new.kind is Kind.FIXED:
@@ -141,14 +148,10 @@ class Difference:
 
     def _compare(self, old: Node, new: Node) -> None:
         for key, part in new.parts.items():
-            node = self._new.nodes.get(id(part))
             if not self._stays(old, new, key):
                 self._add(old, new, key, "set", part)
-            elif node and node.kind is Kind.ARRAY:
-                if node in self._replaced or node.content != self.pairs[node].content:
-                    self._add(old, new, key, "fill", part)
-            elif node and node.kind is Kind.TABLE and self._differs(self.pairs[node], node):
-                self._add(old, new, key, "fill", node.table)
+            elif (node := self._new.nodes.get(id(part))) and node in self.pairs:
+                self._fill(old, new, key, node)
         for key, part in new.hidden.items():
             is_replaced = not self._is_loaded and not are_equal(old.hidden.get(key, ABSENT), part)
             if is_replaced or old.content != new.content:
@@ -158,6 +161,15 @@ class Difference:
                 hooks = empty_hooks(new.value).get(str(key))
                 self._add(old, new, key, "delete" if hooks is None else "set", hooks)
 
+    def _fill(self, old: Node, new: Node, key: Hashable, part: Node) -> None:
+        """Edit the content of a part that is paired, if it is an array or a table."""
+        self._filled.add(part)
+        before = self.pairs[part]
+        if part.kind is Kind.ARRAY and (part in self._replaced or part.content != before.content):
+            self._add(old, new, key, "fill", part.value)
+        elif part.kind is Kind.TABLE and self._differs(before, part):
+            self._add(old, new, key, "fill", part.value, part.table)
+
     def _differs(self, old: Node, new: Node) -> bool:
         """For tables. A copy's pickle also differs where it has one object for two equal ones."""
         if not self._is_loaded or old.content in (None, new.content) or not old.table:
@@ -166,10 +178,19 @@ class Difference:
         before, now = (packed(each, by_value=True) for each in values)
         return not before or not now or before[0] != now[0]
 
-    def _add(self, old: Node, new: Node, key: Hashable, action: Action, value: object) -> None:
-        part = new.parts.get(key, new.hidden.get(key))
-        self.edits.append((old.path, key, action, value, mark_for(self._old, old, key, part)))
-        self.originals.append((id(new.value), id(part if action == "fill" else value)))
+    def _add(
+        self,
+        old: Node,
+        new: Node,
+        key: Hashable,
+        action: Action,
+        value: object,
+        table: object = None,
+    ) -> None:
+        part = new.hidden[key] if action == "take" else value
+        mark = mark_for(self._old, old, key, part)
+        self.edits.append((old.path, key, action, table or value, mark))
+        self.originals.append((id(new.value), id(ABSENT if action == "delete" else value)))
 
 
 def is_actor(node: Node) -> bool:

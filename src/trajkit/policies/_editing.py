@@ -143,7 +143,10 @@ def _apply(
         elif action != "fill" or not _fill(trail[-1], key, value):
             left.append((trail, key, action, part_of(value, key) if action == "take" else value))
     values = [ABSENT if action == "delete" else value for _, _, action, value in left]
-    if values and not all(type(value) in (bool, int, float, str) for value in values):
+    arrays = [id(each) for each in values if type(each) not in (bool, int, float, str)]
+    if len(set(arrays) - memo.keys()) == len(arrays) == sum(map(_is_numeric, values)):
+        values = list(map(copy_of, values))
+    else:
         memo[id(ABSENT)], known = ABSENT, set(memo)
         values = deep_copy(values, memo, shared)
         if next_seed is not None:
@@ -176,6 +179,10 @@ def _fill(holder: object, key: object, values: Any) -> bool:
         return False
     own.detach().copy_(values.detach())
     return True
+
+
+def _is_numeric(value: object) -> bool:
+    return type(value) is np.ndarray and not value.dtype.hasobject
 
 
 def _load(holder: object, key: object, entries: Any) -> None:

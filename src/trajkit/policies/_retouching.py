@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
 from trajkit._state import slot_names
 from trajkit.policies._changes import Action, Edit, copy_of
 from trajkit.policies._node import Node
@@ -56,7 +58,7 @@ class Retouch:
         for holder in self._holders_of(list(filled.values())) if filled else ():
             for key, part in holder.parts.items():
                 if own := filled.get(id(part)):
-                    self._add(holder, key, part, self._contents[own] if own.table else None)
+                    self._add(holder, key, "fill", part, own.table and self._contents[own])
         self._commit()
         return True
 
@@ -83,7 +85,9 @@ class Retouch:
                     return False
             if type(new) is float and node.shows_assignments:
                 self._with_floats.add(node)
-            self._add(node, key, new, table)
+            # The worker's old array may also lie in a table, which must not change with it.
+            is_set = own is None or type(new) is np.ndarray
+            self._add(node, key, "set" if is_set else "fill", new, table)
         return True
 
     def _replace(self, old: object, new: object) -> bool:
@@ -115,8 +119,9 @@ class Retouch:
             return is_alike and all(map(self._replace, node.parts.values(), parts.values()))
         return is_immutable(new)
 
-    def _add(self, holder: Node, key: Hashable, part: object, table: Table | None) -> None:
-        action: Action = "set" if not table and is_plain(part) else "fill"
+    def _add(
+        self, holder: Node, key: Hashable, action: Action, part: object, table: Table | None
+    ) -> None:
         value = table or (part if self._picture.has_code else _snapshot(part))
         mark = mark_for(self._picture, holder, key, part)
         self.edits.append((holder.path, key, action, value, mark))

@@ -217,7 +217,8 @@ class Collector(Stateful, Generic[SamplesT]):
         if size > 1 and self._found_rank not in (None, rank):
             raise ValueError(
                 f"Rank {rank} cannot load the Collector of rank {self._found_rank}: both would "
-                "collect the same data. Save a file for each rank, or make it with rank=0."
+                "collect the same data. Load a checkpoint that every rank saved, with the by-rank "
+                "folder beside it, or make the Collector with rank=0."
             )
         is_here = isinstance(self._sampler, _HERE)
         self._updates = PolicySync(state["policy"], is_here, state["known"], state["version"])

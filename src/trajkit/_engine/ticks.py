@@ -272,7 +272,7 @@ class TickEngine:
                 width = len(group.lane_numbers) // len(actors) if is_open else 0
                 widths = dict.fromkeys(map(id, actors), width) if is_open else {}
                 edit_policy(changes, first, [(first, each) for each in others], widths, next_seed)
-            if any(edit[2] != "fill" and type(edit[3]) is not float for edit in changes.edits):
+            if not changes.are_numbers:
                 abilities = policy.abilities
                 policy.forget()
                 are_alike &= policy.abilities == abilities

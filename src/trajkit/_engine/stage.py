@@ -8,10 +8,12 @@ from trajkit._engine.agent_updates import acting_in
 from trajkit._engine.block_loop import BlockLoop
 from trajkit._engine.games.splitting import Splitter
 from trajkit._engine.lanes import Lanes
+from trajkit._engine.local_lanes import LocalLanes
 from trajkit._engine.protocol import Setup
 from trajkit._engine.samples import Samples
 from trajkit._loop.assembly import Origin
 from trajkit._loop.loop import Loop
+from trajkit._loop.one_tick import OneTickLoop
 from trajkit._loop.overlap import OverlappedLoops
 from trajkit._loop.storing import loop_states, state_of
 from trajkit._state import State
@@ -48,7 +50,11 @@ class Stage:
         """Make `loop`, with no episodes yet, or with those of a state."""
         groups, acting = self.lanes.groups, self._acting(policies)
         states = loop_states([group.lane_numbers for group in groups], state)
-        kind = BlockLoop if self.lanes.has_vector_env and len(groups) == 1 else Loop
+        kind, lanes = Loop, self.lanes
+        if lanes.has_vector_env and len(groups) == 1:
+            kind = BlockLoop
+        elif self._setup.n_ticks == 1 and type(lanes) is LocalLanes and lanes.roster is None:
+            kind = OneTickLoop
         self._loops = [
             kind(group.env, own, start, self._setup.on_device)
             for group, own, start in zip(groups, acting, states)

@@ -23,6 +23,7 @@ from trajkit._engine.stage import Stage
 from trajkit._loop.assembly import Origin
 from trajkit._loop.destination import Destination
 from trajkit._loop.loop import Loop
+from trajkit._loop.one_tick import OneTickLoop
 from trajkit._loop.overlap import OverlappedLoops
 from trajkit._state import State
 from trajkit._util.seeds import POLICY, seed_sequence, stream_id
@@ -142,7 +143,7 @@ class TickEngine:
         """Pass it on to the provenance and to the policy's schedules."""
         old, (total_steps, first_lane, policy_version, has_gap) = self._origin, context
         if old.first_lane != first_lane or old.policy_version != policy_version:
-            self._origin = old._replace(first_lane=first_lane, policy_version=policy_version)
+            self._origin = Origin(*old[:2], first_lane, policy_version, *old[4:])
         if has_gap:
             self._drop_open_episodes()
         for policies in self._policies:
@@ -328,6 +329,12 @@ class TickEngine:
         for _ in range(0, MOST_TICKS_WITHOUT_A_STEP, n_ticks):
             loop.start()
             if type(loop) is BlockLoop and (batch := loop.roll(n_ticks, self._origin)) is not None:
+                return batch
+            if (
+                type(loop) is OneTickLoop
+                and not destination
+                and (batch := loop.step(self._origin)) is not None
+            ):
                 return batch
             if destination is not None:
                 loop.recording.steps.record_into(destination.tables(self._n_lanes, n_ticks))

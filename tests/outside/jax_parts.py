@@ -62,9 +62,12 @@ def assert_brax_compiles(env, limit):
     import flax.linen as nn
 
     layer, lanes = nn.Dense(env.action_size), seeded(from_brax(env, 3, limit))
+    pushes = np.array([[0], [1], [-0.7]])
     params = layer.init(jax.random.key(0), lanes.single_observation_space.sample())
     policy = JaxPolicy(
-        lambda params, seen: {"mean": layer.apply(params, seen), "log_std": 0.0}, params, lanes
+        lambda params, seen: {"mean": layer.apply(params, seen) / 9 + pushes, "log_std": -3.0},
+        params,
+        lanes,
     )
     with Collector(lanes, policy, steps=24, seed=0) as collector:
         batches = [collector.collect() for _ in range(2)]

@@ -3,6 +3,7 @@
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Dict, Tuple
 from gymnasium.wrappers.vector import TransformReward
 
 jax = pytest.importorskip("jax")
@@ -18,6 +19,7 @@ from trajkit._loop.blocks import block_of
 from trajkit.envs import bound_actions, from_jax
 from trajkit.jax import JaxPolicy, to_jax
 from trajkit.policies import EpsilonGreedy, GaussianNoise, NormalizeObservations
+from trajkit.sampler import LocalSampler
 from trajkit.testing import assert_batches_equal
 
 pytestmark = pytest.mark.outside
@@ -221,6 +223,39 @@ def test_a_checkpoint_resumes_exactly(tmp_path):
             assert batch == wanted and block_of(batch) is not None
             np.testing.assert_equal(dict(batch.provenance), dict(wanted.provenance))
             assert trajkit.log_performance(0, batch, 1) == trajkit.log_performance(0, wanted, 1)
+
+
+def keyed_lanes():
+    """Their state is a typed key, and their observations and actions are nested."""
+
+    def observe(key):
+        return key, {"seen": jax.random.normal(key, (3,)), "pair": (0, jnp.ones(3))}
+
+    def step(key, state, action):
+        reward = jnp.array([action["choice"], action["push"][0]])
+        return *observe(jax.random.split(state)[0]), reward, action["choice"] == 1, False, {}
+
+    seen = Dict(seen=parts.SEEN, pair=Tuple([parts.CHOICE, parts.SEEN]))
+    spec = EnvSpec(seen, Dict(choice=parts.CHOICE, push=parts.PUSH), 3)
+    return from_jax(lambda key: observe(jax.random.wrap_key_data(key)), step, spec, 2)
+
+
+def nested(params, seen):
+    return {"action": {"choice": jnp.int32(seen["seen"][:, 0] > 0.5), "push": seen["seen"][:, 1:]}}
+
+
+def test_nested_spaces_and_vector_rewards_compile_in_worker_processes_too():
+    policy = JaxPolicy(nested, None, keyed_lanes)
+    options = {"steps": 20, "n_envs": 4, "n_workers": 2, "seed": 0}
+    with (
+        Collector(keyed_lanes, policy, **options) as compiled,
+        Collector(
+            lambda: parts.stepped(keyed_lanes()), policy, sampler_class=LocalSampler, **options
+        ) as by_ticks,
+    ):
+        for _ in range(2):
+            assert_alike(batch := compiled.collect(), by_ticks.collect())
+    assert batch.rewards.shape == (20, 2)
 
 
 def test_whole_episodes_and_env_updates():

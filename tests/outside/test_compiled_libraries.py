@@ -18,6 +18,7 @@ from trajkit import Collector, TrajectoryBatch
 from trajkit._loop.blocks import block_of
 from trajkit.envs import from_gymnax
 from trajkit.jax import JaxPolicy
+from trajkit.sampler import WorkerError
 
 pytestmark = [pytest.mark.outside, pytest.mark.timeout(600)]  # they compile for a long time
 
@@ -71,14 +72,14 @@ def test_gymnax_params_can_be_set_for_each_lane_and_compile_once():
             collector.set_attr("params", params.replace(force_mag=5.0))
             np.testing.assert_allclose(pushes(), usual / 2, rtol=0.05)
         assert not later and collector.get_attr("force_mag") == [5, 5]
-        with pytest.raises(ValueError, match="env_update"):
+        with pytest.raises(WorkerError, match="env_update"):
             collector.set_attr("max_steps_in_episode", 3)
 
 
 def test_brax_is_the_functions_stepped_by_hand():
     envs = pytest.importorskip("brax.envs")
     batch = parts.assert_brax_compiles(
-        envs.get_environment("inverted_pendulum", backend="spring"), 5
+        envs.get_environment("inverted_pendulum", backend="spring"), 9
     )
     assert batch.timeouts.any() and batch.terminals.any()
 

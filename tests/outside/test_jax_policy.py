@@ -1,6 +1,7 @@
 """JaxPolicy by itself, and in envs that are not JAX's."""
 # ruff: noqa: E402
 
+import copy
 import itertools
 import pickle
 from typing import NamedTuple
@@ -99,6 +100,22 @@ def acrobot_policy(**options):
     return JaxPolicy(remembering, params, ENV, initial_state=Carry(0), **options)
 
 
+def test_a_state_is_never_rounded_to_the_integers_that_it_started_as():
+    def apply(params, seen, state):
+        return {"logits": seen, "state": state + 0.5}
+
+    with pytest.raises(ValueError, match="initial_state of float32"):
+        JaxPolicy(apply, None, Discrete(2), initial_state=0).get_action(np.ones(2))
+
+
+def test_copies_have_params_of_their_own():
+    policy = acrobot_policy()
+    for twin in copy.copy(policy), copy.deepcopy(policy), pickle.loads(pickle.dumps(policy)):
+        twin.params = {"w": 0 * twin.params["w"]}
+        assert not twin.get_action(np.ones(6))[1]["logits"].any()
+        assert policy.get_action(np.ones(6))[1]["logits"].all()
+
+
 def test_it_conforms_to_the_protocol():
     check_policy(acrobot_policy(), trajkit.envs.spec_of(ENV))
 
@@ -151,7 +168,7 @@ def test_evaluate_refuses_a_squashed_policy_without_a_mode():
     [
         (lambda p, seen: (seen, seen), Discrete(3), "an array or a dict"),
         (lambda p, seen: seen, Discrete(4), r"logits must have shape \[\.\.\., 4\]"),
-        (lambda p, seen: seen[0], Discrete(3), "a row of 'action' for each of 2 lanes"),
+        (lambda p, seen: seen[0], Discrete(3), "a row of 'logits' for each of 2 lanes"),
         (lambda p, seen: {"logits": seen}, Box(0, 1, (3,)), "logits need a Discrete"),
         (lambda p, seen: {"mean": seen}, Box(0, 1, (3,)), "'mean' and 'log_std'"),
         (lambda p, seen: {"mean": seen, "log_std": seen[:, 0]}, Box(0, 1, (3,)), "log_std must"),

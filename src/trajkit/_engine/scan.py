@@ -15,50 +15,57 @@ from trajkit.envs._shared import NO_LIMIT, VectorLanes, layers
 from trajkit.policies._shared import INVALID_ACTION, Actor, Manner, PurePolicy, Tree
 
 
-class _Tick(NamedTuple):
-    """What is recorded of a tick. A Block has the first eight."""
+class _Actor(NamedTuple):
+    """What a compilation knows of a policy. Its inputs are the actor's, and the filters'."""
 
-    observations: Tree
-    actions: Tree
-    rewards: jax.Array
-    terminated: jax.Array
-    truncated: jax.Array
-    next_observations: Tree
-    env_infos: Tree
-    agent_infos: Tree
-    is_valid: jax.Array
-    next_state: Tree
+    actor: Actor
+    manner: Manner
+    filters: tuple[Callable[[Tree, Tree], Tree], ...]
+
+    def act(self, inputs: Tree, observations: Tree, state: Tree, noise: Tree) -> Tree:
+        seen = self._filtered(inputs, observations)
+        return self.actor.act(inputs[0], seen, state, noise, self.manner)
+
+    def final_info(self, inputs: Tree, observations: Tree, state: Tree) -> Tree:
+        return self.actor.final_info(inputs[0], self._filtered(inputs, observations), state)
+
+    def _filtered(self, inputs: Tree, observations: Tree) -> Tree:
+        for function, own in zip(self.filters, inputs[1]):
+            observations = function(own, observations)
+        return observations
 
 
 def roll(lanes: VectorLanes, policy: PurePolicy, observations: Columns, n_ticks: int) -> Rollout:
     """With the first two arguments, a Roller. The env keeps its own `observations`."""
     *bounding, env = layers(lanes.env)
+    actor, memory = _Actor(policy.actor, policy.manner, policy.filters), policy.memory
     limit = None if lanes.limits[0] == NO_LIMIT else int(lanes.limits[0])
-    static = policy.actor, policy.manner, limit, tuple(own.actions for own in bounding)
-    memory, keys = policy.memory, policy.memory._next_keys(n_ticks)
-    shown, state, ticks, inputs = env._scan(
-        _rollout, static, policy.inputs, policy.initial_state, memory._recall(env.num_envs), keys
+    cells, shown, state, is_valid, for_finals = env._scan(
+        _rollout,
+        (actor, limit, tuple(own.actions for own in bounding)),
+        (policy.inputs, policy.filter_inputs),
+        policy.initial_state,
+        memory._recall(env.num_envs),
+        memory._next_keys(n_ticks),
     )
     memory.set_state({"state": state})
-    if not (is_valid := np.asarray(ticks.is_valid)).all():
+    block = Block(*cells)
+    if for_finals is not None:
+        block = block._replace(final_infos_of=functools.partial(_final_infos, actor, *for_finals))
+    if not lanes._on_device:  # the assembly reads the actions in any case, and widens them
+        block = Block(*columns.snapshot(cells), block.final_infos_of)._replace(actions=cells[1])
+    if not (is_valid := np.asarray(is_valid)).all():
         tick, lane = divmod(int(is_valid.argmin()), env.num_envs)
-        if np.isfinite(np.asarray(ticks.rewards)[:tick]).all():  # or else the env failed first
-            ended = np.logical_or(ticks.terminated, ticks.truncated)
+        if np.isfinite(np.asarray(block.rewards)[:tick]).all():  # or else the env failed first
+            ended = np.logical_or(block.terminated, block.truncated)
             raise BadCell(INVALID_ACTION, tick, lane, ended)
-    block = Block(*(ticks[:8] if lanes._on_device else columns.snapshot(ticks[:8])))
-    if inputs is not None:
-        cells = ticks.next_observations, ticks.next_state
-        block = block._replace(
-            final_infos_of=functools.partial(_final_infos, policy.actor, inputs, cells)
-        )
     return Rollout(block, shown)
 
 
 def _rollout(
     step: Callable[..., Tree],
     lanes: Tree,
-    actor: Actor,
-    manner: Manner,
+    actor: _Actor,
     limit: int | None,
     bounds: Sequence[Callable[[Tree], Tree]],
     inputs: Tree,
@@ -67,36 +74,39 @@ def _rollout(
     keys: jax.Array,
 ) -> tuple[Tree, Tree]:
     @jax.jit  # so that it is traced once
-    def tick(carry: Tree, key: jax.Array) -> tuple[Tree, _Tick]:
+    def tick(carry: Tree, noise: Tree) -> Tree:
         lanes, state = carry
-        choice = actor.act(inputs, lanes.observations, state, key, manner)
-        bounded = functools.reduce(lambda actions, bound: bound(actions), bounds, choice.actions)
-        after, (_, observations, *results, infos) = step(lanes, bounded, limit)
-        ended = results[1] | results[2]
+        actions, outputs, next_state = actor.act(inputs, lanes.observations, state, noise)
+        bounded = functools.reduce(lambda actions, bound: bound(actions), bounds, actions)
+        after, (_, observations, rewards, *flags, infos) = step(lanes, bounded, limit)
+        ended = flags[0] | flags[1]
         state = jax.tree.map(
             lambda first, own: jnp.where(ended.reshape(-1, *[1] * first.ndim), first, own),
             initial_state,
-            choice.state,
+            next_state,
         )
-        return (after, state), _Tick(
-            lanes.observations, choice.actions, *results, observations, infos, choice.infos,
-            choice.is_valid, choice.state if bootstraps else None,
-        )  # fmt: skip
+        cells = lanes.observations, actions, rewards, *flags, observations, infos
+        return (after, state), (cells, outputs, next_state)
 
-    bootstraps = bool(jax.eval_shape(actor.final_info, inputs, lanes.observations, state))
-    # A reset may give an integer where a step gives a float, and a scan's carry cannot change.
-    (stepped, _), _ = jax.eval_shape(tick, (lanes, state), keys[0])
+    noise = jax.vmap(functools.partial(actor.actor.draw, n_lanes=len(lanes.keys)))(keys)
+    # A reset may give an integer where a step gives a float, but a scan's carry cannot change.
+    (stepped, _), _ = jax.eval_shape(tick, (lanes, state), jax.tree.map(lambda own: own[0], noise))
     lanes = jax.tree.map(
-        lambda own, like: own if own.dtype == like.dtype else own.astype(like.dtype), lanes, stepped
+        lambda own, like: own.astype(like.dtype) if own.dtype != like.dtype else own, lanes, stepped
     )
-    (lanes, state), ticks = jax.lax.scan(tick, (lanes, state), keys)
-    # Copies, since the learner may donate its params before the batch's final infos are read.
-    kept = jax.tree.map(jnp.copy, inputs) if bootstraps else None
-    return lanes, (lanes.observations, state, ticks, kept)
+    (lanes, state), (cells, outputs, next_states) = jax.lax.scan(
+        tick, (lanes, state), noise, len(keys)
+    )
+    agent_infos, is_valid = jax.vmap(actor.actor.describe)(cells[1], outputs)
+    for_finals = None
+    if jax.eval_shape(actor.final_info, inputs, lanes.observations, state):
+        # Copies, since the learner may donate its params before the final infos are read.
+        for_finals = jax.tree.map(jnp.copy, inputs), (cells[5], next_states)
+    return lanes, ((*cells, agent_infos), lanes.observations, state, is_valid, for_finals)
 
 
 def _final_infos(
-    actor: Actor, inputs: Tree, cells: Tree, ticks: np.ndarray, lanes: np.ndarray
+    actor: _Actor, inputs: Tree, cells: Tree, ticks: np.ndarray, lanes: np.ndarray
 ) -> InfoColumns:
     """Those of `[N]` cells, a tick's worth of rows at a time, so that each N compiles nothing."""
     n_lanes = jax.tree.leaves(cells)[0].shape[1]
@@ -106,5 +116,5 @@ def _final_infos(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _final_infos_at(actor: Actor, inputs: Tree, cells: Tree, indices: jax.Array) -> Tree:
+def _final_infos_at(actor: _Actor, inputs: Tree, cells: Tree, indices: jax.Array) -> Tree:
     return actor.final_info(inputs, *jax.tree.map(lambda leaf: leaf[tuple(indices.T)], cells))

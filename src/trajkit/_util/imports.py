@@ -1,10 +1,21 @@
-"""Acting on a library that the program may import later, without importing it."""
+"""Getting by without importing a library that the program may import later."""
 
 import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+
+def import_dowel() -> ModuleType:
+    """Without torch, unless that is loaded. tensorboardX would import it for an annotation."""
+    if "dowel" in sys.modules or "torch" in sys.modules:
+        return importlib.import_module("dowel")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return importlib.import_module("dowel")
+    finally:
+        del sys.modules["torch"]
 
 
 def when_imported(name: str, act: Callable[[], None]) -> None:

@@ -8,10 +8,11 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from trajkit.data._shared import Space, is_float_box, kind_of
-from trajkit.jax._distributions import WITH_LOGITS, Categorical, Gaussian, by_part
-from trajkit.policies._shared import Choice, Fixed, Manner, Tree
+from trajkit.jax._distributions import WITH_LOGITS, Categorical, Gaussian, by_part, shape_by_part
+from trajkit.policies._shared import Fixed, Manner, Tree
 
 Outputs: TypeAlias = dict[str, jax.Array]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -25,55 +26,67 @@ class Network(Fixed):
     Attributes:
         shapes: Those of the params, by path. None until the first are seen.
         bootstraps: Whether `apply` returns anything for `final_info`. True until it is traced.
-        jitted_act, jitted_final_info: They keep their compilations.
+        jitted_tick, jitted_final_info: They keep their compilations.
     """
 
     def __init__(self, apply: Callable[..., object], space: Space, shapes: Shapes | None) -> None:
         self.apply, self.space, self.shapes, self.bootstraps = apply, space, shapes, True
-        self.jitted_act = jax.jit(self.act, static_argnums=4)
+        self.jitted_tick = jax.jit(self._tick, static_argnums=4)
         self.jitted_final_info = jax.jit(self.final_info)
 
     def __reduce__(self) -> tuple[object, ...]:
         return tuple, ((self.apply, self.space, self.shapes),)
 
-    def act(
-        self, inputs: Tree, observations: Tree, state: Tree, key: jax.Array, manner: Manner
-    ) -> Choice:
+    def draw(self, key: jax.Array, n_lanes: int) -> Tree:
+        """The noise for the space's distribution, and the key for `apply`, if each is of use."""
         key, own_key = jax.random.wrap_key_data(key, impl="threefry2x32"), None
         if self._takes_key:
             key, own_key = jax.random.split(key)
-        infos, next_state = self._run(inputs, observations, state, own_key)
-        n_lanes = _n_rows(observations)
-        if "action" in infos:
-            actions = infos.pop("action")
-            if (
-                manner != "sample"
-                and "mode" not in infos
-                and infos.get("mean", actions) is not actions
-            ):
+        if kind_of(self.space) in WITH_LOGITS:
+            return jax.random.gumbel(key, (n_lanes, *shape_by_part(self.space))), own_key
+        if is_float_box(self.space):
+            return jax.random.normal(key, (n_lanes, *self.space.shape)), own_key
+        return None, own_key
+
+    def act(
+        self, inputs: Tree, observations: Tree, state: Tree, noise: Tree, manner: Manner
+    ) -> tuple[Tree, Outputs, Tree]:
+        outputs, next_state = self._run(inputs, observations, state, noise[1])
+        distribution = None if "action" in outputs else self.distribution(outputs)
+        for name, value in outputs.items():
+            if any(leaf.shape[:1] != (_n_rows(observations),) for leaf in jax.tree.leaves(value)):
                 raise ValueError(
-                    "apply returns its own 'action' and a 'mean', but no 'mode', so its "
-                    "deterministic action is not known. Also return that, as 'mode': "
-                    "jnp.tanh(mean) if it squashes, and otherwise mean."
+                    f"apply must give a row of {name!r} for each of {_n_rows(observations)} lanes, "
+                    f"but it has shape {jax.tree.map(jnp.shape, value)}"
                 )
-            actions = infos.get("mode", actions) if manner == "mode" else actions
+        if distribution is not None:
+            actions = distribution.mode() if manner == "mode" else distribution._with(noise[0])
+            return actions, outputs, next_state
+        actions, outputs["action"] = outputs["action"], None
+        if (
+            manner != "sample"
+            and outputs.get("mean", actions) is not actions
+            and "mode" not in outputs
+        ):
+            raise ValueError(
+                "apply returns its own 'action' and a 'mean', but no 'mode', so its deterministic "
+                "action is not known. Also return that, as 'mode': jnp.tanh(mean) if it squashes, "
+                "and otherwise mean."
+            )
+        return outputs.get("mode", actions) if manner == "mode" else actions, outputs, next_state
+
+    def describe(self, actions: Tree, outputs: Outputs) -> tuple[Outputs, jax.Array]:
+        infos, n_lanes = dict(outputs), _n_rows(actions)
+        if "action" in infos:
+            del infos["action"]
             checked = actions if is_float_box(self.space) else jnp.zeros(n_lanes)
         else:
-            distribution = self.distribution(infos)
-            actions = distribution.mode() if manner == "mode" else distribution.sample(key)
+            distribution = self.distribution(outputs)
             checked = infos["log_prob"] = distribution.log_prob(actions)
             if "logits" in infos:
-                infos["mode"], checked = (
-                    distribution.mode(),
-                    by_part(infos["logits"], self.space).max(-1),
-                )
-        for name, value in {"action": actions, **infos}.items():
-            if any(leaf.shape[:1] != (n_lanes,) for leaf in jax.tree.leaves(value)):
-                raise ValueError(
-                    f"apply must give a row of {name!r} for each of {n_lanes} lanes, but it has "
-                    f"shape {jax.tree.map(jnp.shape, value)}"
-                )
-        return Choice(actions, infos, next_state, jnp.isfinite(checked).reshape(n_lanes, -1).all(1))
+                infos["mode"] = distribution.mode()
+                checked = by_part(infos["logits"], self.space).max(-1)
+        return infos, jnp.isfinite(checked).reshape(n_lanes, -1).all(1)
 
     def final_info(self, inputs: Tree, observations: Tree, state: Tree) -> Outputs:
         infos, _ = self._run(inputs, observations, state, jax.random.key(0))
@@ -104,6 +117,13 @@ class Network(Fixed):
     @functools.cached_property
     def _takes_key(self) -> bool:
         return "key" in inspect.signature(self.apply).parameters
+
+    def _tick(
+        self, inputs: Tree, observations: Tree, state: Tree, key: jax.Array, manner: Manner
+    ) -> tuple[Tree, Tree, Outputs, jax.Array]:
+        noise = self.draw(key, _n_rows(observations))
+        actions, outputs, next_state = self.act(inputs, observations, state, noise, manner)
+        return actions, next_state, *self.describe(actions, outputs)
 
     def _run(
         self, inputs: Tree, observations: Tree, state: Tree, key: jax.Array | None
@@ -142,7 +162,7 @@ class Network(Fixed):
                 f"state must be {expected}, which is {_n_rows(state)} lanes of initial_state, but "
                 f"apply returned {got}"
             )
-        return infos, jax.tree.map(lambda new, old: new.astype(old.dtype), next_state, state)
+        return infos, jax.tree.map(_typed_as, next_state, state)
 
     def _by_name(self, outputs: object) -> Outputs:
         if isinstance(outputs, Mapping):
@@ -177,6 +197,15 @@ def _widened(leaf: jax.typing.ArrayLike) -> jax.Array:
     array = jnp.asarray(leaf)
     is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
     return array.astype(jnp.float32) if is_narrow else array
+
+
+def _typed_as(new: jax.Array, old: jax.Array) -> jax.Array:
+    if not np.can_cast(new.dtype, old.dtype, "same_kind"):
+        raise ValueError(
+            f"apply returns a state of {new.dtype}, where initial_state has {old.dtype}. Give an "
+            f"initial_state of {new.dtype}."
+        )
+    return new.astype(old.dtype)
 
 
 def _n_rows(tree: Tree) -> int:

@@ -112,10 +112,10 @@ class JaxPolicy(SingleActionMixin, OwnPolicy, Stateful):
         Raises ValueError if a lane's distribution is not valid, unless `live` is False there.
         """
         state, key = self._recall(columns.n_rows(observations)), self._next_keys(1)[0]
-        choice = self._network.jitted_act(
+        results = self._network.jitted_tick(
             self._inputs(), _numeric(observations), state, key, self._manner()
         )
-        actions, infos, next_state, is_valid = jax.tree.map(np.array, choice)
+        actions, next_state, infos, is_valid = jax.tree.map(np.array, results)
         if (is_bad := ~is_valid if live is None else ~is_valid & live).any():
             raise ValueError(f"{INVALID_ACTION} in lane {is_bad.argmax()}")
         self._state, dtype = next_state, np.dtype(getattr(self._network.space, "dtype", None))

@@ -37,7 +37,7 @@ def to_jax(x: object) -> Tree:
     and objects become None.
 
     Args:
-        x: One of those; or an array, or dicts and tuples of arrays, which are copied.
+        x: One of those, or an array, which is copied; or dicts and tuples of any of them.
     """
     if isinstance(x, JaxBatch):
         return x
@@ -51,12 +51,14 @@ def to_jax(x: object) -> Tree:
     if dataclasses.is_dataclass(x) and hasattr(x, "indices"):  # its arrays may be written to later
         fields = {field.name: _column(x, field.name) for field in dataclasses.fields(x)}
         return JaxBatch(fields, fields.__getitem__)
-    if not isinstance(x, dict | tuple) and not hasattr(x, "__array__"):
+    if isinstance(x, dict | tuple):
+        return columns.map_leaves(to_jax, x)
+    if x is not None and not hasattr(x, "__array__") and not np.isscalar(x):
         raise TypeError(
             "Expected a batch, a padded batch, a replay sample, an array, or a dict or tuple of "
             f"arrays, but got a {type(x).__name__}"
         )
-    return columns.map_leaves(_array, x)
+    return _array(x)
 
 
 @jax.tree_util.register_pytree_with_keys_class

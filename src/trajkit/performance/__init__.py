@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from trajkit._state import publish
+from trajkit._util.imports import import_dowel
 from trajkit.performance._aggregate import Aggregate, aggregate
 from trajkit.performance._episode_tracker import EpisodeTracker
 from trajkit.performance._log import log_multitask_performance, log_performance
@@ -35,6 +36,7 @@ _NEED_DOWEL = {"CsvOutput": "_csv_log", "RowWriter": "_row_writer", "log_to": "_
 
 def _load(name: str) -> object:
     if name in _NEED_DOWEL:
+        import_dowel()
         return getattr(importlib.import_module(f"{__name__}.{_NEED_DOWEL[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -10,6 +10,7 @@ from typing import TypeAlias, overload
 import numpy as np
 
 from trajkit._util.arguments import check_fraction
+from trajkit._util.imports import import_dowel
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
 from trajkit.performance._episode_tracker import Agent
@@ -279,8 +280,7 @@ def watching(watcher: Callable[[dict[str, object]], None]) -> Iterator[None]:
 
 
 def _record(row: Mapping[str, object]) -> None:
-    from dowel import tabular
-
+    tabular = import_dowel().tabular
     with TABLE_LOCK:
         for watcher in _watchers:
             watcher({tabular._prefix_str + key: value for key, value in row.items()})

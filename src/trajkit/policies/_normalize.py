@@ -22,7 +22,7 @@ from trajkit.data._shared import (
 )
 from trajkit.policies._abilities import pure_policy
 from trajkit.policies._protocol import Policy
-from trajkit.policies._pure import Actor, Choice, Manner, PurePolicy, Tree
+from trajkit.policies._pure import PurePolicy, Tree
 from trajkit.policies._wrapper import SpaceSource, Wrapper, space_of
 
 T = TypeVar("T")
@@ -179,8 +179,10 @@ class NormalizeObservations(Wrapper):
         if inner is None or type(self).normalize is not NormalizeObservations.normalize:
             return None
         statistics = self._nested({key: self._statistics(key) for key in self._moments})
-        actor = _NormalizedActor(inner.actor, self._clip)
-        return inner._replace(actor=actor, inputs=(statistics, inner.inputs))
+        return inner._replace(
+            filters=(_JaxFilter(self._clip), *inner.filters),
+            filter_inputs=(statistics, *inner.filter_inputs),
+        )
 
     def _statistics(self, key: int) -> np.ndarray:
         """`[3, ...]`: the mean's nearest float32, the rest of it, and the scale."""
@@ -297,23 +299,12 @@ class NormalizeObservations(Wrapper):
         return scaled.to(values.dtype) if values.is_floating_point() else scaled.float()
 
 
-class _NormalizedActor(NamedTuple):
-    """An Actor whose inputs are the statistics, nested like observations, and those of `inner`."""
+class _JaxFilter(NamedTuple):
+    """A Filter whose inputs are the statistics, nested like observations."""
 
-    inner: Actor
     clip: float | None
 
-    def act(
-        self, inputs: Tree, observations: Tree, state: Tree, key: Tree, manner: Manner
-    ) -> Choice:
-        return self.inner.act(
-            inputs[1], self._normalize(inputs[0], observations), state, key, manner
-        )
-
-    def final_info(self, inputs: Tree, observations: Tree, state: Tree) -> dict[str, Tree]:
-        return self.inner.final_info(inputs[1], self._normalize(inputs[0], observations), state)
-
-    def _normalize(self, statistics: Tree, observations: Tree) -> Tree:
+    def __call__(self, statistics: Tree, observations: Tree) -> Tree:
         return columns.map_leaves(
             lambda own, leaf: leaf if own is None else _normalize_jax(leaf, own, self.clip),
             statistics,

@@ -1,5 +1,6 @@
 """A policy as pure JAX functions, which a compiled rollout can trace. It imports no JAX."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -21,22 +22,23 @@ INVALID_ACTION = (
 )
 
 
-class Choice(NamedTuple):
-    """One tick's `[lanes, ...]` results. `state` is the next one, or None."""
-
-    actions: Tree
-    infos: dict[str, Tree]
-    state: Tree
-    is_valid: "jax.Array"
+Filter: TypeAlias = Callable[[Tree, Tree], Tree]
+"""From its inputs and observations to other observations. Equal ones compute the same."""
 
 
 class Actor(Protocol):
-    """Equal ones compute the same, so that they share a compilation."""
+    """A tick is `draw`, `act` and `describe`. Only `act` need be inside a scan, which is slow."""
+
+    def draw(self, key: "jax.Array", n_lanes: int) -> Tree:
+        """A tick's random numbers, from a uint32 `[2]` key."""
 
     def act(
-        self, inputs: Tree, observations: Tree, state: Tree, key: "jax.Array", manner: Manner
-    ) -> Choice:
-        """`key` is uint32 `[2]`."""
+        self, inputs: Tree, observations: Tree, state: Tree, noise: Tree, manner: Manner
+    ) -> tuple[Tree, dict[str, Tree], Tree]:
+        """The `[lanes, ...]` actions, outputs and next state."""
+
+    def describe(self, actions: Tree, outputs: dict[str, Tree]) -> tuple[dict[str, Tree], Tree]:
+        """The agent infos, and bool `[lanes]`: whether each action is valid."""
 
     def final_info(self, inputs: Tree, observations: Tree, state: Tree) -> dict[str, Tree]: ...
 
@@ -62,6 +64,8 @@ class PurePolicy(NamedTuple):
         manner: For `act`.
         initial_state: One lane's at an episode's start, or None.
         memory: Holds the state and the random numbers.
+        filters: What observations pass through first, in order.
+        filter_inputs: For each of those.
     """
 
     actor: Actor
@@ -69,6 +73,8 @@ class PurePolicy(NamedTuple):
     manner: Manner
     initial_state: Columns | None
     memory: Memory
+    filters: tuple[Filter, ...] = ()
+    filter_inputs: tuple[Tree, ...] = ()
 
 
 class Fixed:

@@ -16,7 +16,7 @@ from trajkit.policies._groups import (
 )
 from trajkit.policies._modes import EVALUATION, Evaluation, for_outer_layer, mode_in
 from trajkit.policies._protocol import Policy, is_policy
-from trajkit.policies._pure import INVALID_ACTION, Actor, Choice, Fixed, Manner, PurePolicy, Tree
+from trajkit.policies._pure import INVALID_ACTION, Actor, Fixed, Manner, PurePolicy, Tree
 from trajkit.policies._ragged import has_ragged_parts
 from trajkit.policies._seeding import child_seeds, note_worker_process
 from trajkit.policies._simple import sample_leaf
@@ -37,7 +37,6 @@ __all__ = [
     "BatchedPolicy",
     "Calls",
     "Changes",
-    "Choice",
     "Copies",
     "Evaluation",
     "Fixed",

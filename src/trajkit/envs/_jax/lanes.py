@@ -34,7 +34,7 @@ def reset_where(task: Task, params: Tree, lanes: LaneStates, mask: jax.Array) ->
         # MuJoCo Warp has buffers that all lanes share, such as contacts. Each step refills them.
         if new.ndim == single.ndim:
             return old
-        return jnp.where(mask.reshape(-1, *[1] * (old.ndim - 1)), new.astype(old.dtype), old)
+        return jnp.where(mask.reshape(-1, *[1] * (old.ndim - 1)), _typed_as(new, old), old)
 
     key = lanes.keys[0]
     state, observation = jax.eval_shape(task.reset, key)
@@ -70,9 +70,11 @@ def checked_step(
 
 def typed_like(lanes: LaneStates, stepped: LaneStates) -> LaneStates:
     """A reset may give an integer where a step gives a float, but a scan's carry cannot change."""
-    return jax.tree.map(
-        lambda own, like: own if own.dtype == like.dtype else own.astype(like.dtype), lanes, stepped
-    )
+    return jax.tree.map(_typed_as, lanes, stepped)
+
+
+def _typed_as(own: jax.Array, like: jax.Array) -> jax.Array:
+    return own if own.dtype == like.dtype else own.astype(like.dtype)  # which a key lacks
 
 
 def _with(task: Task, params: Tree) -> Task:

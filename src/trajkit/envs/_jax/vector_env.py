@@ -79,10 +79,10 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
         """Each lane's `params`, or that field of them; or else the env's attribute."""
         if not self._is_of_params(name):
             return (getattr(_holder(self._task, name), name),) * self.num_envs
-        params = self._params_by_lane()
-        leaves, structure = jax.tree.flatten(params if name == "params" else getattr(params, name))
+        leaves, structure = jax.tree.flatten(self._params_by_lane())
         rows = [leaf.tolist() if leaf.ndim == 1 else leaf for leaf in map(np.array, leaves)]
-        return tuple(structure.unflatten([own[i] for own in rows]) for i in range(self.num_envs))
+        each = map(structure.unflatten, zip(*rows))
+        return tuple(own if name == "params" else getattr(own, name) for own in each)
 
     def set_attr(self, name: str, values: object) -> None:
         """Set what `get_attr` gives, to one value or to a list with one for each lane.
@@ -181,7 +181,7 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
                 "change, give a new env as an env_update."
             )
         for limit in LIMIT_NAMES:
-            if np.any(getattr(old, limit, 0) != getattr(new, limit, 0)):
+            if not np.array_equal(getattr(old, limit, 0), getattr(new, limit, 0)):
                 raise ValueError(f"{limit} is in the spec. Give a new env as an env_update.")
         self._params = jax.tree.map(
             lambda now, was: jnp.asarray(np.asarray(now, np.result_type(now, was))), new, old

@@ -85,7 +85,7 @@ def measure_dataset(batch: TrajectoryBatch, folder: Path, repeats: int) -> None:
 
 
 def measure_windows(folder: Path, scale: int, repeats: int) -> None:
-    """From `--scale 4` on, the frames are too many to verify up front, so a first epoch does it."""
+    """From `--scale 16` on, frames are verified as they are first read, and not up front."""
     spec = make_env_spec(spaces.Box(0, 255, (96, 96, 3), np.uint8), spaces.Box(-1, 1, (7,)))
     episode = make_trajectory_batch([LENGTH], env_spec=spec, env_infos={}, agent_infos={})
     dataset, count = Dataset(folder / "frames.traj", "a"), 100 * scale
@@ -103,10 +103,10 @@ def measure_windows(folder: Path, scale: int, repeats: int) -> None:
         taken = np.minimum(steps[:, None] + np.arange(after), first + LENGTH - 1)
         return {name: maps[name][seen if name == "observations" else taken] for name in maps}
 
-    def compare(row: str, before: int, after: int, is_verified: bool) -> None:
+    def compare(before: int, after: int) -> None:
         windows = dataset.episodes().windows(before, after)
-        for start in range(0, len(windows) * is_verified, 256):
-            windows[start : start + 256]
+        for array in maps.values():
+            array.max()  # so that its pages are mapped too
         ours, theirs = (np.random.default_rng(0) for _ in range(2))
         work = {
             "memmap": lambda: gather(theirs.integers(len(windows), size=256), before, after),
@@ -114,12 +114,11 @@ def measure_windows(folder: Path, scale: int, repeats: int) -> None:
         }
         seconds = interleave(work, repeats)
         note = f"{1e3 * statistics.median(seconds['trajkit']):.1f} ms"
+        row = f"256 windows({before}, {after}) of 96x96x3 frames, of np.memmap"
         report(row, ratio(seconds["memmap"], seconds["trajkit"]), at_least=0.4, note=note)
 
-    for before, after in (0, 16), (1, 16):
-        for is_verified, epoch in enumerate(("first epoch", "later epochs")):
-            row = f"256 windows({before}, {after}), {epoch}, of np.memmap"
-            compare(row, before, after, bool(is_verified))
+    compare(0, 16)
+    compare(1, 16)
 
 
 def peak_bytes(job: Callable[[], object]) -> int:

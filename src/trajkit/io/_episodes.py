@@ -113,7 +113,8 @@ class Episodes(Stateful):
         - `actions` and `rewards`, `[after, ...]`: those of steps t to t + after - 1.
         - `valids`, bool `[after]`: False where those are repeats.
 
-        Indexing with an array gives a batch of windows, `[B, ...]`, in one read.
+        Indexing with an array gives a batch of windows, `[B, ...]`, in one read. A Dataset's
+        file is mapped, and what is read from it has been verified.
         """
         before, after = check_count("before", before, 0), check_count("after", after)
         starts = self._bounds[self._fragments]

@@ -13,8 +13,9 @@ from trajkit.io._arrays import PAGE, WORD, StoredArray, StoredObjects, round_up
 from trajkit.io._container import Preamble, parsing
 
 _PAGES_AT_ONCE = 256  # so that they are summed in the processor's cache
-# A smaller column is verified at once, which spares each forked worker that work in each epoch.
-_MOST_BYTES_UP_FRONT = 1 << 30
+# Verifying a page at its first read doubles the cost of that read, in each forked worker and epoch.
+# So it is done up front, unless that would take more than a few seconds.
+_MOST_BYTES_UP_FRONT = 4 << 30
 
 
 class FileColumn:

@@ -137,6 +137,14 @@ def test_the_forms_that_other_libraries_store_are_taken():
     assert_same_episodes(builder.add(**block), expected)
 
 
+def test_ticks_may_come_as_zip_gives_them():
+    env = walkers(nested=True)
+    block = HandLoop(env).block(6)
+    ticks = [columns.take(columns.map_leaves(torch.from_numpy, block), tick) for tick in range(6)]
+    batch, expected = (BatchBuilder(spec_of(env)).add(*own) for own in (zip(*ticks), block))
+    assert_same_episodes(batch, expected)
+
+
 @pytest.mark.parametrize("n_ticks", [1, 12])
 @pytest.mark.parametrize("mode", ["SameStep", "NextStep"])
 def test_a_raw_autoreset_is_refused_with_the_ways_on(mode, n_ticks):

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -196,6 +197,51 @@ def test_a_value_that_is_not_finite_names_its_lane_and_step(device, what):
         assert not batch.provenance["start_step"].any()
         assert not np.isin(batch.provenance["episode_id"], first.provenance["episode_id"]).any()
         assert not batch.check()
+
+
+class Wide(WalkerVectorEnv):
+    """With rewards that are vectors, and any action space."""
+
+    def __init__(self, action_space, device):
+        super().__init__(37, "SameStep", device, has_infos=False)
+        self.single_action_space = action_space
+
+    def step(self, actions):
+        shown, rewards, *rest = super().step(actions.reshape(37, -1)[:, :1].float())
+        return shown, torch.stack([rewards, -rewards], 1), *rest
+
+
+class Reusing(torch.nn.Linear):
+    """It overwrites its input and its earlier outputs, and its ninth call gives one more."""
+
+    def __init__(self, head):
+        super().__init__(2, 27)
+        self.head, self.log_std, self.n_calls = head, torch.nn.Parameter(torch.randn(13)), 0
+        self.register_buffer("outputs", torch.zeros(37, 27))
+
+    def forward(self, observations):
+        outputs = self.outputs.copy_(super().forward(observations.sin_()))
+        self.n_calls += 1
+        named = {"value": outputs[:, 26:], **({"once": outputs[:, 0]} if self.n_calls == 9 else {})}
+        if self.head == "logits":
+            return {"logits": outputs[:, :13], **named}
+        log_std = self.log_std if self.head == "parameter" else outputs[:, 13:26]
+        return {"mean": outputs[:, :13], "log_std": log_std, **named}
+
+
+@each_device
+@pytest.mark.parametrize("head", ["logits", "parameter", "output"])
+def test_each_head_gives_the_stepping_loops_bits(device, head):
+    def run(in_blocks):
+        torch.manual_seed(0)
+        env = Wide(Discrete(13) if head == "logits" else Box(-1e4, 1e4, (13,)), device)
+        policy = TorchPolicy(Reusing(head).to(device), env)
+        with Collector(env, policy, steps=37 * 4, seed=1) as collector, counting_blocks(in_blocks):
+            return [collector.collect() for _ in range(2)]
+
+    with using(device):
+        for batch, expected in zip(run(True), run(False)):
+            assert_same_episodes(batch, expected)
 
 
 def test_lost_final_observations_are_refused():

@@ -82,8 +82,8 @@ class BatchBuilder(Stateful):
         """The batch of the next T ticks, lane by lane, as a Collector would give it.
 
         Each argument is `[T, lanes, ...]`: numpy arrays, tensors or JAX arrays, in dicts and tuples
-        if the space has them. Tensors stay on their device, and you may then overwrite your own. A
-        block that is refused changes nothing.
+        if the space has them; or a list with an entry for each tick. Tensors stay on their device,
+        and you may then overwrite your own. A block that is refused changes nothing.
 
         Args:
             observations: What each action was chosen for.
@@ -137,7 +137,7 @@ class BatchBuilder(Stateful):
         super()._from_state(state)
         self._lanes = None
         if (episodes := state["episodes"]) is not None:
-            n_lanes = len(episodes["groups"][0]["lanes"])
+            n_lanes = len(episodes["groups"][0]["episode_start_ticks"])
             (self._lanes,) = loop_states([np.arange(n_lanes)], episodes)
 
     def _without_resets(self, block: Block, lanes: LoopState) -> Block:
@@ -194,9 +194,9 @@ class BatchBuilder(Stateful):
 
 
 def _check_like_the_last(block: Block, lanes: LoopState) -> None:
-    if (n_lanes := block.terminated.shape[1]) != len(lanes.lanes):
+    if (n_lanes := block.terminated.shape[1]) != lanes.recording.n_lanes:
         raise ValueError(
-            f"This BatchBuilder has {len(lanes.lanes)} lanes, but got {n_lanes}. Arrays are "
+            f"This BatchBuilder has {lanes.recording.n_lanes} lanes, but got {n_lanes}. Arrays are "
             "[T, lanes, ...]. For other lanes, make a new one."
         )
     history = lanes.recording.history

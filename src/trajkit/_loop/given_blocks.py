@@ -8,9 +8,11 @@ from trajkit._loop.blocks import Block
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     Columns,
+    Space,
     check_same_form,
     check_samples,
     columns,
+    kind_of,
     tensors,
 )
 
@@ -37,6 +39,8 @@ def read_block(spec: EnvSpec, **given: object) -> Block:
         )
     shape = rewards.shape[:2]
     flags = {name: _flags(name, given.pop(name), shape) for name in ("terminated", "truncated")}
+    for name, side in _SPACES.items():
+        given[name] = _by_part(given[name], getattr(spec, side))
     cells = {name: _cells(name, value, shape) for name, value in given.items()}
     for name, side in _SPACES.items():
         check_samples(name, form_of(cells[name]), spec, side, shape[1])
@@ -70,6 +74,15 @@ def like(model: np.ndarray, leaf: np.ndarray) -> np.ndarray:
     return leaf.astype(model.dtype) if is_narrowed else leaf
 
 
+def _by_part(value: object, space: Space) -> object:
+    """Entries for each tick, as a list for each part of the space. A tuple may hold the parts."""
+    if not isinstance(value, list | tuple) or not value:
+        return value
+    if isinstance(value, tuple) and kind_of(space) == "tuple":
+        return value
+    return columns.map_leaves(lambda *ticks: list(ticks), *value)
+
+
 def _cells(name: str, value: object, shape: tuple[int, ...], depth: int = 0) -> Columns:
     if depth > columns.MAX_DEPTH:
         raise ValueError(f"{name:.40} must be nested at most {columns.MAX_DEPTH} deep")
@@ -97,7 +110,7 @@ def _array(name: str, value: object) -> np.ndarray:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         return value  # type: ignore[return-value]
     try:
-        if isinstance(value, list) and value and all(map(tensors.is_tensor, value)):
+        if isinstance(value, list | tuple) and value and all(map(tensors.is_tensor, value)):
             return tensors.concatenate([each.detach()[None] for each in value])
         return np.asarray(value)
     except ValueError as error:

@@ -88,10 +88,8 @@ class GaussianTicks:
         mean = outputs["mean"]
         self._forms = [*outputs, *map(_form_of, outputs.values())]
         self._copied = [name for name in outputs if name != "log_std"]
-        if mean.is_cuda:  # which takes a seed for each tick
-            self._noise = torch.stack([draws.normal(rng, mean, False) for _ in range(n_ticks)])
-        else:
-            self._noise = draws.normal(rng, mean.expand(n_ticks, *mean.shape), False)
+        self._rng, self._rng_state = rng, rng.bit_generator.state
+        self._noise = _normal(rng, mean, n_ticks)
         self._log_probs = mean.new_empty((n_ticks, len(mean)))
         self._rows = zip(self._noise.unbind(), self._log_probs.unbind())
         self._parameter: Tensor | None = None  # the latest log_std, if it cannot change
@@ -119,6 +117,12 @@ class GaussianTicks:
         self._chosen.append((tick, log_prob, actions))
         return actions, infos
 
+    def give_back_noise(self) -> None:
+        """Leave the generator as if only the ticks so far had drawn from it."""
+        self._rng.bit_generator.state = self._rng_state
+        if self._chosen:
+            _normal(self._rng, self._noise[0], len(self._chosen))
+
     def finish(self) -> list[tuple[int, Tensor, Tensor]]:
         """Returns each tick, with its log-probabilities and actions."""
         if n_ticks := len(self._chosen):
@@ -126,3 +130,10 @@ class GaussianTicks:
             log_probs = gaussian_log_prob(torch.cat(self._log_stds), noise)
             self._log_probs[:n_ticks] = log_probs.view(n_ticks, -1)
         return self._chosen
+
+
+def _normal(rng: np.random.Generator, mean: Tensor, n_ticks: int) -> Tensor:
+    """`[T, lanes, ...]`: the noise that so many ticks would draw, one after the other."""
+    if mean.is_cuda:  # which takes a seed for each tick
+        return torch.stack([draws.normal(rng, mean, False) for _ in range(n_ticks)])
+    return draws.normal(rng, mean.expand(n_ticks, *mean.shape), False)

@@ -332,15 +332,17 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             nonlocal gaussians
             if gaussians and observations.dtype is dtype:
                 with torch.set_grad_enabled(False):
-                    outputs = module(observations.clone())
-                return (
-                    gaussians.choose(outputs, block.tick)
-                    or gaussians.choose(
-                        outputs := step_outputs(outputs, "action", False), block.tick
-                    )
-                    or self._choose(observations, outputs, {})
-                )
-            outputs, memory = self._run(observations)
+                    outputs, memory = module(observations.clone()), {}
+                if chosen := gaussians.choose(outputs, block.tick):
+                    return chosen
+                outputs = step_outputs(outputs, self._chooser.bare_name, False)
+            else:
+                outputs, memory = self._run(observations)
+            if gaussians:
+                if chosen := gaussians.choose(outputs, block.tick):
+                    return chosen
+                gaussians.give_back_noise()
+                gaussians = None
             chosen = self._choose(observations, outputs, memory)
             if not (block.tick or memory or self.deterministic or n_ticks == 1) and self._anchor:
                 given = observations, tensor_in(*self._anchor), chosen[0]

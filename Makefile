@@ -10,6 +10,7 @@
 #   make test-installed   the README and the commands, from a wheel and from a git URL
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
+#   make gpu              the CUDA tests and the GPU benchmarks, as one table; small without a GPU
 #   make lock             rewrite locks/ with the newest versions; UPGRADE= keeps those that still fit
 
 PYTHON ?= python3
@@ -28,10 +29,10 @@ TORCH := $(shell grep -m 1 -o 'torch==[0-9.]*' pyproject.toml)
 TORCH_BUILD ?= $(if $(filter Linux,$(shell uname -s)),+cpu)
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-BENCHMARKS ?= $(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py))))
+BENCHMARKS ?= $(filter-out compiled gpu,$(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))))
 
 .PHONY: demo test test-outside outside-tests test-recent recent-tests test-oldest oldest-tests \
-	test-lerobot lerobot-tests test-installed lint bench lock
+	test-lerobot lerobot-tests test-installed lint bench gpu gpu-table cuda-jax lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -101,6 +102,19 @@ bench: $(VENV)/.has-bench
 		echo "== python -m benchmarks.$$name $(ARGS)"; \
 		OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name $(ARGS); \
 	done
+
+# With a GPU, torch's CUDA build gets an environment of its own, and JAX gets its CUDA plugin.
+HAS_GPU = $(filter GPU,$(shell nvidia-smi -L 2>/dev/null))
+gpu:
+	$(MAKE_LAZILY) $(if $(HAS_GPU),cuda-jax,.venv-outside/.has-outside) \
+		VENV=.venv-outside LOCK=locks/outside.txt
+	$(MAKE) gpu-table $(if $(HAS_GPU),VENV=.venv-gpu TORCH_BUILD=)
+
+cuda-jax: $(VENV)/.has-outside
+	$(PIP) 'jax[cuda12]'
+
+gpu-table: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.gpu --jax-python .venv-outside/bin/python $(ARGS)
 
 # Each lock holds for every platform, and for Python 3.10 and later. uv has an environment of its
 # own, so that this works whatever state the locks are in.

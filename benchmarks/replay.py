@@ -179,21 +179,17 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--device", help="time replay on this torch device, such as cuda or cpu")
     parser.add_argument("--directory", nargs="?", const="", help="fill 4 GB of files, here")
+    parser.add_argument("--small", action="store_true", help="with --device, a quick run")
     options = parser.parse_args()
     scale, repeats = options.scale, options.repeats
     if options.device:
-        _replay_options.on_device(
-            "512 Atari 4-stacks", FRAMES, (20_000 * scale, 512, 4), 1000, options.device, repeats
-        )
-        sizes = (2_000_000 * scale, 32_768, 1)
-        _replay_options.on_device(
-            "32,768 of 2 million, 64 floats",
-            _replay_options.WIDE,
-            sizes,
-            200,
-            options.device,
-            repeats,
-        )
+        for name, spec, (capacity, batch_size, depth), target in (
+            ("512 Atari 4-stacks", FRAMES, (20_000, 512, 4), 1000),
+            ("32,768 of 2 million, 64 floats", _replay_options.WIDE, (2_000_000, 32_768, 1), 200),
+        ):
+            sizes = (500, 8, depth) if options.small else (capacity * scale, batch_size, depth)
+            name = f"8 of 500, as {name}" if options.small else name
+            _replay_options.on_device(name, spec, sizes, target, options.device, repeats)
     elif options.directory is not None:
         _replay_options.in_directory(570_000 * scale, options.directory or None)
     else:

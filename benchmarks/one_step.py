@@ -107,10 +107,10 @@ def main():
     parser.set_defaults(repeats=25)
     parser.add_argument("--no-peers", action="store_true")
     args = parser.parse_args()
-    n_steps = 200 * args.scale
-    peers = (
-        {} if args.no_peers else {"Stable-Baselines3": several(lambda: stable_baselines(n_steps))}
-    )
+    n_steps = 100 * args.scale
+    peers = {}
+    if not args.no_peers:
+        peers["Stable-Baselines3's TD3"] = several(lambda: stable_baselines(n_steps))
     for row, target, options in (
         ("Hopper, a step into replay", 0.60, (False, False)),
         ("With new weights each step", 0.60, (True, False)),

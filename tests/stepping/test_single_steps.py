@@ -199,6 +199,7 @@ class Failing(Paying):
     ("failure", "error", "message"),
     [
         (np.nan, ValueError, "finite, but got nan in worker 0, lane 0, step 4 of"),
+        (np.ones(2), ValueError, "must keep one shape"),
         ("much", ValueError, "must be a number"),
         (OSError, OSError, None),
         (KeyboardInterrupt, KeyboardInterrupt, None),

@@ -91,7 +91,10 @@ class Ledger:
         """`add` for one step in each slot, in their order."""
         table = self._rewards
         is_plain = (
-            not self._figures and table.dtype == rewards.dtype and _LOGGED.isdisjoint(env_infos)
+            not self._figures
+            and table.dtype == rewards.dtype
+            and table.shape[2:] == rewards.shape[1:]
+            and _LOGGED.isdisjoint(env_infos)
         )
         if is_plain:
             try:

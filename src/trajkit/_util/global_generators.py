@@ -21,6 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _get_state = operator.methodcaller("get_state")
+_STATELESS = types.SimpleNamespace(state={"bit_generator": "none"})
 _legacy: Any = np.random  # its stubs lack the functions that swap generators
 
 
@@ -281,8 +282,6 @@ def _torch_generators() -> tuple[tuple[Any, ...], tuple[types.SimpleNamespace, .
 
 when_imported("torch", _swaps.take_over_torch)
 
-_SMALL = np.random.SFC64(0)
-
 
 def _spare_gaussian() -> float | None:
     """The Gaussian that the global numpy generator has drawn and not yet handed out, if any."""
@@ -290,7 +289,7 @@ def _spare_gaussian() -> float | None:
     real = legacy._bit_generator
     # get_state copies the state of whatever is named here, and MT19937's takes 60 us.
     try:
-        legacy._bit_generator = _SMALL
+        legacy._bit_generator = _STATELESS
         state = legacy.get_state(legacy=False)
         legacy._bit_generator = real
     except BaseException:  # not `finally`, which Ctrl-C can cut short as it begins

@@ -121,8 +121,8 @@ class EnvList(LocalEnv):
 
         # Each result is copied before the next env steps, since all may write into one buffer.
         # Bytes are the quickest copy of a small array, and a large one goes straight to its row.
-        shape = self._shape
-        is_large = dtype is not None and self._n_bytes >= _LARGE_BYTES
+        shape, is_alone = self._shape, len(steps) == 1
+        is_large = not is_alone and dtype is not None and self._n_bytes >= _LARGE_BYTES
         plain = np.empty((len(steps), *shape), dtype) if is_large else NO_LANES
         rewards: list[object] = []
         pieces, others, rows, end_types = [], {}, [], []
@@ -134,6 +134,8 @@ class EnvList(LocalEnv):
                 or observation.shape != shape
             ):
                 others[len(rewards)] = _snapshot(observation)
+            elif is_alone:
+                plain = observation[None].copy()
             elif is_large:
                 plain[len(rewards) - len(others)] = observation
             else:

@@ -52,7 +52,7 @@ class Windows(Stateful):
         steps = choose(index, len(self), "window")
         if not len(steps):
             raise ValueError("A batch needs at least one window, but the index chose none")
-        steps = steps.reshape(-1, 1) if np.ndim(index) or isinstance(index, slice) else steps
+        steps = steps.reshape(-1, 1) if isinstance(index, slice) or np.ndim(index) else steps
         episodes = self._bounds.searchsorted(steps, "right")
         first, last = self._bounds[episodes - 1], self._bounds[episodes] - 1
         ahead = steps + np.arange(self._after)

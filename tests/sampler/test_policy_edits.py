@@ -113,3 +113,13 @@ def test_an_array_that_is_replaced_stays_as_it_was_in_a_memory():
         collector.collect()
         policy.latest = np.ones(1)
         assert collector.collect().agent_infos["report"][0] == repr(described(policy))
+
+
+def test_a_dict_may_be_changed_and_then_replaced():
+    policy = Reporter()
+    policy.settings = {"rate": 1}
+    with Collector("CartPole-v1", policy, steps=1, n_envs=1) as collector:
+        collector.collect()
+        policy.settings["rate"] = 2
+        policy.settings = {"rate": 3}
+        assert collector.collect().agent_infos["report"][0] == repr(described(policy))

@@ -189,7 +189,7 @@ def parts_of(value: Any, kind: Kind, with_code: bool) -> Parts:
     return parts | {".class": type(value)} if with_code else parts
 
 
-def empty_hooks(module: object) -> dict[str, object]:
+def empty_hooks(module: object) -> dict[str, dict[object, object]]:
     """A module's dozen dicts of hooks are no parts while they are empty. That halves the time."""
     items = vars(module).items() if is_instance(module, "torch", "Module") else ()
     return {

@@ -117,7 +117,7 @@ class Picture:
         # Loading parameters into a copy would write to those that it shares.
         has_torch = any(is_instance(node.value, "torch", "Parameter") for node in nodes)
         self.reset_codes: dict[Node, list[types.CodeType]] = {}
-        self._polls: list[tuple[Node, functools.partial[object], object]] = []
+        self._polls: list[tuple[Node, functools.partial[Any], object]] = []
         self._arrays = [node for node in nodes if node.kind in (Kind.ARRAY, Kind.TABLE)]
         self._by_device: dict[object, list[Node]] = {}
         for node in self._arrays:

@@ -52,8 +52,9 @@ class Retouch:
                 self._contents.setdefault(node, content)
             elif not self._compare(node):
                 return False
-        if any(own in self._values for node in changed if node.parent for own in node.holders()):
-            return False
+        for node, content in changed.items():  # it may have been changed, and then replaced
+            if (node in self._values and not content) or self._values.keys() & node.holders():
+                return False
         filled = {id(node.value): node for node in self._contents if node not in self._values}
         for holder in self._holders_of(list(filled.values())) if filled else ():
             for key, part in holder.parts.items():

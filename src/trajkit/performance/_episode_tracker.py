@@ -109,9 +109,8 @@ class EpisodeTracker(Stateful):
                 return None
             known = _known(batch, self._discount, has_ending(batch), is_carried)
             finished = with_reset_infos(known)
-        for name in ("successes", "scores", "game_ids"):
-            if (getattr(finished, name) is None) != (getattr(self._nothing, name) is None):
-                return None
+        if not _have_same_columns(finished, self._nothing):
+            return None
         if len(finished) == len(batch) and backlog.lanes.issubset(finished.lanes.tolist()):
             backlog.clear()  # it has nothing of an episode that is still open
         return finished
@@ -173,7 +172,8 @@ class EpisodeTracker(Stateful):
             )
         if len(rows):
             tracked = _as_ended(batch, tracked, rows)
-        finished = EpisodeStatistics.concatenate(known, tracked)
+        is_alone = not len(rows) and _have_same_columns(known, tracked)
+        finished = known if is_alone else EpisodeStatistics.concatenate(known, tracked)
         if len(rows):
             finished = finished[np.append(is_known.nonzero()[0], rows).argsort()]
         return with_reset_infos(finished), seen
@@ -186,6 +186,11 @@ def _with_logged_infos(batch: TrajectoryBatch) -> TrajectoryBatch:
     infos = logged.select(stored(batch, "env_infos"), READ_KEYS)
     fields = {**batch._stored_fields(), "env_infos": infos | logged.fetch(infos, logged.STEP_KEYS)}
     return TrajectoryBatch._trusted(batch.env_spec, **fields)
+
+
+def _have_same_columns(first: EpisodeStatistics, second: EpisodeStatistics) -> bool:
+    names = "successes", "scores", "stream_ids", "game_ids"
+    return all((getattr(first, name) is None) == (getattr(second, name) is None) for name in names)
 
 
 def _known(

@@ -256,7 +256,8 @@ def _sum_rewards(
         if (firsts - offsets == firsts[0]).all():
             rewards = flat[firsts[0] : firsts[0] + len(steps)].astype(np.float64)
         else:
-            rewards = flat.take(columns.ranges(firsts, lengths[block]), 0).astype(np.float64)
+            rewards = flat.take(steps + firsts.repeat(lengths[block]), 0)
+            rewards = rewards.astype(np.float64, copy=False)
         plain[block] = np.add.reduceat(rewards, offsets)
         rewards *= powers.take(steps, 0)
         discounted[block] = np.add.reduceat(rewards, offsets)

@@ -295,7 +295,7 @@ def form_of(value: Any, kind: Kind) -> object:
         is_lazy = is_instance(value, "torch", "UninitializedTensorMixin")
         return None if is_lazy else (tuple(value.shape), value.dtype)
     if kind is Kind.LIST or isinstance(value, tuple):
-        return len(value)
+        return len(value), getattr(value, "maxlen", None)
     if kind is Kind.TABLE:
         return getattr(value, "maxlen", None)
     if kind is Kind.SET:

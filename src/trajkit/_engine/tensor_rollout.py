@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 
@@ -93,7 +93,7 @@ class _TensorRollout:
                     final = columns.map_leaves(functools.partial(_where, ended), final, shown)
                 finals.write(tick, final)
                 if not self._is_stateless:
-                    self._calls.observe(chosen[0], rewards)
+                    self._calls.observe(chosen[0], cast(np.ndarray, rewards))
                     self._end_tick(tick, is_last, final, ended)
         return self._finish(acting, observations.cells, finals.cells, shown)
 
@@ -168,12 +168,14 @@ class _TensorRollout:
         if self._is_stateless:
             return final_infos_of(self._calls, take_cells(finals, ticks, lanes), self._n_lanes)
         asked, parts = zip(*self._final_infos.items())
-        return take_cells(stack_ticks(parts, self._n_lanes), np.searchsorted(asked, ticks), lanes)
+        rows = take_cells(stack_ticks(parts, self._n_lanes), np.searchsorted(asked, ticks), lanes)
+        return cast(InfoColumns, rows)
 
     def _check_actions(self, acting: Any, marks: tuple[np.ndarray, ...]) -> None:
         if np.isnan(marks).any():
             flags = np.reshape(columns.fetch(tuple(self._flags)), (-1, 2, self._n_lanes))
-            raise BadCell(*acting.first_fault(), flags.any(1))
+            problem, tick, lane = acting.first_fault()
+            raise BadCell(problem, tick, lane, flags[:, 0] | flags[:, 1])
 
 
 def _where(ended: "Tensor", final: "Tensor", shown: "Tensor") -> "Tensor":
@@ -193,5 +195,6 @@ def _needed_on_host(infos: InfoColumns) -> InfoColumns:
 
 def _updated(infos: InfoColumns, new: InfoColumns) -> InfoColumns:
     return infos | {
-        key: _updated(infos[key], own) if isinstance(own, dict) else own for key, own in new.items()
+        key: _updated(cast(InfoColumns, infos[key]), own) if isinstance(own, dict) else own
+        for key, own in new.items()
     }

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Block(NamedTuple):
     has_finals: np.ndarray | None = None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class BadCell(Exception):
     """What is wrong with a step of a block, for whoever knows where its episode began.
 
@@ -107,7 +107,8 @@ def assemble_block(
         infos = logged.select(block.env_infos, (*logged.STEP_KEYS, "episode"))
         shown = shown._replace(observations={}, env_infos=infos, agent_infos={})
     else:
-        ends = ends._replace(**{name: read() for name, read in late.items()})
+        last, last_infos = (read() for read in late.values())
+        ends = ends._replace(last_observations=last, last_agent_infos=cast(InfoColumns, last_infos))
     if block.has_finals is not None:
         lost = np.flatnonzero((ends.end_types != CUT) & ~block.has_finals[ticks])
         columns.put(ends.last_observations, lost, columns.zeros(ends.last_observations, 1))

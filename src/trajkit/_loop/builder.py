@@ -201,7 +201,7 @@ def _check_like_the_last(block: Block, lanes: LoopState) -> None:
         )
     history = lanes.recording.history
     last = lanes.observations, history["action"], history["reward"]
-    for name, cells, rows in zip(Block._fields, block, last):
+    for name, cells, rows in zip(Block._fields, block[:3], last):
         check_same_form(name, form_of(cells), f"the last block's {name}", rows)
 
 

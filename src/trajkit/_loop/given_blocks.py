@@ -63,11 +63,9 @@ def form_of(cells: Columns) -> Columns:
 
 def like(model: np.ndarray, leaf: np.ndarray) -> np.ndarray:
     """`leaf` where `model` is, and in its dtype if that is a float's."""
-    if tensors.is_tensor(model):
-        moved = tensors.move(
-            leaf if tensors.is_tensor(leaf) else columns.as_array(leaf), model.device
-        )  # type: ignore[arg-type]
-        return moved.to(model.dtype) if model.is_floating_point() else moved  # type: ignore[attr-defined]
+    if (device := columns.device_of(model)) is not None:
+        moved = tensors.move(leaf if tensors.is_tensor(leaf) else columns.as_array(leaf), device)
+        return moved.to(model.dtype) if tensors.numpy_dtype(model).kind == "f" else moved
     if type(leaf) is not type(model):
         leaf = columns.as_array(leaf)
     is_narrowed = model.dtype.kind == "f" and leaf.dtype != model.dtype

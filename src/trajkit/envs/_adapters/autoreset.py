@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
@@ -38,6 +38,9 @@ from trajkit.envs._kinds import is_mjlab
 from trajkit.envs._layers import find_attribute, unwrapped
 from trajkit.spaces import to_akro
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _FINAL_NAMES = ("final_obs", "final_observation", "final_info")
 _FINAL_KEYS = frozenset({*_FINAL_NAMES, *[f"_{name}" for name in _FINAL_NAMES]})
 _OBSERVATION_KEYS = _FINAL_KEYS - {"final_info"}
@@ -48,9 +51,7 @@ _form_of = operator.attrgetter("shape", "dtype", "is_cpu", "requires_grad")
 # Whichever sampler stepped them.
 _with_pending_resets: "weakref.WeakSet[object]" = weakref.WeakSet()
 
-StepAhead: TypeAlias = tuple[
-    Columns, np.ndarray, np.ndarray, np.ndarray, Columns | None, InfoColumns
-]
+StepAhead: TypeAlias = tuple[Columns, "Tensor", "Tensor", "Tensor", Columns | None, InfoColumns]
 """Tensors that the env's next step may overwrite: what it shows, the rewards, both flags, and the
 final observations, whose rows count only where an episode ended. Then a copy of its infos."""
 
@@ -170,7 +171,7 @@ class SameStepLanes(VectorLanes):
     An env of tensors can also be stepped ahead, without waiting to learn which lanes end.
     """
 
-    _usual_forms: list[object] | None = None  # of results that were taken as they came
+    _usual_forms: object = None  # of results that were taken as they came
 
     def step_ahead(self, actions: Columns) -> StepAhead:
         """Step all lanes. `go_on_from` must follow the last such step."""
@@ -183,9 +184,10 @@ class SameStepLanes(VectorLanes):
         except AttributeError:  # nested, absent or not a tensor
             forms = []
         if not forms or forms != self._usual_forms:
-            given, results = results, self._conforming(*results, infos)
+            given, results = results, self._conforming(results, infos)
             self._usual_forms = forms if all(map(operator.is_, given, results)) else None
-        return *results, {} if infos.keys() <= _OBSERVATION_KEYS else self._copy_infos(infos)
+        kept = {} if infos.keys() <= _OBSERVATION_KEYS else self._copy_infos(infos)
+        return cast(StepAhead, (*results, kept))
 
     def split_infos(self, infos: InfoColumns, ended: np.ndarray) -> tuple[InfoColumns, InfoColumns]:
         """From those of a `step_ahead`: the step's infos, and the reset infos of `ended`."""
@@ -207,16 +209,9 @@ class SameStepLanes(VectorLanes):
         self._ready_infos = infos
         return self._observations
 
-    def _conforming(
-        self,
-        shown: Columns,
-        rewards: np.ndarray,
-        terminated: object,
-        truncated: object,
-        final: Columns | None,
-        infos: Mapping[Any, Any],
-    ) -> list[Any]:
+    def _conforming(self, results: list[Any], infos: Mapping[Any, Any]) -> list[Any]:
         """Those results, checked and on the device. Only finals of another form take a wait."""
+        shown, rewards, terminated, truncated, final = results
         device, n_lanes = self._arrays.device, self._n_lanes
         shown, rewards = self._as_observations(shown), self._arrays.results.as_column(rewards)
         check_observations(shown, self._observations, self.spec, n_lanes)

@@ -203,8 +203,18 @@ def test_ctrl_c_leaves_nothing_running(in_a_loop):
     assert set(threading.enumerate()) <= threads
 
 
-def test_ctrl_c_in_a_plain_step_is_not_skipped():
-    make_env, envs = keeping(second_step_of_b(lambda: signal.raise_signal(signal.SIGINT)))
+def test_ctrl_c_ends_a_plain_step_at_once_and_no_other_begins():
+    begun, finished = [], []
+
+    class Pressing(SlowToClose):
+        def step(self, action):
+            begun.append(self)
+            signal.raise_signal(signal.SIGINT)
+            finished.append(self)
+
+    make_env, envs = keeping(Pressing)
     with pytest.raises(KeyboardInterrupt):
-        play(make_env, on_error="skip", max_turns=10**9)
+        play(make_env, on_error="skip")
+    assert (len(begun), finished) == (1, [])
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert [env.n_closes for env in envs] == [1] * 6

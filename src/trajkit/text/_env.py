@@ -20,11 +20,13 @@ class TextEnv(Protocol):
     def step(self, action: str, /) -> object: ...
 
 
-def call(streams: GlobalStreams, function: Callable[[], T | Awaitable[T]]) -> Awaitable[T]:
+def call(
+    streams: GlobalStreams, function: Callable[..., object], *args: object, **kwargs: object
+) -> Awaitable[Any]:
     """The function's result, awaited if it must be. Whenever it runs, `streams` are in use."""
 
-    async def result() -> T:
-        value = function()
+    async def result() -> object:
+        value = function(*args, **kwargs)
         return await value if inspect.isawaitable(value) else value
 
     return _WithStreams(streams, result())

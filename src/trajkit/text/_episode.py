@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import functools
 import inspect
 import itertools
 from collections.abc import Awaitable, Callable
@@ -15,6 +14,7 @@ from trajkit._util.global_generators import GlobalStreams
 from trajkit.data._shared import Info
 from trajkit.text._env import TextEnv, call, check_text, read_reset, read_step
 from trajkit.text._protocols import ChatFormat, Completion, Model, token_ids
+from trajkit.text._running import interruptible
 
 MakeEnv: TypeAlias = Callable[[Any], TextEnv | Awaitable[TextEnv]]
 
@@ -45,6 +45,13 @@ class Job:
     timeout: float | None
     first_observations: dict[int, str] = dataclasses.field(default_factory=dict)  # by group
     open_envs: set[int] = dataclasses.field(default_factory=set)  # their ids
+    episodes: list["Episode"] = dataclasses.field(default_factory=list)  # those that have started
+    stopped_by: BaseException | None = None
+
+    def stop(self, cause: BaseException) -> None:
+        self.stopped_by = cause
+        for episode in self.episodes:
+            episode.stop(cause)
 
 
 class Episode:
@@ -84,13 +91,16 @@ class Episode:
             late = TimeoutError(f"The episode took longer than timeout={job.timeout:g} seconds")
             timer = asyncio.get_running_loop().call_later(job.timeout, self.stop, late)
         try:
-            made: TextEnv = await call(streams, lambda: job.make_env(job.tasks[self.group]))
+            made: TextEnv = await call(streams, interruptible, job.make_env, job.tasks[self.group])
             if id(made) in job.open_envs:
                 raise self._fatal("It gave an env that is in use. Make a new one in each call.")
             job.open_envs.add(id(env := made))
             await self._play(env, streams)
         except (Exception, asyncio.CancelledError) as error:
             self._fail(error)
+        except (KeyboardInterrupt, SystemExit) as error:  # raised again once all envs are closed
+            self._can_stop = False
+            job.stop(error)
         finally:
             self._can_stop = False
             if timer is not None:
@@ -101,7 +111,7 @@ class Episode:
     async def _play(self, env: TextEnv, streams: GlobalStreams) -> None:
         job, self._stage = self._job, "the env's reset"
         observation, self.reset_info = read_reset(
-            await call(streams, lambda: env.reset(seed=self.reset_seed))
+            await call(streams, interruptible, env.reset, seed=self.reset_seed)
         )
         if observation != (first := job.first_observations.setdefault(self.group, observation)):
             raise self._fatal(_describe_difference(first, observation))
@@ -120,7 +130,7 @@ class Episode:
             action = check_text("Its result", job.chat.decode(list(reply.tokens)))
             self._stage = "the env's step"
             self.last_observation, reward, self.terminated, truncated, info = read_step(
-                await call(streams, functools.partial(env.step, action))
+                await call(streams, interruptible, env.step, action)
             )
             reason = reply.finish_reason
             turn = Turn(observation, context, tokens, logprobs, reason, action, reward, info)

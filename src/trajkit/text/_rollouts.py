@@ -2,21 +2,18 @@
 
 import asyncio
 import contextlib
-import contextvars
 import logging
 import secrets
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal
 
 from trajkit._util.arguments import check_count, check_seconds, check_seed
 from trajkit.data import TrajectoryBatch
 from trajkit.text._batch import to_batch
 from trajkit.text._episode import Episode, Job, MakeEnv
 from trajkit.text._protocols import ChatFormat, Model
-
-T = TypeVar("T")
+from trajkit.text._running import run_to_end
 
 
 def rollouts(
@@ -107,7 +104,7 @@ async def rollouts_async(
         timeout=check_seconds("timeout", timeout),
     )
     concurrency, total = check_count("concurrency", concurrency), len(listed) * job.group_size
-    episodes: list[Episode] = []
+    episodes = job.episodes
     ended: asyncio.Queue[Episode] = asyncio.Queue()
     n_failed = [0] * len(listed)
     try:
@@ -116,6 +113,9 @@ async def rollouts_async(
                 while len(episodes) < min(total, n_ended + concurrency):
                     episodes.append(Episode(job, len(episodes), ended.put_nowait))
                 episode = await ended.get()
+                if job.stopped_by is not None:
+                    await asyncio.sleep(0)  # Ctrl-C's cancellation must not hit the closing envs
+                    raise job.stopped_by
                 episode.task.result()
                 if (error := episode.error) is not None:
                     n_failed[episode.group] += 1
@@ -127,31 +127,10 @@ async def rollouts_async(
                     logging.getLogger("trajkit.text").warning("An episode is left out. %s", error)
                 advance()
     except BaseException as error:
-        for episode in episodes:
-            episode.stop(error)
+        job.stop(error)
         await asyncio.gather(*[episode.task for episode in episodes], return_exceptions=True)
         raise
     return to_batch(job, [episode for episode in episodes if episode.error is None])
-
-
-def run_to_end(work: Coroutine[object, object, T]) -> T:
-    """`asyncio.run`, which also works where an event loop is running, as in a notebook."""
-    if asyncio._get_running_loop() is None:
-        return asyncio.run(work)
-    started: Future[asyncio.Task[T] | None] = Future()
-
-    async def main() -> T:
-        started.set_result(asyncio.current_task())
-        return await work
-
-    with ThreadPoolExecutor(1) as thread:
-        done = thread.submit(contextvars.copy_context().run, lambda: asyncio.run(main()))
-        try:
-            return done.result()
-        finally:
-            if not done.done() and (task := started.result()):
-                with contextlib.suppress(RuntimeError):  # its loop has closed since
-                    task.get_loop().call_soon_threadsafe(task.cancel)
 
 
 @contextlib.contextmanager

@@ -206,9 +206,9 @@ def test_json_nested_past_the_stack_is_refused(path):
 
 
 def test_a_newer_version_says_to_upgrade(good_file, path):
-    path.write_bytes(join_file(split_file(good_file), version=3))
+    path.write_bytes(join_file(split_file(good_file), version=4))
     for read in (load, Dataset, lambda path: Dataset(path, "a")):
-        with pytest.raises(FormatError, match=r"has a newer format, 3.*Upgrade"):
+        with pytest.raises(FormatError, match=r"has a newer format, 4.*Upgrade"):
             read(path)
 
 

@@ -2,7 +2,6 @@
 
 import operator
 import sys
-from collections.abc import Iterable
 from typing import NoReturn, TypeVar, overload
 
 import numpy as np
@@ -96,9 +95,7 @@ def without_views(columns: T) -> T:
 def _is_exposed(array: object) -> bool:
     if not isinstance(array, np.ndarray):
         return False
-    has_fixed_cells = (
-        array.dtype.hasobject and not array.flags.writeable and _may_change(array.flat)
-    )
+    has_fixed_cells = array.dtype.hasobject and not array.flags.writeable and _may_change(array)
     if has_fixed_cells and any(_frozen_cell(cell, ()) is not cell for cell in array.flat):
         return True
     owner = array.base
@@ -112,12 +109,15 @@ def _is_exposed(array: object) -> bool:
         return True
 
 
-def _may_change(cells: Iterable[object]) -> bool:
-    return any(issubclass(kind, _CONTAINERS) for kind in set(map(type, cells)) - _SETTLED)
+def _may_change(column: np.ndarray) -> bool:
+    kinds = set(map(type, column.flat))
+    if kinds == {np.ndarray}:  # a ragged column
+        return any(map(operator.attrgetter("flags.writeable"), column.flat))
+    return any(issubclass(kind, _CONTAINERS) for kind in kinds - _SETTLED)
 
 
 def _freeze_cells(column: np.ndarray, outer: tuple[int, ...]) -> None:
-    if _may_change(column.flat):
+    if _may_change(column):
         keys = list(map(id, column.flat))
         distinct = dict(zip(keys, column.flat))  # many rows may share one
         frozen = {key: _frozen_cell(cell, outer) for key, cell in distinct.items()}

@@ -20,7 +20,8 @@ RAW_REWARD_KEYS = ("reward", "terminated")  # EnvPool's: before clipping, and at
 STEP_KEYS = (*SUCCESS_KEYS, *TASK_KEYS, *RAW_REWARD_KEYS)
 """The env infos for which logs need all of an episode's steps."""
 
-EPISODE_KEYS = (*TASK_KEYS, "game_id", "game_over", EARLY_PAY)
+REPLY_KEYS = ("n_reply_tokens", "n_cut_replies", "n_failed", "group_size")  # from text.rollouts
+EPISODE_KEYS = (*TASK_KEYS, "game_id", "game_over", EARLY_PAY, *REPLY_KEYS)
 
 
 def select(infos: InfoMapping, keys: Sequence[str]) -> InfoColumns:

@@ -184,29 +184,37 @@ class StoredObjects:
     dtype = np.dtype(object)
 
     def __init__(
-        self, name: str, shape: tuple[int, ...], bounds: StoredArray, text: StoredArray
+        self, name: str, shape: tuple[int, ...], bounds: StoredArray, data: StoredArray
     ) -> None:
-        layouts = (bounds.dtype.str, bounds.shape, text.dtype.str, len(text.shape))
-        if layouts != ("<i8", (math.prod(shape) + 1,), "|u1", 1):
+        layout = bounds.dtype.str, bounds.shape
+        if layout != ("<i8", (math.prod(shape) + 1,)) or not self._can_parse(data):
             raise ValueError(f"{name} does not hold the objects that its shape declares")
-        self.name, self.shape, self._bounds, self._text = name, shape, bounds, text
-        self.nbytes = bounds.nbytes + text.nbytes
+        self.name, self.shape, self._bounds, self._data = name, shape, bounds, data
+        self.nbytes = bounds.nbytes + data.nbytes
 
     def read(self, file: BinaryIO, rows: range | None = None) -> np.ndarray:
         shape, items = self.shape, None
         if rows is not None:
             width = math.prod(shape[1:])
             shape, items = (len(rows), *shape[1:]), range(rows.start * width, rows.stop * width + 1)
-        bounds = self._bounds.read(file, items).tolist()
-        text = self._text.read(file, range(bounds[0], bounds[-1])).tobytes()
-        return np.fromiter(self._parse(text, bounds), object, len(bounds) - 1).reshape(shape)
+        bounds = self._bounds.read(file, items)
+        if (bounds[1:] < bounds[:-1]).any():
+            raise ValueError(f"the objects of {self.name} overlap")
+        data = self._data.read(file, range(bounds[0], bounds[-1]))
+        cells = self._parse(data, (bounds - bounds[0]).tolist())
+        column = np.fromiter(cells, object, len(bounds) - 1)
+        return column if len(shape) == 1 else column.reshape(shape)  # a batch copies a view
 
     def verify(self, file: BinaryIO) -> None:
         self._bounds.verify(file)
-        self._text.verify(file)
+        self._data.verify(file)
 
-    def _parse(self, text: bytes, bounds: list[int]) -> Iterator[object]:
+    def _can_parse(self, data: StoredArray) -> bool:
+        return (data.dtype.str, len(data.shape)) == ("|u1", 1)
+
+    def _parse(self, data: np.ndarray, bounds: list[int]) -> Iterable[object]:
+        text = data.tobytes()
         for start, stop in pairwise(bounds):
-            if start >= stop:
+            if start == stop:
                 raise ValueError(f"the objects of {self.name} overlap")
-            yield values.decode(values.from_json(text[start - bounds[0] : stop - bounds[0]]))
+            yield values.decode(values.from_json(text[start:stop]))

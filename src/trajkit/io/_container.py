@@ -13,7 +13,7 @@ from trajkit._util.files import Path, atomic_write, describe_special, lock, sync
 from trajkit.io._records import NewRecord, StoredRecord
 
 MAGIC = b"\x89TRAJKIT"
-VERSION = 2
+VERSION = 3
 """The newest format. A file has the oldest that can hold its data."""
 PREAMBLE_BYTES = 32
 KINDS = {

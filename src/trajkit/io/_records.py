@@ -13,6 +13,7 @@ from trajkit.data._shared import KeyPath, columns
 from trajkit.io import _arrays as arrays
 from trajkit.io import _values as values
 from trajkit.io._arrays import StoredArray, StoredObjects
+from trajkit.io._ragged import READERS, pack_ragged
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_TREE_DEPTH = 72  # 32 levels of spaces take two each
@@ -27,7 +28,7 @@ class NewRecord:
     Args:
         summary: JSON values that a reader needs before it looks at the content.
         content: A dict of nested dicts and tuples of arrays and plain data.
-        version: The oldest format whose readers would read it rightly.
+        version: The oldest format whose readers would read it rightly, ragged columns aside.
     """
 
     def __init__(
@@ -68,8 +69,12 @@ class NewRecord:
                 return values.encode(tree)
             if tree.dtype != object:
                 return {"column": self._place(tree)}
-            bounds, text = map(self._place, arrays.pack_objects(tree))
             shape = values.describe_shape(tree)
+            if ragged := pack_ragged(tree):
+                self.version = max(self.version, 3)
+                tag, bounds, flat = ragged[0], self._place(ragged[1]), self._place(ragged[2])
+                return {tag: {"shape": shape, "bounds": bounds, "values": flat}}
+            bounds, text = map(self._place, arrays.pack_objects(tree))
             return {"object_column": {"shape": shape, "bounds": bounds, "text": text}}
         except values.NotStorable as error:
             raise ValueError(cannot_store(path, error)) from None
@@ -158,13 +163,15 @@ class StoredRecord:
             return {key: self._decode(child, (*path, key)) for key, child in pairs}
         if tag == "tuple":
             return tuple(self._decode(child, (*path, index)) for index, child in enumerate(body))
-        if tag not in ("column", "object_column"):
+        if tag not in ("column", "object_column", *READERS):
             return values.decode(node)
         name = columns.path_name(str(path[0]), path[1:])
         if tag == "column":
             return self._locate(name, body)
-        bounds, text = self._locate(name, body["bounds"]), self._locate(name, body["text"])
-        return StoredObjects(name, values.parse_shape(body["shape"]), bounds, text)
+        shape, bounds = values.parse_shape(body["shape"]), self._locate(name, body["bounds"])
+        if tag in READERS:
+            return READERS[tag](name, shape, bounds, self._locate(name, body["values"]))
+        return StoredObjects(name, shape, bounds, self._locate(name, body["text"]))
 
     def _locate(self, name: str, place: dict[str, Any]) -> StoredArray:
         """Arrays lie end to end, so together they never declare more than the file holds."""

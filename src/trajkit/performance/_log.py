@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeAlias, overload
 
@@ -16,6 +17,7 @@ from trajkit.data import TrajectoryBatch
 from trajkit.performance._episode_tracker import Agent
 from trajkit.performance._game_sums import LONE, with_games, with_unplayed
 from trajkit.performance._measure import ended_episodes
+from trajkit.performance._replies import reply_figures
 from trajkit.performance._statistics import (
     EpisodeStatistics,
     GameKey,
@@ -54,7 +56,8 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
     population), MaxReturn, MinReturn, TerminationRate and AverageLength. Vector rewards give
     `AverageReturn_0`, `AverageReturn_1` and so on. The infos `success` or `is_success` add
     SuccessRate, and Gymnasium's `episode` or EnvPool's `reward` add AverageScore. A multi-agent
-    sampler's batches add NumGames and AverageTeamReturn.
+    sampler's batches add NumGames and AverageTeamReturn, and those of `trajkit.text.rollouts` add
+    AverageReplyTokens, CutReplyRate and FailureRate.
 
     Args:
         itr: Recorded as Iteration.
@@ -233,6 +236,7 @@ def _summarise(
         n_known = reduce(np.add, is_known)
         totals = reduce(np.add, np.where(is_known, episodes.scores, 0))
         figures["AverageScore"] = totals / np.where(n_known > 0, n_known, np.nan)
+    figures |= reply_figures(episodes, functools.partial(reduce, np.add))
     table = {}
     for key, figure in figures.items():
         if figure.ndim == 1:

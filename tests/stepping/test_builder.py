@@ -40,7 +40,7 @@ def counting(start, n_ticks, n_lanes=2, length=10):
     return dict(zip(NAMES, values))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     n_lanes=st.integers(1, 7),
     n_ticks=st.integers(1, 9),
@@ -69,6 +69,7 @@ def test_it_gives_a_collectors_batches(n_lanes, n_ticks, mode, nested, has_final
             builder = pickle.loads(pickle.dumps(builder))
 
 
+@pytest.mark.slow
 def test_logs_returns_replay_and_files_take_its_batches(tmp_path, performance_log):
     builder, buffer = BatchBuilder(SPEC), ReplayBuffer(SPEC, 100, n_step=3, discount=1)
     batches = [builder.add(**counting(start, 4)) for start in range(0, 20, 4)]

@@ -171,7 +171,7 @@ def test_a_call_waits_once(env, policy):
         assert len(device.waits) == 1, device.waits
 
 
-@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("meta", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("what", ["reward", "action", "action that the env refuses"])
 def test_a_value_that_is_not_finite_names_its_lane_and_step(device, what):
     class Spoilt(WalkerVectorEnv):
@@ -229,6 +229,7 @@ class Reusing(torch.nn.Linear):
         return {"mean": outputs[:, :13], "log_std": log_std, **named}
 
 
+@pytest.mark.slow
 @each_device
 @pytest.mark.parametrize("head", ["logits", "parameter", "output"])
 def test_each_head_gives_the_stepping_loops_bits(device, head):

@@ -7,6 +7,8 @@
 #   make test-recent      those of libraries that cannot share it, in .venv-recent (needs Python 3.11)
 #   make test-oldest      the core tests on the minimum versions, in .venv-oldest (needs micromamba)
 #   make test-lerobot     the tests against LeRobot itself, in .venv-lerobot (needs micromamba)
+#   make test-text        those of real language models, llama.cpp and text games, in .venv-text
+#                         (needs micromamba, and downloads a model of 270 MB)
 #   make test-installed   the README and the commands, from a wheel and from a git URL
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
@@ -32,7 +34,8 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BENCHMARKS ?= $(filter-out compiled gpu,$(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))))
 
 .PHONY: demo test test-outside outside-tests test-recent recent-tests test-oldest oldest-tests \
-	test-lerobot lerobot-tests test-installed lint bench gpu gpu-table cuda-jax lock
+	test-lerobot lerobot-tests test-text text-tests test-installed lint bench gpu gpu-table \
+	cuda-jax lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -51,7 +54,7 @@ test-outside:
 
 # The files are named, since the others import packages that this environment lacks.
 OUTSIDE_TESTS := $(shell grep -rl --include='test_*.py' --exclude-dir=recent --exclude-dir=oldest \
-	-e 'mark\.outside' -e 'import .*marked' tests)
+	--exclude-dir=text -e 'mark\.outside' -e 'import .*marked' tests)
 outside-tests: $(VENV)/.has-outside
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m outside $(sort $(OUTSIDE_TESTS)) $(ARGS)
@@ -76,7 +79,7 @@ CORE_TESTS := checkpoint spaces torch outside/oldest outside/test_jax_envs.py cl
 	performance/test_write_row.py replay/test_buffer.py returns/test_estimators.py \
 	sampler/test_collector.py sampler/multi_agent/test_logs.py stepping/test_true_data.py \
 	stored/test_checkpoint_version_1.py stored/test_pickles_0_2.py testing/test_plugin.py \
-	testing/test_strategies.py util/test_file_locks.py util/test_jit.py
+	testing/test_strategies.py text/test_server_model.py util/test_file_locks.py util/test_jit.py
 oldest-tests: $(VENV)/.has-oldest
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not (mujoco or atari)' \
@@ -87,6 +90,12 @@ test-lerobot:
 
 lerobot-tests: $(VENV)/.has-lerobot
 	$(PYTEST) -m lerobot tests/outside/lerobot $(ARGS)
+
+test-text:
+	$(MAKE_LAZILY) text-tests VENV=.venv-text LOCK=locks/text.txt
+
+text-tests: $(VENV)/.has-text
+	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) -m text tests/outside/text $(ARGS)
 
 test-installed: $(VENV)/.has-dev
 	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
@@ -129,6 +138,7 @@ lock:
 	$(COMPILE) --extra outside --output-file locks/outside.txt
 	$(COMPILE) --extra recent --output-file locks/recent.txt
 	$(COMPILE) --extra with-lerobot --output-file locks/lerobot.txt
+	$(COMPILE) --extra with-text --output-file locks/text.txt
 	$(COMPILE) --extra oldest --resolution lowest-direct --output-file locks/oldest.txt
 
 $(BIN)/pip:
@@ -174,4 +184,10 @@ $(VENV)/.has-lerobot: pyproject.toml $(LOCK)
 	$(MICROMAMBA) python=3.12 'py$(TORCH)=cpu*' '$(TORCHVISION)=cpu*'
 	$(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) pip
 	$(PIP) --editable '.[with-lerobot]' || $(LOCK_HINT)
+	@touch $@
+
+$(VENV)/.has-text: pyproject.toml $(LOCK)
+	$(MICROMAMBA) python=3.11 'py$(TORCH)=cpu*' 'llama.cpp=9222=cpu*'
+	$(BIN)/python $(PIP_INSTALL) --constraint $(LOCK) pip
+	$(PIP) --editable '.[with-text]' || $(LOCK_HINT)
 	@touch $@

@@ -19,6 +19,7 @@ EXTRAS = {
     "outside": ["outside"],
     "recent": ["recent"],
     "lerobot": ["with-lerobot"],
+    "text": ["with-text"],
     "oldest": ["oldest"],
 }
 

@@ -22,6 +22,7 @@ from trajkit.testing._samplers import make_sampler
 
 if TYPE_CHECKING:
     from trajkit.testing._check_env import check_env
+    from trajkit.testing._check_model import check_model
     from trajkit.testing._check_policy import check_policy
     from trajkit.testing._check_worker import check_worker
 
@@ -29,6 +30,7 @@ __all__ = [
     "AWKWARD_CASES",
     "assert_batches_equal",
     "check_env",
+    "check_model",
     "check_policy",
     "check_worker",
     "make_awkward_batch",
@@ -46,7 +48,7 @@ if not TYPE_CHECKING:  # a type checker would accept every misspelt name
 
     def __getattr__(name: str) -> object:
         # The checks need Gymnasium, and every pytest run imports this package.
-        if name in ("check_env", "check_policy", "check_worker"):
+        if name in ("check_env", "check_model", "check_policy", "check_worker"):
             return getattr(importlib.import_module(f"{__name__}._{name}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

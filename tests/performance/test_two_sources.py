@@ -12,7 +12,7 @@ from tests.performance.threads import in_threads
 from trajkit import StepType, TrajectoryBatch
 from trajkit.cli import main
 from trajkit.io import Dataset
-from trajkit.io._episodes import join_fragments
+from trajkit.io._fragments import join_fragments
 from trajkit.performance import EpisodeStatistics, EpisodeTracker
 from trajkit.sampler import FragmentWorker
 from trajkit.testing import make_sampler

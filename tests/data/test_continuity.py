@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.performance.stories import Count, zeros
 from trajkit import Collector, TrajectoryBatch
-from trajkit.io._episodes import join_fragments
+from trajkit.io._fragments import join_fragments
 from trajkit.performance import EpisodeTracker
 from trajkit.replay import ReplayBuffer
 from trajkit.returns import RewardScaler, discounted_returns, gae

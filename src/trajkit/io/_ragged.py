@@ -5,6 +5,7 @@ Cell i is `values[bounds[i] : bounds[i + 1]]`, which for a string is its UTF-8.
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 
@@ -30,6 +31,11 @@ def pack_ragged(column: np.ndarray) -> tuple[str, np.ndarray, np.ndarray] | None
 
 class _StoredArrays(StoredObjects):
     """The cells are read as read-only views of one array."""
+
+    def read(self, file: BinaryIO, rows: range | None = None) -> np.ndarray:
+        column = super().read(file, rows)
+        column.setflags(write=False)  # which spares a batch one pass over the cells
+        return column
 
     def _can_parse(self, data: StoredArray) -> bool:
         return bool(data.shape)

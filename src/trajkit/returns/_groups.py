@@ -58,7 +58,8 @@ def _groups(batch: TrajectoryBatch) -> np.ndarray:
     """`[N]`: a number below N for each group."""
     infos = batch.episode_infos
     names = infos.get("group")
-    if getattr(names, "ndim", 0) != 1 or not np.all(infos.get(mask_key("group"), True)):
+    is_given = columns.as_array(infos.get(mask_key("group"), True))
+    if getattr(names, "ndim", 0) != 1 or not is_given.all():
         raise ValueError(
             'Every episode needs one value in episode_infos["group"]. Give them with '
             'batch.replace(episode_infos={"group": groups}), or in the info from reset.'

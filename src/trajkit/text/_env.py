@@ -57,7 +57,9 @@ class _WithStreams(Coroutine[Any, Any, T], Generator[Any, Any, T]):
         loop = asyncio.get_running_loop()
         factory: Any = loop.get_task_factory()
 
-        def start(_: object, coroutine: Any, **options: Any) -> asyncio.Task[object]:
+        def start(
+            loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
+        ) -> asyncio.Task[object]:
             child: Any = _WithStreams(self._streams, coroutine)
             if factory is None:
                 return asyncio.Task(child, loop=loop, **options)

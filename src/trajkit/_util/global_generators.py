@@ -129,18 +129,19 @@ class GlobalStreams:
             "numpy": np.random.MT19937(numpy_seed),
         }
         self._own = _Generators.from_state({**seeded, "gaussian": None, "torch": [], "mps": None})
+        self._first_draw: float | None = random.Random(python_seed).random()  # until it is used
         self._is_installed = False
 
     def state(self) -> State:
         """Where its generators stand, between runs. It shares numpy's, so pickle or copy it."""
-        return {**self._own.state(), "torch_seed": self._torch_seed}
+        return {**self._own.state(), "torch_seed": self._torch_seed, "first_draw": self._first_draw}
 
     @classmethod
     def from_state(cls, state: State) -> Self:
         """Streams that go on from what `state` gave."""
         streams = cls.__new__(cls)
         streams._own, streams._torch_seed = _Generators.from_state(state), state["torch_seed"]
-        streams._is_installed = False
+        streams._first_draw, streams._is_installed = state["first_draw"], False
         return streams
 
     def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -172,8 +173,11 @@ class GlobalStreams:
             if running and running[-1][0] is self:
                 if self._is_installed:
                     self._is_installed, own = False, self._own
-                    own.python = _TWISTER.tobytes(), _PYTHON.gauss_next
                     own.gaussian = _spare_gaussian() if self._keeps_gaussian else None
+                    # One draw shows whether `random` was used. Seeded batches depend on it.
+                    if self._first_draw is None or _PYTHON.random() != self._first_draw:
+                        own.python = _TWISTER.tobytes(), _PYTHON.gauss_next
+                        self._first_draw = None
                     own.read_torch()
                 running[-1][1].install()
                 del running[-1]
@@ -181,7 +185,7 @@ class GlobalStreams:
                 for index, (streams, displaced) in enumerate(running[:-1]):
                     if streams is self:
                         later, self._own = running[index + 1]
-                        self._own.cuda_seeds = None
+                        self._own.cuda_seeds = self._first_draw = None
                         running[index : index + 2] = [(later, displaced)]
                         break
                 self._is_installed = False

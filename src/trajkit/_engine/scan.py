@@ -49,11 +49,10 @@ def roll(lanes: VectorLanes, policy: PurePolicy, observations: Columns, n_ticks:
         memory._next_keys(n_ticks),
     )
     memory.set_state({"state": state})
-    block = Block(*cells)
+    block = Block(*(cells if lanes._on_device else columns.snapshot(cells)))
+    block = block._replace(actions=cells[1])  # the assembly fetches them, and widens them
     if for_finals is not None:
         block = block._replace(final_infos_of=functools.partial(_final_infos, actor, *for_finals))
-    if not lanes._on_device:  # the assembly reads the actions in any case, and widens them
-        block = Block(*columns.snapshot(cells), block.final_infos_of)._replace(actions=cells[1])
     if not (is_valid := np.asarray(is_valid)).all():
         tick, lane = divmod(int(is_valid.argmin()), env.num_envs)
         if np.isfinite(np.asarray(block.rewards)[:tick]).all():  # or else the env failed first

@@ -45,7 +45,7 @@ class Network(Fixed):
         if kind_of(self.space) in WITH_LOGITS:
             return jax.random.gumbel(key, (n_lanes, *shape_by_part(self.space))), own_key
         if is_float_box(self.space):
-            return jax.random.normal(key, (n_lanes, *self.space.shape)), own_key
+            return jax.random.normal(key, (n_lanes, *(self.space.shape or ()))), own_key
         return None, own_key
 
     def act(

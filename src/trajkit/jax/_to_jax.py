@@ -42,7 +42,7 @@ def to_jax(x: object) -> Tree:
     if isinstance(x, JaxBatch):
         return x
     if isinstance(x, PaddedBatch):
-        names = _known(x._names(), x._batch)
+        names = _known(x._names(), cast(TrajectoryBatch, x._batch))
         return JaxBatch(names, functools.partial(_padded_column, x))
     if isinstance(x, TrajectoryBatch):
         return JaxBatch(_known(_OF_TRAJECTORIES, x), functools.partial(_flat_column, x))

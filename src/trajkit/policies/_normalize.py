@@ -1,8 +1,9 @@
 """NormalizeObservations."""
 
+import functools
 import sys
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from trajkit.data._shared import (
 )
 from trajkit.policies._abilities import pure_policy
 from trajkit.policies._protocol import Policy
-from trajkit.policies._pure import PurePolicy, Tree
+from trajkit.policies._pure import Filter, PurePolicy, Tree
 from trajkit.policies._wrapper import SpaceSource, Wrapper, space_of
 
 T = TypeVar("T")
@@ -180,7 +181,7 @@ class NormalizeObservations(Wrapper):
             return None
         statistics = self._nested({key: self._statistics(key) for key in self._moments})
         return inner._replace(
-            filters=(_JaxFilter(self._clip), *inner.filters),
+            filters=(_jax_filter(self._clip), *inner.filters),
             filter_inputs=(statistics, *inner.filter_inputs),
         )
 
@@ -299,17 +300,13 @@ class NormalizeObservations(Wrapper):
         return scaled.to(values.dtype) if values.is_floating_point() else scaled.float()
 
 
-class _JaxFilter(NamedTuple):
-    """A Filter whose inputs are the statistics, nested like observations."""
-
-    clip: float | None
-
-    def __call__(self, statistics: Tree, observations: Tree) -> Tree:
-        return columns.map_leaves(
-            lambda own, leaf: leaf if own is None else _normalize_jax(leaf, own, self.clip),
-            statistics,
-            observations,
-        )
+@functools.cache  # equal ones share a compilation
+def _jax_filter(clip: float | None) -> Filter:
+    """Its inputs are the statistics, nested like observations."""
+    return functools.partial(
+        columns.map_leaves,
+        lambda own, leaf: leaf if own is None else _normalize_jax(leaf, own, clip),
+    )
 
 
 def _normalize_jax(values: Tree, statistics: Tree, clip: float | None) -> Tree:

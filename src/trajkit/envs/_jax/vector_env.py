@@ -39,6 +39,7 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
     _KIND = "jax env"
     _STORED = ("max_episode_steps",)
     _NOT_STORED = ("_task", "_params", "_lanes", "_reset_all", "_reset_some", "_step", "_scans")
+    _scans: dict[object, Callable[..., Tree]]
     is_jax_env = True
 
     def __init__(self, task: Task, n_envs: int) -> None:
@@ -73,7 +74,8 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
             lanes = jax.device_put(lanes, first.sharding)  # as after a step, to save a compilation
         self._lanes, outcome, ended = self._step(self._params, lanes, actions)
         infos = {**outcome.info, "final_obs": outcome.observation, "_final_obs": ended}
-        return self._lanes.observations, *outcome[2:5], infos
+        rewards, terminated, truncated = outcome[2:5]
+        return self._lanes.observations, rewards, terminated, truncated, infos
 
     def get_attr(self, name: str) -> tuple[object, ...]:
         """Each lane's `params`, or that field of them; or else the env's attribute."""
@@ -151,7 +153,7 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
         self._task, self._step = task, jax.jit(step)
         self._reset_all = jax.jit(functools.partial(new_episodes, task))
         self._reset_some = jax.jit(functools.partial(reset_where, task))
-        self._scans: dict[object, Callable[..., Tree]] = {}
+        self._scans = {}
 
     def _change(self, change: Callable[[Task], object]) -> object:
         """Make a change to a copy of the task: JAX remembers what it has traced by identity."""

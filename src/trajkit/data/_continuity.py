@@ -180,14 +180,20 @@ class OpenEpisodes(Generic[T]):
     def __init__(self, waiting: Waiting[T] | None = None) -> None:
         self.waiting: Waiting[T] = waiting or {}
 
-    def claim(self, batch: TrajectoryColumns) -> tuple[Chains, list[T | None]]:
-        """The batch's fragments by episode, and for each chain the value that it takes over."""
+    def claim(
+        self, batch: TrajectoryColumns, are_alike: Callable[[list[T]], bool] = lambda _: False
+    ) -> tuple[Chains, list[T | None]]:
+        """The batch's fragments by episode, and for each chain the value that it takes over.
+
+        `are_alike` is that of `Cuts`, but is given the values.
+        """
         starts = map(tuple, Places.of(batch.provenance, len(batch)).keys().tolist())
         found = [(key, own) for key in dict.fromkeys(starts) for own in self.waiting.get(key, ())]
         cuts = None
         if found:
             lasts = columns.concatenate([last for _, (last, _) in found], "observations")
-            cuts = Cuts(np.array([key for key, _ in found]), lasts)
+            keys, kept = np.array([key for key, _ in found]), [value for _, (_, value) in found]
+            cuts = Cuts(keys, lasts, lambda rows: are_alike([kept[row] for row in rows]))
         links = continued(batch, cuts)
         chains = Chains.of(np.maximum(links - len(found), NONE))
         values: list[T | None] = []

@@ -108,15 +108,49 @@ def test_an_episode_that_lacks_a_fragment_is_left_out(path):
     first, _, third = scattered(make_trajectory_batch([2, 6], provenance=True), 2)
     episodes = written(path, [first, third]).episodes()
     assert episodes.lengths.tolist() == [2]
+    assert episodes.select([]).n_steps_left_out == 4 and "4 steps are in no" in repr(episodes)
     with pytest.raises(ValueError, match="needs two whole episodes, but got 1"):
         episodes.split(0.5, 0)
 
 
 def test_no_episodes(path):
-    unfinished = Episodes(make_trajectory_batch(endings="fragment"))
-    for empty in Dataset(path, "a").episodes(), unfinished, unfinished.select([]):
+    for empty in Dataset(path, "a").episodes(), Episodes(make_trajectory_batch()).select([]):
         assert len(empty) == len(empty.returns) == len(empty.windows()) == 0
         assert list(empty) == list(empty.windows()) == []
+
+
+def test_using_steps_of_which_no_episode_is_whole_names_the_cause():
+    none = Episodes(make_trajectory_batch([3, 4], "fragment"))
+    assert len(none) == len(none.returns) == 0 and list(none) == []
+    add = ReplayBuffer(none.env_spec, 10).add
+    for use in none.windows, lambda: none[:], lambda: none.split(0.5, 0), lambda: add(none):
+        with pytest.raises(ValueError, match="None of these 7 steps is in a whole episode"):
+            use()
+
+
+@pytest.mark.parametrize("order", ["in turn", "run again", "cut elsewhere"])
+def test_samplers_with_one_seed_that_played_alike_both_give_their_episodes(path, order):
+    whole = make_trajectory_batch([7, 2, 5], "terminal", NESTED, provenance=True)
+    parts = scattered(whole, 2)
+    batches, copies = {
+        "in turn": ([part for part in parts for _ in range(2)], [2, 2, 2]),
+        "run again": (parts[:2] + parts, [1, 2, 1]),
+        "cut elsewhere": (scattered(whole, 4)[:1] + parts, [1, 2, 1]),
+    }[order]
+    joined = TrajectoryBatch.concatenate(*batches)
+    for episodes in written(path, batches).episodes(), Episodes(joined):
+        by_id = np.argsort(episodes[:].provenance["episode_id"])
+        expected = whole[np.repeat(range(3), copies)]
+        assert episodes[by_id] == expected
+        assert np.allclose(episodes.returns[by_id], expected.returns)
+
+
+def test_a_fragment_that_fits_two_different_pasts_is_refused(path):
+    first, second = scattered(make_trajectory_batch([4], provenance=True), 2)
+    batches = [first, first.replace(rewards=first.rewards + 1), second]
+    for source in written(path, batches), TrajectoryBatch.concatenate(*batches):
+        with pytest.raises(ValueError, match=r"trajectories \[0, 1\].*one seed"):
+            Episodes(source)
 
 
 def test_returns_may_be_vectors_and_count_pay_before_the_first_turn(path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from trajkit._state import Stateful
 from trajkit._util.arguments import check_count, refuse_agents
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import OpenEpisodes, columns, has_ending, logged, starts_mid_episode
+from trajkit.data._shared import columns
+from trajkit.io._find_episodes import find_episodes
 from trajkit.io._index import Index, choose
 from trajkit.io._windows import Windows
 
@@ -34,7 +35,8 @@ class Episodes(Stateful):
     """The whole episodes of a batch or a Dataset, in the order in which they start.
 
     Each is joined from its fragments. One that lacks its start, its ending or a fragment is left
-    out. Only an index is kept in memory, so this is cheap to pickle if the source is a Dataset.
+    out, and counted in `n_steps_left_out`. Only an index is kept in memory, so this is cheap to
+    pickle if the source is a Dataset.
 
     `len(episodes)` counts them. `episodes[index]`, with an int, a slice, a bool mask or an index
     array, reads those as a TrajectoryBatch, and iterating reads one at a time.
@@ -44,7 +46,7 @@ class Episodes(Stateful):
         lengths: int64 `[N]`: each episode's steps.
     """
 
-    _STORED = ("_source", "_bounds", "_fragments", "_edges", "_returns", "_lengths")
+    _STORED = ("_source", "_bounds", "_fragments", "_edges", "_returns", "_lengths", "_left_out")
 
     def __init__(self, source: TrajectoryBatch | _Dataset) -> None:
         if not isinstance(source, TrajectoryBatch | _Dataset):
@@ -56,8 +58,10 @@ class Episodes(Stateful):
         batches = [source] if isinstance(source, TrajectoryBatch) else source._outlines()
         # Trajectory i of the source has its rows from `_bounds[i]` to `_bounds[i + 1]`, and
         # episode j is the trajectories in `_fragments` from `_edges[j]` to `_edges[j + 1]`.
-        self._bounds, self._fragments, self._edges, self._returns = _find_episodes(batches)
+        found = find_episodes(batches, source.__getitem__)
+        self._bounds, self._fragments, self._edges, self._returns = found
         self._lengths = np.add.reduceat(np.diff(self._bounds)[self._fragments], self._edges[:-1])
+        self._left_out = int(self._bounds[-1]) - self.n_steps
 
     @property
     def env_spec(self) -> EnvSpec | None:
@@ -77,6 +81,11 @@ class Episodes(Stateful):
         """The number of steps."""
         return int(self._lengths.sum())
 
+    @property
+    def n_steps_left_out(self) -> int:
+        """The source's steps that are in no whole episode."""
+        return self._left_out
+
     def select(self, index: Index) -> Episodes:
         """Those chosen by an int, a slice, a bool mask or an index array. Nothing is read."""
         chosen = choose(index, len(self), "episode")
@@ -94,6 +103,7 @@ class Episodes(Stateful):
         """
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be from 0 to 1, but got {fraction!r}")
+        self._refuse_if_none_is_whole()
         ids = self._fragments[self._edges[:-1]]
         distinct = np.unique(ids)  # `select` may have repeated some
         count = round(fraction * len(distinct))
@@ -117,6 +127,7 @@ class Episodes(Stateful):
         file is mapped, and what is read from it has been verified.
         """
         before, after = check_count("before", before, 0), check_count("after", after)
+        self._refuse_if_none_is_whole()
         starts = self._bounds[self._fragments]
         sizes = self._bounds[self._fragments + 1] - starts
         return Windows(self._source, starts, sizes, self._lengths, before, after)
@@ -128,6 +139,7 @@ class Episodes(Stateful):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: Index) -> TrajectoryBatch:
+        self._refuse_if_none_is_whole()
         fragments = self.select(index)._fragments
         if (np.diff(fragments) > 0).all():
             return self._source[fragments].join_fragments()
@@ -135,10 +147,20 @@ class Episodes(Stateful):
         return self._source[stored][order].join_fragments()
 
     def __repr__(self) -> str:
-        return f"Episodes({len(self)} episodes, {self.n_steps} steps)"
+        note = f"; {self._left_out} steps are in no whole episode" if self._left_out else ""
+        return f"Episodes({len(self)} episodes, {self.n_steps} steps{note})"
+
+    def _refuse_if_none_is_whole(self) -> None:
+        if 0 < self._left_out == self._bounds[-1]:
+            raise ValueError(
+                f"None of these {self._left_out} steps is in a whole episode, which runs from a "
+                "FIRST step to a TERMINAL or TIMEOUT one. Collect until episodes end, or give "
+                "hand-built trajectories such step_types, with batch.replace(step_types=...)."
+            )
 
     def _parts(self) -> list[tuple[int, int]]:
         """For a replay buffer: the episodes and about their bytes."""
+        self._refuse_if_none_is_whole()
         if not len(self):
             return []
         if isinstance(source := self._source, TrajectoryBatch):
@@ -146,36 +168,3 @@ class Episodes(Stateful):
         else:
             size = sum(size for _, size in source._parts())
         return [(len(self), size * self.n_steps // source.n_steps)]
-
-
-def _find_episodes(batches: Iterable[TrajectoryBatch]) -> tuple[np.ndarray, ...]:
-    """The bounds, fragments, edges and returns of `Episodes`."""
-    waiting = OpenEpisodes[tuple[list[int], np.ndarray]]()  # trajectories, and their rewards' sum
-    found: list[tuple[list[int], np.ndarray]] = []
-    lengths, count = [np.zeros(1, np.int64)], 0
-    for batch in batches:
-        chains, claimed = waiting.claim(batch)
-        sums = chains.sums(np.add.reduceat(batch.rewards, batch._starts, dtype=np.float64))
-        pay = logged.early_pay(logged.fetch(batch.episode_infos, [logged.EARLY_PAY]))
-        has_start, ends = ~starts_mid_episode(batch), has_ending(batch)
-        members, edges = (chains.order + count).tolist(), [*chains.edges.tolist(), len(batch)]
-        still_open = {}
-        for chain, (first, last) in enumerate(zip(chains.firsts.tolist(), chains.lasts.tolist())):
-            if claimed[chain] is None and not has_start[first]:
-                continue
-            fragments, earlier = claimed[chain] or ([], 0)
-            fragments += members[edges[chain] : edges[chain + 1]]
-            if ends[last]:
-                found.append((fragments, earlier + sums[chain] + (0 if pay is None else pay[last])))
-            elif batch.provenance is not None:
-                still_open[last] = fragments, earlier + sums[chain]
-        waiting.leave(batch, still_open)
-        lengths.append(batch.lengths.astype(np.int64))
-        count += len(batch)
-    found.sort(key=lambda episode: episode[0][0])
-    return (
-        np.cumsum(np.concatenate(lengths)),
-        np.array([each for fragments, _ in found for each in fragments], np.int64),
-        np.cumsum([0, *(len(fragments) for fragments, _ in found)]),
-        np.array([total for _, total in found], np.float64),
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
 from trajkit._util.extras import require
@@ -61,10 +60,6 @@ def open_lerobot(
     reader = Reader(path, episodes, cameras, image_size, ending)
     lengths = [episode.length for episode in reader.episodes]
     return Demonstrations(path, lengths, reader.step_bytes, reader.read, "cameras or image_size")
-
-
-def is_lerobot(path: Path) -> bool:
-    return os.path.exists(os.path.join(path, "meta", "info.json"))
 
 
 def to_lerobot(

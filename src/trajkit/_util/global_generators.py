@@ -69,7 +69,7 @@ class _Generators:
     def from_state(cls, state: State) -> "_Generators":
         (own := random.Random(0)).setstate(state["python"])
         python = _twister_of(own).tobytes(), own.gauss_next
-        return cls(python, state["numpy"], state["gaussian"], state["torch"], state["mps"])
+        return cls(python, state["numpy"], state["gaussian"], state["torch"], state.get("mps"))
 
     def state(self) -> State:
         own = random.Random(0)

@@ -59,7 +59,7 @@ class _WithStreams(Coroutine[Any, Any, T], Generator[Any, Any, T]):
 
         def start(
             loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
-        ) -> asyncio.Task[object]:
+        ) -> asyncio.Task[Any]:
             child: Any = _WithStreams(self._streams, coroutine)
             if factory is None:
                 return asyncio.Task(child, loop=loop, **options)

@@ -319,9 +319,8 @@ class Loop:
         else:
             start_ticks, last = start_ticks[lanes], last.take(lanes, 0)
         numbers = state.lane_numbers[lanes] if self._shares_recording else lanes
-        self.recording.endings.append(
-            Endings(state.tick, numbers, start_ticks, end_types, last, infos)
-        )
+        fields = state.tick, numbers, start_ticks, end_types, last, infos
+        self.recording.endings.append(tuple.__new__(Endings, fields))  # twice as quick as a call
 
     def _note_unknown_finals(self, lanes: np.ndarray) -> None:
         start_ticks, numbers = self.state.episode_start_ticks[lanes], self.state.lane_numbers[lanes]

@@ -36,7 +36,7 @@ def is_tensor(value: object) -> bool:
 def as_device(device: object) -> Device:
     """From a device, its name or a GPU's number."""
     kind = sys.modules["torch"].device
-    return device if type(device) is kind else kind(device)
+    return device if type(device) is kind else kind(device)  # type: ignore[return-value]
 
 
 def numpy_dtype(column: Any) -> np.dtype:

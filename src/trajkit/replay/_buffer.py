@@ -152,7 +152,7 @@ class ReplayBuffer(BufferBase):
             if new := self._checked(batch):
                 self._single_steps = None
                 self._store_to_write().add(new)
-                if self._kept == _NOTHING_MORE:
+                if self._kept == _NOTHING_MORE and isinstance(batch, TrajectoryBatch):
                     self._single_steps = SingleSteps.after(self._store, batch)
 
     def sample(self, batch_size: int) -> ReplaySample:

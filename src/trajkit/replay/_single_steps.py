@@ -1,11 +1,13 @@
 """Adding one step for each lane, as off-policy learners do before every update, in one call."""
 
+import functools
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
-from trajkit.data import TrajectoryBatch
+from trajkit.data import TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import Columns
 from trajkit.replay import _links
 from trajkit.replay._store import Store
@@ -29,7 +31,8 @@ class SingleSteps:
         stored = pool.main, spare, steps["actions"], steps["rewards"], steps["step_types"]
         tables = store.links, store.buckets, store.users, store.free, store.counters
         self.store, self._spec, self._count = store, batch.env_spec, len(batch)
-        self._arrays = *tables, *map(_as_bytes, stored)
+        kernel: Callable[..., bool] = _links.add_single_steps
+        self._kernel = functools.partial(kernel, *tables, *map(_as_bytes, stored))
         self._forms = list(map(_FORM, given))
         self._n_bytes = 40 * len(batch) + sum(column.nbytes for column in given)
 
@@ -43,7 +46,7 @@ class SingleSteps:
         is_plain = all(map(_is_stored_as_it_is, models, _COLUMNS(vars(batch))))
         return cls(store, batch) if is_plain else None
 
-    def add(self, batch: TrajectoryBatch) -> bool:
+    def add(self, batch: TrajectoryBatch | TimeStepBatch) -> bool:
         """Returns False, and changes nothing, if the batch needs `Store.add`."""
         if batch.env_spec is not self._spec or not _has_numbers(batch):
             return False
@@ -53,13 +56,12 @@ class SingleSteps:
                 return False
         except AttributeError:  # a dict or a tuple, where the last batch had it flattened
             return False
-        data = b"".join(map(np.ndarray.tobytes, _NUMBERS(batch.provenance) + given))
-        return len(data) == self._n_bytes and _links.add_single_steps(
-            *self._arrays, data, self._count
-        )
+        data = b"".join(map(np.ndarray.tobytes, _NUMBERS(batch.__dict__["provenance"]) + given))
+        is_whole = len(data) == self._n_bytes  # so its provenance has 64 bits, and a row a step
+        return is_whole and self._kernel(data, self._count)
 
 
-def _has_numbers(batch: TrajectoryBatch) -> bool:
+def _has_numbers(batch: TrajectoryBatch | TimeStepBatch) -> bool:
     """Whether it is on the host, with all of its provenance and of its last observations."""
     fields = batch.__dict__
     return (

@@ -31,7 +31,7 @@ TORCH := $(shell grep -m 1 -o 'torch==[0-9.]*' pyproject.toml)
 TORCH_BUILD ?= $(if $(filter Linux,$(shell uname -s)),+cpu)
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 
-BENCHMARKS ?= $(filter-out compiled gpu,$(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))))
+BENCHMARKS ?= $(filter-out gpu,$(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))))
 
 .PHONY: demo test test-outside outside-tests test-recent recent-tests test-oldest oldest-tests \
 	test-lerobot lerobot-tests test-text text-tests test-installed lint bench gpu gpu-table \
@@ -67,6 +67,7 @@ recent-tests: $(VENV)/.has-recent
 	$(PIP) --no-deps mjlab==1.6.1 rsl-rl-lib==5.4.2 pufferlib-core==3.0.23
 	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not ppo_example' \
 		tests/outside/recent tests/outside/test_gymnax.py tests/io/test_minari.py $(ARGS)
+	$(PYTEST) -m outside -k 'lstm or each_lane' tests/outside/test_compiled_libraries.py
 
 test-oldest:
 	$(MAKE_LAZILY) oldest-tests VENV=.venv-oldest LOCK=locks/oldest.txt
@@ -79,7 +80,8 @@ CORE_TESTS := checkpoint spaces torch outside/oldest outside/test_jax_envs.py cl
 	performance/test_write_row.py replay/test_buffer.py returns/test_estimators.py \
 	sampler/test_collector.py sampler/multi_agent/test_logs.py stepping/test_true_data.py \
 	stored/test_checkpoint_version_1.py stored/test_pickles_0_2.py testing/test_plugin.py \
-	testing/test_strategies.py text/test_server_model.py util/test_file_locks.py util/test_jit.py
+	testing/test_strategies.py text/test_rollouts.py text/test_server_model.py \
+	outside/test_to_jax.py stepping/test_tensor_blocks.py util/test_file_locks.py util/test_jit.py
 oldest-tests: $(VENV)/.has-oldest
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not (mujoco or atari)' \
@@ -106,10 +108,15 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# `compiled` needs gymnax, which is in the outside tests' environment.
 bench: $(VENV)/.has-bench
+ifneq ($(filter compiled,$(BENCHMARKS)),)
+	$(MAKE_LAZILY) .venv-outside/.has-outside VENV=.venv-outside LOCK=locks/outside.txt
+endif
 	@set -e; for name in $(BENCHMARKS); do \
 		echo "== python -m benchmarks.$$name $(ARGS)"; \
-		OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name $(ARGS); \
+		bin=$(BIN); [ $$name != compiled ] || bin=.venv-outside/bin; \
+		OMP_NUM_THREADS=1 $$bin/python -m benchmarks.$$name $(ARGS); \
 	done
 
 # With a GPU, torch's CUDA build gets an environment of its own, and JAX gets its CUDA plugin.

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
 @pytest.fixture(scope="module")
 def reference():
     pytest.importorskip("torch")
+    pytest.importorskip("jax")
     return runpy.run_path(str(HERE.parent / "docs" / "make_api.py"))
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.io.helpers import refusal, shared_file
 from trajkit.cli import main
 from trajkit.data import _columns as columns
-from trajkit.io import Dataset, from_robomimic
+from trajkit.io import Dataset, from_arrays, from_robomimic
 
 h5py = pytest.importorskip("h5py")
 
@@ -146,6 +146,15 @@ def test_the_commands(write, tmp_path, capsys):
 
 
 @pytest.mark.slow
+def test_the_wrong_reader_and_a_bad_span_are_told_what_would_work(write, capsys):
+    path = write()
+    with pytest.raises(ValueError, match="use from_robomimic"):
+        from_arrays(path, "d4rl")
+    with pytest.raises(SystemExit):
+        main(["inspect", str(path), "--episodes", "5:"])
+    assert "expected N or START:STOP" in capsys.readouterr().err
+
+
 def test_convert_takes_cameras_and_an_image_size(write, tmp_path):
     pytest.importorskip("av")
     path, out = write(), tmp_path / "out.traj"

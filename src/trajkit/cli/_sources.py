@@ -130,6 +130,8 @@ def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
 
 
 def _span(text: str) -> range:
+    if not re.fullmatch(r"((-?\d+)?:)?-?\d+", text):
+        raise argparse.ArgumentTypeError(f"expected N or START:STOP, as in 0:50, but got {text!r}")
     start, colon, stop = text.partition(":")
     return range(int(start or 0), int(stop)) if colon else range(int(text), int(text) + 1)
 

@@ -159,6 +159,7 @@ def _split_fields(
         raise ValueError(
             f"The layout {layout!r} needs {', '.join(missing)}, but the arrays are "
             f"{list(arrays)!r:.300}"
+            + (". For demos in a group `data`, use from_robomimic." if "data" in arrays else "")
         )
     fields = {name: others.pop(name) for name in (*required, *optional) if name in others}
     shapes = {

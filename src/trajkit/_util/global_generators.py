@@ -33,7 +33,7 @@ def _twister_of(generator: random.Random) -> memoryview:
     )
 
 
-_PYTHON: random.Random = vars(random)["_inst"]
+_PYTHON: Any = vars(random)["_inst"]  # its stubs lack `gauss_next`
 _TWISTER = _twister_of(_PYTHON)
 
 
@@ -68,12 +68,12 @@ class _Generators:
     @classmethod
     def from_state(cls, state: State) -> "_Generators":
         (own := random.Random(0)).setstate(state["python"])
-        python = _twister_of(own).tobytes(), own.gauss_next
+        python = _twister_of(own).tobytes(), vars(own)["gauss_next"]
         return cls(python, state["numpy"], state["gaussian"], state["torch"], state.get("mps"))
 
     def state(self) -> State:
         own = random.Random(0)
-        _twister_of(own)[:], own.gauss_next = self.python
+        _twister_of(own)[:], vars(own)["gauss_next"] = self.python
         others = {name: getattr(self, name) for name in ("numpy", "gaussian", "torch", "mps")}
         return {"python": own.getstate(), **others}
 

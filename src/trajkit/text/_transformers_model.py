@@ -69,7 +69,7 @@ class TransformersModel(Stateful):
     async def __call__(self, prompt_tokens: list[int], *, max_tokens: int, seed: int) -> Completion:
         # What one call could get wrong is checked here, so that it cannot fail a whole batch.
         prompt = check_prompt(prompt_tokens)
-        if max(prompt) >= (n_ids := self._inner.get_input_embeddings().num_embeddings):
+        if max(prompt) >= (n_ids := self._inner.config.get_text_config().vocab_size):
             raise ValueError(
                 f"The prompt has the token {max(prompt)}, but the model has only {n_ids} tokens. "
                 "Use the model's own tokenizer."

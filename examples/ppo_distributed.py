@@ -111,9 +111,7 @@ def main():
             if itr % args.save_every == 0:
                 save_checkpoint(f"{folder}/checkpoint", exact=False, run=run, log=write_row)
             batch = collector.collect()
-            episodes = gather_episodes(
-                batch, DISCOUNT
-            )  # the same on all ranks, so all stop at once
+            episodes = gather_episodes(batch, DISCOUNT)  # alike on all ranks, so all stop at once
             recent.extend(log_performance(itr, episodes, DISCOUNT, prefix="Train"))
             score = np.mean(recent or np.nan)
             write_row(TotalEnvSteps=(itr + 1) * per_itr, RecentReturn=score)

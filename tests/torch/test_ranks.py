@@ -1,7 +1,6 @@
 """Statistics over the ranks of a job, against one process that saw all the data."""
 
 import pickle
-import warnings
 
 import gymnasium
 import numpy as np
@@ -104,15 +103,13 @@ def test_games_with_a_team_that_one_rank_lacks():
 
 
 @slow
-def test_an_evaluation_that_every_rank_repeats_counts_once():
+def test_ranks_that_played_the_same_episodes_all_count():
     def job(rank):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            played = [evaluate(RandomPolicy(SPEC), "CartPole-v1", 3, seed=s) for s in (0, rank)]
-            counts = [len(gather_episodes(batch, 1)) for batch in played]
-        return counts, sum("seed + rank" in str(each.message) for each in caught)
+        played = evaluate(RandomPolicy(SPEC), "CartPole-v1", 3, seed=0)
+        return gather_episodes(played, 1).returns.tolist(), played.returns.tolist()
 
-    assert results_of(job) == [([3, 6], 1)] * 2
+    for gathered, own in results_of(job):
+        assert gathered == own * 2
 
 
 @slow

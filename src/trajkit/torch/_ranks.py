@@ -4,18 +4,14 @@ import functools
 import hashlib
 import pickle
 import traceback
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Protocol, TypeVar, overload
 
-import numpy as np
 import torch
 import torch.distributed as distributed
 
 from trajkit._util.ranks import rank_and_size
 from trajkit._util.running_moments import Moments
-from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import columns, stored
 from trajkit.performance import EpisodeStatistics
 from trajkit.performance._shared import LONE, Episodes, by_agent
 
@@ -47,33 +43,14 @@ def gather_episodes(batch: object, discount: float) -> object:
     `log_multitask_performance` take in place of a batch. If one rank fails in it, all raise. Under
     NCCL, call `torch.cuda.set_device` first. Outside a job it gives this process's episodes.
 
-    Ranks that played the very same episodes from one seed count once, with a warning.
-
     Args:
         batch: This rank's, as `log_performance` takes it. A game's mapping gives a dict.
         discount: From 0 to 1, and the same on every rank.
     """
-
-    def measure() -> tuple[dict[Hashable, EpisodeStatistics], bytes | None]:
-        episodes = by_agent(batch, discount, with_tasks=True)
-        return episodes, _fingerprint(batch, episodes)
-
-    parts, fingerprints = zip(*_from_all_ranks("gather_episodes", measure))
-    distinct = [
-        part
-        for rank, (part, own) in enumerate(zip(parts, fingerprints))
-        if own is None or fingerprints.index(own) == rank
-    ]
-    if len(distinct) < len(parts):
-        warnings.warn(
-            "Several ranks played the very same episodes, which count once. Give evaluate or the "
-            "WorkerFactory another seed on each rank, such as seed + rank.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    parts = _from_all_ranks("gather_episodes", lambda: by_agent(batch, discount, with_tasks=True))
     gathered = {
-        agent: EpisodeStatistics.concatenate(*[part[agent] for part in distinct if agent in part])
-        for agent in dict.fromkeys(agent for part in distinct for agent in part)
+        agent: EpisodeStatistics.concatenate(*[part[agent] for part in parts if agent in part])
+        for agent in dict.fromkeys(agent for part in parts for agent in part)
     }
     return gathered if isinstance(batch, Mapping) else gathered[LONE]
 
@@ -160,19 +137,3 @@ def _exchange(own: T) -> list[T]:
     with torch.inference_mode(False):  # gloo's threads could not write to tensors made in it
         distributed.all_gather_object(answers, own)
     return answers
-
-
-def _fingerprint(samples: object, episodes: dict[Hashable, EpisodeStatistics]) -> bytes | None:
-    """The same for batches that samplers with one seed played alike. None for other data.
-
-    Streams are named by their seed. An evaluation has none, so its returns must show randomness.
-    """
-    is_random = any(len(np.unique(own.returns, axis=0)) > 1 for own in episodes.values())
-    play: list[object] = [episodes]
-    for batch in samples.values() if isinstance(samples, Mapping) else [samples]:
-        if not isinstance(batch, TrajectoryBatch) or batch.provenance is None:
-            return None
-        if not (is_random or "stream_id" in batch.provenance):
-            return None
-        play += [batch.provenance, columns.fetch(stored(batch, "last_observations"))]
-    return hashlib.sha256(pickle.dumps(play)).digest()

@@ -26,16 +26,26 @@ def run_as(monkeypatch):
     return run_as
 
 
-def test_only_rank_0_writes(run_as, tmp_path, capsys):
+def test_only_rank_0_writes_the_log_and_no_rank_loses_a_row(run_as, tmp_path, capsys):
     rows = []
     writer = run_as(0, tmp_path, tensorboard=True, outputs=[rows.append])
-    files, printed = sorted(os.listdir(tmp_path)), capsys.readouterr().out
-    own = run_as(1, tmp_path, tensorboard=True, outputs=[rows.append])
-    for resume in own, writer:
-        run_as(1, tmp_path, resume=resume)
+    files, printed = set(os.listdir(tmp_path)), capsys.readouterr().out
+    run_as(1, tmp_path, tensorboard=True, outputs=[rows.append])
+    assert set(os.listdir(tmp_path)) == {*files, "rank-1.progress.csv"} and len(rows) == 3
+    run_as(1, tmp_path, resume=writer)  # which only rank 0 had saved
     assert printed and not capsys.readouterr().out
-    assert sorted(os.listdir(tmp_path)) == files and len(rows) == 3
     assert read_log(tmp_path)["Rank"].tolist()[:-1] == [0, 0]
+    assert read_log(tmp_path / "rank-1.progress.csv")["Iteration"].tolist() == [0, 1, 2] * 2
+
+
+def test_another_rank_s_rows_start_over_and_resume_as_the_log_s_do(run_as, tmp_path):
+    run_as(0, tmp_path, tensorboard=True)
+    run_as(1, tmp_path)
+    saved = pickle.dumps(run_as(1, tmp_path))
+    assert os.listdir(tmp_path / "earlier-1") == ["rank-1.progress.earlier.csv"]
+    for _ in range(2):
+        run_as(1, tmp_path, resume=pickle.loads(saved))
+    assert read_log(tmp_path / "rank-1.progress.csv")["Iteration"].tolist() == [0, 1, 2] * 2
 
 
 def test_a_rank_with_a_directory_of_its_own_loses_no_row(run_as, tmp_path):

@@ -5,7 +5,7 @@ import re
 from trajkit.performance._csv_numbers import is_missing, is_number
 
 LOG_NAME = "progress.csv"
-RANK_LOG_NAME = "progress.rank-{}.csv"
+RANK_LOG_NAME = "rank-{}.progress.csv"
 
 _FORMATTED = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-][0-9]+)?|inf)")  # as by f"{x:.3g}"
 _NEEDS_QUOTES = re.compile(r'[",;|\t\r\n]')

@@ -132,8 +132,8 @@ def log_to(
         resume: A writer from a checkpoint. Rows that were written after it was saved move to
             `progress.discarded-*.csv`, and TensorBoard drops them. The block gives that writer.
         rank: By default torch.distributed's, or else `RANK` in the environment. Only rank 0 prints,
-            and writes the log, events and `outputs`, so all ranks may run the same code. In a
-            directory without that log, another rank's rows go to `progress.rank-R.csv`.
+            and writes the log, events and `outputs`, so all ranks may run the same code. Another
+            rank's rows go to `rank-R.progress.csv`.
 
     Raises:
         ValueError: The log does not begin with the rows that `resume` had written.
@@ -144,11 +144,8 @@ def log_to(
             f"but got {resume!r:.60}"
         )
     others = _as_outputs(outputs)
-    if rank := rank_and_size()[0] if rank is None else check_count("rank", rank, 0):
-        with _on_other_rank(OtherRankLog(Path(directory), rank), others):
-            yield resume or RowWriter(LogPosition(0, 0, 0), 0)
-        return
-    log = RunLog(Path(directory))
+    rank = rank_and_size()[0] if rank is None else check_count("rank", rank, 0)
+    log = OtherRankLog(Path(directory), rank) if rank else RunLog(Path(directory))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(log.csv.close)
         writer, next_step = resume or RowWriter(LogPosition(0, 0, 0), 0), log.csv._n_rows
@@ -156,10 +153,11 @@ def log_to(
         if resume is not None:
             position, saved_step, log.is_new = resume._progress()
             # A writer that had no row yet knows only the log that its run then moved aside.
-            if is_rewound := not log.is_new or log.csv._begins_with(position):
+            # Another rank may have been given rank 0's.
+            if is_rewound := not (log.is_new or rank) or log.csv._begins_with(position):
                 log.csv._rewind(position)
                 next_step = saved_step
-        if tensorboard:
+        if tensorboard and not rank:
             column = tensorboard if isinstance(tensorboard, str) else None
             if column:
                 next_step = int([-1, *log.csv._numbers(column)][-1]) + 1
@@ -172,7 +170,7 @@ def log_to(
         writer._log = log
 
         printer = [_Console()] if console and not logger.has_output_type(StdOutput) else []
-        added = [log, *printer, *others]
+        added: list[LogOutput] = [log] if rank else [log, *printer, *others]
         with TABLE_LOCK:
             logger._outputs = [*logger._outputs, *added]
             _blocks[log] = [log, *others]
@@ -186,21 +184,6 @@ def log_to(
                 _write_rest(log, lambda: _write([log], None))
             raise
         _write_rest(log, writer)
-
-
-@contextlib.contextmanager
-def _on_other_rank(log: OtherRankLog, unused: list[LogOutput]) -> Iterator[None]:
-    with contextlib.ExitStack() as cleanup:
-        for output in (log, *unused):
-            cleanup.callback(output.close)
-        with TABLE_LOCK:
-            logger._outputs = [*logger._outputs, log]
-        try:
-            yield
-        finally:
-            with TABLE_LOCK:
-                logger._outputs = [output for output in logger._outputs if output is not log]
-                _write([log], None)
 
 
 def _write(outputs: list[LogOutput], step: int | None) -> None:

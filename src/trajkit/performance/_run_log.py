@@ -14,8 +14,6 @@ from trajkit.performance._csv_log import CsvOutput, LogPosition
 from trajkit.performance._row_values import flattened, is_scalar, parts_of
 from trajkit.performance._tensorboard import TensorBoard, event_files
 
-_EARLIER = "progress.earlier.csv"  # a name that no search for logs finds
-
 
 class RunLog(LogOutput):
     """The CSV file and the TensorBoard events of one `log_to` block.
@@ -24,8 +22,9 @@ class RunLog(LogOutput):
         is_new: Whether the run has yet to write its first row, and so may start over.
     """
 
-    def __init__(self, directory: Path) -> None:
-        self.csv = CsvOutput(directory / LOG_NAME)
+    def __init__(self, directory: Path, name: str = LOG_NAME) -> None:
+        self.csv = CsvOutput(directory / name)
+        self._stem = Path(name).stem
         self.events: TensorBoard | None = None
         self.is_new = True
         self._replaced: list[TabularInput] = []  # kept until the block writes a row
@@ -106,23 +105,24 @@ class RunLog(LogOutput):
 
     def _move_aside(self) -> None:
         """The log goes last, so that the next run finishes a move that a kill has cut short."""
+        earlier = f"{self._stem}.earlier.csv"  # a name that no search for logs finds
         folders = (self._directory / f"earlier-{number}" for number in itertools.count(1))
-        folder = next(folder for folder in folders if not (folder / _EARLIER).exists())
+        folder = next(folder for folder in folders if not (folder / earlier).exists())
         folder.mkdir(exist_ok=True)
-        for path in [*self._earlier_events, *self._directory.glob("progress.discarded-*.csv")]:
+        for path in [*self._earlier_events, *self._directory.glob(f"{self._stem}.discarded-*")]:
             if path.exists():
                 path.replace(folder / path.name)
-        self.csv._move_rows(LogPosition(0, 0, 0), folder / _EARLIER)
+        self.csv._move_rows(LogPosition(0, 0, 0), folder / earlier)
         if self.events:
             self.events.start_over()
 
 
-class OtherRankLog(LogOutput):
-    """The rows of a rank other than 0. They are dropped, unless it has a directory of its own."""
+class OtherRankLog(RunLog):
+    """The rows of a rank other than 0, in a file of their own. Messages and charts are dropped."""
 
     def __init__(self, directory: Path, rank: int) -> None:
-        self._path = directory.resolve() / RANK_LOG_NAME.format(rank)
-        self._csv: CsvOutput | None = None
+        super().__init__(directory, RANK_LOG_NAME.format(rank))
+        self._earlier_events = []  # which are rank 0's
 
     @property
     def types_accepted(self) -> tuple[type, ...]:
@@ -130,15 +130,8 @@ class OtherRankLog(LogOutput):
 
     def record(self, data: str | TabularInput, prefix: str = "") -> None:
         if isinstance(data, TabularInput):
-            row = flattened(data)
+            super().record(data)
             data.mark_all()
-            if not self._path.with_name(LOG_NAME).exists():
-                self._csv = self._csv or CsvOutput(self._path)
-                self._csv.record(row)
-
-    def close(self) -> None:
-        if self._csv:
-            self._csv.close()
 
 
 def _is_iteration(key: str) -> bool:

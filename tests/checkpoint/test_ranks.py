@@ -19,6 +19,7 @@ class Job:
 
     def restart(self):
         self.monkeypatch.setattr(ranks, "_latest", {})
+        self.monkeypatch.setattr(ranks, "_loaded", {})
 
     def save(self, value, *savers):
         for rank in savers or (0, 1):
@@ -51,10 +52,10 @@ def test_all_load_the_last_save_that_all_made(job, quicker):
     job.save("d", quicker)
     assert job.load(quicker) == (quicker, "d")  # the process that saved it does not go back
     for _ in range(2):  # killed again, in the first save of each launch
-        assert job.resumed() == [(0, "c"), (1, "c")]
-        job.save("e", 1 - quicker)
-        job.restart()
-        job.save("f", 1 - quicker)
+        for value in "ef":
+            with pytest.warns(RuntimeWarning, match="Not every rank made the last save"):
+                assert job.resumed() == [(0, "c"), (1, "c")]
+            job.save(value, 1 - quicker)
     job.restart()
     for value in "gh":
         job.save(value, quicker, 1 - quicker)
@@ -72,11 +73,26 @@ def test_a_rank_may_save_again_before_another_has_loaded(job):
     assert job.resumed() == [(0, "c"), (1, "c")]
 
 
-def test_a_run_that_starts_over_is_not_mixed_with_the_old_one(job):
+def test_a_second_run_in_which_one_rank_saves_replaces_the_first(shared):
+    shared.save("old")
+    shared.restart()
+    shared.save("new", 0)
+    assert shared.resumed() == [(0, "new")] * 2
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_the_files_of_two_runs_are_refused(monkeypatch, tmp_path, layout):
+    job = Job(monkeypatch, tmp_path / layout)
     job.save("old")
     job.restart()
     job.save("new", 0)
-    assert job.resumed() == [(0, "old"), (1, "old")]
+    job.restart()
+    for rank in 0, 1:
+        with pytest.raises(ValueError, match="different runs"):
+            job.load(rank)
+    for folder in list(tmp_path.rglob("by-rank")):
+        shutil.rmtree(folder)
+    assert job.resumed() == [(0, "new"), (1, "old")]
 
 
 def test_all_ranks_load_what_one_alone_saved(shared):
@@ -100,11 +116,20 @@ def test_outside_the_job_the_file_is_rank_0_s(shared, monkeypatch, order):
     assert shared.load(0) == (0, "a")
 
 
-def test_a_file_that_was_put_there_later_is_loaded(shared, monkeypatch, tmp_path):
+@pytest.mark.parametrize("put", [os.replace, shutil.copyfile])
+def test_a_file_that_was_put_there_later_is_loaded(shared, monkeypatch, tmp_path, put):
     shared.save("a")
     Job(monkeypatch, tmp_path / "best").save("best", 0)
-    os.replace(tmp_path / "best", shared.path)
+    put(tmp_path / "best", shared.path)
     assert shared.resumed() == [(0, "best")] * 2
+
+
+def test_a_backup_that_is_copied_back_is_not_mixed_with_a_later_save(shared, tmp_path):
+    shared.save("a")
+    backup = shutil.copyfile(shared.path, tmp_path / "backup")
+    shared.save("b")
+    shutil.copyfile(backup, shared.path)
+    assert shared.resumed() == [(0, "a")] * 2
 
 
 def test_a_copied_directory_resumes(shared, monkeypatch, tmp_path_factory, tmp_path):

@@ -73,6 +73,23 @@ def test_a_kill_between_two_ranks_saves(tmp_path, size, name, victim):
     assert logs[0] == logs[1] and len(read_log(tmp_path / "whole")["Evaluation/Iteration"]) == 4
 
 
+@pytest.mark.parametrize(("size", "name"), [(2, "checkpoint"), (3, "checkpoint-{}")])
+def test_a_rank_that_the_last_run_lacked_may_save_first(tmp_path, size, name):
+    def save(run, order):
+        def job(rank):
+            for turn in order:
+                if turn == rank:
+                    save_checkpoint(tmp_path / name.format(rank), saved=(run, rank))
+                torch.distributed.barrier()
+
+        return job
+
+    results_of(save("old", range(size - 1)))
+    results_of(save("new", range(size)[::-1]), size)
+    loaded = results_of(lambda rank: load_checkpoint(tmp_path / name.format(rank))["saved"], size)
+    assert loaded == [("new", rank) for rank in range(size)]
+
+
 def test_a_job_s_checkpoint_opens_in_one_process(tmp_path, monkeypatch):
     (_, _, observations), _ = results_of(train(tmp_path, "checkpoint"))
     collector = load_checkpoint(tmp_path / "checkpoint")["collector"]

@@ -11,7 +11,7 @@ import os
 import struct
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
@@ -68,10 +68,18 @@ def use_blocks(path: Path, use: Callable[[list[memoryview]], T]) -> T:
             del result
 
 
-def have_same_blocks(first: Path, second: Path) -> bool:
-    """By their sizes and checksums."""
-    with open(first, "rb") as one, open(second, "rb") as other:
-        return _read_table(one, first) == _read_table(other, second)
+def checksum_of(blocks: Sequence[memoryview]) -> int:
+    return _joined(map(zlib.crc32, blocks))
+
+
+def checksum_in(path: Path) -> int:
+    """`checksum_of` the file's blocks, from its table alone."""
+    with open(path, "rb") as file:
+        return _joined(place.checksum for place in _read_table(file, path))
+
+
+def _joined(checksums: Iterable[int]) -> int:
+    return zlib.crc32(b"".join(map(_CHECKSUM.pack, checksums)))
 
 
 class _Place(NamedTuple):

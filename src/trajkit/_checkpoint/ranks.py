@@ -1,24 +1,25 @@
 """The checkpoints of a job of several ranks. No rank ever waits for another.
 
-A rank's save goes to `by-rank/NAME/rank-R.LAUNCH-COUNT` beside the path, and is then linked to the
-path. LAUNCH counts the job's starts, and COUNT the saves to that path since, so the ranks' saves of
-one moment have the same numbers. Each rank keeps the save before, too: after a kill between two
-ranks' saves, all load the last one that all have.
+A rank's save goes to `by-rank/NAME/rank-R.LAUNCH-COUNT.CHECKSUM` beside the path, and is then
+linked to the path. LAUNCH rises with each start of the job, and COUNT counts the saves to that path
+since, so the ranks' saves of one moment have the same numbers. Each rank keeps the save before,
+too: after a kill between two ranks' saves, all load the last one that all have.
 """
 
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from trajkit._checkpoint.file import have_same_blocks, write_blocks
+from trajkit._checkpoint.file import checksum_in, checksum_of, write_blocks
 from trajkit._util import files
-from trajkit._util.ranks import rank_and_size
+from trajkit._util.ranks import rank_and_size, start_of_job
 
 _FOLDER = "by-rank"
-_NAME = re.compile(r"rank-(\d+)\.(\d+)-(\d+)")
+_NAME = re.compile(r"rank-(\d+)\.(\d+)-(\d+)\.\w{8}")
 
 
 class _Save(NamedTuple):
@@ -28,6 +29,7 @@ class _Save(NamedTuple):
 
 _Saves = dict[_Save, Path]
 _latest: dict[tuple[Path, int], _Save] = {}  # this process's, by path and rank
+_loaded: dict[tuple[Path, int], _Save] = {}
 
 
 def write_for_rank(given: files.Path, blocks: Sequence[memoryview]) -> None:
@@ -39,10 +41,10 @@ def write_for_rank(given: files.Path, blocks: Sequence[memoryview]) -> None:
     like = path if files.check_replaceable(given, path) else None
     own, everyones = _saves(path, rank), _saves_of_job(path, rank, size)
     before = _latest.get((path, rank))
-    launch = before.launch if before else max(own, default=_Save(0, 0)).launch + 1
+    launch = before.launch if before else max(start_of_job(), max(own, default=(0,))[0] + 1)
     launch = max([launch, *(save.launch for saves in everyones for save in saves)])
     new = _Save(launch, before.number + 1 if before else 1)
-    file = _folder(path) / f"rank-{rank}.{new.launch}-{new.number}"
+    file = _folder(path) / f"rank-{rank}.{new.launch}-{new.number}.{checksum_of(blocks):08x}"
     write_blocks(file, blocks, like)
     _latest[path, rank] = new
 
@@ -51,8 +53,8 @@ def write_for_rank(given: files.Path, blocks: Sequence[memoryview]) -> None:
             files.link_over(file, path)
         except OSError:  # a file system without hard links
             write_blocks(given, blocks)
-    # Until the others have saved in this launch too, they can go back only to an earlier one.
-    kept = {new, before, _last_of_all(everyones) if new.number <= 2 else None}
+    # Until the others have saved in this launch too, they can go back only to where it began.
+    kept = {new, before, _loaded.get((path, rank)) if new.number <= 2 else None}
     for save in own.keys() - kept:
         own[save].unlink(missing_ok=True)
     _sweep(path.parent, rank)
@@ -64,8 +66,26 @@ def file_for_rank(given: files.Path) -> files.Path:
     path = Path(os.path.realpath(given))
     if size == 1 or not (own := _saves(path, rank)) or not _is_from_job(path):
         return given
-    save = _latest.get((path, rank)) or _last_of_all(_saves_of_job(path, rank, size))
-    return own.get(save, given) if save else given
+    if save := _latest.get((path, rank)):
+        return own.get(save, given)
+    everyones = _saves_of_job(path, rank, size)
+    if not (save := max(set.intersection(*map(set, everyones)), default=None)):
+        lasts = {max(saves).launch: saves[max(saves)].parent for saves in everyones if saves}
+        if len(set(lasts.values())) > 1:
+            raise ValueError(
+                f"{given} and another rank's checkpoint are from different runs, or from different "
+                "starts of one. To load each as it is, remove the by-rank folder beside it."
+            )
+        return given
+    if save < max(own):
+        warnings.warn(
+            f"Not every rank made the last save to {given}, so all load an earlier one. To load "
+            "that file as it is, remove the by-rank folder beside it.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    _loaded[path, rank] = save
+    return own[save]
 
 
 def _folder(path: Path) -> Path:
@@ -95,18 +115,16 @@ def _saves_of_job(path: Path, rank: int, size: int) -> list[_Saves]:
     ]
 
 
-def _last_of_all(everyones: list[_Saves]) -> _Save | None:
-    return max(set.intersection(*map(set, everyones)), default=None)
-
-
 def _is_from_job(path: Path) -> bool:
     """False if the file was put there later in another way, as by copying a better one over it."""
-    status = path.stat()
-    for file in _folder(path).glob("rank-*"):
+    status, suffix = path.stat(), f".{checksum_in(path):08x}"
+    saves, linked = list(_folder(path).glob("rank-*")), []
+    for file in saves:
         with contextlib.suppress(FileNotFoundError):  # a quicker rank is saving already
-            if have_same_blocks(path, file):
-                return True
-    return not os.path.samestat(status, path.stat())
+            if os.path.samestat(status, file.stat()):  # so `cp` to the path overwrites it too
+                linked.append(file)
+    is_saved = any(file.suffix == suffix for file in linked or saves)
+    return is_saved or not os.path.samestat(status, path.stat())
 
 
 def _sweep(directory: Path, rank: int) -> None:

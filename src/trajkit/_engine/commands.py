@@ -7,7 +7,7 @@ import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
@@ -96,7 +96,8 @@ def _in_lanes(env: Any, command: Command, methods: list[object]) -> list[Result]
             return [Result(error=TypeError(f"is in a process of its own. {error}"))] * len(lanes)
         sent = dataclasses.replace(command, values=values, is_remote=True)
         parts = [[sent.for_lanes(lane, lane + 1)] for lane in lanes]
-        return [Result._make(each) for each in call_in_processes(env, _in_single, parts)]
+        results = cast(Sequence[Result], call_in_processes(env, _in_single, parts))
+        return [Result._make(each) for each in results]
     try:
         return [_sent(each, command) for each in _by_own_methods(env, command, len(lanes))]
     except Exception as error:

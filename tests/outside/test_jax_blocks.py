@@ -29,11 +29,13 @@ def test_jax_arrays_give_the_batches_of_numpy_arrays(mode, nested, performance_l
         infos = {"env_infos": {"success": block[2] > 3}, "agent_infos": {"value": block[2] * 2}}
         given, given_infos = jax.tree.map(jax.numpy.asarray, (block, infos))
         batch, expected = builder.add(*given, **given_infos), twin.add(*block, **infos)
+        for leaf in jax.tree.leaves((given, given_infos)):
+            leaf.delete()  # as donating it does
         assert np.array_equal(
             log_performance(itr, batch, 1, prefix="a"), log_performance(itr, expected, 1)
         )
         if autoreset is None:
-            assert block_of(batch).actions is given[1]
+            assert isinstance(block_of(batch).actions, jax.Array)
             assert "observations" not in batch._on_device._fetched
         buffer.add(batch)
         assert_same_episodes(batch, expected)

@@ -138,6 +138,20 @@ def test_the_forms_that_other_libraries_store_are_taken():
     assert_same_episodes(builder.add(**block), expected)
 
 
+@pytest.mark.parametrize("n_ticks", [2, 3, 4])
+def test_a_tuple_holds_either_the_ticks_or_the_parts_of_a_tuple_space(n_ticks):
+    envs = gymnasium.make_vec("Blackjack-v1", 3, vectorization_mode="sync")
+    shown, ticks = envs.reset(seed=0)[0], []
+    for _ in range(n_ticks):
+        following, *results, _ = envs.step(actions := np.ones(3, int))
+        ticks.append((shown, actions, *results, shown := following))
+    batch, expected = (
+        BatchBuilder(spec_of(envs), autoreset="next_step").add(*own)
+        for own in (zip(*ticks), columns.map_leaves(lambda *rows: np.stack(rows), *ticks))
+    )
+    assert_same_episodes(batch, expected)
+
+
 def test_ticks_may_come_as_zip_gives_them():
     env = walkers(nested=True)
     block = HandLoop(env).block(6)
@@ -183,6 +197,24 @@ def test_an_env_that_has_shown_that_it_may_end_on_a_start_is_believed():
     first["next_observations"][9, 0] = second["next_observations"][4] = 0
     builder.add(**first)
     assert builder.add(**second).n_steps == 20
+
+
+def test_one_ending_on_a_start_is_chance_after_a_true_final_observation():
+    builder, ticks = BatchBuilder(SPEC), [counting(tick, 1, 1, length=2) for tick in range(5)]
+    ticks[3]["next_observations"][:] = 0
+    batch = TrajectoryBatch.concatenate(*[builder.add(**tick) for tick in ticks])
+    assert batch.last_observations[:, 0].tolist() == [1, 2, 1, 0, 1]
+
+
+@pytest.mark.parametrize("n_ticks", [1, 12])
+def test_unpaid_first_steps_are_not_dropped_as_resets(n_ticks):
+    builder = BatchBuilder(SPEC, autoreset="next_step")
+    with pytest.raises(ValueError, match=r"starts from the final observation.*lane 0"):
+        for start in range(0, 12, n_ticks):
+            block = counting(start, n_ticks)
+            block["rewards"] = block["terminated"] = block["terminated"] & [True, False]
+            block["observations"][:, 1] = block["next_observations"][:, 1] = 0
+            builder.add(**block)
 
 
 def changed(name, change):

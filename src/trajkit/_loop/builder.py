@@ -42,7 +42,7 @@ class BatchBuilder(Stateful):
 
     _STORED = (
         *("_env_spec", "_has_reset_ticks", "_allow_missing_final", "_check", "_stream"),
-        "_may_end_on_a_start",
+        *("_has_true_finals", "_may_end_on_a_start"),
     )
     _NOT_STORED = ("_lanes",)
 
@@ -64,7 +64,7 @@ class BatchBuilder(Stateful):
         self._has_reset_ticks = autoreset is not None
         self._allow_missing_final, self._check = allow_missing_final, check
         self._stream = stream_id(None, 0)
-        self._may_end_on_a_start = False  # whether true final observations have been seen to
+        self._has_true_finals = self._may_end_on_a_start = False  # as far as the data have shown
         self._lanes: LoopState | None = None
 
     def add(
@@ -178,11 +178,19 @@ class BatchBuilder(Stateful):
                 "ends an episode, not in the one after it. Add every tick once and in order, and "
                 f"make a new BatchBuilder after resetting the envs. {_UNCHECKED}"
             )
+        if self._has_reset_ticks and has_changed.any():
+            raise ValueError(
+                "With autoreset='next_step' the tick after an ending starts from the final "
+                f"observation, but there is another in {_first(has_changed)}. If the envs reset in "
+                f"the same step, leave autoreset out. {_UNCHECKED}"
+            )
         if self._has_reset_ticks or self._allow_missing_final or self._may_end_on_a_start:
             return
         rows = slice(1, None) if follows_ending[1:].any() else slice(1)
         are_true = has_changed[rows][follows_ending[rows]]
-        if len(are_true) and not are_true.any():
+        self._has_true_finals |= bool(are_true.any())
+        is_chance = self._has_true_finals and len(are_true) == 1  # as in a small gridworld
+        if len(are_true) and not (are_true.any() or is_chance):
             raise ValueError(
                 "Each ending's next observation is just its lane's following one, as after an "
                 "autoreset. If the tick after an ending is a reset, as in Gymnasium's vector envs "

@@ -76,9 +76,16 @@ def _by_part(value: object, space: Space) -> object:
     """Entries for each tick, as a list for each part of the space. A tuple may hold the parts."""
     if not isinstance(value, list | tuple) or not value:
         return value
-    if isinstance(value, tuple) and kind_of(space) == "tuple":
+    if isinstance(value, tuple) and _is_nested_as(value, space):
         return value
     return columns.map_leaves(lambda *ticks: list(ticks), *value)
+
+
+def _is_nested_as(value: object, space: Space) -> bool:
+    """Whether both start with as many tuples. A tuple of ticks has one more."""
+    if isinstance(value, tuple) and kind_of(space) == "tuple":
+        return not value or _is_nested_as(value[0], space[0])  # type: ignore[index]
+    return not isinstance(value, tuple)
 
 
 def _cells(name: str, value: object, shape: tuple[int, ...], depth: int = 0) -> Columns:
@@ -94,10 +101,12 @@ def _cells(name: str, value: object, shape: tuple[int, ...], depth: int = 0) -> 
     if leaf.shape[:2] != shape:
         raise ValueError(
             f"{name} must have shape [T, lanes, ...], starting with {list(shape)} as rewards does, "
-            f"but got {list(leaf.shape)}"
+            f"but got {list(leaf.shape)}. Entries for each tick go in a list."
         )
     if tensors.is_tensor(leaf) and leaf.swapaxes(0, 1).is_contiguous():  # type: ignore[attr-defined]
         return columns.clone(leaf)  # or the batch would keep a view of it
+    if not (isinstance(leaf, np.ndarray) or tensors.is_tensor(leaf)):
+        return leaf.copy()  # the batch reads JAX arrays late, when these may have been donated
     return leaf
 
 

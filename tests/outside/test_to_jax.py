@@ -85,15 +85,18 @@ def test_arrays_are_copied_and_none_is_narrowed_wrongly():
         to_jax([1])
 
 
-def test_a_learner_compiles_once_though_infos_come_and_go():
+@pytest.mark.parametrize(("steps", "n_envs"), [(8, 2), (1, 1)])
+def test_a_learner_compiles_once_though_infos_come_and_go(steps, n_envs):
     def make():
         return gymnasium.wrappers.RecordEpisodeStatistics(gymnasium.make("CartPole-v1"))
 
     learn, keys = jax.jit(lambda data: data.rewards.sum()), set()
-    with Collector(make, RandomPolicy("CartPole-v1"), steps=8, n_envs=2, seed=0) as collector:
-        for _ in range(12):
+    with Collector(
+        make, RandomPolicy("CartPole-v1"), steps=steps, n_envs=n_envs, seed=0
+    ) as collector:
+        for _ in range(96 // steps):
             keys.add(frozenset((batch := collector.collect()).env_infos))
-            assert learn(to_jax(batch.to_time_major())) == 8
+            assert learn(to_jax(batch.to_time_major())) == steps
     assert len(keys) > 1 and learn._cache_size() == 1
 
 

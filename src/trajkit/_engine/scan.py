@@ -98,9 +98,11 @@ def _rollout(
     )
     agent_infos, is_valid = jax.vmap(actor.actor.describe)(cells[1], outputs)
     for_finals = None
-    if jax.eval_shape(actor.final_info, inputs, lanes.observations, state):
+    # It is traced now, so that whatever `apply` closes over is as the scan has it.
+    finals, indices = (cells[5], next_states), jnp.zeros((len(lanes.keys), 2), int)
+    if _final_infos_at.eval_shape(actor, inputs, finals, indices):
         # Copies, since the learner may donate its params before the final infos are read.
-        for_finals = jax.tree.map(jnp.copy, inputs), (cells[5], next_states)
+        for_finals = jax.tree.map(jnp.copy, inputs), finals
     return lanes, ((*cells, agent_infos), lanes.observations, state, is_valid, for_finals)
 
 

@@ -136,7 +136,7 @@ def _padded_column(padded: PaddedBatch, name: str) -> Tree:
         return _flat_column(batch, name)
     if (block := block_of(batch)) is not None and name in _IN_BLOCK:
         if not padded._passed_on:
-            return getattr(block, name)
+            return _copied(getattr(block, name))
         rows = np.zeros(padded.valids.shape, np.int32)
         rows[padded._cells] = np.arange(batch.n_steps)
         return _rows(getattr(block, name), rows, padded.valids)
@@ -144,6 +144,12 @@ def _padded_column(padded: PaddedBatch, name: str) -> Tree:
         flat = _in_every_step(getattr(batch, name))
         return columns.map_leaves(lambda leaf: _array(padded._lay_out(leaf)), flat)
     return _column(padded, name)
+
+
+@jax.jit
+def _copied(cells: Tree) -> Tree:
+    """A learner may donate these, and the batch still has its own."""
+    return jax.tree.map(jnp.copy, cells)
 
 
 @jax.jit
@@ -162,11 +168,13 @@ def _rows(cells: Tree, rows: jax.Array | None = None, valids: jax.Array | None =
 
 
 def _in_every_step(infos: Mapping[Hashable, Tree]) -> dict[Hashable, Tree]:
+    """Without records of episodes either, which lack a mask if every step was an ending."""
     masks = mask_keys(infos)
     return {
         key: _in_every_step(column) if isinstance(column, dict) else column
         for key, column in infos.items()
         if key not in masks and mask_key(key) not in masks
+        if key != "episode" or not isinstance(column, dict)
     }
 
 

@@ -41,6 +41,19 @@ assert heavy & set(sys.modules) == {"gymnasium"}, heavy & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.slow
+def test_logging_loads_no_torch_and_leaves_it_importable(tmp_path):
+    pytest.importorskip("torch")
+    script = """
+import sys, trajkit.performance
+with trajkit.performance.log_to("run") as write_row:
+    write_row(Loss=1.0)
+assert "torch" not in sys.modules
+import torch
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path)
+
+
 def test_every_call_that_version_0_1_took_is_still_taken():
     """Its parameters keep their order and defaults, and new ones have defaults."""
 

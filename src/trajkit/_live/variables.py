@@ -8,6 +8,7 @@ import dis
 import hashlib
 import types
 from collections.abc import Iterable, Iterator
+from typing import TypeGuard
 
 from trajkit._live.kinds.envs import reachable
 from trajkit._live.script import SCRIPT_NAMES, own_script, plain_name, variables_in
@@ -18,7 +19,7 @@ _first_digests: dict[str, bytes | None] = {}
 
 def variables_read_by(objects: Iterable[object]) -> dict[str, object]:
     """By name, what the script's functions and classes among `objects` lead to."""
-    namespace, found = own_script().namespace, {}
+    namespace, found = own_script().namespace, dict[str, object]()
     variables = {plain_name(name): each for name, each in variables_in(namespace).items()}
     todo, seen = list(filter(is_script_code, objects)), set[int]()
     while todo:
@@ -36,7 +37,7 @@ def variables_read_by(objects: Iterable[object]) -> dict[str, object]:
     return found
 
 
-def is_script_code(value: object) -> bool:
+def is_script_code(value: object) -> TypeGuard[type | types.FunctionType]:
     if isinstance(value, types.FunctionType):
         return value.__globals__.get("__name__") in SCRIPT_NAMES
     return isinstance(value, type) and value.__module__ in SCRIPT_NAMES

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import threading
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -11,11 +12,22 @@ def import_dowel() -> ModuleType:
     """Without torch, unless that is loaded. tensorboardX would import it for an annotation."""
     if "dowel" in sys.modules or "torch" in sys.modules:
         return importlib.import_module("dowel")
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.meta_path.insert(0, hook := _WithoutTorch())
     try:
         return importlib.import_module("dowel")
     finally:
-        del sys.modules["torch"]
+        sys.meta_path.remove(hook)
+
+
+class _WithoutTorch:
+    """An import hook that hides torch from the thread that made it."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "torch" and threading.get_ident() == self._thread:
+            raise ModuleNotFoundError("torch is not needed here", name=name)
 
 
 def when_imported(name: str, act: Callable[[], None]) -> None:

@@ -32,5 +32,6 @@ def reduce_view(array: np.ndarray, context: PicklerView) -> Reduction | None:
 
 def reduce_masked(array: "np.ma.MaskedArray", context: PicklerView) -> Reduction:
     """By its two arrays, which numpy would copy."""
-    make = functools.partial(type(array), fill_value=array.fill_value, hard_mask=array.hardmask)
+    cls: type = type(array)
+    make = functools.partial(cls, fill_value=array.fill_value, hard_mask=array.hardmask)
     return make, (array.data, np.ma.getmask(array))

@@ -215,7 +215,7 @@ class SameStepLanes(VectorLanes):
         device, n_lanes = self._arrays.device, self._n_lanes
         shown, rewards = self._as_observations(shown), self._arrays.results.as_column(rewards)
         check_observations(shown, self._observations, self.spec, n_lanes)
-        if rewards.shape != self._reward_shape:
+        if getattr(rewards, "shape", None) != self._reward_shape:
             self._reward_shape = check_rewards(rewards, self._reward_shape, n_lanes)
         shown, rewards = columns.to_device((shown, rewards), device)
         flags = flags_on(device, (terminated, truncated), n_lanes)

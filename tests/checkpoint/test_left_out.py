@@ -90,6 +90,46 @@ def test_what_a_policy_reads_from_the_script_must_be_saved_if_it_is_learned(laun
     assert with_optimizer == "net" and allowed == [None] * 4
 
 
+KINDS = """
+import json, numpy as np, torch, trajkit
+
+grid, by_text, figures = [[0.0, 0.0], [0.0, 0.0]], {}, {"Train/Loss": 0.0}
+evolved, averaged = (torch.nn.Linear(4, 2).requires_grad_(False) for _ in range(2))
+encoder, trained, pretrained = (torch.nn.Linear(4, 2).eval() for _ in range(3))
+pretrained(torch.ones(4)).sum().backward()
+averaged.register_forward_hook(lambda *arguments: None)
+
+policies = {
+    "grid": lambda seen: [np.argmax(grid[0])],
+    "by_text": lambda seen: [int(by_text.get(str(seen), 0))],
+    "evolved": lambda seen: evolved(torch.tensor(seen)).argmax(1),
+    "trained": lambda seen: trained(torch.tensor(seen)).argmax(1),
+    "pretrained": lambda seen: pretrained(torch.tensor(seen)).argmax(1),
+    "averaged": lambda seen: averaged(torch.tensor(seen)).argmax(1),
+    "encoder": lambda seen: encoder(torch.tensor(seen)).argmax(1) * len(figures),
+}
+made = [trajkit.Collector("CartPole-v1", each, steps=1, n_envs=1) for each in policies.values()]
+grid[0][1] = by_text["[0 1]"] = figures["Train/Loss"] = 1.0
+for net in evolved, averaged, trained:
+    net.bias.data += 1
+
+refused = []
+for collector in made:
+    collector.collect()
+    try:
+        trajkit.save_checkpoint("run.ckpt", collector=collector, weights=averaged.state_dict())
+    except ValueError as error:
+        refused.append(str(error).split("`")[1])
+print(json.dumps(refused))
+"""
+
+
+@pytest.mark.slow
+def test_tables_of_any_kind_count_as_learned_and_a_fixed_network_does_not(launch):  # noqa: F811
+    refused = json.loads(output_of(launch(KINDS)))
+    assert refused == ["grid", "by_text", "evolved", "trained", "pretrained"]
+
+
 REBINDING = """
 import numpy as np, trajkit
 

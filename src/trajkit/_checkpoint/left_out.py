@@ -6,7 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trajkit._live.kinds.envs import reachable
-from trajkit._live.variables import has_changed, tables_in, variables_read_by
+from trajkit._live.variables import (
+    has_changed,
+    is_module,
+    is_unchanged,
+    tables_in,
+    variables_read_by,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -57,6 +63,9 @@ def _learned_in(name: str, value: object) -> Sequence[object]:
     """A variable's trainable tensors; or if it has none, its tables if they have changed."""
     tensors = _tensors_among(reachable([value]))
     weights = [each for each in tensors if each.requires_grad and each.is_leaf]
+    is_fixed = is_module(value) and not vars(value)["training"]  # as a pretrained encoder is
+    if is_fixed and all(each.grad is None for each in weights) and is_unchanged(name, value):
+        return []
     return weights or (list(tables_in(value)) if has_changed(name, value) else [])
 
 

@@ -6,6 +6,9 @@ that a policy looks up. The two differ in that the table changes as the run goes
 
 import dis
 import hashlib
+import numbers
+import re
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import TypeGuard
@@ -14,6 +17,7 @@ from trajkit._live.kinds.envs import reachable
 from trajkit._live.script import SCRIPT_NAMES, own_script, plain_name, variables_in
 from trajkit._state import cached
 
+_NAME = re.compile(r"[A-Za-z_][\w./-]*")  # of a setting or a logged figure
 _first_digests: dict[str, bytes | None] = {}
 
 
@@ -63,23 +67,48 @@ def has_changed(name: str, value: object) -> bool:
     return name in _first_digests and _digest(value) != _first_digests[name]
 
 
+def is_unchanged(name: str, value: object) -> bool:
+    """Whether a policy reads this variable, and its tables are known to be as they were."""
+    return _first_digests.get(name) is not None and not has_changed(name, value)
+
+
+def is_module(value: object) -> bool:
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
+
+
 def tables_in(value: object) -> Iterator[object]:
-    """Its arrays, and its dicts whose keys are not names."""
+    """Its arrays, its lists of lists of numbers, and its dicts whose keys are not names."""
     parts, seen = [value], set[int]()
     for part in parts:
         if id(part) in seen or not _is_container(part):
             continue
         seen.add(id(part))
-        if _is_array(part) or (isinstance(part, dict) and set(map(type, part)) - {str}):
+        if _is_array(part) or _is_grid(part) or _is_lookup(part):
             yield part
         elif isinstance(part, list | tuple):
             parts += part
+        elif isinstance(part, dict):
+            parts += part.values()
         else:
-            parts += (part if isinstance(part, dict) else getattr(part, "__dict__", {})).values()
+            attributes = getattr(part, "__dict__", {})
+            parts += [each for name, each in attributes.items() if "_hooks" not in name]
 
 
 def _is_container(value: object) -> bool:
-    return _is_array(value) or isinstance(value, dict | list | tuple) or is_script_code(type(value))
+    is_object = is_script_code(type(value)) or is_module(value)
+    return is_object or _is_array(value) or isinstance(value, dict | list | tuple)
+
+
+def _is_grid(value: object) -> bool:
+    depth = 0
+    while isinstance(value, list) and value and depth < 32:
+        value, depth = value[0], depth + 1
+    return depth > 1 and isinstance(value, numbers.Number)
+
+
+def _is_lookup(value: object) -> bool:
+    keys = value if isinstance(value, dict) else ()
+    return not all(isinstance(key, str) and _NAME.fullmatch(key) for key in keys)
 
 
 def _is_array(value: object) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from tests.sampler.conftest import launch  # noqa: F401
 from tests.sampler.faults import output_of
-from trajkit import load_checkpoint, save_checkpoint
+from trajkit import Collector, load_checkpoint, save_checkpoint
 
 torch = pytest.importorskip("torch")
 
@@ -29,6 +29,29 @@ def test_an_optimizer_needs_what_it_trains(tmp_path):
     save_checkpoint(path, optimizer=optimizer, nets=(actor, critic), loss=lambda: alpha)
     saved = load_checkpoint(path)
     assert saved["optimizer"].param_groups[0]["params"][-1] is saved["loss"]()
+
+
+@pytest.mark.parametrize("is_function", [False, True])
+def test_a_state_dict_does_not_stand_for_the_network_of_a_collector(tmp_path, is_function):
+    from trajkit.torch import TorchPolicy
+
+    net, critic, path = torch.nn.Linear(4, 2), torch.nn.Linear(4, 1), tmp_path / "run.ckpt"
+    policy = TorchPolicy(net, "CartPole-v1")
+    copied = policy.get_param_values()
+    if is_function:
+        policy = lambda seen: net(torch.tensor(seen)).argmax(1)  # noqa: E731
+    with Collector("CartPole-v1", policy, steps=1, n_envs=1) as collector:
+        for others in [
+            {"model": net.state_dict()},
+            {"learner": {"model": copied}},
+            {"model": net.state_dict(), "optimizer": torch.optim.SGD(net.parameters())},
+        ]:
+            with pytest.raises(ValueError, match=r"acts with a Linear .* only the state_dict"):
+                save_checkpoint(path, collector=collector, **others)
+        assert not path.exists()
+        save_checkpoint(path, collector=collector, critic=critic.state_dict())
+        save_checkpoint(path, collector=collector, target=torch.nn.Linear(4, 2))
+        save_checkpoint(path, collector=collector, net=net, best=copied)
 
 
 READERS = """

@@ -49,7 +49,8 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
     Raises:
         TypeError: An object cannot be saved. The message names it.
         ValueError: They lack what the run learns: the module that an optimizer trains, or a network
-            or table that their code reads from the script's globals.
+            or table that their code reads from the script's globals. Or they have only the
+            state_dict of a Collector's network.
     """
     if not isinstance(exact, bool):
         raise TypeError(
@@ -123,7 +124,7 @@ class _Reducer:
 
     Attributes:
         reasons: Why some of the samplers' envs are not captured.
-        met: The code, modules and optimizers that it was asked about.
+        met: The code, Collectors, modules and optimizers that it was asked about.
     """
 
     def __init__(self, held: contextlib.ExitStack) -> None:

@@ -13,6 +13,7 @@ from trajkit._live.variables import (
     tables_in,
     variables_read_by,
 )
+from trajkit.sampler import Collector
 
 if TYPE_CHECKING:
     import torch
@@ -22,7 +23,7 @@ def is_of_interest(value: object) -> bool:
     """Whether the check needs to know that a checkpoint has this."""
     library = sys.modules.get("torch")
     of_torch = (library.nn.Module, library.optim.Optimizer) if library else ()
-    return isinstance(value, (type, types.FunctionType, *of_torch))
+    return isinstance(value, (type, types.FunctionType, Collector, *of_torch))
 
 
 def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object]) -> None:
@@ -33,7 +34,9 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
         met: What pickling them came upon, that `is_of_interest`.
     """
     optimizers, loose = _optimizers_among(met)
-    variables = {name: each for name, each in variables_read_by(met).items() if name not in objects}
+    read = variables_read_by(met)
+    _check_no_network_is_only_a_state_dict([objects, read], met, optimizers)
+    variables = {name: each for name, each in read.items() if name not in objects}
     learned = {name: _learned_in(name, each) for name, each in variables.items()}
     if not (loose or any(learned.values())):
         return
@@ -59,11 +62,39 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
         )
 
 
+def _check_no_network_is_only_a_state_dict(
+    roots: Sequence[object], met: Sequence[object], optimizers: Sequence[object]
+) -> None:
+    """The script would load that into a network of its own, with which nothing acts."""
+    collectors = [each for each in met if isinstance(each, Collector)]
+    modules = [each for each in met if is_module(each)]
+    if not (collectors and modules):
+        return
+    parts = list(reachable(roots, skipped=[*collectors, *optimizers]))
+    held = [_shapes_in(each) for each in parts if is_module(each)]  # a state_dict may be theirs
+    dicts = [each for each in parts if isinstance(each, dict)]
+    for module in modules:
+        if not (shapes := _shapes_in(module)) or shapes in held:
+            continue
+        for each in dicts:
+            if all(getattr(each.get(name), "shape", None) == shapes[name] for name in shapes):
+                raise ValueError(
+                    f"A Collector acts with a {type(module).__name__} of which you save only the "
+                    "state_dict. After loading, it would act with its own copy, while you train "
+                    "another. Save the module itself and its optimizer, and go on with those "
+                    "that load_checkpoint gives."
+                )
+
+
+def _shapes_in(module: "torch.nn.Module") -> dict[str, tuple[int, ...]]:
+    return {name: each.shape for name, each in module.named_parameters() if _tensors_among([each])}
+
+
 def _learned_in(name: str, value: object) -> Sequence[object]:
     """A variable's trainable tensors; or if it has none, its tables if they have changed."""
     tensors = _tensors_among(reachable([value]))
     weights = [each for each in tensors if each.requires_grad and each.is_leaf]
-    is_fixed = is_module(value) and not vars(value)["training"]  # as a pretrained encoder is
+    is_fixed = is_module(value) and not value.training  # as a pretrained encoder is
     if is_fixed and all(each.grad is None for each in weights) and is_unchanged(name, value):
         return []
     return weights or (list(tables_in(value)) if has_changed(name, value) else [])

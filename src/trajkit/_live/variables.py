@@ -11,11 +11,14 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 from trajkit._live.kinds.envs import reachable
 from trajkit._live.script import SCRIPT_NAMES, own_script, plain_name, variables_in
 from trajkit._state import cached
+
+if TYPE_CHECKING:
+    import torch
 
 _NAME = re.compile(r"[A-Za-z_][\w./-]*")  # of a setting or a logged figure
 _first_digests: dict[str, bytes | None] = {}
@@ -72,8 +75,9 @@ def is_unchanged(name: str, value: object) -> bool:
     return _first_digests.get(name) is not None and not has_changed(name, value)
 
 
-def is_module(value: object) -> bool:
-    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
+def is_module(value: object) -> "TypeGuard[torch.nn.Module]":
+    library = sys.modules.get("torch")
+    return library is not None and isinstance(value, library.nn.Module)
 
 
 def tables_in(value: object) -> Iterator[object]:

@@ -115,7 +115,8 @@ class GlobalStreams:
 
     They go on from one `run` to the next. The caller's are left as they were, also after Ctrl-C and
     when runs overlap in several threads. While they overlap, all draw from the latest to begin.
-    numpy's spare Gaussian is dropped at the end of a run, unless `keeps_gaussian`.
+    Unless `keeps_gaussian`, numpy's spare Gaussian is dropped at the end of a run, and so is one
+    draw of `random` after the first run that uses it.
     """
 
     _keeps_gaussian = False
@@ -129,7 +130,7 @@ class GlobalStreams:
             "numpy": np.random.MT19937(numpy_seed),
         }
         self._own = _Generators.from_state({**seeded, "gaussian": None, "torch": [], "mps": None})
-        self._first_draw: float | None = random.Random(python_seed).random()  # until it is used
+        self._first_draw = None if keeps_gaussian else random.Random(python_seed).random()
         self._is_installed = False
 
     def state(self) -> State:

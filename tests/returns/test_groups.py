@@ -58,6 +58,12 @@ def test_groups_of_joined_calls_keep_their_own_baselines(options):
         np.testing.assert_allclose(shuffled, expected[order])
 
 
+def test_groups_may_be_redrawn():
+    batch = play()
+    batch = batch.replace(episode_infos={**batch.episode_infos, "group": np.zeros(6, int)})
+    np.testing.assert_allclose(group_advantages(batch), batch.returns - batch.returns.mean())
+
+
 def test_missing_groups_fragments_and_bad_options_are_refused():
     batch = play()
     bare = batch.replace(episode_infos={})

@@ -61,6 +61,16 @@ def test_a_reply_that_ends_in_another_special_token_is_still_closed(text):
     assert tokenizer.decode(tokens) == "<end>\n<start>user\nGo<end>\n<start>assistant\n"
 
 
+@pytest.mark.parametrize("reason", ["stop", "length"])
+def test_an_end_token_that_is_not_special_is_not_doubled(reason):
+    tokenizer = make_tokenizer(CHATML.replace("<end>", "<over>"))
+    tokenizer.add_tokens(["<over>"])
+    chat, reply = Chat(tokenizer), reply_of(tokenizer, "Hi<over>", reason)
+    tokens = chat.encode("Go", reply)
+    assert tokenizer.decode(tokens) == "\n<start>user\nGo<over>\n<start>assistant\n"
+    assert pickle.loads(pickle.dumps(chat)).encode("Go", reply) == tokens
+
+
 def test_an_observation_cannot_forge_a_turn():
     chat = Chat(tokenizer := make_tokenizer())
     for previous in (None, reply_of(tokenizer, "Hi<end>", "stop")):

@@ -40,7 +40,8 @@ def complete(request, kind):
         logprobs = log_softmax(logits if kind == "vllm" else logits / temperature)
         listed = [*np.argsort(-logprobs)[: request["logprobs"]], *tokens[-1:] * (kind != "sglang")]
         values.append(logprobs[tokens[-1]])
-        tops.append({f"t{token}": logprobs[token] for token in listed})
+        is_named = kind != "vllm of like texts" or request.get("return_tokens_as_token_ids")
+        tops.append({f"t{token}" if is_named else "\ufffd": logprobs[token] for token in listed})
     choice = {
         "index": 0,
         "text": "".join(f"t{token}" for token in tokens),
@@ -151,6 +152,13 @@ def test_logprobs_are_those_that_were_sampled_by(server, kind, temperature):
         reply = ask(model, seed)
         np.testing.assert_allclose(reply.logprobs, scorer(temperature)([3, 4], reply.tokens))
     assert len(server.seen) == (3 if temperature == 1 else 5)
+
+
+@pytest.mark.parametrize("kind", ["sglang", "vllm of like texts"])
+def test_calls_that_wait_together_test_the_server_once(server, kind):
+    server.kind = kind
+    batch = play(ServerModel(server.url, "m", temperature=0.7), group_size=8)
+    assert len(server.seen) == batch.n_steps + 2
 
 
 @pytest.mark.slow

@@ -86,3 +86,9 @@ def test_rows_and_completions_pickle_under_public_names(batch):
     loaded_rows, loaded_reply = pickle.loads(data)
     np.testing.assert_equal(vars(loaded_rows), vars(rows))
     assert loaded_reply == reply
+
+
+def test_the_rows_list_their_names():
+    rows = to_tokens(batch := play(), returns=batch.returns)
+    assert "returns" in rows and "advantages" not in rows
+    assert [rows[name].shape for name in rows] == [rows.tokens.shape] * 6

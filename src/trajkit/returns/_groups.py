@@ -19,8 +19,8 @@ def group_advantages(
     """float64 `[N]`, or `[N, K]`: each episode's undiscounted return, less its group's baseline.
 
     A group is the episodes with one `episode_infos["group"]`, wherever they are in the batch.
-    Groups from different calls of `trajkit.text.rollouts` stay apart, by their `group_id`. A group
-    of one has advantage 0, and so has one whose returns differ only by rounding.
+    Groups from different calls of `trajkit.text.rollouts` stay apart, unless you replace `group`.
+    A group of one has advantage 0, and so has one whose returns differ only by rounding.
 
     Args:
         batch: Of whole episodes.
@@ -65,7 +65,8 @@ def _groups(batch: TrajectoryBatch) -> np.ndarray:
             'batch.replace(episode_infos={"group": groups}), or in the info from reset.'
         )
     keys = columns.as_array(names).tolist()
-    if "group_id" in infos:
+    is_as_played = keys == columns.as_array(infos.get("played_group", ())).tolist()
+    if is_as_played and "group_id" in infos:
         keys = list(zip(keys, columns.as_array(infos["group_id"]).tolist()))
         # Calls in which the very same happened have one id. An episode's repeat tells them apart.
         repeats = collections.Counter[object]()

@@ -29,6 +29,7 @@ def to_batch(job: Job, episodes: Sequence[Episode]) -> TrajectoryBatch:
     finish_reasons = np.array(reasons, "U6")
     added = {
         "group": np.arange(len(groups)).repeat(sizes),
+        "played_group": np.arange(len(groups)).repeat(sizes),  # shows that groups were redrawn
         "group_id": np.repeat(list(map(_group_id, groups)), sizes),
         "group_size": np.full(len(episodes), job.group_size),
         "n_failed": (job.group_size - sizes).repeat(sizes),

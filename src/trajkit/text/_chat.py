@@ -1,5 +1,6 @@
 """A Hugging Face chat template, applied one turn at a time."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from trajkit._state import Stateful
@@ -24,6 +25,7 @@ class Chat(Stateful):
     """
 
     _STORED = ("tokenizer", "system")
+    _NOT_STORED = ("_added",)
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", system: str | None = None) -> None:
         if not hasattr(tokenizer, "added_tokens_decoder"):
@@ -39,11 +41,16 @@ class Chat(Stateful):
             raise TypeError(f"system must be text or None, but got {system!r:.80}")
         self.tokenizer, self.system = tokenizer, system
 
+    @functools.cached_property
+    def _added(self) -> tuple[set[int], list[str]]:
+        """The added tokens' ids, and the special ones' names. There may be thousands."""
+        added = self.tokenizer.added_tokens_decoder
+        return set(added), [token.content for token in added.values() if token.special]
+
     def encode(self, observation: str, previous: Completion | None) -> list[int]:
         """The tokens that close the `previous` reply, give the observation, and open a reply."""
-        added = self.tokenizer.added_tokens_decoder
-        special = {index: token.content for index, token in added.items() if token.special}
-        if any(name in observation for name in special.values()):
+        added, special = self._added
+        if any(name in observation for name in special):
             before, _, after = self._render(_OBSERVATION, previous).partition(_OBSERVATION)
             plain = self._tokenize(observation, split_special_tokens=True)
             tokens = self._tokenize(before) + plain + self._tokenize(after)
@@ -52,7 +59,7 @@ class Chat(Stateful):
         if previous is None or not previous.tokens:
             return tokens
         last = previous.tokens[-1]
-        if (previous.finish_reason == "stop" or last in special) and last in tokens:
+        if (previous.finish_reason == "stop" or last in added) and last in tokens:
             end = tokens.index(last)
             if not self.tokenizer.decode(tokens[:end]).strip():  # the model has closed its reply
                 return tokens[end + 1 :]

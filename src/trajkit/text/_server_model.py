@@ -1,7 +1,9 @@
 """Sampling from a server's /v1/completions, and checking that its replies can be trained on."""
 
+import asyncio
 import json
 import math
+import weakref
 from typing import NamedTuple
 
 from trajkit._state import State, Stateful
@@ -28,6 +30,7 @@ _PLAIN_SAMPLING = {
     "repetition_penalty": 1.0,
     "min_tokens": 0,
     "return_token_ids": True,
+    "return_tokens_as_token_ids": True,  # or vLLM lists tokens that decode alike as one
     # llama.cpp
     "samplers": ["temperature"],
     "repeat_penalty": 1.0,
@@ -38,6 +41,8 @@ _PLAIN_SAMPLING = {
 }
 _FLOOR = -9999  # what vLLM writes for any lower log-probability
 _RECOMPUTE = "Give logprobs=False, and have the learner compute them."
+# By URL and event loop, so that one call tests a server while the others wait.
+_TESTING = weakref.WeakValueDictionary[object, asyncio.Lock]()
 
 
 class _Reply(NamedTuple):
@@ -60,7 +65,7 @@ class ServerModel(Stateful):
         url: Such as "http://localhost:8000", with or without "/v1".
         name: The model's name on the server.
         temperature: 0 takes the likeliest token, whose log-probability is then 0. At any other but
-            1, two short requests may first test that the server's logprobs follow it.
+            1, two short requests may test once that the server's logprobs follow it.
         api_key: Sent as a bearer token. Pickles and copies leave it out.
         logprobs: False records NaN, for a learner that computes them itself.
     """
@@ -118,8 +123,10 @@ class ServerModel(Stateful):
                 f"The server sampled {reply.n_sampled} tokens, but gave {len(known)} usable "
                 f"logprobs among {len(reply.logprobs)}. {_RECOMPUTE}"
             )
-        if not (self.temperature == 1 or reply.is_tempered or self._is_tempered):
-            await self._check_tempered(prompt)
+        if not (self.temperature == 1 or reply.is_tempered):
+            async with _TESTING.setdefault((self.url, asyncio.get_running_loop()), asyncio.Lock()):
+                if not self._is_tempered:
+                    await self._check_tempered(prompt)
         return Completion(reply.tokens, known, reply.finish_reason)
 
     async def _check_tempered(self, prompt: list[int]) -> None:

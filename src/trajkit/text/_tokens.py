@@ -1,6 +1,7 @@
 """A batch of turns as rows of tokens, for a learner."""
 
 import bisect
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,8 +41,11 @@ class TokenRows(Stateful):
     def __getitem__(self, name: str) -> np.ndarray:
         return vars(self)[name]
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(vars(self))
+
     def __repr__(self) -> str:
-        return f"TokenRows({', '.join(vars(self))}: {list(self.tokens.shape)})"
+        return f"TokenRows({', '.join(self)}: {list(self.tokens.shape)})"
 
     if TYPE_CHECKING:
 

@@ -77,6 +77,8 @@ def test_the_names_in_users_files_are_all_known():
         "attributes",
         "class state",
         "constructed object",
+        "distributed attributes",
+        "distributed module",
         "empty object",
         "emulator",
         "from script",

@@ -21,6 +21,7 @@ import torch
 
 from tests.sampler.conftest import local_ray  # noqa: F401
 from tests.stored import uses
+from tests.stored.later import LATER
 from tests.stored.names import RESTORE_FUNCTIONS, names_in, private_names
 from tests.stored.test_pickles_0_1 import PICKLED_AS
 from tests.stored.test_pickles_0_2 import NEEDS
@@ -32,7 +33,6 @@ from trajkit import Collector, load, load_checkpoint, save, save_checkpoint
 from trajkit._state import _UNNAMED_CLASSES, KEY, VERSION, Stateful, is_ours, restore
 from trajkit.data import _columns as columns
 from trajkit.data._continuity import Chains
-from trajkit.io import Dataset
 from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.returns import RewardScaler
 from trajkit.sampler import LocalSampler, MultiprocessingSampler, VecSampler
@@ -67,11 +67,6 @@ def findings():
 def shuffle(minibatches):
     torch.manual_seed(0)
     return list(minibatches)
-
-
-def stored_episodes():
-    (dataset := Dataset("episodes.traj", "a")).append(make_awkward_batch("dict"))
-    return dataset.episodes().select([0, 1, 2])
 
 
 def with_lambdas():
@@ -111,8 +106,7 @@ HANDED_OUT = {
     "derived_columns": (with_derived_columns, uses.itself),
     "findings": (findings, lambda found: [str(each) for each in found]),
     "minibatches": (lambda: first.dataset()[0].torch_minibatches(3), shuffle),
-    "episodes": (lambda: stored_episodes().select([2, 0]), list),
-    "windows": (lambda: stored_episodes().windows(1, 2), lambda each: each[:]),
+    "windows": (lambda: LATER["Episodes"][0]().windows(1, 2), lambda each: each[:]),
     "lambdas": (with_lambdas, uses.add_and_sample),
     "seeded_space": (seeded_space, lambda space: space.sample()),
     "directory": (
@@ -120,7 +114,7 @@ HANDED_OUT = {
         uses.add_and_sample,
     ),
 }
-CASES = {**first.CASES, **second.CASES, **HANDED_OUT}
+CASES = {**first.CASES, **second.CASES, **HANDED_OUT, **LATER}
 # For each kind of object that has no public name, a case that holds one.
 HOLDERS = {
     "read-only dict": "agents",
@@ -154,8 +148,8 @@ WAYS = {"pickle": pickle.dumps, "cloudpickle": cloudpickle.dumps}
 def marked(name):
     if name == "RaySampler":
         return pytest.param(name, marks=pytest.mark.ray)
-    starts_processes = re.search("processes|Multiprocessing|Central", name)
-    return pytest.param(name, marks=[pytest.mark.slow] * bool(starts_processes))
+    is_slow = re.search("processes|Multiprocessing|Central|Jax|Chat|Transformers", name)
+    return pytest.param(name, marks=[pytest.mark.slow] * bool(is_slow))
 
 
 @functools.cache

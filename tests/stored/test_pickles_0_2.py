@@ -12,6 +12,7 @@ pytest.importorskip("torch")
 
 from tests.performance.stories import logged
 from tests.stored import V0_1, V0_2
+from tests.stored.later import LATER
 from tests.stored.test_pickles_0_1 import assert_goes_on
 from tests.stored.uses import assert_results, flatten
 from tests.stored.v0_2.pickles.cases import CASES, CLASSES_OF_0_1
@@ -81,7 +82,7 @@ def test_every_file_is_tested():
     }
 
 
-def test_every_new_public_class_has_a_pickle():
+def test_every_public_class_that_was_new_has_a_pickle():
     def classes(path):
         names = [line.partition("(")[0] for line in path.read_text(encoding="utf-8").splitlines()]
         names = [name for name in names if " " not in name and name.split(".")[-1][0].isupper()]
@@ -91,4 +92,4 @@ def test_every_new_public_class_has_a_pickle():
 
     new = classes(Path(__file__).parents[1] / "public_api.txt") - classes(V0_1 / "public_api.txt")
     assert "Collector" in new
-    assert {name for name in new if f"{name}.pickle" not in CASES} == set()
+    assert {name for name in new if f"{name}.pickle" not in CASES} == LATER.keys()

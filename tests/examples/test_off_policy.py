@@ -41,6 +41,7 @@ def test_dqn_resumes_to_the_same_weights(monkeypatch):
     assert all(map(torch.equal, final_weights(), expected))
 
 
+@pytest.mark.slow
 def test_sac_learns_the_same_from_the_same_seed(monkeypatch):
     monkeypatch.setattr(sac, "WARM_UP", 20)
     untrained, first, second = (

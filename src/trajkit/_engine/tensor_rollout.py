@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
@@ -31,6 +31,14 @@ Chosen: TypeAlias = tuple[Columns, InfoColumns]  # actions and agent infos
 
 # A block holds a final observation for every cell, which doubles the memory of images.
 _MOST_ROW_BYTES = 1 << 13
+
+
+class _Acting(Protocol):
+    """What a torch policy acts with during one block."""
+
+    def finish(self) -> tuple["Tensor", ...]: ...
+
+    def first_fault(self) -> tuple[str, int, int]: ...
 
 
 def tensor_roller(lanes: SameStepLanes, policy: BatchedPolicy, shown: Columns) -> Roller | None:
@@ -126,7 +134,7 @@ class _TensorRollout:
             layer._reset_where(ended)
 
     def _finish(
-        self, acting: Any, observations: Columns, finals: Columns, shown: Columns
+        self, acting: _Acting, observations: Columns, finals: Columns, shown: Columns
     ) -> Rollout:
         lanes, has_finals = self._lanes, np.array(self._has_finals)
         results = stack_ticks(self._rewards, self._n_lanes), self._torch.cat(self._flags)
@@ -171,7 +179,7 @@ class _TensorRollout:
         rows = take_cells(stack_ticks(parts, self._n_lanes), np.searchsorted(asked, ticks), lanes)
         return cast(InfoColumns, rows)
 
-    def _check_actions(self, acting: Any, marks: tuple[np.ndarray, ...]) -> None:
+    def _check_actions(self, acting: _Acting, marks: tuple[np.ndarray, ...]) -> None:
         if np.isnan(marks).any():
             flags = np.reshape(columns.fetch(tuple(self._flags)), (-1, 2, self._n_lanes))
             problem, tick, lane = acting.first_fault()

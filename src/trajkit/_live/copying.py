@@ -3,7 +3,7 @@
 import copy
 import types
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from trajkit._live.table import kinds_of, reduce_live
 T = TypeVar("T")
 
 
-def deep_copy(value: T, memo: dict[int, Any] | None = None, skipped: Iterable[object] = ()) -> T:
+def deep_copy(value: T, memo: dict[int, object] | None = None, skipped: Iterable[object] = ()) -> T:
     """As `copy.deepcopy`, but what refers to a global generator goes on referring to it.
 
     And a function in the copy that closes over a part of `value` uses that part's copy.

@@ -1,6 +1,6 @@
 """The recorder that keeps steps in tensors, on their device."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -8,6 +8,9 @@ from trajkit._loop.destination import check_row_shape
 from trajkit._loop.recorder import ArrayRecorder, Span
 from trajkit._loop.recording import Steps
 from trajkit.data._shared import Columns, KeyPath, columns, tensors, tidy_infos
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class TensorRecorder(ArrayRecorder):
@@ -84,7 +87,7 @@ class TensorRecorder(ArrayRecorder):
         self._table = None
         self._parts = []
 
-    def _lane_by_lane(self, leaf: Any) -> Any:
+    def _lane_by_lane(self, leaf: "Tensor") -> "Tensor":
         """The rows of a full `[ticks * lanes, ...]` column, in the order of a batch."""
         by_tick = leaf.reshape(len(leaf) // self._n_lanes, self._n_lanes, *leaf.shape[1:])
         return by_tick.swapaxes(0, 1).reshape(leaf.shape)
@@ -104,7 +107,7 @@ def _are_all_tensors(observations: Columns) -> bool:
     return all(tensors.is_tensor(leaf) for _, leaf in columns.leaves(observations))
 
 
-def _written(table: Any, lanes: np.ndarray | slice, column: int, rows: Any) -> Any:
+def _written(table: "Tensor", lanes: np.ndarray | slice, column: int, rows: "Tensor") -> "Tensor":
     """`table`, or a wider or longer copy, with `rows` in one column."""
     check_row_shape(rows.shape[1:], table.shape[2:])
     if column == table.shape[1]:

@@ -9,13 +9,16 @@ import sys
 import threading
 import types
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import numpy as np
 from typing_extensions import Self
 
 from trajkit._state import State
 from trajkit._util.imports import when_imported
+
+if TYPE_CHECKING:
+    from torch import Generator
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -259,13 +262,13 @@ def set_global_generators(saved: State) -> None:
         _Generators.from_state(saved).install()
 
 
-def torch_generators() -> tuple[Any, ...]:
+def torch_generators() -> tuple["Generator | types.SimpleNamespace", ...]:
     """The CPU's and each GPU's. None before torch is imported."""
     numbered, mps = _torch_generators()
     return numbered + mps
 
 
-def _torch_generators() -> tuple[tuple[Any, ...], tuple[types.SimpleNamespace, ...]]:
+def _torch_generators() -> tuple[tuple["Generator", ...], tuple[types.SimpleNamespace, ...]]:
     """The CPU's and CUDA's; and that of Apple's GPU."""
     torch: Any = sys.modules.get("torch")
     try:

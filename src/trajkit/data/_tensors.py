@@ -48,7 +48,7 @@ def numpy_dtype(column: Any) -> np.dtype:
 
 
 @functools.cache  # numpy is slow to work out a dtype's name
-def torch_dtype(dtype: np.dtype) -> Any:
+def torch_dtype(dtype: np.dtype) -> object:
     """The dtype of the tensors that hold numbers of this one."""
     return getattr(sys.modules["torch"], np.dtype(_SUBSTITUTES.get(dtype.str[1:], dtype)).name)
 
@@ -65,7 +65,7 @@ def has_float64(device: Device) -> bool:
     return True
 
 
-def held_dtype(dtype: np.dtype, device: Device) -> Any:
+def held_dtype(dtype: np.dtype, device: Device) -> object:
     """As `torch_dtype`, but in single precision on a device that has no other."""
     return torch_dtype(_narrowed(dtype, device))
 

@@ -62,7 +62,7 @@ class _Bounding(Stateful):
             raise ValueError(f"rescale needs finite bounds, but the action space is {space}")
         return _unit_space(to_gymnasium(space)) if rescale else space
 
-    def _bounded(self, actions: object) -> Any:
+    def _bounded(self, actions: object) -> object:
         return columns.map_leaves(self._bound, self._boxes, actions)
 
     def _bound(self, box: gymnasium.spaces.Box | None, action: Any) -> object:
@@ -127,7 +127,7 @@ class BoundVectorActions(_Bounding, gymnasium.vector.VectorActionWrapper):
             self.single_action_space = space
             self.action_space = batch_space(space, env.num_envs)
 
-    def actions(self, actions: object) -> Any:
+    def actions(self, actions: object) -> object:
         return self._bounded(actions)
 
 

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -135,7 +135,7 @@ def refuse_undeclared(env: object) -> None:
         )
 
 
-def _autoreset_mode_of(env: Any) -> AutoresetMode | None:
+def _autoreset_mode_of(env: object) -> AutoresetMode | None:
     base = unwrapped(env)
     name = type(base).__name__
     if (error := known_self_reset(env)) is not None:
@@ -179,7 +179,7 @@ def _honours_reset_mask(env: object) -> bool:
     return isinstance(env, SyncVectorEnv | AsyncVectorEnv) or hasattr(type(env), "is_jax_env")
 
 
-def _vector_limit_of(env: Any) -> int | None:
+def _vector_limit_of(env: object) -> int | None:
     base = unwrapped(env)
     if isinstance(base, SyncVectorEnv | AsyncVectorEnv):
         limits = [declared for declared, _ in sub_env_limits(base)]

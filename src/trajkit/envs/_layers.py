@@ -17,7 +17,7 @@ def layers(env: object) -> Iterator[Any]:
         env = inner if inner is not env and hasattr(inner, "step") else None
 
 
-def unwrapped(env: Any) -> Any:
+def unwrapped(env: object) -> Any:
     return getattr(env, "unwrapped", env)
 
 

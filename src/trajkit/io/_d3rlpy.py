@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from trajkit.data._shared import columns
-from trajkit.io._flat_arrays import UnreadArray
+from trajkit.io._flat_arrays import UnreadArray, UnreadArrays
 
 _ABOUT_THE_FILE = ("version", "discrete_action")
 
 
-def flat_arrays(arrays: dict[str, Any], doubts: list[str]) -> dict[str, Any]:
+def flat_arrays(arrays: UnreadArrays, doubts: list[str]) -> UnreadArrays:
     if "discrete_action" in arrays and "version" not in arrays:
         doubts.append(
             "the file has no version, and d3rlpy's first versions stored each reward one row "
@@ -44,7 +44,7 @@ def flat_arrays(arrays: dict[str, Any], doubts: list[str]) -> dict[str, Any]:
     }
 
 
-def _field(arrays: dict[str, Any], name: str) -> object:
+def _field(arrays: UnreadArrays, name: str) -> object:
     """An array, or the tuple of `name_0`, `name_1` and so on."""
     names = itertools.takewhile(arrays.__contains__, (f"{name}_{j}" for j in itertools.count()))
     if not (field := arrays.get(name) or tuple(arrays[each] for each in names)):

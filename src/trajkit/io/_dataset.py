@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
@@ -226,7 +226,7 @@ class Dataset(Stateful):
                 batch = self._batch(file, preamble, index).read_outline(file)
             yield batch
 
-    def _step_columns(self, names: Sequence[str]) -> dict[str, Any]:
+    def _step_columns(self, names: Sequence[str]) -> dict[str, object]:
         """These fields of all appends, with a FileColumn for each array."""
         with self._reading() as (file, preamble):
             appends = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class _Dataset(Protocol):
     def __getitem__(self, index: Index, /) -> TrajectoryBatch: ...
     def _parts(self) -> list[tuple[int, int]]: ...
     def _outlines(self) -> Iterator[TrajectoryBatch]: ...
-    def _step_columns(self, names: Sequence[str], /) -> dict[str, Any]: ...
+    def _step_columns(self, names: Sequence[str], /) -> dict[str, object]: ...
 
 
 class Episodes(Stateful):

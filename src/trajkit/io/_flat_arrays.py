@@ -9,7 +9,7 @@ import math
 import os
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _ZIP_START = b"PK\x03\x04"
 _BLOCK_BYTES = 16 << 20
 _METADATA = "metadata"  # D4RL's group for the policy that made the data
+
+UnreadArrays: TypeAlias = dict[str, "UnreadArray | UnreadArrays"]
 
 
 @dataclasses.dataclass
@@ -85,7 +87,7 @@ def has_arrays(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def open_arrays(source: Mapping[str, object] | Path) -> Iterator[dict[str, Any]]:
+def open_arrays(source: Mapping[str, object] | Path) -> Iterator[UnreadArrays]:
     """Nested dicts of UnreadArrays. A name such as `infos/qpos` is a path.
 
     For a file, errors in the body name it.
@@ -113,7 +115,7 @@ def open_arrays(source: Mapping[str, object] | Path) -> Iterator[dict[str, Any]]
         )
 
 
-def _nested(keys: Iterable[Any], get: Callable[[Any], object], depth: int = 0) -> dict[str, Any]:
+def _nested(keys: Iterable[Any], get: Callable[[Any], object], depth: int = 0) -> UnreadArrays:
     tree: dict[Any, Any] = {}
     for key in keys:
         *parents, name = key.split("/") if isinstance(key, str) else [key]

@@ -22,7 +22,7 @@ from trajkit.data._shared import (
 )
 from trajkit.io import _d3rlpy
 from trajkit.io._demonstrations import check_memory
-from trajkit.io._flat_arrays import UnreadArray, blocks, open_arrays
+from trajkit.io._flat_arrays import UnreadArray, UnreadArrays, blocks, open_arrays
 from trajkit.io._layouts import LAYOUTS, RowRoles, Rows, name_rows
 from trajkit.io._spaces import space_of
 
@@ -64,7 +64,7 @@ def from_arrays(
     return batch
 
 
-def _read_into_memory(arrays: dict[str, Any]) -> dict[str, Any]:
+def _read_into_memory(arrays: UnreadArrays) -> dict[str, Columns]:
     check_memory(
         sum(leaf.nbytes for _, leaf in columns.leaves(arrays)),
         "Reading the arrays",
@@ -74,11 +74,11 @@ def _read_into_memory(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def convert(
-    arrays: dict[str, Any],
+    arrays: UnreadArrays,
     layout: str,
     env_spec: EnvSpec | None,
     limit: int | None,
-    read: Callable[[dict[str, Any]], dict[str, Any]],
+    read: Callable[[UnreadArrays], dict[str, Any]],
 ) -> tuple[TrajectoryBatch, list[str]]:
     """The batch, and a sentence for each kind of doubt.
 
@@ -146,9 +146,7 @@ def _keep(arrays: Columns, rows: np.ndarray) -> Any:
     return columns.map_leaves(keep, arrays)
 
 
-def _split_fields(
-    arrays: dict[str, Any], layout: str
-) -> tuple[dict[str, Any], dict[str, Any], int]:
+def _split_fields(arrays: UnreadArrays, layout: str) -> tuple[dict[str, Any], UnreadArrays, int]:
     """The layout's own arrays, the others, and the number of rows in each of its own."""
     others = dict(arrays)
     for synonym, name in _SYNONYMS.items():
@@ -219,12 +217,12 @@ def _last_observations(rows: Rows, roles: RowRoles, last_rows: np.ndarray) -> Co
     return columns.put(last, is_unknown, columns.zeros(last, int(is_unknown.sum())))
 
 
-def _as_infos(others: dict[str, Any], count: int, doubts: list[str]) -> dict[str, Any]:
+def _as_infos(others: UnreadArrays, count: int, doubts: list[str]) -> UnreadArrays:
     """Those with `count` rows. D4RL's group `infos` is unpacked, where no name is taken."""
     group = others.get("infos")
     if isinstance(group, dict) and others.keys().isdisjoint(group):
         others = {key: value for key, value in others.items() if key != "infos"} | group
-    infos = {}
+    infos: UnreadArrays = {}
     for key, value in others.items():
         if isinstance(value, dict):
             infos[key] = _as_infos(value, count, doubts)

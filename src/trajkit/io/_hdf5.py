@@ -56,7 +56,7 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
             yield file
 
 
-def member(group: h5py.Group, name: str) -> Any:
+def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset:
     """A group or a dataset of this file. Data in other files is refused."""
     import h5py
 

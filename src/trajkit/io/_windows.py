@@ -15,7 +15,7 @@ _FIELDS = ("observations", "actions", "rewards")
 
 
 class _Dataset(Protocol):
-    def _step_columns(self, names: Sequence[str], /) -> dict[str, Any]: ...
+    def _step_columns(self, names: Sequence[str], /) -> dict[str, object]: ...
 
 
 class Windows(Stateful):
@@ -72,7 +72,7 @@ class Windows(Stateful):
         return f"Windows({len(self)} steps, before={self._before}, after={self._after})"
 
     @cached_property
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> dict[str, object]:
         if isinstance(self._source, TrajectoryBatch):
             return {name: getattr(self._source, name) for name in _FIELDS}
         return self._source._step_columns(_FIELDS)

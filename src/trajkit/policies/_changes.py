@@ -83,7 +83,7 @@ def _sets_parts(edit: Edit) -> bool:
     return action in ("set", "take") and kind_of(value) not in (Kind.PLAIN, Kind.ARRAY, Kind.FIXED)
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: Any) -> object:
     """As `deep_copy`, but quick for an array, and for a flat container of arrays and numbers."""
     if (cls := type(value)) in _SCALARS:
         return value

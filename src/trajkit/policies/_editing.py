@@ -185,7 +185,7 @@ def _is_numeric(value: object) -> bool:
     return type(value) is np.ndarray and not value.dtype.hasobject
 
 
-def _load(holder: object, key: object, entries: Any) -> None:
+def _load(holder: object, key: object, entries: object) -> None:
     """Likewise for a container."""
     own = part_of(holder, key)
     if isinstance(own, dict) and isinstance(entries, dict):

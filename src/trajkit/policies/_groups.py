@@ -79,7 +79,9 @@ def copy_in_worker(policy: T) -> T:
     return copy_policy(policy, dict(_lent))
 
 
-def copy_policy(policy: T, memo: dict[int, Any] | None = None, skipped: Iterable[object] = ()) -> T:
+def copy_policy(
+    policy: T, memo: dict[int, object] | None = None, skipped: Iterable[object] = ()
+) -> T:
     """As `deep_copy`, with an error that names the policy."""
     try:
         return deep_copy(policy, memo, skipped)

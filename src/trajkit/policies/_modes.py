@@ -31,7 +31,7 @@ def mode_in(infos: Any, default: Any = None) -> Any:
     return infos.get("mode", infos.get("mean", default))
 
 
-def for_outer_layer(actions: Any, infos: Any) -> tuple[Any, Any]:
+def for_outer_layer(actions: object, infos: object) -> tuple[Any, Any]:
     """What one of trajkit's policies returns: in an evaluation, the action to evaluate."""
     evaluation = EVALUATION.get()
     if evaluation is None or not evaluation.has_own_layers or (mode := mode_in(infos)) is None:

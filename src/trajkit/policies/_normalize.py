@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from trajkit.policies._abilities import pure_policy
 from trajkit.policies._protocol import Policy
 from trajkit.policies._pure import Filter, PurePolicy, Tree
 from trajkit.policies._wrapper import SpaceSource, Wrapper, space_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -286,7 +289,7 @@ class NormalizeObservations(Wrapper):
             scaled = np.minimum(np.maximum(scaled, -self._clip), self._clip)
         return scaled.astype(values.dtype if values.dtype.kind == "f" else np.float32, copy=False)
 
-    def _normalize_tensor(self, key: int, values: Any) -> object:
+    def _normalize_tensor(self, key: int, values: "Tensor") -> object:
         # In float64, as for arrays, so that the learner sees the bits that the workers saw.
         wide = values.float() if values.is_mps else values.double()  # Apple's GPUs have none
         statistics = self._moments[key].mean, self._scales[key]

@@ -10,7 +10,7 @@ import pathlib
 import sys
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,10 @@ from trajkit._live.kinds.origins import origin, pickling_classes
 from trajkit._live.variables import global_names
 from trajkit._state import cached, declared, is_ours, slot_names
 from trajkit.policies._abilities import OwnPolicy
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.jit import ScriptModule
 
 Parts = dict[Any, object]
 
@@ -273,14 +277,14 @@ def content_of(array: Any) -> bytes:
         return _as_bytes(array).cpu().numpy().tobytes()
 
 
-def contents_of(tensors: Sequence[Any]) -> list[bytes]:
+def contents_of(tensors: Sequence["Tensor"]) -> list[bytes]:
     """Likewise for several on one device, which is waited for only once."""
     flat = list(map(_as_bytes, tensors))
     fetched = io.BytesIO(sys.modules["torch"].cat(flat).cpu().numpy().tobytes())
     return [fetched.read(len(each)) for each in flat]
 
 
-def _as_bytes(tensor: Any) -> Any:
+def _as_bytes(tensor: "Tensor") -> "Tensor":
     torch = sys.modules["torch"]
     if is_instance(tensor, "torch", "UninitializedTensorMixin") or not tensor.numel():
         return torch.zeros(0, dtype=torch.uint8, device=tensor.device)
@@ -303,11 +307,11 @@ def form_of(value: Any, kind: Kind) -> object:
     return value.__code__ if isinstance(value, types.FunctionType) else None
 
 
-def _is_in_dict(holder: Any, name: str) -> bool:
+def _is_in_dict(holder: object, name: str) -> bool:
     return kind_of_class(cls := type(holder)) is Kind.OBJECT and name not in slot_names(cls)
 
 
-def _scripted_parts(module: Any) -> Parts:
+def _scripted_parts(module: "ScriptModule") -> Parts:
     """TorchScript keeps them outside Python."""
     described = sys.modules["torch"]._C.ConcreteModuleType.from_jit_type(module._c._type())
     names = [*described.get_attributes(), *dict(module.named_children())]
@@ -319,7 +323,7 @@ def _cell(function: types.FunctionType, name: str) -> types.CellType | None:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or ())).get(name)
 
 
-def _is_importable(code: Any) -> bool:
+def _is_importable(code: type | types.FunctionType) -> bool:
     found: object = None if code.__module__ == "__main__" else sys.modules.get(code.__module__)
     for name in code.__qualname__.split("."):
         found = getattr(found, name, None)

@@ -261,7 +261,7 @@ def _pickles_in_its_own_way(cls: type) -> bool:
     return any(not is_ours(base) for base in theirs)
 
 
-def _pickled_state(value: Any) -> dict[Any, object]:
+def _pickled_state(value: object) -> dict[Any, object]:
     """Its attributes as it pickles them. Anything else that it pickles is under other keys."""
     try:
         reduced: tuple[Any, ...] = *value.__reduce_ex__(4), None

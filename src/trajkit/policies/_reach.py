@@ -92,7 +92,7 @@ class Reach:
         return not self._apart.isdisjoint(map(id, (value, *holders)))
 
 
-def _members(value: Any) -> Iterator[tuple[str | None, object]]:
+def _members(value: object) -> Iterator[tuple[str | None, object]]:
     """What it leads to, each with the name that code must mention to get there, if any."""
     parts: list[object] = []
     if isinstance(value, types.FunctionType):

@@ -72,7 +72,7 @@ def mark_of(value: Any, earlier: Mapping[int, Node], depth: int = 3) -> object:
     return "absent" if value is ABSENT else value is None
 
 
-def _shapes_in(value: Any, depth: int = 2) -> list[tuple[int, ...]]:
+def _shapes_in(value: object, depth: int = 2) -> list[tuple[int, ...]]:
     if not isinstance(value, dict | list | tuple):
         is_array = kind_of(value) is not Kind.PLAIN and hasattr(type(value), "__array__")
         return [tuple(getattr(value, "shape", ()))] if is_array else []

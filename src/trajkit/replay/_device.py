@@ -60,10 +60,10 @@ class OnDevice(Place):
     def deliver(self, values: Mapping[str, object]) -> dict[str, Any]:
         return columns.to_device(dict(values), self.device)
 
-    def write(self, target: Columns, rows: np.ndarray | slice, values: Any) -> None:
+    def write(self, target: Columns, rows: np.ndarray | slice, values: object) -> None:
         index = None
 
-        def write_leaf(leaf: torch.Tensor, new: Any) -> None:
+        def write_leaf(leaf: torch.Tensor, new: np.ndarray | torch.Tensor) -> None:
             nonlocal index
             if isinstance(leaf, np.ndarray):
                 leaf[rows] = columns.as_array(new)
@@ -82,7 +82,9 @@ class OnDevice(Place):
         """Computed on the device. Only the digests are fetched, in one wait."""
         totals = torch.zeros(digests.shape, dtype=torch.int64, device=self.device)
 
-        def mix_in(stored: torch.Tensor, empty: np.ndarray, *leaves: Any) -> None:
+        def mix_in(
+            stored: torch.Tensor, empty: np.ndarray, *leaves: np.ndarray | torch.Tensor
+        ) -> None:
             if isinstance(stored, np.ndarray):
                 for leaf, row in zip(leaves, digests):
                     digest_arrays(empty, columns.as_array(leaf), row)

@@ -44,7 +44,7 @@ def views_of(store: Store) -> dict[str, Any]:
     }
 
 
-def for_pickle(store: Store) -> tuple[dict[str, Any], list[weakref.ref[np.ndarray]]]:
+def for_pickle(store: Store) -> tuple[dict[str, object], list[weakref.ref[np.ndarray]]]:
     """The snapshot as arrays, and its views. While any is alive, the store must not be written."""
     snapshot = views_of(store)
     is_fetched = store.place.device is not None and str(store.place.device) != "cpu"

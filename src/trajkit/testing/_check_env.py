@@ -244,7 +244,7 @@ def _play(env: Any, seed: int, steps: int, global_seed: int = 0) -> Iterator[_Ev
             episode, step = episode + 1, 0
 
 
-def _reset(env: Any, seed: int | None) -> tuple[object, object]:
+def _reset(env: gymnasium.Env, seed: int | None) -> tuple[object, object]:
     if not isinstance(env, gymnasium.Env):
         adapted = SingleEnv(env)
         if seed is not None:

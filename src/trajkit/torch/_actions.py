@@ -11,6 +11,7 @@ from trajkit.policies._shared import EVALUATION
 from trajkit.torch._distributions import Categorical, Choices, Gaussian
 from trajkit.torch._operations import OutputOperations
 from trajkit.torch._outputs import shapes
+from trajkit.torch._types import TensorColumns
 
 _WITH_LOGITS = ("discrete", "multi_discrete", "multi_binary")
 _NO_MODE = (
@@ -45,7 +46,7 @@ class ActionChooser:
         live: np.ndarray | None,
         rng: np.random.Generator | None,
         operations: OutputOperations,
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[TensorColumns, dict[str, TensorColumns]]:
         """One tick's actions and infos.
 
         Args:

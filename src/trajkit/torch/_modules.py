@@ -3,12 +3,14 @@
 import copy
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from trajkit.data._shared import columns
 from trajkit.torch._to_torch import tensors
+
+Attributes: TypeAlias = "dict[str, object] | _ScriptAttributes"
 
 
 def first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
@@ -22,16 +24,16 @@ def first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:
 
 def tensor_in(owner: torch.nn.Module, name: str) -> torch.Tensor:
     """As `getattr`, which finds a parameter only after raising an AttributeError."""
-    parameters: Any = owner._parameters
+    parameters: Mapping[str, torch.Tensor] = owner._parameters
     return parameters[name] if name in parameters else getattr(owner, name)
 
 
-def attributes_of(layer: torch.nn.Module) -> "dict[str, object] | _ScriptAttributes":
+def attributes_of(layer: torch.nn.Module) -> Attributes:
     """Where its `training` is set: `train` and even `setattr` take longer than a small network."""
     return vars(layer) if "training" in vars(layer) else _ScriptAttributes(layer)
 
 
-def set_training(layers: list[Any], training: bool) -> None:
+def set_training(layers: list[Attributes], training: bool) -> None:
     """For what `attributes_of` gave."""
     for attributes in layers:
         attributes["training"] = training

@@ -29,7 +29,7 @@ class OutputOperations(NamedTuple):
     check: Callable[..., None]
     categorical: Callable[..., tuple[Any, dict[str, Any]]]
     gaussian: Callable[..., tuple[Any, dict[str, Any]]]
-    broadcast: Callable[..., Any]
+    broadcast: Callable[..., torch.Tensor | np.ndarray]
 
 
 ON_HOST = OutputOperations(

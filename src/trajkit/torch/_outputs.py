@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from trajkit.data._shared import columns
+from trajkit.torch._types import TensorColumns
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -58,7 +59,7 @@ def as_arrays(value: Any) -> Any:
     return columns.snapshot(value)
 
 
-def as_tensors(value: object, device: torch.device) -> Any:
+def as_tensors(value: object, device: torch.device) -> TensorColumns:
     """An output on `device`, with the dtypes and the copies that `as_arrays` gives."""
     if not isinstance(value, torch.Tensor):
         if isinstance(value, dict | tuple):

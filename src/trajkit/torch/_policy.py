@@ -23,6 +23,7 @@ from trajkit.torch._block import BlockActing, Chosen
 from trajkit.torch._distributions import Categorical, Gaussian
 from trajkit.torch._finite import DeferredCheck
 from trajkit.torch._modules import (
+    Attributes,
     attributes_of,
     first_tensor,
     flatten_rnns,
@@ -292,7 +293,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
 
     # Never stored: a TorchScript module's copy has layers of its own, not the copies of these.
     @functools.cached_property
-    def _layers(self) -> list[Any]:
+    def _layers(self) -> list[Attributes]:
         return list(map(attributes_of, self._module.modules())) if self._eval_mode else []
 
     @functools.cached_property
@@ -314,8 +315,8 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         return self._memory is None
 
     def _act(
-        self, observations: Any, live: np.ndarray | None, device: torch.device | None
-    ) -> tuple[Any, dict[str, Any]]:
+        self, observations: TensorColumns, live: np.ndarray | None, device: torch.device | None
+    ) -> tuple[TensorColumns, dict[str, TensorColumns]]:
         """One tick, with tensors on `device`, or with arrays if it is None."""
         if device != self._operations.device:
             self._act_on(device)
@@ -354,11 +355,11 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
 
     def _choose(
         self,
-        observations: Any,
+        observations: TensorColumns,
         outputs: dict[str, TensorColumns],
         memory: dict[str, Columns],
         live: np.ndarray | None = None,
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[TensorColumns, dict[str, TensorColumns]]:
         self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
         n_lanes = columns.n_rows(observations)
         rng = None if self.deterministic else self._rng

@@ -48,7 +48,7 @@ class Roster:
     specs: dict[Hashable, EnvSpec] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def of(cls, game: Any, teams: Teams, limit: int | None, mask_from_info: bool) -> "Roster":
+    def of(cls, game: object, teams: Teams, limit: int | None, mask_from_info: bool) -> "Roster":
         """That of a PettingZoo env."""
         if not hasattr(game, "possible_agents"):
             raise TypeError(f"Expected a PettingZoo env, with possible_agents, but got {game!r}")

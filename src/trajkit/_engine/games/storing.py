@@ -60,9 +60,9 @@ def as_records(state: State) -> State:
 
 def converted(state: State, convert: Callable[..., object]) -> State:
     """A copy of the containers in `state`, with whatever `convert` replaces. Sharing is kept."""
-    done: dict[int, Any] = {}
+    done: dict[int, object] = {}
 
-    def walk(value: Any) -> Any:
+    def walk(value: object) -> Any:
         if id(value) not in done:
             new = convert(value, walk)
             done[id(value)] = _with_items(value, walk) if new is value else new

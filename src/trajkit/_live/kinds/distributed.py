@@ -1,6 +1,6 @@
 """A DistributedDataParallel in a checkpoint: it goes on exactly in a job, and opens outside one."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trajkit._live.kinds.modules import undistributed
 from trajkit._live.reducing import PicklerView, Reduction
@@ -38,7 +38,7 @@ def restore_distributed(cls: type["Module"]) -> "Module":
 
 
 def restore_attributes(
-    module: "Module", saved: tuple[dict[str, Any], list[list["Tensor"]]]
+    module: "Module", saved: tuple[dict[str, object], list[list["Tensor"]]]
 ) -> None:
     from unittest import mock
 

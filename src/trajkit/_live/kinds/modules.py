@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def copying(parts: list[Any], memo: dict[int, Any]) -> Iterator[None]:
+def copying(parts: list[object], memo: dict[int, object]) -> Iterator[None]:
     """Around a deep copy of these objects, do for torch's what their own copying does not."""
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "jit"):

@@ -2,14 +2,14 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     Columns,
+    Info,
     InfoColumns,
     check_samples,
     columns,
@@ -18,6 +18,10 @@ from trajkit.data._shared import (
 )
 from trajkit.envs._adapters.shapes import read_flags
 from trajkit.envs._description import ArrayType, EnvDescription
+
+if TYPE_CHECKING:
+    import jax
+    from torch import Tensor
 
 T = TypeVar("T")
 
@@ -42,7 +46,7 @@ class TensorResults:
     copy = staticmethod(columns.clone)
 
     @staticmethod
-    def copy_infos(infos: Mapping[Any, Any]) -> InfoColumns:
+    def copy_infos(infos: Info) -> InfoColumns:
         return snapshot_columns(infos, True)
 
     @staticmethod
@@ -194,7 +198,9 @@ def with_finals(observations: Columns, final: object, flags: tuple[Any, Any]) ->
     )
 
 
-def flags_on(device: tensors.Device, flags: tuple[Any, Any], n_lanes: int) -> tuple[Any, Any]:
+def flags_on(
+    device: tensors.Device, flags: tuple[Any, Any], n_lanes: int
+) -> tuple["Tensor", "Tensor"]:
     """Both as bool `[lanes]` tensors. Tensors of that shape, or of `[lanes, 1]`, take no wait."""
     if all(tensors.is_tensor(own) and own.shape in ((n_lanes,), (n_lanes, 1)) for own in flags):
         flat = tuple((own if own.ndim == 1 else own[:, 0]).bool() for own in flags)
@@ -216,7 +222,7 @@ def is_jax_array(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
 
-def _platform(array: Any) -> str:
+def _platform(array: "jax.Array") -> str:
     return next(iter(array.devices())).platform
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
@@ -12,6 +12,7 @@ from trajkit._state import State
 from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     Columns,
+    Info,
     InfoColumns,
     Space,
     columns,
@@ -209,7 +210,7 @@ class SameStepLanes(VectorLanes):
         self._ready_infos = infos
         return self._observations
 
-    def _conforming(self, results: list[Any], infos: Mapping[Any, Any]) -> list[Any]:
+    def _conforming(self, results: list[Any], infos: Info) -> list[Any]:
         """Those results, checked and on the device. Only finals of another form take a wait."""
         shown, rewards, terminated, truncated, final = results
         device, n_lanes = self._arrays.device, self._n_lanes
@@ -233,7 +234,7 @@ class SameStepLanes(VectorLanes):
             copied["final_info"] = self._as_columns(last)
         return copied
 
-    def _as_mapping(self, infos: GivenInfos) -> Mapping[Any, Any]:
+    def _as_mapping(self, infos: GivenInfos) -> Info:
         if not isinstance(infos, Mapping) and any(infos or ()):
             raise list_infos_error(self.env, "a list, with same-step autoreset")
         return infos if isinstance(infos, Mapping) else {}
@@ -247,7 +248,7 @@ class SameStepLanes(VectorLanes):
             observations = self._with_finals(observations, infos)
         return observations, self._step_infos(infos)
 
-    def _with_finals(self, observations: Columns, infos: Mapping[Any, Any]) -> Columns:
+    def _with_finals(self, observations: Columns, infos: Info) -> Columns:
         """A copy in which the lanes that ended show their final observations, or else zeros."""
         ended, final = self._ended, infos.get("final_obs", infos.get("final_observation"))
         self._has_finals = final is not None
@@ -323,5 +324,5 @@ class _Mjlab(_Disabled):
         return self.env.reset(env_ids=self._arrays.give(lanes))
 
 
-def _without_finals(infos: Mapping[Any, object]) -> dict[Any, object]:
+def _without_finals(infos: Info) -> dict[Hashable, object]:
     return {key: value for key, value in infos.items() if key not in _FINAL_KEYS}

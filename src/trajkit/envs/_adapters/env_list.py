@@ -212,7 +212,7 @@ def _put(old: np.ndarray, rows: list[int] | np.ndarray, new: np.ndarray) -> np.n
     return columns.put(old, rows, new)
 
 
-def _snapshot(observation: Any) -> object:
+def _snapshot(observation: object) -> object:
     if type(observation) in _SCALARS:
         return observation
     if type(observation) is dict:

@@ -52,13 +52,17 @@ def guard_processes(env: object) -> None:
         call_in_processes(base, _guard, [options] * base.num_envs)
 
 
-def _guard(env: Any, resets_in_step: bool, flattens: bool) -> None:
+def _guard(env: gymnasium.Env, resets_in_step: bool, flattens: bool) -> None:
     for name, guarded, is_needed in ("step", _step, resets_in_step), ("reset", _start, flattens):
         if is_needed and getattr(method := getattr(env, name), "func", None) is not guarded:
             setattr(env, name, functools.partial(guarded, env, method))
 
 
-def _step(env: gymnasium.Env, step: Callable[..., Any], action: object) -> object:
+def _step(
+    env: gymnasium.Env,
+    step: Callable[..., tuple[object, object, object, object, object]],
+    action: object,
+) -> object:
     """The reset that follows an ending may overwrite the arrays and dicts that it gave."""
     observation, reward, terminated, truncated, info = step(action)
     if terminated or truncated:
@@ -66,14 +70,16 @@ def _step(env: gymnasium.Env, step: Callable[..., Any], action: object) -> objec
     return observation, reward, terminated, truncated, info
 
 
-def _start(env: gymnasium.Env, reset: Callable[..., Any], **arguments: object) -> object:
+def _start(
+    env: gymnasium.Env, reset: Callable[..., tuple[object, object]], **arguments: object
+) -> object:
     """Shared memory takes any array of the right size, and would scramble a transposed image."""
     observation, info = reset(**arguments)
     _check_shapes(env, env.observation_space, observation)
     return observation, info
 
 
-def _check_shapes(env: gymnasium.Env, space: Any, observation: Any) -> None:
+def _check_shapes(env: gymnasium.Env, space: gymnasium.Space, observation: Any) -> None:
     if isinstance(space, gymnasium.spaces.Dict):
         for key, part in space.items():
             _check_shapes(env, part, observation[key])

@@ -290,7 +290,7 @@ class VectorLanes(LocalEnv, abc.ABC):
         if array_type == "numpy" and is_atari(self.env):
             self._arrays = AtariArrays(self.spec.action_space.dtype)
 
-    def _as_observations(self, given: Any) -> Columns:
+    def _as_observations(self, given: object) -> Columns:
         """The env's observations of all lanes as columns, which may share its memory."""
         if self._has_sample_tuples:
             given = _stack_tuples(self.spec.observation_space, given)

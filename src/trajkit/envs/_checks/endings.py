@@ -175,7 +175,7 @@ class VectorEndings(EndingChecks, VectorCheck):
             raise gymnax_error(self._base)
 
 
-def _has_random_starts(env: Any) -> bool:
+def _has_random_starts(env: object) -> bool:
     """Whether a copy of it does. Ending on the first one was then chance, or a constant's doing."""
     if isinstance(env, AsyncVectorEnv):
         return any(call_in_processes(env, _has_random_starts, [()] * env.num_envs))

@@ -3,7 +3,6 @@
 import functools
 import pickle
 from collections.abc import Callable
-from typing import Any
 
 import gymnasium
 import jax
@@ -67,7 +66,7 @@ class JaxVectorEnv(Stateful, gymnasium.vector.VectorEnv):
             self._lanes = self._reset_all(self._params, keys)
         return self._lanes.observations, {}
 
-    def step(self, actions: Tree) -> tuple[Tree, Any, Any, Any, dict[str, Tree]]:
+    def step(self, actions: Tree) -> tuple[Tree, jax.Array, jax.Array, jax.Array, dict[str, Tree]]:
         """Step all lanes. The infos are the step's, also where an episode ended."""
         lanes, first = self._started(), jax.tree.leaves(actions)[0]
         if getattr(first, "committed", False) and not lanes.keys.committed:

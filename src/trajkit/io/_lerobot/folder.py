@@ -215,7 +215,7 @@ def _whole(name: str, value: object) -> int:
     return check_count(name, _as_int(value), 0)
 
 
-def _as_int(value: Any) -> Any:
+def _as_int(value: object) -> Any:
     """pandas turns a column of integers into floats as it merges datasets."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 

@@ -29,12 +29,12 @@ class Demo:
     """
 
     length: int
-    observations: dict[str, Any]
+    observations: dict[str, object]
     next_observations: dict[str, Any] | None
     initial_state: object
     actions: object
     rewards: h5py.Dataset | None
-    infos: dict[str, Any]
+    infos: dict[str, object]
     episode_infos: InfoColumns
 
     @classmethod

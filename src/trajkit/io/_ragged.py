@@ -48,6 +48,9 @@ class _StoredArrays(StoredObjects):
 class _StoredStrings(StoredObjects):
     def _parse(self, data: np.ndarray, bounds: list[int]) -> Iterable[object]:
         text = data.tobytes()
+        if text.isascii():  # so one call decodes them all
+            whole = text.decode()
+            return [whole[i:j] for i, j in pairwise(bounds)]
         return [text[i:j].decode("utf-8", "surrogatepass") for i, j in pairwise(bounds)]
 
 

@@ -332,8 +332,12 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         def act(observations: Any) -> Chosen:
             nonlocal gaussians
             if gaussians and observations.dtype is dtype:
-                with torch.set_grad_enabled(False):
+                had_grad = torch.is_grad_enabled()
+                try:
+                    _set_grad_enabled(False)
                     outputs, memory = module(observations.clone()), {}
+                finally:
+                    _set_grad_enabled(had_grad)
                 if chosen := gaussians.choose(outputs, block.tick):
                     return chosen
                 outputs = step_outputs(outputs, self._chooser.bare_name, False)

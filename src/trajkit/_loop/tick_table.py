@@ -76,9 +76,11 @@ def stack_ticks(ticks: Sequence[Any], n_lanes: int) -> Any:
         return {key: stack_ticks([tick[key] for tick in ticks], n_lanes) for key in first}
     are_tensors = tensors.is_tensor(first) and len(set(map(type, ticks))) == 1
     if are_tensors and len(set(map(_form_of, ticks))) == 1:
-        is_huge = first.nbytes * len(ticks) >= _HUGE_BYTES
-        out = _empty(first, (n_lanes, len(ticks), *first.shape[1:])) if is_huge else None
-        return sys.modules["torch"].stack(ticks, 1, out=out).swapaxes(0, 1)
+        torch = sys.modules["torch"]
+        if first.nbytes * len(ticks) < _HUGE_BYTES:  # `stack` would make a view of each tick
+            return torch.cat(ticks).reshape(len(ticks), *first.shape)
+        out = _empty(first, (n_lanes, len(ticks), *first.shape[1:]))
+        return torch.stack(ticks, 1, out=out).swapaxes(0, 1)
     rows = concatenate_infos([{"": tick} for tick in ticks], [n_lanes] * len(ticks))[""]
     return columns.map_leaves(lambda leaf: leaf.reshape(len(ticks), n_lanes, *leaf.shape[1:]), rows)
 

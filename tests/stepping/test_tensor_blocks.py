@@ -152,6 +152,12 @@ def test_each_kind_of_env_goes_on_from_blocks_to_ticks(env):
     compare_with_the_stepping_loop("cpu", env, 4, 3, [True, True, False], **policy)
 
 
+@pytest.mark.parametrize("env", ENVS)
+def test_large_blocks_that_keep_only_their_endings_are_the_same(env, monkeypatch):
+    monkeypatch.setattr("trajkit._loop.tick_table._HUGE_BYTES", 1)
+    compare_with_the_stepping_loop("cpu", env, 5, 7, [True, True, False])
+
+
 @pytest.mark.parametrize(
     ("env", "policy"),
     [

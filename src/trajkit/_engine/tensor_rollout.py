@@ -99,7 +99,9 @@ class _TensorRollout:
                 if is_last or not self._is_stateless:
                     ended = terminated | truncated
                     final = columns.map_leaves(functools.partial(_where, ended), final, shown)
-                finals.write(tick, final)
+                    finals.write(tick, final)
+                else:
+                    finals.write_endings(tick, final, (terminated, truncated))
                 if not self._is_stateless:
                     self._calls.observe(chosen[0], cast(np.ndarray, rewards))
                     self._end_tick(tick, is_last, final, ended)

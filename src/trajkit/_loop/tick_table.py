@@ -26,7 +26,7 @@ class TickTable:
     Args:
         rows: `[lanes, ...]` tensors, like those to come.
         n_ticks: T.
-        by_lane: Lay the memory out lane by lane, as a batch has it.
+        by_lane: Lay the memory out lane by lane, as a batch has it. Otherwise, few rows are read.
     """
 
     def __init__(self, rows: Columns, n_ticks: int, by_lane: bool = False) -> None:
@@ -38,6 +38,13 @@ class TickTable:
         """Ticks that were not written hold anything."""
         return columns.map_leaves(lambda leaf: leaf.cells, self._leaves)
 
+    def write_endings(self, tick: int, rows: Columns, flags: "tuple[Tensor, Tensor]") -> None:
+        """`write`, where only the lanes with one of these `[lanes]` flags will be read."""
+        if isinstance(self._leaves, _Leaf):
+            self._leaves.write(tick, rows, flags)  # type: ignore[arg-type]
+        else:
+            self._write_nested(tick, rows)
+
     def _write_nested(self, tick: int, rows: Columns) -> None:
         columns.map_leaves(lambda leaf, own: leaf.write(tick, own), self._leaves, rows)
 
@@ -45,16 +52,23 @@ class TickTable:
 class _Leaf:
     def __init__(self, rows: "Tensor", n_ticks: int, by_lane: bool) -> None:
         shape = (len(rows), n_ticks) if by_lane else (n_ticks, len(rows))
-        cells = _empty(rows, shape + rows.shape[1:])
+        # On a CPU, finding a few rows takes no wait, and leaves most pages of a table untouched.
+        self._is_sparse = not by_lane and rows.is_cpu and rows.nbytes * n_ticks >= _HUGE_BYTES
+        shape += rows.shape[1:]
+        cells = rows.new_empty(shape) if self._is_sparse else _empty(rows, shape)
         self._use(cells.swapaxes(0, 1) if by_lane else cells)
 
-    def write(self, tick: int, rows: "Tensor") -> None:
+    def write(self, tick: int, rows: "Tensor", flags: "Sequence[Tensor]" = ()) -> None:
         if _form_of(rows) != self._form:
             check_row_shape(rows.shape, self.cells.shape[1:])
             cells, rows = tensors.promote([self.cells, columns.clone(rows)])
             if cells is not self.cells:
                 self._use(cells)
-        self._ticks[tick].copy_(rows)
+        if flags and self._is_sparse:
+            lanes = (flags[0] | flags[1]).nonzero()[:, 0]
+            self._ticks[tick][lanes] = rows[lanes]
+        else:
+            self._ticks[tick].copy_(rows)
 
     def _use(self, cells: "Tensor") -> None:
         self.cells, self._ticks = cells, cells.unbind()

@@ -332,12 +332,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         def act(observations: Any) -> Chosen:
             nonlocal gaussians
             if gaussians and observations.dtype is dtype:
-                had_grad = torch.is_grad_enabled()
-                try:
-                    _set_grad_enabled(False)
-                    outputs, memory = module(observations.clone()), {}
-                finally:
-                    _set_grad_enabled(had_grad)
+                outputs, memory = _without_grad(module, observations.clone()), {}
                 if chosen := gaussians.choose(outputs, block.tick):
                     return chosen
                 outputs = step_outputs(outputs, self._chooser.bare_name, False)
@@ -395,3 +390,12 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             _set_grad_enabled(had_grad)
             set_training(training, True)
         return step_outputs(outputs, self._chooser.bare_name, "state" in memory), memory
+
+
+def _without_grad(module: torch.nn.Module, observations: torch.Tensor) -> dict[str, TensorColumns]:
+    had_grad = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(False)
+        return module(observations)
+    finally:
+        _set_grad_enabled(had_grad)

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
     from trajkit.sampler import Collector
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BatchBuilder",

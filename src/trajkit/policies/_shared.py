@@ -1,6 +1,7 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
 from trajkit.policies import _draws as draws
+from trajkit.policies import _heads as heads
 from trajkit.policies._abilities import OwnPolicy, layers_of, pure_policy
 from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls, RaggedCalls
@@ -63,6 +64,7 @@ __all__ = [
     "edit_policy",
     "for_outer_layer",
     "has_ragged_parts",
+    "heads",
     "is_policy",
     "layers_of",
     "mode_in",

@@ -6,6 +6,7 @@ from trajkit.data import _tensors as tensors
 from trajkit.data import _totals as totals
 from trajkit.data._columns import FrozenDict
 from trajkit.data._continuity import Chains, Cuts, OpenEpisodes, Places, continued, follows_ending
+from trajkit.data._dataframe import masked_leaves
 from trajkit.data._frozen import FrozenCell, FrozenList
 from trajkit.data._history import SOURCES as HISTORY_SOURCES
 from trajkit.data._history import frames_before, n_frames
@@ -127,6 +128,7 @@ __all__ = [
     "map_space",
     "mask_key",
     "mask_keys",
+    "masked_leaves",
     "n_frames",
     "refuse_inner_terminals",
     "same_spaces",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from trajkit.data import _history, _paths, _pieces, _totals
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
 from trajkit.data._continuity import NONE, Chains, continued
+from trajkit.data._dataframe import to_dataframe
 from trajkit.data._immutable import check_batches, stored
 from trajkit.data._infos import concatenate_infos
 from trajkit.data._nested import BatchIndex, Columns, ColumnsLike, InfoMapping
@@ -29,6 +30,9 @@ from trajkit.data._trajectory_columns import (
     inner_terminals,
     rows_with_outcomes,
 )
+
+if TYPE_CHECKING:
+    import pandas
 
 
 class TrajectoryBatch(TrajectoryColumns):
@@ -294,6 +298,15 @@ class TrajectoryBatch(TrajectoryColumns):
         `padded["name"]` or `padded.name`; only the first passes a type checker.
         """
         return PaddedBatch.by_time(self, extra)
+
+    def to_dataframe(self) -> pandas.DataFrame:
+        """A row for each step, in the batch's order. It needs the extra `pandas`.
+
+        `episode` counts as in `join_fragments()`, and `step` from the episode's start. Then come
+        `step_type`, `trajectory` and the fields, as in `observations.goal.0`. An array of over 512
+        values, such as a frame, is one cell. An info is missing where a step lacks it.
+        """
+        return to_dataframe(self)
 
     def minibatches(
         self, size: int, rng: np.random.Generator | int | None

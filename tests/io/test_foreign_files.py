@@ -93,7 +93,7 @@ def test_arrays_that_go_through_scratch_files_in_blocks_are_the_same(tmp_path, m
         write(source := tmp_path / name, arrays)
         with monkeypatch.context() as patch:
             patch.setattr("trajkit.io._flat_arrays._BLOCK_BYTES", 50)
-            patch.setattr("trajkit.cli._sources._MOST_BYTES_IN_MEMORY", 0)
+            patch.setattr("trajkit.io._foreign._MOST_BYTES_IN_MEMORY", 0)
             assert main(["convert", str(source), str(tmp_path / "new" / "out")]) == 0
         assert load(tmp_path / "new" / "out") == expected
         assert [path.name for path in (tmp_path / "new").iterdir()] == ["out"]

@@ -1,35 +1,24 @@
 """Other libraries' datasets, as `convert` and `inspect` read them: in bounded memory."""
 
 import argparse
-import errno
-import math
-import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from trajkit._util.arguments import check_limit
 from trajkit.data import TrajectoryBatch
-from trajkit.data._shared import columns
 from trajkit.io._shared import (
     ENDINGS,
     LAYOUTS,
     Demonstrations,
-    UnreadArray,
-    convert,
-    find_layout,
-    is_robomimic,
-    open_arrays,
+    demonstrations_at,
     open_lerobot,
     open_robomimic,
+    read_flat,
 )
 
-_MOST_BYTES_IN_MEMORY = 64 << 20
 _OPTIONS = {
     "lerobot": ("episodes", "cameras", "image_size", "ending"),
     "robomimic": ("episodes", "cameras", "image_size", "ending", "split", "keys"),
@@ -62,9 +51,7 @@ def open_source(
 
     `ending` stands for that option if it is not given.
     """
-    layout = args.layout
-    if layout is None:
-        layout = "lerobot" if os.path.isdir(path) else "robomimic" if is_robomimic(path) else None
+    layout = args.layout or demonstrations_at(path)
     _refuse_other_options(args, layout if layout in _OPTIONS else "flat arrays")
     options: dict[str, Any] = {
         "episodes": args.episodes and [number for span in args.episodes for number in span],
@@ -80,10 +67,7 @@ def open_source(
             return layout, open_robomimic(path, split=args.split, keys=keys, **options), []
     except IndexError as error:  # no such episode
         raise ValueError(error) from None
-    limit = check_limit(args.max_episode_length)
-    with open_arrays(path) as arrays:
-        layout = layout or find_layout(arrays)
-        return layout, *convert(arrays, layout, None, limit, lambda found: _read(found, scratch))
+    return read_flat(path, layout, check_limit(args.max_episode_length), scratch)
 
 
 def with_progress(episodes: Demonstrations) -> Iterator[TrajectoryBatch]:
@@ -94,29 +78,6 @@ def with_progress(episodes: Demonstrations) -> Iterator[TrajectoryBatch]:
             yield episode
             del episode
             bar.update(steps)
-
-
-def _read(arrays: dict[str, Any], scratch: str) -> dict[str, Any]:
-    total = sum(leaf.nbytes for _, leaf in columns.leaves(arrays))
-    is_large = total > _MOST_BYTES_IN_MEMORY
-    if is_large:
-        os.makedirs(scratch, exist_ok=True)
-        if total > shutil.disk_usage(scratch).free:
-            message = f"its arrays need {total / 1e9:,.1f} GB, more than is free in {scratch}"
-            raise OSError(errno.ENOSPC, message)
-
-    def read(unread: UnreadArray) -> np.ndarray:
-        if is_large and unread.dtype.kind in "biuf" and math.prod(unread.shape) > 1:
-            with tempfile.TemporaryFile(dir=scratch) as file:
-                array = np.asarray(np.memmap(file, unread.dtype, "w+", shape=unread.shape))
-        else:
-            array = np.empty(unread.shape, unread.dtype)
-        for n_bytes in unread.fill(array):
-            bar.update(n_bytes)
-        return array
-
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        return columns.map_leaves(read, arrays)
 
 
 def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:

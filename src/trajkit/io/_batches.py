@@ -1,5 +1,6 @@
 """A batch as a record, and reading it back whole or in part."""
 
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -13,6 +14,7 @@ from trajkit.data._shared import (
     TRAJECTORY_FIELDS,
     check_lengths,
     columns,
+    logged,
     refuse_inner_terminals,
     starts_mid_episode,
     totals,
@@ -132,11 +134,12 @@ class StoredBatch:
     def read(self, file: BinaryIO, mapped: bool = False) -> TrajectoryBatch:
         return self._batch(file, _read_fields(file, self.fields, mapped))
 
-    def read_outline(self, file: BinaryIO) -> TrajectoryBatch:
-        """Mapped, and without the steps' infos. What tells episodes apart is verified."""
-        fields = {**self.fields, "env_infos": {}, "agent_infos": {}, "last_agent_infos": {}}
+    def read_outline(self, file: BinaryIO, env_infos: Sequence[str] = ()) -> TrajectoryBatch:
+        """Mapped, and with only these of the steps' infos. What tells episodes apart is sound."""
+        infos = logged.select(self.fields["env_infos"], env_infos)
+        fields = {**self.fields, "env_infos": infos, "agent_infos": {}, "last_agent_infos": {}}
         batch = self._batch(file, _read_fields(file, fields, True))
-        for stored in stored_arrays((fields["last_observations"], fields["episode_infos"])):
+        for stored in stored_arrays((fields["last_observations"], fields["episode_infos"], infos)):
             stored.verify(file)
         for row in self._bounds[:-1][starts_mid_episode(batch)].tolist():
             read_tree(file, fields["observations"], range(row, row + 1))

@@ -220,10 +220,10 @@ class Dataset(Stateful):
         """The trajectories and the bytes of each append."""
         return [(count, size) for size, count, _ in np.diff(self._starts[:], axis=0).tolist()]
 
-    def _outlines(self) -> Iterator[TrajectoryBatch]:
+    def _outlines(self, env_infos: Sequence[str] = ()) -> Iterator[TrajectoryBatch]:
         for index in range(len(self._starts) - 1):
             with self._reading() as (file, preamble):
-                batch = self._batch(file, preamble, index).read_outline(file)
+                batch = self._batch(file, preamble, index).read_outline(file, env_infos)
             yield batch
 
     def _step_columns(self, names: Sequence[str]) -> dict[str, object]:

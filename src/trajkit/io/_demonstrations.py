@@ -26,6 +26,8 @@ class Demonstrations:
         step_bytes: About what one step takes in memory.
         read: Gives each episode in turn as a batch, and keeps none.
         smaller: The options that make a step smaller, for messages, as in "cameras or image_size".
+        numbers: Each episode's, as the argument `episodes` names it.
+        frame_sizes: The height and width of each camera that is decoded.
     """
 
     path: Path
@@ -33,6 +35,8 @@ class Demonstrations:
     step_bytes: int
     read: Callable[[], Iterator[TrajectoryBatch]]
     smaller: str
+    numbers: Sequence[int]
+    frame_sizes: Sequence[tuple[int, ...]] = ()
 
     def __iter__(self) -> Iterator[TrajectoryBatch]:
         check_memory(

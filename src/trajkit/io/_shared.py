@@ -2,26 +2,24 @@
 
 from trajkit.io._demonstrations import AS_IN_FILE, ENDINGS, Demonstrations
 from trajkit.io._files import map_buffer_state, save_dataset, verify
-from trajkit.io._flat_arrays import UnreadArray, has_arrays, open_arrays
-from trajkit.io._from_arrays import convert
-from trajkit.io._layouts import LAYOUTS, find_layout
+from trajkit.io._flat_arrays import has_arrays
+from trajkit.io._foreign import demonstrations_at, open_minari, read_flat
+from trajkit.io._layouts import LAYOUTS
 from trajkit.io._lerobot import open_lerobot
-from trajkit.io._robomimic import is_robomimic, open_robomimic
+from trajkit.io._robomimic import open_robomimic
 
 __all__ = [
     "AS_IN_FILE",
     "ENDINGS",
     "LAYOUTS",
     "Demonstrations",
-    "UnreadArray",
-    "convert",
-    "find_layout",
+    "demonstrations_at",
     "has_arrays",
-    "is_robomimic",
     "map_buffer_state",
-    "open_arrays",
     "open_lerobot",
+    "open_minari",
     "open_robomimic",
+    "read_flat",
     "save_dataset",
     "verify",
 ]

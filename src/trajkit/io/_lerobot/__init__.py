@@ -59,7 +59,10 @@ def open_lerobot(
 
     reader = Reader(path, episodes, cameras, image_size, ending)
     lengths = [episode.length for episode in reader.episodes]
-    return Demonstrations(path, lengths, reader.step_bytes, reader.read, "cameras or image_size")
+    numbers = [episode.number for episode in reader.episodes]
+    sizes = [shape[:2] for shape in reader._cameras.values()]
+    smaller = "cameras or image_size"
+    return Demonstrations(path, lengths, reader.step_bytes, reader.read, smaller, numbers, sizes)
 
 
 def to_lerobot(

@@ -70,7 +70,8 @@ def open_robomimic(
         if (data := _hdf5.group_in(file, "data")) is None:
             raise ValueError("it has no group `data`, so it is not robomimic's. See from_arrays.")
         names = _names(file, data, split)
-        names = [names[position] for position in choose_episodes(episodes, len(names), path)]
+        numbers = choose_episodes(episodes, len(names), path)
+        names = [names[position] for position in numbers]
         if cameras is not None:
             keys = _keys_with(cameras, Demo.find(data, names[0], keys))
         lengths, endings, forms = [], [], []
@@ -106,7 +107,7 @@ def open_robomimic(
                 yield episode
                 del episode
 
-    return Demonstrations(path, lengths, step_bytes, read, "keys")
+    return Demonstrations(path, lengths, step_bytes, read, "keys", numbers)
 
 
 def _names(file: h5py.File, data: h5py.Group, split: str | None) -> list[str]:

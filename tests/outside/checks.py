@@ -1,4 +1,4 @@
-"""What each outside env goes through. These tests need the environment of docs/envs.md."""
+"""What each outside env goes through. These tests need the packages of `make test-outside`."""
 
 import numpy as np
 

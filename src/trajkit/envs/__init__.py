@@ -1,6 +1,19 @@
 """Small envs for tests and examples, and env wrappers.
 
 Samplers take Gymnasium envs, old gym envs and VectorEnvs as they are; none needs a wrapper.
+
+- An episode limit of 2147483647 or more means none.
+- A constructor with a required `seed` gets one for each lane, or 0 from `spec_of` and `check_env`,
+  and its generators are left as it made them. Any other is called with no arguments. If it seeds
+  the global generators, they are seeded anew after it.
+- In your own process, a generator that your program also holds, as in a module or a class, keeps
+  its stream. In a worker's or an AsyncVectorEnv's process it gets the lane's seed. No seed reaches
+  a generator in C++.
+- These vector envs can reset single lanes, and so take a `max_episode_length` below their own: any
+  with autoreset disabled, mjlab's, those of `from_jax`, `from_gymnax` and `from_brax`, and an
+  unwrapped SyncVectorEnv, AsyncVectorEnv or AtariVectorEnv (ale-py 0.12.1 or later).
+- With same-step autoreset, ale-py gives no infos for an episode's last step. They are marked as
+  missing.
 """
 
 from trajkit._state import publish

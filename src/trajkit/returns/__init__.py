@@ -16,7 +16,10 @@
   `discounted_returns` has no `values`, so it then uses `last_values` unchanged.
 - Results are numpy arrays, unless an input is a torch tensor: then they are tensors on its device,
   with no gradient. They have the float dtype of the values, or else of the rewards. Sums are
-  computed in float64.
+  computed on the CPU, in float64.
+
+numba compiles each estimator at its first call, and caches it on disk. Where it cannot write that
+cache, every process compiles again.
 """
 
 from trajkit._state import publish

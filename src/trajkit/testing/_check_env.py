@@ -40,6 +40,9 @@ def check_env(env: object, *, steps: int = 1000, seed: int = 0) -> None:
     decides an episode, that copies and pickles behave alike and share nothing, and that it does
     not reset itself. What is allowed but often a mistake, such as a reused buffer, gives a warning.
 
+    It compares runs on their first 100 steps, ignores action masks, and takes neither a vector env
+    nor a game. A check that depends on one that failed is skipped.
+
     Args:
         env: A Gymnasium or old gym env, which is reset and stepped; a constructor; or an id.
         steps: How many steps to play. The endings of longer episodes are not checked.

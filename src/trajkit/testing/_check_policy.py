@@ -39,7 +39,8 @@ def check_policy(policy: Policy, env_spec: HasSpaces | TrajectoryBatch, *, seed:
     """Run copies of `policy` as a sampler would, and raise one AssertionError with all faults.
 
     It checks the shapes and dtypes of actions and infos, seeding and pickling, that lanes are
-    independent and reset one by one, and those optional methods that the policy has.
+    independent and reset one by one, and those optional methods that the policy has. It sees
+    a policy's state only through its actions and infos, and allows actions outside a Box's bounds.
 
     Args:
         policy: Any policy. It is left as it was.

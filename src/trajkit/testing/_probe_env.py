@@ -75,13 +75,14 @@ class ProbeEnv(Stateful, gymnasium.Env):
         Give every one of `value`, `q_value` and `policy` that the learner has. The first four
         probes check `value` and `q_value`, ActionProbe checks `q_value` and `policy`, and
         MemoryProbe `policy`. It raises ValueError if it got none that it checks, or if `atol` is so
-        large that a known mistake would pass.
+        large that a known mistake would pass. The cause that it names is the known mistake that
+        best fits the wrong values, so it is only a hint.
 
         Args:
             discount: The one used in training. From 0.5 to 0.9, mistakes are far from the truth.
             value: From `[B, 4]` observations, as numpy, to `[B]` or `[B, 1]` values.
             q_value: From observations and `[B, ...]` actions to values.
-            policy: Any policy. A copy of it plays 128 episodes.
+            policy: Any policy. A copy of it plays 128 episodes, with its exploration noise on.
             atol: The largest error allowed in a value.
             accuracy: The smallest share of episodes in which the policy must choose correctly.
         """

@@ -1,0 +1,1 @@
+"""Recipes to read and copy. docs/recipes.md lists them."""

@@ -15,12 +15,13 @@ from tests.envs.batched import IsaacLike, ManiSkillLike, WalkerVectorEnv
 from tests.envs.self_resetting import Bandit, CallsReset, Drifting, Native, Turning
 from trajkit.data._shared import columns
 from trajkit.envs import GridWorldEnv, NamedTask, PointEnv, bound_actions
+from trajkit.envs._description import describe
 from trajkit.envs._shared import (
     SingleEnv,
     batch_singles,
     batch_vector,
-    describe,
     is_game,
+    limits_of,
     restore_singles,
     restore_vector,
 )
@@ -166,9 +167,9 @@ def test_descriptions():
         def __getattr__(self, name):
             raise RuntimeError(name)
 
-    assert describe(PointEnv(max_episode_length=4))[:4] == ("single", 1, AutoresetMode.DISABLED, 4)
-    assert describe(Native("next step"))[:4] == ("vector", 2, AutoresetMode.NEXT_STEP, None)
-    assert describe(Game()).kind == "game"
+    assert limits_of(PointEnv(max_episode_length=4)) == (4, 4)
+    assert describe(Native("next step"))[:3] == (2, AutoresetMode.NEXT_STEP, None)
+    assert is_game(Game())
     assert not is_game(Game)
     assert not is_game(Grumpy())
 

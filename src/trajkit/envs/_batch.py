@@ -7,13 +7,12 @@ from trajkit.envs._adapters.autoreset import adapt_vector, vector_from_state
 from trajkit.envs._adapters.env_list import EnvList, adapt_singles
 from trajkit.envs._adapters.protocol import BatchedEnv
 from trajkit.envs._adapters.single import SingleEnv
-from trajkit.envs._checks.layer import with_checks
-from trajkit.envs._description import refuse_undeclared
+from trajkit.envs._checks.layer import CheckedSingles, CheckedVector
 
 
 def batch_singles(singles: Sequence[SingleEnv], limit: int | None) -> BatchedEnv:
     """One lane for each env, under the caller's episode limit."""
-    return with_checks(adapt_singles(singles, limit))
+    return CheckedSingles(adapt_singles(singles, limit))
 
 
 def batch_vector(
@@ -27,15 +26,15 @@ def batch_vector(
         on_device: Give the results of an env of tensors or JAX arrays as tensors, where they are.
         allow_missing_final: Go on if the env loses the final observation of an episode.
     """
-    refuse_undeclared(env)
-    return with_checks(adapt_vector(env, limit, on_device, allow_missing_final))
+    return CheckedVector(adapt_vector(env, limit, on_device, allow_missing_final))
 
 
 def restore_singles(singles: Sequence[SingleEnv], state: State) -> BatchedEnv:
     """What `batch_singles` gave, as it was at its `state()`. The state's arrays are not copied."""
-    return with_checks(EnvList.from_state(singles, state), state["checks"])
+    adapter = EnvList(singles, state["spec"], state["limits"], state["observations"])
+    return CheckedSingles(adapter, state["checks"])
 
 
 def restore_vector(env: object, state: State) -> BatchedEnv:
     """The same for `batch_vector`."""
-    return with_checks(vector_from_state(env, state), state["checks"])
+    return CheckedVector(vector_from_state(env, state), state["checks"])

@@ -3,38 +3,35 @@
 import re
 import sys
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import gymnasium
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from trajkit._util.arguments import check_limit
+from trajkit.data import EnvSpec
+from trajkit.data._shared import Space
 from trajkit.envs._kinds import (
     is_functional,
-    is_game,
     is_isaac_lab,
     is_mjlab,
     is_pool,
     is_simulator,
-    is_vector_env,
     n_lanes_of,
 )
-from trajkit.envs._layers import find_attribute, is_from, layers, name_of, unwrapped
+from trajkit.envs._layers import find_attribute, is_from, layers, unwrapped
 from trajkit.envs._unsupported import known_self_reset, refuse_unsupported
-
-ArrayType: TypeAlias = Literal["numpy", "torch", "jax"]
+from trajkit.spaces import to_akro
 
 _UNLIMITED = 2**31 - 1  # from here on, a limit is a library's way to say that there is none
 
 
 class EnvDescription(NamedTuple):
-    """All that the adapters and the checks ask of an env's kind.
+    """All that the adapters and the checks ask of a vector env's kind.
 
     Attributes:
-        n_lanes: 1, unless it is a vector env.
-        autoreset_mode: DISABLED, unless it is a vector env. None if that does not declare one.
-        limit: The longest episode that it says it can have. A game's is left to its adapter.
-        array_type: That of the actions that a vector env gets. None until its first reset.
+        autoreset_mode: None if it does not declare one.
+        limit: The longest episode that it says it can have.
         is_simulator: Whether it is of Isaac Lab's or ManiSkill's kind, mjlab's or trajkit's JAX's.
         is_pool: Whether it is one of EnvPool's, with no wrapper.
         has_sub_envs: Whether it is Gymnasium's own way of stepping several single envs.
@@ -43,35 +40,28 @@ class EnvDescription(NamedTuple):
         is_finite_horizon: Whether its configuration says that its time limit ends the task.
     """
 
-    kind: Literal["single", "vector", "game"]
-    n_lanes: int = 1
-    autoreset_mode: AutoresetMode | None = AutoresetMode.DISABLED
-    limit: int | None = None
-    array_type: ArrayType | None = None
-    is_simulator: bool = False
-    is_pool: bool = False
-    has_sub_envs: bool = False
-    can_reset_lanes: bool = True
-    has_final_obs_off: bool = False
-    is_finite_horizon: bool = False
+    n_lanes: int
+    autoreset_mode: AutoresetMode | None
+    limit: int | None
+    is_simulator: bool
+    is_pool: bool
+    has_sub_envs: bool
+    can_reset_lanes: bool
+    has_final_obs_off: bool
+    is_finite_horizon: bool
 
 
 def describe(env: object) -> EnvDescription:
-    """Raises for an env that no sampler can take, or whose endings cannot be followed."""
+    """Raises for a vector env that no sampler can take, or whose endings cannot be followed."""
     refuse_unsupported(env)
-    if is_vector_env(env):
-        return describe_vector(env, _autoreset_mode_of(env), _vector_limit_of(env))
-    if is_game(env):
-        return EnvDescription("game")
-    return EnvDescription("single", limit=limits_of(env)[0])
+    return describe_as(env, _autoreset_mode_of(env), _vector_limit_of(env))
 
 
-def describe_vector(env: object, mode: AutoresetMode | None, limit: int | None) -> EnvDescription:
+def describe_as(env: object, mode: AutoresetMode | None, limit: int | None) -> EnvDescription:
     """The description of a vector env whose mode and limit are known."""
     base = unwrapped(env)
     configuration = getattr(base, "cfg", None)
     return EnvDescription(
-        "vector",
         n_lanes_of(env),
         mode,
         limit,
@@ -82,6 +72,19 @@ def describe_vector(env: object, mode: AutoresetMode | None, limit: int | None) 
         has_final_obs_off=getattr(configuration, "compute_final_obs", None) is False,
         is_finite_horizon=getattr(configuration, "is_finite_horizon", None) is True,
     )
+
+
+def vector_spec(env: object, limit: int | None) -> EnvSpec:
+    """The spec of one lane of a vector env."""
+    observations = vector_lane_space(env, "observation_space")
+    actions = vector_lane_space(env, "action_space")
+    return EnvSpec(to_akro(observations), to_akro(actions), limit)
+
+
+def vector_lane_space(env: object, name: str) -> Space:
+    """One lane's `observation_space` or `action_space`."""
+    space = find_attribute(env, f"single_{name}")
+    return getattr(env, name) if space is None else space  # EnvPool's are those of one lane
 
 
 def limits_of(env: object) -> tuple[int | None, int | None]:
@@ -115,24 +118,6 @@ def _real_limit(value: object) -> int | None:
 def smallest(*limits: int | None) -> int | None:
     """The tightest of the limits that are set."""
     return min((limit for limit in limits if limit is not None), default=None)
-
-
-def refuse_undeclared(env: object) -> None:
-    """Raise for a vector env whose autoreset mode is not known. Its data could not show it."""
-    refuse_unsupported(env)
-    if _autoreset_mode_of(env) is None:
-        known = ""
-        if is_from(env, "pufferlib"):
-            known = (
-                " PufferLib's native envs reset in the same step and report no final observations, "
-                "so they also need allow_missing_final=True; its emulated ones reset in the next."
-            )
-        raise ValueError(
-            f"{name_of(env)} does not declare its autoreset mode. Give it a dict of its own: "
-            "env.metadata = {'autoreset_mode': AutoresetMode.NEXT_STEP} if the step after an "
-            "ending resets the lane, SAME_STEP if the step that ends it does, or DISABLED if only "
-            f"reset(options={{'reset_mask': mask}}) does. It is in gymnasium.vector.{known}"
-        )
 
 
 def _autoreset_mode_of(env: object) -> AutoresetMode | None:

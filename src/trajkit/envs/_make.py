@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 import gymnasium
 
 from trajkit.data import EnvSpec
-from trajkit.envs._adapters.autoreset import adapt_vector, vector_lane_space
 from trajkit.envs._adapters.env_list import adapt_singles
 from trajkit.envs._adapters.single import SingleEnv
+from trajkit.envs._description import describe, vector_lane_space, vector_spec
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_vector_env
 from trajkit.spaces import to_akro
 
@@ -83,7 +83,7 @@ def spec_of(env: object) -> EnvSpec:
         finally:
             close(made)
     if is_vector_env(env):
-        return adapt_vector(env, None, on_device=False, allow_missing_final=True).spec
+        return vector_spec(env, describe(env).limit)
     return adapt_singles([SingleEnv(env)], None).spec
 
 

@@ -16,9 +16,8 @@ from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, re
 from trajkit.envs._bounds import BoundVectorActions
 from trajkit.envs._checks.layer import unchecked_lanes
 from trajkit.envs._checks.watchers import WatchedEnv
-from trajkit.envs._description import EnvDescription, describe, limits_of
-from trajkit.envs._generators import OwnGenerators, ignores_seed
-from trajkit.envs._global_seeding import GlobalSeeding
+from trajkit.envs._description import limits_of
+from trajkit.envs._generators import GlobalSeeding, OwnGenerators, ignores_seed
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
 from trajkit.envs._layers import call_in_processes, find_attribute, layers
 from trajkit.envs._make import close, construct, constructor_seeds, lane_space
@@ -30,7 +29,6 @@ __all__ = [
     "BatchedEnv",
     "BoundVectorActions",
     "EnvConstructor",
-    "EnvDescription",
     "GlobalSeeding",
     "OwnGenerators",
     "ResetResult",
@@ -46,7 +44,6 @@ __all__ = [
     "close",
     "construct",
     "constructor_seeds",
-    "describe",
     "find_attribute",
     "ignores_seed",
     "is_constructor",

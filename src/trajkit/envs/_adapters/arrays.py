@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -17,13 +17,14 @@ from trajkit.data._shared import (
     tensors,
 )
 from trajkit.envs._adapters.shapes import read_flags
-from trajkit.envs._description import ArrayType, EnvDescription
 
 if TYPE_CHECKING:
     import jax
     from torch import Tensor
 
 T = TypeVar("T")
+ArrayType: TypeAlias = Literal["numpy", "torch", "jax"]
+"""That of the actions that a vector env gets."""
 
 
 class HostResults:
@@ -140,21 +141,10 @@ class JaxTensors(JaxArrays):
         return self._latest
 
 
-def arrays_for(
-    description: EnvDescription, device: tensors.Device | None, keeps_tensors: bool
-) -> EnvArrays:
-    """The copier for an env's `array_type`."""
-    if description.array_type == "torch":
-        return TorchArrays(device, keeps_tensors, narrows=description.is_simulator)
-    if description.array_type == "jax":
-        return JaxTensors(device, True) if keeps_tensors else JaxArrays()
-    return EnvArrays()
-
-
 def find_arrays(
     observations: object, on_device: bool, is_simulator: bool
 ) -> tuple[ArrayType, tensors.Device | None, bool]:
-    """The array type of an env whose reset gave `observations`, and the rest for `arrays_for`.
+    """The array type of an env whose reset gave `observations`, and the rest of its EnvArrays.
 
     Args:
         observations: As the env gave them.

@@ -9,12 +9,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from trajkit._state import State
-from trajkit.data import EnvSpec
 from trajkit.data._shared import (
     Columns,
     Info,
     InfoColumns,
-    Space,
     columns,
     concatenate_infos,
     stack_samples,
@@ -31,13 +29,13 @@ from trajkit.envs._adapters.vector import (
 from trajkit.envs._description import (
     EnvDescription,
     describe,
-    describe_vector,
+    describe_as,
     smallest,
     sub_env_limits,
+    vector_spec,
 )
 from trajkit.envs._kinds import is_mjlab
-from trajkit.envs._layers import find_attribute, unwrapped
-from trajkit.spaces import to_akro
+from trajkit.envs._layers import is_from, name_of, unwrapped
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -62,13 +60,12 @@ def adapt_vector(
 ) -> VectorLanes:
     """The adapter for the env's mode. The arguments are those of `batch_vector`."""
     description = describe(env)
+    if description.autoreset_mode is None:  # its data could not show it
+        raise _undeclared_error(env)
     if description.has_final_obs_off and not allow_missing_final:
         raise missing_final_error(env)
     limits = _limits(env, description, limit)
-    spaces = [
-        to_akro(vector_lane_space(env, name)) for name in ("observation_space", "action_space")
-    ]
-    spec = EnvSpec(spaces[0], spaces[1], smallest(description.limit, limit))
+    spec = vector_spec(env, smallest(description.limit, limit))
     return _adapter(env, description)(
         env, description, spec, limits, on_device, allow_missing_final
     )
@@ -76,7 +73,7 @@ def adapt_vector(
 
 def vector_from_state(env: object, state: State) -> VectorLanes:
     """The adapter that gave `state`."""
-    description = describe_vector(env, AutoresetMode(state["autoreset_mode"]), state["own_limit"])
+    description = describe_as(env, AutoresetMode(state["autoreset_mode"]), state["own_limit"])
     options = state["on_device"], state["allow_missing_final"]
     adapter = _adapter(env, description)(env, description, state["spec"], state["limits"], *options)
     adapter.resume(state)
@@ -109,10 +106,19 @@ def _limits(env: object, description: EnvDescription, limit: int | None) -> np.n
     return limits
 
 
-def vector_lane_space(env: object, name: str) -> Space:
-    """One lane's `observation_space` or `action_space`."""
-    space = find_attribute(env, f"single_{name}")
-    return getattr(env, name) if space is None else space  # EnvPool's are those of one lane
+def _undeclared_error(env: object) -> ValueError:
+    known = ""
+    if is_from(env, "pufferlib"):
+        known = (
+            " PufferLib's native envs reset in the same step and report no final observations, "
+            "so they also need allow_missing_final=True; its emulated ones reset in the next."
+        )
+    return ValueError(
+        f"{name_of(env)} does not declare its autoreset mode. Give it a dict of its own: "
+        "env.metadata = {'autoreset_mode': AutoresetMode.NEXT_STEP} if the step after an "
+        "ending resets the lane, SAME_STEP if the step that ends it does, or DISABLED if only "
+        f"reset(options={{'reset_mask': mask}}) does. It is in gymnasium.vector.{known}"
+    )
 
 
 class _NextStep(VectorLanes):

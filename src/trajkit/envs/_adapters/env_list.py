@@ -64,10 +64,6 @@ class EnvList(LocalEnv):
         self.restart()
         self._show(observations)
 
-    @classmethod
-    def from_state(cls, singles: Sequence[SingleEnv], state: State) -> "EnvList":
-        return cls(singles, state["spec"], state["limits"], state["observations"])
-
     def state(self) -> State:
         return {"spec": self.spec, "limits": self.limits, "observations": self._observations}
 

@@ -27,9 +27,12 @@ from trajkit.data._shared import (
     tensors,
 )
 from trajkit.envs._adapters.arrays import (
+    ArrayType,
     AtariArrays,
     EnvArrays,
-    arrays_for,
+    JaxArrays,
+    JaxTensors,
+    TorchArrays,
     find_arrays,
     is_on_accelerator,
 )
@@ -37,7 +40,7 @@ from trajkit.envs._adapters.overrides import guard_processes, overrides_for
 from trajkit.envs._adapters.protocol import NO_LANES, LocalEnv, ResetResult, StepResult
 from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags
 from trajkit.envs._adapters.single import seed_spaces, takes_seed
-from trajkit.envs._description import ArrayType, EnvDescription
+from trajkit.envs._description import EnvDescription
 from trajkit.envs._kinds import is_atari
 from trajkit.envs._layers import unwrapped
 
@@ -113,7 +116,7 @@ class VectorLanes(LocalEnv, abc.ABC):
         self._end_types = np.array([at_limit, TERMINAL], np.int8)  # by whether it terminated
         self._all_false = bytes(self._n_lanes)
         self._all_terminal = columns.freeze(np.full(self._n_lanes, TERMINAL, np.int8))
-        self._arrays = EnvArrays()
+        self._use_arrays(None, None, False)  # until the first reset shows them
         self._seeds: Sequence[int] | None = None
         self._has_warned = False
         self._has_finals = True  # whether the latest endings came with their final observations
@@ -130,7 +133,7 @@ class VectorLanes(LocalEnv, abc.ABC):
             "limits": self.limits,
             "own_limit": self.description.limit,
             "autoreset_mode": self.description.autoreset_mode.value,
-            "array_type": self.description.array_type,
+            "array_type": self._array_type,
             "device": self._arrays.device,
             "keeps_tensors": self._arrays.keeps_tensors,
             "on_device": self._on_device,
@@ -285,10 +288,16 @@ class VectorLanes(LocalEnv, abc.ABC):
     def _use_arrays(
         self, array_type: ArrayType | None, device: tensors.Device | None, keeps_tensors: bool
     ) -> None:
-        self.description = self.description._replace(array_type=array_type)
-        self._arrays = arrays_for(self.description, device, keeps_tensors)
-        if array_type == "numpy" and is_atari(self.env):
+        self._array_type = array_type
+        self._arrays: EnvArrays
+        if array_type == "torch":
+            self._arrays = TorchArrays(device, keeps_tensors, self.description.is_simulator)
+        elif array_type == "jax":
+            self._arrays = JaxTensors(device, True) if keeps_tensors else JaxArrays()
+        elif array_type == "numpy" and is_atari(self.env):
             self._arrays = AtariArrays(self.spec.action_space.dtype)
+        else:
+            self._arrays = EnvArrays()
 
     def _as_observations(self, given: object) -> Columns:
         """The env's observations of all lanes as columns, which may share its memory."""

@@ -16,8 +16,7 @@ from trajkit.envs._adapters.vector import Tick, VectorLanes
 from trajkit.envs._checks.base import VectorCheck
 from trajkit.envs._checks.endings import EndingChecks, VectorEndings
 from trajkit.envs._checks.lives import Lives
-from trajkit.envs._checks.next_step import FrozenLanes, ResetTicks
-from trajkit.envs._checks.resets import ResetMask
+from trajkit.envs._checks.modes import FrozenLanes, ResetMask, ResetTicks
 from trajkit.envs._checks.rewards import AtariClipping, ChangedRewards
 from trajkit.envs._checks.watchers import watcher_for
 from trajkit.envs._kinds import is_atari, is_functional, is_mjlab, is_pool
@@ -35,16 +34,9 @@ _VECTOR_CHECKS: dict[str, type[VectorCheck]] = {
 }
 
 
-def with_checks(adapter: EnvList | VectorLanes, progress: State | None = None) -> BatchedEnv:
-    """The adapter under new checks, or under those that were a state's `checks`."""
-    if isinstance(adapter, EnvList):
-        return _CheckedSingles(adapter, progress)
-    return _CheckedVector(adapter, progress)
-
-
 def unchecked_lanes(env: BatchedEnv) -> SameStepLanes | None:
     """The adapter of a same-step vector env, once no check needs to see its steps."""
-    if type(env) is _CheckedVector and not env._checks and isinstance(env._adapter, SameStepLanes):
+    if type(env) is CheckedVector and not env._checks and isinstance(env._adapter, SameStepLanes):
         return env._adapter
     return None
 
@@ -52,7 +44,8 @@ def unchecked_lanes(env: BatchedEnv) -> SameStepLanes | None:
 class _Layer:
     """A BatchedEnv whose methods are its adapter's own, so that it adds no call to a step.
 
-    While there are checks, a subclass gives `reset` and `finish_step` their callbacks.
+    While there are checks, a subclass gives `reset` and `finish_step` their callbacks. Its
+    checks are new, unless it is given `progress`, a state's `checks`.
     """
 
     def __init__(self, adapter: EnvList | VectorLanes) -> None:
@@ -76,10 +69,10 @@ class _Layer:
         self.finish_step: Callable[[], StepResult] = self._adapter.finish_step
 
 
-class _CheckedSingles(_Layer):
+class CheckedSingles(_Layer):
     resetting = NO_LANES
 
-    def __init__(self, adapter: EnvList, progress: State | None) -> None:
+    def __init__(self, adapter: EnvList, progress: State | None = None) -> None:
         super().__init__(adapter)
         self._endings = EndingChecks([single.env for single in adapter.singles])
         self._watchers = {
@@ -126,10 +119,10 @@ class _CheckedSingles(_Layer):
             self._take_off()
 
 
-class _CheckedVector(_Layer):
+class CheckedVector(_Layer):
     resetting = property(operator.attrgetter("_adapter.resetting"))
 
-    def __init__(self, adapter: VectorLanes, progress: State | None) -> None:
+    def __init__(self, adapter: VectorLanes, progress: State | None = None) -> None:
         super().__init__(adapter)
         wanted = _reasons(adapter) if progress is None else progress
         self._checks = {key: new(adapter) for key, new in _VECTOR_CHECKS.items() if key in wanted}

@@ -1,12 +1,12 @@
-"""What must hold for a vector env that resets in the step after an ending."""
+"""What must hold for a vector env that declares next-step autoreset, or none."""
 
 import numpy as np
-from gymnasium.vector import VectorRewardWrapper
+from gymnasium.vector import VectorObservationWrapper, VectorRewardWrapper
 
 from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.envs._adapters.protocol import NO_LANES
 from trajkit.envs._adapters.vector import Tick, VectorLanes
-from trajkit.envs._checks.base import DECLARE_SAME_STEP, VectorCheck, refuse
+from trajkit.envs._checks.base import DECLARE_SAME_STEP, VectorCheck, is_same, refuse
 from trajkit.envs._kinds import is_functional
 from trajkit.envs._layers import layers, name_of, step_module, unwrapped
 
@@ -115,3 +115,24 @@ def _changed(before: object, after: object, lanes: np.ndarray) -> np.ndarray:
             return ~changed
         changed |= (old[lanes] != new[lanes]).any(axis=tuple(range(1, old.ndim)))
     return changed
+
+
+class ResetMask(VectorCheck):
+    """With autoreset disabled, a reset of some lanes must leave the others alone."""
+
+    def after_reset(self, observations: Columns, infos: InfoColumns) -> bool:
+        may_vary = any(isinstance(layer, VectorObservationWrapper) for layer in layers(self._env))
+        return not (may_vary or columns.has_tensors(observations))
+
+    def after_step(self, tick: Tick) -> bool:
+        if not 0 < len(tick.ended) < len(tick.terminated):
+            return True
+        others = np.setdiff1d(np.arange(len(tick.terminated)), tick.ended)
+        if not is_same(*columns.take((tick.after, tick.shown), others)):
+            refuse(
+                f"{name_of(self._env)} declares that autoreset is disabled, but a reset of some "
+                "lanes changed the observations of the others. Have it reset only the lanes in "
+                "options['reset_mask'], or declare the mode that it has.",
+                self._env,
+            )
+        return False

@@ -69,6 +69,10 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
     is a `value` or any output of your own, `last_agent_infos` gets the outputs for the last
     observations. A `value` of shape `[lanes, 1]` is recorded as `[lanes]`.
 
+    Compiled, TorchScript, parametrized and DistributedDataParallel modules work, and so do autocast
+    and inference mode. Acting never waits for other ranks. A worker process gets its copy on the
+    CPU, and runs `module.compile()` and compiled functions uncompiled.
+
     Args:
         module: Not copied. Samplers make their own copies.
         env_spec: An EnvSpec, an env, or an action space.

@@ -27,6 +27,9 @@ class EnvUpdate(Stateful):
 
     A subclass overrides `__call__`. If it returns another env, the old one is closed, unless the
     new one wraps it.
+
+    To replace a worker, a sampler keeps each update of your own class since the lane last got a new
+    env, and applies them again. An env from ExistingEnvUpdate then gets them a second time.
     """
 
     def __call__(self, old_env: Any = None) -> Any:

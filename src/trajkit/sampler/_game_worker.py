@@ -22,6 +22,9 @@ class MultiAgentWorker(BuiltInWorker[MultiAgentBatch]):
     Trajectories from one game have the same `episode_infos["game_id"]`. In a team, and in
     fragments, each agent of each game has its own `provenance["lane"]`. Otherwise it is the game's.
 
+    An agent's own lane is its game's times 1,000,000, plus its number. Fragments of a game that
+    ends in the batch have `episode_infos["game_over"]`. `obtain_exact_trajectories` counts games.
+
     The policy is a PerAgentPolicy, or an ordinary one that every agent then plays.
 
     Args:

@@ -20,7 +20,9 @@ class PerAgentPolicy(OwnPolicy, Stateful):
     """A policy for each agent or team of a multi-agent env, for MultiAgentWorker.
 
     Each is an ordinary policy. It is called at most once a tick, with a row for each of its agents
-    in each lane, and its state advances only in the rows whose turn it is.
+    in each lane, and its state advances only in the rows whose turn it is. A team's rows are all
+    the lanes of its first agent, then of its second, and so on; with more than 32 agents, there are
+    rows only for as many as have played at once. An agent keeps its row for a whole episode.
 
     Args:
         policies: By the name of the agent, or of its team. One policy may have several names.

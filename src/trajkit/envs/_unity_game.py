@@ -23,7 +23,9 @@ def from_unity(
 
     Each behaviour is a team, with its own spec and batch. The scene never ends: its agents come
     and go, so sample it with `timesteps_per_call`. An `interrupted` episode ends with TIMEOUT.
-    The infos have Unity's `agent_id`, `group_id` and `group_reward`.
+    The infos have Unity's `agent_id`, `group_id` and `group_reward`. Every behaviour must be in
+    `behavior_specs` from the start. For several scenes, give the sampler a list of constructors,
+    each with its own `worker_id`.
 
     One sensor gives a Box, and several give a Tuple. With discrete actions the observation is
     `{"observation": ..., "action_mask": ...}`, whose mask has the branches concatenated, and 1 if

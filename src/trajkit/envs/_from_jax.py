@@ -40,7 +40,8 @@ def from_gymnax(env: object, params: object, n_envs: int) -> gymnasium.vector.Ve
 
     The env's pure functions are jitted and stepped on JAX's default device. An ending is a TIMEOUT
     if only the env's `is_truncated`, `params.max_steps_in_episode` or `params.max_timesteps` caused
-    it. The result pickles with its open episodes.
+    it. If its observations do not have the shape that it declares, their space is an unbounded Box.
+    The result pickles with its open episodes.
 
     Args:
         env: As `gymnax.make` gives it, with no wrapper.

@@ -10,6 +10,7 @@
 #   make test-text        those of real language models, llama.cpp and text games, in .venv-text
 #                         (needs micromamba, and downloads a model of 270 MB)
 #   make test-installed   the README and the commands, from a wheel and from a git URL
+#   make test-browser     the page of episodes, in the chromium on PATH
 #   make lint             ruff, mypy and import-linter (needs Python 3.11)
 #   make bench            every benchmark, or BENCHMARKS="replay logs"; ARGS goes to each
 #   make gpu              the CUDA tests and the GPU benchmarks, as one table; small without a GPU
@@ -34,8 +35,8 @@ TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 BENCHMARKS ?= $(filter-out gpu,$(sort $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))))
 
 .PHONY: demo test test-outside outside-tests test-recent recent-tests test-oldest oldest-tests \
-	test-lerobot lerobot-tests test-text text-tests test-installed lint bench gpu gpu-table \
-	cuda-jax lock
+	test-lerobot lerobot-tests test-text text-tests test-installed test-browser lint bench gpu \
+	gpu-table cuda-jax lock
 
 demo: $(VENV)/.has-trajkit
 	$(BIN)/trajkit rollout CartPole-v1 --envs 16 --episodes 2000 --csv runs/demo.csv
@@ -81,7 +82,8 @@ CORE_TESTS := checkpoint spaces torch outside/oldest outside/test_jax_envs.py cl
 	sampler/test_collector.py sampler/multi_agent/test_logs.py stepping/test_true_data.py \
 	stored/test_checkpoint_version_1.py stored/test_pickles_0_2.py testing/test_plugin.py \
 	testing/test_strategies.py text/test_rollouts.py text/test_server_model.py \
-	outside/test_to_jax.py stepping/test_tensor_blocks.py util/test_file_locks.py util/test_jit.py
+	outside/test_to_jax.py stepping/test_tensor_blocks.py util/test_file_locks.py util/test_jit.py \
+	view/test_dataframe.py view/test_episode.py view/test_frames.py
 oldest-tests: $(VENV)/.has-oldest
 	$(PIP) --no-deps --ignore-requires-python mlagents-envs==1.1.0
 	$(PYTEST) -n 2 --dist worksteal -m 'not (ray or slow)' -k 'not (mujoco or atari)' \
@@ -101,6 +103,9 @@ text-tests: $(VENV)/.has-text
 
 test-installed: $(VENV)/.has-dev
 	$(PYTEST) -m installed tests/test_installed.py $(ARGS)
+
+test-browser: $(VENV)/.has-dev
+	$(PYTEST) -m browser tests/view $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -47,8 +47,20 @@ def test_suites_that_cannot_be_isolated(ci, status, tmp_path):
     """In a clone with no tool beside it for isolating them, and with a make that always passes."""
     clone = tmp_path / "clone"
     shutil.copytree(ROOT / ".ci", clone / ".ci")
-    (tmp_path / "make").symlink_to(shutil.which("true"))
+    for command in ("make", "chromium"):
+        (tmp_path / command).symlink_to(shutil.which("true"))
     environment = {**os.environ, "CI": ci, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     result = subprocess.run(clone / ".ci/run", env=environment, capture_output=True, text=True)
     assert result.returncode == status and result.stdout.count("which is missing") == 3
     assert result.stdout.count("FAILED: isolated_tests") == 3 * status
+
+
+def test_chromium_is_installed_if_it_is_missing_and_its_tests_run(tmp_path):
+    """With a make and an apt-get that only say how they were called."""
+    shutil.copytree(ROOT / ".ci", tmp_path / "clone/.ci")
+    for name, target in {"make": "echo", "apt-get": "echo", "bash": None, "dirname": None}.items():
+        (tmp_path / name).symlink_to(shutil.which(target or name))
+    result = subprocess.run(
+        tmp_path / "clone/.ci/run", env={"PATH": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert "\ninstall -y -qq chromium\n== make test-browser\ntest-browser\n" in result.stdout

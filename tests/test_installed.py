@@ -20,7 +20,7 @@ from tests.test_docs import FENCE
 pytestmark = [pytest.mark.installed, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[1]
-COMMANDS = "rollout", "plot", "inspect", "convert", "check"
+COMMANDS = "rollout", "plot", "inspect", "view", "convert", "check"
 # Nothing may lead back to the checkout. Modules are compiled when they are first imported.
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))
@@ -37,6 +37,7 @@ NEEDS_EXTRA = {
     "minari": "trajkit.io.from_minari('some-v0')",
     "hdf5": "trajkit.io.from_arrays('data.hdf5', layout='d4rl')",
     "video": "play(video='a.gif')",
+    "pandas": "play().to_dataframe()",
     "testing": "import trajkit.testing.strategies",
 }
 
@@ -101,6 +102,8 @@ def assert_commands_run(venv, directory):
     played = command("rollout CartPole-v1 --workers 2 --csv log.csv --save played.traj")
     assert re.search(r"NumTrajs +10\n", played)
     assert re.search(r"trajectories\W+10 ", command("inspect played.traj"))
+    command("view played.traj")
+    assert "10 episodes" in (directory / "played.html").read_text(encoding="utf-8")
     command("plot log.csv -o curve.png")
     assert (directory / "curve.png").read_bytes().startswith(b"\x89PNG")
     assert "fail" not in command("check CartPole-v1 --steps 100")
@@ -116,7 +119,8 @@ def test_the_wheel_has_the_whole_package_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(ROOT / "src").as_posix() for path in ROOT.glob("src/**/*.py")}
-    assert names == modules | {"trajkit/py.typed"}
+    page = {f"trajkit/_view/page.{kind}" for kind in ("css", "html", "js")}
+    assert names == modules | page | {"trajkit/py.typed"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

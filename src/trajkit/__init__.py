@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from trajkit import torch as torch
     from trajkit._checkpoint import load_checkpoint, save_checkpoint
     from trajkit._loop.builder import BatchBuilder
+    from trajkit._view import view
     from trajkit.evaluation import evaluate
     from trajkit.io import load, save
     from trajkit.performance import CsvOutput, log_multitask_performance, log_performance
@@ -51,6 +52,7 @@ __all__ = [
     "log_performance",
     "save",
     "save_checkpoint",
+    "view",
 ]
 
 _HOMES = {
@@ -64,6 +66,7 @@ _HOMES = {
     "log_performance": "performance",
     "save": "io",
     "save_checkpoint": "_checkpoint",
+    "view": "_view",
 }
 _SUBMODULES = (
     "envs",

@@ -15,6 +15,7 @@ _COMMANDS = {
     "rollout": "run a policy in an env and report its performance",
     "plot": "draw learning curves from CSV logs",
     "inspect": "describe a saved batch, dataset or replay buffer, or a dataset that convert reads",
+    "view": "write a page that shows a file's episodes: their curves, frames or transcripts",
     "convert": "turn a LeRobot, robomimic, D4RL, OGBench or d3rlpy dataset into a trajkit file",
     "check": "test an env for mistakes that corrupt data",
 }

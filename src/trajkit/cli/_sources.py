@@ -1,9 +1,9 @@
-"""Other libraries' datasets, as `convert` and `inspect` read them: in bounded memory."""
+"""Other libraries' datasets, with the options that `convert`, `inspect` and `view` share."""
 
 import argparse
+import functools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from tqdm import tqdm
 
@@ -26,7 +26,7 @@ _OPTIONS = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, with_episodes: bool = True) -> None:
     add = parser.add_argument
     add("--layout", choices=[*LAYOUTS, "lerobot", "robomimic"], help="if the file does not show it")
     add(
@@ -36,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the env's limit. It places the timeouts of flat arrays that show none",
     )
     add = parser.add_argument_group("LeRobot and robomimic").add_argument
-    add("--episodes", nargs="+", type=_span, metavar="N", help="as in 0:50 72")
+    if with_episodes:
+        add("--episodes", nargs="+", type=span, metavar="N", help="as in 0:50 72")
     add("--cameras", nargs="*", metavar="NAME", help="those to read")
     add("--image-size", nargs="+", metavar="N", help="the height and width to resize frames to")
     add("--ending", choices=list(ENDINGS), help="that of every episode")
@@ -51,23 +52,33 @@ def open_source(
 
     `ending` stands for that option if it is not given.
     """
-    layout = args.layout or demonstrations_at(path)
-    _refuse_other_options(args, layout if layout in _OPTIONS else "flat arrays")
-    options: dict[str, Any] = {
-        "episodes": args.episodes and [number for span in args.episodes for number in span],
-        "cameras": _names(args.cameras),
-        "image_size": _size(args.image_size),
-        "ending": args.ending or ending,
-    }
+    layout, opener = find_opener(path, args, ending)
+    if layout is None or opener is None:
+        return read_flat(path, layout, check_limit(args.max_episode_length), scratch)
     try:
-        if layout == "lerobot":
-            return layout, open_lerobot(path, **options), []
-        if layout == "robomimic":
-            keys = _names(args.keys)
-            return layout, open_robomimic(path, split=args.split, keys=keys, **options), []
+        return layout, opener(episodes=numbers(args.episodes)), []
     except IndexError as error:  # no such episode
         raise ValueError(error) from None
-    return read_flat(path, layout, check_limit(args.max_episode_length), scratch)
+
+
+def find_opener(
+    path: str, args: argparse.Namespace, ending: str | None
+) -> tuple[str | None, functools.partial[Demonstrations] | None]:
+    """The layout, if it is known yet, and for LeRobot or robomimic the reader with its options."""
+    layout = args.layout or demonstrations_at(path)
+    refuse_other_options(args, layout if layout in _OPTIONS else "flat arrays")
+    if layout not in _OPTIONS:
+        return layout, None
+    opener = functools.partial(
+        open_lerobot if layout == "lerobot" else open_robomimic,
+        path,
+        cameras=_names(args.cameras),
+        image_size=_size(args.image_size),
+        ending=args.ending or ending,
+    )
+    if layout == "robomimic":
+        opener = functools.partial(opener, split=args.split, keys=_names(args.keys))
+    return layout, opener
 
 
 def with_progress(episodes: Demonstrations) -> Iterator[TrajectoryBatch]:
@@ -80,17 +91,22 @@ def with_progress(episodes: Demonstrations) -> Iterator[TrajectoryBatch]:
             bar.update(steps)
 
 
-def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
+def refuse_other_options(args: argparse.Namespace, kind: str) -> None:
     def flag(name: str) -> str:
         return f"--{name.replace('_', '-')}"
 
     for name in dict.fromkeys(name for names in _OPTIONS.values() for name in names):
-        if getattr(args, name) is not None and name not in _OPTIONS[kind]:
-            own = ", ".join(map(flag, _OPTIONS[kind]))
-            raise ValueError(f"{flag(name)} does not apply to {kind}, whose options are {own}")
+        if getattr(args, name) is not None and name not in _OPTIONS.get(kind, ()):
+            own = ", ".join(map(flag, _OPTIONS.get(kind, ())))
+            advice = own and f", whose options are {own}"
+            raise ValueError(f"{flag(name)} does not apply to {kind}{advice}")
 
 
-def _span(text: str) -> range:
+def numbers(spans: list[range] | None) -> list[int] | None:
+    return None if spans is None else [number for each in spans for number in each]
+
+
+def span(text: str) -> range:
     if not re.fullmatch(r"((-?\d+)?:)?-?\d+", text):
         raise argparse.ArgumentTypeError(f"expected N or START:STOP, as in 0:50, but got {text!r}")
     start, colon, stop = text.partition(":")

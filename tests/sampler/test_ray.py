@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -19,7 +20,7 @@ from tests.sampler.faults import (
     pids_in,
     wait_until,
 )
-from trajkit import evaluate, load
+from trajkit import evaluate, load, load_checkpoint, save_checkpoint
 from trajkit._processes import pool
 from trajkit.cli import main
 from trajkit.envs import spec_of
@@ -209,3 +210,16 @@ def test_progress_is_shown(capsys):
     with RaySampler(factory(), Constant(), Faulty, progress=True) as sampler:
         assert_true_episodes(sampler.obtain_samples(0, 2 * LENGTH, None), 2)
     assert "Sampling" in capsys.readouterr().err
+
+
+def test_workers_from_a_checkpoint_get_the_parent_s_registry(tmp_path, monkeypatch):
+    class Looking(gymnasium.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"is_known": "Late-v0" in gymnasium.registry}
+
+    with RaySampler(factory(2), Constant(), Looking(Faulty(tmp_path))) as sampler:
+        save_checkpoint(tmp_path / "run", sampler=sampler)
+    spec = gymnasium.envs.registration.EnvSpec("Late-v0", "tests.sampler.faults:Faulty")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with load_checkpoint(tmp_path / "run")["sampler"] as loaded:
+        assert one_each(loaded).env_infos["is_known"].all()

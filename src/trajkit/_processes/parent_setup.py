@@ -26,13 +26,10 @@ class ParentSetup:
             except TypeError:
                 continue  # it matters only if a worker asks for it, and then its id is unknown
 
-    @classmethod
-    def renewed(cls, old: "ParentSetup | None") -> "ParentSetup":
-        """`old`, unless the parent has changed since."""
-        specs = list(map(id, gymnasium.registry.values()))
-        return (
-            old if old and old._paths == sys.path and list(map(id, old._specs)) == specs else cls()
-        )
+    def renewed(self) -> "ParentSetup":
+        """This one, unless the parent has changed since."""
+        has_same_ids = list(map(id, self._specs)) == list(map(id, gymnasium.registry.values()))
+        return self if has_same_ids and self._paths == sys.path else ParentSetup()
 
     def __getstate__(self) -> dict[str, object]:
         return {"_paths": self._paths, "_registry": self._registry}

@@ -124,13 +124,13 @@ class ProcessPool:
         number: int,
         message: Message,
         seconds: float,
-        setup: ParentSetup | None = None,
+        setup: ParentSetup,
         is_setup: bool = False,
     ) -> Request:
         """Begin to send, without waiting. The child installs `setup` first, if it is new to it."""
         link, request = self._links[number], Request(number, seconds, is_setup)
         link.unanswered.append(request)
-        if setup is not None and setup is not link.setup:
+        if setup is not link.setup:
             link.setup = setup
             link.write(Message(*dumps_apart(setup), kind=channel.SETUP))
         link.write(message)

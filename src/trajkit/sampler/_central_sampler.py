@@ -3,7 +3,6 @@
 import os
 
 from trajkit._engine.samples import Samples
-from trajkit._util.arguments import check_seconds
 from trajkit.data import TrajectoryBatch
 from trajkit.sampler._base import Sampler
 from trajkit.sampler._factory import WorkerFactory, merged
@@ -64,7 +63,7 @@ class CentralSampler(Sampler[TrajectoryBatch]):
             allow_missing_final=allow_missing_final,
             max_restarts=max_restarts,
             overlap=bool(overlap),
-            timeout=check_seconds("timeout", timeout),
+            timeout=timeout,
         )
 
     def _hosted_factory(self) -> WorkerFactory[Samples]:

@@ -115,7 +115,7 @@ class TrajkitWorker:
 _Exchange = Generator[tuple["ObjectRef", float], _Pickle, Reply]
 
 
-class Actors(Remote):
+class Actors(Remote, Transport):
     """An actor for each slot."""
 
     def __init__(
@@ -128,7 +128,7 @@ class Actors(Remote):
         super().__init__(timeout)
         self._actors: dict[int, ActorHandle] = {}
         self._suspended = self._longest_job = 0.0
-        self._installed: dict[int, ParentSetup | None] = {}
+        self._installed: dict[int, ParentSetup] = {}
         self._n_workers, self._placement_timeout = n_workers, placement_timeout
         self._placement_seconds = placement_timeout or _SECONDS_TO_PLACE
         self._options = {"num_cpus": 1, **actor_options}

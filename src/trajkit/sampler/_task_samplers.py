@@ -6,8 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from trajkit._engine.env_updates import EnvUpdate, ExistingEnvUpdate, NewEnvUpdate, SetTaskUpdate
-from trajkit._engine.local_lanes import copy_env
+from trajkit._engine.env_updates import (
+    EnvUpdate,
+    ExistingEnvUpdate,
+    NewEnvUpdate,
+    SetTaskUpdate,
+    copy_env,
+)
 from trajkit._state import Stateful
 from trajkit._util.arguments import check_count, check_seed
 from trajkit._util.global_generators import GlobalStreams

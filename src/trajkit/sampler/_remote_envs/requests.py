@@ -1,6 +1,5 @@
 """Sending messages to CentralSampler's processes, and waiting for their answers."""
 
-import math
 import pickle
 import weakref
 from collections.abc import Collection
@@ -8,11 +7,10 @@ from typing import Any
 
 from trajkit._live import dumps_apart
 from trajkit._processes.channel import Message
-from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pool import ProcessPool, Request
 from trajkit.sampler._remote_envs.env_process import EnvProcess
 from trajkit.sampler._supervision.messages import WorkerError
-from trajkit.sampler._supervision.remote import SECONDS_TO_START, timeout_reason
+from trajkit.sampler._supervision.remote import SECONDS_TO_START, Remote, timeout_reason
 from trajkit.sampler._supervision.supervisor import Supervisor
 
 
@@ -20,24 +18,17 @@ class WorkerLostError(Exception):
     """A worker did not answer. It has been warned of, and is yet to be replaced."""
 
 
-class Requests:
-    """The pool of processes. The supervisor is told of each one that is lost.
-
-    Attributes:
-        setup: For the processes to install, before their next message.
-        is_interrupted: Set by another thread, to make a wait raise.
-    """
+class Requests(Remote):
+    """The pool of processes. The supervisor is told of each one that is lost."""
 
     def __init__(self, supervisor: Supervisor, timeout: float | None) -> None:
+        super().__init__(timeout)
         self.supervisor: Supervisor = weakref.proxy(supervisor)  # which holds this
-        self.setup: ParentSetup | None = None
-        self.is_interrupted = False
-        self._timeout = timeout or math.inf
         self.pool = ProcessPool(EnvProcess, 1, timeout_reason(self._timeout))
 
     def send(self, number: int, call: object) -> Request:
         """Begin a tick's message."""
-        return self.pool.send(number, Message(pickle.dumps(call, 5)), self._timeout, self.setup)
+        return self.pool.send(number, Message(pickle.dumps(call, 5)), self._timeout, self._setup)
 
     def send_setup(
         self, number: int, call: object, is_slow: bool, fds: Collection[int] = ()
@@ -45,7 +36,7 @@ class Requests:
         """Begin any other. One that `is_slow` gets the time that a new process has to start."""
         seconds = self._timeout + SECONDS_TO_START * is_slow
         message = Message(*dumps_apart(call), fds=list(fds))
-        return self.pool.send(number, message, seconds, self.setup, is_setup=True)
+        return self.pool.send(number, message, seconds, self._setup, is_setup=True)
 
     def wait(self, requests: Collection[Request]) -> list[Any]:
         """The answers, with None for a worker that was lost. Raises the first of their errors."""
@@ -80,10 +71,6 @@ class Requests:
     def _count_losses(self) -> None:
         while self.pool.losses:
             self.supervisor.count_loss(*self.pool.losses.popleft(), give_up=self.kill)
-
-    def _check_open(self) -> None:
-        if self.is_interrupted:
-            raise RuntimeError("The sampler was closed before the request was done")
 
 
 def _answer_to(request: Request) -> object:

@@ -3,8 +3,6 @@
 import functools
 
 from trajkit._engine.protocol import Packed, Report
-from trajkit._live import Pickled
-from trajkit._processes.parent_setup import ParentSetup
 from trajkit.sampler._remote_envs.lanes import RemoteLanes
 from trajkit.sampler._remote_envs.requests import Requests
 from trajkit.sampler._supervision.batch_memory import BatchMemory
@@ -25,14 +23,13 @@ class Central(InProcess):
         self._hosts[0].swaps_generators = not in_background
 
     def pack(self, value: object, kind: Kind) -> Packed:
-        if kind != "policy":
-            self._requests.setup = ParentSetup.renewed(self._requests.setup)
-        return Pickled(value, kind) if kind in ("env", "value") else super().pack(value, kind)
+        if kind in ("env", "value"):
+            return self._requests.pack(value, kind)
+        return super().pack(value, kind)
 
     def run(
         self, orders: dict[int, Order], report: Report | None, memory: BatchMemory | None
     ) -> dict[int, Reply | Lost]:
-        self._requests.setup = self._requests.setup or ParentSetup()
         try:
             return super().run(orders, report, memory)
         except BaseException:  # such as Ctrl-C, which may have cut a message in two
@@ -40,7 +37,7 @@ class Central(InProcess):
             raise
 
     def interrupt(self) -> None:
-        self._requests.is_interrupted = True
+        self._requests.interrupt()
 
     def close(self) -> None:
         super().close()

@@ -24,7 +24,7 @@ from trajkit.sampler._supervision.batch_memory import (
 )
 from trajkit.sampler._supervision.messages import BatchFields, Lost, Order, Reply
 from trajkit.sampler._supervision.remote import Remote, RemoteHost, load_reply, timeout_reason
-from trajkit.sampler._supervision.transport import steps_in
+from trajkit.sampler._supervision.transport import Transport, steps_in
 
 
 class _Call(NamedTuple):
@@ -42,7 +42,7 @@ class _Call(NamedTuple):
     holds_from: int | None
 
 
-class Processes(Remote):
+class Processes(Remote, Transport):
     """A child process for each slot."""
 
     def __init__(self, timeout: float | None, n_threads: int) -> None:

@@ -1,5 +1,6 @@
 """What the samplers with other processes share."""
 
+import functools
 import math
 import traceback
 
@@ -19,22 +20,25 @@ from trajkit.sampler._supervision.messages import (
     WorkerError,
 )
 from trajkit.sampler._supervision.snapshots import Kind
-from trajkit.sampler._supervision.transport import Transport
 
 SECONDS_TO_START = 60.0
 """Added to `timeout` for a new worker: starting Python and importing torch can take longer."""
 
 
-class Remote(Transport):
-    """Pickles what it packs, and knows how long each order may take."""
+class Remote:
+    """The parent's side of other processes: it pickles what it packs, and knows when to give up."""
 
     def __init__(self, timeout: float | None) -> None:
         self._timeout = check_seconds("timeout", timeout) or math.inf
-        self._setup: ParentSetup | None = None
         self._is_interrupted = False
 
+    @functools.cached_property
+    def _setup(self) -> ParentSetup:
+        """For a process to install before its next message, even if nothing has been packed."""
+        return ParentSetup()
+
     def pack(self, value: object, kind: Kind) -> Pickled:
-        self._setup = ParentSetup.renewed(self._setup)
+        self._setup = self._setup.renewed()
         return Pickled(value, kind)
 
     def interrupt(self) -> None:
@@ -48,7 +52,6 @@ class Remote(Transport):
         """The order as messages, each with the seconds that it may take."""
         if order.create is None:
             return [(order, self._timeout)]
-        self._setup = self._setup or ParentSetup()  # a worker from a checkpoint has nothing packed
         start = order._replace(job=None), self._timeout + SECONDS_TO_START
         if order.job is None:
             return [start]

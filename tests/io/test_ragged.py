@@ -50,7 +50,7 @@ def test_cells_come_back_exactly_and_are_flat_where_only_lengths_differ(cells, v
 @pytest.mark.parametrize("bounds", [[0, 4, 3], [0, 2, 6], [-1, 2, 5], [0, 5]])
 def test_bounds_that_do_not_fit_are_damage(bounds, tmp_path, monkeypatch):
     packed = "ragged_column", np.array(bounds), np.arange(5)
-    monkeypatch.setattr(_records, "pack_ragged", lambda _: packed)
+    monkeypatch.setattr(_records, "pack_objects", lambda _: packed)
     trajkit.save(with_cells([np.arange(2), np.arange(3)]), tmp_path / "batch.traj")
     with pytest.raises(FormatError, match="is damaged"):
         trajkit.load(tmp_path / "batch.traj")

@@ -30,6 +30,7 @@ from trajkit import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
 from trajkit.io import Dataset
 from trajkit.replay import Hindsight, PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.replay._links import FRAMES, RESERVED
+from trajkit.replay._shared import from_contents
 
 BOX = spaces.Box(0, np.inf, (2,), np.float32)
 GOAL = spaces.Box(-np.inf, np.inf, (1,))
@@ -244,9 +245,7 @@ class Machine(RuleBasedStateMachine):
             data = pickle.dumps(old, 5, buffer_callback=buffers.append)
             self.buffer = pickle.loads(data, buffers=buffers)
         elif how == "state":
-            self.buffer = ReplayBuffer._from_contents(
-                self.spec, old._contents(), old.device, old.directory
-            )
+            self.buffer = from_contents(self.spec, old._contents(), old.device, old.directory)
             self.buffer.hindsight = old.hindsight
         else:
             old.to(**self.options_for(how))

@@ -11,6 +11,7 @@ from tests.stored import V0_1, V0_2
 from trajkit import load
 from trajkit.data import _columns as columns
 from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
+from trajkit.replay._shared import from_contents
 from trajkit.testing import make_awkward_batch, make_trajectory_batch
 
 NESTED = make_awkward_batch("dict").env_spec
@@ -54,7 +55,7 @@ def future_of(buffer):
         lambda buffer: pickle.loads(pickle.dumps(buffer)),
         copy.deepcopy,
         copy.copy,
-        lambda buffer: ReplayBuffer._from_contents(NESTED, buffer._contents()),
+        lambda buffer: from_contents(NESTED, buffer._contents()),
     ],
     ids=["pickle", "deepcopy", "copy", "state"],
 )
@@ -124,12 +125,12 @@ def test_a_state_is_of_version_1_unless_it_needs_more():
     ):
         bad = changed(state, ("steps", "next_episode"), lambda _, links=links: np.array(links))
         with pytest.raises(ValueError, match="next_episode must"):
-            ReplayBuffer._from_contents(SPEC, bad)
+            from_contents(SPEC, bad)
 
 
 def test_a_newer_version_says_so():
     with pytest.raises(ValueError, match="newer trajkit, as version 3"):
-        ReplayBuffer._from_contents(NESTED, {**used()._contents(), "version": 3})
+        from_contents(NESTED, {**used()._contents(), "version": 3})
 
 
 def changed(state, path, change):
@@ -161,7 +162,7 @@ def changed(state, path, change):
 )
 def test_a_bad_state_is_refused(path, change, message):
     with pytest.raises(ValueError, match=message):
-        ReplayBuffer._from_contents(NESTED, changed(used()._contents(), path, change))
+        from_contents(NESTED, changed(used()._contents(), path, change))
 
 
 def test_any_damage_gives_an_error_or_a_working_buffer():
@@ -173,7 +174,7 @@ def test_any_damage_gives_an_error_or_a_working_buffer():
     for path in sorted(paths):
         for change in changes:
             try:
-                buffer = ReplayBuffer._from_contents(NESTED, changed(state, path, change))
+                buffer = from_contents(NESTED, changed(state, path, change))
             except (ValueError, MemoryError):
                 continue
             assert len(buffer) == 11

@@ -10,7 +10,6 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import BinaryIO, TypeVar
 
 import numpy as np
@@ -169,52 +168,3 @@ class StoredArray:
             raise ValueError(f"{self.name} fails its checksum in the page at byte {byte}")
         values.check_text(pages, self.dtype)
         return pages
-
-
-def pack_objects(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An object array as `bounds` and `text`: item i is the JSON from bound i to bound i + 1."""
-    texts = [values.to_json(values.encode(item)) for item in array.flat]
-    bounds = np.cumsum([0, *map(len, texts)]).astype("<i8")
-    return bounds, np.frombuffer(b"".join(texts), np.uint8)
-
-
-class StoredObjects:
-    """What `pack_objects` gave, in a file, with the methods of a StoredArray."""
-
-    dtype = np.dtype(object)
-
-    def __init__(
-        self, name: str, shape: tuple[int, ...], bounds: StoredArray, data: StoredArray
-    ) -> None:
-        layout = bounds.dtype.str, bounds.shape
-        if layout != ("<i8", (math.prod(shape) + 1,)) or not self._can_parse(data):
-            raise ValueError(f"{name} does not hold the objects that its shape declares")
-        self.name, self.shape, self._bounds, self._data = name, shape, bounds, data
-        self.nbytes = bounds.nbytes + data.nbytes
-
-    def read(self, file: BinaryIO, rows: range | None = None) -> np.ndarray:
-        shape, items = self.shape, None
-        if rows is not None:
-            width = math.prod(shape[1:])
-            shape, items = (len(rows), *shape[1:]), range(rows.start * width, rows.stop * width + 1)
-        bounds = self._bounds.read(file, items)
-        if (bounds[1:] < bounds[:-1]).any():
-            raise ValueError(f"the objects of {self.name} overlap")
-        data = self._data.read(file, range(bounds[0], bounds[-1]))
-        cells = self._parse(data, (bounds - bounds[0]).tolist())
-        column = np.fromiter(cells, object, len(bounds) - 1)
-        return column if len(shape) == 1 else column.reshape(shape)  # a batch copies a view
-
-    def verify(self, file: BinaryIO) -> None:
-        self._bounds.verify(file)
-        self._data.verify(file)
-
-    def _can_parse(self, data: StoredArray) -> bool:
-        return (data.dtype.str, len(data.shape)) == ("|u1", 1)
-
-    def _parse(self, data: np.ndarray, bounds: list[int]) -> Iterable[object]:
-        text = data.tobytes()
-        for start, stop in pairwise(bounds):
-            if start == stop:
-                raise ValueError(f"the objects of {self.name} overlap")
-            yield values.decode(values.from_json(text[start:stop]))

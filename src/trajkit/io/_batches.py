@@ -20,7 +20,8 @@ from trajkit.data._shared import (
     totals,
 )
 from trajkit.io import _values as values
-from trajkit.io._arrays import StoredArray, StoredObjects, map_file
+from trajkit.io._arrays import StoredArray, map_file
+from trajkit.io._objects import StoredObjects
 from trajkit.io._records import NewRecord, StoredRecord, read_tree, stored_arrays
 from trajkit.io._spaces import build_spec, describe_spaces
 

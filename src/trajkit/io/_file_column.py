@@ -9,8 +9,9 @@ from typing import BinaryIO
 import numpy as np
 
 from trajkit.data._shared import columns
-from trajkit.io._arrays import PAGE, WORD, StoredArray, StoredObjects, round_up
+from trajkit.io._arrays import PAGE, WORD, StoredArray, round_up
 from trajkit.io._container import Preamble, parsing
+from trajkit.io._objects import StoredObjects
 
 _PAGES_AT_ONCE = 256  # so that they are summed in the processor's cache
 # Verifying a page at its first read doubles the cost of that read, in each forked worker and epoch.

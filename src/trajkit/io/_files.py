@@ -129,7 +129,7 @@ def verify(path: Path) -> None:
 
 
 def map_buffer_state(path: Path) -> dict[str, Any]:
-    """A saved replay buffer's `_state()`, mapped. Only its checksums are checked."""
+    """A saved replay buffer's `_contents()`, mapped. Only its checksums are checked."""
     with container.reading(path) as (file, preamble):
         return _buffer_state(file, container.first_record(file, preamble), True)
 

@@ -12,8 +12,8 @@ import numpy as np
 from trajkit.data._shared import KeyPath, columns
 from trajkit.io import _arrays as arrays
 from trajkit.io import _values as values
-from trajkit.io._arrays import StoredArray, StoredObjects
-from trajkit.io._ragged import READERS, pack_ragged
+from trajkit.io._arrays import StoredArray
+from trajkit.io._objects import READERS, StoredObjects, pack_objects
 
 MAX_HEADER_BYTES = 64 << 20
 MAX_TREE_DEPTH = 72  # 32 levels of spaces take two each
@@ -70,12 +70,11 @@ class NewRecord:
             if tree.dtype != object:
                 return {"column": self._place(tree)}
             shape = values.describe_shape(tree)
-            if ragged := pack_ragged(tree):
+            tag, bounds, data = pack_objects(tree)
+            if tag != "object_column":
                 self.version = max(self.version, 3)
-                tag, bounds, flat = ragged[0], self._place(ragged[1]), self._place(ragged[2])
-                return {tag: {"shape": shape, "bounds": bounds, "values": flat}}
-            bounds, text = map(self._place, arrays.pack_objects(tree))
-            return {"object_column": {"shape": shape, "bounds": bounds, "text": text}}
+            places = {"bounds": self._place(bounds), READERS[tag].DATA_KEY: self._place(data)}
+            return {tag: {"shape": shape, **places}}
         except values.NotStorable as error:
             raise ValueError(cannot_store(path, error)) from None
 
@@ -163,15 +162,13 @@ class StoredRecord:
             return {key: self._decode(child, (*path, key)) for key, child in pairs}
         if tag == "tuple":
             return tuple(self._decode(child, (*path, index)) for index, child in enumerate(body))
-        if tag not in ("column", "object_column", *READERS):
+        if tag != "column" and tag not in READERS:
             return values.decode(node)
         name = columns.path_name(str(path[0]), path[1:])
         if tag == "column":
             return self._locate(name, body)
         shape, bounds = values.parse_shape(body["shape"]), self._locate(name, body["bounds"])
-        if tag in READERS:
-            return READERS[tag](name, shape, bounds, self._locate(name, body["values"]))
-        return StoredObjects(name, shape, bounds, self._locate(name, body["text"]))
+        return READERS[tag](name, shape, bounds, self._locate(name, body[READERS[tag].DATA_KEY]))
 
     def _locate(self, name: str, place: dict[str, Any]) -> StoredArray:
         """Arrays lie end to end, so together they never declare more than the file holds."""

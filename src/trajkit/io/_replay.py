@@ -12,7 +12,7 @@ from trajkit.io._records import NewRecord
 from trajkit.io._spaces import describe_spaces
 from trajkit.policies import LinearSchedule
 from trajkit.replay import ReplayBuffer
-from trajkit.replay._shared import VERSION
+from trajkit.replay._shared import VERSION, from_contents
 
 
 def buffer_record(buffer: ReplayBuffer) -> NewRecord:
@@ -52,4 +52,4 @@ def build_buffer(
     if isinstance(beta := options.get("beta"), dict):
         schedule = LinearSchedule(**{name: float(value) for name, value in beta.items()})
         state = {**state, "options": {**options, "beta": schedule}}
-    return ReplayBuffer._from_contents(env_spec, state, device, directory)
+    return from_contents(env_spec, state, device, directory)

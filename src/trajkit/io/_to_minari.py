@@ -83,22 +83,30 @@ def to_minari(
             f"Minari already has {dataset_id}, at {target}. Use another id, or call "
             f"minari.delete_dataset({dataset_id!r})."
         )
-    episodes = _EpisodeBuffers(join_fragments(batches), drop_unknown)
+    episodes = _with_final_observations(join_fragments(batches), drop_unknown)
+    if (first := next(episodes, None)) is None:
+        raise ValueError("Give at least one TrajectoryBatch to to_minari")
+    spec = with_text_spaces(first.env_spec, first)
+
+    def to_buffer(episode: TrajectoryBatch) -> object:
+        nonlocal spec
+        spec = common_spec([spec, with_text_spaces(episode.env_spec, like=spec)])
+        return minari.data_collector.EpisodeBuffer(**_buffer_arguments(episode, spec))
+
     # Minari's own functions write in place, so a failure would leave the id taken.
     with atomic_directory(target, build_in=minari.storage.get_dataset_path()) as temporary:
         storage = minari.dataset.minari_storage.MinariStorage.new(
             os.path.join(temporary, "data"),
-            _minari_space(minari, episodes.env_spec, "observation_space"),
-            _minari_space(minari, episodes.env_spec, "action_space"),
+            _minari_space(minari, spec, "observation_space"),
+            _minari_space(minari, spec, "action_space"),
             _gymnasium_spec(env),
             jpeg_encoding=False,
         )
         storage.update_metadata(
             {**checked, "dataset_id": dataset_id, "minari_version": minari.__version__}
         )
-        storage.update_episodes(minari.data_collector.EpisodeBuffer(**each) for each in episodes)
-        limit = episodes.env_spec.max_episode_length
-        storage.update_metadata({OUR_METADATA: {"max_episode_length": limit}})
+        storage.update_episodes(map(to_buffer, itertools.chain([first], episodes)))
+        storage.update_metadata({OUR_METADATA: {"max_episode_length": spec.max_episode_length}})
         if namespace and namespace not in minari.namespace.list_local_namespaces():
             minari.namespace.create_namespace(namespace)
     return minari.load_dataset(dataset_id)
@@ -154,54 +162,37 @@ def _check_keys(space: Any) -> None:
             _check_keys(part)
 
 
-class _EpisodeBuffers:
-    """The arguments of Minari's EpisodeBuffer for each episode.
+def _with_final_observations(
+    episodes: Iterable[TrajectoryBatch], drop_unknown: bool
+) -> Iterator[TrajectoryBatch]:
+    for number, episode in enumerate(episodes):
+        if episode.last_observation_known[0]:
+            yield episode
+        elif not drop_unknown:
+            raise ValueError(
+                f"Minari needs every final observation, but that of episode {number} is "
+                "unknown (see batch.last_observation_known). Give drop_unknown=True to leave "
+                "out the last step of such episodes, with its reward, and mark them truncated."
+            )
+        elif episode.n_steps > 1:
+            shorter = episode.chunk(episode.n_steps - 1)[0]
+            yield shorter.replace(step_types=np.append(shorter.step_types[:-1], TIMEOUT))
 
-    Attributes:
-        env_spec: That of the batches so far.
-    """
 
-    def __init__(self, episodes: Iterable[TrajectoryBatch], drop_unknown: bool) -> None:
-        self._drop_unknown = drop_unknown
-        self._episodes = self._with_final_observations(episodes)
-        first = next(self._episodes, None)
-        if first is None:
-            raise ValueError("Give at least one TrajectoryBatch to to_minari")
-        self._episodes = itertools.chain([first], self._episodes)
-        self.env_spec = with_text_spaces(first.env_spec, first)
-
-    def __iter__(self) -> Iterator[dict[str, object]]:
-        for episode in self._episodes:
-            own_spec = with_text_spaces(episode.env_spec, like=self.env_spec)
-            spec = self.env_spec = common_spec([self.env_spec, own_spec])
-            truncations = np.zeros(episode.n_steps, bool)
-            truncations[-1] = not episode.terminals[-1]
-            seen = columns.concatenate([episode.observations, episode.last_observations])
-            yield {
-                "observations": _unflattened("observations", seen, spec.observation_space),
-                "actions": _unflattened("actions", episode.actions, spec.action_space),
-                "rewards": episode.rewards,
-                "terminations": episode.terminals,
-                "truncations": truncations,
-                "infos": write_infos(episode),
-                "options": {OUR_METADATA: _note_on(episode)},
-            }
-
-    def _with_final_observations(
-        self, episodes: Iterable[TrajectoryBatch]
-    ) -> Iterator[TrajectoryBatch]:
-        for number, episode in enumerate(episodes):
-            if episode.last_observation_known[0]:
-                yield episode
-            elif not self._drop_unknown:
-                raise ValueError(
-                    f"Minari needs every final observation, but that of episode {number} is "
-                    "unknown (see batch.last_observation_known). Give drop_unknown=True to leave "
-                    "out the last step of such episodes, with its reward, and mark them truncated."
-                )
-            elif episode.n_steps > 1:
-                shorter = episode.chunk(episode.n_steps - 1)[0]
-                yield shorter.replace(step_types=np.append(shorter.step_types[:-1], TIMEOUT))
+def _buffer_arguments(episode: TrajectoryBatch, spec: EnvSpec) -> dict[str, object]:
+    """Those of Minari's EpisodeBuffer."""
+    truncations = np.zeros(episode.n_steps, bool)
+    truncations[-1] = not episode.terminals[-1]
+    seen = columns.concatenate([episode.observations, episode.last_observations])
+    return {
+        "observations": _unflattened("observations", seen, spec.observation_space),
+        "actions": _unflattened("actions", episode.actions, spec.action_space),
+        "rewards": episode.rewards,
+        "terminations": episode.terminals,
+        "truncations": truncations,
+        "infos": write_infos(episode),
+        "options": {OUR_METADATA: _note_on(episode)},
+    }
 
 
 def _note_on(episode: TrajectoryBatch) -> str:

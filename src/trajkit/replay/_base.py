@@ -9,7 +9,7 @@ import numpy as np
 from trajkit._state import State, Stateful
 from trajkit.data import EnvSpec
 from trajkit.replay import _format, _snapshot
-from trajkit.replay._branches import branch_off, current_branch
+from trajkit.replay._forks import branch_off, current_branch
 from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._incoming import Kept

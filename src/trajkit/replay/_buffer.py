@@ -1,7 +1,7 @@
 """ReplayBuffer."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,22 +12,12 @@ from trajkit._util.files import Path
 from trajkit._util.ranks import seed_of_rank
 from trajkit.data import EnvSpec, TimeStepBatch, TrajectoryBatch
 from trajkit.data._shared import ColumnsLike, check_spec, same_spaces
-from trajkit.replay import (
-    _arguments,
-    _datasets,
-    _format,
-    _relabel,
-    _runs,
-    _snapshot,
-    _windows,
-    _write_back,
-)
+from trajkit.replay import _arguments, _format, _relabel, _runs, _snapshot, _windows, _write_back
 from trajkit.replay._base import BufferBase
-from trajkit.replay._branches import current_branch
+from trajkit.replay._forks import current_branch, new_lock
 from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import Hindsight
-from trajkit.replay._incoming import Incoming, Kept, usable_steps
-from trajkit.replay._lock import new_lock
+from trajkit.replay._incoming import DatasetLike, Incoming, Kept, pieces_of, usable_steps
 from trajkit.replay._placing import choose_place, place_of_pickle
 from trajkit.replay._samples import ReplaySample, SequenceSample, with_own_objects
 from trajkit.replay._single_steps import SingleSteps
@@ -64,14 +54,6 @@ class ReplayBuffer(BufferBase):
             has no room.
         hindsight: A `Hindsight`, to make `sample` relabel goals.
     """
-
-    _CLASS_OF_KIND: ClassVar[dict[str, type["ReplayBuffer"]]] = {}
-
-    def __init_subclass__(cls, **options: object) -> None:
-        """Register a class that declares a `_SAMPLING`, so that `_from_contents` can make one."""
-        super().__init_subclass__(**options)
-        if "_SAMPLING" in vars(cls):
-            cls._CLASS_OF_KIND[cls._SAMPLING] = cls
 
     def __init__(
         self,
@@ -124,7 +106,7 @@ class ReplayBuffer(BufferBase):
                     _relabel.check_observations(hindsight, self._store.observation_model)
             self._hindsight, self._needs_hindsight = hindsight, False
 
-    def add(self, batch: TrajectoryBatch | TimeStepBatch | _datasets.DatasetLike) -> None:
+    def add(self, batch: TrajectoryBatch | TimeStepBatch | DatasetLike) -> None:
         """Copy in a batch, a Dataset or Episodes. After an error, the buffer is unchanged.
 
         A fragment is joined to an earlier one if their provenance matches and its first observation
@@ -286,13 +268,13 @@ class ReplayBuffer(BufferBase):
         return new
 
     def _add_dataset(self, dataset: object) -> None:
-        if not isinstance(dataset, _datasets.DatasetLike):
+        if not isinstance(dataset, DatasetLike):
             refuse_agents(dataset, "Add each agent's batch on its own, as in add(batch[name]).")
             raise TypeError(
                 "Expected a TrajectoryBatch, a TimeStepBatch, a Dataset or Episodes, but got "
                 f"{type(dataset).__name__}"
             )
-        pieces = _datasets.pieces(dataset)
+        pieces = pieces_of(dataset)
         if len(pieces) > 1:
             for piece in pieces:
                 self._checked(dataset[piece])
@@ -321,22 +303,6 @@ class ReplayBuffer(BufferBase):
 
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Take checked priorities, which a uniform buffer ignores."""
-
-    @classmethod
-    def _from_contents(
-        cls,
-        env_spec: EnvSpec,
-        state: dict[str, Any],
-        device: object = None,
-        directory: Path | None = None,
-    ) -> "ReplayBuffer":
-        """The buffer, of either kind, that gave `state`. Its arrays are copied, not kept.
-
-        Raises ValueError if `state` is not valid, and MemoryError if the capacity cannot fit.
-        """
-        self = object.__new__(cls._CLASS_OF_KIND.get(_format.check_header(state), ReplayBuffer))
-        self._restore(env_spec, state, None, {"device": device, "directory": directory})
-        return self
 
     def _restore(
         self,

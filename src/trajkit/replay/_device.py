@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from trajkit.data._shared import Columns, ColumnsT, columns, tensors
-from trajkit.replay import _memory
-from trajkit.replay._place import Place, chunks, digest_arrays
+from trajkit.replay._place import Place, check_fits, chunks, digest_arrays
 
 # SplitMix64's constants, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -39,7 +38,7 @@ class OnDevice(Place):
 
     def check_room(self, capacity: int, table_bytes: int, column_bytes: int, is_new: bool) -> None:
         is_host = self.device.type == "cpu"
-        _memory.check_fits(capacity, table_bytes + column_bytes * is_host)
+        check_fits(capacity, table_bytes + column_bytes * is_host)
         if is_new and not is_host:
             # torch keeps the freed block for the columns that the first batch will need.
             self._allocate(capacity, (column_bytes,), torch.uint8)

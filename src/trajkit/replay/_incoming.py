@@ -1,7 +1,8 @@
-"""Either kind of batch, in the one form that the store takes."""
+"""Either kind of batch in the one form that the store takes, and a dataset in pieces."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from trajkit.data._shared import (
 )
 from trajkit.replay import _layout, _links
 from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, SOURCE, START_STEP
-from trajkit.replay._place import Place
+from trajkit.replay._place import Place, chunks
 
 
 class Kept(NamedTuple):
@@ -179,3 +180,24 @@ def usable_steps(batch: TrajectoryBatch) -> TrajectoryBatch | None:
         if value is not None:
             fields[name] = columns.take(value, rows if name in STEP_FIELDS else left)
     return TrajectoryBatch._trusted(batch.env_spec, **fields)
+
+
+@runtime_checkable
+class DatasetLike(Protocol):
+    """A `trajkit.io.Dataset` or `trajkit.io.Episodes`. This package does not import `io`."""
+
+    def _parts(self) -> list[tuple[int, int]]:
+        """The trajectories and the bytes of each part, such as an append."""
+
+    def __getitem__(self, index: slice, /) -> TrajectoryBatch: ...
+
+
+def pieces_of(dataset: DatasetLike) -> list[slice]:
+    """Runs of trajectories. None spans two appends, as joining those could drop history."""
+    parts = dataset._parts()
+    firsts = accumulate((count for count, _ in parts), initial=0)
+    return [
+        slice(first + rows.start, first + rows.stop)
+        for first, (count, size) in zip(firsts, parts)
+        for rows in chunks(count, size // count)
+    ]

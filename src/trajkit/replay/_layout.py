@@ -14,8 +14,7 @@ from trajkit.data._shared import (
     concatenate_infos,
     mask_key,
 )
-from trajkit.replay import _memory
-from trajkit.replay._place import Place, chunks
+from trajkit.replay._place import Place, chunks, row_bytes
 
 
 def fits(stored: Any, new: object) -> bool:
@@ -101,7 +100,7 @@ def merge_infos(
     if fits(model, new):
         return stored, new
     # The layout depends on the values too: a huge integer does not become a float.
-    parts = list(chunks(used, _memory.row_bytes((model, new))))
+    parts = list(chunks(used, row_bytes((model, new))))
     example = columns.take(new, slice(1))
     for rows in parts:
         example = columns.snapshot(columns.take(joined(rows, example, 1), slice(-1, None)))

@@ -1,14 +1,16 @@
 """Where a store keeps its columns. This is memory; `_device` and `_directory` are the others."""
 
 import hashlib
+import math
 import pickle
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from trajkit.data._shared import Columns, ColumnsT, columns
-from trajkit.replay import _links, _memory
+from trajkit._util.memory import memory_limit
+from trajkit.data._shared import Columns, ColumnsT, Space, columns, map_space
+from trajkit.replay import _links
 
 _CHUNK_BYTES = 16 << 20
 
@@ -28,7 +30,7 @@ class Place:
 
     def check_room(self, capacity: int, table_bytes: int, column_bytes: int, is_new: bool) -> None:
         """Raise if a store of this size cannot fit. `is_new` says that it holds nothing yet."""
-        _memory.check_fits(capacity, table_bytes + column_bytes)
+        check_fits(capacity, table_bytes + column_bytes)
 
     def new_tables(self, model: ColumnsT, count: int) -> ColumnsT:
         """`count` blank rows, as arrays."""
@@ -64,13 +66,44 @@ class Place:
 
     def copy(self, target: Columns, source: Columns, count: int) -> None:
         """Write the first `count` rows of `source`, from any place, in bounded memory."""
-        for rows in chunks(count, _memory.row_bytes(columns.placeholders(source))):
+        for rows in chunks(count, row_bytes(columns.placeholders(source))):
             self.write(target, rows, self.accept(columns.take(source, rows)))
 
 
-def chunks(count: int, row_bytes: int) -> Iterator[slice]:
+def check_fits(capacity: int, n_bytes: int) -> None:
+    """Raise MemoryError if a buffer of `capacity` steps and `n_bytes` in all cannot fit.
+
+    Zeros take no memory until they are written, so the system would kill the process hours later.
+    """
+    limit = memory_limit()
+    if n_bytes > limit:
+        raise MemoryError(
+            f"A capacity of {capacity:,} steps needs {n_bytes / 2**30:,.1f} GiB of memory, but "
+            f"this machine has {limit / 2**30:,.1f} GiB, enough for "
+            f"{capacity * limit // n_bytes:,} at most. Lower the capacity, or store smaller "
+            "observations (uint8 images; single frames, with frame_stack=)."
+        )
+
+
+def row_bytes(values: Columns) -> int:
+    """The size of one row of `values`."""
+    return sum(leaf.itemsize * math.prod(leaf.shape[1:]) for _, leaf in columns.leaves(values))
+
+
+def sample_bytes(space: Space) -> int:
+    """The size of one sample of `space`, as far as it says."""
+
+    def size(leaf: object) -> int:
+        shape, dtype = getattr(leaf, "shape", None), getattr(leaf, "dtype", None)
+        return 0 if shape is None or dtype is None else math.prod(shape) * np.dtype(dtype).itemsize
+
+    sizes: object = map_space(size, space)
+    return sum(n_bytes for _, n_bytes in columns.leaves(sizes))
+
+
+def chunks(count: int, bytes_each: int) -> Iterator[slice]:
     """Slices of a few megabytes each, which cover `count` rows."""
-    size = max(1, _CHUNK_BYTES // max(row_bytes, 64))
+    size = max(1, _CHUNK_BYTES // max(bytes_each, 64))
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 

@@ -1,4 +1,4 @@
-"""PrioritizedReplayBuffer."""
+"""PrioritizedReplayBuffer, and making a buffer of either kind from a file's contents."""
 
 import numbers
 import sys
@@ -16,8 +16,8 @@ from trajkit.replay._buffer import ReplayBuffer
 from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._pickling import picklable
 from trajkit.replay._place import chunks
+from trajkit.replay._store import do_whole
 from trajkit.replay._sum_tree import SumTree
-from trajkit.replay._whole import do_whole
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -167,3 +167,16 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         state = super()._to_state()
         state["header"]["options"]["beta"] = picklable(self._beta)
         return state
+
+
+def from_contents(
+    env_spec: EnvSpec, state: dict[str, Any], device: object = None, directory: Path | None = None
+) -> ReplayBuffer:
+    """The buffer, of either kind, whose `_contents` are `state`. Its arrays are copied, not kept.
+
+    Raises ValueError if `state` is not valid, and MemoryError if the capacity cannot fit.
+    """
+    is_uniform = _format.check_header(state) == ReplayBuffer._SAMPLING
+    buffer = object.__new__(ReplayBuffer if is_uniform else PrioritizedReplayBuffer)
+    buffer._restore(env_spec, state, None, {"device": device, "directory": directory})
+    return buffer

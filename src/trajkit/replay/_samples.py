@@ -6,14 +6,23 @@ From a buffer with `device=`, the numeric ones other than the ids are tensors on
 from __future__ import annotations
 
 import dataclasses
-from typing import TypeVar
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from trajkit._state import Stateful
-from trajkit.data._shared import Columns, InfoColumns, columns, snapshot_info
-from trajkit.replay import _joining
+from trajkit.data._shared import (
+    Columns,
+    InfoColumns,
+    check_batches,
+    columns,
+    concatenate_infos,
+    snapshot_info,
+)
 
+_IDS = ("indices", "step_ids")
 _SHARED_FIELDS = (
     *("observations", "actions", "rewards", "next_observations", "terminals", "discounts"),
     *("weights", "indices", "env_infos", "agent_infos"),
@@ -60,7 +69,7 @@ class ReplaySample(Stateful):
         An info key that some samples lack gets a mask. If any sample has tensors, the result has
         tensors on that device. Each row keeps the `indices` and `weights` of its own buffer.
         """
-        return cls(**_joining.concatenate(ReplaySample, samples))
+        return cls(**_joined_fields(ReplaySample, samples))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -126,7 +135,7 @@ class SequenceSample(Stateful):
 
         The result has `prev_actions` and `prev_rewards` only if all have them.
         """
-        return cls(**_joining.concatenate(SequenceSample, samples))
+        return cls(**_joined_fields(SequenceSample, samples))
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -148,3 +157,48 @@ def _copy_if_objects(column: np.ndarray | None) -> np.ndarray | None:
     if column is None or column.dtype != object:
         return column
     return np.fromiter(map(snapshot_info, column.flat), object, column.size).reshape(column.shape)
+
+
+def _joined_fields(cls: type, samples: Sequence[object]) -> dict[str, Any]:
+    """The fields of the joined sample. If any has tensors, they are tensors on its device."""
+    check_batches(cls, samples, "samples")
+    parts = [dict(vars(sample)) for sample in samples]
+    shapes = [tuple(part["terminals"].shape) for part in parts]
+    if len({shape[1:] for shape in shapes}) > 1:
+        raise ValueError(
+            "Sequences must have one burn_in + length to be joined, but have "
+            f"{[shape[1] for shape in shapes]}"
+        )
+    ids = {
+        name: columns.concatenate([columns.as_array(part.pop(name)) for part in parts], name)
+        for name in _IDS
+        if name in parts[0]
+    }
+    device = columns.device_of(tuple(parts))
+    if device is not None:
+        parts = [columns.to_device(part, device) for part in parts]
+    fields: dict[str, Any] = {}
+    for name in parts[0]:
+        values = [part[name] for part in parts]
+        if name.endswith("_infos"):
+            fields[name] = _join_infos(values, shapes)
+        elif any(value is None for value in values):
+            fields[name] = None
+        else:
+            fields[name] = columns.concatenate(values, name)
+    if fields.get("initial_state", ()) is None and "state" in fields["agent_infos"]:
+        first = columns.take(fields["agent_infos"]["state"], (slice(None), 0))
+        fields["initial_state"] = columns.clone(first)
+    return {**(fields if device is None else columns.to_device(fields, device)), **ids}
+
+
+def _join_infos(parts: Sequence[InfoColumns], shapes: Sequence[tuple[int, ...]]) -> InfoColumns:
+    """A key that some lack gets a mask, as in a batch. `shapes` are `[B]` or `[B, T]`."""
+    sizes, depth = list(map(math.prod, shapes)), len(shapes[0])
+    flat = [
+        columns.map_leaves(lambda leaf, size=size: leaf.reshape(size, *leaf.shape[depth:]), part)
+        for part, size in zip(parts, sizes)
+    ]
+    shape = (sum(shape[0] for shape in shapes), *shapes[0][1:])
+    joined = concatenate_infos(flat, sizes)
+    return columns.map_leaves(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), joined)

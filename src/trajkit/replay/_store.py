@@ -1,15 +1,16 @@
 """The one store: a ring of steps, linked along their episodes, over a pool of observations."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from trajkit.data import EnvSpec
 from trajkit.data._shared import TERMINAL, Columns, InfoColumns, columns, starts_mid_episode
-from trajkit.replay import _layout, _links, _memory
+from trajkit.replay import _layout, _links
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._links import ADDED, DIGEST, FRAMES, NEXT, NONE, RESERVED, TOUCHED
-from trajkit.replay._place import Place, chunks
+from trajkit.replay._place import Place, chunks, row_bytes, sample_bytes
 from trajkit.replay._pool import Pool
 
 _TABLES = ("rewards", "prev_rewards", "step_types")  # of `steps`, those that are always arrays
@@ -36,8 +37,8 @@ class Store:
         # Room for one final observation in 64 steps.
         pool_size = RESERVED + capacity + capacity // 64 + frame_stack
         self._check_room(
-            _memory.sample_bytes(env_spec.action_space),
-            _memory.sample_bytes(env_spec.observation_space),
+            sample_bytes(env_spec.action_space),
+            sample_bytes(env_spec.observation_space),
             pool_size,
             is_new=True,
         )
@@ -94,7 +95,7 @@ class Store:
             else _layout.common(name, self.step_model.get(name, empty), empty)
             for name, empty in given.items()
         }
-        self._check_room(_memory.row_bytes(models), _memory.row_bytes(model), len(self.users))
+        self._check_room(row_bytes(models), row_bytes(model), len(self.users))
         if is_first:
             self.pool = Pool(self.place, self.place.new_columns(model, len(self.users)))
             self.steps = {
@@ -149,7 +150,7 @@ class Store:
         """Add at least this many rows to the pool."""
         old_size, model = len(self.users), self.observation_model
         size = old_size + max(lacking, (old_size - self.pool.n_main) // 2, self.capacity // 128)
-        self._check_room(_memory.row_bytes(self.step_model), _memory.row_bytes(model), size)
+        self._check_room(row_bytes(self.step_model), row_bytes(model), size)
         users, free = self._new_pool_tables(size)
         touched = self.counters[TOUCHED]
         users[:touched], free[:touched] = self.users[:touched], self.free[:touched]
@@ -164,7 +165,7 @@ class Store:
             ids = ids[links[ids % self.capacity, NEXT] == NONE]
             slots = ids % self.capacity
             slots = slots[step_types[slots] < TERMINAL]
-            for some in chunks(len(slots), _memory.row_bytes(model)):
+            for some in chunks(len(slots), row_bytes(model)):
                 digests = np.zeros((1, some.stop - some.start), np.int64)
                 self.place.digest(model, (self.pool.read(links[slots[some], -1]),), digests)
                 links[slots[some], DIGEST] = digests[0]
@@ -283,6 +284,15 @@ class Store:
             self.capacity * step_bytes + pool_size * observation_bytes,
             is_new,
         )
+
+
+def do_whole(change: Callable[[], None]) -> None:
+    """Make a change that can be made twice. If it is interrupted, finish it, and then raise."""
+    try:
+        change()
+    except BaseException:
+        change()
+        raise
 
 
 def _new_links(place: Place, capacity: int, width: int) -> np.ndarray:

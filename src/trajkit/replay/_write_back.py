@@ -15,8 +15,7 @@ from trajkit.data._shared import (
     tensors,
 )
 from trajkit.replay import _layout
-from trajkit.replay._store import Store
-from trajkit.replay._whole import do_whole
+from trajkit.replay._store import Store, do_whole
 
 
 def flatten(agent_infos: object, keys: tuple[Hashable, ...], shape: tuple[int, ...]) -> InfoColumns:

@@ -1,6 +1,8 @@
-"""What a model and a chat are, and the Completion that passes between them."""
+"""What a model and a chat are, the Completion that passes between them, and checks of each."""
 
 import dataclasses
+import math
+import numbers
 from collections.abc import Awaitable
 from typing import Protocol
 
@@ -76,3 +78,16 @@ def token_ids(name: str, tokens: object) -> np.ndarray:
     if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0)):
         raise ValueError(f"{name} must be a flat list of token ids, but got {tokens!r:.80}")
     return ids.astype(np.int64)
+
+
+def check_temperature(value: object) -> float:
+    """vLLM raises a smaller temperature than 0.01 to that, and others take it as 0."""
+    if not isinstance(value, numbers.Real) or not (value == 0 or 0.01 <= float(value) < math.inf):
+        raise ValueError(f"temperature must be 0, or a number from 0.01 up, but got {value!r}")
+    return float(value)
+
+
+def check_prompt(tokens: object) -> list[int]:
+    if not len(ids := token_ids("The prompt", tokens)):
+        raise ValueError("The prompt is empty, but a model needs at least one token to go on from")
+    return ids.tolist()

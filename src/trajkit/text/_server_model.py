@@ -10,8 +10,7 @@ from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_count
 from trajkit._util.extras import require
 from trajkit.text._http import Hidden, completions_url, post, quote
-from trajkit.text._protocols import Completion
-from trajkit.text._sampling import check_prompt, check_temperature
+from trajkit.text._protocols import Completion, check_prompt, check_temperature
 
 # A server fills in what is left out from its own or the model's defaults, such as top_k=40, and
 # ignores what it does not know.

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from trajkit._state import State, Stateful
 from trajkit._util.arguments import check_count
-from trajkit.text._protocols import Completion
-from trajkit.text._sampling import check_prompt, check_temperature
+from trajkit.text._protocols import Completion, check_prompt, check_temperature
 
 if TYPE_CHECKING:
     import torch

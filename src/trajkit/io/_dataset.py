@@ -100,8 +100,9 @@ class Dataset(Stateful):
     def append(self, batch: TrajectoryBatch) -> None:
         """Add a batch, atomically. Once this returns, the batch is on the disk.
 
-        Its spaces must be those of the first; its infos may differ. Several processes may append.
-        One that came from a checkpoint does not add again what the run appended after saving.
+        Its spaces must be those of the first; its infos and episode limit may differ. Several
+        processes may append, except on Windows or a file system without locks. A dataset that came
+        from a checkpoint does not add again what the run appended after saving.
         """
         if self._mode != "a":
             raise ValueError(f'{self._path} is open for reading. Use Dataset(path, "a") to append.')
@@ -143,13 +144,15 @@ class Dataset(Stateful):
 
         Short runs of steps from all over the file are read into a pool and shuffled there. If the
         dataset fits in the pool, every order is equally likely. A step that is not TERMINAL and
-        whose next observation is unknown is left out.
+        whose next observation is unknown is left out. An info that only some appends have may be
+        missing from a minibatch.
 
         Args:
             size: Steps in a minibatch. `rows`, `[size]`, are their positions in the dataset.
             rng: A numpy generator or a seed.
             max_bytes: The approximate memory limit. The pool takes half of it.
             shard: `(i, n)` gives the i-th of n disjoint parts, which do not depend on `rng`.
+                Their sizes may differ.
         """
         size, max_bytes = check_count("size", size), check_count("max_bytes", max_bytes)
         part, parts = shard

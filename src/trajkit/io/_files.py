@@ -39,6 +39,10 @@ def save(
 
     Missing directories are made, and no suffix is added. If saving fails, a file that was at
     `path` is unchanged. A value that the format cannot hold raises ValueError, naming its key.
+
+    A subclass of a batch, a buffer or a space loads as its base. Gymnasium's spaces load as such,
+    others as akro's, and a custom space of strings as a Text space; none keeps its seed. A buffer
+    is copied while it is written, in its directory if it has one, and its Hindsight is left out.
     """
     if isinstance(batch, TrajectoryBatch | TimeStepBatch):
         container.replace_file(path, batch_record(batch))
@@ -68,10 +72,12 @@ def load(
     Args:
         path: The file.
         mmap: Memory-map a batch's observations, actions and infos, so that they are read only when
-            used. Their checksums are then not verified. A replay buffer is always verified and
-            copied; for one, `mmap` avoids a second copy in memory while it loads.
+            used. Their checksums are then not verified. You may `save` over the file, but must not
+            truncate it. A replay buffer is always verified and copied; for one, `mmap` avoids a
+            second copy in memory while it loads.
         device: Load a replay buffer onto this torch device.
-        directory: Load a replay buffer into files in this directory. Implies `mmap`.
+        directory: Load a replay buffer into files in this directory. Implies `mmap`, and takes
+            about 150 bytes of memory a step.
     """
     has_place = device is not None or directory is not None
     if has_place:

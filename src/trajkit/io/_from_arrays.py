@@ -39,7 +39,8 @@ def from_arrays(
     Without `next_observations`, no final observation is invented. An episode that timed out uses
     its last row as the final observation, and not as a step. One that terminated keeps its last
     step, with `last_observation_known` False. Suspicious flags give warnings that list their rows.
-    Arrays that the layout does not name become `env_infos`.
+    Arrays that the layout does not name become `env_infos`, except `metadata/`. A name such as
+    `observations/eye` gives a Dict, and flags may be named `terminations` and `truncations`.
 
     Args:
         arrays: A mapping of `[S, ...]` arrays, or the path of an .npz or HDF5 file.
@@ -49,6 +50,7 @@ def from_arrays(
             "d3rlpy": also `rewards`, and `episode_terminals` at every ending. Or d3rlpy 2's file.
             "ogbench": T + 1 rows an episode, with `terminals` on the last, which is a TIMEOUT.
             Rewards are zeros unless there are `rewards`. A step whose `masks` is 0 is TERMINAL.
+            Its loader's forms, with `valids` or `next_observations`, are read too.
             "transitions": also `rewards`, `next_observations` and perhaps `timeouts`. A trajectory
             also ends where a row's next observation is not the following row's observation.
         env_spec: By default, unbounded Boxes and no limit. Where the arrays do not show where

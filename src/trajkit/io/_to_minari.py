@@ -64,6 +64,10 @@ def to_minari(
     Images are kept exactly. A None in the infos is written as absent; other infos that HDF5 cannot
     hold raise ValueError, naming the key.
 
+    Minari's `infos` get T + 1 rows: `episode_infos`, and then `env_infos`. `infos["agent_infos"]`
+    has each row beside its observation. A whole episode's `provenance` and `episode_totals` are
+    not stored, nor is a Discrete space's dtype.
+
     Args:
         batches: A batch, a Dataset, Episodes or an iterable of batches. Only unfinished episodes
             are kept in memory.

@@ -31,8 +31,13 @@ _NOTHING_MORE = Kept(frame_stack=1, env_infos=(), agent_infos=(), keep_prev=Fals
 class ReplayBuffer(BufferBase):
     """Holds the newest `capacity` steps, and samples them uniformly and with replacement.
 
-    A buffer is thread-safe. An unpickled one gives the samples that the original would have given.
-    A copy in a forked process or a DataLoader's worker draws independently.
+    Each observation is stored once, and bookkeeping adds about `80 + 8 * frame_stack` bytes a step.
+    A buffer is thread-safe. A copy in a forked process or a DataLoader's worker draws
+    independently, but one in a directory or on a GPU cannot be used there.
+
+    An unpickled buffer gives the samples that the original would have given. It goes back to its
+    device or directory or, with a warning, to the next best place. Protocol 5 makes no copy of the
+    data. A lambda is pickled as code, which only the same version of Python can load.
 
     Args:
         env_spec: The spaces of the batches that will be added. Its episode limit is ignored.
@@ -48,7 +53,8 @@ class ReplayBuffer(BufferBase):
         keep_prev: Keep `prev_actions` and `prev_rewards`, for sequences and trajectories.
         seed: Seeds the buffer's own random generator. The ranks of a job draw differently from it.
         device: A torch device for the observations, actions and infos. Samples are then tensors
-            on that device, with the same values as they would have in memory.
+            on that device, with the same values as they would have in memory (but Apple's GPUs hold
+            float64 as float32). Ids, text and objects stay arrays. Use one CUDA stream.
         directory: Keep the steps in memory-mapped files there, for a buffer larger than memory. The
             files have no names, and go with the buffer or its process. Raises OSError if the disk
             has no room.
@@ -110,8 +116,10 @@ class ReplayBuffer(BufferBase):
         """Copy in a batch, a Dataset or Episodes. After an error, the buffer is unchanged.
 
         A fragment is joined to an earlier one if their provenance matches and its first observation
-        is the other's last. The rows of a TimeStepBatch are never joined. A TIMEOUT step whose
-        final observation is unknown is left out.
+        has the 64-bit hash of the other's last, unless its `history` has other frames. The rows of
+        a TimeStepBatch are never joined. A TIMEOUT step whose final observation is unknown is left
+        out, and a TERMINAL one gets zeros for it. A column's dtype is widened if a batch needs
+        that, and an info that some steps lack gets a `_key` mask.
 
         A Dataset is read in pieces, twice: first to check it, then to add it. Two errors are found
         only in the second pass, and leave the earlier pieces added: running out of room, and
@@ -120,6 +128,7 @@ class ReplayBuffer(BufferBase):
         Raises:
             ValueError: The batch has other spaces than the buffer. Or `frame_stack` is above 1,
                 and the frames before a fragment are neither in the buffer nor in its `history`.
+            MemoryError: Large infos, wider dtypes or very short episodes need too much more room.
         """
         if not isinstance(batch, TrajectoryBatch):
             if not isinstance(batch, TimeStepBatch):
@@ -183,7 +192,7 @@ class ReplayBuffer(BufferBase):
 
         Each is a longest run of consecutive steps that the buffer holds of one episode, so it may
         lack the episode's start or end. Observations are not stacked; `history` has the frames
-        before each trajectory.
+        before each trajectory. It has no `provenance`, `episode_infos` or `last_agent_infos`.
         """
         n = check_count("n", n)
         with self._lock:
@@ -220,7 +229,8 @@ class ReplayBuffer(BufferBase):
     ) -> None:
         """Overwrite agent infos, such as recurrent states that the learner has recomputed.
 
-        Padding and overwritten steps are ignored. After an error, nothing has been written.
+        Padding and overwritten steps are ignored. Floats are rounded to the stored dtype, and a
+        step that lacked the info gains it. After an error, nothing has been written.
 
         Args:
             step_ids: A sample's `step_ids` or `indices`, or part of them. Where one repeats, its

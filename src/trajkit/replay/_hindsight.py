@@ -19,8 +19,9 @@ class Hindsight(Stateful):
 
     A relabelled step gets the new goal in its observation and its next observation. The rewards of
     its n-step window are recomputed for that goal, and then summed. Goals come only from steps that
-    the buffer holds with none missing in between. See Andrychowicz et al., "Hindsight Experience
-    Replay" (2017).
+    the buffer holds with none missing in between, and never from an unknown final observation.
+    Infos such as `is_success` are not changed. It takes about 60 more bytes a step. See
+    Andrychowicz et al., "Hindsight Experience Replay" (2017).
 
     Both functions are called as `function(achieved, desired, env_infos)`, with `[B, ...]` numpy
     arrays: the goal that each of B steps achieved, its new goal, and the env infos that the buffer
@@ -32,7 +33,8 @@ class Hindsight(Stateful):
         strategy: Which step's achieved goal is used. "future": the sampled step or a later one.
             "final": the episode's last step so far. "episode": any step of the episode.
         compute_terminated: Returns `[B]` bools: whether each step ends the episode, given its new
-            goal. If it returns a single value, it is then called once for each row. By default,
+            goal. If it returns a single value, it is then called once for each row. A termination
+            that the old goal caused is removed, and others, such as a fall, are kept. By default,
             relabelling does not change endings.
         achieved_key: The key of the achieved goal in the Dict observation.
         desired_key: The key of the desired goal.

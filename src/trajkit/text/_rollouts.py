@@ -35,12 +35,18 @@ def rollouts(
 
     Episode j of task k is trajectory `k * group_size + j`, and `episode_infos["group"]` is k.
     `agent_infos` has each turn's new `context`, its sampled `tokens` and `logprobs`, and its
-    `finish_reason`. Where an event loop is running already, the episodes run in another thread.
+    `finish_reason`. `episode_infos` also has the reset's info, `reset_seed`, `group_size`,
+    `n_failed`, `n_reply_tokens` and `n_cut_replies`; and `group_id` and `played_group`, which keep
+    the groups of joined calls apart.
+
+    Timing decides only `timeout` and a model's rounding. Where an event loop is running already,
+    the episodes run in another thread.
 
     Args:
         make_env: `make_env(task)` gives a new env with Gymnasium's `reset` and `step`, whose
-            observations are text. It has global generators of its own, and is closed at the end.
-            Any of these calls may be async, and one that waits should be.
+            observations are text. It is closed at the end. Any of these calls may be async, and one
+            that waits should be. It has global generators of its own, also in tasks that it starts,
+            but not in threads.
         model: `await model(prompt_tokens, max_tokens=..., seed=...)` gives a Completion.
         chat: Has `encode(observation, previous)` and `decode(tokens)`, as Chat does.
         tasks: Any objects, for `make_env`.

@@ -58,7 +58,8 @@ class ServerModel(Stateful):
     """Samples from a vLLM, SGLang or llama.cpp server, by token ids. Needs the extra `text`.
 
     The server's own sampling defaults are overridden. Status 429, 5xx and lost connections are
-    tried again 5 times, over about 20 seconds. A reply that lacks a token's id is an error.
+    tried again 5 times, over about 20 seconds. A reply that lacks a token's id is an error. A
+    server that never answers is bounded only by the `timeout` of `rollouts`.
 
     Args:
         url: Such as "http://localhost:8000", with or without "/v1".

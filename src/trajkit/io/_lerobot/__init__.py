@@ -25,8 +25,9 @@ def from_lerobot(
 
     Every row is a step. Observations are a Dict, named as in the files less `observation.`, and
     frames are uint8 `[S, H, W, 3]`. Final observations are marked unknown, unless `to_lerobot`
-    kept them. Missing rewards are 0. The task is `episode_infos["task_name"]`, and the other
-    columns are `env_infos`, named less `next.`.
+    kept them. Missing rewards are 0. Actions are `action`, or else a Dict of each `action.KEY`.
+    The task is `episode_infos["task_name"]`, and also an env info if it changes within an episode.
+    The other columns are `env_infos`, named less `next.`. Depth maps are not read.
 
     Args:
         path: The folder that has `meta/info.json`.

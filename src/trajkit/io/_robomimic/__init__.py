@@ -34,7 +34,8 @@ def from_robomimic(
     final observation is the last of `next_obs`, and without that is marked unknown. Missing rewards
     are 0. `dones` is only the env info `done`, and other arrays that every demo has, with a row for
     each step, are env infos too. `episode_infos` has the env's name as `task_name`, and
-    Isaac Lab's `success`.
+    Isaac Lab's `success`. Isaac Lab records `states` after each action, so they are moved one step
+    later, behind its `initial_state`.
 
     Args:
         path: The HDF5 file.

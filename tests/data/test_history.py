@@ -135,3 +135,10 @@ def test_chunks_keep_integer_provenance(make_trajectory_batch):
     batch = make_trajectory_batch([4], provenance={"start_step": np.uint64(0)})
     start_steps = batch.chunk(2).provenance["start_step"]
     assert (start_steps.dtype, start_steps.tolist()) == (np.int64, [0, 2])
+
+
+def test_joined_batches_keep_integer_provenance():
+    batch = make_trajectory_batch([4], provenance=True)
+    unsigned = batch.replace(provenance={**batch.provenance, "episode_id": np.uint64([2**60 + 1])})
+    ids = TrajectoryBatch.concatenate(unsigned, batch).provenance["episode_id"]
+    assert (ids.dtype, int(ids[0])) == (np.int64, 2**60 + 1)

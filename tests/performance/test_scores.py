@@ -125,6 +125,15 @@ def test_the_score_of_lives_is_that_of_their_game(ticks):
         assert {score for score in scores if not math.isnan(score)} == {6}
 
 
+def test_scores_without_provenance_stay_with_their_endings_when_cut():
+    with Collector(Lives, push_left, steps=18, n_envs=1) as collector:
+        batch = collector.collect().replace(provenance=None)
+    pieces = batch.chunk(1)
+    assert pieces.replace() == pieces  # which validates it
+    assert logged(pieces[pieces.terminals])[1]["AverageScore"] == 6
+    assert logged(batch.cut(2, 1, 3))[1]["AverageScore"] == 6
+
+
 def test_a_game_with_a_dropped_life_has_no_score():
     with make_sampler(push_left, Lives, n_workers=1, **fragments(1, 4)) as sampler:
         sampler.obtain_samples(0, 1, None)  # stops in the second life, which is then dropped

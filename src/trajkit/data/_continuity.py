@@ -11,7 +11,7 @@ Samplers with one seed repeat all these numbers. So each trajectory, in batch or
 earlier one that fits and is not taken, and nothing is guessed: where several fit, it takes none.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -51,6 +51,23 @@ class Places(NamedTuple):
         """`[N, 3]`: the stream, the episode and the step, so many steps after each start."""
         steps = np.add(self.start_step, steps_on, dtype=np.int64)
         return np.stack([self.stream_id, self.episode_id, steps], 1)
+
+
+def joined_provenance(
+    batches: Sequence[TrajectoryColumns], given: Sequence[dict[str, np.ndarray] | None]
+) -> dict[str, np.ndarray]:
+    """The provenance `given` of the batches end to end, UNKNOWN where one lacks a key."""
+    parts = [own or {} for own in given]
+    return {
+        key: np.concatenate(
+            [
+                part[key] if key in part else np.full(len(batch), UNKNOWN)
+                for part, batch in zip(parts, batches)
+            ],
+            dtype=np.int64,  # numpy would join uint64 and int64 as floats
+        )
+        for key in max(parts, key=len)
+    }
 
 
 class Cuts(NamedTuple):

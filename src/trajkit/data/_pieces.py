@@ -57,6 +57,7 @@ def cut(batch: TrajectoryColumns, owners: np.ndarray, offsets: np.ndarray) -> Fi
         for key in provenance.keys() & {"start_step", "lane_step"}:
             steps = provenance[key].astype(np.int64)  # uint64 would give floats
             provenance[key] = np.where(steps >= 0, steps + offsets, steps)
+    if batch.provenance is not None or batch.episode_totals:
         fields["episode_totals"] = _totals_of_pieces(batch, owners, later)
     return fields
 

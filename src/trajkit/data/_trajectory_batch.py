@@ -14,7 +14,7 @@ from trajkit.data import _columns as columns
 from trajkit.data import _history, _paths, _pieces, _totals
 from trajkit.data import _validation as validation
 from trajkit.data._check import Finding, find_problems
-from trajkit.data._continuity import NONE, Chains, continued
+from trajkit.data._continuity import NONE, Chains, continued, joined_provenance
 from trajkit.data._dataframe import to_dataframe
 from trajkit.data._immutable import check_batches, stored
 from trajkit.data._infos import concatenate_infos
@@ -25,7 +25,6 @@ from trajkit.data._step_type import TERMINAL, TIMEOUT
 from trajkit.data._time_step import TimeStepBatch
 from trajkit.data._trajectory_columns import (
     STEP_FIELDS,
-    UNKNOWN,
     TrajectoryColumns,
     inner_terminals,
     rows_with_outcomes,
@@ -164,7 +163,7 @@ class TrajectoryBatch(TrajectoryColumns):
             elif name == "history":
                 fields[name] = _history.concatenate(batches, values) if any(values) else None
             elif name == "provenance":
-                fields[name] = _joined_provenance(batches, values) if any(values) else None
+                fields[name] = joined_provenance(batches, values) if any(values) else None
             elif name == "lengths":  # numpy would join uint64 and int64 as floats
                 fields[name] = np.concatenate(values, dtype=np.int64)
             else:
@@ -397,21 +396,3 @@ class TrajectoryBatch(TrajectoryColumns):
             f"{endings[TERMINAL]} terminal, {endings[TIMEOUT]} timeout, "
             f"{endings[:TERMINAL].sum()} unfinished)"
         )
-
-
-def _joined_provenance(
-    batches: Sequence[TrajectoryBatch], given: Sequence[dict[str, np.ndarray] | None]
-) -> dict[str, np.ndarray]:
-    parts = [own or {} for own in given]
-    if len(set(map(len, parts))) == 1:
-        return columns.concatenate(parts, "provenance")
-    return {
-        key: np.concatenate(
-            [
-                part[key] if key in part else np.full(len(batch), UNKNOWN)
-                for part, batch in zip(parts, batches)
-            ],
-            dtype=np.int64,
-        )
-        for key in max(parts, key=len)
-    }

@@ -20,6 +20,9 @@ RAW_REWARD_KEYS = ("reward", "terminated")  # EnvPool's: before clipping, and at
 STEP_KEYS = (*SUCCESS_KEYS, *TASK_KEYS, *RAW_REWARD_KEYS)
 """The env infos for which logs need all of an episode's steps."""
 
+READ_KEYS = (*STEP_KEYS, "episode")
+"""All the env infos that logs read."""
+
 REPLY_KEYS = ("n_reply_tokens", "n_cut_replies", "n_failed", "group_size")  # from text.rollouts
 EPISODE_KEYS = (*TASK_KEYS, "game_id", "game_over", EARLY_PAY, *REPLY_KEYS)
 
@@ -92,8 +95,11 @@ def first_values(infos: InfoMapping, key: str, starts: np.ndarray) -> np.ndarray
     values, present = _one_a_row(infos, key)
     if values is None:
         return None
-    if present is None:
-        return values[starts].astype(object)
+    return values[starts].astype(object) if present is None else first_in(values, present, starts)
+
+
+def first_in(values: np.ndarray, present: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """object `[N]`: from each start up to the next, the first value that is `present`, or None."""
     # The extra row stands for "never", and is past every trajectory's end.
     candidates = np.append(np.flatnonzero(present), len(values))
     first = candidates[np.searchsorted(candidates, starts)]

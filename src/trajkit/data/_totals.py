@@ -165,7 +165,7 @@ def sources(rewards: object, env_infos: object, episode_infos: object) -> Source
     )
     others = {
         "rewards": rewards,
-        "env_infos": logged.select(env_infos, (*logged.STEP_KEYS, "episode")),
+        "env_infos": logged.select(env_infos, logged.READ_KEYS),
         "episode_infos": logged.select(episode_infos, logged.EPISODE_KEYS),
     }
     return {"score": logged.select(env_infos, _SCORE_INFOS), "others": others}

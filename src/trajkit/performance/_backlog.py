@@ -4,7 +4,6 @@ import numpy as np
 
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import columns, concatenate_infos, logged
-from trajkit.performance._measure import READ_KEYS
 
 _MOST_BYTES = 2**23
 _BYTES_OF_OBJECTS = 2**13  # a generous count of a batch's, beside its arrays' contents
@@ -58,7 +57,7 @@ class Backlog:
             name: columns.concatenate([getattr(batch, name) for batch in batches], name)
             for name in _JOINED
         }
-        infos = [logged.select(batch.env_infos, READ_KEYS) for batch in batches]
+        infos = [logged.select(batch.env_infos, logged.READ_KEYS) for batch in batches]
         fields["env_infos"] = concatenate_infos(infos, [batch.n_steps for batch in batches])
         infos = [batch.episode_infos for batch in batches]
         fields["episode_infos"] = concatenate_infos(infos, list(map(len, batches)))

@@ -12,8 +12,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from trajkit.performance._csv_cells import to_text, unguard
-from trajkit.performance._csv_numbers import is_missing, is_number
+from trajkit.performance._csv_cells import is_missing, is_number, to_text, unguard
 from trajkit.performance._find_logs import IS_EVENTS
 
 Row = tuple[int, list[str]]

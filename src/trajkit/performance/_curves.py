@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from trajkit.performance._csv_numbers import is_missing, is_number
+from trajkit.performance._csv_cells import is_missing, is_number
 
 ROW = "Row"
 """The x axis of logs that count neither steps nor iterations."""

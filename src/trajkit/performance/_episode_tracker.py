@@ -15,7 +15,7 @@ from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TERMINAL, Places, has_ending, is_mask, logged, stored
 from trajkit.performance._backlog import Backlog
 from trajkit.performance._game_sums import LONE, OpenGames, carried_games, games_of, with_unplayed
-from trajkit.performance._measure import READ_KEYS, measure, pasts, plain_endings, with_reset_infos
+from trajkit.performance._measure import measure, pasts, plain_endings, with_reset_infos
 from trajkit.performance._open_episodes import Advance, Open, advance
 from trajkit.performance._statistics import EpisodeStatistics, GameKey, game_keys
 
@@ -183,7 +183,7 @@ def _with_logged_infos(batch: TrajectoryBatch) -> TrajectoryBatch:
     """With the env infos that are logged fetched, once, if they are on a device."""
     if "env_infos" not in batch._on_device:
         return batch
-    infos = logged.select(stored(batch, "env_infos"), READ_KEYS)
+    infos = logged.select(stored(batch, "env_infos"), logged.READ_KEYS)
     fields = {**batch._stored_fields(), "env_infos": infos | logged.fetch(infos, logged.STEP_KEYS)}
     return TrajectoryBatch._trusted(batch.env_spec, **fields)
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trajkit.performance._csv_cells import LOG_NAME, RANK_LOG_NAME
-
+LOG_NAME = "progress.csv"
+RANK_LOG_NAME = "rank-{}.progress.csv"
 MONITORS = "*monitor.csv"
 """Stable-Baselines3's, one for each env of a run."""
 

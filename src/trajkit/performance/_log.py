@@ -14,10 +14,10 @@ from trajkit._util.arguments import check_fraction
 from trajkit._util.imports import import_dowel
 from trajkit._util.locks import Lock
 from trajkit.data import TrajectoryBatch
+from trajkit.data._shared import logged
 from trajkit.performance._episode_tracker import Agent
 from trajkit.performance._game_sums import LONE, with_games, with_unplayed
 from trajkit.performance._measure import ended_episodes
-from trajkit.performance._replies import reply_figures
 from trajkit.performance._statistics import (
     EpisodeStatistics,
     GameKey,
@@ -236,7 +236,7 @@ def _summarise(
         n_known = reduce(np.add, is_known)
         totals = reduce(np.add, np.where(is_known, episodes.scores, 0))
         figures["AverageScore"] = totals / np.where(n_known > 0, n_known, np.nan)
-    figures |= reply_figures(episodes, functools.partial(reduce, np.add))
+    figures |= _reply_figures(episodes, functools.partial(reduce, np.add))
     table = {}
     for key, figure in figures.items():
         if figure.ndim == 1:
@@ -244,6 +244,28 @@ def _summarise(
         else:
             table.update({f"{key}_{component}": row for component, row in enumerate(figure)})
     return table
+
+
+def _reply_figures(
+    episodes: EpisodeStatistics, total: Callable[[np.ndarray], np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Those of language agents' episodes alone. `total` sums an `[N]` column for each group."""
+    found = [logged.numbers_in(episodes.episode_infos, key) for key in logged.REPLY_KEYS]
+    counts = [column for column in found if column is not None and column.ndim == 1]
+    if len(counts) < len(found):
+        return {}
+    n_tokens, n_cut, n_failed, group_size = counts
+
+    def ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+        part, whole = (total(np.where(np.isnan(n_tokens), 0, own)) for own in (part, whole))
+        return part / np.where(whole > 0, whole, np.nan)
+
+    lost = n_failed / (group_size - n_failed)  # each episode's share of its group's failures
+    return {
+        "AverageReplyTokens": ratio(n_tokens, episodes.lengths),
+        "CutReplyRate": ratio(n_cut, episodes.lengths),
+        "FailureRate": ratio(lost, lost + 1),
+    }
 
 
 def _average_over_tasks(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -26,9 +26,8 @@ from trajkit.performance._statistics import EpisodeStatistics
 _BLOCK = 2**15
 # Rewards that weigh less than this, beside an episode's first, are lost in its sum's rounding.
 _NEGLIGIBLE = 1e-14
-READ_KEYS = (*logged.STEP_KEYS, "episode")
-_KEYS = tuple(key for key in READ_KEYS if key not in logged.TASK_KEYS)
-_LOGGED_KEYS = frozenset(READ_KEYS + logged.EPISODE_KEYS)
+_KEYS = tuple(key for key in logged.READ_KEYS if key not in logged.TASK_KEYS)
+_LOGGED_KEYS = frozenset(logged.READ_KEYS + logged.EPISODE_KEYS)
 _FIRST = np.zeros(1, np.intp)
 _CARRIED_AS = {"successes": "success", "task_names": "task_name", "task_ids": "task_id"}
 
@@ -80,7 +79,7 @@ def measure(
         rows: The trajectories to give, ascending. By default, all.
         is_carried: bool `[N]`: those among them that get the figures of their whole episode.
     """
-    keys = READ_KEYS if with_tasks else _KEYS
+    keys = logged.READ_KEYS if with_tasks else _KEYS
     infos = logged.select(stored(batch, "env_infos"), keys)
     tasks = logged.select(episode_infos, logged.TASK_KEYS if with_tasks else ())
     own = {}

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trajkit.performance._csv_cells import to_text
-from trajkit.performance._csv_numbers import MARKS, is_number, to_number, to_numbers
+from trajkit.performance._csv_cells import MARKS, is_number, to_number, to_numbers, to_text
 from trajkit.performance._csv_rows import Table, read_csv, read_text, warn
 from trajkit.performance._curves import Run
 from trajkit.performance._find_logs import MONITORS, files_of_run

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dowel import LogOutput, TabularInput, tabular
 
-from trajkit.performance._csv_cells import LOG_NAME, RANK_LOG_NAME
 from trajkit.performance._csv_log import CsvOutput, LogPosition
+from trajkit.performance._find_logs import LOG_NAME, RANK_LOG_NAME
 from trajkit.performance._row_values import flattened, is_scalar, parts_of
 from trajkit.performance._tensorboard import TensorBoard, event_files
 

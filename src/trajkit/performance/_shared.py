@@ -1,9 +1,8 @@
 """What other packages of trajkit may use, besides the public names. It is not for users."""
 
-from trajkit.performance._csv_cells import LOG_NAME
 from trajkit.performance._curves import Run, split_seeds
 from trajkit.performance._figure import draw
-from trajkit.performance._find_logs import logs_at
+from trajkit.performance._find_logs import LOG_NAME, logs_at
 from trajkit.performance._game_sums import LONE, games_of, with_unplayed
 from trajkit.performance._intervals import BANDS, STATISTICS
 from trajkit.performance._log import Episodes, by_agent

@@ -9,7 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from trajkit._state import State, Stateful
-from trajkit.data._shared import BatchIndex, InfoColumns, check_batches, columns, concatenate_infos
+from trajkit.data._shared import (
+    BatchIndex,
+    InfoColumns,
+    check_batches,
+    columns,
+    concatenate_infos,
+    logged,
+)
 
 NameMap: TypeAlias = Mapping[Any, str]
 """From task id to name."""
@@ -183,10 +190,7 @@ def merge(episodes: EpisodeStatistics, groups: np.ndarray) -> EpisodeStatistics:
         return np.where(total(is_known), total(np.where(is_known, values, 0)), np.nan)
 
     def first_known(values: np.ndarray) -> np.ndarray:
-        """The first value that is not None. The extra row stands for "none"."""
-        values = np.append(values[order], np.empty(1, object))
-        positions = np.where(values == None, len(order), np.arange(len(values)))  # noqa: E711
-        return values[np.minimum.reduceat(positions, cuts)]
+        return logged.first_in(values[order], logged.is_given(values)[order], cuts)
 
     return dataclasses.replace(
         episodes[order[cuts]],

@@ -39,7 +39,16 @@ class TrajectoryBatch(TrajectoryColumns):
 
     Dict and Tuple spaces give dicts and tuples of columns. The constructor keeps the arrays that
     it is given and marks them read-only; it copies only views of writable memory. A bad field
-    raises ValueError.
+    raises ValueError. Batches are equal if their specs and columns are, apart from `provenance` and
+    `episode_totals`, and NaN equals NaN.
+
+    Its dicts are read-only too, as are the cells of its object columns. JAX takes the dicts as
+    pytrees; to match one against an ordinary dict, pass it through `jax.device_put` first. For a
+    type checker a column may be a dict or a tuple, so narrow it with `np.asarray`.
+
+    An info that is stacked from steps has a dtype that holds all its values exactly, and bfloat16
+    becomes float32. It is an object column if there is no such dtype, or if its longest string is
+    over 256 characters and over four times the mean length.
 
     A sampler with `on_device=True` leaves the large columns on a device. Reading such a field
     copies it to the host, once. `trajkit.torch.to_torch` copies it directly from the device.
@@ -140,7 +149,7 @@ class TrajectoryBatch(TrajectoryColumns):
         """Join batches with equal spaces. An info key that some batches lack gets a mask.
 
         In `provenance`, a trajectory that lacks a key gets -1. The result has those parts of
-        `history` that are known for every trajectory.
+        `history` that are known for every trajectory, and the largest episode limit.
         """
         check_batches(TrajectoryBatch, batches)
         attributes = [batch.__dict__ for batch in batches]

@@ -72,7 +72,10 @@ class TrajectoryColumns(Record):
 
     @cached_property
     def is_whole(self) -> np.ndarray:
-        """bool `[N]`: the trajectories that have both their episode's start and its ending."""
+        """bool `[N]`: the trajectories that have both their episode's start and its ending.
+
+        A lone TERMINAL or TIMEOUT step is whole, unless its history or provenance says otherwise.
+        """
         return columns.freeze(has_ending(self) & ~starts_mid_episode(self))
 
     @cached_property

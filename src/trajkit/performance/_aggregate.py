@@ -59,8 +59,10 @@ def aggregate(
         statistic: "mean", "median" or "iqm", the mean of the middle half. The mean weighs all
             tasks equally, and the other two pool all scores.
         band: "std", one population standard deviation either way; "minmax"; or "ci95", a 95%
-            interval: Student's t for the mean, and otherwise a seeded bootstrap, stratified by
-            task. One seed has no interval.
+            interval: Student's t for the mean, and otherwise a seeded percentile bootstrap of 2,000
+            resamples, stratified by task. For the mean, a run that logs several tasks is one
+            sample, and tasks that were run apart get Welch's degrees of freedom. One seed has no
+            interval.
     """
     check_choices(statistic, band)
     groups = [_read_runs(logs) for logs in (runs.values() if isinstance(runs, Mapping) else [runs])]

@@ -46,7 +46,8 @@ class CsvOutput(Stateful, LogOutput):
     continued. Each row is written at once, and a new column replaces the file atomically, so a
     killed process can damage only its last row; that row is moved aside on resuming.
     From its first row until `close`, this process locks the file. Writing a row from any other
-    process, a forked child included, raises RuntimeError there.
+    process, a forked child included, raises RuntimeError there. Windows and some file systems have
+    no such lock.
 
     Arrays and tensors of one element are written as numbers. Text that would be run as a formula
     or misread gets a leading apostrophe, which `read_log` removes.

@@ -59,6 +59,9 @@ def log_performance(itr: int, batch: object, discount: float, prefix: str = "Eva
     sampler's batches add NumGames and AverageTeamReturn, and those of `trajkit.text.rollouts` add
     AverageReplyTokens, CutReplyRate and FailureRate.
 
+    A game is logged with the batch in which it ends, or else with the next in which an agent's
+    episode does. An agent or team may then be reported that the mapping has no key for.
+
     Args:
         itr: Recorded as Iteration.
         batch: A TrajectoryBatch, or what `EpisodeTracker.update` or `gather_episodes` returned. A

@@ -23,6 +23,11 @@ def read_log(
 ) -> dict[str, np.ndarray]:
     """Read a log: CSV, as written or as a spreadsheet saved it, or JSON lines.
 
+    The delimiter may be a comma, a semicolon, a tab or a bar, and numbers may have a decimal comma,
+    thousands separators or a percent sign. Titles, units and blank rows are passed over, and logs
+    that were pasted end to end are joined. An unfinished last row, and totals or notes below the
+    numbers, are left out with a warning.
+
     Args:
         path: The file, or a directory with a `progress.csv`, a `metrics.jsonl` or the monitor
             files of Stable-Baselines3, whose episodes are joined in the order that they ended.

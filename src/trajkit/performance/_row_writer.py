@@ -55,7 +55,8 @@ class RowWriter(Stateful):
 
         Give values by keyword, or as a dict: `write_row({"Train/Loss": loss}, Epochs=4)`. `step`
         is for TensorBoard, and may come first in place of the dict. A value that is itself a dict,
-        or an array of up to 100 elements, gets a column for each. Other objects are logged as text.
+        or an array of up to 100 elements, gets a column for each. Other objects are logged as text,
+        but a `dowel.Histogram` or a figure goes only to TensorBoard.
         """
         if isinstance(row, Mapping):
             values = {**row, **values}
@@ -115,7 +116,8 @@ def log_to(
 
     It gives a writer, to call as `write_row(step=None, **values)` or `write_row(dict)`. That
     writes a row of those values, and of all that was logged since the last row. What is left in the
-    table at the end is the last row. Outputs that were added elsewhere stay as they are.
+    table at the end is the last row. Outputs that were added elsewhere stay as they are. Threads
+    share the table, so a row holds whatever any of them has recorded.
 
     An existing log is continued, unless the run starts over: it has no `resume`, and its first
     row's Iteration (or `*/Iteration`, else TotalEnvSteps) is at most the log's first. The old log
@@ -126,11 +128,12 @@ def log_to(
         console: Print tables and messages, unless the logger already does.
         tensorboard: Write TensorBoard events in `directory` too. Their step is `step` if given,
             else the row's number in the CSV, from 0. Give a column's name, such as
-            "TotalEnvSteps", to have that in place of the row's number.
+            "TotalEnvSteps", to have its latest value in place of the row's number.
         outputs: More dowel outputs, which are closed at the end, or functions that take each
             row as a dict of Python numbers and text.
         resume: A writer from a checkpoint. Rows that were written after it was saved move to
             `progress.discarded-*.csv`, and TensorBoard drops them. The block gives that writer.
+            Saving a writer syncs its rows to disk. If some are missing even so, that is a warning.
         rank: By default torch.distributed's, or else `RANK` in the environment. Only rank 0 prints,
             and writes the log, events and `outputs`, so all ranks may run the same code. Another
             rank's rows go to `rank-R.progress.csv`.

@@ -54,6 +54,21 @@ def assert_lanes_match(batch, reset, step, limit, tolerance=1e-4):
             assert batch.step_types[row] == expected
 
 
+def assert_brax_lanes_match(batch, env, limit, tolerance):
+    """`assert_lanes_match` for an env with Brax's interface."""
+    jitted_reset, jitted_step = jax.jit(env.reset), jax.jit(env.step)
+
+    def reset(key):
+        state = jitted_reset(key)
+        return state, state.obs
+
+    def step(key, state, action):
+        state = jitted_step(state, action)
+        return state, state.obs, state.reward, bool(state.done), state.metrics
+
+    assert_lanes_match(batch, reset, step, limit, tolerance)
+
+
 def assert_a_pickle_goes_on(env):
     """`env` has two lanes, an action of one float, and a limit of 3 steps."""
     env.reset(seed=1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from tests.outside.jax_by_hand import SEED, assert_lanes_match
+from tests.outside.jax_by_hand import SEED, assert_brax_lanes_match
 from trajkit import Collector, EnvSpec, TrajectoryBatch
 from trajkit._loop.blocks import block_of
 from trajkit.envs import from_brax, from_jax
@@ -72,18 +72,8 @@ def assert_brax_compiles(env, limit):
     with Collector(lanes, policy, steps=24, seed=0) as collector:
         batches = [collector.collect() for _ in range(2)]
     assert all(block_of(batch) is not None for batch in batches)
-    jitted_reset, jitted_step = jax.jit(env.reset), jax.jit(env.step)
-
-    def reset(key):
-        state = jitted_reset(key)
-        return state, state.obs
-
-    def step(key, state, action):
-        state = jitted_step(state, action)
-        return state, state.obs, state.reward, bool(state.done), state.metrics
-
     batch = TrajectoryBatch.concatenate(*batches)
-    assert_lanes_match(batch, reset, step, limit, tolerance=1e-3)
+    assert_brax_lanes_match(batch, env, limit, tolerance=1e-3)
     return batch
 
 

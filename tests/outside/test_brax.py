@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-jax = pytest.importorskip("jax")
+pytest.importorskip("jax")
 brax_envs = pytest.importorskip("brax.envs")
 
 from tests.envs.batched import sampler_of  # noqa: E402
 from tests.outside.jax_by_hand import (  # noqa: E402
     Seeded,
     assert_a_pickle_goes_on,
-    assert_lanes_match,
+    assert_brax_lanes_match,
 )
 from trajkit import TrajectoryBatch  # noqa: E402
 from trajkit.envs import from_brax  # noqa: E402
@@ -29,17 +29,7 @@ def test_lanes_are_the_pure_functions(name, backend, limit, on_device):
     with sampler_of(lambda seen: pushes, vector, 9, on_device=on_device) as sampler:
         batch = TrajectoryBatch.concatenate(*[sampler.obtain_samples(0, 1, None) for _ in range(2)])
     assert vector.got_only_jax_arrays
-    jitted_reset, jitted_step = jax.jit(env.reset), jax.jit(env.step)
-
-    def reset(key):
-        state = jitted_reset(key)
-        return state, state.obs
-
-    def step(key, state, action):
-        state = jitted_step(state, action)
-        return state, state.obs, state.reward, bool(state.done), state.metrics
-
-    assert_lanes_match(batch, reset, step, limit, tolerance=2e-3)
+    assert_brax_lanes_match(batch, env, limit, tolerance=2e-3)
     assert batch.timeouts.any()
     assert batch.terminals.any() == (name == "inverted_pendulum")
     # Brax's own autoreset would start each of a lane's episodes from one state.

@@ -1,16 +1,18 @@
 """The stepping loop's state, moved on by a whole block of ticks."""
 
+import functools
+
 import numpy as np
 
-from trajkit._engine.rollers import roller_for
 from trajkit._engine.tensor_rollout import tensor_roller
 from trajkit._loop.assembly import Origin
-from trajkit._loop.blocks import BadCell, assemble_block
+from trajkit._loop.blocks import BadCell, Roller, assemble_block
 from trajkit._loop.devices import place_batch
 from trajkit._loop.loop import Loop
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import InfoColumns, columns
-from trajkit.envs._shared import unchecked_lanes
+from trajkit.envs._shared import BoundVectorActions, VectorLanes, layers, unchecked_lanes
+from trajkit.policies._shared import BatchedPolicy, pure_policy
 
 
 class BlockLoop(Loop):
@@ -24,7 +26,7 @@ class BlockLoop(Loop):
         if (lanes := unchecked_lanes(self.env)) is None:
             return None
         policy = self._policy
-        roller = roller_for(lanes, policy) or tensor_roller(lanes, policy, state.observations)
+        roller = scan_roller(lanes, policy) or tensor_roller(lanes, policy, state.observations)
         if roller is None:
             return None
         first_tick = state.tick
@@ -55,3 +57,16 @@ class BlockLoop(Loop):
         state.observations = lanes.go_on_from(shown, ended, latest_infos)
         state.to_reset, state.next_limit_tick = ended if len(ended) else None, 0
         return batch
+
+
+def scan_roller(lanes: VectorLanes, policy: BatchedPolicy) -> Roller | None:
+    """One compiled scan, if both are pure JAX functions. It skips none of the user's own code."""
+    if type(policy) is not BatchedPolicy or (pure := pure_policy(policy.policy)) is None:
+        return None
+    *wrappers, env = layers(lanes.env)
+    is_pure = hasattr(type(env), "is_jax_env") and "step" not in vars(env)
+    if not is_pure or any(type(each) is not BoundVectorActions for each in wrappers):
+        return None
+    from trajkit._engine.scan import roll  # which imports JAX
+
+    return functools.partial(roll, lanes, pure)

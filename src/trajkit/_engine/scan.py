@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trajkit._engine.block_rollout import Rollout
-from trajkit._loop.blocks import BadCell, Block
+from trajkit._loop.blocks import BadCell, Block, Rollout
 from trajkit.data._shared import Columns, InfoColumns, columns
 from trajkit.envs._shared import NO_LIMIT, VectorLanes, layers
 from trajkit.policies._shared import INVALID_ACTION, Actor, Manner, PurePolicy, Tree

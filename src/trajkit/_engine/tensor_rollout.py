@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, cast
 
 import numpy as np
 
-from trajkit._engine.block_rollout import Roller, Rollout
-from trajkit._loop.blocks import BadCell, Block, take_cells
+from trajkit._loop.blocks import BadCell, Block, Roller, Rollout, take_cells
 from trajkit._loop.devices import final_infos_of
 from trajkit._loop.tick_table import TickTable, fetch_together, stack_ticks
 from trajkit._state import is_ours

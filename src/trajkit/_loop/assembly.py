@@ -75,38 +75,53 @@ def assemble(
     if final_infos_of is not None:
         ends = ends._replace(last_agent_infos=final_infos_of(ends.last_observations))
     lanes, end_types = ends.lanes, np.asarray(ends.end_types, np.int8)
-    if n_ticks == 1 and _all_have_stepped(recording, lanes):
-        return _one_step_each(recording, ends, end_types, spec, n_frames, origin, has_false_records)
+    is_one_step = n_ticks == 1 and _all_have_stepped(recording, lanes)
     start_ticks = np.maximum(ends.episode_start_ticks, recording.first_tick)
-    start_steps, lengths = start_ticks - ends.episode_start_ticks, ends.stop_ticks - start_ticks
+    start_steps = start_ticks - ends.episode_start_ticks
+    lengths = _repeated(1, len(lanes)) if is_one_step else ends.stop_ticks - start_ticks
     is_continued = start_steps.astype(bool)
     steps = recording.steps.read(lanes, start_ticks, lengths)
     rewards = checked_rewards(steps.rewards, origin, lanes, start_steps, lengths)
-    steps = steps._replace(rewards=rewards)
-
-    # A first row is FIRST (0), or MID (1) if its episode began earlier. An ending outranks both.
-    last_rows = lengths.cumsum() - 1
-    step_types = np.full(len(rewards), MID, np.int8)
-    step_types[last_rows - lengths + 1] = is_continued
-    step_types[last_rows] = np.maximum(step_types[last_rows], end_types)
-
-    history = history_of(recording.history, steps, lanes, is_continued, n_frames)
-    recording.history = next_history(recording.n_lanes, steps, history, lanes, lengths, last_rows)
+    steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
     episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
     optional = _mark_unknown_finals(recording, episodes, ends) if recording.without_final else {}
     after_gaps = None
     if recording.after_gaps:
         after_gaps = np.isin(episodes, np.concatenate(recording.after_gaps))
         recording.after_gaps = []
-    fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
-    totals = recording.ledger.add(fragments, after_gaps)
+
+    # A first row is FIRST (0), or MID (1) if its episode began earlier. An ending outranks both.
+    if is_one_step:  # the rows need no sorting or searching
+        step_types = np.maximum(is_continued, end_types)
+        history = history_of(recording.history, steps, None, is_continued, n_frames)
+        recording.history = next_history(None, steps, history, lanes, lengths, lanes)
+        totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, steps.env_infos)
+    else:
+        last_rows = lengths.cumsum() - 1
+        step_types = np.full(len(rewards), MID, np.int8)
+        step_types[last_rows - lengths + 1] = is_continued
+        step_types[last_rows] = np.maximum(step_types[last_rows], end_types)
+        history = history_of(recording.history, steps, lanes, is_continued, n_frames)
+        recording.history = next_history(
+            recording.n_lanes, steps, history, lanes, lengths, last_rows
+        )
+        fragments = Fragments(lanes, start_steps, lengths, end_types, rewards, steps.env_infos)
+        totals = recording.ledger.add(fragments, after_gaps)
     if "episode" in steps.env_infos and has_false_records():
         totals["false_record"] = end_types != CUT
     if totals:
         optional["episode_totals"] = totals
-    provenance = _provenance(origin, episodes, start_steps, lanes)
+    provenance = {
+        "episode_id": episodes + origin.first_id if origin.first_id else episodes,
+        "start_step": start_steps,
+        "lane": lanes + origin.first_lane,
+        "policy_version": _repeated(origin.policy_version, len(lanes)),
+    }
     if origin.stream is not None:
-        provenance["lane_step"] = _count_lane_steps(recording, lanes, lengths, after_gaps)
+        provenance["stream_id"] = _repeated(origin.stream + origin.first_id, len(lanes))
+        provenance["lane_step"] = _count_lane_steps(
+            recording, lanes, lengths, after_gaps, is_one_step
+        )
     return TrajectoryBatch._trusted(
         spec,
         **steps._asdict(),
@@ -125,61 +140,6 @@ def _all_have_stepped(recording: Recording, lanes: np.ndarray) -> bool:
     """Whether there is a row and a trajectory for each lane, and nothing was lost."""
     is_complete = not (recording.after_gaps or recording.without_final)
     return is_complete and recording.steps.n_rows == len(lanes) == recording.n_lanes
-
-
-def _one_step_each(
-    recording: Recording,
-    ends: Endings,
-    end_types: np.ndarray,
-    spec: EnvSpec,
-    n_frames: int,
-    origin: Origin,
-    has_false_records: Callable[[], bool],
-) -> TrajectoryBatch:
-    """`assemble` for one step in each lane, whose rows need no sorting or searching."""
-    lanes, ones = ends.lanes, _repeated(1, len(ends.lanes))
-    start_steps = recording.first_tick - ends.episode_start_ticks
-    is_continued = start_steps.astype(bool)
-    steps = recording.steps.read(lanes, ends.episode_start_ticks + start_steps, ones)
-    rewards = checked_rewards(steps.rewards, origin, lanes, start_steps, ones)
-    steps = steps if rewards is steps.rewards else steps._replace(rewards=rewards)
-    history = history_of(recording.history, steps, None, is_continued, n_frames)
-    recording.history = next_history(None, steps, history, lanes, ones, lanes)
-    totals = recording.ledger.add_tick(lanes, start_steps, end_types, rewards, steps.env_infos)
-    if "episode" in steps.env_infos and has_false_records():
-        totals["false_record"] = end_types != CUT
-    episodes = recording.episode_numbers(ends.episode_start_ticks, lanes)
-    provenance = _provenance(origin, episodes, start_steps, lanes)
-    if origin.stream is not None:
-        before = np.zeros_like(ones) if recording.lane_steps is None else recording.lane_steps
-        provenance["lane_step"], recording.lane_steps = before, before + ones
-    return TrajectoryBatch._trusted(
-        spec,
-        **steps._asdict(),
-        step_types=np.maximum(is_continued, end_types),
-        last_observations=ends.last_observations,
-        lengths=ones,
-        episode_infos=take_reset_infos(recording, episodes, end_types),
-        last_agent_infos=ends.last_agent_infos,
-        history=history,
-        provenance=provenance,
-        **{"episode_totals": totals} if totals else {},
-    )
-
-
-def _provenance(
-    origin: Origin, episodes: np.ndarray, start_steps: np.ndarray, lanes: np.ndarray
-) -> dict[str, np.ndarray]:
-    """All but `lane_step`."""
-    provenance = {
-        "episode_id": episodes + origin.first_id if origin.first_id else episodes,
-        "start_step": start_steps,
-        "lane": lanes + origin.first_lane,
-        "policy_version": _repeated(origin.policy_version, len(lanes)),
-    }
-    if origin.stream is not None:
-        provenance["stream_id"] = _repeated(origin.stream + origin.first_id, len(lanes))
-    return provenance
 
 
 @functools.lru_cache(8)
@@ -215,11 +175,15 @@ def _count_lane_steps(
     lanes: np.ndarray,
     lengths: np.ndarray,
     after_gaps: np.ndarray | None,
+    is_one_step: bool,
 ) -> np.ndarray:
     """`[N]`: the steps that each trajectory's lane took before it. A gap counts as one."""
     before = recording.lane_steps
     if before is None:
         before = np.zeros(recording.n_lanes, np.int64)
+    if is_one_step:
+        recording.lane_steps = before + lengths
+        return before
     spans = lengths if after_gaps is None else lengths + after_gaps
     totals = np.bincount(lanes, spans, recording.n_lanes).astype(np.int64)
     recording.lane_steps = before + totals

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from trajkit._loop.assembly import Origin, assemble
-from trajkit._loop.recording import CUT, Endings, Recording, Steps
+from trajkit._loop.recorder import Steps
+from trajkit._loop.recording import CUT, Endings, Recording
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     TERMINAL,
@@ -49,6 +50,24 @@ class Block(NamedTuple):
     final_infos_of: Callable[[np.ndarray, np.ndarray], InfoColumns] | None = None
     has_reset_ticks: bool = False
     has_finals: np.ndarray | None = None
+
+
+class Rollout(NamedTuple):
+    """A block that an env has taken. Every lane that ended is reset, also in the last tick.
+
+    Attributes:
+        block: The ticks. It ends the episodes that reach the sampler's limit.
+        shown: `[lanes, ...]`: the observations after it.
+        reset_infos: Ticks, the lanes that ended in each, and the infos of their next episodes.
+    """
+
+    block: Block
+    shown: Columns
+    reset_infos: Sequence[tuple[int, np.ndarray, InfoColumns]] = ()
+
+
+Roller = Callable[[Columns, int], Rollout]
+"""From these `[lanes, ...]` observations, takes so many ticks. It may raise BadCell."""
 
 
 @dataclasses.dataclass(eq=False)

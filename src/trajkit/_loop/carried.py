@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from trajkit._loop.recording import CUT, Recording, Steps
+from trajkit._loop.recorder import Steps
+from trajkit._loop.recording import CUT, Recording
 from trajkit.data._shared import (
     Columns,
     InfoColumns,

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from trajkit._loop.recorder import ArrayRecorder
+from trajkit._loop.recorder import Recorder
 from trajkit._loop.recording import Recording
 from trajkit._loop.state import LoopState
 from trajkit._loop.tensor_recorder import TensorRecorder
@@ -71,7 +71,7 @@ def place_batch(recording: Recording, observations: Columns, policy: BatchedPoli
     if device is not None:
         recording.steps = TensorRecorder(recording.n_lanes, recording.expected_ticks)
     elif recording.device is not None:
-        recording.steps = ArrayRecorder(recording.n_lanes)
+        recording.steps = Recorder(recording.n_lanes)
     if device != recording.device:
         for key in recording.history.keys() - {"reward"}:
             part = recording.history[key]

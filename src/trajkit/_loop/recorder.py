@@ -9,7 +9,6 @@ import numpy as np
 
 from trajkit._loop.buffers import ColumnBuffer
 from trajkit._loop.destination import LaneTable, no_columns, with_leaf
-from trajkit._loop.recording import Steps
 from trajkit._state import State
 from trajkit.data._shared import (
     Columns,
@@ -32,6 +31,16 @@ _Tick = tuple[Columns, np.ndarray, InfoColumns, StepInfos]
 _Block = tuple[Columns, np.ndarray, InfoColumns, InfoColumns]
 
 
+class Steps(NamedTuple):
+    """The recorded `[S, ...]` columns of a batch."""
+
+    observations: Columns
+    actions: Columns
+    rewards: np.ndarray
+    agent_infos: InfoColumns
+    env_infos: InfoColumns
+
+
 class Span(NamedTuple):
     """From `first_row` to the next span, each tick from `first_tick` on has rows for `lanes`."""
 
@@ -40,10 +49,14 @@ class Span(NamedTuple):
     lanes: np.ndarray
 
 
-class ArrayRecorder:
-    """A Recorder whose columns are `[ticks * lanes, ...]`, less the rows of idle lanes.
+class Recorder:
+    """Stores steps tick by tick, and gives them back trajectory by trajectory.
 
-    Large observations go straight to their place in the batch, if `record_into` offers one.
+    Its columns are `[ticks * lanes, ...]`, less the rows of idle lanes. Large observations go
+    straight to their place in the batch, if `record_into` offers one.
+
+    Attributes:
+        n_rows: The rows since the last `read`. A lane's reset ticks have rows too.
     """
 
     n_rows: int
@@ -58,13 +71,19 @@ class ArrayRecorder:
         self.clear()
 
     def clear(self) -> None:
+        """Drop all rows."""
         self._observations = ColumnBuffer("observations")
         self._start_batch()
 
     def record_into(self, tables: dict[KeyPath, np.ndarray]) -> None:
+        """Offer `[lanes, ticks, ...]` arrays for these leaves of the next batch's observations."""
         self._tables = {path: LaneTable(array) for path, array in tables.items()}
 
     def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
+        """Copy in what `lanes` show at the start of `tick`.
+
+        While the lanes stay the same from one tick to the next, `lanes` is the same object.
+        """
         if lanes is not self._latest_lanes:
             self._latest_lanes = lanes
             self._spans.append(Span(self.n_rows, tick, lanes))
@@ -76,11 +95,13 @@ class ArrayRecorder:
     def add_results(
         self, actions: Columns, rewards: np.ndarray, agent_infos: InfoColumns, env_infos: StepInfos
     ) -> None:
+        """Complete the earliest rows that have only observations. The recorder keeps these."""
         self._ticks.append((actions, rewards, agent_infos, env_infos))
         if len(self._ticks) == _TICKS_IN_BLOCK:
             self._end_block()
 
     def read(self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray) -> Steps:
+        """The steps of these `[N]` trajectories, end to end. The recorder is then empty."""
         if len(lanes) == self.n_rows == self._n_lanes == len(self._spans[0].lanes):
             # One tick of all lanes, whose rows are in order already.
             observations = self._observations.take(None)
@@ -106,6 +127,7 @@ class ArrayRecorder:
         return Steps(observations, actions, rewards, agent_infos, env_infos)
 
     def state(self) -> State:
+        """The rows so far, if there are any."""
         return {
             "spans": list(map(tuple, self._spans)),
             "observations": self._observations_so_far(),

@@ -1,60 +1,16 @@
 """What the stepping loop writes down: steps, and where trajectories begin and end."""
 
 import dataclasses
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from trajkit._loop.ledger import Ledger
-from trajkit._state import State
-from trajkit.data._shared import Columns, InfoColumns, KeyPath, tensors
-from trajkit.envs._shared import StepInfos
+from trajkit._loop.recorder import Recorder
+from trajkit.data._shared import Columns, InfoColumns, tensors
 
 CUT = -1
 """In place of TERMINAL or TIMEOUT: the batch ends here, and the episode goes on."""
-
-
-class Steps(NamedTuple):
-    """The recorded `[S, ...]` columns of a batch."""
-
-    observations: Columns
-    actions: Columns
-    rewards: np.ndarray
-    agent_infos: InfoColumns
-    env_infos: InfoColumns
-
-
-class Recorder(Protocol):
-    """Stores steps tick by tick, and gives them back trajectory by trajectory.
-
-    Attributes:
-        n_rows: The rows since the last `read`. A lane's reset ticks have rows too.
-    """
-
-    n_rows: int
-
-    def record_into(self, tables: dict[KeyPath, np.ndarray]) -> None:
-        """Offer `[lanes, ticks, ...]` arrays for these leaves of the next batch's observations."""
-
-    def add_observations(self, tick: int, lanes: np.ndarray, observations: Columns) -> None:
-        """Copy in what `lanes` show at the start of `tick`.
-
-        While the lanes stay the same from one tick to the next, `lanes` is the same object.
-        """
-
-    def add_results(
-        self, actions: Columns, rewards: np.ndarray, agent_infos: InfoColumns, env_infos: StepInfos
-    ) -> None:
-        """Complete the earliest rows that have only observations. The recorder may keep these."""
-
-    def read(self, lanes: np.ndarray, start_ticks: np.ndarray, lengths: np.ndarray) -> Steps:
-        """The steps of these `[N]` trajectories, end to end. The recorder is then empty."""
-
-    def clear(self) -> None:
-        """Drop all rows."""
-
-    def state(self) -> State:
-        """The rows so far, if there are any."""
 
 
 class Endings(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajkit._loop.ledger import Ledger
-from trajkit._loop.recorder import ArrayRecorder
+from trajkit._loop.recorder import Recorder
 from trajkit._loop.recording import Endings, Recording
 from trajkit._loop.state import LoopState
 from trajkit._loop.tensor_recorder import TensorRecorder
@@ -37,9 +37,9 @@ def loop_states(lane_numbers: Sequence[np.ndarray], state: State | None = None) 
     """For groups with these lanes: as in `state`, or else before their first reset."""
     n_lanes = sum(map(len, lane_numbers))
     if state is None:
-        recording = Recording(ArrayRecorder(n_lanes), n_lanes, Ledger(n_lanes))
+        recording = Recording(Recorder(n_lanes), n_lanes, Ledger(n_lanes))
         return [LoopState.before_reset(recording, numbers) for numbers in lane_numbers]
-    steps = ArrayRecorder(n_lanes) if state["device"] is None else TensorRecorder(n_lanes, None)
+    steps = Recorder(n_lanes) if state["device"] is None else TensorRecorder(n_lanes, None)
     if state["steps"] is not None:
         steps.load(state["steps"])
     recording = Recording(

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from trajkit._loop.destination import check_row_shape
-from trajkit._loop.recorder import ArrayRecorder, Span
-from trajkit._loop.recording import Steps
+from trajkit._loop.recorder import Recorder, Span, Steps
 from trajkit.data._shared import Columns, KeyPath, columns, tensors, tidy_infos
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-class TensorRecorder(ArrayRecorder):
+class TensorRecorder(Recorder):
     """A Recorder that never waits for the device until `read`, which fetches the rewards.
 
     Columns that come as arrays, such as a numpy env's infos, stay arrays.

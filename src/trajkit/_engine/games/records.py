@@ -21,6 +21,7 @@ from trajkit.data._shared import (
     tidy_infos,
 )
 from trajkit.envs._shared import shape_error
+from trajkit.policies._shared import BatchedPolicy
 
 
 class Unchanging:
@@ -106,6 +107,41 @@ class Moves(Unchanging):
 
     actions: dict[int, Row] = dataclasses.field(default_factory=dict)
     finals: dict[int, Row] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(slots=True)
+class Player:
+    """An agent whose episode is under way.
+
+    Attributes:
+        lane: The lane of its game.
+        row: Its row in the policy's inputs and state.
+        visit: Its latest visit.
+        move: Its latest action, while the outcome is not known.
+        ended_a_step: Whether `move` was made at the end of a step that is in the present batch.
+        state_before: The policy's state before `move`, from which to work out `final_info`.
+        final_before: Or `final_info` itself, from a policy that shows no state.
+        is_carried: Whether `move` was made for an earlier batch.
+        is_stale: Whether the policy has also changed since.
+    """
+
+    lane: int
+    row: int
+    visit: Visit
+    move: Row | None = None
+    ended_a_step: bool = False
+    state_before: Row | None = None
+    final_before: Row | None = None
+    is_carried: bool = False
+    is_stale: bool = False
+
+
+class Handover(NamedTuple):
+    """A player, its `[1, ...]` policy state and that policy, for the policy that comes next."""
+
+    player: Player
+    state: Columns | None
+    policy: BatchedPolicy
 
 
 def as_column(records: Sequence[Unchanging]) -> np.ndarray:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._engine.games.players import Player
-from trajkit._engine.games.records import Moves, PolicyOutput, Position, Unplayed, Visit
+from trajkit._engine.games.records import Moves, Player, PolicyOutput, Position, Unplayed, Visit
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.games.scoring import GameSums, Note, Sums
 from trajkit._engine.games.splitting import Episode, Lane, Step

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from trajkit._engine.games.players import Handover, Player
 from trajkit._engine.games.records import (
+    Handover,
     Moves,
+    Player,
     PolicyOutput,
     Row,
     Visit,

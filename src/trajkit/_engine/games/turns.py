@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trajkit._engine.games.players import Handover
-from trajkit._engine.games.records import Moves, Position, Unchanging, Visit, as_column
+from trajkit._engine.games.records import Handover, Moves, Position, Unchanging, Visit, as_column
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.games.team import Team, needs_copies
 from trajkit._state import State

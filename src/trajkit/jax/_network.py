@@ -10,14 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from trajkit.data._shared import Space, is_float_box, kind_of
-from trajkit.jax._distributions import WITH_LOGITS, Categorical, Gaussian, by_part, shape_by_part
-from trajkit.policies._shared import Fixed, Manner, Tree
+from trajkit.data._shared import Space, is_float_box
+from trajkit.jax._distributions import Categorical, Gaussian, by_part
+from trajkit.policies._shared import Fixed, Manner, Tree, heads
 
 Outputs: TypeAlias = dict[str, jax.Array]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
-
-_HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
 
 
 class Network(Fixed):
@@ -42,8 +40,9 @@ class Network(Fixed):
         key, own_key = jax.random.wrap_key_data(key, impl="threefry2x32"), None
         if self._takes_key:
             key, own_key = jax.random.split(key)
-        if kind_of(self.space) in WITH_LOGITS:
-            return jax.random.gumbel(key, (n_lanes, *shape_by_part(self.space))), own_key
+        if heads.takes_logits(self.space):
+            shape = n_lanes, *self._choices.shape, self._choices.n_choices
+            return jax.random.gumbel(key, shape), own_key
         if is_float_box(self.space):
             return jax.random.normal(key, (n_lanes, *(self.space.shape or ()))), own_key
         return None, own_key
@@ -85,7 +84,7 @@ class Network(Fixed):
             checked = infos["log_prob"] = distribution.log_prob(actions)
             if "logits" in infos:
                 infos["mode"] = distribution.mode()
-                checked = by_part(infos["logits"], self.space).max(-1)
+                checked = by_part(infos["logits"], self._choices).max(-1)
         return infos, jnp.isfinite(checked).reshape(n_lanes, -1).all(1)
 
     def final_info(self, inputs: Tree, observations: Tree, state: Tree) -> Outputs:
@@ -97,7 +96,7 @@ class Network(Fixed):
     def distribution(self, outputs: object) -> Categorical | Gaussian:
         named = self._by_name(outputs)
         if "logits" in named:
-            return Categorical(_widened(named["logits"]), self.space)
+            return Categorical(_widened(named["logits"]), self._choices)
         if "mean" not in named or "log_std" not in named:
             raise ValueError(
                 "Expected 'logits', or 'mean' and 'log_std' (or, to act with no distribution, "
@@ -113,6 +112,10 @@ class Network(Fixed):
                 f"params must keep their shapes, but params{name} was {old.get(name, 'absent')} "
                 f"and is now {new.get(name, 'absent')}. For another network, set policy.apply too."
             )
+
+    @functools.cached_property
+    def _choices(self) -> heads.Choices:
+        return heads.Choices(self.space)
 
     @functools.cached_property
     def _takes_key(self) -> bool:
@@ -146,7 +149,7 @@ class Network(Fixed):
                 "A recurrent policy needs both initial_state= and an apply that returns its next "
                 f"'state', but has only one. apply returned {list(outputs)}."
             )
-        self.shapes, self.bootstraps = shapes_of(params), not _HEAD_OUTPUTS.issuperset(outputs)
+        self.shapes, self.bootstraps = shapes_of(params), not heads.NAMES.issuperset(outputs)
         infos = jax.tree.map(_widened, as_columns(outputs))
         if getattr(infos.get("value"), "shape", ())[1:] == (1,):
             infos["value"] = infos["value"][:, 0]
@@ -173,9 +176,7 @@ class Network(Fixed):
                 f"returned a {type(outputs).__name__}"
             )
         array = jnp.asarray(outputs)
-        are_logits = kind_of(self.space) in WITH_LOGITS and jnp.issubdtype(
-            array.dtype, jnp.floating
-        )
+        are_logits = heads.takes_logits(self.space) and jnp.issubdtype(array.dtype, jnp.floating)
         return {"logits" if are_logits else "action": array}
 
 

@@ -1,19 +1,19 @@
 """From a module's outputs to actions, and to the distribution that they came from."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from trajkit.data._shared import is_float_box, kind_of
-from trajkit.policies._shared import EVALUATION
+from trajkit.data._shared import is_float_box
+from trajkit.policies._shared import EVALUATION, heads
 from trajkit.torch._distributions import Categorical, Choices, Gaussian
 from trajkit.torch._operations import OutputOperations
 from trajkit.torch._outputs import shapes
 from trajkit.torch._types import TensorColumns
 
-_WITH_LOGITS = ("discrete", "multi_discrete", "multi_binary")
 _NO_MODE = (
     "The module returns its own 'action' and a 'mean', but no 'mode', so its deterministic action "
     "is not known. Also return that, as 'mode': mean.tanh() if it squashes, and otherwise mean."
@@ -29,13 +29,12 @@ class ActionChooser:
 
     def __init__(self, space: Any) -> None:
         self._space = space
-        self._choices = Choices(space) if kind_of(space) in _WITH_LOGITS else None
         self._is_continuous = is_float_box(space)
-        self.bare_name = "action" if self._choices is None else "logits"
+        self.bare_name = "logits" if heads.takes_logits(space) else "action"
 
     def distribution(self, outputs: Mapping[str, torch.Tensor]) -> Categorical | Gaussian:
         if "logits" in outputs:
-            return Categorical(outputs["logits"], self._require_choices())
+            return Categorical(outputs["logits"], self._choices)
         self._require_gaussian(outputs)
         return Gaussian(outputs["mean"], outputs["log_std"], self._space.shape)
 
@@ -71,7 +70,7 @@ class ActionChooser:
                 check(actions, live, "action must be finite")
             return actions, infos
         if "logits" in infos:
-            choices = self._require_choices()
+            choices = self._choices
             log_probs = convert(choices.by_part(outputs["logits"]).log_softmax(-1))
             actions, added = operations.categorical(infos["logits"], log_probs, choices, rng)
             rule = "logits must be finite or -inf, and not all -inf"
@@ -90,13 +89,9 @@ class ActionChooser:
         infos.update(added)
         return actions, infos
 
-    def _require_choices(self) -> Choices:
-        if self._choices is None:
-            raise ValueError(
-                f"logits need a Discrete, MultiDiscrete or MultiBinary action space, but it is "
-                f"{self._space}"
-            )
-        return self._choices
+    @functools.cached_property
+    def _choices(self) -> Choices:
+        return Choices(self._space)
 
     def _require_gaussian(self, outputs: Mapping[str, object]) -> None:
         if "mean" not in outputs or "log_std" not in outputs:

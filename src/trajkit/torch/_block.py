@@ -4,7 +4,7 @@ On a GPU, or with few lanes, a tick takes as long as its calls do, however small
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -14,7 +14,9 @@ from torch import Tensor
 from trajkit.data._shared import columns
 from trajkit.policies._shared import draws
 from trajkit.torch._distributions import gaussian_log_prob
+from trajkit.torch._modules import without_grad
 from trajkit.torch._operations import OutputOperations
+from trajkit.torch._outputs import step_outputs
 
 Chosen: TypeAlias = tuple[Tensor, dict[str, Tensor]]  # actions and infos
 
@@ -35,20 +37,40 @@ class BlockActing:
         self._gaussians: GaussianTicks | None = None
         self.operations = usual._replace(convert=self._own, check=self._keep)
 
-    def gaussians(
-        self, outputs: Mapping[str, Tensor], rng: np.random.Generator, n_ticks: int
-    ) -> "GaussianTicks | None":
-        """After tick 0, for the others. None unless its `outputs` gave a plain Gaussian."""
-        are_plain = all(
-            isinstance(output, Tensor)
-            and output.dtype is torch.float32
-            and output.device == self._device
-            and (name == "log_std" or not output.requires_grad)
-            for name, output in outputs.items()
-        )
-        if are_plain and outputs.keys().isdisjoint(("action", "logits")):
-            self._gaussians = GaussianTicks(outputs, rng, n_ticks)
-        return self._gaussians
+    def actor(
+        self,
+        module: torch.nn.Module,
+        run: Callable[..., tuple[dict[str, Tensor], object]],
+        choose: Callable[..., Chosen],
+        rng: np.random.Generator,
+        n_ticks: int,
+    ) -> Callable[[Tensor], Chosen]:
+        """Acts as `choose` after `run`, for a float32 policy that samples and has no memory.
+
+        The commonest case, a Gaussian, takes a short way for as long as the ticks are like tick 0.
+        """
+        gaussians = None
+
+        def act(observations: Tensor) -> Chosen:
+            nonlocal gaussians
+            if gaussians and observations.dtype is torch.float32:
+                outputs = without_grad(module, observations.clone(), {})
+                if chosen := gaussians.choose(outputs, self.tick):
+                    return chosen
+                outputs = step_outputs(outputs, "action", False)
+            else:
+                outputs, _ = run(observations)
+            if gaussians:
+                if chosen := gaussians.choose(outputs, self.tick):
+                    return chosen
+                gaussians.give_back_noise()
+                gaussians = None
+            chosen = choose(observations, outputs, {})
+            if not self.tick and self._is_plain_gaussian(outputs, observations, chosen[0]):
+                gaussians = self._gaussians = GaussianTicks(outputs, rng, n_ticks - 1)
+            return chosen
+
+        return act
 
     def finish(self) -> tuple[Tensor, ...]:
         """Complete the infos. Returns numbers of which one is NaN if a rule has been broken."""
@@ -70,6 +92,17 @@ class BlockActing:
         tick, lane, rule = min(faults)
         problem = f"The module's {rule}, but lane {lane} breaks that. Look for NaN in its weights"
         return f"{problem} or its observations,", tick, lane
+
+    def _is_plain_gaussian(self, outputs: Mapping[str, object], *others: object) -> bool:
+        if "action" in outputs or "logits" in outputs:
+            return False
+        return all(getattr(each, "dtype", None) is torch.float32 for each in others) and all(
+            isinstance(output, Tensor)
+            and output.dtype is torch.float32
+            and output.device == self._device
+            and (name == "log_std" or not output.requires_grad)
+            for name, output in outputs.items()
+        )
 
     def _own(self, output: object) -> Tensor:
         """An output may be a buffer that the module uses again."""

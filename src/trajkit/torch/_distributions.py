@@ -7,60 +7,34 @@ log-probabilities and entropies.
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from trajkit._state import Stateful
-from trajkit.data._shared import kind_of, tensors
-from trajkit.policies._shared import draws
+from trajkit.data._shared import tensors
+from trajkit.policies._shared import draws, heads
 
 if TYPE_CHECKING:
     from gymnasium.spaces import Box
 
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
-
-class Choices:
-    """How logits map to the actions of a Discrete, MultiDiscrete or MultiBinary space."""
-
-    def __init__(self, space: Any) -> None:
-        is_multi = kind_of(space) == "multi_discrete"
-        self.shape: tuple[int, ...] = tuple(space.shape)
-        self._is_binary = kind_of(space) == "multi_binary"
-        n_choices = np.ones(self.shape) if self._is_binary else space.nvec if is_multi else space.n
-        counts = np.ravel(n_choices).astype(np.int64)
-        self.dtype = np.dtype(space.dtype)
-        self.n_logits = int(counts.sum())
-        start = np.asarray(getattr(space, "start", 0), np.int64)
-        self.start = start if start.any() else None
-        self._slots = None
-        if is_multi:
-            # [parts, most choices] positions in the logits; those past a part's end read -inf.
-            offsets = np.arange(counts.max())
-            firsts = (np.cumsum(counts) - counts)[:, None]
-            self._slots = np.where(offsets < counts[:, None], firsts + offsets, self.n_logits)
+class Choices(heads.Choices):
+    """From a module's logits to actions."""
 
     def by_part(self, logits: torch.Tensor) -> torch.Tensor:
-        """`[..., *shape, choices]` from `[..., n_logits]`."""
-        if self._is_binary and logits.shape[1:][-len(self.shape) :] == self.shape:
-            logits = logits.flatten(-len(self.shape))
-        if not logits.ndim or logits.shape[-1] != self.n_logits:
-            raise ValueError(
-                f"logits must have shape [..., {self.n_logits}] for this action space, but got "
-                f"{list(logits.shape)}"
-            )
-        if self._is_binary:  # each is the log-odds of a 1
-            pairs = torch.stack([torch.zeros_like(logits), logits], -1)
-            return pairs.unflatten(-2, self.shape)
-        if self._slots is None:
+        """`[..., *shape, n_choices]` from `[..., n_logits]`. A part's lacking choices are -inf."""
+        leading = self.leading_axes(logits.shape)
+        if self.is_binary:
+            logits = logits.reshape(*leading, *self.shape)
+            return torch.stack([torch.zeros_like(logits), logits], -1)
+        if self.slots is None:
             return logits
         padded = torch.nn.functional.pad(logits, (0, 1), value=-math.inf)
-        slots = self._slots.reshape(*self.shape, -1)
         if logits.is_cpu:
-            return padded[..., torch.from_numpy(slots)]
-        return padded[..., tensors.constant(slots, logits.device)]
+            return padded[..., torch.from_numpy(self.slots)]
+        return padded[..., tensors.constant(self.slots, logits.device)]
 
     def actions(self, indices: np.ndarray) -> np.ndarray:
         """Actions from positions along the last axis of `by_part`."""
@@ -123,7 +97,7 @@ class Categorical(Stateful):
 
     def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
         """`[...]` from `[..., *action shape]`."""
-        _check_actions(actions, self._log_probs.shape[:-1])
+        heads.check_actions(actions.shape, self._log_probs.shape[:-1])
         indices = actions.long()
         if self._start is not None:
             indices = indices - indices.new_tensor(self._start)
@@ -155,7 +129,7 @@ class Gaussian(Stateful):
     _STORED = ("_mean", "_log_std", "_n_axes")
 
     def __init__(self, mean: torch.Tensor, log_std: torch.Tensor, shape: tuple[int, ...]) -> None:
-        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
+        heads.check_gaussian(tuple(mean.shape), tuple(log_std.shape), shape)
         self._mean, self._log_std = mean, log_std.expand_as(mean)
         self._n_axes = len(shape)
 
@@ -164,7 +138,7 @@ class Gaussian(Stateful):
         mean: np.ndarray, log_std: np.ndarray, space: "Box", rng: np.random.Generator | None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Actions, the mean if there is no `rng`, and their infos."""
-        _check_gaussian(mean.shape, log_std.shape, space.shape)
+        heads.check_gaussian(mean.shape, log_std.shape, space.shape)
         in_full = np.empty(mean.shape, mean.dtype)
         in_full[...] = log_std
         if rng is None:
@@ -176,14 +150,14 @@ class Gaussian(Stateful):
         terms = (0.5 * noise * noise + in_full).reshape(len(mean), -1)
         # A product with a vector sums short rows several times as fast as sum(1) does.
         minus_ones = _minus_ones(terms.shape[1], terms.dtype)
-        log_prob = terms.dot(minus_ones) - terms.shape[1] * _LOG_ROOT_TWO_PI
+        log_prob = terms.dot(minus_ones) - terms.shape[1] * heads.LOG_ROOT_TWO_PI
         return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
 
     @staticmethod
     def act_on_tensors(
         mean: torch.Tensor, log_std: torch.Tensor, space: "Box", rng: np.random.Generator | None
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        _check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
+        heads.check_gaussian(tuple(mean.shape), tuple(log_std.shape), space.shape)
         in_full = log_std.to(mean.dtype).expand_as(mean)
         if rng is None:
             noise = torch.zeros_like(mean)
@@ -195,13 +169,15 @@ class Gaussian(Stateful):
 
     def log_prob(self, actions: torch.Tensor) -> torch.Tensor:
         """`[...]` from `[..., *action shape]`."""
-        _check_actions(actions, self._mean.shape)
+        heads.check_actions(actions.shape, self._mean.shape)
         noise = (actions - self._mean) * torch.exp(-self._log_std)
-        return _sum_last(-0.5 * noise.square() - self._log_std - _LOG_ROOT_TWO_PI, self._n_axes)
+        return _sum_last(
+            -0.5 * noise.square() - self._log_std - heads.LOG_ROOT_TWO_PI, self._n_axes
+        )
 
     def entropy(self) -> torch.Tensor:
         """`[...]`."""
-        return _sum_last(self._log_std + (0.5 + _LOG_ROOT_TWO_PI), self._n_axes)
+        return _sum_last(self._log_std + (0.5 + heads.LOG_ROOT_TWO_PI), self._n_axes)
 
     def kl(self, other: "Gaussian") -> torch.Tensor:
         """`[...]`: KL(self || other)."""
@@ -214,7 +190,7 @@ class Gaussian(Stateful):
 def gaussian_log_prob(log_std: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     """`[rows]`, of the actions that `[rows, ...]` standard normal `noise` gave."""
     terms = log_std.addcmul(noise, noise, value=0.5).reshape(len(noise), -1)
-    return -terms.shape[1] * _LOG_ROOT_TWO_PI - terms.sum(1)
+    return -terms.shape[1] * heads.LOG_ROOT_TWO_PI - terms.sum(1)
 
 
 @functools.cache
@@ -224,23 +200,3 @@ def _minus_ones(size: int, dtype: np.dtype) -> np.ndarray:
 
 def _sum_last(values: torch.Tensor, n_axes: int) -> torch.Tensor:
     return values.sum(tuple(range(-n_axes, 0))) if n_axes else values
-
-
-def _check_actions(actions: torch.Tensor, shape: torch.Size) -> None:
-    if actions.shape != shape:
-        raise ValueError(f"actions must have shape {list(shape)}, but got {list(actions.shape)}")
-
-
-def _check_gaussian(
-    mean: tuple[int, ...], log_std: tuple[int, ...], shape: tuple[int, ...]
-) -> None:
-    if len(mean) <= len(shape) or mean[len(mean) - len(shape) :] != shape:
-        raise ValueError(
-            f"mean must be rows of the action space's shape, {list(shape)}, but has shape "
-            f"{list(mean)}"
-        )
-    if log_std not in (mean, shape, (1, *shape), (), (1,)):
-        raise ValueError(
-            f"log_std must be one number, or have the shape of an action, {list(shape)}, or of "
-            f"mean, {list(mean)}, but got {list(log_std)}"
-        )

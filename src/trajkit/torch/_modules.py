@@ -1,4 +1,4 @@
-"""Reading and setting the tensors and the mode of a user's module."""
+"""Calling a user's module, and reading and setting its tensors and its mode."""
 
 import copy
 import itertools
@@ -11,6 +11,20 @@ from trajkit.data._shared import columns
 from trajkit.torch._to_torch import tensors
 
 Attributes: TypeAlias = "dict[str, object] | _ScriptAttributes"
+
+_set_grad_enabled = torch._C._set_grad_enabled  # the context manager is as slow as a layer
+
+
+def without_grad(
+    module: torch.nn.Module, observations: object, keywords: Mapping[str, object]
+) -> dict[str, torch.Tensor]:
+    """The module's outputs, which are yet to be checked."""
+    had_grad = torch.is_grad_enabled()
+    try:
+        _set_grad_enabled(False)
+        return module(observations, **keywords)
+    finally:
+        _set_grad_enabled(had_grad)
 
 
 def first_tensor(module: torch.nn.Module) -> tuple[torch.nn.Module, str] | None:

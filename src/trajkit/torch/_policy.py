@@ -16,6 +16,7 @@ from trajkit.policies._shared import (
     SingleActionMixin,
     SpaceSource,
     for_outer_layer,
+    heads,
     space_of,
 )
 from trajkit.torch._actions import ActionChooser
@@ -31,6 +32,7 @@ from trajkit.torch._modules import (
     set_training,
     set_values,
     tensor_in,
+    without_grad,
 )
 from trajkit.torch._operations import ON_HOST, operations_on
 from trajkit.torch._outputs import by_name, step_outputs
@@ -39,9 +41,7 @@ from trajkit.torch._to_torch import Device, tensors
 from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
 
-_HEAD_OUTPUTS = frozenset({"logits", "mean", "log_std", "action", "mode", "log_prob", "state"})
 _IS_TRAINING = operator.itemgetter("training")
-_set_grad_enabled = torch._C._set_grad_enabled  # the context manager is as slow as a layer
 _CACHES = ("_layers", "_anchor", "_chooser", "_local_module")
 
 
@@ -327,34 +327,11 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         return self._choose(observations, *self._run(observations), live)
 
     def _actor_in_block(self, block: BlockActing, n_ticks: int) -> Callable[[Any], Chosen]:
-        """`get_tensor_actions`, for a caller that reads no info before the block's end.
-
-        The commonest case, a Gaussian with no memory, takes a short way after the first tick.
-        """
-        gaussians, module, dtype = None, self._local_module, torch.float32
-
-        def act(observations: Any) -> Chosen:
-            nonlocal gaussians
-            if gaussians and observations.dtype is dtype:
-                outputs, memory = _without_grad(module, observations.clone()), {}
-                if chosen := gaussians.choose(outputs, block.tick):
-                    return chosen
-                outputs = step_outputs(outputs, self._chooser.bare_name, False)
-            else:
-                outputs, memory = self._run(observations)
-            if gaussians:
-                if chosen := gaussians.choose(outputs, block.tick):
-                    return chosen
-                gaussians.give_back_noise()
-                gaussians = None
-            chosen = self._choose(observations, outputs, memory)
-            if not (block.tick or memory or self.deterministic or n_ticks == 1) and self._anchor:
-                given = observations, tensor_in(*self._anchor), chosen[0]
-                if all(getattr(each, "dtype", None) is dtype for each in given):
-                    gaussians = block.gaussians(outputs, self._rng, n_ticks - 1)
-            return chosen
-
-        return act
+        """`get_tensor_actions`, for a caller that reads no info before the block's end."""
+        has_float32 = self._anchor and tensor_in(*self._anchor).dtype is torch.float32
+        if self._memory or self.deterministic or n_ticks == 1 or not has_float32:
+            return lambda observations: self._choose(observations, *self._run(observations))
+        return block.actor(self._local_module, self._run, self._choose, self._rng, n_ticks)
 
     def _choose(
         self,
@@ -363,7 +340,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         memory: dict[str, Columns],
         live: np.ndarray | None = None,
     ) -> tuple[TensorColumns, dict[str, TensorColumns]]:
-        self._bootstraps = not _HEAD_OUTPUTS.issuperset(outputs)
+        self._bootstraps = not heads.NAMES.issuperset(outputs)
         n_lanes = columns.n_rows(observations)
         rng = None if self.deterministic else self._rng
         actions, infos = self._chooser.choose(outputs, n_lanes, live, rng, self._operations)
@@ -385,21 +362,12 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             device, dtype = None if anchor.is_cpu else anchor.device, anchor.dtype
         memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
         keywords = tensors(memory, device, dtype) if memory else memory
-        training, had_grad = list(filter(_IS_TRAINING, self._layers)), torch.is_grad_enabled()
+        training = list(filter(_IS_TRAINING, self._layers))
         try:
             set_training(training, False)
-            _set_grad_enabled(False)
-            outputs = self._local_module(tensors(observations, device, dtype), **keywords)
+            outputs = without_grad(
+                self._local_module, tensors(observations, device, dtype), keywords
+            )
         finally:
-            _set_grad_enabled(had_grad)
             set_training(training, True)
         return step_outputs(outputs, self._chooser.bare_name, "state" in memory), memory
-
-
-def _without_grad(module: torch.nn.Module, observations: torch.Tensor) -> dict[str, TensorColumns]:
-    had_grad = torch.is_grad_enabled()
-    try:
-        _set_grad_enabled(False)
-        return module(observations)
-    finally:
-        _set_grad_enabled(had_grad)

@@ -138,19 +138,15 @@ class Gaussian(Stateful):
         mean: np.ndarray, log_std: np.ndarray, space: "Box", rng: np.random.Generator | None
     ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Actions, the mean if there is no `rng`, and their infos."""
-        heads.check_gaussian(mean.shape, log_std.shape, space.shape)
-        in_full = np.empty(mean.shape, mean.dtype)
+        shape, dtype = mean.shape, mean.dtype
+        half, minus_ones, offset = _constants(shape, log_std.shape, space.shape, dtype)
+        in_full = np.empty(shape, dtype)
         in_full[...] = log_std
-        if rng is None:
-            noise = np.zeros_like(in_full)
-        else:
-            precision = np.float64 if mean.itemsize == 8 else np.float32
-            noise = rng.standard_normal(mean.shape, precision)
+        noise = np.zeros_like(in_full) if rng is None else rng.standard_normal(shape, half.dtype)
         actions = (mean + np.exp(in_full) * noise).astype(space.dtype, copy=False)
-        terms = (0.5 * noise * noise + in_full).reshape(len(mean), -1)
+        terms = half * noise * noise + in_full
         # A product with a vector sums short rows several times as fast as sum(1) does.
-        minus_ones = _minus_ones(terms.shape[1], terms.dtype)
-        log_prob = terms.dot(minus_ones) - terms.shape[1] * heads.LOG_ROOT_TWO_PI
+        log_prob = terms.reshape(shape[0], -1).dot(minus_ones) - offset
         return actions, {"mean": mean, "log_std": in_full, "log_prob": log_prob}
 
     @staticmethod
@@ -193,9 +189,15 @@ def gaussian_log_prob(log_std: torch.Tensor, noise: torch.Tensor) -> torch.Tenso
     return -terms.shape[1] * heads.LOG_ROOT_TWO_PI - terms.sum(1)
 
 
-@functools.cache
-def _minus_ones(size: int, dtype: np.dtype) -> np.ndarray:
-    return np.full(size, -1, dtype)
+@functools.lru_cache(64)
+def _constants(
+    mean: heads.Shape, log_std: heads.Shape, action: heads.Shape, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For `Gaussian.act`, if the shapes fit. numpy is slow to convert a Python float."""
+    heads.check_gaussian(mean, log_std, action)
+    size, precision = math.prod(mean[1:]), np.result_type(dtype, np.float32)
+    offset = np.array(size * heads.LOG_ROOT_TWO_PI, precision)
+    return np.array(0.5, precision), np.full(size, -1, precision), offset
 
 
 def _sum_last(values: torch.Tensor, n_axes: int) -> torch.Tensor:

@@ -50,10 +50,8 @@ def step_outputs(outputs: object, bare_name: str, is_recurrent: bool) -> dict[st
 def as_arrays(value: Any) -> Any:
     """An output as numpy, nested as the module nested it."""
     try:
-        if value.requires_grad:  # a parameter, which the next update will change
-            return value.detach().numpy().copy()
-        if value.is_cpu:
-            return value.numpy()
+        if value.is_cpu:  # one with gradients is a parameter, which the next update will change
+            return value.numpy(force=True).copy() if value.requires_grad else value.numpy()
     except (AttributeError, RuntimeError, TypeError):  # nested, or not what numpy can view
         pass
     return columns.snapshot(value)

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -16,6 +15,7 @@ from trajkit._engine.protocol import Command, Packed, Result
 from trajkit._live import Pickled, deep_copy, dumps
 from trajkit.data._shared import columns, tensors
 from trajkit.envs._shared import call_in_processes, is_vector_env, n_lanes_of
+from trajkit.policies._shared import only_reads
 
 _SCALARS = frozenset({type(None), bool, int, float, str})  # which need no copy
 _METHODS = ("call", "get_attr", "set_attr")
@@ -40,16 +40,12 @@ def replay(command: Command, envs: Sequence[object], is_due: Callable[[object], 
         if is_due(env):
             errors += [each.error for each in carry_out(own, [env]) if each.error]
     carry_out(Command("keep", command.name), envs)
-    if not errors:
-        return
-    message = f"A new env could not repeat the latest {command}"
-    if not command.gave_results:
+    if errors:
+        advice = " If it is only for its results, make it a property, and use get_attr."
         raise RuntimeError(
-            f"{message}, so it would not be as the lost one was. Give an env_update to go on. "
-            f"It {errors[0]}"
+            f"A new env could not repeat the latest {command}, so it would not be as the lost one "
+            f"was. Give an env_update to go on.{advice * command.gave_results} It {errors[0]}"
         )
-    # A getter may need a finished episode, and must not end the run.
-    warnings.warn(f"{message}: it {errors[0]}", RuntimeWarning, stacklevel=1)
 
 
 def has_rows(value: object, n_lanes: int) -> bool:
@@ -64,7 +60,11 @@ def _in_single(env: object, command: Command) -> Result:
     holder = _holder(env, command.name)
     if holder is None:
         return _missing(env, command.name)
-    return _attempt(command, functools.partial(_act, holder, command))
+    result = _attempt(command, functools.partial(_act, holder, command))
+    # A getter that is repeated may need a finished episode, and must not end the run.
+    if result.error and command.gave_results and not any(_opened(command.values)[0]):
+        return Result() if only_reads(holder, command.name) else result
+    return result
 
 
 def _in_vector(env: object, command: Command) -> list[Result]:

@@ -11,6 +11,7 @@ from trajkit._util.seeds import EPISODE, seed_sequence
 from trajkit.data import TrajectoryBatch
 from trajkit.evaluation._tasks import join_tasks
 from trajkit.performance import log_multitask_performance
+from trajkit.policies._shared import variables_kept
 from trajkit.sampler import DefaultWorker, LocalSampler, TaskSampler, Worker, WorkerFactory
 from trajkit.sampler._shared import StatefulByValue
 
@@ -92,11 +93,13 @@ class MetaEvaluator(StatefulByValue):
         with LocalSampler(factory, None, None) as sampler:
             for task in tasks:
                 policy = algo.get_exploration_policy()
-                explored = sampler.obtain_exact_trajectories(self._n_exploration, policy, task)
+                with variables_kept(policy):
+                    explored = sampler.obtain_exact_trajectories(self._n_exploration, policy, task)
                 adapted = algo.adapt_policy(policy, explored)
                 if adapted is None:
                     raise TypeError("adapt_policy must return the adapted policy, but gave None")
-                batches.append(sampler.obtain_exact_trajectories(count, adapted))
+                with variables_kept(adapted):
+                    batches.append(sampler.obtain_exact_trajectories(count, adapted))
         batch = join_tasks(batches)
         with tabular.prefix(f"{self._prefix}/" if self._prefix else ""):
             discount = getattr(algo, "discount", 1.0)

@@ -22,7 +22,7 @@ from trajkit.evaluation._results import episodes_in
 from trajkit.evaluation._rounds import Round, blocks, shares
 from trajkit.evaluation._video import FrameWriter, check_video, rendering, video_writer
 from trajkit.policies import PerAgentPolicy
-from trajkit.policies._shared import Policy, batched, copy_policy
+from trajkit.policies._shared import Policy, batched, copy_policy, variables_kept
 from trajkit.sampler import (
     CentralSampler,
     LocalSampler,
@@ -88,13 +88,14 @@ def play(
     else:
         rounds = shares(n_episodes, len(envs), n_envs, n_workers)
 
-    with _progress_bar(n_episodes, progress) as show:
+    with _progress_bar(n_episodes, progress) as show, variables_kept(policy):
         evaluation = _Evaluation(
             policy, deterministic, entropy, max_episode_length, game_args, show
         )
         if video is not None:  # its round is played in this process, where the file is
             here = {name: options[name] for name in _ENGINE_OPTIONS & options.keys()}
             with (
+                variables_kept(policy),
                 video_writer(video) as add_frame,
                 evaluation.start(LocalSampler, 1, list(map(rendering, envs)), here) as sampler,
             ):

@@ -12,13 +12,14 @@ from trajkit.policies._parts import Kind, kind_of
 Path: TypeAlias = tuple[Hashable, ...]
 """The keys that lead from a policy to one of its parts."""
 
-Action: TypeAlias = Literal["set", "fill", "take", "delete", "parameters"]
+Action: TypeAlias = Literal["set", "fill", "take", "delete", "forget", "parameters"]
 """What an edit does with its value.
 
 - set: it becomes the part.
 - fill: it is an array or a packed table, and is written into the one that is there.
 - take: it is a copy of the holder, whose part of that name becomes the part.
 - delete: nothing. The part is removed.
+- forget: it names the policy's functions whose `lru_cache` is to be cleared.
 - parameters: it goes to the holder's `set_param_values`.
 """
 
@@ -61,6 +62,14 @@ class Changes(Stateful):
     ) -> None:
         self.edits, self.parameters, self.policy = edits, parameters, policy
         self.links, self.shared, self.originals = links, shared, originals
+
+    def followed_by(self, edits: Sequence[Edit]) -> "Changes":
+        """With more edits, whose values nothing else holds."""
+        if self.edits is None:
+            return self
+        originals = self.originals and [*self.originals, *[(0, 0)] * len(edits)]
+        rest = self.parameters, self.policy, self.links, self.shared, originals
+        return Changes([*self.edits, *edits], *rest)
 
     @property
     def places(self) -> frozenset[object]:

@@ -17,6 +17,7 @@ from trajkit.policies._changes import Changes, Edit, Path, copy_of
 from trajkit.policies._groups import batched
 from trajkit.policies._parts import ABSENT, Kind, acts, defines, form_of, part_of, set_part
 from trajkit.policies._picture import find_nodes
+from trajkit.policies._reach import Reach, is_memoized
 from trajkit.policies._resets import is_lane_state
 from trajkit.policies._seeding import seed_classes
 from trajkit.policies._tables import unpacked
@@ -138,7 +139,9 @@ def _apply(
     states = [deep_copy(own.get_state()) for own in stateful]
     left = []
     for trail, (_, key, action, value, _) in edits:
-        if action == "fill" and isinstance(value, tuple):
+        if action == "forget":
+            _forget(trail[-1], value if next_seed else ())
+        elif action == "fill" and isinstance(value, tuple):
             _load(trail[-1], key, unpacked(value))
         elif action != "fill" or not _fill(trail[-1], key, value):
             left.append((trail, key, action, part_of(value, key) if action == "take" else value))
@@ -162,6 +165,12 @@ def _apply(
     for own, state in zip(stateful, states):
         if state is not None:
             own.set_state(state)
+
+
+def _forget(policy: object, names: Any) -> None:
+    for each in Reach(policy, enters_packages=False).found:
+        if is_memoized(each) and each.__wrapped__.__name__ in names:
+            each.cache_clear()
 
 
 def _fill(holder: object, key: object, values: Any) -> bool:

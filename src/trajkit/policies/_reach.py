@@ -5,20 +5,23 @@ its name. Code that looks attributes up in another way reaches them all.
 """
 
 import collections
+import functools
 import gc
+import inspect
 import itertools
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from trajkit._live.kinds.origins import origin
 from trajkit._state import cached
 from trajkit.policies._parts import Kind, code_parts, kind_of
 
+ACTING = ("get_actions", "get_action", "get_tensor_actions", "forward", "observe", "final_info")
 _PROTOCOL = (
-    *("get_actions", "get_action", "get_tensor_actions", "forward", "reset", "observe"),
-    *("final_info", "get_state", "set_state", "set_total_steps", "seed", "device", "frame_stack"),
+    *ACTING,
+    *("reset", "get_state", "set_state", "set_total_steps", "seed", "device", "frame_stack"),
     *("get_param_values", "set_param_values", "get_extra_state", "set_extra_state"),
 )
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__deepcopy__")
@@ -39,6 +42,8 @@ _IS_LARGE: dict[tuple[str, str], Callable[[Any], bool]] = {
     ("torch", "Tensor"): lambda tensor: tensor.numel() >= 4096,
     ("trajkit", "ReplayBuffer"): lambda _: True,
 }
+_INSTALLED = ("site-packages", "dist-packages")
+_MEMOIZED = type(functools.cache(len))
 _chain = itertools.chain.from_iterable
 
 
@@ -58,11 +63,16 @@ def _measure_of(cls: type) -> Callable[[Any], bool] | None:
 class Reach:
     """What these methods of a policy lead to. By default, they are all that a sampler calls.
 
+    Without `enters_packages`, it leaves out the globals of installed packages.
+
     Attributes:
-        codes: Those of the user's functions among it.
+        found: All of it.
+        codes: Those of the functions among it, but for the best-known libraries'.
     """
 
-    def __init__(self, policy: object, methods: Iterable[str] = _PROTOCOL) -> None:
+    def __init__(
+        self, policy: object, methods: Iterable[str] = _PROTOCOL, enters_packages: bool = True
+    ) -> None:
         self._reached: dict[int, object] = {}
         self._names, self.codes = set(methods), list[types.CodeType]()
         self._waiting: dict[str, list[object]] = collections.defaultdict(list)
@@ -79,8 +89,13 @@ class Reach:
                 self.codes.append(value.__code__)
                 found += [each for name in own for each in self._waiting.pop(name, ())]
                 found += [sys.modules.get(name) for name in own]  # it may import them
+            is_code = isinstance(value, types.FunctionType | types.ModuleType)
+            if is_code and not enters_packages and not is_users(value):
+                found += getattr(value, "__closure__", None) or () if callable(value) else ()
+                continue
             for name, part in _members(value):
                 (found if name is None or name in self._names else self._waiting[name]).append(part)
+        self.found = self._reached.values()
         if self._names & _LOOKUPS:
             self._waiting.clear()
         self._apart = set(map(id, _chain(self._waiting.values()))) - self._reached.keys()
@@ -90,6 +105,33 @@ class Reach:
         if key in _always_used(type(holders[0])) or id(value) in self._reached:
             return False
         return not self._apart.isdisjoint(map(id, (value, *holders)))
+
+
+def is_users(code: object) -> bool:
+    """Whether a function, class or module is the program's own, and no installed package's."""
+    if isinstance(code, type):
+        module = sys.modules.get(code.__module__)
+        return not _is_library(code) and (module is None or is_users(module))
+    names = code.__globals__ if isinstance(code, types.FunctionType) else vars(code)
+    return not (
+        _is_library(names) or any(each in str(names.get("__file__")) for each in _INSTALLED)
+    )
+
+
+def is_memoized(value: object) -> "TypeGuard[functools._lru_cache_wrapper[object]]":
+    """Whether it is a function of the user's under `functools.lru_cache`."""
+    inner = getattr(value, "__wrapped__", None) if type(value) is _MEMOIZED else None
+    return isinstance(inner, types.FunctionType) and is_users(inner)
+
+
+def methods_of(cls: type) -> Iterator[types.CodeType]:
+    """The code of those that the user has written, but for making, copying and `reset`."""
+    for base in filter(is_users, cls.__mro__):
+        for name, each in vars(base).items():
+            if name not in (*_MAKING, *_PICKLING, "reset", "set_state", "seed"):
+                method = each.fset if isinstance(each, property) else each
+                method = inspect.unwrap(method) if inspect.isfunction(method) else None
+                yield from [method.__code__] if isinstance(method, types.FunctionType) else ()
 
 
 def _members(value: object) -> Iterator[tuple[str | None, object]]:

@@ -22,6 +22,7 @@ from trajkit.policies._ragged import has_ragged_parts
 from trajkit.policies._seeding import child_seeds, note_worker_process
 from trajkit.policies._simple import sample_leaf
 from trajkit.policies._tracking import Known, Tracker
+from trajkit.policies._variables import only_reads, variables_kept
 from trajkit.policies._wrapper import (
     HasSpaces,
     SingleActionMixin,
@@ -69,8 +70,10 @@ __all__ = [
     "layers_of",
     "mode_in",
     "note_worker_process",
+    "only_reads",
     "pure_policy",
     "restore_policy",
     "sample_leaf",
     "space_of",
+    "variables_kept",
 ]

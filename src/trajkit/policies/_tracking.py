@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from trajkit.policies._assignments import claim_floats, entries_of
+from trajkit.policies._caches import Caches
 from trajkit.policies._changes import Changes, Edit, Path, copy_of
 from trajkit.policies._difference import Difference, is_actor
 from trajkit.policies._groups import copy_policy, lend
@@ -19,6 +20,7 @@ Known = dict[str, Any]
 - actors: the policies and modules that workers have copies of, each with its path in those.
 - holders: the objects and dicts that show assignments, each with its path and the keys assigned.
 - variables: by path, the marks of what a script's code uses, since a copy has the live code.
+- caches: by name, the mark of what each was made from.
 """
 
 
@@ -48,6 +50,8 @@ class Tracker:
         self._unsent: dict[int, object] = {}  # what cannot be copied
         self._has_parameters = False  # whether the workers were sent those in the picture
         self.picture: Picture | None = None
+        self._caches: Caches | None = None
+        self._marks: dict[str, int] = known.get("caches", {}) if known else {}
 
     def everything(self) -> Changes:
         """Those that replace whatever the workers have."""
@@ -89,6 +93,19 @@ class Tracker:
         assigned = {(path, key) for _, path, keys in self._since_loading() for key in keys}
         return self._since(old, assigned, known["actors"] if known else None, is_whole)
 
+    def with_caches(self, changes: Changes | None) -> Changes | None:
+        """Those that have just been given, and edits that drop what they leave stale."""
+        assert self.picture is not None
+        if self._caches is None or self._caches.picture is not self.picture:
+            self._caches = Caches(self.picture)
+        if not self._caches.sources:
+            return changes
+        old, self._marks = self._marks, self._caches.marks()
+        stale = [name for name, mark in self._marks.items() if old.get(name, mark) != mark]
+        if not (edits := list(self._caches.edits(stale))):
+            return changes
+        return (changes or Changes(())).followed_by(edits)
+
     def known_since(self, known: Known) -> Known:
         """The same as `known`, for a policy that was loaded with it and has not been sent since."""
         return {**known, "holders": self._since_loading()}
@@ -106,6 +123,7 @@ class Tracker:
                 if node.shows_assignments
             ],
             "variables": {path: mark for _, _, path, mark in _variables(self.picture)},
+            "caches": self._marks,
         }
 
     def _since_loading(self) -> list[tuple[object, Path, list[Hashable]]]:

@@ -41,8 +41,9 @@ class PolicySync:
         """What to make the sampler with. Then call `confirm`."""
         watch_tables(self.policy)
         if self.is_here:
-            return self._tracker.everything()
+            return self._tracker.with_caches(self._tracker.everything())
         self._tracker.start()
+        self._tracker.with_caches(None)
         return self.policy
 
     def next_update(self, supervisor: Supervisor) -> Changes | None:
@@ -55,13 +56,14 @@ class PolicySync:
             watch_tables(self.policy)
         try:
             if version not in (None, supervisor.policy_version):  # the sampler was used directly
-                return tracker.everything()
+                return tracker.with_caches(tracker.everything())
             if is_pictured:
                 changes = tracker.since_last(is_whole)
             elif (sent := replayed([update.packed for update in journal])) is None:
-                return tracker.everything()
+                return tracker.with_caches(tracker.everything())
             else:
                 changes = tracker.since_copy(sent, known, is_whole)
+            changes = tracker.with_caches(changes)
         except Exception:
             self._known, self._version = known, version
             raise

@@ -176,9 +176,33 @@ def test_a_getter_that_a_new_env_cannot_repeat_does_not_stop_the_run(make_sample
     sampler.set_attr("level", 2)
     assert sampler.call("inverse") == [0.5] * 4
     sampler.set_attr("level", 3)
-    message = r"repeat the latest call\('inverse'\).*ZeroDivisionError"
-    with unpickled(sampler) as copy, pytest.warns(RuntimeWarning, match=message):
+    with unpickled(sampler) as copy:
         assert copy.get_attr("level") == [3] * 4
+
+
+class Promoting(Steered):
+    def promote(self):
+        self.reward = 1 / self.level
+        return self.reward
+
+    def promote_by_helper(self):
+        return self.promote()
+
+    def promote_by_name(self):
+        setattr(self, "REWARD".lower(), 1 / self.level)
+        return True
+
+
+@pytest.mark.parametrize("name", ["promote", "promote_by_helper", "promote_by_name"])
+def test_a_change_that_gave_results_is_not_lost_in_silence(make_sampler, name):
+    sampler = four_lanes(make_sampler, env=Promoting)
+    sampler.set_attr("level", 2)
+    assert all(sampler.call(name))
+    sampler.set_attr("level", 3)
+    with unpickled(sampler) as copy:
+        with pytest.raises(RuntimeError, match=rf"(?s)call\('{name}'\).*env_update.*get_attr"):
+            rewards_of(copy)
+        assert rewards_of(copy, Steered) == [1] * 4
 
 
 def test_an_env_whose_reset_needs_a_value_gets_it(make_sampler):

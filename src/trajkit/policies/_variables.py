@@ -1,0 +1,129 @@
+"""Undoing what a copy of a policy has written outside itself.
+
+A copy in this process shares its functions and classes with the original, and so their variables.
+Only the names that acting writes are put back, since another thread may be training the rest.
+"""
+
+import collections
+import contextlib
+import copy
+import functools
+import random
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from trajkit._live.kinds.envs import reachable
+from trajkit._live.kinds.generators import is_private_generator
+from trajkit._state import declared
+from trajkit.policies._abilities import OwnPolicy
+from trajkit.policies._effects import Effect, effects_of, with_inner, written_by
+from trajkit.policies._parts import (
+    ABSENT,
+    Kind,
+    code_parts,
+    content_of,
+    is_instance,
+    kind_of,
+    part_of,
+    set_part,
+)
+from trajkit.policies._picture import is_shareable
+from trajkit.policies._reach import Reach, is_users
+
+Undo = Callable[[], object]
+
+
+@contextlib.contextmanager
+def variables_kept(policy: object) -> Iterator[None]:
+    """Afterwards its code's globals, closures and classes, and what they hold, are as before."""
+    reach = Reach(policy, enters_packages=False)
+    written, seen = written_by(reach.codes), set[int]()
+    functions = [each for each in reach.found if isinstance(each, types.FunctionType)]
+    variables = [each for own in filter(is_users, functions) for each in code_parts(own).values()]
+    copied = {id(each) for each in reachable([policy], variables)}
+    with contextlib.ExitStack() as stack:
+        for value in reach.found:
+            is_code = isinstance(value, type | types.FunctionType | types.ModuleType)
+            if is_users(value) if is_code else id(value) not in copied:
+                for undo in _saved_parts(value, written, seen):
+                    stack.callback(undo)
+        yield
+
+
+def only_reads(holder: object, method: str) -> bool:
+    """Whether this is a method in Python that plainly changes nothing."""
+    codes = with_inner(Reach(holder, [method], enters_packages=False).codes)
+    names, effects = [method], list[Effect]()
+    for name in names:
+        effects += [each for code in codes if code.co_name == name for each in effects_of(code)]
+        names += {mentioned for each in effects for mentioned in each.mentions}.difference(names)
+    changes = (each.name or (each.reads and not each.is_test) for each in effects)
+    return bool(effects) and not any(changes)
+
+
+def _saved_parts(holder: Any, written: set[str], seen: set[int]) -> Iterator[Undo]:
+    if isinstance(holder, types.FunctionType):
+        code = holder.__code__
+        for name in written.intersection((*code_parts(holder), *code.co_names)):
+            yield functools.partial(_put_back, holder, name, part := part_of(holder, name))
+            yield from _saved(part, seen)
+        yield from _saved((holder.__defaults__, holder.__kwdefaults__, vars(holder)), seen)
+    elif isinstance(holder, type | types.ModuleType) or kind_of(holder) is Kind.OBJECT:
+        own = declared(type(holder), "_WRITTEN_BY_ACTING") if isinstance(holder, OwnPolicy) else ()
+        for name in written.union(own):
+            part = _own_part(holder, name)
+            yield functools.partial(_put_back, holder, name, part)
+            yield from _saved(part, seen)
+        if is_instance(holder, "torch", "Module"):
+            yield from _saved(getattr(holder, "_buffers", None), seen)
+    elif is_private_generator(holder):
+        yield from _saved(holder, seen)
+
+
+def _own_part(holder: object, name: str) -> object:
+    return (
+        vars(holder).get(name, ABSENT)
+        if type(holder) is types.ModuleType
+        else part_of(holder, name)
+    )
+
+
+def _put_back(holder: object, name: str, part: object) -> None:
+    if _own_part(holder, name) is not part:
+        set_part(holder, name, part)
+
+
+def _saved(value: Any, seen: set[int]) -> Iterator[Undo]:
+    """For what can change in place."""
+    if id(value) in seen or (kind := kind_of(value)) is Kind.PLAIN:
+        return
+    if not isinstance(value, tuple):
+        seen.add(id(value))
+    if isinstance(value, dict | list | set | collections.deque | tuple):
+        if not isinstance(value, tuple):
+            yield functools.partial(_refill, value, copy.copy(value))
+        for each in list(value.values() if isinstance(value, dict) else value):
+            yield from _saved(each, seen)
+    elif kind is Kind.ARRAY and not is_shareable(value):
+        old = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
+        yield functools.partial(_rewrite, value, old)
+    elif isinstance(value, random.Random):
+        yield functools.partial(value.setstate, value.getstate())
+    elif kind is Kind.GENERATOR and hasattr(value, "get_state"):
+        yield functools.partial(value.set_state, value.get_state())
+    elif kind is Kind.GENERATOR:
+        bits = getattr(value, "bit_generator", value)
+        yield functools.partial(setattr, bits, "state", bits.state)
+
+
+def _refill(container: Any, old: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(old)
+
+
+def _rewrite(array: Any, old: Any) -> None:
+    if array.shape == old.shape and content_of(array) != content_of(old):
+        (array if isinstance(array, np.ndarray) else array.data)[...] = old

@@ -76,7 +76,6 @@ def test_the_names_in_users_files_are_all_known():
         "MuJoCo view",
         "attributes",
         "class state",
-        "constructed object",
         "distributed attributes",
         "distributed module",
         "empty object",

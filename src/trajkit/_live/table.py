@@ -109,11 +109,7 @@ KINDS = {
         envs.is_ez_pickled,
         envs.reduce_env,
         _LIVE,
-        {
-            "empty object": envs.restore_empty,
-            "constructed object": envs.restore_constructed,
-            "attributes": envs.restore_attributes,
-        },
+        {"empty object": envs.restore_empty, "attributes": envs.restore_attributes},
     ),
     "converting wrapper": Kind(envs.is_converting_wrapper, envs.reduce_wrapper, _PART),
     "MuJoCo renderer": Kind(envs.is_renderer, envs.reduce_renderer, _PART),

@@ -5,7 +5,6 @@ import os
 import numpy as np
 
 from trajkit._state import State, declared
-from trajkit._stored.moments import moments
 from trajkit._stored.shell import Shell
 from trajkit._stored.upgrade import take
 from trajkit.data import EnvSpec, TrajectoryBatch
@@ -41,6 +40,12 @@ def _open_episodes(old: Shell) -> State:
         "begins": getattr(old, "begins", np.ones(count, bool)),
         "is_latest": getattr(old, "is_latest", np.ones(count, bool)),
     }
+
+
+def moments(old: Shell) -> State:
+    """The state of a `Moments`, which was a named tuple."""
+    count, mean, variance = old
+    return {"count": count, "mean": mean, "variance": variance}
 
 
 def scaler(attributes: State) -> State:

@@ -14,6 +14,11 @@ def deferred_constructor(attributes: State) -> State:
     return pickled_state(attributes.pop("_constructor"))
 
 
+def constructed(cls: type, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+    """An env whose state was not captured, from its constructor's arguments."""
+    return cls(*args, **kwargs)
+
+
 def streams_state(old: Shell) -> State:
     """The state of a `GlobalStreams`."""
     own = {name: getattr(old._own, name) for name in ("python", "numpy", "gaussian", "torch")}

@@ -67,7 +67,7 @@ _MOVED = {
     "_util.live_envs.drawing:restore_surface": "_live.kinds.drawing:restore_surface",
     "_util.live_envs.drawing:restore_window": "_live.kinds.drawing:restore_window",
     "_util.live_envs.drawing:restore_font": "_live.kinds.drawing:restore_font",
-    "_util.live_envs.lanes:restore_constructed": "_live.kinds.envs:restore_constructed",
+    "_util.live_envs.lanes:restore_constructed": "_stored.live:constructed",
     "_util.live_envs.parts:restore_empty": "_live.kinds.envs:restore_empty",
     "_util.live_envs.parts:restore_attributes": "_live.kinds.envs:restore_attributes",
     "_util.live_envs.physics:restore_view": "_live.kinds.physics:restore_view",

@@ -1,7 +1,7 @@
 """Old policies, their wrappers, and what `trajkit.torch` returned."""
 
 from trajkit._state import State
-from trajkit._stored.moments import moments
+from trajkit._stored.data import moments
 from trajkit._stored.shell import Shell
 from trajkit._stored.upgrade import take
 

@@ -52,10 +52,6 @@ def restore_empty(cls: type[object]) -> object:
     return cls.__new__(cls)
 
 
-def restore_constructed(cls: type, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
-    return cls(*args, **kwargs)
-
-
 def restore_attributes(value: object, attributes: dict[str, object]) -> None:
     vars(value).update(attributes)
 

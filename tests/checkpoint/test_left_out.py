@@ -1,6 +1,9 @@
 """A checkpoint that would lose what the run has learned is refused."""
 
+import importlib
 import json
+import re
+import sys
 
 import pytest
 
@@ -179,3 +182,69 @@ def test_a_resumed_policy_follows_a_global_that_the_script_assigns_anew(launch):
     unbroken, resumed = (output_of(launch(REBINDING)).splitlines() for _ in range(2))
     assert unbroken == [str([itr / 4] * 2) for itr in range(4)]
     assert resumed == unbroken[2:]
+
+
+AGENT = """
+import numpy as np, torch
+
+torch.manual_seed(0)
+net, encoder = torch.nn.Linear(3, 1), torch.nn.Linear(3, 3)
+table, moves = np.zeros(1, np.float32), np.ones(1, np.float32)
+
+def act(seen):
+    return net(encoder(torch.tensor(seen))).detach().numpy() * moves
+
+def look_up(seen):
+    return seen[:, :1] * 0 + table
+
+def by_value():
+    return lambda seen: seen[:, :1] * 0 + table
+"""
+
+
+@pytest.fixture
+def agent(tmp_path, monkeypatch, request):
+    """A module of the user's, whose name no other test has."""
+    name = re.sub(r"\W", "_", request.node.name)
+    (tmp_path / f"{name}.py").write_text(AGENT)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module(name)
+    del sys.modules[name]
+
+
+def test_a_network_in_an_imported_module_is_saved_under_its_own_name(agent, tmp_path):
+    path, name = tmp_path / "run.ckpt", f"{agent.__name__}.net"
+    optimizer = torch.optim.SGD(agent.net.parameters())
+    refusal = re.escape(f"after loading set `{name} = saved['{name}']`")
+    with Collector("Pendulum-v1", agent.act, steps=4, n_envs=1) as collector:
+        with pytest.raises(ValueError, match=refusal):
+            save_checkpoint(path, collector=collector, net=agent.net, optimizer=optimizer)
+        agent.net.bias.data += 0.5
+        with pytest.raises(ValueError, match=refusal):
+            save_checkpoint(path, collector=collector)
+        save_checkpoint(path, collector=collector, weights=agent.net.state_dict())
+        save_checkpoint(path, collector=collector, **{name: None})
+        save_checkpoint(path, collector=collector, optimizer=optimizer, **{name: agent.net})
+        unbroken = collector.collect()
+
+    importlib.reload(agent)
+    saved = load_checkpoint(path)
+    agent.net = saved[name]
+    with saved["collector"] as collector:
+        assert collector.collect() == unbroken
+
+
+def test_so_is_a_table_unless_it_goes_with_the_code(agent, tmp_path):
+    namespace = {"__name__": __name__, "module": agent}
+    through_module = eval("lambda seen: seen[:, :1] * 0 + module.table", namespace)
+    policies = agent.look_up, through_module, agent.by_value()
+    *refused, whole = (Collector("Pendulum-v1", each, steps=1, n_envs=1) for each in policies)
+    agent.table += 1
+    for collector in refused:
+        with collector, pytest.raises(ValueError, match=f"reads `{agent.__name__}.table`"):
+            save_checkpoint(tmp_path / "run.ckpt", collector=collector)
+    with whole:
+        save_checkpoint(tmp_path / "run.ckpt", collector=whole)
+    importlib.reload(agent)
+    with load_checkpoint(tmp_path / "run.ckpt")["collector"] as collector:
+        assert collector.collect().actions.tolist() == [[1]]

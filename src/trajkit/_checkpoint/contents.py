@@ -37,6 +37,11 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
     policy state. A pending `request` is finished first. Saving does not change the run. The write
     is atomic: after a kill, the file at `path` is the complete old checkpoint or the new one.
 
+    Tensors keep their devices, strides, shared storage and gradients. A replay buffer's content is
+    written without a copy in memory, even from a `directory=`. A Dataset's file stays as it is, and
+    after loading it skips the batches that the run had appended since. No other thread may change
+    the objects while they are saved.
+
     In a job of several ranks, each rank's last two saves are kept in `by-rank/` beside `path`, so
     all may give one path. No rank waits for another.
 
@@ -49,8 +54,10 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
     Raises:
         TypeError: An object cannot be saved. The message names it.
         ValueError: They lack what the run learns: the module that an optimizer trains, or a network
-            or table that their code reads from the script's globals. Or they have only the
-            state_dict of a Collector's network.
+            or table that their code reads from a global of the script or of your modules. Or they
+            have only the state_dict of a Collector's network.
+        RuntimeError: One of a sampler's calls is under way. In a signal handler, set a flag, and
+            let your loop save.
     """
     if not isinstance(exact, bool):
         raise TypeError(
@@ -90,6 +97,10 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     A checkpoint is a pickle, and can run any code: load only those that you trust. The classes
     and functions of the loading script take the place of those saved, in every process. A sampler's
     workers start at its first call. Its `pending` has the batch of a request that was under way.
+
+    A lambda or nested function gets the script's code in the same place, and keeps its saved
+    closure. Code that the script lacks runs as it was saved. A worker process keeps its own copy
+    of a global that is an object, such as a generator, or that it has changed.
 
     In a job whose ranks all saved, each gets its own part of the last save that all completed.
 

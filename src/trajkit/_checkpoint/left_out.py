@@ -34,10 +34,16 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
         met: What pickling them came upon, that `is_of_interest`.
     """
     optimizers, loose = _optimizers_among(met)
-    read = variables_read_by(met)
+    read, imported = variables_read_by(met)
     _check_no_network_is_only_a_state_dict([objects, read], met, optimizers)
     variables = {name: each for name, each in read.items() if name not in objects}
     learned = {name: _learned_in(name, each) for name, each in variables.items()}
+    # A module may not be the user's to change, so there only what is seen to learn counts.
+    trained = set(map(id, _trained_by(optimizers)))
+    for name in sorted(imported.keys() - objects.keys()):
+        value = imported[name]
+        if has_changed(name, value) or (trained and trained & set(map(id, reachable([value])))):
+            learned[name] = _learned_in(name, value)
     if not (loose or any(learned.values())):
         return
 
@@ -46,10 +52,12 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
     held, memory = set(map(id, parts)), {each.data_ptr() for each in _tensors_among(parts)}
     for name, own in learned.items():
         shared = {id(each) for each in _tensors_among(own) if each.data_ptr() in memory}
-        if set(map(id, own)) - held - shared:  # a state_dict has only their memory
+        # A state_dict has only their memory. A module's code would not see a loaded object.
+        if set(map(id, own)) - (shared - held if name in imported else shared | held):
+            owner = "" if name in imported else "the script's "
             keyword = f"{name}={name}" if name.isidentifier() else f"**{{{name!r}: {name}}}"
             raise ValueError(
-                f"The saved code reads the script's `{name}`, which the checkpoint would not hold, "
+                f"The saved code reads {owner}`{name}`, which loading would not restore, "
                 f"so a resumed run would lose what it has learned. Add {keyword}, and after "
                 f"loading set `{name} = saved[{name!r}]`. If the script restores it by other "
                 f"means, give None under that name."
@@ -100,15 +108,20 @@ def _learned_in(name: str, value: object) -> Sequence[object]:
     return weights or (list(tables_in(value)) if has_changed(name, value) else [])
 
 
-def _optimizers_among(met: Sequence[object]) -> "tuple[list[object], list[torch.Tensor]]":
+def _optimizers_among(
+    met: Sequence[object],
+) -> "tuple[list[torch.optim.Optimizer], list[torch.Tensor]]":
     """They, and what they train that is in none of the modules."""
     if (library := sys.modules.get("torch")) is None:
         return [], []
     modules = [each for each in met if isinstance(each, library.nn.Module)]
     in_modules = {id(each) for module in modules for each in module.parameters()}
     optimizers = [each for each in met if isinstance(each, library.optim.Optimizer)]
-    trained = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    return [*optimizers], [each for each in trained if id(each) not in in_modules]
+    return optimizers, [each for each in _trained_by(optimizers) if id(each) not in in_modules]
+
+
+def _trained_by(optimizers: "Sequence[torch.optim.Optimizer]") -> "list[torch.Tensor]":
+    return [p for each in optimizers for group in each.param_groups for p in group["params"]]
 
 
 def _tensors_among(values: Iterable[object]) -> "list[torch.Tensor]":

@@ -1,6 +1,6 @@
-"""The variables of a script that its code reads, and which of them have been learned.
+"""The globals and class variables that the user's code reads, and which of them have been learned.
 
-A checkpoint does not hold a script's variables. That is right for a setting, but not for a table
+A checkpoint does not hold those variables. That is right for a setting, but not for a table
 that a policy looks up. The two differ in that the table changes as the run goes on.
 """
 
@@ -11,10 +11,10 @@ import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 from trajkit._live.kinds.envs import reachable
-from trajkit._live.script import SCRIPT_NAMES, own_script, plain_name, variables_in
+from trajkit._live.script import SCRIPT_NAMES, data_in, own_script, plain_name, variables_in
 from trajkit._state import cached
 
 if TYPE_CHECKING:
@@ -24,43 +24,96 @@ _NAME = re.compile(r"[A-Za-z_][\w./-]*")  # of a setting or a logged figure
 _first_digests: dict[str, bytes | None] = {}
 
 
-def variables_read_by(objects: Iterable[object]) -> dict[str, object]:
-    """By name, what the script's functions and classes among `objects` lead to."""
-    namespace, found = own_script().namespace, dict[str, object]()
-    variables = {plain_name(name): each for name, each in variables_in(namespace).items()}
-    todo, seen = list(filter(is_script_code, objects)), set[int]()
+class Variables(NamedTuple):
+    """Globals and class variables, by name. An imported one's begins with its module's."""
+
+    of_script: dict[str, object]
+    imported: dict[str, object]
+
+
+def variables_read_by(objects: Iterable[object]) -> Variables:
+    """What the user's functions and classes among `objects` lead to."""
+    script = {plain_name(name): each for name, each in variables_in(own_script().namespace).items()}
+    found, searched = Variables({}, {}), dict[int, object]()
+    todo, seen = list(filter(is_users_code, objects)), set[int]()
     while todo:
         if id(code := todo.pop()) in seen:
             continue
         seen.add(id(code))
-        if isinstance(code, type):
-            read = {f"{code.__name__}.{name}": each for name, each in vars(code).items()}
-            others: object = code.__bases__
-        else:
-            read = {name: namespace.get(name) for name in global_names(code.__code__)}
-            others = [code.__closure__, code.__defaults__]
-        found |= {name: variables[name] for name in read.keys() & variables.keys()}
-        todo += filter(is_script_code, reachable([*read.values(), others]))
+        parts: list[object] = [
+            code.__bases__ if isinstance(code, type) else (code.__closure__, code.__defaults__)
+        ]
+        for module, name, value in _read_by(code):
+            parts.append(value)
+            if module in SCRIPT_NAMES and name in script:
+                found.of_script[name] = script[name]
+            elif module not in (None, *SCRIPT_NAMES) and data_in({name.rpartition(".")[2]: value}):
+                found.imported[f"{module}.{name}"] = value
+        new = {id(each): each for each in parts if id(each) not in searched}
+        searched |= new
+        todo += filter(is_users_code, reachable(new.values()))
     return found
 
 
-def is_script_code(value: object) -> TypeGuard[type | types.FunctionType]:
-    if isinstance(value, types.FunctionType):
-        return value.__globals__.get("__name__") in SCRIPT_NAMES
-    return isinstance(value, type) and value.__module__ in SCRIPT_NAMES
+def _read_by(code: type | types.FunctionType) -> list[tuple[str | None, str, object]]:
+    """The module, name and value of each. The module is None for those that go with its pickle."""
+    module: str | None = _module_of(code)
+    if module not in SCRIPT_NAMES and "<" in code.__qualname__:  # it is pickled by value
+        module = None
+    if isinstance(code, type):
+        return [(module, f"{code.__name__}.{name}", each) for name, each in vars(code).items()]
+    namespace = own_script().namespace if module in SCRIPT_NAMES else code.__globals__
+    read = [(module, name, namespace.get(name)) for name in global_names(code.__code__)]
+    entered = set[int]()
+    for _, _, value in read:  # which grows, for `package.agent.net`
+        if type(value) is types.ModuleType and id(value) not in entered:
+            entered.add(id(value))
+            if _is_users_module(value.__name__):
+                names = _loaded_names(code.__code__, "LOAD_ATTR", "LOAD_METHOD")
+                read += [(value.__name__, name, vars(value).get(name)) for name in names]
+    return read
+
+
+def is_users_code(value: object) -> TypeGuard[type | types.FunctionType]:
+    """Whether it is from the script, or from a module that is not installed as a library is."""
+    return isinstance(value, type | types.FunctionType) and _is_users_module(_module_of(value))
+
+
+def _module_of(code: type | types.FunctionType) -> str:
+    if isinstance(code, type):
+        return str(getattr(code, "__module__", "builtins"))  # SWIG's classes lack it
+    return str(code.__globals__.get("__name__"))
 
 
 @cached
+def _is_users_module(name: str) -> bool:
+    if name in SCRIPT_NAMES:
+        return True
+    if (package := name.partition(".")[0]) == "trajkit" or package in sys.stdlib_module_names:
+        return False
+    own = getattr(sys.modules.get(package), "__dict__", {})
+    place = own.get("__file__") or own.get("__path__")
+    return place is not None and not re.search("(site|dist)-packages", str(place))
+
+
 def global_names(code: types.CodeType) -> tuple[str, ...]:
     """Those that it reads, or a function inside it does."""
-    names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return tuple(dict.fromkeys(names + [name for each in inner for name in global_names(each)]))
+    return _loaded_names(code, "LOAD_GLOBAL")
+
+
+@cached
+def _loaded_names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
+    names = [op.argval for op in dis.get_instructions(code) if op.opname in operations]
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            names += _loaded_names(inner, *operations)
+    return tuple(dict.fromkeys(names))
 
 
 def watch_tables(policy: object) -> None:
-    """Note the content of the arrays and tables that a policy reads from the script."""
-    for name, value in variables_read_by(reachable([policy])).items():
+    """Note the content of the arrays and tables that a policy reads from variables."""
+    of_script, imported = variables_read_by(reachable([policy]))
+    for name, value in (of_script | imported).items():
         if name not in _first_digests and _is_container(value):
             _first_digests[name] = _digest(value)
 
@@ -99,7 +152,7 @@ def tables_in(value: object) -> Iterator[object]:
 
 
 def _is_container(value: object) -> bool:
-    is_object = is_script_code(type(value)) or is_module(value)
+    is_object = is_users_code(type(value)) or is_module(value)
     return is_object or _is_array(value) or isinstance(value, dict | list | tuple)
 
 

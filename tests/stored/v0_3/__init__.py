@@ -1,0 +1,1 @@
+"""What version 0.3 stored."""

@@ -174,6 +174,20 @@ def test_processes_do_not_all_draw_from_copies_of_the_program_s_generators(sampl
         assert len(np.unique(collector.collect().env_infos["draws"])) == 24
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler_class", [MultiprocessingSampler, CentralSampler])
+def test_nor_do_the_script_s_functions_that_an_env_holds_or_is_given(sampler_class):
+    script = {"__name__": "__main__", "rng": np.random.default_rng(0)}
+    make = functools.partial(Lottery, eval("lambda: rng.random()", script))
+    options = {"n_workers": 2, "n_envs": 2, "sampler_class": sampler_class}
+    with Collector(make, ones, steps=8, seed=0, **options) as collector:
+        rewards = list(collector.collect().rewards)
+        for _ in range(2):
+            collector.set_attr("draw", eval("lambda: rng.random()", script))
+            rewards += list(collector.collect().rewards)
+    assert len(set(rewards)) == 24
+
+
 class Raffle(Scripted):
     def __init__(self):
         super().__init__(ann="aT")

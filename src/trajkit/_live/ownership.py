@@ -34,6 +34,11 @@ def mark_as_worker() -> None:
     _is_worker = True
 
 
+def is_worker() -> bool:
+    """Whether this process has its own copies of a script's code, and of what that uses."""
+    return _is_worker
+
+
 def generators_owned_by(
     owners: Sequence[object],
     skipped: Iterable[object],
@@ -53,7 +58,7 @@ def generators_owned_by(
     parts, links = _explore(owners, left_out)
     found = list(itertools.compress(parts, map(_draws, map(type, parts.values()))))
     if _is_worker:
-        return [parts[key] for key in found] + _in_classes(dict.fromkeys(map(type, owners)), parts)
+        return [parts[key] for key in found] + _in_code(dict.fromkeys(map(type, owners)), parts)
     n_inside, left_out = Counter(links), left_out.union(map(id, owners))
 
     def find_shared() -> set[int]:
@@ -69,11 +74,11 @@ def generators_owned_by(
     return [None if key in shared else parts[key] for key in found]
 
 
-def _in_classes(classes: Iterable[type], known: dict[int, object]) -> list[object]:
-    """The other generators among the attributes of these classes, and their methods' globals."""
+def _in_code(classes: Iterable[type], known: dict[int, object]) -> list[object]:
+    """The other generators: in these classes, or globals of their methods or known functions."""
     values = [value for cls in classes for base in cls.__mro__ for value in vars(base).values()]
-    methods = [value for value in values if type(value) is types.FunctionType]
-    for names in {id(each.__globals__): each.__globals__ for each in methods}.values():
+    functions = [value for value in (*values, *known.values()) if type(value) is types.FunctionType]
+    for names in {id(each.__globals__): each.__globals__ for each in functions}.values():
         values += [names[name] for name in sorted(names)]
     found = {id(each): each for each in values if _draws(type(each)) and not _is_space(type(each))}
     return [each for key, each in found.items() if key not in known and key not in GLOBAL_NAMES]

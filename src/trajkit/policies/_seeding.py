@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from trajkit._live.kinds.generators import is_private_generator
-from trajkit._live.kinds.scripts import is_kept, owns_code
-from trajkit._live.ownership import reseed
+from trajkit._live.kinds.scripts import is_kept
+from trajkit._live.ownership import is_worker, reseed
 from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
 from trajkit.policies._parts import acts, defines
@@ -27,7 +27,7 @@ def seed_policy(policy: Any, seed: int) -> None:
     if not has_method or (isinstance(policy, Stateful) and not defines(policy, "seed")):
         generators = [
             node.value
-            for node in find_nodes(policy, with_code=owns_code.is_set()).values()
+            for node in find_nodes(policy, with_code=is_worker()).values()
             if is_private_generator(node.value)
             if not (has_method and any(own.path and acts(own.value) for own in node.holders()))
         ]
@@ -35,14 +35,9 @@ def seed_policy(policy: Any, seed: int) -> None:
     policy.seed(seed) if has_method else _seed_held_spaces(policy, seed)
 
 
-def note_worker_process() -> None:
-    """This process has its own copies of a script's code, and of the generators that it uses."""
-    owns_code.set()
-
-
 def seed_classes(policy: object, next_seed: Callable[[], int]) -> None:
     """A script's class that is sent again may bring new copies of generators that it uses."""
-    nodes = find_nodes(policy, with_code=True).values() if owns_code.is_set() else ()
+    nodes = find_nodes(policy, with_code=True).values() if is_worker() else ()
     found = (n for n in nodes if is_private_generator(n.value) and not is_kept(n.value))
     if used := [n.value for n in found if any(isinstance(own.value, type) for own in n.holders())]:
         reseed(used, next_seed())

@@ -19,7 +19,7 @@ from trajkit.policies._modes import EVALUATION, Evaluation, for_outer_layer, mod
 from trajkit.policies._protocol import Policy, is_policy
 from trajkit.policies._pure import INVALID_ACTION, Actor, Fixed, Manner, PurePolicy, Tree
 from trajkit.policies._ragged import has_ragged_parts
-from trajkit.policies._seeding import child_seeds, note_worker_process
+from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import sample_leaf
 from trajkit.policies._tracking import Known, Tracker
 from trajkit.policies._variables import only_reads, variables_kept
@@ -69,7 +69,6 @@ __all__ = [
     "is_policy",
     "layers_of",
     "mode_in",
-    "note_worker_process",
     "only_reads",
     "pure_policy",
     "restore_policy",

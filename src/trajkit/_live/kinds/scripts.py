@@ -6,13 +6,13 @@ write over. And in a checkpoint, the copy gives way to the loading script's defi
 
 import functools
 import pickle
-import threading
 import types
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from trajkit._live.kinds.generators import is_private_generator
+from trajkit._live.ownership import is_worker
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
 from trajkit._live.script import (
     SCRIPT_NAMES,
@@ -29,9 +29,6 @@ from trajkit._live.script import (
 Definition: TypeAlias = type | types.FunctionType
 _State: TypeAlias = tuple[dict[str, Any], dict[str, Any]]  # cloudpickle's: attributes, and slots
 _Variables: TypeAlias = Mapping[str, str | None]  # each one's fingerprint, if the script set it
-
-owns_code = threading.Event()
-"""Set in a worker's process, which has its own copies of a script's code and what that uses."""
 
 # For each class that went by value: True if this process had it first, False if it is a copy.
 _is_original: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
@@ -119,7 +116,7 @@ def restore_class_state(
             if _keeps_saved(script, name, variables):
                 setattr(cls, plain_name(name).partition(".")[2], value)
     elif not _is_original.get(cls):
-        if cls in _is_original and owns_code.is_set():
+        if cls in _is_original and is_worker():
             _overwritten[cls] = {name: own for name, own in vars(cls).items() if name in state[0]}
         _is_original[cls] = False
         set_state(cls, state)
@@ -187,7 +184,7 @@ def restore_function_state(
 
 def _keep_generators(variables: dict[str, object], prefix: str = "") -> None:
     """A worker has one generator of each name, whichever pickles bring it, and however often."""
-    for name, value in variables.items() if owns_code.is_set() else ():
+    for name, value in variables.items() if is_worker() else ():
         if is_private_generator(value):
             key = prefix + name, type(value)
             own = value if resuming.get() else _generators.get(key, value)  # a saved one goes on

@@ -10,7 +10,6 @@ from trajkit._processes.channel import Message
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._util.arguments import check_seconds
 from trajkit.data import TrajectoryBatch
-from trajkit.policies._shared import note_worker_process
 from trajkit.sampler._supervision.host import Host
 from trajkit.sampler._supervision.messages import (
     BatchFields,
@@ -69,7 +68,6 @@ class RemoteHost(Host):
     def __init__(self, worker_number: int) -> None:
         super().__init__()
         self._worker_number = worker_number
-        note_worker_process()
 
     def dump(self, reply: Reply) -> Message:
         """The reply, for `load_reply`. A batch that cannot be pickled becomes an error."""

@@ -48,6 +48,7 @@ def reported(directory):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)  # mypy reads torch
 def test_each_marked_line_gets_its_type_or_error_and_the_others_none(tmp_path):
     pytest.importorskip("mypy")
     pytest.importorskip("torch")

@@ -18,6 +18,7 @@ import numpy as np
 
 from trajkit._live.kinds.generators import GLOBAL_NAMES
 from trajkit._live.kinds.origins import origin
+from trajkit._live.script import is_worker
 from trajkit._state import cached
 
 _NOT_ENTERED = (type, types.ModuleType, types.FrameType, types.CodeType)
@@ -25,18 +26,6 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 _MOST_ITEMS = 10_000  # a larger container is data, and is not searched
 _NUMPY = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _SPACES = {("gymnasium", "Space"), ("gym", "Space")}
-_is_worker = False
-
-
-def mark_as_worker() -> None:
-    """Say that this process has only copies of the program's generators, as all others like it."""
-    global _is_worker
-    _is_worker = True
-
-
-def is_worker() -> bool:
-    """Whether this process has its own copies of a script's code, and of what that uses."""
-    return _is_worker
 
 
 def generators_owned_by(
@@ -57,7 +46,7 @@ def generators_owned_by(
     left_out = {*map(id, skipped), *GLOBAL_NAMES}
     parts, links = _explore(owners, left_out)
     found = list(itertools.compress(parts, map(_draws, map(type, parts.values()))))
-    if _is_worker:
+    if is_worker():
         return [parts[key] for key in found] + _in_code(dict.fromkeys(map(type, owners)), parts)
     n_inside, left_out = Counter(links), left_out.union(map(id, owners))
 

@@ -33,6 +33,18 @@ _MENTION = re.compile(rb"__main__:([^;\0]+);")
 
 resuming: contextvars.ContextVar["Script | None"] = contextvars.ContextVar("resuming", default=None)
 _earlier_keys: dict[str, set[str]] = {}
+_is_worker = False
+
+
+def mark_as_worker() -> None:
+    """Say that this process has only copies of the program's generators, as all others like it."""
+    global _is_worker
+    _is_worker = True
+
+
+def is_worker() -> bool:
+    """Whether this process has its own copies of a script's code, and of what that uses."""
+    return _is_worker
 
 
 class Script(NamedTuple):

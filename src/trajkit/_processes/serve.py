@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from trajkit._live.ownership import mark_as_worker
+from trajkit._live.script import mark_as_worker
 from trajkit._processes import channel
 from trajkit._processes.channel import Channel, Message
 from trajkit._processes.child import STACK_SIGNAL

@@ -10,7 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from trajkit._live.ownership import generators_owned_by, mark_as_worker, reseed
+from trajkit._live.ownership import generators_owned_by, reseed
+from trajkit._live.script import mark_as_worker
 from trajkit.envs._layers import call_in_processes, find_attribute, layers, unwrapped
 
 _WORDS = 624  # in the state of `random`, which is renewed whenever they have all been drawn

@@ -7,7 +7,8 @@ import numpy as np
 
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.scripts import is_kept
-from trajkit._live.ownership import is_worker, reseed
+from trajkit._live.ownership import reseed
+from trajkit._live.script import is_worker
 from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
 from trajkit.policies._parts import acts, defines

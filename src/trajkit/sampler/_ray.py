@@ -11,7 +11,7 @@ import numpy as np
 
 from trajkit._engine.protocol import Packed, Report
 from trajkit._engine.samples import SamplesT
-from trajkit._live.ownership import mark_as_worker
+from trajkit._live.script import mark_as_worker
 from trajkit._processes.channel import Message
 from trajkit._processes.parent_setup import ParentSetup
 from trajkit._processes.pool import POLL_SECONDS, SECONDS_TO_EXIT, hang_message, seems_hung

@@ -12,12 +12,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from trajkit._live.kinds.generators import is_private_generator
-from trajkit._live.ownership import is_worker
 from trajkit._live.reducing import PicklerView, Purpose, Reduction
 from trajkit._live.script import (
     SCRIPT_NAMES,
     Script,
     data_in,
+    is_worker,
     key_of,
     mention,
     own_script,

@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--policy",
         metavar="MODULE:NAME",
         help="a policy, a function from observations to actions, or a class that takes an "
-        "EnvSpec or nothing (default: random actions)",
+        "EnvSpec or nothing; MODULE may be a .py file (default: random actions)",
     )
     add("--episodes", type=int, default=10, metavar="N", help="how many to play (default: 10)")
     add("--envs", type=int, default=1, metavar="N", help="lanes in each worker (default: 1)")

@@ -74,6 +74,9 @@ class MetaEvaluator(StatefulByValue):
     def evaluate(self, algo: Any, test_rollouts_per_task: int | None = None) -> TrajectoryBatch:
         """Explore, adapt and test in each task; log per task; and return the test episodes.
 
+        Both policies take sampled actions, in this process. A recurrent TorchPolicy's state after
+        exploring is in `batch.last_agent_infos["state"]`, if its module outputs a `value`.
+
         Args:
             algo: Has `get_exploration_policy()` and `adapt_policy(policy, batch)`, which returns
                 the policy to test. `policy` is the exploration policy, a copy of which sampled

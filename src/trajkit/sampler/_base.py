@@ -183,7 +183,8 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         """Call a method of each lane's env, through its wrappers, and give each lane's result.
 
         Episodes stay open, and arguments and results are copies. A pending request is waited for.
-        A worker that replaces a lost one repeats the latest call of each name.
+        A worker that replaces a lost one repeats the latest call of each name, after one reset.
+        If that fails, it is an error, unless the method only reads.
 
         Raises:
             AttributeError: If any lane lacks it. None has then been called.
@@ -194,7 +195,12 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
             return steering.call(args, kwargs)
 
     def get_attr(self, name: str) -> list[Any]:
-        """A copy of an attribute of each lane's env, or of the outermost wrapper that has it."""
+        """A copy of an attribute of each lane's env, or of the outermost wrapper that has it.
+
+        A vector env's wrappers come first, then its own `get_attr`, `set_attr` and `call`. Without
+        those, an attribute with a row for each lane is shared out, and any other is one value for
+        all. A custom worker's lanes are its `envs`, its `env`, or the envs in its other attributes.
+        """
         with self._steering(name, may_change=False) as steering:
             return steering.get()
 
@@ -203,7 +209,7 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
 
         `values` is a list with one for each lane; anything else, even a tuple, is for every lane.
         Each lane gets a copy, as do those of a worker that replaces a lost one. An error changes
-        no lane.
+        no lane. A value that would change `env_spec` is a ValueError.
         """
         with self._steering(name) as steering:
             steering.set(values)

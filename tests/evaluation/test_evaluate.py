@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-import queue
 import random
 
 import gymnasium
@@ -224,16 +223,16 @@ def test_tasks_may_differ_in_their_bounds(nest):
 
 
 def test_other_differences_in_spaces_are_refused_at_once():
-    calls = queue.SimpleQueue()  # a list would be put back as it was
+    calls = []
 
     def policy(observations):
-        calls.put(observations)
+        calls.append(observations)
         return np.zeros((1, 2), np.float32)
 
     envs = [PointEnv(), NamedTask(PointEnv(), "a", one_hot_of=["a"])]
     with pytest.raises(ValueError, match="may differ only in the bounds"):
         evaluate(policy, envs, 100, seed=0, max_episode_length=1)
-    assert calls.qsize() == 1
+    assert len(calls) == 1
 
 
 def vector_env():

@@ -1,7 +1,6 @@
 """evaluate with several lanes, vector and device envs, and games."""
 
 import functools
-import queue
 import time
 
 import gymnasium
@@ -71,14 +70,13 @@ def test_lanes_in_other_processes(sampler_class):
 
 
 def test_a_lane_that_finishes_goes_on_at_once():
-    calls = queue.SimpleQueue()  # a list would be put back as it was
+    sizes = []
 
     def policy(observations):
-        calls.put(len(observations))
+        sizes.append(len(observations))
         return np.zeros((len(observations), 1), np.float32)
 
     lengths = evaluate(policy, Dice, 24, seed=0, n_envs=3).lengths.reshape(8, 3)
-    sizes = [calls.get() for _ in range(calls.qsize())]
     assert sizes == [3] * lengths.sum(0).max()
     assert len(sizes) < lengths.max(1).sum()  # the ticks if the lanes waited for one another
 

@@ -31,7 +31,7 @@ class Agent:
 
     def get_actions(self, observations):
         Agent.total += 1
-        return select_action(observations), {}
+        return select_action(observations) * (Agent.total > 0), {}
 
 
 def play(policy, **options):
@@ -52,8 +52,9 @@ class Noise:
         self.last, self.rng = np.zeros(2), np.random.default_rng(0)
 
     def __call__(self):
-        self.last += self.rng.normal(size=2)
-        self.has_drawn = True
+        if not hasattr(self, "scale"):
+            self.scale = 0.1
+        self.last += self.scale * self.rng.normal(size=2)
         return self.last
 
 
@@ -68,7 +69,8 @@ def test_closures_and_the_objects_that_they_lead_to_are_left_alone():
         totals["n"][0] += 1
         recent.append(rng.random())
         norm(torch.tensor([[1.0], [2.0]]))
-        return zeros(observations) + noise()
+        bonus = count + act.calls + visits["a"] + totals["n"][0] + sum(recent)
+        return zeros(observations) + noise() / bonus
 
     def state():
         held = vars(noise) | {"last": noise.last.tolist(), "rng": noise.rng.bit_generator.state}
@@ -79,6 +81,29 @@ def test_closures_and_the_objects_that_they_lead_to_are_left_alone():
     before = state()
     play(act)
     assert state() == before
+
+
+def test_what_acting_only_records_can_be_read_afterwards():
+    seen, by_name, count, last = [], {"sizes": []}, 0, None
+
+    def act(observations):
+        nonlocal count, last
+        seen.append(observations.copy())
+        by_name["sizes"].append(len(observations))
+        count += 1
+        act.calls += 1
+        last = seen_now = observations.copy()
+        return select_action(seen_now)
+
+    act.calls = 0
+    batch = play(act)
+    assert np.array_equal(np.concatenate(seen), batch.observations) and (last == seen[-1]).all()
+    assert count == act.calls == sum(by_name["sizes"]) == 6 and steps_done == 0
+
+
+def test_a_plan_that_acting_takes_from_is_put_back():
+    plan = [np.full((1, 2), step / 100, np.float32) for step in range(6)]
+    assert play(lambda _: plan.pop()).n_steps == len(plan) == 6
 
 
 def test_they_are_put_back_after_an_error():

@@ -219,10 +219,26 @@ def test_a_cache_follows_a_variable():
             return self.unit
 
     weights = np.ones(1)
-    with Collector(Ones, Reading(), steps=1, n_envs=1) as collector:
+    with Collector(Ones, policy := Reading(), steps=1, n_envs=1) as collector:
         for itr in range(3):
             assert actions(collector) == {1 + itr}
             weights += 1
+            policy.unit = None
+
+
+def test_a_later_notebook_cell_may_be_what_empties_a_cache():
+    class Scaling(Base):
+        def value(self, key):
+            if not hasattr(self, "scale") or self.scale is None:
+                self.scale = self.w * 1
+            return self.scale
+
+    with Collector(Ones, policy := Scaling(), steps=1, n_envs=1) as collector:
+        assert actions(collector) == {1}
+        cell = {"__name__": "__main__", "policy": policy, "collector": collector, "seen": []}
+        step = "policy.w += 1; policy.scale = None; seen.append(collector.collect().actions.item())"
+        exec(f"for _ in range(3): {step}", cell)
+    assert cell["seen"] == [2, 3, 4]
 
 
 class Recurrent(Base):
@@ -301,10 +317,57 @@ class ForAnEpisode(Lazy):
         self.unit = None
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [Recurrent, InPlace, Delayed, Noisy, Visiting, Planning, Starting, Latching, ForAnEpisode],
-)
+class Counting(Base):
+    def value(self, key):
+        visits = self.cache.setdefault(key, [0])
+        visits[0] += 1
+        return self.w * visits[0]
+
+
+class Listing(Base):
+    def value(self, key):
+        self.cache.setdefault(key, []).append(self.w[0])
+        return sum(self.cache[key])
+
+
+class Accumulating(Property):
+    def value(self, key):
+        self.made += self.w
+        return self.made
+
+
+class Anchored(Base):
+    """It looks like Lazy, as the next two do, but nothing empties `anchor`."""
+
+    def __init__(self):
+        super().__init__()
+        self.anchor = None
+
+    def value(self, key):
+        if self.anchor is None:
+            self.anchor = self.w.copy()
+        return self.w - self.anchor
+
+
+class Chunked(Anchored):
+    def value(self, key):
+        if self.anchor is None:
+            self.anchor = iter(list(self.w + 10 * np.arange(9)))
+        return next(self.anchor)
+
+
+class Summing(Anchored):
+    def value(self, key):
+        if self.anchor is None:
+            self.anchor = self.w * 0
+        return np.add(self.anchor, self.w, out=self.anchor)
+
+
+STATEFUL = [Recurrent, InPlace, Delayed, Noisy, Visiting, Planning, Starting, Latching, Counting]
+STATEFUL += [ForAnEpisode, Listing, Accumulating, Anchored, Chunked, Summing]
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
 def test_state_that_starts_out_missing_goes_on_as_in_a_loop_by_hand(kind):
     by_hand = kind()
     with Collector(Ones, policy := kind(), steps=1, n_envs=1) as collector:

@@ -68,7 +68,7 @@ def _read_by(code: type | types.FunctionType) -> list[tuple[str | None, str, obj
     for _, _, value in read:  # which grows, for `package.agent.net`
         if type(value) is types.ModuleType and id(value) not in entered:
             entered.add(id(value))
-            if _is_users_module(value.__name__):
+            if is_users_module(value.__name__):
                 names = _loaded_names(code.__code__, "LOAD_ATTR", "LOAD_METHOD")
                 read += [(value.__name__, name, vars(value).get(name)) for name in names]
     return read
@@ -76,7 +76,7 @@ def _read_by(code: type | types.FunctionType) -> list[tuple[str | None, str, obj
 
 def is_users_code(value: object) -> TypeGuard[type | types.FunctionType]:
     """Whether it is from the script, or from a module that is not installed as a library is."""
-    return isinstance(value, type | types.FunctionType) and _is_users_module(_module_of(value))
+    return isinstance(value, type | types.FunctionType) and is_users_module(_module_of(value))
 
 
 def _module_of(code: type | types.FunctionType) -> str:
@@ -86,7 +86,8 @@ def _module_of(code: type | types.FunctionType) -> str:
 
 
 @cached
-def _is_users_module(name: str) -> bool:
+def is_users_module(name: str) -> bool:
+    """Whether it is the script, or a module that is not installed as a library is."""
     if name in SCRIPT_NAMES:
         return True
     if (package := name.partition(".")[0]) == "trajkit" or package in sys.stdlib_module_names:

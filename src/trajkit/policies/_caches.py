@@ -2,8 +2,8 @@
 
 Only the workers fill such a cache. The user's own stays empty, so emptying it shows no change. The
 workers therefore drop theirs whenever something that it is made from has changed. A cache is one of
-functools', or a name that acting writes only where it has found it missing. All else that acting
-writes is state, and goes on.
+functools', or a name that acting writes only where it has found it missing; and the program must
+have other code that empties it. All else that acting writes is state, and goes on.
 """
 
 import collections
@@ -16,6 +16,7 @@ import numpy as np
 
 from trajkit.policies._changes import Edit, copy_of
 from trajkit.policies._effects import Effect, effects_of, with_inner, written_by
+from trajkit.policies._emptying import calling_codes, emptied_by, program_codes
 from trajkit.policies._node import Node
 from trajkit.policies._parts import (
     ABSENT,
@@ -54,6 +55,8 @@ class Caches:
             if isinstance(each, functools.cached_property) and is_users(each.func):
                 self.sources[str(each.attrname)] = program.read_for([each.func.__name__])
         self.sources |= {name: program.read_for([name]) for name in self._memoized}
+        for name in program.updated & self.sources.keys():
+            del self.sources[name]
         if not self.sources:
             return
         # What `reset` empties belongs to an episode, unless the code that learns empties it too.
@@ -62,6 +65,9 @@ class Caches:
             self.sources[name] = frozenset()
         classes = {node.cls for node in picture.nodes.values() if node.kind is Kind.OBJECT}
         others = {code for cls in classes for code in methods_of(cls)} - {*acting.codes}
+        self._emptied = emptied_by(with_inner(others), are_its_methods=True)
+        if self.sources.keys() - self._emptied:
+            self._emptied |= emptied_by(program_codes(acting.codes), are_its_methods=False)
         learning = _program(tuple(others))
         self._emptied_with = {name: learning.read_to_empty(name) for name in self.sources}
         for _ in self.sources:  # one may be made from another
@@ -69,8 +75,16 @@ class Caches:
                 self.sources[name] = own.union(*(self.sources.get(each, ()) for each in own))
 
     def marks(self) -> dict[str, int]:
-        """For each, a checksum of what it is made from, which a copy of the policy also gives."""
-        return {name: self._checksum(self._made_from(name)) for name in self.sources}
+        """For each, a checksum of what it is made from, which a copy of the policy also gives.
+
+        It is 0 while nothing is known to empty it.
+        """
+        if self.sources.keys() - self._emptied:
+            self._emptied |= emptied_by(calling_codes(), are_its_methods=False)
+        return {
+            name: self._checksum(self._made_from(name)) if name in self._emptied else 0
+            for name in self.sources
+        }
 
     def edits(self, names: Collection[str]) -> Iterator[Edit]:
         """Those that make these the same in the workers as they are in the user's policy."""
@@ -142,10 +156,16 @@ def _is_unused(node: Node) -> bool:
 
 
 class _Program:
-    """Functions that call one another, as far as their names show."""
+    """Functions that call one another, as far as their names show.
+
+    Attributes:
+        updated: The names that they write from their own values.
+    """
 
     def __init__(self, codes: Codes) -> None:
         self._effects = {code: effects_of(code) for code in with_inner(codes)}
+        every = (each for effects in self._effects.values() for each in effects)
+        self.updated = {each.name for each in every if each.name and each.way == "update"}
         self._by_name = collections.defaultdict[str, list[types.CodeType]](list)
         self._mentions = collections.defaultdict[str, set[str]](set)
         for code, effects in self._effects.items():
@@ -191,8 +211,7 @@ class _Program:
                 break
         called = set[str]().union(*(each.mentions for each in every)) - {*ACTING, "__call__"}
         rewritten = set[str]().union(*(loose[c] for c in loose if c.co_name not in called))
-        updated = {each.name for each in every if each.way == "update"}
-        caches = collections.defaultdict[str, frozenset[str]](frozenset)
+        updated, caches = self.updated, collections.defaultdict[str, frozenset[str]](frozenset)
         for name, effects in fills:
             for each in () if name in rewritten | updated else effects:
                 if not (each.is_test or self._writes(each, loose) & (rewritten - updated)):

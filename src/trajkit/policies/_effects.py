@@ -18,6 +18,7 @@ _METHODS: dict[str, Way] = {
     **dict.fromkeys(["clear", "cache_clear", "popitem"], "remove"),
     "setdefault": "default",
 }
+_TAKING = frozenset({"pop", "popleft", "popitem", "setdefault"})
 _FORM = ("shape", "dtype", "device", "ndim", "size")
 _WHOLE = frozenset({"forward", "__call__", "_parameters", "_modules"})  # what a bare `self` reads
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
@@ -31,6 +32,7 @@ class Effect:
 
     Attributes:
         after: The instructions that may follow it, unless it raises.
+        line: Its line in the source.
         mentions: The name that it loads, or the names in the function that it makes.
         reads: The names that went into what it stores, tests or throws away.
         name: What it writes.
@@ -40,6 +42,7 @@ class Effect:
     """
 
     after: list[int]
+    line: int | None
     mentions: frozenset[str] = frozenset()
     reads: frozenset[str] = frozenset()
     name: str | None = None
@@ -54,6 +57,7 @@ class _Value(NamedTuple):
     reads: frozenset[str] = frozenset()
     name: str | None = None
     is_comparison: bool = False
+    gives_entry: bool = False  # as its `get` does when called
 
 
 def with_inner(codes: Iterable[types.CodeType]) -> list[types.CodeType]:
@@ -69,6 +73,18 @@ def written_by(codes: Iterable[types.CodeType]) -> set[str]:
     return {each.name for code in with_inner(codes) for each in effects_of(code) if each.name}
 
 
+def used_by(codes: Iterable[types.CodeType]) -> set[str]:
+    """The names that they load for more than to add to them, as one does to a log or a count."""
+    used = set[str]()
+    for code in with_inner(codes):
+        effects = effects_of(code)
+        added = {(each.line, each.name) for each in effects if not each.mentions & _TAKING}
+        for each in effects:
+            if len(each.mentions) == 1:  # an inner function has effects of its own
+                used.update(name for name in each.mentions if (each.line, name) not in added)
+    return used
+
+
 @cached
 def effects_of(code: types.CodeType) -> list[Effect]:
     """One for each instruction, in order."""
@@ -76,12 +92,14 @@ def effects_of(code: types.CodeType) -> list[Effect]:
     places = {op.offset: index for index, op in enumerate(ops)}
     machine, effects = _Machine(code), list[Effect]()
     waiting: dict[int, list[_Value]] = {}  # the stack that a jump has brought
+    starts, line = dict(dis.findlinestarts(code)), None
     for index, op in enumerate(ops):
+        line = starts.get(op.offset, line)
         if (brought := waiting.get(index)) is not None:
             machine.join(brought, index in effects[-1].after)
         is_jump = op.opcode in _JUMPS and not op.opname.startswith("SETUP_")
         is_last = op.opname in _ENDS or (op.opname.startswith("JUMP") and "_IF_" not in op.opname)
-        effect = Effect([] if is_last else [index + 1], returns=op.opname in _ENDS[:2])
+        effect = Effect([] if is_last else [index + 1], line, returns=op.opname in _ENDS[:2])
         if is_jump:
             effect.after.append(target := places[op.argval])
             depth = len(machine.stack) + dis.stack_effect(op.opcode, op.arg, jump=True)
@@ -143,9 +161,9 @@ class _Machine:
             effect.name, effect.way = owner.name, way
         is_part = owner.reads is _WHOLE and not name.endswith(("parameters", "state_dict"))
         reads = effect.mentions if is_part else owner.reads | effect.mentions
-        self.stack[-1] = _Value(
-            frozenset() if name in _FORM else reads, owner.name if name == "data" else name
-        )
+        gives_entry = name in ("get", "setdefault")
+        held = owner.name if gives_entry or name == "data" else name
+        self.stack[-1] = _Value(frozenset() if name in _FORM else reads, held, False, gives_entry)
 
     def _write(self, effect: Effect, name: str | None, way: Way, place: int, opname: str) -> None:
         if opname.startswith("DELETE"):
@@ -184,4 +202,6 @@ class _Machine:
             reads = frozenset[str]().union(*(each.reads for each in taken))
             if any(each.name and each.name.endswith("_like") for each in taken[:2]):
                 reads = frozenset()
-            stack[depth - 1] = _Value(reads, first.name if is_entry else None, name == "COMPARE_OP")
+            held = first.name if is_entry or first.gives_entry else None
+            is_pending = first.gives_entry and name == "PRECALL"
+            stack[depth - 1] = _Value(reads, held, name == "COMPARE_OP", is_pending)

@@ -125,8 +125,8 @@ def is_memoized(value: object) -> "TypeGuard[functools._lru_cache_wrapper[object
 
 
 def methods_of(cls: type) -> Iterator[types.CodeType]:
-    """The code of those that the user has written, but for making, copying and `reset`."""
-    for base in filter(is_users, cls.__mro__):
+    """The code of those that are no known library's, but for making, copying and `reset`."""
+    for base in itertools.filterfalse(_is_library, cls.__mro__):
         for name, each in vars(base).items():
             if name not in (*_MAKING, *_PICKLING, "reset", "set_state", "seed"):
                 method = each.fset if isinstance(each, property) else each

@@ -1,7 +1,8 @@
 """Undoing what a copy of a policy has written outside itself.
 
 A copy in this process shares its functions and classes with the original, and so their variables.
-Only the names that acting writes are put back, since another thread may be training the rest.
+Only the names that acting both writes and uses are put back. Another thread may be training those
+that it only uses, and those that it only writes are a record, which the user wants to read.
 """
 
 import collections
@@ -19,7 +20,7 @@ from trajkit._live.kinds.envs import reachable
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._state import declared
 from trajkit.policies._abilities import OwnPolicy
-from trajkit.policies._effects import Effect, effects_of, with_inner, written_by
+from trajkit.policies._effects import Effect, effects_of, used_by, with_inner, written_by
 from trajkit.policies._parts import (
     ABSENT,
     Kind,
@@ -38,9 +39,9 @@ Undo = Callable[[], object]
 
 @contextlib.contextmanager
 def variables_kept(policy: object) -> Iterator[None]:
-    """Afterwards its code's globals, closures and classes, and what they hold, are as before."""
+    """Afterwards the state that its code keeps in globals, closures and classes is as before."""
     reach = Reach(policy, enters_packages=False)
-    written, seen = written_by(reach.codes), set[int]()
+    written, seen = written_by(reach.codes) & used_by(reach.codes), set[int]()
     functions = [each for each in reach.found if isinstance(each, types.FunctionType)]
     variables = [each for own in filter(is_users, functions) for each in code_parts(own).values()]
     copied = {id(each) for each in reachable([policy], variables)}
@@ -70,7 +71,9 @@ def _saved_parts(holder: Any, written: set[str], seen: set[int]) -> Iterator[Und
         for name in written.intersection((*code_parts(holder), *code.co_names)):
             yield functools.partial(_put_back, holder, name, part := part_of(holder, name))
             yield from _saved(part, seen)
-        yield from _saved((holder.__defaults__, holder.__kwdefaults__, vars(holder)), seen)
+        yield from _saved((holder.__defaults__, holder.__kwdefaults__), seen)
+        if written.intersection(vars(holder)):
+            yield from _saved(vars(holder), seen)
     elif isinstance(holder, type | types.ModuleType) or kind_of(holder) is Kind.OBJECT:
         own = declared(type(holder), "_WRITTEN_BY_ACTING") if isinstance(holder, OwnPolicy) else ()
         for name in written.union(own):

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal, kl_divergence
 
+import trajkit
 from trajkit.policies import PolicyWrapper
 from trajkit.torch import TorchPolicy, to_torch
 
@@ -135,6 +136,31 @@ def test_acting_turns_dropout_off_and_leaves_the_mode(prepare):
     assert_array_equal(TorchPolicy(module, BOX).get_actions(ones)[0], ones)
     assert all(layer.training for layer in module.modules())
     assert 0 in TorchPolicy(module, BOX, eval_mode=False).get_actions(ones)[0]
+
+
+class NoisyLinear(nn.Linear):
+    def forward(self, observations):
+        return 0 * super().forward(observations) + self.training
+
+
+class Perturbed(nn.Linear):
+    def reset_noise(self):
+        pass
+
+    def forward(self, observations):
+        return 0 * super().forward(observations) + self.training
+
+
+@pytest.mark.parametrize("layer", [NoisyLinear, Perturbed])
+def test_a_noisy_net_explores_in_training_mode_but_not_in_an_evaluation(layer):
+    module = nn.Sequential(layer(3, 1), nn.Dropout())
+    policy = TorchPolicy(module, "Pendulum-v1", deterministic=True)
+    with trajkit.Collector("Pendulum-v1", policy, steps=32) as collector:
+        assert (collector.collect().actions == 1).all()
+        assert not trajkit.evaluate(policy, "Pendulum-v1", 1, max_episode_length=3).actions.any()
+        assert (collector.collect().actions == 1).all()
+        module.eval()
+        assert not collector.collect().actions.any()
 
 
 def test_parameters_include_buffers_and_are_a_snapshot():

@@ -47,6 +47,13 @@ def attributes_of(layer: torch.nn.Module) -> Attributes:
     return vars(layer) if "training" in vars(layer) else _ScriptAttributes(layer)
 
 
+def is_noisy(layer: torch.nn.Module) -> bool:
+    """Whether it is a NoisyNet's layer, which explores only in training mode."""
+    name = getattr(layer, "original_name", type(layer).__name__)  # TorchScript's
+    has_weights = next(layer.parameters(recurse=False), None) is not None
+    return has_weights and (hasattr(layer, "reset_noise") or "noisy" in str(name).lower())
+
+
 def set_training(layers: list[Attributes], training: bool) -> None:
     """For what `attributes_of` gave."""
     for attributes in layers:

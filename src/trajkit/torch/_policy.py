@@ -12,6 +12,7 @@ import torch
 from trajkit._state import State, Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, map_space
 from trajkit.policies._shared import (
+    EVALUATION,
     OwnPolicy,
     SingleActionMixin,
     SpaceSource,
@@ -29,6 +30,7 @@ from trajkit.torch._modules import (
     first_tensor,
     flatten_rnns,
     get_values,
+    is_noisy,
     set_training,
     set_values,
     tensor_in,
@@ -42,7 +44,7 @@ from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
 
 _IS_TRAINING = operator.itemgetter("training")
-_CACHES = ("_layers", "_anchor", "_chooser", "_local_module")
+_CACHES = ("_layers", "_noisy_layers", "_anchor", "_chooser", "_local_module")
 
 
 def _checked(module: object) -> torch.nn.Module:
@@ -84,7 +86,9 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         prev_action: Call the module with `prev_action=`, as in `batch.prev_actions`.
         prev_reward: Call the module with `prev_reward=`, as in `batch.prev_rewards`.
         reward_shape: `(K,)` if `prev_reward` is a vector.
-        eval_mode: Act with dropout off and batch norm frozen, whatever mode the module is in.
+        eval_mode: Act in eval mode, so with dropout off and batch norm frozen. A NoisyNet's layers
+            keep their mode, except in deterministic evaluation. They are those with parameters of
+            their own, and a method `reset_noise` or "Noisy" in their class's name.
         seed: Matters only outside a sampler, since a sampler seeds each of its copies.
     """
 
@@ -277,7 +281,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         if (device := self.device) != self._operations.device:
             self._act_on(device)
         usual, block = self._operations, BlockActing(self._operations)
-        training = list(filter(_IS_TRAINING, self._layers))
+        training = self._layers_to_switch()
         try:
             self._operations = block.operations
             set_training(training, False)
@@ -295,10 +299,23 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
         for name in _CACHES:
             vars(self).pop(name, None)
 
+    def _layers_to_switch(self) -> list[Attributes]:
+        """Those that are in training mode, and must act in eval mode."""
+        layers = self._layers
+        if self._noisy_layers and EVALUATION.get():
+            layers = layers + self._noisy_layers
+        return list(filter(_IS_TRAINING, layers))
+
     # Never stored: a TorchScript module's copy has layers of its own, not the copies of these.
     @functools.cached_property
     def _layers(self) -> list[Attributes]:
-        return list(map(attributes_of, self._module.modules())) if self._eval_mode else []
+        layers = self._module.modules() if self._eval_mode else ()
+        return [attributes_of(layer) for layer in layers if not is_noisy(layer)]
+
+    @functools.cached_property
+    def _noisy_layers(self) -> list[Attributes]:
+        layers = self._module.modules() if self._eval_mode else ()
+        return [attributes_of(layer) for layer in layers if is_noisy(layer)]
 
     @functools.cached_property
     def _anchor(self) -> tuple[torch.nn.Module, str] | None:
@@ -362,7 +379,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             device, dtype = None if anchor.is_cpu else anchor.device, anchor.dtype
         memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
         keywords = tensors(memory, device, dtype) if memory else memory
-        training = list(filter(_IS_TRAINING, self._layers))
+        training = self._layers_to_switch()
         try:
             set_training(training, False)
             outputs = without_grad(

@@ -303,3 +303,21 @@ def test_a_checkpoint_goes_on_with_the_same_draws(tmp_path):
 @pytest.mark.filterwarnings("ignore:builtin type .* has no __module__")
 def test_an_env_with_swig_objects_is_searched_too():
     assert collected("LunarLander-v3", n_envs=2) == collected("LunarLander-v3", n_envs=2)
+
+
+@pytest.mark.parametrize("n_workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("space_seed", [None, 1])
+def test_a_function_that_samples_the_program_s_env_follows_the_seed(n_workers, space_seed):
+    def sampled():
+        env = gymnasium.make("Pendulum-v1")
+        if space_seed is not None:
+            env.action_space.seed(space_seed)
+
+        def act(observations):
+            return np.array([env.action_space.sample() for _ in observations])
+
+        with Collector(env, act, steps=8, n_envs=2, n_workers=n_workers, seed=0) as collector:
+            return collector.collect().actions.ravel().tolist()
+
+    first = sampled()
+    assert first == sampled() and len(set(first)) == 8

@@ -57,7 +57,7 @@ def generators_owned_by(
         return set(_explore([parts[key] for key in held], left_out)[0])
 
     shared = find_shared() if found else set()
-    if any(key in shared and not _is_space(type(parts[key])) for key in found):
+    if any(key in shared and not is_space(type(parts[key])) for key in found):
         collect()
         shared = find_shared()
     return [None if key in shared else parts[key] for key in found]
@@ -69,7 +69,7 @@ def _in_code(classes: Iterable[type], known: dict[int, object]) -> list[object]:
     functions = [value for value in (*values, *known.values()) if type(value) is types.FunctionType]
     for names in {id(each.__globals__): each.__globals__ for each in functions}.values():
         values += [names[name] for name in sorted(names)]
-    found = {id(each): each for each in values if _draws(type(each)) and not _is_space(type(each))}
+    found = {id(each): each for each in values if _draws(type(each)) and not is_space(type(each))}
     return [each for key, each in found.items() if key not in known and key not in GLOBAL_NAMES]
 
 
@@ -117,8 +117,8 @@ def _is_entered(cls: type) -> bool:
 @cached
 def _draws(cls: type) -> bool:
     is_torchs = ("torch", "Generator") in map(origin, cls.__mro__)
-    return is_torchs or _is_space(cls) or issubclass(cls, (random.Random, *_NUMPY))
+    return is_torchs or is_space(cls) or issubclass(cls, (random.Random, *_NUMPY))
 
 
-def _is_space(cls: type) -> bool:
+def is_space(cls: type) -> bool:
     return not _SPACES.isdisjoint(map(origin, cls.__mro__))

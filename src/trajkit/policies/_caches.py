@@ -46,7 +46,7 @@ class Caches:
 
     def __init__(self, picture: Picture) -> None:
         self.picture, policy = picture, picture.root.value
-        acting = Reach(policy, ACTING, enters_packages=False)
+        acting = Reach(policy, ACTING, enters_packages=False, skims=True)
         program = _program(tuple(acting.codes))
         self._functions = [each for each in acting.found if isinstance(each, types.FunctionType)]
         self._memoized = {each.__wrapped__.__name__ for each in acting.found if is_memoized(each)}
@@ -60,7 +60,7 @@ class Caches:
         if not self.sources:
             return
         # What `reset` empties belongs to an episode, unless the code that learns empties it too.
-        reset = Reach(policy, ["reset"], enters_packages=False).codes
+        reset = Reach(policy, ["reset"], enters_packages=False, skims=True).codes
         for name in written_by(set(reset) - set(acting.codes)) & self.sources.keys():
             self.sources[name] = frozenset()
         classes = {node.cls for node in picture.nodes.values() if node.kind is Kind.OBJECT}

@@ -63,15 +63,20 @@ def _measure_of(cls: type) -> Callable[[Any], bool] | None:
 class Reach:
     """What these methods of a policy lead to. By default, they are all that a sampler calls.
 
-    Without `enters_packages`, it leaves out the globals of installed packages.
+    Without `enters_packages`, it leaves out the globals of installed packages. With `skims`, the
+    first few values of a large container stand for all.
 
     Attributes:
-        found: All of it.
+        found: All of it, in an order that is the same in every run.
         codes: Those of the functions among it, but for the best-known libraries'.
     """
 
     def __init__(
-        self, policy: object, methods: Iterable[str] = _PROTOCOL, enters_packages: bool = True
+        self,
+        policy: object,
+        methods: Iterable[str] = _PROTOCOL,
+        enters_packages: bool = True,
+        skims: bool = False,
     ) -> None:
         self._reached: dict[int, object] = {}
         self._names, self.codes = set(methods), list[types.CodeType]()
@@ -85,13 +90,16 @@ class Reach:
             if isinstance(value, type) and value not in made:  # it may be called
                 found += [getattr(value, name, None) for name in _MAKING]
             if isinstance(value, types.FunctionType) and not _is_library(value.__globals__):
-                self._names |= (own := _names_in(value.__code__))
+                self._names.update(own := sorted(_names_in(value.__code__)))
                 self.codes.append(value.__code__)
                 found += [each for name in own for each in self._waiting.pop(name, ())]
                 found += [sys.modules.get(name) for name in own]  # it may import them
             is_code = isinstance(value, types.FunctionType | types.ModuleType)
             if is_code and not enters_packages and not is_users(value):
                 found += getattr(value, "__closure__", None) or () if callable(value) else ()
+                continue
+            if skims and isinstance(value, dict | list | collections.deque) and is_large(value):
+                found += itertools.islice(value.values() if isinstance(value, dict) else value, 16)
                 continue
             for name, part in _members(value):
                 (found if name is None or name in self._names else self._waiting[name]).append(part)

@@ -7,12 +7,14 @@ import numpy as np
 
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.scripts import is_kept
-from trajkit._live.ownership import reseed
+from trajkit._live.ownership import is_space, reseed
 from trajkit._live.script import is_worker
 from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
+from trajkit.policies._effects import with_inner
 from trajkit.policies._parts import acts, defines
 from trajkit.policies._picture import find_nodes
+from trajkit.policies._reach import Reach
 
 _SPACE_METHODS = ("sample", "contains", "seed")
 
@@ -48,9 +50,19 @@ def _seed_held_spaces(policy: object, seed: int) -> None:
     held = list(getattr(policy, "__dict__", {}).values())
     held += [each.action_space for each in held if hasattr(each, "action_space")]
     spaces = [each for each in held if all(hasattr(each, name) for name in _SPACE_METHODS)]
+    spaces += [each for each in _sampled_spaces(policy) if not any(each is own for own in spaces)]
     for space, own in zip(spaces, child_seeds(seed, len(spaces))):
         if not isinstance(space, type):
             _seed_space(space, own)
+
+
+def _sampled_spaces(policy: object) -> list[object]:
+    """Those that its code leads to. In the user's process, only those that have no seed yet."""
+    reach = Reach(policy, enters_packages=False, skims=True)
+    if not any("sample" in code.co_names for code in with_inner(reach.codes)):
+        return []
+    spaces = (each for each in reach.found if is_space(type(each)))
+    return [each for each in spaces if is_worker() or getattr(each, "_np_random", True) is None]
 
 
 def _seed_space(space: Any, seed: int) -> None:

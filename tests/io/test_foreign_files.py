@@ -92,7 +92,7 @@ def test_arrays_that_go_through_scratch_files_in_blocks_are_the_same(tmp_path, m
         expected, _ = with_doubts(arrays, "d4rl")
         write(source := tmp_path / name, arrays)
         with monkeypatch.context() as patch:
-            patch.setattr("trajkit.io._flat_arrays._BLOCK_BYTES", 50)
+            patch.setattr("trajkit.data._nested._CHUNK_BYTES", 130)
             patch.setattr("trajkit.io._foreign._MOST_BYTES_IN_MEMORY", 0)
             assert main(["convert", str(source), str(tmp_path / "new" / "out")]) == 0
         assert load(tmp_path / "new" / "out") == expected

@@ -19,7 +19,7 @@ from tests.replay.builders import SPEC, counted, every_step
 from trajkit import EnvSpec, TrajectoryBatch, load, load_checkpoint, save, save_checkpoint
 from trajkit.data import _columns as columns
 from trajkit.io import Dataset, FormatError
-from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer, _place
+from trajkit.replay import PrioritizedReplayBuffer, ReplayBuffer
 from trajkit.testing import make_trajectory_batch
 
 FRAMES = EnvSpec(spaces.Box(0, 255, (100, 100), np.uint8), spaces.Discrete(4))
@@ -28,7 +28,7 @@ MEGABYTE = 10**6  # a batch of 100 frames
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_place, "_CHUNK_BYTES", MEGABYTE // 4)
+    monkeypatch.setattr("trajkit.data._nested._CHUNK_BYTES", MEGABYTE // 4)
 
 
 def frames(seed, **fields):

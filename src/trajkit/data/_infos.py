@@ -132,7 +132,7 @@ def stack_values(values: Sequence[Any]) -> Columns:
         plain = list(map(_without_foreign_arrays, values))
         if not any(_is_foreign_array(type(value)) for value in plain):
             return stack_values(plain)
-    return _objects(values)
+    return object_column(values)
 
 
 def stack_samples(space: Any, samples: Sequence[Any]) -> Columns:
@@ -150,7 +150,7 @@ def stack_samples(space: Any, samples: Sequence[Any]) -> Columns:
         return tuple(map(stack_samples, space.spaces, zip(*samples)))
     if kind == "other" and getattr(space, "shape", None) is None:
         is_text = all(isinstance(sample, str) for sample in samples)
-        return stack_values(samples) if is_text else _objects(copy.deepcopy(samples))
+        return stack_values(samples) if is_text else object_column(copy.deepcopy(samples))
     return np.array(samples)
 
 
@@ -289,7 +289,7 @@ def _join(pieces: Sequence[Any], sizes: Sequence[int]) -> Columns:
         else:
             raise ValueError("dicts beside arrays")
     except ValueError:
-        values = _objects(
+        values = object_column(
             [
                 _row(piece, index)
                 for piece, size in zip(pieces, sizes)
@@ -368,5 +368,6 @@ def _row(column: Columns, index: int) -> object:
     }
 
 
-def _objects(values: Sequence[object]) -> np.ndarray:
+def object_column(values: Sequence[object]) -> np.ndarray:
+    """With each value as one cell, even a list or an array."""
     return np.fromiter(values, object, len(values))

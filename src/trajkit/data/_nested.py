@@ -3,6 +3,7 @@
 This module has their types, and the functions that walk their structure. A *leaf* is one array.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -37,6 +38,7 @@ KeyPath: TypeAlias = tuple[Hashable, ...]
 """The dict keys and tuple positions that lead to a leaf."""
 
 MAX_DEPTH = 32
+_CHUNK_BYTES = 16 << 20
 
 
 @overload
@@ -85,6 +87,22 @@ def n_rows(columns: Columns) -> int:
     for _, leaf in leaves(columns):
         return len(leaf)
     raise ValueError("Expected at least one array, but got an empty dict or tuple")
+
+
+def n_bytes(columns: object) -> int:
+    """The size of the leaves that have one."""
+    return sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(columns))
+
+
+def row_bytes(columns: Columns) -> int:
+    """The size of one row."""
+    return sum(leaf.itemsize * math.prod(leaf.shape[1:]) for _, leaf in leaves(columns))
+
+
+def chunks(count: int, rows: Columns | int) -> Iterator[slice]:
+    """Slices of a few megabytes that cover `count` rows: like these, or of so many bytes each."""
+    size = max(1, _CHUNK_BYTES // max(rows if isinstance(rows, int) else row_bytes(rows), 64))
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def describe(columns: Columns) -> str:

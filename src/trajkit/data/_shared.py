@@ -17,6 +17,7 @@ from trajkit.data._infos import (
     is_mask,
     mask_key,
     mask_keys,
+    object_column,
     snapshot_columns,
     snapshot_info,
     stack_infos,
@@ -48,7 +49,7 @@ from trajkit.data._spec import (
     same_spaces,
     spaces_equal,
 )
-from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT
+from trajkit.data._step_type import FIRST, MID, TERMINAL, TIMEOUT, step_types_of
 from trajkit.data._trajectory_columns import (
     STEP_FIELDS,
     TRAJECTORY_FIELDS,
@@ -130,6 +131,7 @@ __all__ = [
     "mask_keys",
     "masked_leaves",
     "n_frames",
+    "object_column",
     "refuse_inner_terminals",
     "same_spaces",
     "snapshot_columns",
@@ -140,6 +142,7 @@ __all__ = [
     "stack_samples",
     "stack_values",
     "starts_mid_episode",
+    "step_types_of",
     "stored",
     "tensors",
     "tidy_infos",

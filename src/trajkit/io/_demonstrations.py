@@ -8,7 +8,7 @@ import numpy as np
 from trajkit._util.files import Path
 from trajkit._util.memory import memory_limit
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, Columns, InfoMapping, columns
+from trajkit.data._shared import TERMINAL, TIMEOUT, Columns, InfoMapping, columns, step_types_of
 from trajkit.io._index import choose
 
 ENDINGS = {"terminal": TERMINAL, "timeout": TIMEOUT}
@@ -117,28 +117,23 @@ def make_episode(
     rewards: np.ndarray,
     last_type: int,
     *,
-    last_observations: Columns | None = None,
-    env_infos: InfoMapping | None = None,
-    agent_infos: InfoMapping | None = None,
-    episode_infos: InfoMapping | None = None,
+    last_observations: Columns | None,
+    env_infos: InfoMapping,
+    episode_infos: InfoMapping,
 ) -> TrajectoryBatch:
     """One trajectory of `[T, ...]` columns, whose last step is of `last_type`; MID is no ending.
 
     `episode_infos` and `last_observations` have one row. Without the latter, it is marked unknown.
     """
-    step_types = np.full(len(rewards), MID, np.int8)
-    step_types[0] = FIRST
-    if last_type != MID:
-        step_types[-1] = last_type
     return TrajectoryBatch(
         env_spec,
         observations,
         columns.zeros(observations, 1) if last_observations is None else last_observations,
         actions,
         rewards,
-        env_infos or {},
-        agent_infos or {},
-        step_types,
+        env_infos,
+        {},
+        step_types_of([len(rewards)], last_type),
         [len(rewards)],
         episode_infos=episode_infos,
         last_observation_known=[False] if last_observations is None else None,

@@ -164,7 +164,7 @@ class Episodes(Stateful):
         if not len(self):
             return []
         if isinstance(source := self._source, TrajectoryBatch):
-            size = sum(getattr(leaf, "nbytes", 0) for _, leaf in columns.leaves(source._fields()))
+            size = columns.n_bytes(source._fields())
         else:
             size = sum(size for _, size in source._parts())
         return [(len(self), size * self.n_steps // source.n_steps)]

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     import h5py
 
 _ZIP_START = b"PK\x03\x04"
-_BLOCK_BYTES = 16 << 20
 _METADATA = "metadata"  # D4RL's group for the policy that made the data
 
 UnreadArrays: TypeAlias = dict[str, "UnreadArray | UnreadArrays"]
@@ -71,14 +70,6 @@ class UnreadArray:
 
         rows = sum(sum(part.shape[:1]) for part in parts)
         return cls((rows, *parts[0].shape[1:]), parts[0].dtype, fill)
-
-
-def blocks(count: int, arrays: object) -> Iterator[slice]:
-    """Slices that cover `count` rows, each with a few megabytes of nested `arrays`."""
-    leaves = [leaf for _, leaf in columns.leaves(arrays)]
-    row_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape[1:]) for leaf in leaves)
-    size = max(1, _BLOCK_BYTES // max(row_bytes, 1))
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def has_arrays(path: Path) -> bool:
@@ -146,7 +137,7 @@ def _in_hdf5(dataset: h5py.Dataset) -> UnreadArray:
             yield target.nbytes
             return
         # Whole chunks, or each would be decompressed many times.
-        step, chunk = next(blocks(len(target), target)).stop, (dataset.chunks or (1,))[0]
+        step, chunk = next(columns.chunks(len(target), target)).stop, (dataset.chunks or (1,))[0]
         step += -step % chunk
         for start in range(0, len(target), step):
             dataset.read_direct(part := target[start : start + step], np.s_[start : start + step])
@@ -169,7 +160,7 @@ def _in_npz(archive: zipfile.ZipFile, name: str) -> UnreadArray:
         rows = np.atleast_1d(target.T if is_fortran else target)
         with archive.open(entry) as file:
             file.read(start)
-            for block in blocks(len(rows) if rows.nbytes else 0, rows):
+            for block in columns.chunks(len(rows) if rows.nbytes else 0, rows):
                 part = rows[block]
                 part[...] = np.frombuffer(file.read(part.nbytes), dtype).reshape(part.shape)
                 yield part.nbytes

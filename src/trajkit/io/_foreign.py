@@ -55,7 +55,7 @@ def read_flat(
 def _read(arrays: dict[str, Any], scratch: str) -> dict[str, Any]:
     from tqdm import tqdm
 
-    total = sum(leaf.nbytes for _, leaf in columns.leaves(arrays))
+    total = columns.n_bytes(arrays)
     is_large = total > _MOST_BYTES_IN_MEMORY
     if is_large:
         os.makedirs(scratch, exist_ok=True)

@@ -12,17 +12,16 @@ from trajkit._util.files import Path
 from trajkit._util.memory import memory_limit
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
-    FIRST,
-    MID,
     Columns,
     check_rewards,
     check_same_form,
     check_spec,
     columns,
+    step_types_of,
 )
 from trajkit.io import _d3rlpy
 from trajkit.io._demonstrations import check_memory
-from trajkit.io._flat_arrays import UnreadArray, UnreadArrays, blocks, open_arrays
+from trajkit.io._flat_arrays import UnreadArray, UnreadArrays, open_arrays
 from trajkit.io._layouts import LAYOUTS, RowRoles, Rows, name_rows
 from trajkit.io._spaces import space_of
 
@@ -68,7 +67,7 @@ def from_arrays(
 
 def _read_into_memory(arrays: UnreadArrays) -> dict[str, Columns]:
     check_memory(
-        sum(leaf.nbytes for _, leaf in columns.leaves(arrays)),
+        columns.n_bytes(arrays),
         "Reading the arrays",
         "`trajkit convert` writes a file that Dataset reads in parts.",
     )
@@ -114,10 +113,6 @@ def convert(
     roles = LAYOUTS[layout].cut(rows)
     steps, last_rows, lengths = _trajectories(rows, roles)
 
-    step_types = np.full(len(steps), MID, np.int8)
-    stops, endings = np.cumsum(lengths), roles.endings[last_rows]
-    step_types[stops - lengths] = FIRST
-    step_types[stops[endings != MID] - 1] = endings[endings != MID]
     is_unknown = roles.is_unknown[last_rows]
     last_observations = _last_observations(rows, roles, last_rows)
     batch = TrajectoryBatch(
@@ -128,7 +123,7 @@ def convert(
         rewards[steps],
         _keep(fields["infos"], steps),
         {},
-        step_types,
+        step_types_of(lengths, roles.endings[last_rows]),
         lengths,
         last_observation_known=~is_unknown if is_unknown.any() else None,
     )
@@ -141,7 +136,7 @@ def _keep(arrays: Columns, rows: np.ndarray) -> Any:
     def keep(array: np.ndarray) -> np.ndarray:
         if array.dtype.kind not in "biuf":
             return array[rows]
-        for block in blocks(len(rows) if len(rows) < len(array) else 0, array):
+        for block in columns.chunks(len(rows) if len(rows) < len(array) else 0, array):
             array[block] = array[rows[block]]
         return np.asarray(array[: len(rows)].data.toreadonly())  # or a batch would copy it
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
-    FIRST,
     MID,
     TERMINAL,
     TIMEOUT,
@@ -23,6 +22,7 @@ from trajkit.data._shared import (
     columns,
     common_spec,
     map_space,
+    step_types_of,
 )
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import look_like_ours, read_infos
@@ -181,11 +181,9 @@ def _read_episode(
             f"{columns.n_rows(seen)}"
         )
     check_lengths([steps])
-    step_types = np.full(steps, MID, np.int8)
-    step_types[0] = FIRST if note.get("has_start", True) else MID
     endings = np.where(episode.terminations, TERMINAL, np.where(episode.truncations, TIMEOUT, MID))
-    if endings[-1] != MID and note.get("has_ending", True):
-        step_types[-1] = endings[-1]
+    ending = endings[-1] if note.get("has_ending", True) else MID
+    step_types = step_types_of([steps], ending, note.get("has_start", True))
     fields = read_infos(episode.infos, steps, is_ours=is_ours) | decode(
         note.get("fields", {"dict": []})
     )

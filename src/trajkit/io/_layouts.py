@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from trajkit.data._shared import MID, TERMINAL, TIMEOUT, Columns, columns
-from trajkit.io._flat_arrays import blocks
 
 _ROWS_SHOWN = 10
 _ENOUGH_TIMEOUTS = 5  # to tell a continuous run from chance
@@ -41,7 +40,7 @@ class Rows:
         """bool `[S]`: where the next row does not start at this row's next observation."""
         assert self.next_observations is not None
         breaks = np.ones(len(self.terminals), bool)
-        for rows in blocks(len(breaks) - 1, self.observations):
+        for rows in columns.chunks(len(breaks) - 1, self.observations):
             reached = columns.take(self.next_observations, rows)
             started = columns.take(self.observations, slice(rows.start + 1, rows.stop + 1))
             breaks[rows] = ~columns.equal_rows(reached, started, rows.stop - rows.start)
@@ -173,7 +172,7 @@ def _moves_smoothly(observations: Columns, is_last: np.ndarray, chosen: np.ndarr
         if leaf.dtype.kind == "f" and leaf.ndim <= 2 and len(smooth) and inner.any():
             leaf = leaf.reshape(len(leaf), -1)
             longest = np.zeros(leaf.shape[1], leaf.dtype)
-            for rows in blocks(len(inner), leaf):
+            for rows in columns.chunks(len(inner), leaf):
                 moves = np.abs(leaf[1:][rows] - leaf[rows])
                 longest = np.maximum(longest, moves[inner[rows]].max(0, initial=0))
             smooth &= (np.abs(leaf[1:][chosen] - leaf[:-1][chosen]) <= 1.01 * longest).all(1)

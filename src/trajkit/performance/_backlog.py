@@ -22,8 +22,7 @@ class Backlog:
         self.lanes: set[int] = set()
         self._spec, self._n_bytes = model.env_spec, 0
         self._form = model.rewards.shape[1:], tuple(model.provenance or ())
-        sizes = (getattr(leaf, "nbytes", 0) for _, leaf in columns.leaves(model._stored_fields()))
-        self._step_bytes = sum(sizes) // model.n_steps
+        self._step_bytes = columns.n_bytes(model._stored_fields()) // model.n_steps
         self._place = _place(model.provenance) if model.provenance else ()
 
     def fits(self, batch: TrajectoryBatch) -> bool:

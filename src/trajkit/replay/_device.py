@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trajkit.data._shared import Columns, ColumnsT, columns, tensors
-from trajkit.replay._place import Place, check_fits, chunks, digest_arrays
+from trajkit.replay._place import Place, check_fits, digest_arrays
 
 # SplitMix64's constants, as signed integers.
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -88,7 +88,8 @@ class OnDevice(Place):
                 for leaf, row in zip(leaves, digests):
                     digest_arrays(empty, columns.as_array(leaf), row)
                 return
-            for rows in chunks(digests.shape[1], 16 * len(leaves) * math.prod(empty.shape[1:])):
+            working_bytes = 16 * len(leaves) * math.prod(empty.shape[1:])
+            for rows in columns.chunks(digests.shape[1], working_bytes):
                 moved = [tensors.move(leaf[rows], self.device).to(stored.dtype) for leaf in leaves]
                 totals[:, rows] = _mix(totals[:, rows] + _sum_of_mixed_words(torch.stack(moved)))
 

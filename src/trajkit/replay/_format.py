@@ -62,7 +62,7 @@ from trajkit.replay._links import (
     RESERVED,
     RESUMES_AT,
 )
-from trajkit.replay._place import Place, chunks, row_bytes
+from trajkit.replay._place import Place
 from trajkit.replay._store import Store
 
 VERSION = 2
@@ -93,11 +93,11 @@ def dump_store(store: Store) -> dict[str, object]:
     in_use[:RESERVED] = False
     positions, rows = np.cumsum(in_use) - 1, np.flatnonzero(in_use)
     observations = new(model, len(rows))
-    for part in chunks(len(rows), row_bytes(model)):
+    for part in columns.chunks(len(rows), model):
         _HOST.write(observations, part, columns.fetch(store.pool.read(rows[part])))
 
     steps, is_newer = None, False
-    for part in chunks(store.size, row_bytes((store.step_model, store.links))):
+    for part in columns.chunks(store.size, (store.step_model, store.links)):
         slots = np.arange(oldest + part.start, oldest + part.stop) % store.capacity
         links, values = store.links[slots], columns.take(store.steps, slots)
         following = links[:, NEXT]
@@ -158,14 +158,14 @@ def load_store(store: Store, env_spec: EnvSpec, state: dict[str, Any], keep_prev
     store.allocate_for(steps, [observations])
     if (lacking := RESERVED + n_observations - len(store.users)) > 0:
         store.grow_pool(lacking)
-    for part in chunks(n_observations, row_bytes(observations)):
+    for part in columns.chunks(n_observations, observations):
         store.pool.write(
             RESERVED + np.arange(part.start, part.stop), columns.take(observations, part)
         )
     store.users[BLANK], store.users[RESERVED : RESERVED + n_observations] = users[0], users[1:]
     store.counters[_links.ADDED], store.counters[_links.TOUCHED] = total, RESERVED + n_observations
     slots, links = np.arange(store.oldest, total) % store.capacity, store.links
-    for part in chunks(size, row_bytes(steps)):
+    for part in columns.chunks(size, steps):
         store.place.write(store.steps, slots[part], columns.take(steps, part))
     links[slots, FRAMES:] = np.where(frames < 0, BLANK, RESERVED + frames)
     links[slots, NEXT] = np.where(following < 0, NONE, store.oldest + following)

@@ -22,7 +22,7 @@ from trajkit.data._shared import (
 )
 from trajkit.replay import _layout, _links
 from trajkit.replay._links import EPISODE_ID, LENGTH, NONE, PLAN_ROWS, SOURCE, START_STEP
-from trajkit.replay._place import Place, chunks
+from trajkit.replay._place import Place
 
 
 class Kept(NamedTuple):
@@ -199,5 +199,5 @@ def pieces_of(dataset: DatasetLike) -> list[slice]:
     return [
         slice(first + rows.start, first + rows.stop)
         for first, (count, size) in zip(firsts, parts)
-        for rows in chunks(count, size // count)
+        for rows in columns.chunks(count, size // count)
     ]

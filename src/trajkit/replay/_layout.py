@@ -14,7 +14,7 @@ from trajkit.data._shared import (
     concatenate_infos,
     mask_key,
 )
-from trajkit.replay._place import Place, chunks, row_bytes
+from trajkit.replay._place import Place
 
 
 def fits(stored: Any, new: object) -> bool:
@@ -100,7 +100,7 @@ def merge_infos(
     if fits(model, new):
         return stored, new
     # The layout depends on the values too: a huge integer does not become a float.
-    parts = list(chunks(used, row_bytes((model, new))))
+    parts = list(columns.chunks(used, (model, new)))
     example = columns.take(new, slice(1))
     for rows in parts:
         example = columns.snapshot(columns.take(joined(rows, example, 1), slice(-1, None)))

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ import numpy as np
 from trajkit._util.memory import memory_limit
 from trajkit.data._shared import Columns, ColumnsT, Space, columns, map_space
 from trajkit.replay import _links
-
-_CHUNK_BYTES = 16 << 20
 
 
 class Place:
@@ -66,7 +64,7 @@ class Place:
 
     def copy(self, target: Columns, source: Columns, count: int) -> None:
         """Write the first `count` rows of `source`, from any place, in bounded memory."""
-        for rows in chunks(count, row_bytes(columns.placeholders(source))):
+        for rows in columns.chunks(count, columns.placeholders(source)):
             self.write(target, rows, self.accept(columns.take(source, rows)))
 
 
@@ -85,11 +83,6 @@ def check_fits(capacity: int, n_bytes: int) -> None:
         )
 
 
-def row_bytes(values: Columns) -> int:
-    """The size of one row of `values`."""
-    return sum(leaf.itemsize * math.prod(leaf.shape[1:]) for _, leaf in columns.leaves(values))
-
-
 def sample_bytes(space: Space) -> int:
     """The size of one sample of `space`, as far as it says."""
 
@@ -99,12 +92,6 @@ def sample_bytes(space: Space) -> int:
 
     sizes: object = map_space(size, space)
     return sum(n_bytes for _, n_bytes in columns.leaves(sizes))
-
-
-def chunks(count: int, bytes_each: int) -> Iterator[slice]:
-    """Slices of a few megabytes each, which cover `count` rows."""
-    size = max(1, _CHUNK_BYTES // max(bytes_each, 64))
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
 def digest_arrays(model: Columns, values: Any, digests: np.ndarray) -> None:

@@ -11,11 +11,11 @@ from trajkit._state import State
 from trajkit._util.arguments import check_fraction
 from trajkit._util.files import Path
 from trajkit.data import EnvSpec
+from trajkit.data._shared import columns
 from trajkit.replay import _format
 from trajkit.replay._buffer import ReplayBuffer
 from trajkit.replay._hindsight import Hindsight
 from trajkit.replay._pickling import picklable
-from trajkit.replay._place import chunks
 from trajkit.replay._store import do_whole
 from trajkit.replay._sum_tree import SumTree
 
@@ -158,7 +158,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._start_priorities(state["options"]["alpha"], state["options"]["beta"])
         masses, self._top = _format.read_priorities(state, len(self), self._greatest_mass)
         oldest = self._store.oldest
-        for part in chunks(len(masses), 0):
+        for part in columns.chunks(len(masses), 0):
             ids = np.arange(oldest + part.start, oldest + part.stop)
             self._tree.set(ids % self.capacity, masses[part])
         self._entered = self._store.added

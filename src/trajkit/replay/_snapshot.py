@@ -21,7 +21,6 @@ import numpy as np
 from trajkit.data._shared import Columns, columns
 from trajkit.replay import _layout
 from trajkit.replay._links import N_FREE, TOUCHED
-from trajkit.replay._place import chunks, row_bytes
 from trajkit.replay._store import Store
 
 
@@ -81,7 +80,7 @@ def load(store: Store, snapshot: dict[str, Any], like: Store | None = None) -> N
     first = 0
     for block in blocks:
         count = columns.n_rows(block)
-        for rows in chunks(count, row_bytes(store.observation_model)):
+        for rows in columns.chunks(count, store.observation_model):
             values = store.place.accept(columns.take(block, rows))
             store.pool.write(np.arange(first + rows.start, first + rows.stop), values)
         first += count

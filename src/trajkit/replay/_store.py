@@ -10,7 +10,7 @@ from trajkit.data._shared import TERMINAL, Columns, InfoColumns, columns, starts
 from trajkit.replay import _layout, _links
 from trajkit.replay._incoming import Incoming
 from trajkit.replay._links import ADDED, DIGEST, FRAMES, NEXT, NONE, RESERVED, TOUCHED
-from trajkit.replay._place import Place, chunks, row_bytes, sample_bytes
+from trajkit.replay._place import Place, sample_bytes
 from trajkit.replay._pool import Pool
 
 _TABLES = ("rewards", "prev_rewards", "step_types")  # of `steps`, those that are always arrays
@@ -95,7 +95,7 @@ class Store:
             else _layout.common(name, self.step_model.get(name, empty), empty)
             for name, empty in given.items()
         }
-        self._check_room(row_bytes(models), row_bytes(model), len(self.users))
+        self._check_room(columns.row_bytes(models), columns.row_bytes(model), len(self.users))
         if is_first:
             self.pool = Pool(self.place, self.place.new_columns(model, len(self.users)))
             self.steps = {
@@ -150,7 +150,7 @@ class Store:
         """Add at least this many rows to the pool."""
         old_size, model = len(self.users), self.observation_model
         size = old_size + max(lacking, (old_size - self.pool.n_main) // 2, self.capacity // 128)
-        self._check_room(row_bytes(self.step_model), row_bytes(model), size)
+        self._check_room(columns.row_bytes(self.step_model), columns.row_bytes(model), size)
         users, free = self._new_pool_tables(size)
         touched = self.counters[TOUCHED]
         users[:touched], free[:touched] = self.users[:touched], self.free[:touched]
@@ -160,12 +160,12 @@ class Store:
         """Rebuild the hash table, whose digests depend on the pool's dtypes and its place."""
         links, step_types, model = self.links, self.steps["step_types"], self.observation_model
         self.buckets[:] = NONE
-        for part in chunks(self.size, 0):
+        for part in columns.chunks(self.size, 0):
             ids = np.arange(self.oldest + part.start, self.oldest + part.stop)
             ids = ids[links[ids % self.capacity, NEXT] == NONE]
             slots = ids % self.capacity
             slots = slots[step_types[slots] < TERMINAL]
-            for some in chunks(len(slots), row_bytes(model)):
+            for some in columns.chunks(len(slots), model):
                 digests = np.zeros((1, some.stop - some.start), np.int64)
                 self.place.digest(model, (self.pool.read(links[slots[some], -1]),), digests)
                 links[slots[some], DIGEST] = digests[0]

@@ -19,6 +19,7 @@ from trajkit.data._shared import (
     columns,
     has_ending,
     map_space,
+    step_types_of,
     totals,
 )
 from trajkit.policies._shared import sample_leaf
@@ -148,6 +149,7 @@ def make_traj_data(
     stream = distinct_samples(spec.observation_space, steps + count, rng)
     actions = distinct_samples(spec.action_space, steps, rng)
     drawn_rewards = rng.normal(size=steps)
+    last_types = list(map(_last_type, _each("endings", endings, count)))
     data: dict[str, Any] = {
         "env_spec": spec,
         "observations": columns.take(stream, columns.ranges(starts + np.arange(count), lengths)),
@@ -156,7 +158,7 @@ def make_traj_data(
         "rewards": drawn_rewards if rewards is None else rewards,
         "env_infos": {"goal": rng.normal(size=(steps, 2)), "foo": np.arange(steps)},
         "agent_infos": {"hidden": rng.normal(size=(steps, 3)).astype(np.float32)},
-        "step_types": _step_types(starts, stops, start_steps, _each("endings", endings, count)),
+        "step_types": step_types_of(lengths, last_types, start_steps == 0),
         "lengths": lengths,
     }
     before = _made_up_history(data, start_steps, check_count("frame_stack", frame_stack), rng)
@@ -257,20 +259,13 @@ def _lengths_and_rewards(
     return lengths, np.full(lengths.sum(), rewards) if rewards.ndim == 0 else rewards
 
 
-def _step_types(
-    starts: np.ndarray, stops: np.ndarray, start_steps: np.ndarray, endings: list[Ending]
-) -> np.ndarray:
-    step_types = np.full(stops[-1], StepType.MID, np.int8)
-    step_types[starts[start_steps == 0]] = StepType.FIRST
-    for stop, ending in zip(stops, endings):
-        found = _ENDINGS.get(ending.lower()) if isinstance(ending, str) else ending
-        if isinstance(found, bool | np.bool_) or found not in list(StepType):
-            raise ValueError(
-                f"An ending must be a StepType or one of {list(_ENDINGS)}, but got {ending!r}"
-            )
-        if found >= StepType.TERMINAL:
-            step_types[stop - 1] = found
-    return step_types
+def _last_type(ending: Ending) -> int:
+    found = _ENDINGS.get(ending.lower()) if isinstance(ending, str) else ending
+    if isinstance(found, bool | np.bool_) or found not in list(StepType):
+        raise ValueError(
+            f"An ending must be a StepType or one of {list(_ENDINGS)}, but got {ending!r}"
+        )
+    return StepType(found)
 
 
 def _with_unpaid_past(batch: TrajectoryBatch, start_steps: np.ndarray) -> TrajectoryBatch:

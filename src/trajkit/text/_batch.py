@@ -8,7 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import FIRST, MID, TERMINAL, TIMEOUT, UNKNOWN, stack_infos
+from trajkit.data._shared import (
+    TERMINAL,
+    TIMEOUT,
+    UNKNOWN,
+    object_column,
+    stack_infos,
+    step_types_of,
+)
 from trajkit.text._episode import Episode, Job
 
 
@@ -23,9 +30,7 @@ def to_batch(job: Job, episodes: Sequence[Episode]) -> TrajectoryBatch:
         array.setflags(write=False)
     lengths = np.array([len(episode.turns) for episode in episodes])
     starts, sizes = lengths.cumsum() - lengths, np.array(list(map(len, groups)))
-    step_types = np.full(len(turns), MID, np.int8)
-    step_types[starts] = FIRST
-    step_types[starts + lengths - 1] = [TERMINAL if own.terminated else TIMEOUT for own in episodes]
+    endings = [TERMINAL if episode.terminated else TIMEOUT for episode in episodes]
     finish_reasons = np.array(reasons, "U6")
     added = {
         "group": np.arange(len(groups)).repeat(sizes),
@@ -46,19 +51,19 @@ def to_batch(job: Job, episodes: Sequence[Episode]) -> TrajectoryBatch:
     space = Text(2**20, min_length=0, charset=string.printable)
     return TrajectoryBatch(
         EnvSpec(space, space, job.max_turns),
-        observations=_objects(observations),
-        last_observations=_objects([episode.last_observation or "" for episode in episodes]),
+        observations=object_column(observations),
+        last_observations=object_column([episode.last_observation or "" for episode in episodes]),
         last_observation_known=None if known.all() else known,
-        actions=_objects(actions),
+        actions=object_column(actions),
         rewards=np.array(rewards),
         env_infos=stack_infos(infos),
         agent_infos={
-            "context": _objects(contexts),
-            "tokens": _objects(tokens),
-            "logprobs": _objects(logprobs),
+            "context": object_column(contexts),
+            "tokens": object_column(tokens),
+            "logprobs": object_column(logprobs),
             "finish_reason": finish_reasons,
         },
-        step_types=step_types,
+        step_types=step_types_of(lengths, endings),
         lengths=lengths,
         episode_infos={**reset_infos, **added},
         provenance={
@@ -80,7 +85,3 @@ def _group_id(group: Sequence[Episode]) -> int:
         for turn in episode.turns:
             digest.update(turn.context.tobytes() + turn.tokens.tobytes() + b"%a" % turn.reward)
     return int.from_bytes(digest.digest()[:8], "little") >> 2
-
-
-def _objects(values: Sequence[object]) -> np.ndarray:
-    return np.fromiter(values, object, len(values))

@@ -93,8 +93,7 @@ class Demo:
         return {key: leaf.shape[1:] for key, leaf in columns.leaves(fields)}
 
     def step_bytes(self) -> int:
-        leaves = columns.leaves((self.observations, self.actions, self.infos))
-        return sum(leaf.nbytes for _, leaf in leaves) // self.length
+        return columns.n_bytes((self.observations, self.actions, self.infos)) // self.length
 
     def read_rewards(self) -> np.ndarray:
         size = 8 * self.length if self.rewards is None else self.rewards.nbytes

@@ -93,9 +93,10 @@ def test_a_torn_character_is_all_that_is_lost(read, encoding, is_given):
         assert log["Phase"] == [*"ébc", "d" + last[:cut].decode(encoding, "ignore")]
 
 
-def test_a_last_row_without_a_line_break_counts_towards_the_encoding(read):
+@pytest.mark.parametrize("last", ["café noir", "süß"])
+def test_a_last_row_without_a_line_break_counts_towards_the_encoding(read, last):
     with pytest.warns(UserWarning, match="Windows-1252|no line break"):
-        assert read("a,b\n1,café noir".encode("cp1252"))["b"] == ["café noir"]
+        assert read(f"a,b\n1,{last}".encode("cp1252"))["b"] == [last]
 
 
 @pytest.mark.parametrize("name", ["<?xml encoding='koi8-r'?>", "<meta charset=koi8-r>"])

@@ -71,24 +71,15 @@ def _to_text(data: bytes, encoding: str | None, path: Path) -> str:
 
     from bs4 import UnicodeDammit
 
-    end = _intact_length(data)
-    intact = UnicodeDammit(data[:end], user_encodings=["utf-8", "windows-1252"])
-    used = str(intact.original_encoding)
-    if len(intact.tried_encodings) > 1:
-        warn(path, f"not UTF-8, so read as {used.title()}. If names look wrong, give its encoding.")
-    rest = codecs.getincrementaldecoder(used)("replace").decode(data[end:])
-    return f"{intact.unicode_markup}{rest}"
+    class Decoded(UnicodeDammit):
+        def _to_unicode(self, data: bytes, encoding: str, errors: str = "strict") -> str:
+            return codecs.getincrementaldecoder(encoding)(errors).decode(data)
 
-
-def _intact_length(data: bytes) -> int:
-    """How many bytes are sure to end with a whole character, wherever a kill cut the file.
-
-    The even offset beside an ASCII byte is between two characters in UTF-8 and in UTF-16, unless
-    that byte follows one of a leading surrogate. Only UTF-16 has those, and it has NULs.
-    """
-    is_wide = b"\0" in data
-    last_ascii = re.match(rb"(?s).*" + rb"(?<![\xd8-\xdb])" * is_wide + rb"[\x01-\x7f]", data)
-    return max(last_ascii.end() // 2 * 2, 4 * is_wide) if last_ascii else len(data)
+    decoded = Decoded(data, user_encodings=["utf-8", "windows-1252"])
+    if len(decoded.tried_encodings) > 1:
+        used = str(decoded.original_encoding).title()
+        warn(path, f"not UTF-8, so read as {used}. If names look wrong, give its encoding.")
+    return str(decoded.unicode_markup)
 
 
 def _parse(text: str, path: Path) -> Table:

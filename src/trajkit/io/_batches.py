@@ -135,7 +135,7 @@ class StoredBatch:
     def read(self, file: BinaryIO, mapped: bool = False) -> TrajectoryBatch:
         return self._batch(file, _read_fields(file, self.fields, mapped))
 
-    def read_outline(self, file: BinaryIO, env_infos: Sequence[str] = ()) -> TrajectoryBatch:
+    def read_outline(self, file: BinaryIO, env_infos: Sequence[str]) -> TrajectoryBatch:
         """Mapped, and with only these of the steps' infos. What tells episodes apart is sound."""
         infos = logged.select(self.fields["env_infos"], env_infos)
         fields = {**self.fields, "env_infos": infos, "agent_infos": {}, "last_agent_infos": {}}

@@ -79,6 +79,11 @@ def check_memory(n_bytes: int, what: str, advice: str) -> None:
         ) from None
 
 
+def are_frames(array: np.ndarray) -> bool:
+    """Whether it is uint8 `[T, H, W, 3]`."""
+    return array.dtype == np.uint8 and array.shape[3:] == (3,)
+
+
 def choose_episodes(episodes: Iterable[int] | None, count: int, path: Path) -> list[int]:
     """The positions that the argument `episodes` names, in its order."""
     index = slice(None) if episodes is None else episodes
@@ -92,7 +97,7 @@ def choose_episodes(episodes: Iterable[int] | None, count: int, path: Path) -> l
 
 
 def choose_ending(
-    ending: str | None, found: int, rewards: np.ndarray, name: str, *, is_final_known: bool = False
+    ending: str | None, found: int, rewards: np.ndarray, name: str, *, is_final_known: bool
 ) -> int:
     """The type of an episode's last step: the argument `ending`, or else the one in the file."""
     if ending == AS_IN_FILE:

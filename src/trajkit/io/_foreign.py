@@ -1,13 +1,11 @@
 """Other libraries' datasets, given only a path: what is there, and reading it in bounded memory."""
 
-from __future__ import annotations
-
 import errno
 import math
 import os
 import shutil
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +14,8 @@ from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import columns
 from trajkit.io._flat_arrays import UnreadArray, open_arrays
 from trajkit.io._from_arrays import convert
-from trajkit.io._from_minari import _SPACES, _open
 from trajkit.io._layouts import find_layout
-from trajkit.io._minari import import_minari
 from trajkit.io._robomimic import is_robomimic
-
-if TYPE_CHECKING:
-    from minari import MinariDataset
 
 _MOST_BYTES_IN_MEMORY = 64 << 20
 
@@ -30,17 +23,6 @@ _MOST_BYTES_IN_MEMORY = 64 << 20
 def demonstrations_at(path: Path) -> str | None:
     """Whose they are: "lerobot" or "robomimic". None for any other file."""
     return "lerobot" if os.path.isdir(path) else "robomimic" if is_robomimic(path) else None
-
-
-def open_minari(name: Path) -> MinariDataset:
-    """From its folder or its id. No env is made or imported."""
-    minari = import_minari()
-    if not os.path.isdir(data := os.path.join(name, "data")):
-        return _open(minari, os.fspath(name), None)
-    raw = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(data)
-    if not all(side in raw for side in _SPACES):
-        raise ValueError(f"{name} does not record its spaces. Read it with from_minari's env_spec.")
-    return minari.MinariDataset(data)
 
 
 def read_flat(

@@ -22,7 +22,7 @@ from trajkit.data._shared import (
 from trajkit.io import _d3rlpy
 from trajkit.io._demonstrations import check_memory
 from trajkit.io._flat_arrays import UnreadArray, UnreadArrays, open_arrays
-from trajkit.io._layouts import LAYOUTS, RowRoles, Rows, name_rows
+from trajkit.io._layouts import LAYOUTS, FlatRows, RowRoles, name_rows
 from trajkit.io._spaces import space_of
 
 _SYNONYMS = {"terminations": "terminals", "truncations": "timeouts"}
@@ -100,7 +100,7 @@ def convert(
     if "episode_terminals" in flags:
         cut_short = flags["episode_terminals"] & ~flags["terminals"]
         flags["timeouts"] = cut_short | flags.get("timeouts", False)
-    rows = Rows(
+    rows = FlatRows(
         fields["observations"],
         fields.get("next_observations"),
         flags["terminals"],
@@ -185,7 +185,7 @@ def _as_flags(name: str, values: np.ndarray) -> np.ndarray:
     return values != 0
 
 
-def _trajectories(rows: Rows, roles: RowRoles) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _trajectories(rows: FlatRows, roles: RowRoles) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The rows that are steps, and each trajectory's last row and number of steps."""
     last_rows = np.flatnonzero(roles.is_last)
     n_rows = np.diff(last_rows, prepend=-1)
@@ -204,7 +204,7 @@ def _trajectories(rows: Rows, roles: RowRoles) -> tuple[np.ndarray, np.ndarray, 
     return np.flatnonzero(~roles.is_observation_only), last_rows[lengths > 0], lengths[lengths > 0]
 
 
-def _last_observations(rows: Rows, roles: RowRoles, last_rows: np.ndarray) -> Columns:
+def _last_observations(rows: FlatRows, roles: RowRoles, last_rows: np.ndarray) -> Columns:
     is_step, is_unknown = ~roles.is_observation_only[last_rows], roles.is_unknown[last_rows]
     # A known observation after a step is in the next row, unless it has an array of its own.
     runs_on = is_step & ~is_unknown & (rows.next_observations is None)

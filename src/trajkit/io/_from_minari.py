@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajkit._util.files import Path
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import (
     MID,
@@ -26,6 +28,7 @@ from trajkit.data._shared import (
 )
 from trajkit.io._minari import OUR_METADATA, import_minari, namespace_of
 from trajkit.io._minari_infos import look_like_ours, read_infos
+from trajkit.io._spaces import SIDES
 from trajkit.io._values import decode
 from trajkit.spaces import to_akro, to_gymnasium
 
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
     from minari import EpisodeData, MinariDataset
 
 _COMBINED = "combined_datasets"
-_SPACES, _TOTALS = ("observation_space", "action_space"), ("total_episodes", "total_steps")
+_TOTALS = ("total_episodes", "total_steps")
 
 
 def from_minari(
@@ -67,7 +70,7 @@ def from_minari(
     raw = sources[0]
     observation_space, action_space = [
         to_akro(_in_written_order(getattr(dataset, side), json.loads(raw.get(side, "{}"))))
-        for side in _SPACES
+        for side in SIDES
     ]
     env_limit = getattr(dataset.env_spec, "max_episode_steps", None)
     limits = [
@@ -110,6 +113,17 @@ def from_minari(
     return TrajectoryBatch.concatenate(*batches)
 
 
+def open_minari(name: Path) -> MinariDataset:
+    """From its folder or its id. No env is made or imported."""
+    minari = import_minari()
+    if not os.path.isdir(data := os.path.join(name, "data")):
+        return _open(minari, os.fspath(name), None)
+    raw = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(data)
+    if not all(side in raw for side in SIDES):
+        raise ValueError(f"{name} does not record its spaces. Read it with from_minari's env_spec.")
+    return minari.MinariDataset(data)
+
+
 def _open(minari: ModuleType, dataset_id: str, env_spec: EnvSpec | None) -> MinariDataset:
     """As `minari.load_dataset`, which would make the dataset's env to learn its spaces."""
     namespace_of(minari, dataset_id)
@@ -119,7 +133,7 @@ def _open(minari: ModuleType, dataset_id: str, env_spec: EnvSpec | None) -> Mina
             f"a published one, fetch it with minari.download_dataset({dataset_id!r})."
         )
     raw = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(path)
-    if all(side in raw for side in _SPACES):
+    if all(side in raw for side in SIDES):
         return minari.load_dataset(dataset_id)
     if env_spec is None:
         raise ValueError(
@@ -128,7 +142,7 @@ def _open(minari: ModuleType, dataset_id: str, env_spec: EnvSpec | None) -> Mina
         )
     from minari.dataset._storages import get_minari_storage
 
-    spaces = [to_gymnasium(getattr(env_spec, side)) for side in _SPACES]
+    spaces = [to_gymnasium(getattr(env_spec, side)) for side in SIDES]
     is_jpeg = raw.get("jpeg_encoding", True)
     return minari.MinariDataset(get_minari_storage(raw["data_format"])(path, *spaces, is_jpeg))
 

@@ -19,7 +19,7 @@ _GIVE_THE_LIMIT = (
 
 
 @dataclasses.dataclass
-class Rows:
+class FlatRows:
     """S rows as they were given. Flags are bool `[S]`, or None where there is no such array."""
 
     observations: Columns
@@ -70,7 +70,7 @@ def name_rows(mask: np.ndarray) -> str:
     return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_SHOWN]))}{more}"
 
 
-def _d4rl(rows: Rows) -> RowRoles:
+def _d4rl(rows: FlatRows) -> RowRoles:
     if rows.timeouts is None and rows.max_episode_length is not None:
         rows.timeouts = _timeouts_at_limit(rows, rows.max_episode_length)
     elif _hides_timeouts(rows):
@@ -82,13 +82,13 @@ def _d4rl(rows: Rows) -> RowRoles:
     return roles
 
 
-def _d3rlpy(rows: Rows) -> RowRoles:
+def _d3rlpy(rows: FlatRows) -> RowRoles:
     if rows.timeouts is None and rows.terminals.any():  # to d3rlpy, those are then all the endings
         rows.timeouts = np.zeros_like(rows.terminals)
     return _d4rl(rows)
 
 
-def _transitions(rows: Rows) -> RowRoles:
+def _transitions(rows: FlatRows) -> RowRoles:
     if _hides_timeouts(rows):
         if rows.max_episode_length is None:
             raise ValueError(_GIVE_THE_LIMIT)
@@ -96,14 +96,14 @@ def _transitions(rows: Rows) -> RowRoles:
     return _cut_at_endings(rows)
 
 
-def _hides_timeouts(rows: Rows) -> bool:
+def _hides_timeouts(rows: FlatRows) -> bool:
     """Next observations that never break may be just the following rows, as D4RL's loader gives."""
     if rows.timeouts is not None or len(rows.terminals) == 1:
         return False
     return rows.next_observations is None or not rows.breaks()[:-1].any()
 
 
-def _timeouts_at_limit(rows: Rows, limit: int) -> np.ndarray:
+def _timeouts_at_limit(rows: FlatRows, limit: int) -> np.ndarray:
     """Older files have no timeouts, and D4RL's loader counts steps."""
     ends = rows.terminals if rows.next_observations is None else rows.terminals | rows.breaks()
     numbers = np.arange(len(ends))
@@ -111,7 +111,7 @@ def _timeouts_at_limit(rows: Rows, limit: int) -> np.ndarray:
     return ((numbers - starts + 1) % limit == 0) & ~rows.terminals
 
 
-def _cut_at_endings(rows: Rows) -> RowRoles:
+def _cut_at_endings(rows: FlatRows) -> RowRoles:
     terminals = rows.terminals
     timeouts = np.zeros_like(terminals) if rows.timeouts is None else rows.timeouts
     rows.doubt(terminals & timeouts, "both a terminal and a timeout; taken for a terminal")
@@ -180,7 +180,7 @@ def _moves_smoothly(observations: Columns, is_last: np.ndarray, chosen: np.ndarr
     return smooth & is_telling
 
 
-def _ogbench(rows: Rows) -> RowRoles:
+def _ogbench(rows: FlatRows) -> RowRoles:
     """The files, and the compact and regular forms that OGBench's loader makes of them."""
     marked = rows.terminals if rows.valids is None else ~rows.valids
     is_last = marked.copy()
@@ -203,7 +203,7 @@ class ArrayLayout:
 
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    cut: Callable[[Rows], RowRoles]
+    cut: Callable[[FlatRows], RowRoles]
 
 
 _COMMON = ("observations", "actions", "terminals")

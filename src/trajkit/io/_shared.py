@@ -3,7 +3,8 @@
 from trajkit.io._demonstrations import AS_IN_FILE, ENDINGS, Demonstrations
 from trajkit.io._files import map_buffer_state, save_dataset, verify
 from trajkit.io._flat_arrays import has_arrays
-from trajkit.io._foreign import demonstrations_at, open_minari, read_flat
+from trajkit.io._foreign import demonstrations_at, read_flat
+from trajkit.io._from_minari import open_minari
 from trajkit.io._layouts import LAYOUTS
 from trajkit.io._lerobot import open_lerobot
 from trajkit.io._robomimic import open_robomimic

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MAX_BINARY_VALUES = 1 << 24
 _COPYING_LEVELS = 8
 
-_SIDES = ("observation_space", "action_space")
+SIDES = ("observation_space", "action_space")
 _LIBRARIES = {"akro": to_akro, "gymnasium": to_gymnasium}
 
 
@@ -31,7 +31,7 @@ def describe_spaces(
     """Raises ValueError for a space that only its own code could rebuild, unless it is of text."""
     env_spec = with_text_spaces(env_spec, batch)
     described = {}
-    for side in _SIDES:
+    for side in SIDES:
         try:
             described[side] = _describe(getattr(env_spec, side), 0)
             if _binary_values(described[side]) > MAX_BINARY_VALUES:
@@ -49,11 +49,11 @@ def describe_spaces(
 
 def build_spec(described: dict[str, Any], max_episode_length: int | None) -> EnvSpec:
     """The inverse of `describe_spaces`."""
-    if max(_binary_values(described[side]) for side in _SIDES) > MAX_BINARY_VALUES:
+    if max(_binary_values(described[side]) for side in SIDES) > MAX_BINARY_VALUES:
         raise ValueError(f"a space passes the limit of {MAX_BINARY_VALUES} MultiBinary values")
     observation_space, action_space = (
         _LIBRARIES[described[side]["library"]](_duck_typed_space(described[side], 0))
-        for side in _SIDES
+        for side in SIDES
     )
     return EnvSpec(observation_space, action_space, max_episode_length)
 

@@ -15,7 +15,7 @@ from trajkit.performance._intervals import STATISTICS, describe_band
 
 _HEADER = ("label", "column", "seeds", "statistic", "score", "low", "high", "interval", "last x")
 
-Row = Sequence[str | float]
+ScoreRow = Sequence[str | float]
 
 
 def final_scores(
@@ -25,11 +25,11 @@ def final_scores(
     smooth: int,
     statistic: str,
     band: str,
-) -> list[Row]:
+) -> list[ScoreRow]:
     """For each label and column, the statistic of its runs' last points. Then over all tasks."""
     all_runs = [run for runs in groups.values() for run in runs]
     x_names = {y: choose_x(all_runs, y, x) for y in choose_y(all_runs, ys)}
-    rows: list[Row] = []
+    rows: list[ScoreRow] = []
     for label, runs in groups.items():
         curves = {
             y: [curve(run, x_name, y, smooth) for run in runs] for y, x_name in x_names.items()
@@ -45,7 +45,7 @@ def final_scores(
     return rows
 
 
-def _cells(tasks: Sequence[Sequence[Curve]], statistic: str, band: str) -> Row:
+def _cells(tasks: Sequence[Sequence[Curve]], statistic: str, band: str) -> ScoreRow:
     finals = [[(np.zeros(len(ys[-1:])), ys[-1:]) for _, ys in seeds] for seeds in tasks]
     result = combine([finals], statistic, band)
     n_seeds = int(result.n_seeds.sum())
@@ -62,14 +62,14 @@ def _cells(tasks: Sequence[Sequence[Curve]], statistic: str, band: str) -> Row:
     return n_seeds, STATISTICS[statistic], score, low, high, interval, span
 
 
-def as_csv(rows: Sequence[Row]) -> str:
+def as_csv(rows: Sequence[ScoreRow]) -> str:
     def cell(value: str | float) -> str:
         return to_cell(value) if isinstance(value, str) else _number(value, 15)
 
     return "".join(",".join(map(cell, row)) + "\n" for row in (_HEADER, *rows))
 
 
-def as_markdown(rows: Sequence[Row]) -> str:
+def as_markdown(rows: Sequence[ScoreRow]) -> str:
     def cell(value: str | float) -> str:
         if not isinstance(value, str):
             return _number(value, 6)

@@ -90,7 +90,9 @@ class ReplayBuffer(BufferBase):
         self._kept = Kept(frame_stack, *keys, bool(keep_prev))
         seed = None if seed is None else check_count("seed", seed, 0)
         self._rng = np.random.Generator(np.random.PCG64(seed_of_rank(seed)))
-        self._hindsight = None if hindsight is None else _relabel.check_spec(hindsight, env_spec)
+        self._hindsight = (
+            None if hindsight is None else _relabel.check_hindsight(hindsight, env_spec)
+        )
         self._branch, self._needs_hindsight = current_branch(), False
         self._goal_index = self._single_steps = None
         self._store = Store(env_spec, capacity, frame_stack, choose_place(device, directory))
@@ -107,7 +109,7 @@ class ReplayBuffer(BufferBase):
     def hindsight(self, hindsight: Hindsight | None) -> None:
         with self._lock:
             if hindsight is not None:
-                _relabel.check_spec(hindsight, self._env_spec)
+                _relabel.check_hindsight(hindsight, self._env_spec)
                 if self._store.added:
                     _relabel.check_observations(hindsight, self._store.observation_model)
             self._hindsight, self._needs_hindsight = hindsight, False

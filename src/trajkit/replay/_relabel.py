@@ -14,7 +14,7 @@ from trajkit.replay._goals import GoalIndex
 from trajkit.replay._hindsight import STRATEGIES, Hindsight
 from trajkit.replay._links import BLANK, FRAMES, NEXT
 from trajkit.replay._store import Store
-from trajkit.replay._windows import Windows
+from trajkit.replay._windows import NStepWindows
 
 
 class _Steps(NamedTuple):
@@ -25,7 +25,7 @@ class _Steps(NamedTuple):
     outcomes: np.ndarray  # the pool rows of their next observations
 
 
-def check_spec(hindsight: object, env_spec: EnvSpec) -> Hindsight:
+def check_hindsight(hindsight: object, env_spec: EnvSpec) -> Hindsight:
     """`hindsight`, if it is one and the observations have its keys."""
     if not isinstance(hindsight, Hindsight):
         raise TypeError(
@@ -60,7 +60,7 @@ def check_observations(hindsight: Hindsight, observations: Columns) -> None:
 def read(
     index: GoalIndex,
     hindsight: Hindsight,
-    windows: Windows,
+    windows: NStepWindows,
     weights: np.ndarray,
     fractions: np.ndarray,
     n_step: int,
@@ -83,7 +83,7 @@ def read(
     return fields
 
 
-def _list_steps(store: Store, windows: Windows, chosen: np.ndarray, n_step: int) -> _Steps:
+def _list_steps(store: Store, windows: NStepWindows, chosen: np.ndarray, n_step: int) -> _Steps:
     slots = windows.slots.take(chosen)
     if n_step == 1:
         return _Steps(np.arange(len(chosen)), slots, windows.frames[1, :, -1].take(chosen))

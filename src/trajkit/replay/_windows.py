@@ -12,7 +12,7 @@ from trajkit.replay._store import Store
 _GROUP = 256  # windows whose rows of the tables fit in the fastest cache
 
 
-class Windows(NamedTuple):
+class NStepWindows(NamedTuple):
     """B windows: all that the host's tables say about them."""
 
     slots: np.ndarray  # [B], of their first steps
@@ -22,10 +22,10 @@ class Windows(NamedTuple):
     terminals: np.ndarray
 
 
-def find(store: Store, ids: np.ndarray, n_step: int, discount: float) -> Windows:
+def find(store: Store, ids: np.ndarray, n_step: int, discount: float) -> NStepWindows:
     """The windows that start at `ids`."""
     count, rewards = len(ids), store.steps["rewards"].reshape(store.capacity, -1)
-    windows = Windows(
+    windows = NStepWindows(
         np.empty(count, np.int64),
         np.empty((2, count, store.frame_stack), np.int64),
         np.empty((count, rewards.shape[1])),
@@ -37,7 +37,7 @@ def find(store: Store, ids: np.ndarray, n_step: int, discount: float) -> Windows
     return windows
 
 
-def read(store: Store, windows: Windows, weights: np.ndarray) -> dict[str, Columns]:
+def read(store: Store, windows: NStepWindows, weights: np.ndarray) -> dict[str, Columns]:
     """The fields of a ReplaySample, except `indices`."""
     steps, (slots, frames, sums, discounts, terminals) = store.steps, windows
     rewards = steps["rewards"]
@@ -69,7 +69,7 @@ def _sum_windows(
     discounts: np.ndarray,
     terminals: np.ndarray,
 ) -> None:
-    """Follow up to `n_step` steps from each of `ids`, and fill in the fields of Windows.
+    """Follow up to `n_step` steps from each of `ids`, and fill in the fields of NStepWindows.
 
     The time goes to cache misses. So a group of windows advances a step at a time, in loops short
     enough for many misses to overlap: with no division, and no index that might be negative.

@@ -37,7 +37,7 @@ class Feature(NamedTuple):
         return self.dtype in ("video", "image")
 
 
-class Episode(NamedTuple):
+class ListedEpisode(NamedTuple):
     """`record` is its row of the metadata."""
 
     number: int
@@ -104,12 +104,12 @@ class Folder:
             for episode in episodes:
                 self._rows_in_file[tuple(self._place(episode, "data").values())] += episode.length
 
-    def data_file(self, episode: Episode) -> tuple[pathlib.Path, int]:
+    def data_file(self, episode: ListedEpisode) -> tuple[pathlib.Path, int]:
         """The parquet file with the episode's rows, and how many rows it should have in all."""
         place = self._place(episode, "data")
         return self._find("data_path", place), self._rows_in_file[tuple(place.values())]
 
-    def clip(self, episode: Episode, camera: str) -> Clip:
+    def clip(self, episode: ListedEpisode, camera: str) -> Clip:
         start, stop = 0.0, math.inf
         with reading(self._listing):
             place = self._place(episode, f"videos/{camera}")
@@ -129,7 +129,7 @@ class Folder:
     def _is_v3(self) -> bool:
         return self.version == "v3.0"
 
-    def _place(self, episode: Episode, kind: str) -> dict[str, int]:
+    def _place(self, episode: ListedEpisode, kind: str) -> dict[str, int]:
         """The numbers in the name of an episode's file."""
         if self._is_v3:
             names = "chunk_index", "file_index"
@@ -149,14 +149,14 @@ class Folder:
                 return min(self.path.glob(re.sub(r"chunk-\d+", "chunk-*", name)), default=path)
         return path
 
-    def _read_episodes(self) -> list[Episode]:
+    def _read_episodes(self) -> list[ListedEpisode]:
         episodes = []
         for path in sorted(self._listing.glob("*/*.parquet")) if self._is_v3 else [self._listing]:
             with reading(path):
                 for row in _read_rows(path):
                     number = _whole("episode_index", row["episode_index"])
                     length = check_size(f"the length of episode {number}", row["length"])
-                    episodes.append(Episode(number, length, row))
+                    episodes.append(ListedEpisode(number, length, row))
         return episodes
 
     def _read_tasks(self) -> dict[int, str]:

@@ -9,7 +9,7 @@ import av
 import numpy as np
 
 from trajkit.io._container import FormatError
-from trajkit.io._lerobot.folder import Clip, Episode
+from trajkit.io._lerobot.folder import Clip, ListedEpisode
 
 _IMAGE_CODECS = {b"\x89PNG": "png", b"\xff\xd8": "mjpeg", b"II*\0": "tiff", b"RIFF": "webp"}
 
@@ -33,7 +33,7 @@ class Video:
             self._keys = sorted(pts for pts, _, is_key in packets if is_key)
             self._seconds = (self._stamps - self._stamps[0]) * float(stream.time_base)
 
-    def frames(self, clip: Clip, episode: Episode) -> Iterator[av.VideoFrame]:
+    def frames(self, clip: Clip, episode: ListedEpisode) -> Iterator[av.VideoFrame]:
         first, stop = self._seconds.searchsorted(
             np.array([clip.start, clip.stop]) - self._half_step
         )

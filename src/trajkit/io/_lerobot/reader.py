@@ -15,9 +15,9 @@ from trajkit.data._shared import MID, TERMINAL, TIMEOUT, Columns, InfoColumns
 from trajkit.io._container import FormatError
 from trajkit.io._demonstrations import choose_ending, choose_episodes, make_episode
 from trajkit.io._lerobot import sidecar
-from trajkit.io._lerobot.folder import Episode, Folder, check_file, reading
+from trajkit.io._lerobot.folder import Folder, ListedEpisode, check_file, reading
 from trajkit.io._lerobot.frames import Video, decode_image, resize, to_pixels
-from trajkit.io._lerobot.sidecar import Kept, Sidecar
+from trajkit.io._lerobot.sidecar import Extras, Sidecar
 from trajkit.io._lerobot.tables import DataFile, any_values, numbers
 from trajkit.io._spaces import space_of
 
@@ -84,7 +84,7 @@ class Reader:
                 for path in dict.fromkeys(folder.clip(each, name).path for each in self.episodes):
                     check_file(path, advice)
 
-    def _read_episode(self, episode: Episode) -> TrajectoryBatch:
+    def _read_episode(self, episode: ListedEpisode) -> TrajectoryBatch:
         path, n_rows = self._folder.data_file(episode)
         with reading(path):
             table = self._open(path, n_rows).read(episode)
@@ -98,25 +98,25 @@ class Reader:
             tasks = self._tasks(table)
         observations = {name.removeprefix(_PREFIX): array for name, array in states.items()}
         if self._sidecar is None:
-            nested, kept = _nested(actions), Kept({"env_infos": infos}, None, True)
+            nested, extras = _nested(actions), Extras({"env_infos": infos}, None, True)
         else:
             observations, nested = self._sidecar.in_their_form(observations, actions)
-            kept = self._sidecar.read(episode, observations, nested, infos)
+            extras = self._sidecar.read(episode, observations, nested, infos)
         last_type = choose_ending(
             self._ending,
-            MID if found == TIMEOUT and not kept.has_ending else found,
+            MID if found == TIMEOUT and not extras.has_ending else found,
             rewards,
             f"episode {episode.number} of {self._folder.path}",
-            is_final_known="step_types" in kept.fields,  # or the ending was chosen at writing
+            is_final_known="step_types" in extras.fields,  # or the ending was chosen at writing
         )
 
-        final = kept.final and {key: kept.final[key] for key in observations}
+        final = extras.final and {key: extras.final[key] for key in observations}
         for name, shape in self._cameras.items():
             key = name.removeprefix(_PREFIX)
             with reading(path):
                 observations[key] = self._frames(episode, name, table)
-            if kept.final is not None and final is not None:
-                final[key] = resize(kept.final[key], shape[:2])
+            if extras.final is not None and final is not None:
+                final[key] = resize(extras.final[key], shape[:2])
         if self._spec is None:
             self._spec = (
                 self._sidecar.env_spec(observations)
@@ -124,7 +124,7 @@ class Reader:
                 else EnvSpec(space_of(observations), space_of(nested))
             )
 
-        fields = dict(kept.fields)
+        fields = dict(extras.fields)
         env_infos = dict(fields.pop("env_infos"))
         if len(set(tasks)) > 1 or "task_name" in env_infos:
             env_infos["task_name"] = np.array(tasks)
@@ -167,7 +167,7 @@ class Reader:
             )
         return [self._folder.tasks[index] for index in indices]
 
-    def _frames(self, episode: Episode, name: str, table: pa.Table) -> np.ndarray:
+    def _frames(self, episode: ListedEpisode, name: str, table: pa.Table) -> np.ndarray:
         shape, may_resize = self._cameras[name], self._size is not None
         if self._folder.features[name].dtype == "image":
             if name not in table.column_names:
@@ -227,7 +227,7 @@ def _find_roles(folder: Folder) -> tuple[list[str], list[str]]:
     return states, actions
 
 
-def _choose_episodes(folder: Folder, episodes: Iterable[int] | None) -> list[Episode]:
+def _choose_episodes(folder: Folder, episodes: Iterable[int] | None) -> list[ListedEpisode]:
     if episodes is None:
         return list(folder.episodes.values())
     chosen = choose_episodes(episodes, max(folder.episodes) + 1, folder.path)

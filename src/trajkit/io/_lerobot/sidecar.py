@@ -15,7 +15,7 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import Columns, InfoColumns, columns, has_ending, totals
 from trajkit.io._container import FormatError
 from trajkit.io._dataset import Dataset
-from trajkit.io._lerobot.folder import Episode, reading
+from trajkit.io._lerobot.folder import ListedEpisode, reading
 from trajkit.io._spaces import space_of
 from trajkit.spaces import to_akro
 
@@ -25,7 +25,7 @@ _FIELDS = ("env_infos", "agent_infos", "episode_infos", "last_agent_infos", "pro
 _DERIVED_INFOS = ("done", "truncated", "success", "timestamp")
 
 
-class Kept(NamedTuple):
+class Extras(NamedTuple):
     """Of one episode: arguments of TrajectoryBatch, and its final observation if that is known."""
 
     fields: dict[str, Any]
@@ -72,11 +72,15 @@ class Sidecar:
         return EnvSpec(observation_space, spec.action_space, spec.max_episode_length)
 
     def read(
-        self, episode: Episode, states: dict[str, np.ndarray], actions: Columns, infos: InfoColumns
-    ) -> Kept:
+        self,
+        episode: ListedEpisode,
+        states: dict[str, np.ndarray],
+        actions: Columns,
+        infos: InfoColumns,
+    ) -> Extras:
         """The other arguments are what the dataset's own files have."""
         if episode.number >= len(self._dataset):
-            return Kept({"env_infos": infos}, None, True)
+            return Extras({"env_infos": infos}, None, True)
         packed = self._dataset[episode.number]
         fields = dict(columns.map_leaves(lambda leaf: leaf[0], packed.episode_infos))
         last_step = {key: _as_dict(packed.observations)[key] for key in states}, packed.actions
@@ -87,7 +91,7 @@ class Sidecar:
         added = {key: each for key, each in infos.items() if key not in _DERIVED_INFOS}
         fields["env_infos"] = {**fields.get("env_infos", {}), **added}
         final = _as_dict(packed.last_observations) if packed.last_observation_known[0] else None
-        return Kept(fields, final, bool(has_ending(packed)[0]))
+        return Extras(fields, final, bool(has_ending(packed)[0]))
 
     def _mismatch(self, what: str) -> FormatError:
         return FormatError(

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from trajkit.data._shared import Columns, stack_values
 from trajkit.io._demonstrations import check_memory
-from trajkit.io._lerobot.folder import Episode, Feature, open_parquet
+from trajkit.io._lerobot.folder import Feature, ListedEpisode, open_parquet
 
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 
@@ -28,7 +28,7 @@ class DataFile:
         self._numbers: np.ndarray | None = None
         self._loaded: tuple[range, pa.Table] = range(0), None  # a group may hold many episodes
 
-    def read(self, episode: Episode) -> pa.Table:
+    def read(self, episode: ListedEpisode) -> pa.Table:
         if self._numbers is None:
             self._numbers = numbers(self._file.read(["episode_index"]), "episode_index").ravel()
         rows = np.flatnonzero(self._numbers == episode.number)

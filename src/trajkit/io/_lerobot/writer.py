@@ -18,6 +18,7 @@ from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import TERMINAL, TIMEOUT, logged
 from trajkit.io._batches import batch_record
 from trajkit.io._dataset import Dataset
+from trajkit.io._demonstrations import are_frames
 from trajkit.io._lerobot import sidecar
 from trajkit.io._lerobot.folder import Feature
 from trajkit.io._lerobot.frames import encode_images
@@ -159,7 +160,7 @@ class _Writer:
                     f"LeRobot holds frames, text, and numbers with up to {_MAX_AXES} axes, but "
                     f"{name} has the dtype {array.dtype} and the shape {array.shape[1:]}"
                 )
-            is_camera = name.startswith("observation.") and _are_frames(array)
+            is_camera = name.startswith("observation.") and are_frames(array)
             feature = Feature("image" if is_camera else array.dtype.name, array.shape[1:] or (1,))
             statistics = ImageStatistics() if is_camera else NumberStatistics(feature, self._root)
             self._files.callback(statistics.close)
@@ -219,7 +220,7 @@ def _with_flat_observations(episode: TrajectoryBatch) -> TrajectoryBatch:
     spec, samples = episode.env_spec, episode.observations
     name = ""
     if isinstance(samples, np.ndarray):
-        name = "image" if _are_frames(samples) else "state"
+        name = "image" if are_frames(samples) else "state"
     leaves = list(sidecar.named_leaves(name, samples, spec.observation_space))
     last = sidecar.named_leaves(name, episode.last_observations, spec.observation_space)
     space = to_akro(SimpleNamespace(spaces={key: space for key, _, space in leaves}))
@@ -237,10 +238,6 @@ def _by_name(leaves: Iterable[tuple[str, np.ndarray, object]]) -> dict[str, np.n
             raise ValueError(f"Two keys would both be written as {name!r}. Rename one.")
         arrays[name] = array
     return arrays
-
-
-def _are_frames(array: np.ndarray) -> bool:
-    return array.dtype == np.uint8 and array.ndim == 4 and array.shape[3] == 3
 
 
 def _is_text(array: np.ndarray) -> bool:

@@ -13,8 +13,8 @@ from trajkit._util.files import Path
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import TIMEOUT, InfoColumns, KeyPath, columns
 from trajkit.io import _hdf5
-from trajkit.io._demonstrations import Demonstrations, choose_ending, choose_episodes
-from trajkit.io._robomimic.demo import Demo, is_camera
+from trajkit.io._demonstrations import Demonstrations, are_frames, choose_ending, choose_episodes
+from trajkit.io._robomimic.demo import Demo
 
 if TYPE_CHECKING:
     import h5py
@@ -133,7 +133,7 @@ def _names(file: h5py.File, data: h5py.Group, split: str | None) -> list[str]:
 def _keys_with(cameras: list[str], demo: Demo) -> list[str]:
     """Those of its observations, less the other cameras."""
     arrays = {"/".join(map(str, key)): leaf for key, leaf in columns.leaves(demo.observations)}
-    names = {key: key.rpartition("/")[2] for key in arrays if is_camera(arrays[key])}
+    names = {key: key.rpartition("/")[2] for key in arrays if are_frames(arrays[key])}
     if missing := set(cameras) - set(names.values()):
         raise ValueError(f"it has no camera {min(missing)!r}, but {list(names.values())}")
     return [key for key in arrays if key not in names or names[key] in cameras]

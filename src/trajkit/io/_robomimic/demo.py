@@ -11,7 +11,7 @@ from trajkit._util.extras import require
 from trajkit.data import EnvSpec, TrajectoryBatch
 from trajkit.data._shared import InfoColumns, KeyPath, check_rewards, columns
 from trajkit.io import _hdf5
-from trajkit.io._demonstrations import check_memory, make_episode
+from trajkit.io._demonstrations import are_frames, check_memory, make_episode
 from trajkit.io._spaces import space_of
 
 if TYPE_CHECKING:
@@ -138,15 +138,11 @@ class Demo:
         )
 
 
-def is_camera(array: h5py.Dataset | np.ndarray) -> bool:
-    return array.dtype == np.uint8 and array.shape[3:] == (3,)
-
-
 def _resized(array: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     require("av", "lerobot")
     from trajkit.io._lerobot.frames import resize
 
-    return resize(array, size) if is_camera(array) else array
+    return resize(array, size) if are_frames(array) else array
 
 
 def _select(arrays: dict[str, Any], keys: list[str], name: str) -> dict[str, Any]:

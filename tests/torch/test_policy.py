@@ -157,7 +157,7 @@ def test_a_noisy_net_explores_in_training_mode_but_not_in_an_evaluation(layer):
     policy = TorchPolicy(module, "Pendulum-v1", deterministic=True)
     with trajkit.Collector("Pendulum-v1", policy, steps=32) as collector:
         assert (collector.collect().actions == 1).all()
-        assert not trajkit.evaluate(policy, "Pendulum-v1", 1, max_episode_length=3).actions.any()
+        assert not trajkit.evaluate(policy, "Pendulum-v1", 1, seed=0).actions.any()
         assert (collector.collect().actions == 1).all()
         module.eval()
         assert not collector.collect().actions.any()

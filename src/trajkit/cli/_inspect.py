@@ -9,27 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trajkit._view.table import Tally
 from trajkit.cli import _sources
 from trajkit.data import EnvSpec, StepType, TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import (
-    Columns,
-    OpenEpisodes,
-    Places,
-    columns,
-    has_ending,
-    logged,
-    starts_mid_episode,
-)
+from trajkit.data._shared import Columns, columns
 from trajkit.io import Dataset, load
 from trajkit.io._shared import AS_IN_FILE, has_arrays, map_buffer_state, verify
 from trajkit.performance import EpisodeStatistics
-from trajkit.performance._shared import (
-    games_of,
-    measure,
-    with_earlier_steps,
-    with_reset_infos,
-    with_unplayed,
-)
+from trajkit.performance._shared import games_of, with_unplayed
 
 if TYPE_CHECKING:
     from trajkit.replay import ReplayBuffer
@@ -65,9 +52,7 @@ def run(args: argparse.Namespace) -> int:
     for agent in dict.fromkeys([*content, *unplayed]):
         print()
         _print("agent", agent)
-        summary = _Summary()
-        if agent in unplayed:
-            summary.add_episodes(unplayed[agent])
+        summary = _Summary(unplayed.get(agent))
         if agent in content:
             statuses.append(_describe(content[agent], args.path, summary))
         else:
@@ -124,20 +109,16 @@ def _describe(
 class _Summary:
     """Totals over batches that are seen one at a time, so that a dataset need not fit in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, unplayed: EpisodeStatistics | None = None) -> None:
         self.n_findings = 0
         self._findings: list[str] = []
-        self._trajectories = 0
         self._step_types = np.zeros(len(StepType), np.int64)
         self._columns: dict[tuple[str, str], int] = {}
-        # Batches may have lost their past. An EpisodeTracker would not do: it follows one sampler.
-        self._open = OpenEpisodes[tuple[np.ndarray, int, bool]]()  # return, length, has its start
-        self._n_counted = 0  # the steps here of the episodes that end here
+        self._tally = Tally()
         self._games: set[tuple[int, int]] = set()
         self._n_unknown = 0
         self._rewards: list[np.ndarray] = []  # of steps that are in no trajectory
-        self._returns: list[np.ndarray] = []
-        self._lengths: list[np.ndarray] = []
+        self._unplayed = unplayed
 
     def add_columns(self, fields: Mapping[str, Columns | None]) -> None:
         for field, tree in fields.items():
@@ -157,10 +138,10 @@ class _Summary:
     def add_trajectories(self, batch: TrajectoryBatch) -> None:
         self.add_columns(batch._fields())
         self._step_types += np.bincount(batch.step_types, minlength=len(StepType))
+        first = self._tally.n_trajectories
         for finding in batch.check():
-            self._note(finding._replace(trajectory=finding.trajectory + self._trajectories))
-        self._follow_episodes(batch)
-        self._trajectories += len(batch)
+            self._note(finding._replace(trajectory=first + finding.trajectory))
+        self._tally.add(batch, [])
         self._n_unknown += int(np.count_nonzero(~batch.last_observation_known))
         self._games.update(games_of(batch))
 
@@ -168,10 +149,10 @@ class _Summary:
         steps = self._step_types.sum()
         terminal, timeout = self._step_types[[StepType.TERMINAL, StepType.TIMEOUT]]
         endings = f"{terminal} terminal, {timeout} timeout"
-        if self._trajectories:
-            unfinished = self._trajectories - terminal - timeout
+        if count := self._tally.n_trajectories:
+            unfinished = count - terminal - timeout
             yield "steps", steps
-            yield "trajectories", f"{self._trajectories} ({endings}, {unfinished} unfinished)"
+            yield "trajectories", f"{count} ({endings}, {unfinished} unfinished)"
             if self._n_unknown:
                 yield "", f"{self._n_unknown} lack their final observation"
             if self._games:
@@ -190,42 +171,15 @@ class _Summary:
         if self.n_findings > _FINDINGS_SHOWN:
             yield "", f"and {self.n_findings - _FINDINGS_SHOWN} more"
 
-    def add_episodes(self, episodes: EpisodeStatistics) -> None:
-        self._returns.append(episodes.returns)
-        self._lengths.append(episodes.lengths)
-
-    def _follow_episodes(self, batch: TrajectoryBatch) -> None:
-        """Note each episode that ends in `batch`: as the logs have it, or else from its pieces."""
-        own = measure(
-            batch, 1, logged.select(batch.episode_infos, [logged.EARLY_PAY]), with_tasks=False
-        )
-        chains, claimed = self._open.claim(batch)
-        returns, lengths = chains.sums(own.returns), chains.sums(own.lengths)
-        has_start = ~starts_mid_episode(batch)[chains.firsts]
-        for chain, earlier in enumerate(claimed):
-            if earlier is not None:
-                returns[chain] += earlier[0]
-                lengths[chain] += earlier[1]
-                has_start[chain] = earlier[2]
-        ends = has_ending(batch)[chains.lasts]
-        is_placed = Places.of(batch.provenance, len(batch)).start_step[chains.lasts] >= 0
-        cut = np.flatnonzero(~ends & is_placed)
-        so_far = zip(returns[cut], lengths[cut].tolist(), has_start[cut].tolist())
-        self._open.leave(batch, dict(zip(chains.lasts[cut].tolist(), so_far)))
-
-        whole, lacks_past = with_earlier_steps(batch, own)
-        is_carried = ends & is_placed & ~lacks_past[chains.lasts]
-        is_joined = ends & has_start & ~is_carried
-        joined = own[chains.lasts[is_joined]]._with(
-            returns=returns[is_joined], lengths=lengths[is_joined]
-        )
-        for episodes in (whole[chains.lasts[is_carried]], joined):
-            self.add_episodes(with_reset_infos(episodes))
-        self._n_counted += int(lengths[is_carried | is_joined].sum())
-
     def episode_rows(self) -> Rows:
-        returns, lengths = np.concatenate(self._returns), np.concatenate(self._lengths)
-        outside = self._step_types.sum() - self._n_counted
+        parts = [] if self._unplayed is None else [(self._unplayed.returns, self._unplayed.lengths)]
+        outside = 0
+        if self._tally.n_trajectories:
+            table = self._tally.table()
+            is_whole = table.has_ending & table.is_known
+            parts.append((table.returns[is_whole], table.lengths[is_whole]))
+            outside = table.steps_here[~is_whole].sum()
+        returns, lengths = map(np.concatenate, zip(*parts))
         note = f" (steps in partial ones, left out: {outside})" if outside else ""
         yield "whole episodes", f"{len(lengths)}{note}"
         if len(lengths):

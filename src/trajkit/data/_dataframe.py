@@ -45,9 +45,10 @@ def to_dataframe(batch: TrajectoryColumns) -> pandas.DataFrame:
                 while name in table:  # as the keys "a.b" and "a", "b" give
                     name += "_"
                 table[name] = values[rows]
-                if present is not None and not present.all():  # integers stay exact
-                    table[name] = pandas.Series(table[name]).convert_dtypes(convert_floating=False)
-                    table[name] = table[name].where(present[rows])
+                if present is not None and not present.all():
+                    if values.dtype.kind in "biu":  # nullable, so that they stay exact
+                        table[name] = pandas.array(table[name])
+                    table[name] = pandas.Series(table[name]).where(present[rows])
     return pandas.DataFrame(table)
 
 

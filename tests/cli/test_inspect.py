@@ -145,3 +145,9 @@ def test_any_text_prints_in_any_terminal(path, monkeypatch):
     printed = sys.stdout.buffer.getvalue()
     assert rb"env_infos['\u62a5\u916c\x1b']" in printed
     assert b"\x1b" not in printed
+
+
+def test_an_option_of_other_formats_is_not_ignored(tmp_path, capsys):
+    save(make_trajectory_batch(), path := tmp_path / "batch.traj")
+    assert main(["inspect", str(path), "--episodes", "0:2"]) == 2
+    assert "--episodes does not apply to a trajkit file" in capsys.readouterr().err

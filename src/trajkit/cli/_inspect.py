@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if os.path.isdir(args.path) or has_arrays(args.path):
         return _describe_source(args)
+    _sources.refuse_other_options(args, "a trajkit file")
     verify(args.path)
     try:
         content = load(args.path, mmap=True)

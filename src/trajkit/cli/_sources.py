@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -95,6 +96,8 @@ def refuse_other_options(args: argparse.Namespace, kind: str) -> None:
     def flag(name: str) -> str:
         return f"--{name.replace('_', '-')}"
 
+    if args.layout and kind not in _OPTIONS:
+        raise ValueError(f"--layout does not apply to {kind}")
     for name in dict.fromkeys(name for names in _OPTIONS.values() for name in names):
         if getattr(args, name) is not None and name not in _OPTIONS.get(kind, ()):
             own = ", ".join(map(flag, _OPTIONS.get(kind, ())))
@@ -102,8 +105,8 @@ def refuse_other_options(args: argparse.Namespace, kind: str) -> None:
             raise ValueError(f"{flag(name)} does not apply to {kind}{advice}")
 
 
-def numbers(spans: list[range] | None) -> list[int] | None:
-    return None if spans is None else [number for each in spans for number in each]
+def numbers(spans: list[range] | None) -> Iterator[int] | None:
+    return None if spans is None else itertools.chain(*spans)
 
 
 def span(text: str) -> range:

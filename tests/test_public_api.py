@@ -33,7 +33,7 @@ def test_importing_loads_nothing_heavy():
     script = """
 import sys, trajkit
 heavy = {"akro", "dowel", "gym", "gymnasium", "matplotlib", "numba", "ray", "scipy", "torch"}
-heavy |= {"bs4", "joblib", "portalocker"}
+heavy |= {"bs4", "jinja2", "joblib", "PIL", "portalocker"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 import trajkit.sampler, trajkit.evaluation, trajkit.io, trajkit.replay, trajkit.returns
 assert heavy & set(sys.modules) == {"gymnasium"}, heavy & set(sys.modules)

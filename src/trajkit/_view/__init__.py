@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from trajkit._state import publish
 from trajkit._util.files import Path
+from trajkit._view.choice import check_numbers
 from trajkit._view.episode import Decode
 from trajkit._view.page import Page, check_destination, write_page
 from trajkit._view.sources import Viewable, open_sources
@@ -44,7 +45,7 @@ def view(
         The page, which displays itself in a notebook. Its `path` is the file's.
     """
     check_destination(path)
-    numbers = None if episodes is None else list(episodes)
+    numbers = check_numbers(episodes)
     return write_page(open_sources(source, numbers), path, numbers, discount, decode)
 
 

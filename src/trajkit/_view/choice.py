@@ -1,26 +1,42 @@
 """Which episodes are shown in full."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from trajkit._view.table import Table
 
-MOST_SHOWN = 200
+_MOST_SHOWN = 200
 _MOST_AGENTS_APART = 4
 
 Choice = dict[tuple[int, int], str]
 """From the position of an agent and a row of its table to why that episode is shown."""
 
 
-def by_number(numbers: Sequence[np.ndarray], wanted: Sequence[int]) -> Choice:
-    """Those episodes of each agent that has them. `numbers` name each table's rows."""
-    if len(wanted) > MOST_SHOWN:
-        raise ValueError(f"A page shows at most {MOST_SHOWN} episodes, but got {len(wanted)}")
-    choice: Choice = {}
-    for number in wanted:
+def check_numbers(episodes: Iterable[int] | None) -> list[int] | None:
+    """The argument `episodes`, before any data is read."""
+    if episodes is None:
+        return None
+    if not isinstance(episodes, Iterable):  # 3 could be a count or a number
+        raise TypeError(f"episodes must be a list of numbers, as in [0, 7], not {episodes!r:.60}")
+    numbers = list(itertools.islice(episodes, _MOST_SHOWN + 1))
+    for number in numbers:
         if isinstance(number, bool | np.bool_) or not hasattr(number, "__index__"):
             raise TypeError(f"episodes must be numbers, such as [0, 7], but got {number!r:.60}")
+    check_fits(len(numbers))
+    return list(map(int, numbers))
+
+
+def check_fits(count: int) -> None:
+    if count > _MOST_SHOWN:
+        raise ValueError(f"A page shows at most {_MOST_SHOWN} episodes in full. Choose fewer.")
+
+
+def by_number(numbers: Sequence[np.ndarray], wanted: Sequence[int]) -> Choice:
+    """Those episodes of each agent that has them. `numbers` name each table's rows."""
+    choice: Choice = {}
+    for number in wanted:
         found = [
             (agent, int(row))
             for agent, own in enumerate(numbers)

@@ -255,9 +255,10 @@ def _charts(column: Column, steps: np.ndarray, is_thinned: bool) -> Iterator[Cha
         lines[~column.present] = np.nan
     extremes = [each.reduceat(lines, steps) for each in (np.fmin, np.fmax) if is_thinned]
     data = np.stack([lines[steps], *extremes]).transpose(0, 2, 1)
-    labels = column.labels or [",".join(map(str, index)) for index in np.ndindex(shape)]
-    for start in range(0, len(labels), _LINES_A_CHART):
-        own = slice(start, start + _LINES_A_CHART)
+    labels = column.labels or [str(list(index) or "") for index in np.ndindex(shape)]
+    size = math.ceil(len(labels) / math.ceil(len(labels) / _LINES_A_CHART))
+    for start in range(0, len(labels), size):
+        own = slice(start, start + size)
         with np.errstate(over="ignore"):
             is_double = not np.array_equal(data[:, own].astype("<f4"), data[:, own], equal_nan=True)
         encoded = base64.b64encode(data[:, own].astype("<f8" if is_double else "<f4").tobytes())

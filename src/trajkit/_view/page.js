@@ -2,7 +2,8 @@
 "use strict";
 const one = (query, root = document) => root.querySelector(query);
 const all = (query, root = document) => [...root.querySelectorAll(query)];
-const format = (value) => String(Number.isSafeInteger(value) ? value : +value.toPrecision(6));
+const format = (value, digits = 6) => String(Number.isSafeInteger(value) ? value : +value.toPrecision(digits));
+const brief = (value, digits) => (value && Math.abs(value) < 0.001 ? value.toExponential(1) : format(value, digits));
 const lastUpTo = (steps, step) => steps.findLastIndex((each) => each <= step);
 
 // Labels a plot's limits, and gives the function from a value to its height.
@@ -12,7 +13,7 @@ function scale(plot, values) {
     if (Number.isFinite(value)) [low, high] = [Math.min(low, value), Math.max(high, value)];
   }
   const [top, bottom] = all("span", plot);
-  if (low <= high) [top.textContent, bottom.textContent] = [high, low].map((v) => +v.toPrecision(3));
+  if (low <= high) [top.textContent, bottom.textContent] = [high, low].map((value) => brief(value, 3));
   return (value) => (high > low ? (100 * (high / 2 - value / 2)) / (high / 2 - low / 2) : 50).toFixed(1);
 }
 
@@ -59,6 +60,12 @@ function drawOverview() {
   const y = scale(one("#overview .plot"), returns);
   const dot = (row) => returns[row] == null ? "" : `M${Math.round((1000 * (row + 0.5)) / returns.length)} ${Math.round(y(returns[row]))}h0`;
   one("#overview .all").setAttribute("d", [...new Set(order.map(dot))].join(""));
+  const parts = returns.length > 500 ? 100 : 0, size = returns.length / parts;  // so many dots hide a trend
+  const means = Array.from({ length: parts }, (_, i) => {
+    const own = returns.slice(i * size, (i + 1) * size).filter((value) => value !== null);
+    return own.length ? `L${10 * i + 5} ${y(own.reduce((sum, value) => sum + value / own.length, 0))}` : "";
+  });
+  one("#overview .mean").setAttribute("d", means.join("").replace("L", "M"));
   one("#overview .shown").setAttribute("d", all("nav button").map((each) => dot(+each.dataset.row)).join(""));
 }
 
@@ -96,7 +103,7 @@ function drawChart(figure, [, field, labels, data, isDouble, hasGaps], steps, le
     cursor.setAttribute("d", `M${x(steps[position])} 0v100`);
     readouts.forEach((readout, line) => {
       const value = series(0, line)[position];
-      readout.value = value === undefined || (hasGaps && Number.isNaN(value)) ? "–" : format(value);
+      readout.value = value === undefined || (hasGaps && Number.isNaN(value)) ? "–" : brief(value, 4);
     });
   };
 }

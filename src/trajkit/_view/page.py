@@ -78,8 +78,7 @@ def write_page(
     shown = {} if episodes is None else choice.by_number(numbers, episodes)
     if episodes is None or worst is not None or best is not None:
         shown = choice.by_return(listed, worst, best) | shown
-    if len(shown) > choice.MOST_SHOWN:
-        raise ValueError(f"A page shows at most {choice.MOST_SHOWN} episodes, but got {len(shown)}")
+    choice.check_fits(len(shown))
 
     details = []
     for agent, row in shown:
@@ -112,8 +111,8 @@ def _notes(
         summary += "All are shown in full."
     else:
         summary += (
-            f"Shown in full: {len(shown):,}. The other {count - len(shown):,} are only in the "
-            "table; to see one, give its number as episodes= or --episodes."
+            f"Shown in full: {len(shown):,}. Only in the table, in grey: {count - len(shown):,}. "
+            "To see one of those, give its number as episodes= or --episodes."
         )
     n_partial = sum(int((~(each.has_start & each.has_ending)).sum()) for each in tables)
     n_bad = sum(np.count_nonzero(each.n_findings) for each in tables)

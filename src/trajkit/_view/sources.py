@@ -102,24 +102,27 @@ def of_demonstrations(
     notes = []
     try:
         listed = _without_frames(opener, None)
-    except ValueError as error:  # as where only some episodes were downloaded
+    except ValueError:  # as where only some episodes were downloaded
         if episodes is None:
             raise
         try:
             listed = _without_frames(opener, sorted(set(episodes)))
         except IndexError as absent:
             raise ValueError(absent) from None
-        notes.append(f"Only the chosen episodes are listed. Opening all gave: {error}")
+        notes.append("Only the chosen episodes are listed, since not all could be opened.")
 
     def read(positions: list[int]) -> TrajectoryBatch:
         own = functools.partial(opener, episodes=[listed.numbers[each] for each in positions])
         try:
             chosen = own()
-        except ValueError as error:  # as where the videos were not downloaded
-            if opener.keywords.get("cameras") is not None:
+        except ValueError:  # as where some videos were not downloaded
+            if opener.keywords.get("cameras") is not None or not listed.all_cameras:
                 raise
-            chosen = own(cameras=[])
-            notes.append(f"Episode {chosen.numbers[0]} is shown without frames: {error}")
+            usable = [name for name in listed.all_cameras if _opens(own, name)]
+            own = functools.partial(own, cameras=usable)
+            chosen = own()
+            lost = ", ".join(name for name in listed.all_cameras if name not in usable)
+            notes.append(f"Cameras are left out where their files are missing or not RGB: {lost}.")
         if chosen.frame_sizes and sum(chosen.lengths) * chosen.step_bytes > _MOST_BYTES_DECODED:
             size = max(chosen.frame_sizes, key=math.prod)
             scale = min(1, _SMALL_SIDE / max(size))
@@ -169,6 +172,8 @@ def _of_object(source: object) -> dict[Hashable, Source]:
         return {None: _of_dataset(source)}
     if "minari" in sys.modules and isinstance(source, sys.modules["minari"].MinariDataset):
         return {None: _of_minari(source)}
+    if hasattr(source, "collect"):  # iterating over it would never end
+        raise TypeError("A Collector has no end. Give its batches, as in collector.collect().")
     is_one = isinstance(source, TrajectoryBatch | Mapping)
     by_agent: dict[Hashable, list[TrajectoryBatch]] = {}
     for part in source if isinstance(source, Iterable) and not is_one else [source]:
@@ -218,6 +223,14 @@ def _without_frames(
         return opener(episodes=episodes, cameras=[])
     except ValueError:  # cameras are all that it has; any other error comes again
         return opener(episodes=episodes, image_size=(8, 8))
+
+
+def _opens(opener: Callable[..., Demonstrations], camera: str) -> bool:
+    try:
+        opener(cameras=[camera])
+    except ValueError:
+        return False
+    return True
 
 
 def _gather(

@@ -5,6 +5,7 @@ import os
 
 from trajkit._util.arguments import check_count, check_limit
 from trajkit._view import sources
+from trajkit._view.choice import check_numbers
 from trajkit._view.page import check_destination, write_page
 from trajkit.cli import _sources
 from trajkit.io._shared import AS_IN_FILE
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     title = sources.title_of(args.path)
     output = args.output or f"{os.path.splitext(title)[0]}.html"
     check_destination(output)
-    episodes, args.episodes = _sources.numbers(args.episodes), None
+    episodes, args.episodes = check_numbers(_sources.numbers(args.episodes)), None
     if sources.is_foreign(args.path):
         found = sources.Sources(title, {None: _foreign(args, episodes)})
     else:

@@ -28,6 +28,7 @@ class Demonstrations:
         smaller: The options that make a step smaller, for messages, as in "cameras or image_size".
         numbers: Each episode's, as the argument `episodes` names it.
         frame_sizes: The height and width of each camera that is decoded.
+        all_cameras: The names of those that are declared, whose files may be missing.
     """
 
     path: Path
@@ -37,6 +38,7 @@ class Demonstrations:
     smaller: str
     numbers: Sequence[int]
     frame_sizes: Sequence[tuple[int, ...]] = ()
+    all_cameras: Sequence[str] = ()
 
     def __iter__(self) -> Iterator[TrajectoryBatch]:
         check_memory(

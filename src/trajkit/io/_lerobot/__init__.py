@@ -63,7 +63,9 @@ def open_lerobot(
     numbers = [episode.number for episode in reader.episodes]
     sizes = [shape[:2] for shape in reader._cameras.values()]
     smaller = "cameras or image_size"
-    return Demonstrations(path, lengths, reader.step_bytes, reader.read, smaller, numbers, sizes)
+    return Demonstrations(
+        path, lengths, reader.step_bytes, reader.read, smaller, numbers, sizes, reader.all_cameras
+    )
 
 
 def to_lerobot(

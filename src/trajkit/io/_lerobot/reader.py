@@ -30,6 +30,7 @@ class Reader:
 
     Attributes:
         episodes: The chosen ones.
+        all_cameras: The short names of the dataset's, chosen or not.
         step_bytes: About what one step takes in memory.
     """
 
@@ -44,6 +45,7 @@ class Reader:
         self._folder = folder = Folder(path)
         self._ending, self._size = ending, _check_image_size(image_size)
         self.episodes = _choose_episodes(folder, episodes)
+        self.all_cameras = list(map(_short, _choose_cameras(folder, None)))
         self._cameras = {
             name: (*self._size, 3) if self._size else folder.features[name].shape
             for name in _choose_cameras(folder, cameras)

@@ -84,11 +84,14 @@ def test_closures_and_the_objects_that_they_lead_to_are_left_alone():
 
 
 def test_what_acting_only_records_can_be_read_afterwards():
-    seen, by_name, count, last = [], {"sizes": []}, 0, None
+    seen, by_name, count, last = [], {}, 0, None
 
     def act(observations):
         nonlocal count, last
-        seen.append(observations.copy())
+        if len(seen) < 100:
+            seen.append(observations.copy())
+        if "sizes" not in by_name:
+            by_name["sizes"] = []
         by_name["sizes"].append(len(observations))
         count += 1
         act.calls += 1
@@ -104,6 +107,11 @@ def test_what_acting_only_records_can_be_read_afterwards():
 def test_a_plan_that_acting_takes_from_is_put_back():
     plan = [np.full((1, 2), step / 100, np.float32) for step in range(6)]
     assert play(lambda _: plan.pop()).n_steps == len(plan) == 6
+
+
+def test_a_generator_with_no_state_is_no_obstacle():
+    rng = random.SystemRandom()
+    assert play(lambda seen: zeros(seen) + rng.random() / 10).n_steps == 6
 
 
 def test_they_are_put_back_after_an_error():

@@ -1,11 +1,11 @@
 """The generators among a script's globals and class variables, such as `rng = default_rng(0)`."""
 
 import random
-import sys
 from typing import Any
 
 import numpy as np
 
+from trajkit._live.kinds.generators import generator_state, set_generator_state
 from trajkit._live.kinds.origins import origin
 from trajkit._live.script import own_script, variables_in
 
@@ -14,32 +14,14 @@ States = dict[tuple[str, str], Any]
 
 
 def script_generators() -> States:
-    states: States = {}
-    for key, generator in _found().items():
-        if type(generator) is random.Random:
-            states[key] = generator.getstate()
-        elif type(generator) is np.random.RandomState:
-            states[key] = generator.get_state(legacy=False)
-        elif type(generator) is np.random.Generator:
-            states[key] = generator.bit_generator.state
-        else:
-            states[key] = generator.get_state().tolist()
-    return states
+    return {key: generator_state(generator) for key, generator in _found().items()}
 
 
 def set_script_generators(states: States) -> None:
     """Those that this script has too go on from there."""
     for key, generator in _found().items():
-        if (state := states.get(key)) is None:
-            continue
-        if type(generator) is random.Random:
-            generator.setstate(state)
-        elif type(generator) is np.random.RandomState:
-            generator.set_state(state)
-        elif type(generator) is np.random.Generator:
-            generator.bit_generator.state = state
-        else:
-            generator.set_state(sys.modules["torch"].ByteTensor(state))
+        if key in states:
+            set_generator_state(generator, states[key])
 
 
 def _found() -> dict[tuple[str, str], Any]:

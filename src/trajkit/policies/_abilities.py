@@ -1,11 +1,10 @@
 """What a policy can do, and what trajkit's own policies declare about themselves."""
 
-import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
-from trajkit._state import declared
+from trajkit._state import cached, declared
 from trajkit.data._shared import tensors
 from trajkit.policies._pure import PurePolicy
 
@@ -57,7 +56,7 @@ class OwnPolicy:
         """Hold this layer's state as tensors on `device`, or as arrays if it is None."""
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _sent_names(cls: type) -> dict[str, str]:
     names = [
         name for name in declared(cls, "_STORED") if name not in declared(cls, "_WRITTEN_BY_ACTING")

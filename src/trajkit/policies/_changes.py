@@ -7,7 +7,7 @@ import numpy as np
 
 from trajkit._live import deep_copy
 from trajkit._state import Stateful
-from trajkit.policies._parts import Kind, kind_of
+from trajkit.policies._parts import SCALARS, Kind, kind_of
 
 Path: TypeAlias = tuple[Hashable, ...]
 """The keys that lead from a policy to one of its parts."""
@@ -30,8 +30,7 @@ A worker in mid-episode keeps a part that no longer has that mark, which is as `
 or is a pair: the shapes of its arrays before and after. With None, it keeps none.
 """
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
-_FLAT = _SCALARS | {np.ndarray}
+_FLAT = SCALARS | {np.ndarray}
 
 
 class Changes(Stateful):
@@ -94,7 +93,7 @@ def _sets_parts(edit: Edit) -> bool:
 
 def copy_of(value: Any) -> object:
     """As `deep_copy`, but quick for an array, and for a flat container of arrays and numbers."""
-    if (cls := type(value)) in _SCALARS:
+    if (cls := type(value)) in SCALARS:
         return value
     if cls is np.ndarray and not value.dtype.hasobject:
         return value.copy("K")

@@ -74,13 +74,18 @@ def written_by(codes: Iterable[types.CodeType]) -> set[str]:
 
 
 def used_by(codes: Iterable[types.CodeType]) -> set[str]:
-    """The names that they load for more than to add to them, as one does to a log or a count."""
+    """The names that they load for more than to add to them, as one does to a log or a count.
+
+    Asking for a name's length, or whether it has a key, is taken to be a part of adding to it.
+    """
     used = set[str]()
     for code in with_inner(codes):
-        effects = effects_of(code)
+        effects, ops = effects_of(code), list(dis.get_instructions(code))
         added = {(each.line, each.name) for each in effects if not each.mentions & _TAKING}
-        for each in effects:
-            if len(each.mentions) == 1:  # an inner function has effects of its own
+        for at, (each, after) in enumerate(zip(effects, ops[1:])):
+            is_measured = any("len" in own.mentions for own in effects[max(0, at - 2) : at])
+            is_asked = after.opname == "CONTAINS_OP" or (is_measured and "CALL" in after.opname)
+            if len(each.mentions) == 1 and not is_asked:  # an inner function has its own effects
                 used.update(name for name in each.mentions if (each.line, name) not in added)
     return used
 
@@ -105,6 +110,9 @@ def effects_of(code: types.CodeType) -> list[Effect]:
             depth = len(machine.stack) + dis.stack_effect(op.opcode, op.arg, jump=True)
             if target > index:
                 waiting[target] = [*machine.stack, _Value()][:depth]
+            elif ops[target].opname == "FOR_ITER":  # an inlined comprehension grows on the stack
+                end = effects[target].after[-1]
+                waiting[end] = [*machine.stack, _Value()][: len(waiting[end])]
         machine.run(op, effect)
         effects.append(effect)
     return effects

@@ -80,7 +80,7 @@ _BY_BASE = {
     **dict.fromkeys([("builtins", "type"), ("builtins", "function")], Kind.CODE),
 }
 _TORCH_CACHES = ("_flat_weight_refs", "dynamo_ctx")
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 @cached
@@ -107,7 +107,7 @@ def _is_python(cls: type) -> bool:
 
 
 def kind_of(value: Any) -> Kind:
-    if (cls := type(value)) in _SCALARS:
+    if (cls := type(value)) in SCALARS:
         return Kind.PLAIN
     kind = kind_of_class(cls)
     if kind is Kind.DICT and not all(map(is_plain, value)):
@@ -122,7 +122,7 @@ def kind_of(value: Any) -> Kind:
 
 
 def is_plain(value: object) -> bool:
-    return type(value) in _SCALARS or kind_of(value) is Kind.PLAIN
+    return type(value) in SCALARS or kind_of(value) is Kind.PLAIN
 
 
 def is_fixed(value: object) -> bool:

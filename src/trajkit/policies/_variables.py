@@ -17,7 +17,11 @@ from typing import Any
 import numpy as np
 
 from trajkit._live.kinds.envs import reachable
-from trajkit._live.kinds.generators import is_private_generator
+from trajkit._live.kinds.generators import (
+    generator_state,
+    is_private_generator,
+    set_generator_state,
+)
 from trajkit._state import declared
 from trajkit.policies._abilities import OwnPolicy
 from trajkit.policies._effects import Effect, effects_of, used_by, with_inner, written_by
@@ -113,13 +117,8 @@ def _saved(value: Any, seen: set[int]) -> Iterator[Undo]:
     elif kind is Kind.ARRAY and not is_shareable(value):
         old = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
         yield functools.partial(_rewrite, value, old)
-    elif isinstance(value, random.Random):
-        yield functools.partial(value.setstate, value.getstate())
-    elif kind is Kind.GENERATOR and hasattr(value, "get_state"):
-        yield functools.partial(value.set_state, value.get_state())
-    elif kind is Kind.GENERATOR:
-        bits = getattr(value, "bit_generator", value)
-        yield functools.partial(setattr, bits, "state", bits.state)
+    elif kind is Kind.GENERATOR and not isinstance(value, random.SystemRandom):
+        yield functools.partial(set_generator_state, value, generator_state(value))
 
 
 def _refill(container: Any, old: Any) -> None:

@@ -5,6 +5,7 @@ attribute. With clones of that generator, all copies would draw the same numbers
 """
 
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -36,3 +37,26 @@ def is_private_generator(value: object) -> bool:
     if can_be_global(type(value)):
         return id(value) not in GLOBAL_NAMES
     return type(value) is np.random.Generator or origin(type(value)) == ("torch", "Generator")
+
+
+def generator_state(generator: Any) -> object:
+    """As plain data, for one of `random`, numpy or torch. It is stored."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        return getattr(generator, "bit_generator", generator).state
+    return generator.get_state().tolist()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    """Restore what `generator_state` gave."""
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
+        getattr(generator, "bit_generator", generator).state = state
+    else:
+        generator.set_state(sys.modules["torch"].ByteTensor(state))

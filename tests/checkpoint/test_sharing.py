@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tests.sampler.parts import Constant, Counting, fragments
-from trajkit import load_checkpoint, save_checkpoint
+from trajkit import Collector, load_checkpoint, save_checkpoint
+from trajkit.policies import RandomPolicy
 from trajkit.sampler import LocalSampler, MultiprocessingSampler
 from trajkit.testing import make_sampler
 
@@ -79,3 +80,19 @@ def test_an_envs_views_of_its_state_stay_views(kind, tmp_path):
         save_checkpoint(tmp_path / "run.ckpt", sampler=sampler)
     with load_checkpoint(tmp_path / "run.ckpt")["sampler"] as loaded:
         assert loaded.obtain_samples(0, 1, None).rewards.tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("as_weights", [False, True])
+def test_loading_an_opponent_in_mid_run_leaves_the_generators(tmp_path, as_weights):
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Linear(2, 2)
+    save_checkpoint(tmp_path / "opponent", net=net.state_dict() if as_weights else net, elo=3.0)
+    save_checkpoint(tmp_path / "run", net=net, optimizer=torch.optim.SGD(net.parameters()))
+
+    def draw_after_loading(name):
+        load_checkpoint(tmp_path / name)
+        return np.random.random()
+
+    with Collector("Pendulum-v1", RandomPolicy("Pendulum-v1"), steps=8):
+        assert draw_after_loading("opponent") != draw_after_loading("opponent")
+        assert draw_after_loading("run") == draw_after_loading("run")

@@ -20,12 +20,13 @@ from torch import nn
 
 from tests.simulated_device import DEVICE, SimulatedDevice
 from tests.stored.names import private_names
-from trajkit import Collector, load_checkpoint, save_checkpoint
+from trajkit import Collector, evaluate, load_checkpoint, save_checkpoint
 from trajkit.evaluation import rollout
 from trajkit.policies import (
     EpsilonGreedy,
     FrameStack,
     GaussianNoise,
+    LinearSchedule,
     NormalizeObservations,
     PerAgentPolicy,
     PolicyWrapper,
@@ -897,3 +898,15 @@ def test_buffers_on_a_device_are_compared_in_one_wait():
             assert actions(collector) == {49}
             assert sum("changed_nodes" in wait for wait in device.waits) == 1
             assert not any("content_of" in wait for wait in device.waits)
+
+
+def test_the_user_s_own_schedule_follows_the_collector():
+    def greedy(observations):
+        return np.zeros(len(observations), int)
+
+    policy = EpsilonGreedy(greedy, "CartPole-v1", LinearSchedule(1, 0, 64))
+    with Collector("CartPole-v1", policy, steps=32, seed=0) as collector:
+        assert collector.collect().actions.any() and policy.epsilon == 0.5
+        collector.collect()
+        assert policy.epsilon == 0
+        assert not evaluate(policy, "CartPole-v1", 3, seed=0, deterministic=False).actions.any()

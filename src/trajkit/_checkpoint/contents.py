@@ -10,6 +10,7 @@ import os
 import pickle
 import types
 import warnings
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -27,7 +28,8 @@ from trajkit._live.script import SCRIPT_NAMES, loading_script, outline, own_scri
 from trajkit._state import State
 from trajkit._util.files import Path
 from trajkit._util.global_generators import generators_in_use, set_global_generators
-from trajkit.sampler._shared import NotSavableNowError, StatefulByValue, reduce_future
+from trajkit.policies._shared import is_policy
+from trajkit.sampler._shared import NotSavableNowError, StatefulByValue, is_any_open, reduce_future
 
 
 def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> None:
@@ -98,6 +100,9 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     and functions of the loading script take the place of those saved, in every process. A sampler's
     workers start at its first call. Its `pending` has the batch of a request that was under way.
 
+    While a sampler is open, a checkpoint of only networks or policies, such as an opponent, does
+    not resume a run, and so leaves the generators alone.
+
     A lambda or nested function gets the script's code in the same place, and keeps its saved
     closure. Code that the script lacks runs as it was saved. A worker process keeps its own copy
     of a global that is an object, such as a generator, or that it has changed.
@@ -108,15 +113,29 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         trajkit.io.FormatError: The file is truncated, damaged, too new, or not a checkpoint.
         ValueError: A saved lambda or nested function was edited in a way that cannot be followed.
     """
+    is_in_run = is_any_open()
     try:
         generators, of_script, objects = use_blocks(file_for_rank(path), _unpickle)
     except (ImportError, AttributeError) as error:
         raise pickle.UnpicklingError(
             f"The checkpoint {os.fspath(path)} needs code that is not here: {error}"
         ) from error
-    set_global_generators(generators)  # last, since imports and envs may draw
-    set_script_generators(of_script)
+    if not (is_in_run and _are_only_models(objects.values())):
+        set_global_generators(generators)  # last, since imports and envs may draw
+        set_script_generators(of_script)
     return objects
+
+
+def _are_only_models(objects: Iterable[object]) -> bool:
+    """Whether there are networks, policies or their state_dicts, and else only numbers or text."""
+
+    def is_model(value: object) -> bool:
+        if isinstance(value, Mapping):
+            return bool(value) and all(hasattr(each, "requires_grad") for each in value.values())
+        return is_policy(value)
+
+    others = [each for each in objects if not isinstance(each, int | float | str | None)]
+    return bool(others) and all(map(is_model, others))
 
 
 def _unpickle(blocks: list[memoryview]) -> tuple[State, States, dict[str, object]]:

@@ -14,6 +14,7 @@ from trajkit.envs._adapters.single import SingleEnv
 from trajkit.envs._adapters.vector import VectorLanes
 from trajkit.envs._batch import batch_singles, batch_vector, restore_singles, restore_vector
 from trajkit.envs._bounds import BoundVectorActions
+from trajkit.envs._checks.base import refuse
 from trajkit.envs._checks.layer import unchecked_lanes
 from trajkit.envs._checks.watchers import WatchedEnv
 from trajkit.envs._description import limits_of
@@ -53,6 +54,7 @@ __all__ = [
     "layers",
     "limits_of",
     "n_lanes_of",
+    "refuse",
     "refuse_unsupported",
     "restore_singles",
     "restore_vector",

@@ -33,7 +33,14 @@ from trajkit.sampler import (
     Worker,
     WorkerFactory,
 )
-from trajkit.sampler._shared import GAME_OPTIONS, GamesError, TwinCheck, fitting_envs, supervisor_of
+from trajkit.sampler._shared import (
+    GAME_OPTIONS,
+    GamesError,
+    TwinCheck,
+    check_normalizers,
+    fitting_envs,
+    supervisor_of,
+)
 
 SamplerClass = Callable[..., Sampler[Samples]]
 
@@ -69,6 +76,7 @@ def play(
     envs = list(env) if isinstance(env, list | tuple) else [env]
     if not envs or any(each is None or isinstance(each, list | tuple) for each in envs):
         raise ValueError(f"Expected an env, or a flat list of at least one, but got {env!r}")
+    check_normalizers(envs)
     envs = list(map(_undisturbing, envs))
     batched(policy)  # refuses what is not a policy, before any worker starts
     if video is not None:

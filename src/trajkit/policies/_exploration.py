@@ -11,6 +11,7 @@ from trajkit._state import Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, is_float_box, kind_of, tensors
 from trajkit.policies import _draws as draws
 from trajkit.policies._modes import for_outer_layer
+from trajkit.policies._per_agent import PerAgentPolicy
 from trajkit.policies._protocol import Policy
 from trajkit.policies._seeding import child_seeds
 from trajkit.policies._simple import RandomPolicy
@@ -105,6 +106,17 @@ class _Exploration(Wrapper):
         raise NotImplementedError
 
 
+def follow_schedules(policy: object, steps: int) -> None:
+    """Bring these wrappers' schedules to this many env steps, and call no method of the user's."""
+    if isinstance(policy, Wrapper):
+        if isinstance(policy, _Exploration) and callable(policy._schedule):
+            policy._follow(steps)
+        follow_schedules(policy.policy, steps)
+    elif isinstance(policy, PerAgentPolicy):
+        for each in policy.policies.values():
+            follow_schedules(each, steps)
+
+
 class EpsilonGreedy(_Exploration):
     """Replaces each lane's action by a uniformly random one, with probability epsilon.
 
@@ -137,7 +149,7 @@ class EpsilonGreedy(_Exploration):
 
     @property
     def epsilon(self) -> float:
-        """The current probability. A sampler advances only its own copies' schedules."""
+        """The current probability. A Collector advances it, but a sampler only its own copies'."""
         return self._level
 
     @epsilon.setter
@@ -179,7 +191,7 @@ class EpsilonGreedy(_Exploration):
 class _AdditiveNoise(_Exploration):
     @property
     def sigma(self) -> float | np.ndarray:
-        """The current scale. A sampler advances only its own copies' schedules."""
+        """The current scale. A Collector advances it, but a sampler only its own copies'."""
         return self._level
 
     @sigma.setter

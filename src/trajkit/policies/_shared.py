@@ -7,6 +7,8 @@ from trajkit.policies._adapted import BatchedPolicy
 from trajkit.policies._calls import Calls, RaggedCalls
 from trajkit.policies._changes import Changes
 from trajkit.policies._editing import Copies, edit_policy
+from trajkit.policies._env_reads import state_read
+from trajkit.policies._exploration import follow_schedules
 from trajkit.policies._groups import (
     PolicyGroup,
     batched,
@@ -63,6 +65,7 @@ __all__ = [
     "copy_policy",
     "draws",
     "edit_policy",
+    "follow_schedules",
     "for_outer_layer",
     "has_ragged_parts",
     "heads",
@@ -74,5 +77,6 @@ __all__ = [
     "restore_policy",
     "sample_leaf",
     "space_of",
+    "state_read",
     "variables_kept",
 ]

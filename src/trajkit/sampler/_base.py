@@ -20,6 +20,7 @@ from trajkit.data._shared import common_spec
 from trajkit.sampler._by_value import StatefulByValue
 from trajkit.sampler._factory import WorkerFactory
 from trajkit.sampler._future import RequestFuture, as_in_this_thread
+from trajkit.sampler._given_envs import check_policies_see_lanes
 from trajkit.sampler._supervision.messages import Placement
 from trajkit.sampler._supervision.scheduler import Scheduler
 from trajkit.sampler._supervision.steering import Steering
@@ -28,6 +29,7 @@ from trajkit.sampler._supervision.transport import Transport
 
 _Requests = list[tuple[Future[Any], threading.Thread]]
 _SECONDS_FOR_A_CALL_TO_END = 60
+_opened: "weakref.WeakValueDictionary[int, Sampler[Samples]]" = weakref.WeakValueDictionary()
 
 
 class NotSavableNowError(RuntimeError):
@@ -78,6 +80,7 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         self._max_restarts = check_count("max_restarts", max_restarts, 0)
         self._on_device, self._allow_missing_final = on_device, allow_missing_final
         self._options: State = options
+        check_policies_see_lanes(agents, envs, is_here=not self._works_in_background)
         self._open()
         try:
             self._prepare(agents, envs)
@@ -281,6 +284,7 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         self._finalizer = weakref.finalize(
             self, _close, supervisor.transport, self._requests, self._lock, self._pid
         )
+        _opened[id(self)] = self
 
     def _hosted_factory(self) -> WorkerFactory[Samples]:
         """That of the workers that are made, one of which may stand in for all the user's."""
@@ -333,6 +337,11 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         if self._requests and not self._requests[0][0].done():
             raise RuntimeError("A request is pending. Wait for its result() first.")
         self._latest = None
+
+
+def is_any_open() -> bool:
+    """Whether this process has a sampler that has not been closed."""
+    return any(each._finalizer.alive for each in list(_opened.values()))
 
 
 def supervisor_of(sampler: Sampler[Samples]) -> Supervisor:

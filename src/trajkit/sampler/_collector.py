@@ -14,11 +14,12 @@ from trajkit._util.ranks import rank_and_size
 from trajkit._util.seeds import RANK, derived_seed
 from trajkit.envs._shared import is_game, is_vector_env, n_lanes_of
 from trajkit.policies import PerAgentPolicy
-from trajkit.policies._shared import Policy, batched
+from trajkit.policies._shared import Policy, batched, follow_schedules
 from trajkit.sampler._base import Sampler, supervisor_of
 from trajkit.sampler._central_sampler import CentralSampler
 from trajkit.sampler._factory import WorkerFactory, fitting_envs
 from trajkit.sampler._game_worker import GAME_OPTIONS, MultiAgentWorker
+from trajkit.sampler._given_envs import check_policies_see_lanes, note_normalizers
 from trajkit.sampler._local import LocalSampler, VecSampler
 from trajkit.sampler._multiprocessing import MultiprocessingSampler
 from trajkit.sampler._policy_sync import PolicySync
@@ -92,6 +93,7 @@ class Collector(Stateful, Generic[SamplesT]):
             if not callable(first):  # a constructor may make a VectorEnv
                 self._check_steps()
         envs = self._for_workers(env)
+        note_normalizers(envs)
 
         args = {name: sampler_options.pop(name) for name in GAME_OPTIONS & sampler_options.keys()}
         plays_games = bool(args) or isinstance(policy, PerAgentPolicy) or is_game(first)
@@ -113,6 +115,8 @@ class Collector(Stateful, Generic[SamplesT]):
             options = _with_on_device(chosen, sampler_options)
             made = getattr(chosen, "func", chosen)
             self._updates = PolicySync(policy, isinstance(made, type) and issubclass(made, _HERE))
+            if self._updates.is_here:  # otherwise the sampler gets the policy itself, and checks it
+                check_policies_see_lanes(policy, envs, is_here=made is not CentralSampler)
             first = self._updates.first_update()
             return cast(Sampler[SamplesT], chosen(factory, first, envs, **options))
 
@@ -164,6 +168,7 @@ class Collector(Stateful, Generic[SamplesT]):
         count = self._steps if self._whole_episodes else 1
         batch = self._sampler.obtain_samples(0, count, update, envs)
         self._updates.confirm(supervisor)
+        follow_schedules(self._updates.policy, supervisor.total_steps)
         if not self._whole_episodes and (n_lanes := supervisor.n_lanes) != self._n_envs:
             raise ValueError(
                 f"This Collector has {self._n_envs} lanes, but an env_update gave it {n_lanes}. "

@@ -138,6 +138,27 @@ def test_after_a_failed_call_and_with_a_failed_request(path):
     assert_same(twins[:1], twins[1:])
 
 
+class Exiting(Constant):
+    def get_actions(self, observations):
+        raise KeyboardInterrupt
+
+
+def test_after_a_request_that_was_interrupted(path):
+    with make_sampler(Exiting(), Drawing(9)) as sampler:
+        with pytest.raises(KeyboardInterrupt):
+            sampler.request(1, None)
+        assert sampler.pending is None  # or saving would wait for it for ever
+        with pytest.warns(RuntimeWarning, match="interrupted"):
+            save_checkpoint(path, sampler=sampler, exact=False)
+    assert load_checkpoint(path)["sampler"].obtain_samples(0, 1, Constant(2)).actions[0] == 2
+
+
+@pytest.mark.slow
+def test_a_request_is_done_whatever_ends_its_thread():
+    with make_sampler(Exiting(), Drawing(9), sampler_class=CentralSampler) as sampler:
+        assert isinstance(sampler.request(1, None).exception(timeout=20), KeyboardInterrupt)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [LocalSampler, MultiprocessingSampler, CentralSampler], indirect=True

@@ -165,21 +165,23 @@ class Sampler(StatefulByValue, Generic[SamplesT]):
         if self._works_in_background:
             sample = as_in_this_thread(sample)
 
-        def work() -> None:
+        def work(caught: type[BaseException]) -> None:
             try:
                 future.set_result(cast(SamplesT, sample()))
-            except Exception as error:
+            except caught as error:
                 future.set_exception(error)
 
         with self._turn():
             self._prepare(agent_update, env_update, self._works_in_background)
-            self._latest = future
             if self._works_in_background:
-                thread = threading.Thread(target=work, name="trajkit-request", daemon=True)
-                self._requests[:] = [(future, thread)]
+                thread = threading.Thread(
+                    target=work, args=[BaseException], name="trajkit-request", daemon=True
+                )
+                self._latest, self._requests[:] = future, [(future, thread)]
                 thread.start()
             else:
-                work()
+                work(Exception)  # Ctrl-C reaches the caller, and leaves nothing pending
+                self._latest = future
         return future
 
     def call(self, name: str, /, *args: object, **kwargs: object) -> list[Any]:

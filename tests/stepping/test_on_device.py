@@ -360,6 +360,42 @@ def test_a_nan_policy_is_blamed_and_fails_no_later_call(device):
             assert sampler.obtain_samples(0, 1, {"scale": np.float32(1)}).n_steps == 12
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_nan_policy_is_blamed_long_before_its_episodes_end(overlap):
+    def make():
+        env = gymnasium.make("Pendulum-v1", max_episode_steps=1000, disable_env_checker=True)
+        return gymnasium.wrappers.TransformObservation(env, np.nan_to_num, env.observation_space)
+
+    class Broken(torch.nn.Linear):
+        def forward(self, observations):
+            return {"action": super().forward(observations) * torch.nan}
+
+    with using("meta") as device:
+        policy = TorchPolicy(Broken(3, 1).to("meta"), make())
+        options = {"n_envs": 2, "kind": CentralSampler, "overlap": overlap}
+        with sampler_of(policy, make, 4, **options) as sampler:
+            with pytest.raises(ValueError, match="action must be finite"):
+                sampler.obtain_exact_trajectories(2, None)
+            assert len(device.fetched) < 1000
+
+
+def test_whole_episodes_after_fragments_take_no_more_work():
+    def n_operations(after_fragments):
+        with using("meta") as device:
+            make = functools.partial(gymnasium.make, "Pendulum-v1")
+            policy = TorchPolicy(torch.nn.Linear(3, 1).to("meta"), make())
+            with sampler_of(policy, make, 2, limit=30, on_device=True) as sampler:
+                sampler.obtain_exact_trajectories(1, None)
+                if after_fragments:
+                    sampler.obtain_samples(0, 1, None)
+                device.clear()
+                sampler.obtain_exact_trajectories(1, None)
+                return device.n_operations
+
+    assert n_operations(True) == n_operations(False)  # the table of observations grew in each tick
+
+
 @pytest.mark.parametrize("ticks", [4, None])
 def test_observations_that_change_their_dtype_or_shape(ticks):
     class Changing(gymnasium.vector.VectorWrapper):

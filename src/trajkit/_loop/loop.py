@@ -113,7 +113,7 @@ class Loop:
         if len(self.env.resetting) and self.state.to_reset is None:  # lost since the last batch
             self.state.to_reset = NO_LANES
         if quotas is not None:
-            self.state.quotas = np.array(quotas)
+            self.state.quotas, self.recording.expected_ticks = np.array(quotas), None
             self.state.to_reset = idle_lanes_without_quota(self.state, self.state.quotas)
 
     def finish_open_episodes(self) -> None:

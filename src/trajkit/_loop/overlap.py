@@ -67,6 +67,8 @@ class OverlappedLoops:
             running = [loop for loop in running if not loop.is_done]
             if not running:
                 return True
+        for loop in running:
+            loop.check_actions()  # an episode of NaN actions may never end
         return False
 
     def collect(self, origin: Origin) -> TrajectoryBatch:

@@ -10,13 +10,7 @@ from typing import cast
 import numpy as np
 
 from trajkit._engine.commands import carry_out, replay
-from trajkit._engine.env_updates import (
-    EnvUpdate,
-    construct_marked,
-    copy_env,
-    is_borrowed,
-    per_lane,
-)
+from trajkit._engine.env_updates import EnvUpdate, construct_marked, copy_env, is_borrowed, per_lane
 from trajkit._engine.games.game import Game
 from trajkit._engine.games.roster import Roster
 from trajkit._engine.lanes import Group, draw_seeds
@@ -35,6 +29,7 @@ from trajkit.envs._shared import (
     close,
     constructor_seeds,
     ignores_seed,
+    innermost,
     is_constructor,
     is_game,
     is_vector_env,
@@ -44,7 +39,7 @@ from trajkit.envs._shared import (
     restore_vector,
 )
 
-# By the id of an unwrapped env, the lanes that last took it.
+# By the id of an innermost env, the lanes that last took it.
 _last_users: "weakref.WeakValueDictionary[int, LocalLanes]" = weakref.WeakValueDictionary()
 # Likewise, what holds the env for lanes that a loaded sampler has yet to make.
 _reservations: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDictionary()
@@ -52,17 +47,17 @@ _reservations: "weakref.WeakValueDictionary[int, object]" = weakref.WeakValueDic
 
 def reserve(env: object, holder: object) -> None:
     """Let `env` count as in use for as long as `holder`, which holds it, lives."""
-    _reservations[id(_unwrapped(env))] = holder
+    _reservations[id(innermost(env))] = holder
 
 
 def is_in_use(env: object) -> bool:
     """Whether a sampler or a worker that is still open samples this very env."""
-    return id(inner := _unwrapped(env)) in _reservations or _user_of(inner) is not None
+    return id(inner := innermost(env)) in _reservations or _user_of(inner) is not None
 
 
 def note_outside_use(env: object) -> None:
     """Any lanes that have this env cannot go on with their open episodes."""
-    _last_users.pop(id(_unwrapped(env)), None)
+    _last_users.pop(id(innermost(env)), None)
 
 
 class LocalLanes:
@@ -88,7 +83,7 @@ class LocalLanes:
             seed_sequence(setup.seed, setup.worker_number, ENVS)
         )
         self._n_envs = setup.n_envs * setup.n_merged
-        self._borrowed: list[object] = []  # the envs that stay the caller's, unwrapped
+        self._borrowed: list[object] = []  # the envs that stay the caller's, without wrappers
         self._must_reseed = False  # since other lanes have seeded one of those
         self._are_new = True  # whether the envs have had no Command replayed
         self._vector_generators: OwnGenerators | None = None
@@ -221,7 +216,7 @@ class LocalLanes:
                     reset()
             env.restart()
         kept = set(map(id, self._borrowed)) if command.is_live else set()
-        replay(command, self.envs, lambda env: id(_unwrapped(env)) not in kept)
+        replay(command, self.envs, lambda env: id(innermost(env)) not in kept)
 
     def _taken(self) -> list[object]:
         return [inner for inner in self._borrowed if _last_users.get(id(inner)) is not self]
@@ -276,16 +271,16 @@ class LocalLanes:
         """Give a copy to each lane that has just got an env which another lane has."""
         seen = set()
         for lane in sorted(range(len(self.envs)), key=lambda lane: updates[lane] is not None):
-            if id(_unwrapped(self.envs[lane])) in seen:
+            if id(innermost(self.envs[lane])) in seen:
                 self.envs[lane] = copy_env(self.envs[lane])
-            seen.add(id(_unwrapped(self.envs[lane])))
+            seen.add(id(innermost(self.envs[lane])))
 
     def _apply(self, update: object, old: object) -> object:
         if update is None:
             env = old
         elif is_borrowed(update):
             env = update(old) if isinstance(update, EnvUpdate) else update
-            self._borrowed.append(_unwrapped(env))
+            self._borrowed.append(innermost(env))
         elif isinstance(update, EnvUpdate):
             env = copy_env(update)(old)
         elif is_constructor(update):
@@ -295,12 +290,12 @@ class LocalLanes:
             env = copy_env(update)
         if env is None:
             raise ValueError(f"A lane has no env, after the update {update!r}")
-        user = _user_of(_unwrapped(env))
+        user = _user_of(innermost(env))
         if user is not None and update is not None and not is_borrowed(update):
             env = copy_env(env)  # a constructor such as `lambda: env` hands out one again and again
         elif user is not None and user is not self:
             user._must_reseed = True
-        _last_users[id(_unwrapped(env))] = self
+        _last_users[id(innermost(env))] = self
         return env
 
     def _close_unused(self, envs: list[object]) -> None:
@@ -308,7 +303,7 @@ class LocalLanes:
         spared = in_use.union(map(id, self._borrowed))
         self._borrowed = [env for env in self._borrowed if id(env) in in_use]
         for env in envs:
-            if id(inner := _unwrapped(env)) not in in_use and _last_users.get(id(inner)) is self:
+            if id(inner := innermost(env)) not in in_use and _last_users.get(id(inner)) is self:
                 del _last_users[id(inner)]
             if spared.isdisjoint(map(id, layers(env))):
                 close(env)
@@ -316,8 +311,4 @@ class LocalLanes:
 
 def _user_of(inner: object) -> LocalLanes | None:
     user = _last_users.get(id(inner))
-    return user if user and any(_unwrapped(env) is inner for env in user.envs) else None
-
-
-def _unwrapped(env: object) -> object:
-    return list(layers(env))[-1]
+    return user if user and any(innermost(env) is inner for env in user.envs) else None

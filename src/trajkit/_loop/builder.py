@@ -12,14 +12,7 @@ from trajkit._loop.storing import loop_states, state_of
 from trajkit._state import State, Stateful, publish
 from trajkit._util.seeds import stream_id
 from trajkit.data import EnvSpec, TrajectoryBatch
-from trajkit.data._shared import (
-    ColumnsLike,
-    Info,
-    check_same_form,
-    check_spec,
-    columns,
-    tensors,
-)
+from trajkit.data._shared import ColumnsLike, Info, check_same_form, check_spec, columns, tensors
 
 _UNCHECKED = "If the data are right as they are, give check=False."
 

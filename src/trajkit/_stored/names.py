@@ -49,7 +49,7 @@ _MOVED = {
     },
     # Policies
     "torch._convert:TensorBatch": "torch._to_torch:TensorBatch",
-    "torch._convert:tensors": "torch._to_torch:tensors",
+    "torch._convert:tensors": "torch._to_torch:copy_as_tensors",
     "torch._heads:Categorical": "torch._distributions:Categorical",
     "torch._heads:Gaussian": "torch._distributions:Gaussian",
     # Envs

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from trajkit._live.ownership import generators_owned_by, reseed
 from trajkit._live.script import mark_as_worker
-from trajkit.envs._layers import call_in_processes, find_attribute, layers, unwrapped
+from trajkit.envs._layers import call_in_processes, find_attribute, innermost, layers, unwrapped
 
 _WORDS = 624  # in the state of `random`, which is renewed whenever they have all been drawn
 _MOST_RENEWALS = 256
@@ -69,7 +69,7 @@ class OwnGenerators:
 
 
 def _with_sub_envs(env: object) -> list[object]:
-    *_, base = layers(env)
+    base = innermost(env)
     return [env, *base.envs] if isinstance(base, SyncVectorEnv) else [env]
 
 

@@ -17,6 +17,11 @@ def layers(env: object) -> Iterator[Any]:
         env = inner if inner is not env and hasattr(inner, "step") else None
 
 
+def innermost(env: object) -> Any:
+    """The last of its `layers`, which unlike `unwrapped` needs no help from the wrappers."""
+    return list(layers(env))[-1]
+
+
 def unwrapped(env: object) -> Any:
     return getattr(env, "unwrapped", env)
 
@@ -41,7 +46,7 @@ def _call(function: Callable[..., object], *arguments: object) -> object:
 
 def name_of(env: object) -> str:
     """The class of the innermost env, for messages."""
-    return type(list(layers(env))[-1]).__name__
+    return type(innermost(env)).__name__
 
 
 def step_module(env: object) -> str:

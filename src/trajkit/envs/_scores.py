@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from trajkit.envs._layers import layers
+from trajkit.envs._layers import innermost, layers
 
 CHANGERS = {"ClipReward": "clips", "ClipRewardEnv": "clips", "NormalizeReward": "scales"}
 RECORDERS = ("RecordEpisodeStatistics", "Monitor")
@@ -41,8 +41,7 @@ def _stacks(env: object) -> list[list[list[str]]]:
     def names_in(env: object) -> list[list[str]]:
         return [[base.__name__ for base in type(layer).__mro__] for layer in layers(env)]
 
-    *_, base = layers(env)
-    if isinstance(base, SyncVectorEnv):
+    if isinstance(base := innermost(env), SyncVectorEnv):
         return [names_in(env) + names_in(each) for each in base.envs]
     if not isinstance(base, AsyncVectorEnv):
         return [names_in(env)]

@@ -20,7 +20,7 @@ from trajkit.envs._checks.watchers import WatchedEnv
 from trajkit.envs._description import limits_of
 from trajkit.envs._generators import GlobalSeeding, OwnGenerators, ignores_seed
 from trajkit.envs._kinds import EnvConstructor, is_constructor, is_game, is_vector_env, n_lanes_of
-from trajkit.envs._layers import call_in_processes, find_attribute, layers
+from trajkit.envs._layers import call_in_processes, find_attribute, innermost, layers
 from trajkit.envs._make import close, construct, constructor_seeds, lane_space
 from trajkit.envs._unsupported import refuse_unsupported
 
@@ -47,6 +47,7 @@ __all__ = [
     "constructor_seeds",
     "find_attribute",
     "ignores_seed",
+    "innermost",
     "is_constructor",
     "is_game",
     "is_vector_env",

@@ -1,6 +1,7 @@
 """The one adapter that makes an engine of a worker whose class is the user's."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -40,7 +41,7 @@ class WorkerAdapter:
     ) -> None:
         self._worker, self._inner = worker, inner
         self._has_own_rollout = has_own_rollout(worker)
-        self._numbering = numbering if state is None else Numbering.from_state(state["numbering"])
+        self._numbering = numbering if state is None else Numbering(**state["numbering"])
         self._totaller = Totaller(state and state["totals"])
         self._are_envs_new = True  # until a Command is replayed
 
@@ -91,7 +92,7 @@ class WorkerAdapter:
         return self._inner.capture() if self._inner else uncaptured([self._worker])
 
     def state(self) -> State:
-        return {"numbering": self._numbering.state(), "totals": self._totaller.state()}
+        return {"numbering": dataclasses.asdict(self._numbering), "totals": self._totaller.state()}
 
     def resume(self, is_exact: bool) -> None:
         if self._inner:

@@ -1,10 +1,10 @@
 """What a sampler adds to the batches of a worker whose rollouts are the user's own."""
 
 import copy
+import dataclasses
 
 import numpy as np
 
-from trajkit._state import State
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import UNKNOWN, has_ending, starts_mid_episode
 
@@ -12,50 +12,34 @@ from trajkit.data._shared import UNKNOWN, has_ending, starts_mid_episode
 _LANE_BITS = 20
 
 
+@dataclasses.dataclass
 class Numbering:
-    """Gives one worker's batches a provenance that is unique in the sampler.
+    """Gives one worker's batches a provenance that is unique in the sampler. Its fields are stored.
 
-    Args:
+    Attributes:
         first_id: Is added to the worker's episode ids, and to its stream.
         stream: For batches that have none. None leaves it out.
     """
 
-    def __init__(self, first_id: int, stream: int | None) -> None:
-        self._first_id, self._stream, self._n_ids = first_id, stream, 0
-        self._gives_fragments = False
-        self._lane_steps: dict[int, int] = {}
-
-    def state(self) -> State:
-        """The numbers that have been given out."""
-        return {
-            "first_id": self._first_id,
-            "stream": self._stream,
-            "n_ids": self._n_ids,
-            "gives_fragments": self._gives_fragments,
-            "lane_steps": self._lane_steps,
-        }
-
-    @classmethod
-    def from_state(cls, state: State) -> "Numbering":
-        """Go on after those."""
-        numbering = cls(state["first_id"], state["stream"])
-        numbering._n_ids, numbering._lane_steps = state["n_ids"], state["lane_steps"]
-        numbering._gives_fragments = state["gives_fragments"]
-        return numbering
+    first_id: int
+    stream: int | None
+    n_ids: int = 0
+    gives_fragments: bool = False
+    lane_steps: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def numbered(self, batch: TrajectoryBatch, first_lane: int, version: int) -> TrajectoryBatch:
         """A copy, since the worker may reuse its arrays."""
         given = batch.provenance or self._new_provenance(batch)
         own = {key: column.astype(np.int64) for key, column in given.items()}
         provenance = {
-            "episode_id": own["episode_id"] + self._first_id,
+            "episode_id": own["episode_id"] + self.first_id,
             "start_step": own["start_step"],
             "lane": first_lane + (own["lane"] << _LANE_BITS),
             "policy_version": np.full(len(batch), version),
         }
-        if self._stream is not None:
-            streams = own.get("stream_id", np.full(len(batch), self._stream))
-            provenance["stream_id"] = streams + self._first_id
+        if self.stream is not None:
+            streams = own.get("stream_id", np.full(len(batch), self.stream))
+            provenance["stream_id"] = streams + self.first_id
             provenance["lane_step"] = (
                 own["lane_step"] if "lane_step" in own else self._count_steps(batch, own["lane"])
             )
@@ -66,13 +50,13 @@ class Numbering:
 
     def _new_provenance(self, batch: TrajectoryBatch) -> dict[str, np.ndarray]:
         """Each trajectory is an episode of its own, in lane 0."""
-        ids = np.arange(self._n_ids, self._n_ids + len(batch))
-        self._n_ids += len(batch)
+        ids = np.arange(self.n_ids, self.n_ids + len(batch))
+        self.n_ids += len(batch)
         # A trajectory with no ending is taken as it is, as in garage, whose workers mark no
         # timeout. But once the worker has gone on with an episode, such a one is known to be cut.
         mid_episode = starts_mid_episode(batch)
-        self._gives_fragments |= bool(mid_episode.any())
-        is_unmarked = ~has_ending(batch) & (not self._gives_fragments)
+        self.gives_fragments |= bool(mid_episode.any())
+        is_unmarked = ~has_ending(batch) & (not self.gives_fragments)
         return {
             "episode_id": ids,
             "start_step": np.where(is_unmarked | mid_episode, UNKNOWN, 0),
@@ -82,6 +66,6 @@ class Numbering:
     def _count_steps(self, batch: TrajectoryBatch, lanes: np.ndarray) -> np.ndarray:
         before = []
         for lane, length in zip(lanes.tolist(), batch.lengths.tolist()):
-            before.append(self._lane_steps.get(lane, 0))
-            self._lane_steps[lane] = before[-1] + length
+            before.append(self.lane_steps.get(lane, 0))
+            self.lane_steps[lane] = before[-1] + length
         return np.array(before)

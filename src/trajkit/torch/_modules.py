@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from trajkit.data._shared import columns
-from trajkit.torch._to_torch import tensors
+from trajkit.torch._to_torch import copy_as_tensors
 
 Attributes: TypeAlias = "dict[str, object] | _ScriptAttributes"
 
@@ -107,7 +107,7 @@ def set_values(module: torch.nn.Module, values: Mapping[str, object]) -> None:
         if _is_extra_state(name):
             own[name] = copy.deepcopy(values[name])
             continue
-        own[name] = tensors(values[name], None, None)
+        own[name] = copy_as_tensors(values[name], None, None)
         if not torch.nn.parameter.is_lazy(tensor) and own[name].shape != tensor.shape:
             raise ValueError(
                 f"{name} must have shape {list(tensor.shape)}, but got {list(own[name].shape)}"

@@ -39,7 +39,7 @@ from trajkit.torch._modules import (
 from trajkit.torch._operations import ON_HOST, operations_on
 from trajkit.torch._outputs import by_name, step_outputs
 from trajkit.torch._recurrence import Memory
-from trajkit.torch._to_torch import Device, tensors
+from trajkit.torch._to_torch import Device, copy_as_tensors
 from trajkit.torch._types import TensorColumns
 from trajkit.torch._unroll import unroll
 
@@ -265,7 +265,7 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
 
     def _from_state(self, state: State) -> None:
         super()._from_state(state)
-        self._memory = state["memory"] and Memory.from_state(state["memory"], state["acted_on"])
+        self._memory = state["memory"] and Memory(**state["memory"], device=state["acted_on"])
         self._deferred = DeferredCheck(state["unchecked"])
         self._operations = operations_on(state["acted_on"], self._deferred)
         self._is_unused_copy = True
@@ -378,12 +378,12 @@ class TorchPolicy(SingleActionMixin, OwnPolicy, Stateful):
             anchor = tensor_in(*self._anchor)
             device, dtype = None if anchor.is_cpu else anchor.device, anchor.dtype
         memory = self._memory.recall(columns.n_rows(observations)) if self._memory else {}
-        keywords = tensors(memory, device, dtype) if memory else memory
+        keywords = copy_as_tensors(memory, device, dtype) if memory else memory
         training = self._layers_to_switch()
         try:
             set_training(training, False)
             outputs = without_grad(
-                self._local_module, tensors(observations, device, dtype), keywords
+                self._local_module, copy_as_tensors(observations, device, dtype), keywords
             )
         finally:
             set_training(training, True)

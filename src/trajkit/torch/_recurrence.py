@@ -32,10 +32,6 @@ class Memory:
         self.current = current
         self._device = device
 
-    @classmethod
-    def from_state(cls, state: State, device: tensors.Device | None) -> "Memory":
-        return cls(state["initial"], state["current"], device)
-
     def state(self) -> State:
         return {"initial": self.initial, "current": self.current}
 

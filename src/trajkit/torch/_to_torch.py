@@ -10,8 +10,7 @@ import torch
 
 from trajkit._state import Stateful
 from trajkit.data import TimeStepBatch, TrajectoryBatch
-from trajkit.data._shared import Columns, PaddedBatch, columns, stored
-from trajkit.data._shared import tensors as tensor_columns
+from trajkit.data._shared import Columns, PaddedBatch, columns, stored, tensors
 from trajkit.torch._types import (
     HasArray,
     PaddedTensors,
@@ -100,7 +99,7 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
     if isinstance(batch, TrajectoryBatch | TimeStepBatch | PaddedBatch):
         return TensorBatch(batch, torch.device("cpu" if device is None else device), dtype)
     convert = functools.partial(
-        tensors, device=None if device is None else torch.device(device), dtype=dtype
+        copy_as_tensors, device=None if device is None else torch.device(device), dtype=dtype
     )
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
         names = [field.name for field in dataclasses.fields(batch) if field.name not in _ON_HOST]
@@ -113,19 +112,19 @@ def to_torch(batch: object, device: Device = None, dtype: torch.dtype | None = N
     return convert(batch)
 
 
-def tensors(value: object, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+def copy_as_tensors(value: object, device: torch.device | None, dtype: torch.dtype | None) -> Any:
     """Copies, as tensors, of the numeric arrays in nested columns. Floats become `dtype`."""
     if isinstance(value, np.ndarray):
         return _tensor(value, device, dtype)
     if isinstance(value, dict | tuple):
-        return columns.map_leaves(lambda leaf: tensors(leaf, device, dtype), value)
+        return columns.map_leaves(lambda leaf: copy_as_tensors(leaf, device, dtype), value)
     if isinstance(value, torch.Tensor):
         if value.is_cpu and value.nbytes > _HUGE_BYTES and _stays_as_it_is(value, device, dtype):
             return torch.from_numpy(value.numpy().copy())
         if not value.is_floating_point():
             dtype = _SIGNED.get(value.dtype)
         elif device is not None and dtype != torch.float64:
-            value = tensor_columns.narrow(value, device)
+            value = tensors.narrow(value, device)
         return value.to(device, dtype, copy=True)
     return _tensor(np.asarray(value), device, dtype) if hasattr(value, "__array__") else value
 
@@ -141,7 +140,7 @@ def _stays_as_it_is(
 def _tensor(
     array: np.ndarray, device: torch.device | None, dtype: torch.dtype | None
 ) -> torch.Tensor | np.ndarray:
-    target = tensor_columns.upload_dtype(array)
+    target = tensors.upload_dtype(array)
     if target is None:
         return columns.snapshot(array)
     chosen = None
@@ -151,7 +150,7 @@ def _tensor(
         target = chosen = _NUMPY_FLOATS[dtype]
     if device is None:
         return torch.from_numpy(array.astype(target, "C"))
-    return tensor_columns.upload(array, device, chosen)
+    return tensors.upload(array, device, chosen)
 
 
 class TensorBatch(Stateful):
@@ -179,7 +178,7 @@ class TensorBatch(Stateful):
         value = stored(self._source, name)
         if callable(value):
             raise AttributeError(f"Tensors have no {name}(): call it on the batch, before to_torch")
-        self.__dict__[name] = tensors(value, self._device, self._dtype)
+        self.__dict__[name] = copy_as_tensors(value, self._device, self._dtype)
         return self.__dict__[name]
 
     def __getitem__(self, name: str) -> object:

@@ -7,14 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from trajkit._engine.games.records import (
-    Moves,
-    Position,
-    Row,
-    Visit,
-    gather,
-    stack_observations,
-)
+from trajkit._engine.games.records import Moves, Position, Row, Visit, gather, stack_observations
 from trajkit._engine.games.roster import AGENTS_PER_LANE, Roster
 from trajkit._engine.games.scoring import Scorer
 from trajkit._engine.games.turns import FINAL

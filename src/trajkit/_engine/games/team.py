@@ -258,12 +258,8 @@ class Team:
         """Tell the policy what came of these agents' last actions."""
         players = [self._players[lane, visit.agent] for lane, visit in visits]
         for player, (_, visit) in zip(players, visits):
-            player.visit, player.move, player.state_before, player.final_before = (
-                visit,
-                None,
-                None,
-                None,
-            )
+            player.visit = visit
+            player.move = player.state_before = player.final_before = None
         if self.policy.abilities.observes:
             rows, rewards = [player.row for player in players], np.zeros(len(self._is_taken))
             rewards[rows] = [visit.reward for _, visit in visits]

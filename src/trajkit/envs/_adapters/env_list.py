@@ -172,10 +172,8 @@ class EnvList(LocalEnv):
                     lane = row if lanes is None else int(lanes[row])
                     on_ending(lane, before, self._observations, infos[row])
         if lanes is not None:
-            paid, ended = (
-                columns.put(columns.zeros(paid, len(self._steps)), lanes, paid),
-                lanes[ended],
-            )
+            paid = columns.put(columns.zeros(paid, len(self._steps)), lanes, paid)
+            ended = lanes[ended]
         return StepResult(self._observations, paid, ended, end_types, infos)
 
     def _write(self, lanes: list[int] | np.ndarray, samples: Sequence[object]) -> None:

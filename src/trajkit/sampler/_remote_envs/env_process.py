@@ -25,8 +25,6 @@ from trajkit.sampler._supervision.messages import SavedWorker
 from trajkit.sampler._supervision.remote import worker_error
 
 # Messages that cross in every tick are plain tuples, which pickle several times as fast.
-Step: TypeAlias = tuple[int, Posted, list[int] | None, bool]
-"""The group, its actions, the lanes to step, and whether to reset those that end at once."""
 WasReset: TypeAlias = tuple[Posted, list[int], InfoColumns, list[int]]
 """The observations of the ready lanes; those lanes; their infos; and the resetting lanes."""
 Stepped: TypeAlias = tuple[
@@ -194,10 +192,8 @@ class EnvProcess:
         """None for games."""
         if self._lanes.roster is not None:
             return None
-        env, kind = (
-            self._lanes.groups[0].env,
-            (self._lanes.has_vector_env, self._lanes.ignores_seed),
-        )
+        env = self._lanes.groups[0].env
+        kind = self._lanes.has_vector_env, self._lanes.ignores_seed
         return EnvFacts(env.spec, env.limits, env.has_reset_ticks, env.has_false_records(), *kind)
 
     def _seed_updated_lanes(self, seeds: Sequence[int]) -> None:
@@ -240,6 +236,7 @@ class EnvProcess:
         return SavedWorker(pickled_if_possible(state) if reasons else dumps_exactly(state), reasons)
 
     def _step(self, group: int, actions: Posted, lanes: list[int] | None, resets: bool) -> Stepped:
+        """With `resets`, the lanes that end are reset at once."""
         env, mailboxes = self._groups[group]
         stepped = None if lanes is None else np.array(lanes)
         env.start_step(mailboxes.actions.read(actions), stepped, resets)

@@ -6,22 +6,13 @@ import numpy as np
 
 from trajkit._engine.protocol import Report
 from trajkit._live import dumps_apart
-from trajkit._loop.destination import (
-    PLACED_FIELDS,
-    first_rows,
-    no_columns,
-    with_leaves,
-)
+from trajkit._loop.destination import PLACED_FIELDS, first_rows, no_columns, with_leaves
 from trajkit._processes.channel import Message
 from trajkit._processes.pool import ProcessPool, Request
 from trajkit._processes.shared_memory import map_memory
 from trajkit.data import TrajectoryBatch
 from trajkit.data._shared import KeyPath, columns
-from trajkit.sampler._supervision.batch_memory import (
-    BatchMemory,
-    Form,
-    as_rows,
-)
+from trajkit.sampler._supervision.batch_memory import BatchMemory, Form, as_rows
 from trajkit.sampler._supervision.messages import BatchFields, Lost, Order, Reply
 from trajkit.sampler._supervision.remote import Remote, RemoteHost, load_reply, timeout_reason
 from trajkit.sampler._supervision.transport import Transport, steps_in

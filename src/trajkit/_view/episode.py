@@ -6,7 +6,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -224,7 +224,7 @@ def _value_and_return(detail: Detail, episode: TrajectoryBatch, discount: float)
         note += f" The episode {how}, so what would have followed is taken from {stand_in}."
     detail.notes.append(note)
     stacked = np.stack(list(lines.values()), -1).reshape(len(values), -1, len(lines))
-    suffixes = [""] if values.ndim == 1 else [f" {index}" for index in range(values.shape[1])]
+    suffixes = [""] if values.ndim == 1 else [f" {index}" for index in range(stacked.shape[1])]
     return [
         Column("agent_infos['value']", stacked[:, index], labels=[key + suffix for key in lines])
         for index, suffix in enumerate(suffixes)
@@ -279,7 +279,7 @@ def _spoken(episode: TrajectoryBatch, decode: Decode | None) -> list[Column]:
     return list(itertools.chain(*pairs))
 
 
-def _holds(leaf: object, kind: type) -> bool:
+def _holds(leaf: object, kind: type) -> TypeGuard[np.ndarray]:
     is_flat = isinstance(leaf, np.ndarray) and leaf.ndim == 1
     return is_flat and all(isinstance(cell, kind) for cell in np.asarray(leaf))
 

@@ -1,6 +1,5 @@
 """The agents' tables as the page lists them: columns of plain values, in a given room."""
 
-import numbers as number_types
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from trajkit._view.texts import as_text, clipped, fitted, size_of
 _MOST_ROWS = 200_000
 _MOST_COMPONENTS = 8
 _LONGEST_LABEL = 200
+_NUMBERS = int, float, np.integer, np.floating
 
 
 class Column(NamedTuple):
@@ -116,10 +116,8 @@ def _cells(agent: Hashable, table: Table, numbers: np.ndarray) -> dict[str, np.n
 
 def _column(name: str, cells: np.ndarray, room: int) -> Column:
     values = [None if isinstance(cell, float) and cell != cell else cell for cell in cells.tolist()]
-    if all(
-        cell is None or (isinstance(cell, number_types.Real) and abs(cell) < 1e308)
-        for cell in values
-    ):
+    given = [cell for cell in values if cell is not None]
+    if all(isinstance(cell, _NUMBERS) for cell in given) and all(abs(n) < 1e308 for n in given):
         return Column(name, [None if cell is None else _short(cell) for cell in values], None)
     texts = [None if cell is None else clipped(as_text(cell), _LONGEST_LABEL) for cell in values]
     codes = {

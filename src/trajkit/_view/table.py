@@ -127,7 +127,7 @@ class Tally:
         joined = chains.sums(each["own_return"]).T + last["pay"] * first["has_start"]
 
         def first_known(name: str) -> np.ndarray:
-            values = np.append(each[name][chains.order], None)
+            values = np.append(each[name][chains.order], np.empty(1, object))
             places = np.where(logged.is_given(values), np.arange(len(values)), len(values) - 1)
             return values[np.minimum.reduceat(places, chains.edges)]
 

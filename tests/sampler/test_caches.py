@@ -336,6 +336,30 @@ class Accumulating(Property):
         return self.made
 
 
+class Average:
+    def __init__(self, mean):
+        self.mean = mean
+
+    def push(self, value):
+        self.mean = 0.5 * self.mean + value
+
+
+class Averaging(Base):
+    def value(self, key):
+        if self.unit is None:
+            self.unit = Average(self.w * 0)
+        self.unit.push(key)
+        return self.unit.mean
+
+
+class Adding(Base):
+    def value(self, key):
+        if self.unit is None:
+            self.unit = Average(self.w * 0)
+        self.unit.mean += key
+        return self.unit.mean
+
+
 class Anchored(Base):
     """It looks like Lazy, as the next two do, but nothing empties `anchor`."""
 
@@ -364,7 +388,7 @@ class Summing(Anchored):
 
 
 STATEFUL = [Recurrent, InPlace, Delayed, Noisy, Visiting, Planning, Starting, Latching, Counting]
-STATEFUL += [ForAnEpisode, Listing, Accumulating, Anchored, Chunked, Summing]
+STATEFUL += [ForAnEpisode, Listing, Accumulating, Averaging, Adding, Anchored, Chunked, Summing]
 
 
 @pytest.mark.parametrize("kind", STATEFUL)

@@ -55,7 +55,7 @@ class Caches:
             if isinstance(each, functools.cached_property) and is_users(each.func):
                 self.sources[str(each.attrname)] = program.read_for([each.func.__name__])
         self.sources |= {name: program.read_for([name]) for name in self._memoized}
-        for name in program.updated & self.sources.keys():
+        for name in program.stateful & self.sources.keys():
             del self.sources[name]
         if not self.sources:
             return
@@ -160,12 +160,23 @@ class _Program:
 
     Attributes:
         updated: The names that they write from their own values.
+        stateful: Those, and the names of the objects in which they do so, such as a noise process.
     """
 
     def __init__(self, codes: Codes) -> None:
         self._effects = {code: effects_of(code) for code in with_inner(codes)}
-        every = (each for effects in self._effects.values() for each in effects)
+        every = [each for effects in self._effects.values() for each in effects]
         self.updated = {each.name for each in every if each.name and each.way == "update"}
+        changing = {
+            code.co_name
+            for code, effects in self._effects.items()
+            if any(each.way == "update" for each in effects)
+        }
+        self.stateful = self.updated | {
+            each.owner
+            for each in every
+            if each.owner and (each.way == "update" or each.mentions & changing)
+        }
         self._by_name = collections.defaultdict[str, list[types.CodeType]](list)
         self._mentions = collections.defaultdict[str, set[str]](set)
         for code, effects in self._effects.items():
@@ -225,9 +236,9 @@ class _Program:
         return dict(caches)
 
     def _writes(self, effect: Effect, loose: Mapping[types.CodeType, set[str]]) -> set[str]:
-        is_write = effect.name and effect.way not in ("default", "remove")
+        own = [effect.name] if effect.name and effect.way not in ("default", "remove") else []
         called = (code for name in effect.mentions for code in self._by_name.get(name, ()))
-        return set([effect.name] if is_write else ()).union(*map(loose.__getitem__, called))
+        return set(own).union(*map(loose.__getitem__, called))
 
 
 _program = functools.lru_cache(maxsize=64)(_Program)

@@ -38,6 +38,7 @@ class Effect:
         reads: The names that went into what it stores, tests or throws away.
         name: What it writes.
         way: How.
+        owner: The name whose attribute it loads or writes.
         is_test: Whether it branches on something's truth or presence, and not on a comparison.
         returns: Whether it ends the call.
     """
@@ -49,6 +50,7 @@ class Effect:
     reads: frozenset[str] = frozenset()
     name: str | None = None
     way: Way | None = None
+    owner: str | None = None
     is_test: bool = False
     returns: bool = False
 
@@ -139,6 +141,7 @@ class _Machine:
         stack[:0] = [_Value()] * (8 - len(stack))  # an exception handler's is not known
         depth = len(stack) + dis.stack_effect(op.opcode, op.arg, jump=False)
         is_variable = name.endswith("_GLOBAL") or ("DEREF" in name and op.argval in self._outer)
+        effect.owner = stack[-1].name if name.endswith(("_ATTR", "_METHOD")) else None
         if name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             self._load_attribute(op.argval, effect)
         elif name.startswith("LOAD") and is_variable:

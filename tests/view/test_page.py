@@ -89,6 +89,18 @@ def test_the_worst_median_and_best_are_shown_and_the_rest_is_counted():
     assert "Only in the table, in grey: 4." in read.header
 
 
+@pytest.mark.parametrize(("rare", "label", "others"), [(0, "worst", "best"), (2, "best", "worst")])
+def test_a_tie_with_the_best_is_not_called_worst(rare, label, others):
+    shown = view(make_batch(rewards=[[rare]] + [[1]] * 11)).shown()
+    assert shown.pop(0) == label and set(shown.values()) == {"median", others}
+
+
+def test_a_saved_transcript():
+    batch = loud_batch()
+    replies = view(saved(batch)).episodes[1].select(".sampled p")
+    assert [each.string for each in replies] == batch[1].actions.tolist()
+
+
 def test_an_episode_with_a_bad_value_is_shown_too():
     observations = np.zeros((13, 2), np.float32)
     observations[4, 1] = np.nan

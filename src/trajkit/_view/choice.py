@@ -92,6 +92,9 @@ def _ranked(
         middle = order[(len(order) - n_middle) // 2 :][:n_middle].tolist()
         why = dict.fromkeys(middle, "median") | dict.fromkeys(order[::-1][:best].tolist(), "best")
         why |= dict.fromkeys(order[:worst].tolist(), "worst")
+        for row in why.keys() - middle:  # among ties, a win must not be called "worst"
+            if returns[row] in returns[order[[0, -1]]]:
+                why[row] = "worst" if returns[row] == returns[order[0]] else "best"
         chosen = {row: why[row] for row in order[np.isin(order, list(why))].tolist()}
     filling = others[spread(len(others), total - len(chosen))]
     return chosen | dict.fromkeys(filling.tolist(), "partial")

@@ -1,7 +1,7 @@
 """Envs of other libraries that a sampler cannot take, and what to give in their place."""
 
 from trajkit.envs._kinds import is_mjlab, is_pool
-from trajkit.envs._layers import innermost, is_from, layers, name_of, step_module
+from trajkit.envs._layers import is_from, layers, name_of, step_module
 
 DROP_THE_RESET = "Return the last observation from step, and leave the reset to the caller."
 
@@ -13,7 +13,7 @@ def refuse_unsupported(env: object) -> None:
 
 
 def _problem(env: object) -> str | None:
-    base = innermost(env) if hasattr(env, "single_action_space") else env
+    base = list(layers(env))[-1 if hasattr(env, "single_action_space") else 0]
     if hasattr(env, "observation_spec") and not hasattr(env, "observation_space"):
         if is_pool(env):
             return "is EnvPool's dm form. Make it with envpool.make_gymnasium."

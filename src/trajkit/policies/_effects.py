@@ -34,7 +34,6 @@ class Effect:
         after: The instructions that may follow it, unless it raises.
         line: Its line in the source.
         mentions: The name that it loads, or the names in the function that it makes.
-        owner: The name of what it loads an attribute of.
         reads: The names that went into what it stores, tests or throws away.
         name: What it writes.
         way: How.
@@ -46,7 +45,6 @@ class Effect:
     after: list[int]
     line: int | None
     mentions: frozenset[str] = frozenset()
-    owner: str | None = None
     reads: frozenset[str] = frozenset()
     name: str | None = None
     way: Way | None = None
@@ -169,7 +167,6 @@ class _Machine:
 
     def _load_attribute(self, name: str, effect: Effect) -> None:
         owner, effect.mentions = self.stack[-1], frozenset({name})
-        effect.owner = owner.name
         is_in_place = name.endswith("_") and not name.startswith("_")
         if owner.name and (way := _METHODS.get(name, "enter" if is_in_place else None)):
             effect.name, effect.way = owner.name, way

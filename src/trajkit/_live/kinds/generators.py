@@ -46,7 +46,8 @@ def generator_state(generator: Any) -> object:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        return getattr(generator, "bit_generator", generator).state
+        bits: Any = getattr(generator, "bit_generator", generator)
+        return bits.state
     return generator.get_state().tolist()
 
 
@@ -57,6 +58,7 @@ def set_generator_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        getattr(generator, "bit_generator", generator).state = state
+        bits: Any = getattr(generator, "bit_generator", generator)
+        bits.state = state
     else:
         generator.set_state(sys.modules["torch"].ByteTensor(state))

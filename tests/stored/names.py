@@ -5,6 +5,9 @@ import importlib
 import pickletools
 import re
 
+from trajkit._live.table import STORED_NAMES
+from trajkit._state import _UNNAMED_CLASSES
+
 RESTORE_FUNCTIONS = {"trajkit._state:restore", "trajkit._state:fill", "trajkit._live:restorer"}
 
 _START = re.compile(rb"\x80[\x02-\x05]")
@@ -26,6 +29,12 @@ def names_in(data):
 def private_names(data):
     """Those of `names_in` that could change in a release, less the restore functions."""
     return {name for name in names_in(data) - RESTORE_FUNCTIONS if not _is_public(name)}
+
+
+def names_lacking(data, classes):
+    """Those of these names, and of all that the restore functions take, that are not in it."""
+    names = {*classes, *_UNNAMED_CLASSES, *STORED_NAMES.values()}
+    return {name for name in names if b"\x8c%c%s" % (len(name), name.encode()) not in data}
 
 
 def _walk(data):

@@ -15,7 +15,8 @@ from tests.stored.v0_3.cases import ARCHIVE, CASES, SCRIPT, plain
 FILES = read_archive(ARCHIVE)
 NAMES = [name.removesuffix(".json") for name in FILES if re.fullmatch(r"\w+/[^/]+\.json", name)]
 NEEDS = {"minari": "minari", "lerobot": "pyarrow", "(?i)jax": "jax"}
-SLOW = "(?i)process|central|overlap|jax|minari|learner"
+NEEDS |= {"mujoco": "mujoco", "atari": "ale_py", "drawn": "pygame"}
+SLOW = "(?i)process|central|overlap|jax|minari|learner|mujoco|atari"
 QUICK = "checkpoint/processes-steered", "checkpoint/central-fragments"
 
 
@@ -28,11 +29,17 @@ def marked(name):
 
 
 @pytest.mark.parametrize("name", list(map(marked, NAMES)))
-def test_it_goes_on_as_in_version_0_3(name, tmp_path, monkeypatch):
+def test_it_goes_on_as_in_version_0_3(name, tmp_path, monkeypatch, request):
     for pattern, package in NEEDS.items():
         if re.search(pattern, name):
             pytest.importorskip(package)
+    if name == "checkpoint/mujoco":
+        is_other = sys.modules["mujoco"].__version__ != FILES["mujoco.txt"].decode()
+        request.applymarker(
+            pytest.mark.xfail(is_other, reason="Another MuJoCo may refuse its model")
+        )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     (tmp_path / "steps").mkdir()  # for the buffers
     for file, data in FILES.items():
@@ -46,6 +53,5 @@ def test_it_goes_on_as_in_version_0_3(name, tmp_path, monkeypatch):
     assert_described(plain(case.use(case.read())), FILES[f"{name}.json"], ROUNDING)
 
 
-def test_each_kind_of_item_is_there():
-    kinds = {name.partition("/")[0] for name in NAMES}
-    assert kinds == {"file", "dataset", "log", "lerobot", "minari", "pickle", "checkpoint"}
+def test_every_case_is_stored():
+    assert sorted(NAMES) == sorted(CASES)

@@ -4,6 +4,7 @@ Most objects are those of the earlier releases' tables. None of these may change
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -11,16 +12,19 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+import gymnasium
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Dict
+import torch.distributed as dist
+from gymnasium.spaces import Box, Dict, Discrete
 
 import trajkit
 from tests.performance.stories import logged
-from tests.stored import V0_3, setups, uses
+from tests.stored import V0_3, setups, subclasses, uses
 from tests.stored import parts as strolls
-from tests.stored.later import LATER
+from tests.stored.later import LATER, logits
 from tests.stored.test_new_pickles import HANDED_OUT
 from tests.stored.v0_1.pickles import cases as first
 from tests.stored.v0_1.pickles import paths
@@ -224,6 +228,20 @@ def jax_policy():
     return JaxPolicy(parts.gaussian, params, setups.SPEC, seed=0)
 
 
+def jax_results():
+    from trajkit.jax import JaxPolicy, to_jax
+
+    ones = np.ones((3, 2), np.float32)
+    chooser = JaxPolicy(logits, ones[0], Discrete(2), seed=0)
+    gaussian = jax_policy().distribution({"mean": ones, "log_std": -ones})
+    return to_jax(fragments()[1]), chooser.distribution({"logits": uses.ROWS}), gaussian
+
+
+def read_jax_results(results):
+    data, *distributions = results
+    return data.observations, data.rewards, [(own.mode(), own.entropy()) for own in distributions]
+
+
 def jax_env():
     return from_jax(parts.reset, parts.step, setups.SPEC, 2)
 
@@ -237,6 +255,8 @@ PICKLES = {
     "Chat": (partial(text.Chat, parts.Tokenizer(), "Be brief."), LATER["Chat"][1]),
     "TransformersModel": (language_model, lambda own: (own.temperature, own.model.bias.tolist())),
     "jax_env": (states.stepped(jax_env, uses.ROWS[:2]), lambda env: env.step(uses.ROWS[1:])[:4]),
+    "jax_results": (jax_results, read_jax_results),
+    **{f"subclass-{cls.__name__}": case for cls, case in subclasses.GO_ON.items()},
     "replay_in_directory": (partial(filled, ReplayBuffer, directory="steps"), add_and_sample),
 }
 del PICKLES["RaySampler"]  # its state is that of the others, and only its name is its own
@@ -247,14 +267,15 @@ for name, (make, use) in PICKLES.items():
 # Checkpoints
 
 
+def read_checkpoint():
+    return trajkit.load_checkpoint("a.ckpt")["value"]
+
+
 def checkpoint(name, make, use):
     def save(value):
         trajkit.save_checkpoint("a.ckpt", value=value)
 
-    def read():
-        return trajkit.load_checkpoint("a.ckpt")["value"]
-
-    stored(f"checkpoint/{name}", make, save, read, use)
+    stored(f"checkpoint/{name}", make, save, read_checkpoint, use)
 
 
 def go_on(collector):
@@ -289,18 +310,36 @@ def changed_policy(**options):
     return collector
 
 
+def distributed():
+    """A module that a job of one rank saves. It is opened outside any job."""
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    module = torch.nn.Linear(2, 1)
+    trajkit.save_checkpoint("a.ckpt", value=torch.nn.parallel.DistributedDataParallel(module))
+    dist.destroy_process_group()
+    return module
+
+
+def made_by_id():
+    """The env's `spec` holds its constructor, which only the worker's process opens."""
+    spec = gymnasium.envs.registration.EnvSpec("Stroll-v0", strolls.Stroll)
+    with mock.patch.dict(gymnasium.registry, {spec.id: spec}):
+        return states.collector(partial(gymnasium.make, spec.id), strolls.Mindful, n_workers=2)()
+
+
 def run_script():
     shutil.copy(Path(__file__).with_name("script.py"), ".")
     return json.loads(subprocess.check_output([sys.executable, "script.py"]))
 
 
-for name in ("samplers", "tensors", "learner", "processes"):
+for name in ("samplers", "tensors", "learner", "processes", "mujoco", "atari"):
     checkpoint(name, *second.CASES[f"{name}.ckpt"])
 for name in (
     *("local-updated", "local-request", "local-handmade", "local-counting_fragments"),
     *("local-sync_NextStep_env", "local-team_moves-turns", "local-torch_parametrized_policy"),
     *("vec-tensors_SameStep-on_device", "vec-simulator", "worker-moves-mid_rollout"),
     *("processes-updated", "processes-moves", "central-fragments", "overlap-updated"),
+    *("local-torch_scripted_policy", "env-drawn"),
 ):
     checkpoint(name, *states.CASES[f"{name}.ckpt"][:2])
 checkpoint("collector", states.collector(strolls.Gusty, strolls.Mindful), go_on)
@@ -311,6 +350,10 @@ checkpoint("changed_policy", changed_policy, go_on)
 checkpoint("processes-changed_policy", partial(changed_policy, n_workers=2), go_on)
 checkpoint("steered", steered, go_on_in_new_envs)
 checkpoint("processes-steered", partial(steered, n_workers=2), go_on_in_new_envs)
+checkpoint("processes-made_by_id", made_by_id, go_on)
+CASES["checkpoint/distributed"] = Case(
+    distributed, read_checkpoint, lambda module: module(torch.ones(3, 2)).detach()
+)
 checkpoint("replay_in_directory", *states.CASES["buffer.ckpt"][:2])
 SCRIPT = "checkpoint/processes-script"  # the only one with code by value
 CASES[SCRIPT] = Case(run_script, run_script, uses.itself)

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 
 import trajkit
+from trajkit.returns import RewardScaler
 
 GAIN, rng = 0.5, np.random.default_rng(0)
 
@@ -24,6 +25,11 @@ class Drift(gymnasium.Env):
         return self.place, 1.0, False, False, {}
 
 
+class Scaler(RewardScaler):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
 def back(observations):
     return observations * -GAIN
 
@@ -35,10 +41,12 @@ if __name__ == "__main__":
             trajkit.Collector(Drift, policy, steps=4, n_envs=2, n_workers=n_workers, seed=0)
             for n_workers, policy in policies.items()
         ]
+        scaler = Scaler(0.5)
         for collector in run:
-            collector.collect()
+            scaler.update(collector.collect())
         rng.random()
-        trajkit.save_checkpoint("run.ckpt", run=run)
+        trajkit.save_checkpoint("run.ckpt", run=(run, scaler))
     else:
-        run = trajkit.load_checkpoint("run.ckpt")["run"]
-    print(json.dumps([rng.random(), *(each.collect().actions.tolist() for each in run)]))
+        run, scaler = trajkit.load_checkpoint("run.ckpt")["run"]
+    actions = [each.collect().actions.tolist() for each in run]
+    print(json.dumps([rng.random(), *actions, scaler.scale(np.ones(1)).tolist()]))

@@ -146,6 +146,15 @@ def test_frames_of_a_misstated_size_need_image_size(tmp_path):
     assert_shows(from_lerobot(tmp_path, image_size=(8, 8)).observations["images.top"], range(22))
 
 
+def test_a_video_with_a_tag_that_is_not_utf_8(tmp_path):
+    path = make(tmp_path / "robot")
+    expected = from_lerobot(path)
+    for video in path.rglob("*.mp4"):
+        before, _, after = video.read_bytes().rpartition(b"Lavf")  # the encoder's name
+        video.write_bytes(before + b"L\xe4vf" + after)
+    assert_batches_equal(from_lerobot(path), expected)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_metadata_that_an_editor_has_saved(encoding, tmp_path):
     expected = from_lerobot(make(tmp_path, "v2.1", cameras=()))

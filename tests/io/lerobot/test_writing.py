@@ -52,6 +52,9 @@ def test_a_round_trip_keeps_everything(path):
     back = from_lerobot(path)
     assert_batches_equal(back, batch, dtypes=True, provenance=True)
     assert back.is_whole.tolist() == [True, True, True, False, False]
+    assert (
+        list(back.env_spec.observation_space) == list(back.observations) == list(batch.observations)
+    )
 
 
 def test_an_unknown_final_observation_stays_unknown(tmp_path, path):

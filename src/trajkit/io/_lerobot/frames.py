@@ -12,6 +12,8 @@ from trajkit.io._container import FormatError
 from trajkit.io._lerobot.folder import Clip, ListedEpisode
 
 _IMAGE_CODECS = {b"\x89PNG": "png", b"\xff\xd8": "mjpeg", b"II*\0": "tiff", b"RIFF": "webp"}
+# PyAV 19 dropped this option. Earlier ones refuse a tag that is not UTF-8 without it.
+_ANY_TAGS = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 
 
 class Video:
@@ -117,7 +119,7 @@ def _opened(path: pathlib.Path) -> Iterator[tuple[av.container.InputContainer, a
     """As MP4 whatever it holds: FFmpeg would open the files and URLs that a playlist names."""
     with open(path, "rb") as file:
         with _explained("it is truncated, or is not an MP4 video"):
-            container = av.open(file, format="mp4", metadata_errors="ignore")
+            container = av.open(file, format="mp4", **_ANY_TAGS)
         with container, _explained("it cannot be decoded"):
             if not container.streams.video:
                 raise ValueError("it is truncated, or has no video")

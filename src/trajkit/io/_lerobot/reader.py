@@ -126,6 +126,8 @@ class Reader:
                 else EnvSpec(space_of(observations), space_of(nested))
             )
 
+        observations = {key: observations[key] for key in self._spec.observation_space.spaces}
+        final = final and {key: final[key] for key in observations}
         fields = dict(extras.fields)
         env_infos = dict(fields.pop("env_infos"))
         if len(set(tasks)) > 1 or "task_name" in env_infos:

@@ -63,7 +63,9 @@ class Sidecar:
 
     def env_spec(self, observations: dict[str, np.ndarray]) -> EnvSpec:
         """With the spaces that were written, except for frames of another size."""
-        spec, spaces = self._model.env_spec, {}
+        spec = self._model.env_spec
+        # Their order is kept too, since `flatten` follows it.
+        spaces = dict.fromkeys(key for key in spec.observation_space.spaces if key in observations)
         for key, array in observations.items():
             like = self._like.get(key)
             is_same = like is not None and like.shape[1:] == array.shape[1:]

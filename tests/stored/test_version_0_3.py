@@ -15,8 +15,8 @@ from tests.stored.v0_3.cases import ARCHIVE, CASES, SCRIPT, plain
 FILES = read_archive(ARCHIVE)
 NAMES = [name.removesuffix(".json") for name in FILES if re.fullmatch(r"\w+/[^/]+\.json", name)]
 NEEDS = {"minari": "minari", "lerobot": "pyarrow", "(?i)jax": "jax"}
-NEEDS |= {"mujoco": "mujoco", "atari": "ale_py", "drawn": "pygame"}
-SLOW = "(?i)process|central|overlap|jax|minari|learner|mujoco|atari"
+NEEDS |= {"mujoco": "mujoco", "atari": "ale_py", "drawn|pygame": "pygame"}
+SLOW = "(?i)process|central|overlap|jax|minari|learner|mujoco|atari|lerobot"
 QUICK = "checkpoint/processes-steered", "checkpoint/central-fragments"
 
 

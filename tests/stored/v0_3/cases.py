@@ -168,8 +168,7 @@ def demonstrations():
 def steps_of(batch):
     """LeRobot adds infos of its own."""
     names = "observations last_observations actions rewards step_types agent_infos"
-    seen = batch.env_spec.observation_space
-    spaces = dict(seen) if isinstance(seen, Dict) else seen, batch.env_spec.action_space
+    spaces = batch.env_spec.observation_space, batch.env_spec.action_space
     return [getattr(batch, name) for name in names.split()], batch.last_observation_known, spaces
 
 
@@ -332,7 +331,7 @@ def run_script():
     return json.loads(subprocess.check_output([sys.executable, "script.py"]))
 
 
-for name in ("samplers", "tensors", "learner", "processes", "mujoco", "atari"):
+for name in ("samplers", "tensors", "learner", "processes", "mujoco", "atari", "pygame"):
     checkpoint(name, *second.CASES[f"{name}.ckpt"])
 for name in (
     *("local-updated", "local-request", "local-handmade", "local-counting_fragments"),

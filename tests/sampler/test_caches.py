@@ -11,6 +11,7 @@ import torch
 
 from tests.sampler.test_present_policy import Ones, actions
 from trajkit import Collector, load_checkpoint, save_checkpoint
+from trajkit.policies import _emptying
 from trajkit.sampler import MultiprocessingSampler
 from trajkit.torch import TorchPolicy
 
@@ -428,3 +429,14 @@ with trajkit.Collector("Pendulum-v1", act, steps=2, n_envs=2, n_workers=2) as co
 @pytest.mark.slow
 def test_a_script_s_global_caches_are_dropped_in_other_processes():
     subprocess.run([sys.executable, "-c", SCRIPT], check=True)
+
+
+def test_code_that_never_mentions_a_cache_is_not_disassembled(monkeypatch):
+    """A program may have thousands of functions."""
+    read, original = set(), _emptying._emptied
+    monkeypatch.setattr(
+        _emptying, "_emptied", lambda code, *rest: read.add(code) or original(code, *rest)
+    )
+    Collector(Ones, Anchored(), steps=1, n_envs=1).close()
+    assert Anchored.value.__code__.co_filename in {code.co_filename for code in read}
+    assert Average.push.__code__ not in read

@@ -65,9 +65,9 @@ class Caches:
             self.sources[name] = frozenset()
         classes = {node.cls for node in picture.nodes.values() if node.kind is Kind.OBJECT}
         others = {code for cls in classes for code in methods_of(cls)} - {*acting.codes}
-        self._emptied = emptied_by(with_inner(others), are_its_methods=True)
-        if self.sources.keys() - self._emptied:
-            self._emptied |= emptied_by(program_codes(acting.codes), are_its_methods=False)
+        self._emptied = emptied_by(with_inner(others), set(self.sources), are_its_methods=True)
+        if unknown := self.sources.keys() - self._emptied:
+            self._emptied |= emptied_by(program_codes(acting.codes), unknown, are_its_methods=False)
         learning = _program(tuple(others))
         self._emptied_with = {name: learning.read_to_empty(name) for name in self.sources}
         for _ in self.sources:  # one may be made from another
@@ -79,8 +79,8 @@ class Caches:
 
         It is 0 while nothing is known to empty it.
         """
-        if self.sources.keys() - self._emptied:
-            self._emptied |= emptied_by(calling_codes(), are_its_methods=False)
+        if unknown := self.sources.keys() - self._emptied:
+            self._emptied |= emptied_by(calling_codes(), unknown, are_its_methods=False)
         return {
             name: self._checksum(self._made_from(name)) if name in self._emptied else 0
             for name in self.sources

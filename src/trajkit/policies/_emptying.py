@@ -18,9 +18,17 @@ _CLEARING = frozenset({"clear", "cache_clear"})
 _BY_TEXT = frozenset({"setattr", "delattr", "vars", "__dict__"})
 
 
-def emptied_by(codes: Iterable[types.CodeType], *, are_its_methods: bool) -> set[str]:
-    """The names that they assign, delete or clear. Another class's `self` is not the policy."""
-    return set[str]().union(*(_emptied(code, are_its_methods) for code in codes))
+def emptied_by(
+    codes: Iterable[types.CodeType], names: set[str], *, are_its_methods: bool
+) -> set[str]:
+    """The `names` that they assign, delete or clear. Another class's `self` is not the policy."""
+    found = set[str]()
+    for code in codes:
+        # Reading the instructions of all of a large program would take seconds.
+        texts = (each for each in code.co_consts if type(each) is str)
+        if not names.isdisjoint((*code.co_names, *code.co_cellvars, *code.co_freevars, *texts)):
+            found |= _emptied(code, are_its_methods)
+    return found & names
 
 
 def program_codes(acting: Collection[types.CodeType]) -> list[types.CodeType]:

@@ -321,3 +321,16 @@ def test_a_function_that_samples_the_program_s_env_follows_the_seed(n_workers, s
 
     first = sampled()
     assert first == sampled() and len(set(first)) == 8
+
+
+@pytest.mark.parametrize("in_object", [False, True])
+def test_a_seeded_space_deep_in_a_policy_differs_between_lanes(in_object):
+    class Sampling:
+        def get_action(self, observation):
+            return (self.held.space if in_object else self.held[0]).sample(), {}
+
+    space, policy = Box(-1, 1, (1,), seed=0), Sampling()
+    policy.held = types.SimpleNamespace(space=space) if in_object else [space]
+    with Collector("Pendulum-v1", policy, steps=8, n_envs=4, seed=0) as collector:
+        assert len(np.unique(collector.collect().actions)) == 8
+    assert space.sample() == Box(-1, 1, (1,), seed=0).sample()

@@ -12,10 +12,12 @@ from trajkit._live import deep_copy
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.scripts import put_back
 from trajkit._live.ownership import reseed
+from trajkit._live.script import is_worker
 from trajkit.policies._abilities import OwnPolicy
 from trajkit.policies._changes import Changes, Edit, Path, copy_of
 from trajkit.policies._groups import batched
-from trajkit.policies._parts import ABSENT, Kind, acts, defines, form_of, part_of, set_part
+from trajkit.policies._keys import reseed_keys
+from trajkit.policies._parts import ABSENT, Kind, acts, defines, form_of, is_key, part_of, set_part
 from trajkit.policies._picture import find_nodes
 from trajkit.policies._reach import Reach, is_memoized
 from trajkit.policies._resets import is_lane_state
@@ -137,7 +139,7 @@ def _apply(
     playing = {id(each): each for trail, _ in edits if _width(trail, widths) for each in trail}
     stateful = [own for own in playing.values() if defines(own, "get_state", "set_state")]
     states = [deep_copy(own.get_state()) for own in stateful]
-    left = []
+    left, keys = [], set[int]()
     for trail, (_, key, action, value, _) in edits:
         if action == "forget":
             _forget(trail[-1], value if next_seed else ())
@@ -153,7 +155,8 @@ def _apply(
         memo[id(ABSENT)], known = ABSENT, set(memo)
         values = deep_copy(values, memo, shared)
         if next_seed is not None:
-            _seed([each for key, each in memo.items() if key not in known], next_seed)
+            _seed(arrivals := [each for key, each in memo.items() if key not in known], next_seed)
+            keys.update(map(id, filter(is_key, arrivals)))
     for (trail, key, _, _), value in zip(left, values):
         old = part_of(trail[-1], key)
         set_part(trail[-1], key, value)
@@ -162,6 +165,9 @@ def _apply(
         for each in () if type(value) is float else trail:
             if isinstance(each, OwnPolicy):
                 each._forget()
+    if keys and next_seed is not None:
+        policy = edits[0][0][0]
+        reseed_keys(policy, find_nodes(policy, is_worker()).values(), next_seed(), keys)
     for own, state in zip(stateful, states):
         if state is not None:
             own.set_state(state)

@@ -62,7 +62,7 @@ _PLAIN = (
     *(np.number, np.bool_, np.dtype, pathlib.PurePath, types.ModuleType),
     types.MemberDescriptorType,
 )
-_IMMUTABLE = frozenset({("jaxlib", "ArrayImpl"), ("flax", "FrozenDict")})
+_IMMUTABLE = frozenset({("jaxlib", "ArrayImpl"), ("jax", "PRNGKeyArray"), ("flax", "FrozenDict")})
 _BY_BASE = {
     **dict.fromkeys([("torch", "dtype"), ("torch", "device"), ("trajkit", "EnvSpec")], Kind.PLAIN),
     **dict.fromkeys([("gymnasium", "Space"), ("gym", "Space")], Kind.PLAIN),
@@ -132,6 +132,13 @@ def is_fixed(value: object) -> bool:
 def is_immutable(value: object) -> bool:
     """Whether it is an array, or a tree of them, that copies of a policy can share."""
     return not _IMMUTABLE.isdisjoint(_origins(type(value)))
+
+
+def is_key(value: Any) -> bool:
+    """Whether it is a typed JAX key, or a JAX array with the form of a legacy one."""
+    if is_instance(value, "jaxlib", "ArrayImpl"):
+        return bool(value.dtype == np.uint32 and value.shape[-1:] == (2,))
+    return is_instance(value, "jax", "PRNGKeyArray")
 
 
 def is_instance(value: object, package: str, name: str) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from trajkit._live.kinds.envs import reachable
 from trajkit._live.kinds.generators import is_private_generator
 from trajkit._live.kinds.scripts import is_kept
 from trajkit._live.ownership import is_space, reseed
@@ -12,8 +13,10 @@ from trajkit._live.script import is_worker
 from trajkit._state import Stateful
 from trajkit.data._shared import columns, kind_of, map_space
 from trajkit.policies._effects import with_inner
-from trajkit.policies._parts import acts, defines
-from trajkit.policies._picture import find_nodes
+from trajkit.policies._keys import reseed_keys
+from trajkit.policies._parts import Kind, acts, defines, is_instance
+from trajkit.policies._parts import kind_of as kind_of_part
+from trajkit.policies._picture import find_nodes, is_shareable
 from trajkit.policies._reach import Reach
 
 _SPACE_METHODS = ("sample", "contains", "seed")
@@ -28,13 +31,13 @@ def seed_policy(policy: Any, seed: int) -> None:
     """Call its `seed`, and reseed what that would miss, or its copies would all draw alike."""
     has_method = callable(getattr(policy, "seed", None))  # it may keep a number under that name
     if not has_method or (isinstance(policy, Stateful) and not defines(policy, "seed")):
-        generators = [
-            node.value
+        nodes = [
+            node
             for node in find_nodes(policy, with_code=is_worker()).values()
-            if is_private_generator(node.value)
-            if not (has_method and any(own.path and acts(own.value) for own in node.holders()))
+            if not (has_method and any(n.path and acts(n.value) for n in (node, *node.holders())))
         ]
-        reseed(generators, seed)
+        reseed([node.value for node in nodes if is_private_generator(node.value)], seed)
+        reseed_keys(policy, nodes, seed)
     policy.seed(seed) if has_method else _seed_held_spaces(policy, seed)
 
 
@@ -57,12 +60,18 @@ def _seed_held_spaces(policy: object, seed: int) -> None:
 
 
 def _sampled_spaces(policy: object) -> list[object]:
-    """Those that its code leads to. In the user's process, only those that have no seed yet."""
+    """Those that its code leads to. One that a copy shares with the user keeps a seed it has."""
     reach = Reach(policy, enters_packages=False, skims=True)
     if not any("sample" in code.co_names for code in with_inner(reach.codes)):
         return []
-    spaces = (each for each in reach.found if is_space(type(each)))
-    return [each for each in spaces if is_worker() or getattr(each, "_np_random", True) is None]
+    specs: list[Any] = [each for each in reach.found if is_instance(each, "trajkit", "EnvSpec")]
+    found = {id(each): each for each in (*reach.found, *(spec.action_space for spec in specs))}
+    spaces = [each for each in found.values() if is_space(type(each))]
+    if is_worker() or not spaces:
+        return spaces
+    shared = [own for own in reach.found if is_shareable(own) or kind_of_part(own) is Kind.SAMPLER]
+    held = set(map(id, reachable([policy], shared)))
+    return [each for each in spaces if id(each) in held or getattr(each, "_np_random", 0) is None]
 
 
 def _seed_space(space: Any, seed: int) -> None:

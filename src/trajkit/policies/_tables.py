@@ -13,7 +13,7 @@ import numpy as np
 
 from trajkit._live.kinds.origins import origin
 from trajkit._state import cached
-from trajkit.policies._parts import Kind, is_immutable, kind_of_class
+from trajkit.policies._parts import Kind, is_immutable, is_key, kind_of_class
 
 Table: TypeAlias = tuple[bytes, list[object]]
 """A pickle, and what it only refers to: classes, functions and immutable arrays."""
@@ -53,6 +53,8 @@ class _Pickler(pickle.Pickler):
             if not getattr(value.default_factory, "__closure__", None):
                 self.factories.add(id(value.default_factory))
             return NotImplemented
+        if is_key(value):  # each worker may need another
+            raise pickle.PicklingError
         if is_immutable(value):
             name: object = id(value)
         elif id(value) in self.factories or _is_mere_name(value):

@@ -9,7 +9,7 @@ from trajkit.policies._changes import Changes, Edit, Path, copy_of
 from trajkit.policies._difference import Difference, is_actor
 from trajkit.policies._groups import copy_policy, lend
 from trajkit.policies._node import Node
-from trajkit.policies._parts import ABSENT, Kind, Parts
+from trajkit.policies._parts import ABSENT, Kind, Parts, is_key
 from trajkit.policies._picture import Picture, find_nodes
 from trajkit.policies._resets import mark_of
 from trajkit.policies._retouching import Retouch
@@ -182,7 +182,7 @@ class Tracker:
         links = [
             (node.value, old.path)
             for node, old in (pairs.items() if is_whole else ())
-            if node.kind is not Kind.SAMPLER
+            if node.kind is not Kind.SAMPLER and not is_key(node.value)
             if not any(outer.kind is Kind.SCRIPTED for outer in node.holders())
         ]
         edits = None if difference is None else difference.edits

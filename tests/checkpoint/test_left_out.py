@@ -248,3 +248,42 @@ def test_so_is_a_table_unless_it_goes_with_the_code(agent, tmp_path):
     importlib.reload(agent)
     with load_checkpoint(tmp_path / "run.ckpt")["collector"] as collector:
         assert collector.collect().actions.tolist() == [[1]]
+
+
+BONUS = """
+import collections, gymnasium, numpy as np, trajkit
+
+counts, frames, table = collections.Counter(), [], np.zeros(1, int)
+
+class Bonus(gymnasium.Wrapper):
+    def step(self, action):
+        seen, reward, *rest = self.env.step(action)
+        counts[seen] += 1
+        frames.append(np.array([seen]))
+        return seen, reward + counts[seen] ** -0.5, *rest
+
+def act(seen):
+    return table.repeat(len(seen))
+
+def refusal(**objects):
+    try:
+        trajkit.save_checkpoint("run.ckpt", **objects)
+    except ValueError as error:
+        return str(error).split("`")[1]
+
+if Path("run.ckpt").exists():
+    saved = trajkit.load_checkpoint("run.ckpt")
+    collector, counts = saved["collector"], saved["counts"]
+else:
+    collector = trajkit.Collector(lambda: Bonus(gymnasium.make("FrozenLake-v1")), act, steps=8)
+collector.collect()
+print(refusal(collector=collector), refusal(collector=collector, counts=counts))
+table += 1
+print(refusal(collector=collector, counts=counts))
+"""
+
+
+@pytest.mark.slow
+def test_an_env_s_table_counts_too_and_a_resumed_run_is_refused_alike(launch):  # noqa: F811
+    for _ in range(2):
+        assert output_of(launch(BONUS)).split() == ["counts", "None", "table"]

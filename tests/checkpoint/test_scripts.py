@@ -261,3 +261,52 @@ print(batch.rewards, batch.actions.tolist())
 
 def test_a_generator_that_a_worker_s_env_and_policy_share_goes_on(launch):  # noqa: F811
     assert output_of(launch(PARTS + IN_WORKERS)) == output_of(launch(PARTS + IN_WORKERS))
+
+
+DECAYING = """
+import argparse, dataclasses
+
+@dataclasses.dataclass
+class Config:
+    rate: float = 1.0
+    stop: bool = False
+
+eps, SCALE, config, args = START, START, Config(), argparse.Namespace(noise={"std": 1.0})
+
+class Counting(Base):
+    total = 0
+
+    def step(self, action):
+        Counting.total += 1
+        return np.zeros(1), self.total, False, False, {}
+
+class Agent:
+    bias = 1.0
+
+    def get_actions(self, observations):
+        numbers = eps, SCALE, self.bias, config.rate, args.noise["std"]
+        return observations, {"numbers": np.tile(numbers, (len(observations), 1))}
+
+if Path("run.ckpt").exists():
+    saved = trajkit.load_checkpoint("run.ckpt")
+    collector, first = saved["collector"], saved["itr"]
+    assert not config.stop
+else:
+    collector, first = trajkit.Collector(Counting, Agent(), steps=2, n_envs=2, n_workers=WORKERS), 0
+for itr in range(first, first + 2):
+    eps, Agent.bias, config.rate = eps / 2, Agent.bias / 2, config.rate / 2
+    args.noise["std"] /= 2
+    batch = collector.collect()
+config.stop = True
+trajkit.save_checkpoint("run.ckpt", collector=collector, itr=itr + 1)
+print(json.dumps([batch.agent_infos["numbers"][0].tolist(), batch.rewards.max()], default=float))
+"""
+
+
+@pytest.mark.parametrize("n_workers", [1, 2])
+def test_numbers_that_the_run_changes_go_on_unless_they_are_edited(launch, n_workers):  # noqa: F811
+    script = PARTS + DECAYING.replace("WORKERS", str(n_workers))
+    for count, (start, eps) in enumerate([(1, 1 / 4), (1, 1 / 16), (8, 2), (8, 1 / 2)], 1):
+        numbers, total = json.loads(output_of(launch(script.replace("START", str(start)))))
+        assert numbers == [eps, start, *[4.0**-count] * 3]
+        assert total == 4 * count / n_workers

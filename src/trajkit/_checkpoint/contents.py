@@ -1,7 +1,8 @@
 """save_checkpoint and load_checkpoint.
 
 The file's first block has a pickle of the generators, then one of the script's outline and its
-generators. The second is a pickle of the objects, and the others are their large arrays.
+generators, then one of the numbers that the run reads from variables. The second is a pickle of the
+objects, and the others are their large arrays.
 """
 
 import contextlib
@@ -22,6 +23,7 @@ from trajkit._checkpoint.ranks import file_for_rank, write_for_rank
 from trajkit._checkpoint.script_generators import States, script_generators, set_script_generators
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
 from trajkit._live.kinds.scripts import from_script
+from trajkit._live.numbers import Numbers, restore_numbers, watched_numbers
 from trajkit._live.pickler import LARGE_BYTES, Pickler
 from trajkit._live.reducing import Purpose
 from trajkit._live.script import SCRIPT_NAMES, loading_script, outline, own_script
@@ -90,6 +92,7 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
             warnings.warn(f"{problem} Its lanes will start new episodes.", RuntimeWarning, 2)
         script = outline(), script_generators()
         process = dumps_exactly(generators_in_use()) + pickle.dumps(script, 5)
+        process += pickle.dumps(watched_numbers(), 5)
         write_for_rank(path, [memoryview(process), memoryview(data), *buffers])
 
 
@@ -100,8 +103,11 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     and functions of the loading script take the place of those saved, in every process. A sampler's
     workers start at its first call. Its `pending` has the batch of a request that was under way.
 
+    A number that an env or a Collector's policy reads from a global, a class or a global config is
+    restored too, unless it is now other than it was when the saved run began.
+
     While a sampler is open, a checkpoint of only networks or policies, such as an opponent, does
-    not resume a run, and so leaves the generators alone.
+    not resume a run, and so leaves the generators and numbers alone.
 
     A lambda or nested function gets the script's code in the same place, and keeps its saved
     closure. Code that the script lacks runs as it was saved. A worker process keeps its own copy
@@ -115,7 +121,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     """
     is_in_run = is_any_open()
     try:
-        generators, of_script, objects = use_blocks(file_for_rank(path), _unpickle)
+        generators, of_script, numbers, objects = use_blocks(file_for_rank(path), _unpickle)
     except (ImportError, AttributeError) as error:
         raise pickle.UnpicklingError(
             f"The checkpoint {os.fspath(path)} needs code that is not here: {error}"
@@ -123,6 +129,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     if not (is_in_run and _are_only_models(objects.values())):
         set_global_generators(generators)  # last, since imports and envs may draw
         set_script_generators(of_script)
+        restore_numbers(numbers)
     return objects
 
 
@@ -138,12 +145,13 @@ def _are_only_models(objects: Iterable[object]) -> bool:
     return bool(others) and all(map(is_model, others))
 
 
-def _unpickle(blocks: list[memoryview]) -> tuple[State, States, dict[str, object]]:
+def _unpickle(blocks: list[memoryview]) -> tuple[State, States, Numbers, dict[str, object]]:
     process = io.BytesIO(blocks[0])
     generators = pickle.load(process)
     saved, of_script = pickle.load(process) if process.tell() < len(blocks[0]) else (None, {})
+    numbers = pickle.load(process) if process.tell() < len(blocks[0]) else {}
     with loading_script(saved, blocks[1]).loading():
-        return generators, of_script, pickle.loads(blocks[1], buffers=blocks[2:])
+        return generators, of_script, numbers, pickle.loads(blocks[1], buffers=blocks[2:])
 
 
 class _Reducer:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trajkit._live.kinds.envs import reachable
+from trajkit._live.script import own_script
 from trajkit._live.variables import (
     has_changed,
     is_module,
@@ -34,7 +35,7 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
         met: What pickling them came upon, that `is_of_interest`.
     """
     optimizers, loose = _optimizers_among(met)
-    read, imported = variables_read_by(met)
+    read, imported, _ = variables_read_by(met)
     _check_no_network_is_only_a_state_dict([objects, read], met, optimizers)
     variables = {name: each for name, each in read.items() if name not in objects}
     learned = {name: _learned_in(name, each) for name, each in variables.items()}
@@ -48,7 +49,8 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
         return
 
     closures = [each.__closure__ for each in met if isinstance(each, types.FunctionType)]
-    parts = list(reachable([objects, *closures], skipped=optimizers))
+    # A sampler that was loaded refers to the script's globals, but does not save them.
+    parts = list(reachable([objects, *closures], skipped=[*optimizers, own_script().namespace]))
     held, memory = set(map(id, parts)), {each.data_ptr() for each in _tensors_among(parts)}
     for name, own in learned.items():
         shared = {id(each) for each in _tensors_among(own) if each.data_ptr() in memory}

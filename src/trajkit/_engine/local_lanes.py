@@ -17,6 +17,8 @@ from trajkit._engine.lanes import Group, draw_seeds
 from trajkit._engine.protocol import Command, GameOptions, Packed, Result, Setup
 from trajkit._engine.samples import Samples
 from trajkit._live import uncaptured
+from trajkit._live.numbers import watch_variables
+from trajkit._live.script import is_worker
 from trajkit._state import State
 from trajkit._util.seeds import ENVS, seed_sequence
 from trajkit.envs._shared import (
@@ -138,6 +140,7 @@ class LocalLanes:
                 self._close_unused(old)
             raise
         self._close_unused(old)
+        self._watch(old)
 
     def seed(self, seeds: Sequence[int], later: Sequence[Iterator[int]] = ()) -> None:
         if later and self.singles:
@@ -194,6 +197,7 @@ class LocalLanes:
         self._n_envs, self._rng, self.roster = state["n_envs"], state["generator"], state["roster"]
         self.envs, self._borrowed = list(state["envs"]), list(state["borrowed"])
         self._must_reseed = state["must_reseed"]
+        self._watch(())
         if not state["were_used_elsewhere"]:
             for inner in self._borrowed:
                 _last_users.setdefault(id(inner), self)
@@ -205,6 +209,12 @@ class LocalLanes:
         elif self.envs:
             self._vector_generators = generators[0]
             self._use(restore_vector(self.envs[0], state["batched"]))
+
+    def _watch(self, old: Sequence[object]) -> None:
+        """For checkpoints. A worker's process saves its own copies of the script's variables."""
+        known = set(map(id, old))
+        if not is_worker() and (new := [env for env in self.envs if id(env) not in known]):
+            watch_variables(new, most_values=10**7)  # a larger array is a data set
 
     def _replay(self, command: Command) -> None:
         """After a reset, which it may need, and before that of the first episodes that count."""

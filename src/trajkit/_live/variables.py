@@ -6,6 +6,8 @@ that a policy looks up. The two differ in that the table changes as the run goes
 
 import dis
 import hashlib
+import itertools
+import math
 import numbers
 import re
 import sys
@@ -21,25 +23,31 @@ if TYPE_CHECKING:
     import torch
 
 _NAME = re.compile(r"[A-Za-z_][\w./-]*")  # of a setting or a logged figure
+_LOADS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
 _first_digests: dict[str, bytes | None] = {}
 
 
 class Variables(NamedTuple):
-    """Globals and class variables, by name. An imported one's begins with its module's."""
+    """Globals and class variables, by name. An imported one's begins with its module's.
+
+    `mentioned` has the strings in the code that reads them, and the names that it loads.
+    """
 
     of_script: dict[str, object]
     imported: dict[str, object]
+    mentioned: set[str]
 
 
 def variables_read_by(objects: Iterable[object]) -> Variables:
     """What the user's functions and classes among `objects` lead to."""
     script = {plain_name(name): each for name, each in variables_in(own_script().namespace).items()}
-    found, searched = Variables({}, {}), dict[int, object]()
+    found, searched = Variables({}, {}, set()), dict[int, object]()
     todo, seen = list(filter(is_users_code, objects)), set[int]()
     while todo:
         if id(code := todo.pop()) in seen:
             continue
         seen.add(id(code))
+        found.mentioned.update(() if isinstance(code, type) else _mentioned_in(code.__code__))
         parts: list[object] = [
             code.__bases__ if isinstance(code, type) else (code.__closure__, code.__defaults__)
         ]
@@ -63,7 +71,7 @@ def _read_by(code: type | types.FunctionType) -> list[tuple[str | None, str, obj
     if isinstance(code, type):
         return [(module, f"{code.__name__}.{name}", each) for name, each in vars(code).items()]
     namespace = own_script().namespace if module in SCRIPT_NAMES else code.__globals__
-    read = [(module, name, namespace.get(name)) for name in global_names(code.__code__)]
+    read = [(module, name, namespace.get(name)) for name in _names_read(code.__code__)]
     entered = set[int]()
     for _, _, value in read:  # which grows, for `package.agent.net`
         if type(value) is types.ModuleType and id(value) not in entered:
@@ -111,16 +119,36 @@ def _loaded_names(code: types.CodeType, *operations: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def watch_tables(policy: object) -> None:
-    """Note the content of the arrays and tables that a policy reads from variables."""
-    of_script, imported = variables_read_by(reachable([policy]))
-    for name, value in (of_script | imported).items():
-        if name not in _first_digests and _is_container(value):
+@cached
+def _names_read(code: types.CodeType) -> tuple[str, ...]:
+    """Its global names, but for the records that it only appends to."""
+    ops = itertools.pairwise(dis.get_instructions(code))
+    loads = (pair for pair in ops if pair[0].opname == "LOAD_GLOBAL")
+    names = [load.argval for load, then in loads if then.argval not in ("append", "extend")]
+    inner = (_names_read(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return tuple(dict.fromkeys(itertools.chain(names, *inner)))
+
+
+@cached
+def _mentioned_in(code: types.CodeType) -> frozenset[str]:
+    if code.co_filename == "<string>" and code.co_name.startswith("__"):  # made for a dataclass
+        return frozenset()
+    inner = (_mentioned_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    texts = (each for each in code.co_consts if isinstance(each, str))
+    return frozenset(texts).union(_loaded_names(code, *_LOADS), *inner)
+
+
+def note_tables(read: Variables, most_values: float) -> None:
+    """Note the content of the tables in each, unless it has been noted, or one is too large."""
+    for name, value in (read.of_script | read.imported).items():
+        if name in _first_digests or not _is_container(value):
+            continue
+        if all(math.prod(getattr(each, "shape", ())) <= most_values for each in tables_in(value)):
             _first_digests[name] = _digest(value)
 
 
 def has_changed(name: str, value: object) -> bool:
-    """Whether a policy reads this variable, and its tables are no longer as they were."""
+    """Whether a policy or env reads this variable, and its tables are no longer as they were."""
     return name in _first_digests and _digest(value) != _first_digests[name]
 
 

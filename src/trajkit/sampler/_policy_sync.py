@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 
 from trajkit._engine.agent_updates import replayed
-from trajkit._live.variables import watch_tables
+from trajkit._live.numbers import watch_variables
 from trajkit._state import State
 from trajkit.policies import PerAgentPolicy
 from trajkit.policies._shared import Changes, Known, Policy, Tracker, Wrapper
@@ -39,7 +39,7 @@ class PolicySync:
 
     def first_update(self) -> object:
         """What to make the sampler with. Then call `confirm`."""
-        watch_tables(self.policy)
+        watch_variables(self.policy)
         if self.is_here:
             return self._tracker.with_caches(self._tracker.everything())
         self._tracker.start()
@@ -53,7 +53,7 @@ class PolicySync:
         is_pictured, known, version = self._is_pictured, self._known, self._version
         self._is_pictured, self._known, self._version = False, None, None
         if not is_pictured:
-            watch_tables(self.policy)
+            watch_variables(self.policy)
         try:
             if version not in (None, supervisor.policy_version):  # the sampler was used directly
                 return tracker.with_caches(tracker.everything())

@@ -103,7 +103,8 @@ _WAYS_TO_ACT = ("get_actions", "get_action", "__call__")
 def _is_python(cls: type) -> bool:
     """Whether its instances hold nothing but their attributes."""
     slots = sum(name != "__weakref__" for name in slot_names(cls))
-    return cls.__basicsize__ <= object.__basicsize__ + 8 * (slots + 2) and cls is not object
+    slots += (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)  # newer Pythons keep them apart
+    return cls.__basicsize__ <= object.__basicsize__ + 8 * slots and cls is not object
 
 
 def kind_of(value: Any) -> Kind:

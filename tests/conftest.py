@@ -5,6 +5,7 @@ The default profile is quick and repeatable; `HYPOTHESIS_PROFILE=deep` explores.
 
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -14,6 +15,9 @@ _UNTIMED = settings(deadline=None, database=None, suppress_health_check=[HealthC
 settings.register_profile("quick", _UNTIMED, max_examples=30, derandomize=True)
 settings.register_profile("deep", _UNTIMED, max_examples=500)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# A shell's background job ignores Ctrl-C, as its children would, but some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

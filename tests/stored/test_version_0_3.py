@@ -8,6 +8,8 @@ import pytest
 pytest.importorskip("torch")
 pytest.importorskip("pettingzoo")
 
+import torch
+
 from tests.stored.archives import assert_described, read_archive
 from tests.stored.setups import ROUNDING, seed_globals
 from tests.stored.v0_3.cases import ARCHIVE, CASES, SCRIPT, plain
@@ -25,6 +27,8 @@ def marked(name):
     marks = [pytest.mark.slow] * bool(is_slow)
     if name == SCRIPT and FILES["python.txt"] != b"%d.%d" % sys.version_info[:2]:
         marks.append(pytest.mark.xfail(reason="It holds another Python's bytecode"))
+    if name == "checkpoint/distributed" and torch.__version__ < "2.13":
+        marks.append(pytest.mark.xfail(reason="It names a class that an earlier torch may lack"))
     return pytest.param(name, marks=marks)
 
 

@@ -3,6 +3,7 @@
 import functools
 import gc
 import pickle
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -39,8 +40,9 @@ SPACES = (
 )
 
 
-def n_shared_mappings():
-    return Path("/proc/self/maps").read_text().count("memfd:trajkit")
+def n_shared_mappings(pid="self"):
+    """A Python without memfd_create, such as conda's, maps temporary files that have no name."""
+    return len(re.findall(r"memfd:trajkit|/#\d+ \(deleted", Path(f"/proc/{pid}/maps").read_text()))
 
 
 @pytest.mark.slow
@@ -117,7 +119,7 @@ def test_the_parent_neither_receives_nor_joins_frames_and_the_batch_owns_them(op
         kept = pickle.loads(pickle.dumps(batch))
         others = [sampler.obtain_samples(0, 40, None) for _ in range(3)]
         for worker in me.children():
-            assert "memfd:trajkit" not in Path(f"/proc/{worker.pid}/maps").read_text()
+            assert n_shared_mappings(worker.pid) == 0
     assert_true_episodes(batch, len(batch))
     assert_batches_equal(batch, kept)
     with pytest.raises(ValueError, match="read-only"):

@@ -179,7 +179,9 @@ def test_a_lambda_shares_what_was_saved_with_it_and_another_script_gets_a_copy(l
 
 
 DRAWING = """
-import random, numpy as np, torch, trajkit
+import random, gymnasium, numpy as np, torch, trajkit
+env, pair = gymnasium.make("Pendulum-v1"), gymnasium.spaces.Dict(a=gymnasium.spaces.Box(0, 1))
+env.action_space.seed(0)
 rng, legacy, plain = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
 
 class Noise:
@@ -187,7 +189,8 @@ class Noise:
 
 def act(observations):
     draws = rng.random(), legacy.randn(), plain.random(), torch.rand(1, generator=Noise.generator)
-    return np.full((1, 1), float(sum(draws)), np.float32)
+    sampled = env.action_space.sample() + pair.sample()["a"]
+    return np.full((1, 1), float(sum(draws)), np.float32) + sampled
 
 if Path("run.ckpt").exists():
     collector = trajkit.load_checkpoint("run.ckpt")["collector"]

@@ -162,6 +162,9 @@ def _members(value: object) -> Iterator[tuple[str | None, object]]:
             yield None if name in always or _is_library(type(value)) else name, each
         own = {id(each) for each in (vars(value), *vars(value).values())}
         parts += [each for each in gc.get_referents(value) if id(each) not in own]  # with its class
+    elif isinstance(value, types.FrameType):  # a generator's in Python 3.10, which leads everywhere
+        around = value.f_globals, value.f_builtins, value.f_back
+        parts += [each for each in gc.get_referents(value) if id(each) not in map(id, around)]
     elif isinstance(value, tuple | dict) or kind_of(value) not in _LEAVES:
         parts += [each for each in gc.get_referents(value) if type(each) not in (int, float, str)]
     yield from ((None, each) for each in parts)

@@ -11,6 +11,7 @@ Samplers with one seed repeat all these numbers. So each trajectory, in batch or
 earlier one that fits and is not taken, and nothing is guessed: where several fit, it takes none.
 """
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -58,16 +59,14 @@ def joined_provenance(
 ) -> dict[str, np.ndarray]:
     """The provenance `given` of the batches end to end, UNKNOWN where one lacks a key."""
     parts = [own or {} for own in given]
-    return {
-        key: np.concatenate(
-            [
-                part[key] if key in part else np.full(len(batch), UNKNOWN)
-                for part, batch in zip(parts, batches)
-            ],
-            dtype=np.int64,  # numpy would join uint64 and int64 as floats
-        )
-        for key in max(parts, key=len)
-    }
+    joined = {}
+    for key in max(parts, key=len):
+        try:
+            found = list(map(operator.itemgetter(key), parts))
+        except KeyError:
+            found = [own.get(key, np.full(len(each), UNKNOWN)) for own, each in zip(parts, batches)]
+        joined[key] = np.concatenate(found, dtype=np.int64)  # or uint64 and int64 would give floats
+    return joined
 
 
 class Cuts(NamedTuple):

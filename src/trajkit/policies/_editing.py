@@ -3,8 +3,8 @@
 import collections
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -142,7 +142,7 @@ def _apply(
     left, keys = [], set[int]()
     for trail, (_, key, action, value, _) in edits:
         if action == "forget":
-            _forget(trail[-1], value if next_seed else ())
+            _forget(trail[-1], cast(Collection[str], value) if next_seed else ())
         elif action == "fill" and isinstance(value, tuple):
             _load(trail[-1], key, unpacked(value))
         elif action != "fill" or not _fill(trail[-1], key, value):
@@ -173,7 +173,7 @@ def _apply(
             own.set_state(state)
 
 
-def _forget(policy: object, names: Any) -> None:
+def _forget(policy: object, names: Collection[str]) -> None:
     for each in Reach(policy, enters_packages=False).found:
         if is_memoized(each) and each.__wrapped__.__name__ in names:
             each.cache_clear()

@@ -9,7 +9,7 @@ import itertools
 import sys
 import types
 from collections.abc import Collection, Hashable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from trajkit.policies._effects import with_inner, written_by
 from trajkit.policies._node import Node
 from trajkit.policies._parts import Kind, is_key, part_of, set_part
 from trajkit.policies._reach import ACTING, Reach
+
+if TYPE_CHECKING:
+    from jax import Array
 
 
 def reseed_keys(
@@ -79,16 +82,16 @@ def _fields_set_by(code: types.CodeType) -> frozenset[object]:
     return frozenset[object](text.strip("'") for text in stored).union(*names)
 
 
-def _fresh(key: Any, sequence: np.random.SeedSequence) -> object:
+def _fresh(key: "Array", sequence: np.random.SeedSequence) -> object:
     jax = sys.modules["jax"]
     data = jax.random.key_data(key) if (is_typed := key.dtype != np.uint32) else key
     words = jax.numpy.asarray(sequence.generate_state(data.size).reshape(data.shape))
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(key)) if is_typed else words
 
 
-def _put(holder: Node, name: Any, value: object) -> None:
+def _put(holder: Node, name: Hashable, value: object) -> None:
     if not (isinstance(holder.value, tuple) and holder.parent):
         return set_part(holder.value, name, value)
     parts = list(part_of(holder.parent.value, holder.path[-1]))
-    parts[name] = value
+    parts[cast(int, name)] = value
     _put(holder.parent, holder.path[-1], getattr(holder.cls, "_make", holder.cls)(parts))

@@ -11,10 +11,11 @@ from trajkit._live.kinds.scripts import is_kept
 from trajkit._live.ownership import is_space, reseed
 from trajkit._live.script import is_worker
 from trajkit._state import Stateful
+from trajkit.data import EnvSpec
 from trajkit.data._shared import columns, kind_of, map_space
 from trajkit.policies._effects import with_inner
 from trajkit.policies._keys import reseed_keys
-from trajkit.policies._parts import Kind, acts, defines, is_instance
+from trajkit.policies._parts import Kind, acts, defines
 from trajkit.policies._parts import kind_of as kind_of_part
 from trajkit.policies._picture import find_nodes, is_shareable
 from trajkit.policies._reach import Reach
@@ -64,7 +65,7 @@ def _sampled_spaces(policy: object) -> list[object]:
     reach = Reach(policy, enters_packages=False, skims=True)
     if not any("sample" in code.co_names for code in with_inner(reach.codes)):
         return []
-    specs: list[Any] = [each for each in reach.found if is_instance(each, "trajkit", "EnvSpec")]
+    specs = [each for each in reach.found if isinstance(each, EnvSpec)]
     found = {id(each): each for each in (*reach.found, *(spec.action_space for spec in specs))}
     spaces = [each for each in found.values() if is_space(type(each))]
     if is_worker() or not spaces:

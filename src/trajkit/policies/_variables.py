@@ -12,7 +12,7 @@ import functools
 import random
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -38,7 +38,11 @@ from trajkit.policies._parts import (
 from trajkit.policies._picture import is_shareable
 from trajkit.policies._reach import Reach, is_users
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 Undo = Callable[[], object]
+Container = dict[object, object] | list[object] | set[object] | collections.deque[object]
 
 
 @contextlib.contextmanager
@@ -69,7 +73,7 @@ def only_reads(holder: object, method: str) -> bool:
     return bool(effects) and not any(changes)
 
 
-def _saved_parts(holder: Any, written: set[str], seen: set[int]) -> Iterator[Undo]:
+def _saved_parts(holder: object, written: set[str], seen: set[int]) -> Iterator[Undo]:
     if isinstance(holder, types.FunctionType):
         code = holder.__code__
         for name in written.intersection((*code_parts(holder), *code.co_names)):
@@ -103,7 +107,7 @@ def _put_back(holder: object, name: str, part: object) -> None:
         set_part(holder, name, part)
 
 
-def _saved(value: Any, seen: set[int]) -> Iterator[Undo]:
+def _saved(value: object, seen: set[int]) -> Iterator[Undo]:
     """For what can change in place."""
     if id(value) in seen or (kind := kind_of(value)) is Kind.PLAIN:
         return
@@ -115,17 +119,21 @@ def _saved(value: Any, seen: set[int]) -> Iterator[Undo]:
         for each in list(value.values() if isinstance(value, dict) else value):
             yield from _saved(each, seen)
     elif kind is Kind.ARRAY and not is_shareable(value):
-        old = value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
-        yield functools.partial(_rewrite, value, old)
+        array = cast("np.ndarray | Tensor", value)
+        old = array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
+        yield functools.partial(_rewrite, array, old)
     elif kind is Kind.GENERATOR and not isinstance(value, random.SystemRandom):
         yield functools.partial(set_generator_state, value, generator_state(value))
 
 
-def _refill(container: Any, old: Any) -> None:
+def _refill(container: Container, old: Container) -> None:
     container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(old)
+    if isinstance(container, dict):
+        container.update(cast(dict[object, object], old))
+    else:
+        (container.update if isinstance(container, set) else container.extend)(old)
 
 
-def _rewrite(array: Any, old: Any) -> None:
+def _rewrite(array: "np.ndarray | Tensor", old: "np.ndarray | Tensor") -> None:
     if array.shape == old.shape and content_of(array) != content_of(old):
         (array if isinstance(array, np.ndarray) else array.data)[...] = old

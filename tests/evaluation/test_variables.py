@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Tuple
 
 from trajkit import evaluate
 from trajkit.envs import PointEnv
@@ -148,3 +149,31 @@ def test_a_meta_evaluation_leaves_them_too():
     evaluator = MetaEvaluator(test_task_sampler=tasks, max_episode_length=3, n_test_tasks=1, seed=0)
     assert evaluator.evaluate(Algorithm()).n_steps == 3
     assert steps_done == Agent.total == 0
+
+
+def test_state_that_is_unpacked_with_the_action_is_put_back():
+    state = 0
+
+    def recur(old):
+        return old + 1, old / 100
+
+    def act(observations):
+        nonlocal state
+        state, action = recur(state)
+        return zeros(observations) + action
+
+    assert play(act) == play(act) and state == 0
+
+
+@pytest.mark.parametrize("space_seed", [None, 1])
+def test_so_is_the_generator_of_a_space_that_it_samples(space_seed):
+    space = Tuple([Box(-1, 1, (2,))])
+    if space_seed is not None:
+        space.seed(space_seed)
+    twin = copy.deepcopy(space)
+
+    def act(observations):
+        return space.sample()[0][None]
+
+    assert play(act) == play(act)
+    assert space_seed is None or (space.sample()[0] == twin.sample()[0]).all()

@@ -71,6 +71,38 @@ def test_a_policy_that_looks_into_an_env_that_stands_still_is_refused(kind, name
         use(kind(env), env)
 
 
+def leaning(world):
+    return int(world.state[2] > 0)
+
+
+class Delegating(Holder):
+    def choose(self, observation):
+        return leaning(self.world)
+
+
+class Noting(Holder):
+    def choose(self, observation):
+        self.state = self.world.state
+        return int(self.state[2] > 0)
+
+
+class ByName(Holder):
+    def choose(self, observation):
+        return int(self.world.get_wrapper_attr("state")[2] > 0)
+
+
+class Advising(gymnasium.Wrapper):
+    def advise(self, observations):
+        return np.array([int(self.unwrapped.state[2] > 0)])
+
+
+@pytest.mark.parametrize("kind", [Delegating, Noting, ByName, lambda env: Advising(env).advise])
+def test_however_it_looks(kind):
+    policy = kind(env := started().unwrapped)
+    with pytest.raises(ValueError, match="The policy reads"):
+        evaluate(policy, getattr(policy, "__self__", env), 1, seed=0)
+
+
 def test_so_is_one_that_reads_mujoco_s_data():
     env = started("InvertedPendulum-v5")
     with pytest.raises(ValueError, match="reads `data`"):

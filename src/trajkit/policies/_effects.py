@@ -1,5 +1,6 @@
 """What each instruction of a function reads and writes, by attribute or variable name."""
 
+import collections
 import dataclasses
 import dis
 import types
@@ -83,7 +84,14 @@ def used_by(codes: Iterable[types.CodeType]) -> set[str]:
     used = set[str]()
     for code in with_inner(codes):
         effects, ops = effects_of(code), list(dis.get_instructions(code))
-        added = {(each.line, each.name) for each in effects if not each.mentions & _TAKING}
+        stores = collections.Counter[int | None]()  # a second one gets something from the name
+        for each, op in zip(effects, ops):
+            stores[each.line] += op.opname.count("STORE")
+        added = {
+            (each.line, each.name)
+            for each in effects
+            if not (each.mentions & _TAKING or (each.way == "update" and stores[each.line] > 1))
+        }
         for at, (each, after) in enumerate(zip(effects, ops[1:])):
             is_measured = any("len" in own.mentions for own in effects[max(0, at - 2) : at])
             is_asked = after.opname == "CONTAINS_OP" or (is_measured and "CALL" in after.opname)

@@ -22,6 +22,7 @@ from trajkit._live.kinds.generators import (
     is_private_generator,
     set_generator_state,
 )
+from trajkit._live.ownership import is_space
 from trajkit._state import declared
 from trajkit.policies._abilities import OwnPolicy
 from trajkit.policies._effects import Effect, effects_of, used_by, with_inner, written_by
@@ -92,6 +93,11 @@ def _saved_parts(holder: object, written: set[str], seen: set[int]) -> Iterator[
             yield from _saved(getattr(holder, "_buffers", None), seen)
     elif is_private_generator(holder):
         yield from _saved(holder, seen)
+    elif is_space(type(holder)):
+        for space in filter(lambda each: is_space(type(each)), reachable([holder])):
+            generator = vars(space).get("_np_random")
+            yield functools.partial(setattr, space, "_np_random", generator)
+            yield from _saved(generator, seen)
 
 
 def _own_part(holder: object, name: str) -> object:

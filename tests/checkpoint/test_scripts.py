@@ -52,7 +52,7 @@ for ITR in range(first, 5):
 
 def test_a_global_that_the_script_changes_acts_as_in_the_unbroken_run(launch):  # noqa: F811
     unbroken, resumed = (output_of(launch(PARTS + SCHEDULED)).splitlines() for _ in range(2))
-    assert unbroken == [str([(float(itr),) * 2, (0.0, 0.0)]) for itr in range(5)]
+    assert unbroken == [str([(float(itr),) * 2] * 2) for itr in range(5)]
     assert resumed == unbroken[2:]
 
 

@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 
 from trajkit._engine.protocol import Command, Packed, Result
 from trajkit._live import Pickled, deep_copy, dumps
+from trajkit._live.settings import adopt
 from trajkit.data._shared import columns, tensors
 from trajkit.envs._shared import call_in_processes, is_vector_env, n_lanes_of
 from trajkit.policies._shared import only_reads
@@ -27,6 +28,9 @@ _undos: dict[int, Callable[[], object]] = {}
 
 def carry_out(command: Command, envs: Sequence[object]) -> list[Result]:
     """In every lane, whatever happens in the others. `envs` are single, or one VectorEnv."""
+    if command.action == "adopt":
+        adopt(envs, *_opened(command.values)[0])
+        return []
     if len(envs) == 1 and is_vector_env(envs[0]):
         return _in_vector(envs[0], command)
     return [_in_single(env, command.for_lanes(lane, lane + 1)) for lane, env in enumerate(envs)]
@@ -34,6 +38,9 @@ def carry_out(command: Command, envs: Sequence[object]) -> list[Result]:
 
 def replay(command: Command, envs: Sequence[object], is_due: Callable[[object], bool]) -> None:
     """Repeat it in a new worker's envs, or in those of them that are due."""
+    if command.action == "adopt":
+        path, value, _ = _opened(command.values)[0]
+        return adopt(envs, path, value, None)
     errors = []
     for lane, env in enumerate(envs):
         own = command if len(envs) == 1 else command.for_lanes(lane, lane + 1)

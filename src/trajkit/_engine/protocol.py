@@ -141,7 +141,7 @@ class Capacity(NamedTuple):
         return (self.n_ticks or 0) * self.steps_per_tick * self.n_lanes
 
 
-Action = Literal["find", "get", "set", "keep", "undo", "call"]
+Action = Literal["find", "get", "set", "keep", "undo", "call", "adopt"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,6 +150,7 @@ class Command:
 
     Attributes:
         action: "find" only sees whether it is there. Each "set" is followed by "keep" or "undo".
+            "adopt" sets a setting of the script, once in each process, and has no results.
         name: The attribute's.
         values: One for all lanes, or one for each. That of a call is `(args, kwargs)`.
         is_remote: Whether the results go to another process.

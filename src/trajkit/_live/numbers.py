@@ -9,7 +9,7 @@ import collections
 import math
 import sys
 import types
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -26,7 +26,7 @@ Numbers: TypeAlias = dict[Place, tuple[object, object]]
 _SCALARS = (bool, int, float, str, type(None))
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _DEEPEST, _LONGEST_LIST, _LARGEST_DICT = 3, 16, 1000
-_ABSENT = object()
+ABSENT = object()
 
 
 class _First(NamedTuple):
@@ -72,7 +72,7 @@ def restore_numbers(numbers: Numbers) -> None:
         if _is_scalar(own := _at(place)):
             _first.setdefault(place, _First(own))
             if own == first and own != latest:
-                _set(place, latest)
+                set_part(_at((place[0], place[1][:-1])), place[1][-1], latest)
 
 
 def _name_of(variable: Place) -> str:
@@ -84,12 +84,12 @@ def _places_in(
 ) -> Iterator[Place]:
     if _is_scalar(value):
         yield place
-    for key, part in _parts_of(value).items() if depth else ():
+    for key, part in parts_of(value).items() if depth else ():
         if type(key) is int if isinstance(value, list) else key in mentioned:
             yield from _places_in(part, (place[0], (*place[1], key)), mentioned, depth - 1)
 
 
-def _parts_of(value: Any) -> dict[Any, object]:
+def parts_of(value: Any) -> dict[Any, object]:
     """Those of something that may hold settings."""
     if isinstance(value, dict):
         return value if len(value) <= _LARGEST_DICT else {}
@@ -98,12 +98,12 @@ def _parts_of(value: Any) -> dict[Any, object]:
     if not (is_users_code(cls := type(value)) or cls in _NAMESPACES):
         return {}
     names = [*getattr(cls, "__dataclass_fields__", ()), *getattr(value, "__dict__", ())]
-    return {name: getattr(value, name, _ABSENT) for name in names}
+    return {name: getattr(value, name, ABSENT) for name in names}
 
 
 def _lengths_beside(place: Place) -> list[int]:
     holder = _at((place[0], place[1][:-1]))
-    parts = [holder, *_parts_of(holder).values()]
+    parts = [holder, *parts_of(holder).values()]
     return [len(each) for each in parts if isinstance(each, list | collections.deque)]
 
 
@@ -111,16 +111,19 @@ def _is_scalar(value: object) -> bool:
     return type(value) in _SCALARS or isinstance(value, np.number | np.bool_)
 
 
-def _at(place: Place) -> Any:
-    value: Any = sys.modules.get(place[0], _ABSENT)
-    for key in place[1]:
+def _at(place: Place) -> object:
+    return part_at(sys.modules.get(place[0], ABSENT), place[1])
+
+
+def part_at(value: object, keys: Iterable[str | int]) -> object:
+    """What these attributes and keys lead to, or ABSENT."""
+    for key in keys:
         is_code = isinstance(value, type | types.ModuleType)
-        value = (vars(value) if is_code else _parts_of(value)).get(key, _ABSENT)
+        value = (vars(value) if is_code else parts_of(value)).get(key, ABSENT)
     return value
 
 
-def _set(place: Place, value: object) -> None:
-    holder, key = _at((place[0], place[1][:-1])), place[1][-1]
+def set_part(holder: object, key: str | int, value: object) -> None:
     if isinstance(holder, dict | list):
         holder[key] = value  # type: ignore[index]
     else:  # a frozen dataclass may have been replaced by another

@@ -54,6 +54,7 @@ def sampler_state(attributes: State) -> State:
         **{key: saved[key] for key in ("max_restarts", "total_steps", "policy_version")},
         "workers": workers,
         "knows_capacities": False,
+        "settings": {},
         "dealing": None,
     }
 
@@ -72,6 +73,7 @@ def resume(sampler: Stateful, old: tuple[State, Shell]) -> None:
         "policy_version": policy_version,
         "workers": list(map(_slot_state, slots)),
         "knows_capacities": dealer.knows_layouts and gives_episodes,
+        "settings": {},
         "dealing": take(unknown | vars(dealer), "_cursor", "_exact_cursor", *unknown),
     }
     Stateful.__setstate__(sampler, {**attributes, KEY: (VERSION, state)})

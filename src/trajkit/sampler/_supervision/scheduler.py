@@ -19,12 +19,13 @@ from trajkit.sampler._supervision.batch_memory import (
     large_leaves,
 )
 from trajkit.sampler._supervision.dealing import Dealer
+from trajkit.sampler._supervision.env_settings import EnvSettings
 from trajkit.sampler._supervision.messages import BatchFields, Reply
 from trajkit.sampler._supervision.slots import READY
 from trajkit.sampler._supervision.snapshots import Copied
 from trajkit.sampler._supervision.steering import Steering
 from trajkit.sampler._supervision.supervisor import Supervisor
-from trajkit.sampler._supervision.transport import counting_from
+from trajkit.sampler._supervision.transport import InProcess, counting_from
 from trajkit.sampler._supervision.twins import TwinCheck
 
 
@@ -48,6 +49,7 @@ class Scheduler:
         self._lone_ticks = 0  # of a rollout, where one needs no dealing, memory or progress bar
         self._dealer = Dealer()
         self._twins = TwinCheck()
+        self._settings = EnvSettings()
 
     def prepare(self, agents: Sequence[object] | None, envs: Sequence[object] | None) -> None:
         """Begin a call with these updates, which have one entry for each worker."""
@@ -56,6 +58,12 @@ class Scheduler:
             self._knows_capacities, self._lone_ticks = False, 0
         if has_agents:
             self._dealer.expect_other_lengths()
+        if has_envs and type(self.supervisor.transport) is not InProcess:
+            self._settings.watch(envs)
+        if due := self._settings.due(has_envs):
+            if not self._knows_capacities:
+                self.learn_capacities()
+            self._settings.send(self.supervisor, due)
 
     def sample(self, count: int, is_exact: bool = False) -> Samples:
         """A batch of at least `count` steps, or of exactly `count` episodes from each worker."""
@@ -159,11 +167,13 @@ class Scheduler:
             **self.supervisor.state(reasons),
             "knows_capacities": is_exact and self._knows_capacities,
             "dealing": self._dealer.state() if is_exact else None,
+            "settings": self._settings.sent,
         }
 
     def load(self, state: State) -> None:
         """Go on from there."""
         self.supervisor.load(state)
+        self._settings.sent = dict(state["settings"])
         for slot in self.supervisor.slots:
             for packed, _ in slot.envs:
                 if isinstance(packed, Copied) and is_vector_env(packed.value):

@@ -10,6 +10,7 @@ from trajkit._engine.agent_updates import ByWorker
 from trajkit._engine.commands import has_rows
 from trajkit._engine.protocol import Action, Command, Packed, Result
 from trajkit._live import Pickled
+from trajkit._live.settings import Path
 from trajkit.data._shared import tensors
 from trajkit.sampler._supervision.journal import Update, command_effects, extended
 from trajkit.sampler._supervision.messages import Steer, WorkerError
@@ -68,6 +69,12 @@ class Steering:
             self._add_to_journals(command)
         self._run(self._command("undo" if has_failed else "keep"))
         self._checked(command, results)
+
+    def adopt(self, path: Path, value: object, replaced: Sequence[str]) -> None:
+        """Give the workers a setting of the script. See `_live.settings.adopt`."""
+        command = self._command("adopt", [(path, value, replaced)])
+        self._run(command)
+        self._add_to_journals(command)
 
     def _refuse_described(self, values: list[object]) -> None:
         is_refused = self._name in _DESCRIBED

@@ -5,7 +5,7 @@ import pytest
 from tests.sampler.faults import output_of
 
 PARTS = """
-import argparse, os, warnings, gymnasium, numpy as np, trajkit
+import argparse, os, warnings, gymnasium, numpy as np, psutil, trajkit
 from trajkit.sampler import *
 
 LEVEL, RANGE, TABLE, N_STEPS = 0, (0, 0), {"low": 0}, 0
@@ -56,7 +56,8 @@ for env in Shaped(), "Shaped-v0":
             check(batch := collector.collect(), value)
             assert batch.provenance["start_step"].tolist() == [step] * 2
 
-        os.kill(int(batch.env_infos["pid"][0]), 9)
+        children = {child.pid: child for child in psutil.Process().children(recursive=True)}
+        children[batch.env_infos["pid"][0]].kill()
         with warnings.catch_warnings(record=True):
             check(collector.collect(), 3)
         check(collector.collect(env), 3)

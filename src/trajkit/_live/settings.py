@@ -71,7 +71,9 @@ def _scopes_of(envs: object) -> list[dict[str, object]]:
     return list(scopes.values())
 
 
-def _settings_in(value: object, path: Path, mentioned: Collection[str], depth: int) -> Iterator[Path]:
+def _settings_in(
+    value: object, path: Path, mentioned: Collection[str], depth: int
+) -> Iterator[Path]:
     is_config = hasattr(value, "__dict__") or dataclasses.is_dataclass(value)
     parts = {key: each for key, each in parts_of(value).items() if key in mentioned}
     if fingerprint(value) and not (is_config and parts):

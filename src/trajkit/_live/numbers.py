@@ -119,7 +119,7 @@ def part_at(value: object, keys: Iterable[str | int]) -> object:
     """What these attributes and keys lead to, or ABSENT."""
     for key in keys:
         is_code = isinstance(value, type | types.ModuleType)
-        value = (vars(value) if is_code else parts_of(value)).get(key, ABSENT)
+        value = vars(value).get(str(key), ABSENT) if is_code else parts_of(value).get(key, ABSENT)
     return value
 
 

@@ -313,3 +313,56 @@ def test_numbers_that_the_run_changes_go_on_unless_they_are_edited(launch, n_wor
         numbers, total = json.loads(output_of(launch(script.replace("START", str(start)))))
         assert numbers == [eps, start, *[4.0**-count] * 3]
         assert total == 4 * count / n_workers
+
+
+CONTAINERS = """
+import argparse, collections, enum
+
+Phase = enum.Enum("Phase", "EASY HARD")
+DEFAULT, weights = [0], [1.0]
+config = argparse.Namespace(level=0, span=(0, 0), goals=DEFAULT, weights=weights, losses=[])
+phase, unlocked, recent = Phase.EASY, set(), collections.deque(maxlen=2)
+bonus = collections.defaultdict(lambda: 0)
+
+class Memory:
+    def __init__(self):
+        self.items, self.position = [], 0
+
+memory = Memory()
+
+class Curriculum(Base):
+    def step(self, action):
+        seen = [config.level, config.span[1], config.goals[0], config.weights[0], phase.value]
+        seen += [len(unlocked), sum(recent), sum(bonus.values())]
+        assert memory.position <= len(memory.items)
+        return np.zeros(1), 0.0, False, False, {"seen": np.array(seen, float)}
+
+if Path("run.ckpt").exists():
+    collector, first = trajkit.load_checkpoint("run.ckpt")["collector"], 2
+else:
+    collector = trajkit.Collector(Curriculum, lambda x: x, steps=2, n_envs=2, n_workers=WORKERS)
+    first = 0
+for itr in range(first, 4):
+    print(collector.collect().env_infos["seen"].tolist(), DEFAULT)
+    config.level += 1
+    config.span, config.goals = (0, config.span[1] + 1), [config.goals[0] + 1]
+    config.losses += [0.5] * 2000
+    weights[0] *= 2
+    phase = Phase.HARD
+    unlocked.add(f"door{itr}")
+    recent.append(itr)
+    bonus[f"key{itr}"] += 1
+    if WORKERS == 1:
+        memory.items.append(object())
+        memory.position += 1
+    if itr == 1:
+        trajkit.save_checkpoint("run.ckpt", collector=collector)
+"""
+
+
+@pytest.mark.parametrize("n_workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_small_containers_go_on_too_but_not_a_position_in_lost_data(launch, n_workers):  # noqa: F811
+    script = PARTS + CONTAINERS.replace("WORKERS", str(n_workers))
+    unbroken, resumed = (output_of(launch(script)).splitlines() for _ in range(2))
+    assert unbroken[3] == f"{[[3.0, 3.0, 3.0, 8.0, 2.0, 3.0, 3.0, 3.0]] * 2} [0]"
+    assert resumed == unbroken[2:]

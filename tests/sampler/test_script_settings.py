@@ -48,7 +48,7 @@ def check(batch, value):
 
 FOLLOWING = """
 gymnasium.register("Shaped-v0", Shaped, disable_env_checker=True)
-for env in Shaped(), "Shaped-v0":
+for env in Shaped(), "Shaped-v0", lambda: gymnasium.make("Shaped-v0"):
     change(0)
     with collector_of(env, KIND) as collector:
         for step, value in enumerate([0, 1, 2, 2, 0, 3]):

@@ -92,7 +92,7 @@ def save_checkpoint(path: Path, *, exact: bool = True, **objects: object) -> Non
             warnings.warn(f"{problem} Its lanes will start new episodes.", RuntimeWarning, 2)
         script = outline(), script_generators()
         process = dumps_exactly(generators_in_use()) + pickle.dumps(script, 5)
-        process += pickle.dumps(watched_numbers(), 5)
+        process += dumps_exactly(watched_numbers())
         write_for_rank(path, [memoryview(process), memoryview(data), *buffers])
 
 
@@ -103,8 +103,9 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     and functions of the loading script take the place of those saved, in every process. A sampler's
     workers start at its first call. Its `pending` has the batch of a request that was under way.
 
-    A number that an env or a Collector's policy reads from a global, a class or a global config is
-    restored too, unless it is now other than it was when the saved run began.
+    A setting that an env or a Collector's policy reads from a global, a class or a global config is
+    restored too, unless it is now other than it was when the saved run began. That is a number, a
+    flag, a string, or a container of up to 1,000 of them.
 
     While a sampler is open, a checkpoint of only networks or policies, such as an opponent, does
     not resume a run, and so leaves the generators and numbers alone.

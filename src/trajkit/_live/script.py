@@ -7,6 +7,7 @@ the parts that a pickle mentions.
 
 import argparse
 import ast
+import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -27,6 +28,7 @@ with those of its earlier versions."""
 
 SCRIPT_NAMES = "__main__", "__mp_main__"  # the second, in a process that multiprocessing spawned
 _SCALARS = (type(None), int, float, complex, str, bytes, np.generic, pathlib.PurePath, enum.Enum)
+_CONTAINERS = (dict, list, tuple, collections.deque)
 _MOST_VALUES = 1000  # in a setting
 _SAME_SCRIPT = 0.75  # the share of its names that an edited script still uses
 _MENTION = re.compile(rb"__main__:([^;\0]+);")
@@ -167,7 +169,9 @@ def settings_among(data: Mapping[str, object]) -> dict[str, str]:
             cls = type(part)
             if dataclasses.is_dataclass(cls) or cls in (argparse.Namespace, types.SimpleNamespace):
                 part = getattr(part, "__dict__", part)
-            if isinstance(part, dict | list | tuple) and len(parts) + len(part) <= _MOST_VALUES:
+            elif isinstance(part, set | frozenset) and len(part) <= _MOST_VALUES:
+                part = sorted(part, key=repr)
+            if isinstance(part, _CONTAINERS) and len(parts) + len(part) <= _MOST_VALUES:
                 parts[index] = cls.__name__, len(part)
                 parts += part.items() if isinstance(part, dict) else part
             elif isinstance(part, np.ndarray) and part.size <= _MOST_VALUES:
@@ -177,6 +181,11 @@ def settings_among(data: Mapping[str, object]) -> dict[str, str]:
         else:
             settings[name] = hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
     return settings
+
+
+def fingerprint(value: object) -> str | None:
+    """None unless it is a few plain numbers or strings."""
+    return settings_among({"": value}).get("")
 
 
 def variables_in(namespace: dict[str, object]) -> dict[str, object]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from trajkit._live.kinds.envs import reachable
 from trajkit._live.numbers import ABSENT, part_at, parts_of, set_part
-from trajkit._live.script import SCRIPT_NAMES, own_script, settings_among
+from trajkit._live.script import SCRIPT_NAMES, fingerprint, own_script
 from trajkit._live.variables import global_names, variables_read_by
 
 Path: TypeAlias = tuple[str, ...]
@@ -27,11 +27,6 @@ def settings_read_by(envs: object) -> Iterator[Path]:
 
 def setting_at(path: Path) -> object:
     return part_at(own_script().namespace.get(path[0], ABSENT), path[1:])
-
-
-def fingerprint(value: object) -> str | None:
-    """None unless it is a few plain numbers or strings."""
-    return settings_among({"": value}).get("")
 
 
 def adopt(envs: object, path: Path, value: object, replaced: Collection[str] | None) -> None:

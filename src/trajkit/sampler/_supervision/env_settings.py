@@ -3,7 +3,8 @@
 import gymnasium
 
 from trajkit._live.numbers import watch_variables
-from trajkit._live.settings import Path, fingerprint, setting_at, settings_read_by
+from trajkit._live.script import fingerprint
+from trajkit._live.settings import Path, setting_at, settings_read_by
 from trajkit.sampler._supervision.steering import Steering
 from trajkit.sampler._supervision.supervisor import Supervisor
 
@@ -20,7 +21,7 @@ class EnvSettings:
 
     def watch(self, envs: object) -> None:
         """These are going to the workers."""
-        readers = [envs, _registered(envs)]
+        readers = [envs, _registered()]
         watch_variables(readers, most_values=0)  # so that a checkpoint restores its numbers
         for path in settings_read_by(readers):
             if own := fingerprint(setting_at(path)):
@@ -42,8 +43,7 @@ class EnvSettings:
             self.sent[path] = self.sent[path][0], own
 
 
-def _registered(envs: object) -> list[object]:
-    """The specs of the Gymnasium ids among them."""
-    if isinstance(envs, list | tuple):
-        return [spec for each in envs for spec in _registered(each)]
-    return [gymnasium.registry.get(envs)] if isinstance(envs, str) else []
+def _registered() -> list[object]:
+    """The specs that go to workers with their code. A constructor may make any by its id."""
+    specs = gymnasium.registry.values()
+    return [each for each in specs if callable(each.entry_point or each.vector_entry_point)]

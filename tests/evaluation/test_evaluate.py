@@ -171,6 +171,14 @@ def test_deterministic_leaves_out_exploration_noise():
     assert batch.actions.ravel().tolist() == [0.5] * 6
 
 
+@pytest.mark.parametrize("infos", [{}, {"mean": 3.0}, {"mean": 0.0, "mode": 3.0}])
+def test_but_not_its_clipping(infos):
+    bound = np.float32(0.5)
+    env = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -bound, bound)
+    batch = evaluate(GaussianNoise(Informing(**infos), env, 1.0), env, 1, seed=0)
+    assert set(batch.actions.ravel().tolist()) == {0.5}
+
+
 @pytest.mark.parametrize("deterministic", [True, False])
 def test_a_policy_with_memory_starts_each_episode_afresh(deterministic):
     envs = [Counting(3), Counting(2)]

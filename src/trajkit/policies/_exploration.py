@@ -10,7 +10,7 @@ import numpy as np
 from trajkit._state import Stateful
 from trajkit.data._shared import Columns, InfoColumns, columns, is_float_box, kind_of, tensors
 from trajkit.policies import _draws as draws
-from trajkit.policies._modes import for_outer_layer
+from trajkit.policies._modes import EVALUATION, for_outer_layer, mode_in
 from trajkit.policies._per_agent import PerAgentPolicy
 from trajkit.policies._protocol import Policy
 from trajkit.policies._seeding import child_seeds
@@ -62,14 +62,14 @@ class _Exploration(Wrapper):
     ) -> tuple[Columns, InfoColumns]:
         """The changed actions, and the wrapped policy's infos with `proposed_action`."""
         proposed, infos = self._inner_on_arrays().get_actions(observations, live)
-        return _with_proposal(self._explore(proposed, observations), infos, proposed)
+        return self._with_proposal(self._explore(proposed, observations), infos, proposed)
 
     def get_tensor_actions(
         self, observations: Any, live: np.ndarray | None = None
     ) -> tuple[Any, dict[Any, Any]]:
         """`get_actions` for tensors, on their device."""
         proposed, infos = self._inner_on_tensors().get_actions(observations, live)
-        return _with_proposal(self._explore_tensors(proposed, observations), infos, proposed)
+        return self._with_proposal(self._explore_tensors(proposed, observations), infos, proposed)
 
     @property
     def _is_stateless(self) -> bool:
@@ -95,6 +95,17 @@ class _Exploration(Wrapper):
     def _follow(self, steps: int) -> None:
         schedule = self._schedule
         self._level = self._checked(schedule(steps) if callable(schedule) else schedule)
+
+    def _with_proposal(
+        self, actions: Columns, infos: InfoColumns, proposed: Columns
+    ) -> tuple[Columns, InfoColumns]:
+        added = {"proposed_action": proposed}
+        if "mean" not in infos:
+            added["mode"] = proposed  # what deterministic evaluation executes
+        infos = {**added, **infos}
+        if EVALUATION.get() and isinstance(self, _AdditiveNoise):
+            infos["mode"] = self._clipped(mode_in(infos))
+        return for_outer_layer(actions, infos)
 
     def _checked(self, level: float | np.ndarray) -> Any:
         raise NotImplementedError
@@ -214,21 +225,27 @@ class _AdditiveNoise(_Exploration):
         return sigma if sigma.ndim else float(sigma)
 
     def _explore(self, proposed: Columns, observations: Columns) -> np.ndarray:
-        space = self._space
-        proposed = _check_shape(proposed, space.shape)
-        noisy = proposed + self._noise(self._level * self._rng.standard_normal(proposed.shape))
-        return np.minimum(np.maximum(noisy, space.low), space.high).astype(space.dtype)
+        proposed = _check_shape(proposed, self._space.shape)
+        noise = self._noise(self._level * self._rng.standard_normal(proposed.shape))
+        return self._clipped(proposed + noise)
 
-    def _explore_tensors(self, proposed: Any, observations: Columns) -> Any:
+    def _explore_tensors(self, proposed: Any, observations: Columns) -> Columns:
         if not tensors.is_tensor(proposed):  # the wrapped policy takes none
             return self._explore(proposed, observations)
         _check_shape(proposed, self._space.shape)
-        level, low, high = (
-            tensors.constant(np.asarray(values, np.float64), proposed.device)
-            for values in (self._level, self._space.low, self._space.high)
+        level = tensors.constant(np.asarray(self._level, np.float64), proposed.device)
+        noise = self._noise(level * draws.normal(self._rng, proposed, wide=True))
+        return self._clipped(proposed + noise)
+
+    def _clipped(self, actions: Any) -> Any:
+        space = self._space
+        if not tensors.is_tensor(actions):
+            return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype)
+        low, high = (
+            tensors.constant(np.asarray(bound, np.float64), actions.device)
+            for bound in (space.low, space.high)
         )
-        noisy = proposed + self._noise(level * draws.normal(self._rng, proposed, wide=True))
-        return noisy.clamp(low, high).to(tensors.torch_dtype(np.dtype(self._space.dtype)))
+        return actions.clamp(low, high).to(tensors.torch_dtype(np.dtype(space.dtype)))
 
     def _noise(self, normal: np.ndarray) -> np.ndarray:
         return normal
@@ -301,15 +318,6 @@ class OrnsteinUhlenbeckNoise(_AdditiveNoise):
             noise += self._kept * self._state
         self._state = noise
         return noise
-
-
-def _with_proposal(
-    actions: Columns, infos: InfoColumns, proposed: Columns
-) -> tuple[Columns, InfoColumns]:
-    added = {"proposed_action": proposed}
-    if "mean" not in infos:
-        added["mode"] = proposed  # what deterministic evaluation executes
-    return for_outer_layer(actions, {**added, **infos})
 
 
 def _legal_choices(masks: object, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

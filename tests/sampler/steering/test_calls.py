@@ -193,6 +193,20 @@ def test_what_would_not_fit_the_spec_is_refused(make_sampler):
     assert sampler.obtain_samples(0, 1, None).lengths.tolist() == [2, 1] * 4
 
 
+def test_a_declared_limit_cannot_rise_by_other_means(make_sampler):
+    class Levelled(Counting):
+        max_episode_length = 2
+
+        def set_level(self, level):
+            self.max_episode_length = level
+
+    sampler = make_sampler(Constant(), lambda: Levelled(50), LocalSampler)
+    sampler.obtain_samples(0, 1, None)
+    sampler.call("set_level", 6)
+    with pytest.raises(ValueError, match=r"Levelled.max_episode_length has risen from 2 to 6"):
+        sampler.obtain_samples(0, 20, None)
+
+
 def test_what_a_reset_makes_is_missing_until_the_first_batch(make_sampler):
     sampler = four_lanes(make_sampler)
     with pytest.raises(AttributeError, match="not reset until the first batch"):

@@ -80,7 +80,9 @@ class EnvList(LocalEnv):
     def reset(self, lanes: np.ndarray) -> ResetResult:
         others, infos = {}, {}
         for lane in lanes.tolist():
-            observation, info = self.singles[lane].reset()
+            observation, info = (single := self.singles[lane]).reset()
+            if single.cut_at and single.cut_at == self.limits[lane]:
+                single.check_limit()
             if (
                 type(observation) is ndarray
                 and observation.dtype is self._dtype

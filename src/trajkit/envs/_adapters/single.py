@@ -94,6 +94,17 @@ class SingleEnv:
         self._is_modern = self._has_info(result)
         return result if self._is_modern else (result, {})
 
+    def check_limit(self) -> None:
+        """Raise ValueError if the env now declares a longer episode than it is cut at."""
+        if not self.cut_at or getattr(self.env, "max_episode_length", self.cut_at) == self.cut_at:
+            return
+        if (limit := limits_of(self.env)[0]) is None or limit > self.cut_at:
+            raise ValueError(
+                f"{type(self.env).__name__}.max_episode_length has risen from {self.cut_at} to "
+                f"{limit}, but the sampler's env_spec cannot. Keep it at the longest, and have "
+                "`step` truncate sooner. Or give an env_update with the new env."
+            )
+
     def _has_info(self, result: object) -> bool:
         if not isinstance(result, tuple) or len(result) != 2:
             return False

@@ -87,7 +87,10 @@ policies = {
     "Agent.weights": Agent(),
     "nothing": lambda seen: frozen(torch.tensor(seen)).argmax(1) * int(moves[settings["move"]]),
 }
-collectors = {name: trajkit.Collector("CartPole-v1", policies[name], steps=8) for name in policies}
+collectors = {
+    name: trajkit.Collector("CartPole-v1", policy, steps=8, n_workers=WORKERS)
+    for name, policy in policies.items()
+}
 table[1] = counts[0, 1] = agent.values[0][1] = Agent.weights[1] = settings["move"] = 1
 
 def refusal(**objects):
@@ -109,8 +112,10 @@ print(json.dumps([
 
 
 @pytest.mark.slow
-def test_what_a_policy_reads_from_the_script_must_be_saved_if_it_is_learned(launch):  # noqa: F811
-    alone, with_optimizer, *allowed = json.loads(output_of(launch(READERS)))
+@pytest.mark.parametrize("n_workers", ["1", "2"])
+def test_what_a_policy_reads_from_the_script_must_be_saved_if_learned(launch, n_workers):  # noqa: F811
+    script = READERS.replace("WORKERS", n_workers)
+    alone, with_optimizer, *allowed = json.loads(output_of(launch(script)))
     assert alone.pop("nothing") is None
     assert list(alone.values()) == ["net", "table", "counts", "agent", "Agent.weights"]
     assert with_optimizer == "net" and allowed == [None] * 4
@@ -182,6 +187,40 @@ def test_a_resumed_policy_follows_a_global_that_the_script_assigns_anew(launch):
     unbroken, resumed = (output_of(launch(REBINDING)).splitlines() for _ in range(2))
     assert unbroken == [str([itr / 4] * 2) for itr in range(4)]
     assert resumed == unbroken[2:]
+
+
+CONFIGURED = """
+import argparse, numpy as np, trajkit
+
+args = argparse.Namespace(eps=1.0)
+if Path("run.ckpt").exists():
+    saved = trajkit.load_checkpoint("run.ckpt")
+else:
+    policy = lambda seen: np.full((len(seen), 1), args.eps)
+    saved = {"collector": trajkit.Collector("Pendulum-v1", policy, steps=8, n_workers=WORKERS)}
+    saved |= SAVED
+for itr in range(2):
+    print(saved["collector"].collect().actions.mean())
+    CHANGED.eps /= 2
+trajkit.save_checkpoint("run.ckpt", **saved)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_workers", ["1", "2"])
+@pytest.mark.parametrize(
+    ("saved", "changed"),
+    [("{}", "args"), ("{'args': args}", "args"), ("{'args': args}", "saved['args']")],
+)
+def test_a_resumed_lambda_follows_the_config_that_the_run_changes(
+    launch,  # noqa: F811
+    n_workers,
+    saved,
+    changed,
+):
+    script = CONFIGURED.replace("WORKERS", n_workers).replace("SAVED", saved)
+    runs = [output_of(launch(script.replace("CHANGED", changed))) for _ in range(3)]
+    assert list(map(float, "".join(runs).split())) == [0.5**itr for itr in range(6)]
 
 
 AGENT = """

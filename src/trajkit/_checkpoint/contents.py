@@ -22,7 +22,7 @@ from trajkit._checkpoint.left_out import check_nothing_left_out, is_of_interest
 from trajkit._checkpoint.ranks import file_for_rank, write_for_rank
 from trajkit._checkpoint.script_generators import States, script_generators, set_script_generators
 from trajkit._live import dumps_exactly, pickled_if_possible, uncaptured
-from trajkit._live.kinds.scripts import from_script
+from trajkit._live.kinds.scripts import end_loading, from_script
 from trajkit._live.numbers import Numbers, restore_numbers, watched_numbers
 from trajkit._live.pickler import LARGE_BYTES, Pickler
 from trajkit._live.reducing import Purpose
@@ -131,6 +131,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         set_global_generators(generators)  # last, since imports and envs may draw
         set_script_generators(of_script)
         restore_numbers(numbers)
+    end_loading()
     return objects
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trajkit._live.kinds.envs import reachable
-from trajkit._live.script import own_script
 from trajkit._live.variables import (
     has_changed,
     is_module,
@@ -49,8 +48,7 @@ def check_nothing_left_out(objects: Mapping[str, object], met: Sequence[object])
         return
 
     closures = [each.__closure__ for each in met if isinstance(each, types.FunctionType)]
-    # A sampler that was loaded refers to the script's globals, but does not save them.
-    parts = list(reachable([objects, *closures], skipped=[*optimizers, own_script().namespace]))
+    parts = list(reachable([objects, *closures], skipped=optimizers))
     held, memory = set(map(id, parts)), {each.data_ptr() for each in _tensors_among(parts)}
     for name, own in learned.items():
         shared = {id(each) for each in _tensors_among(own) if each.data_ptr() in memory}

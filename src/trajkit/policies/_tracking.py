@@ -3,6 +3,7 @@
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+from trajkit._live.kinds.envs import Onlooker
 from trajkit.policies._assignments import claim_floats, entries_of
 from trajkit.policies._caches import Caches
 from trajkit.policies._changes import Changes, Edit, Path, copy_of
@@ -24,7 +25,7 @@ Known = dict[str, Any]
 """
 
 
-class Tracker:
+class Tracker(Onlooker):
     """Each method that gives Changes takes the workers to have them from then on.
 
     Args:

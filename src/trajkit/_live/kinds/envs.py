@@ -10,9 +10,15 @@ from collections.abc import Iterable, Iterator
 
 from trajkit._live.kinds.origins import origin, pickling_classes
 from trajkit._live.reducing import PicklerView, Reduction
+from trajkit._live.script import Script
 from trajkit._state import Stateful
 
-_NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.FrameType)
+
+class Onlooker:
+    """Refers to objects, such as the script's globals, that are not copied or saved with it."""
+
+
+_NEVER_COPIED = (type, types.ModuleType, types.FunctionType, types.FrameType, Script, Onlooker)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 

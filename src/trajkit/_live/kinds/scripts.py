@@ -17,6 +17,7 @@ from trajkit._live.script import (
     SCRIPT_NAMES,
     Script,
     data_in,
+    fingerprint,
     is_worker,
     key_of,
     mention,
@@ -38,6 +39,7 @@ _received: dict[str, str | None] = {}
 _generators: dict[tuple[str, type], object] = {}  # by name and class
 _overwritten: dict[type, dict[str, object]] = {}  # what a class had before it last came again
 _kept: set[int] = set()  # the ids of those that came again
+_just_held: "list[tuple[_SomeSaved, str]]" = []
 
 
 def name_in_script(definition: Definition) -> str | None:
@@ -214,24 +216,48 @@ def _keeps_saved(script: Script, name: str, variables: _Variables) -> bool:
     return True
 
 
+def end_loading() -> None:
+    """From now on, a change to a config is the script's own doing."""
+    while _just_held:
+        namespace, name = _just_held.pop()
+        namespace.note(name)
+
+
 class _SomeSaved(dict[str, object]):
     """A script's globals, but for those that a function shares with the other saved objects.
 
-    Once the script assigns to one of those, the function has the script's again.
+    Once the script assigns to one of those, the function has the script's again. So it does while
+    the script goes on changing its own config, and leaves the saved one alone.
     """
 
     def __init__(self, script: dict[str, object], held: list[str]) -> None:
         super().__init__(__name__=script["__name__"])
         self._script, self.held = script, held
         self._saved: dict[str, tuple[object, object]] = {}  # with the script's value at loading
+        self._fingerprints: dict[str, tuple[str, str]] = {}  # of those two, if they are settings
 
     def hold(self, name: str, value: object) -> None:
         self._saved[name] = value, self._script.get(name)
+        _just_held.append((self, name))
+
+    def note(self, name: str) -> None:
+        saved, own = map(fingerprint, self._saved[name])
+        if saved and own:
+            self._fingerprints[name] = saved, own
 
     def __missing__(self, name: str) -> object:
         if name in self._saved and self._saved[name][1] is self._script.get(name):
-            return self._saved[name][0]
+            return self._saved[name][self._goes_on_with_own(name)]
         return self._script[name]
+
+    def _goes_on_with_own(self, name: str) -> bool:
+        if name not in self._fingerprints:
+            return False
+        (saved, own), at_loading = self._saved[name], self._fingerprints[name]
+        if fingerprint(saved) != at_loading[0]:
+            del self._fingerprints[name]
+            return False
+        return fingerprint(own) != at_loading[1]
 
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or name in self._saved or name in self._script

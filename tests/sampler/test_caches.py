@@ -1,7 +1,10 @@
 """Workers drop what acting has worked out from old weights, and keep all else that it wrote."""
 
 import collections
+import decimal
+import enum
 import functools
+import importlib
 import subprocess
 import sys
 
@@ -440,3 +443,74 @@ def test_code_that_never_mentions_a_cache_is_not_disassembled(monkeypatch):
     Collector(Ones, Anchored(), steps=1, n_envs=1).close()
     assert Anchored.value.__code__.co_filename in {code.co_filename for code in read}
     assert Average.push.__code__ not in read
+
+
+class Level(enum.Enum):
+    LOW, MIDDLE, HIGH = 1, 2, 3
+
+
+def frame(number):
+    return pytest.importorskip("pandas").DataFrame({"w": [number]})
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (frame, lambda table: table.loc[0, "w"]),
+        (lambda number: pytest.importorskip("scipy.stats").norm(number), lambda own: own.mean()),
+        (decimal.Decimal, float),
+        (Level, lambda level: level.value),
+        (lambda number: frozenset({number}), max),
+        (bytes, len),
+        (range, len),
+    ],
+)
+def test_a_cache_follows_a_value_of_any_type(make, read):
+    class Holding(Base):
+        def value(self, key):
+            if self.unit is None:
+                self.misses += 1
+                self.unit = read(self.held)
+            return self.unit
+
+        def update(self, number):  # any large package mentions this name, and `__init__` too
+            self.held, self.unit = make(number), None
+
+    policy = Holding()
+    policy.update(1)
+    with Collector(Ones, policy, steps=1, n_envs=1) as collector:
+        for number in (1, 2, 3):
+            policy.update(number)
+            for batch in (collector.collect(), collector.collect()):
+                assert batch.actions.item() == batch.agent_infos["counts"][0, 1] == number
+
+
+PACKAGE = """
+import numpy as np
+
+class Model:
+    def __init__(self):
+        self.w, self.unit = 1.0, None
+
+    def act(self, observations):
+        if self.unit is None:
+            self.unit = np.full((1, 1), self.w)
+        return self.unit
+
+    def learn(self):
+        self.w, self.unit = self.w + 1, None
+"""
+
+
+def test_a_cache_in_an_installed_package_follows_its_weights(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "installed_model.py").write_text(PACKAGE)
+    monkeypatch.syspath_prepend(folder)
+    model = importlib.import_module("installed_model").Model()
+    try:
+        with Collector(Ones, model.act, steps=1, n_envs=1) as collector:
+            for itr in range(3):
+                assert actions(collector) == {1 + itr}
+                model.learn()
+    finally:
+        del sys.modules["installed_model"]

@@ -46,7 +46,8 @@ class Caches:
 
     def __init__(self, picture: Picture) -> None:
         self.picture, policy = picture, picture.root.value
-        acting = Reach(policy, ACTING, enters_packages=False, skims=True)
+        reach = functools.partial(Reach, enters_packages=False, skims=True, is_narrow=True)
+        acting = reach(policy, ACTING)
         program = _program(tuple(acting.codes))
         self._functions = [each for each in acting.found if isinstance(each, types.FunctionType)]
         self._memoized = {each.__wrapped__.__name__ for each in acting.found if is_memoized(each)}
@@ -60,7 +61,7 @@ class Caches:
         if not self.sources:
             return
         # What `reset` empties belongs to an episode, unless the code that learns empties it too.
-        reset = Reach(policy, ["reset"], enters_packages=False, skims=True).codes
+        reset = reach(policy, ["reset"]).codes
         for name in written_by(set(reset) - set(acting.codes)) & self.sources.keys():
             self.sources[name] = frozenset()
         classes = {node.cls for node in picture.nodes.values() if node.kind is Kind.OBJECT}
@@ -122,13 +123,15 @@ class Caches:
         todo: list[tuple[object, object]] = [(None, each) for each in values if each is not None]
         for place, value in todo:
             kind, node, content = kind_of(value), self.picture.nodes.get(id(value)), b""
-            if isinstance(value, int | float | str | np.generic | tuple) and kind is Kind.PLAIN:
-                content = repr(value).encode()
+            if isinstance(value, frozenset):
+                todo += [(place, each) for each in value]
+            elif kind is Kind.PLAIN:  # a function's repr has its address
+                content = repr(getattr(value, "__name__", value)).encode()
             elif id(value) in seen or (node and _is_unused(node)):
                 continue
             elif kind is Kind.ARRAY:
                 content = content_of(value)
-            elif is_immutable(value):
+            elif kind is Kind.OPAQUE or is_immutable(value):
                 content = self.picture.digest(value) or b""
             elif kind is Kind.SET:
                 todo += [(place, each) for each in value]  # type: ignore[attr-defined]

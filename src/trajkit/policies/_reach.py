@@ -16,7 +16,7 @@ from typing import Any, TypeGuard
 
 from trajkit._live.kinds.origins import origin
 from trajkit._state import cached
-from trajkit.policies._parts import Kind, code_parts, kind_of
+from trajkit.policies._parts import Kind, code_parts, kind_of, kind_of_class
 
 ACTING = ("get_actions", "get_action", "get_tensor_actions", "forward", "observe", "final_info")
 _PROTOCOL = (
@@ -64,7 +64,9 @@ class Reach:
     """What these methods of a policy lead to. By default, they are all that a sampler calls.
 
     Without `enters_packages`, it leaves out the globals of installed packages. With `skims`, the
-    first few values of a large container stand for all.
+    first few values of a large container stand for all. A large package mentions most names.
+    So `is_narrow` leaves out a package's opaque objects, such as a DataFrame, and takes a package
+    to call the user's methods only if a class of its acts, or is a base of one of the user's.
 
     Attributes:
         found: All of it, in an order that is the same in every run.
@@ -77,16 +79,24 @@ class Reach:
         methods: Iterable[str] = _PROTOCOL,
         enters_packages: bool = True,
         skims: bool = False,
+        is_narrow: bool = False,
     ) -> None:
         self._reached: dict[int, object] = {}
         self._names, self.codes = set(methods), list[types.CodeType]()
         self._waiting: dict[str, list[object]] = collections.defaultdict(list)
         found, made = [policy], set[type]()
+        callers, called = set[str](), set(methods)  # such packages, and the names that they mention
+        uncalled = collections.defaultdict[str, list[object]](list)
         while found:
             if id(value := found.pop()) in self._reached:
                 continue
             self._reached[id(value)] = value
             made.update(type(value).__mro__)
+            if is_narrow:
+                cls = value if isinstance(value, type) else type(value)
+                if _is_foreign(cls):
+                    continue
+                callers.update(_calling_packages(cls))
             if isinstance(value, type) and value not in made:  # it may be called
                 found += [getattr(value, name, None) for name in _MAKING]
             if isinstance(value, types.FunctionType) and not _is_library(value.__globals__):
@@ -94,6 +104,9 @@ class Reach:
                 self.codes.append(value.__code__)
                 found += [each for name in own for each in self._waiting.pop(name, ())]
                 found += [sys.modules.get(name) for name in own]  # it may import them
+                if is_narrow and (is_users(value) or _package_of(value) in callers):
+                    called.update(own)
+                    found += [each for name in own for each in uncalled.pop(name, ())]
             is_code = isinstance(value, types.FunctionType | types.ModuleType)
             if is_code and not enters_packages and not is_users(value):
                 found += getattr(value, "__closure__", None) or () if callable(value) else ()
@@ -102,7 +115,12 @@ class Reach:
                 found += itertools.islice(value.values() if isinstance(value, dict) else value, 16)
                 continue
             for name, part in _members(value):
-                (found if name is None or name in self._names else self._waiting[name]).append(part)
+                if name is None:
+                    found.append(part)
+                elif is_narrow and isinstance(part, types.FunctionType) and is_users(part):
+                    (found if name in called else uncalled[name]).append(part)
+                else:
+                    (found if name in self._names else self._waiting[name]).append(part)
         self.found = self._reached.values()
         if self._names & _LOOKUPS:
             self._waiting.clear()
@@ -168,6 +186,21 @@ def _members(value: object) -> Iterator[tuple[str | None, object]]:
     elif isinstance(value, tuple | dict) or kind_of(value) not in _LEAVES:
         parts += [each for each in gc.get_referents(value) if type(each) not in (int, float, str)]
     yield from ((None, each) for each in parts)
+
+
+@cached
+def _is_foreign(cls: type) -> bool:
+    return kind_of_class(cls) is Kind.OPAQUE and not (_is_library(cls) or is_users(cls))
+
+
+@cached
+def _calling_packages(cls: type) -> frozenset[str]:
+    may_call = is_users(cls) or any(hasattr(cls, name) for name in ACTING)
+    return frozenset(map(_package_of, cls.__mro__) if may_call else ())
+
+
+def _package_of(code: type | types.FunctionType) -> str:
+    return str(code.__module__).partition(".")[0]
 
 
 @cached

@@ -611,7 +611,7 @@ assert min(np.diff(sorted(seen))) > 1e-5 and 0 < min(seen) < max(seen) < 1, seen
 del Policy.learn, lock
 collector.collect()
 weights += 1
-trajkit.save_checkpoint(sys.argv[1], collector=collector)
+trajkit.save_checkpoint(sys.argv[1], collector=collector, weights=None)
 loaded = trajkit.load_checkpoint(sys.argv[1])["collector"]
 Policy.shift += 10
 assert loaded.collect().actions.astype(int).tolist() == [[44], [44]]

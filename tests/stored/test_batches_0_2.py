@@ -37,7 +37,9 @@ CORRECTED = {
 
 
 def added_to(name):
-    """In 0.2, the batches of a worker with its own loop lacked these."""
+    """What 0.2 lacked: a noise wrapper's clipped mode, and a handmade worker's streams."""
+    if name.startswith("evaluate-gaussian_policy"):
+        return ("/agent_infos/mode",)
     return ("/provenance/stream_id", "/provenance/lane_step") if "handmade" in name else ()
 
 

@@ -102,10 +102,7 @@ class _Exploration(Wrapper):
         added = {"proposed_action": proposed}
         if "mean" not in infos:
             added["mode"] = proposed  # what deterministic evaluation executes
-        infos = {**added, **infos}
-        if EVALUATION.get() and isinstance(self, _AdditiveNoise):
-            infos["mode"] = self._clipped(mode_in(infos))
-        return for_outer_layer(actions, infos)
+        return for_outer_layer(actions, {**added, **infos})
 
     def _checked(self, level: float | np.ndarray) -> Any:
         raise NotImplementedError
@@ -236,6 +233,13 @@ class _AdditiveNoise(_Exploration):
         level = tensors.constant(np.asarray(self._level, np.float64), proposed.device)
         noise = self._noise(level * draws.normal(self._rng, proposed, wide=True))
         return self._clipped(proposed + noise)
+
+    def _with_proposal(
+        self, actions: Columns, infos: InfoColumns, proposed: Columns
+    ) -> tuple[Columns, InfoColumns]:
+        if EVALUATION.get():
+            infos = {**infos, "mode": self._clipped(mode_in(infos, proposed))}
+        return super()._with_proposal(actions, infos, proposed)
 
     def _clipped(self, actions: Any) -> Any:
         space = self._space

@@ -64,9 +64,11 @@ class Reach:
     """What these methods of a policy lead to. By default, they are all that a sampler calls.
 
     Without `enters_packages`, it leaves out the globals of installed packages. With `skims`, the
-    first few values of a large container stand for all. A large package mentions most names.
-    So `is_narrow` leaves out a package's opaque objects, such as a DataFrame, and takes a package
-    to call the user's methods only if a class of its acts, or is a base of one of the user's.
+    first few values of a large container stand for all.
+
+    A large package, such as pandas, mentions most names, and so seems to call all of the user's
+    methods. `is_narrow` leaves out packages' opaque objects, and lets a package's code reach the
+    user's methods only if the package has a class that acts, or one that the user has subclassed.
 
     Attributes:
         found: All of it, in an order that is the same in every run.
@@ -85,7 +87,8 @@ class Reach:
         self._names, self.codes = set(methods), list[types.CodeType]()
         self._waiting: dict[str, list[object]] = collections.defaultdict(list)
         found, made = [policy], set[type]()
-        callers, called = set[str](), set(methods)  # such packages, and the names that they mention
+        # With `is_narrow`: packages that may call the user's methods, and the names that count.
+        callers, called = set[str](), set(methods)
         uncalled = collections.defaultdict[str, list[object]](list)
         while found:
             if id(value := found.pop()) in self._reached:
@@ -94,7 +97,7 @@ class Reach:
             made.update(type(value).__mro__)
             if is_narrow:
                 cls = value if isinstance(value, type) else type(value)
-                if _is_foreign(cls):
+                if _is_opaque_package_class(cls):
                     continue
                 callers.update(_calling_packages(cls))
             if isinstance(value, type) and value not in made:  # it may be called
@@ -104,7 +107,7 @@ class Reach:
                 self.codes.append(value.__code__)
                 found += [each for name in own for each in self._waiting.pop(name, ())]
                 found += [sys.modules.get(name) for name in own]  # it may import them
-                if is_narrow and (is_users(value) or _package_of(value) in callers):
+                if is_narrow and (is_users(value) or origin(value)[0] in callers):
                     called.update(own)
                     found += [each for name in own for each in uncalled.pop(name, ())]
             is_code = isinstance(value, types.FunctionType | types.ModuleType)
@@ -189,18 +192,14 @@ def _members(value: object) -> Iterator[tuple[str | None, object]]:
 
 
 @cached
-def _is_foreign(cls: type) -> bool:
+def _is_opaque_package_class(cls: type) -> bool:
     return kind_of_class(cls) is Kind.OPAQUE and not (_is_library(cls) or is_users(cls))
 
 
 @cached
 def _calling_packages(cls: type) -> frozenset[str]:
     may_call = is_users(cls) or any(hasattr(cls, name) for name in ACTING)
-    return frozenset(map(_package_of, cls.__mro__) if may_call else ())
-
-
-def _package_of(code: type | types.FunctionType) -> str:
-    return str(code.__module__).partition(".")[0]
+    return frozenset(origin(base)[0] for base in cls.__mro__ if may_call)
 
 
 @cached

@@ -1,13 +1,15 @@
 """Recognising a library's class without importing the library."""
 
+import types
 from collections.abc import Callable
 
 _HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 
 
-def origin(cls: type) -> tuple[str, str]:
-    """The package that a class comes from, and its name."""
-    return str(getattr(cls, "__module__", "")).partition(".")[0], cls.__name__  # SWIG's lack it
+def origin(definition: type | types.FunctionType) -> tuple[str, str]:
+    """The package that a class or function comes from, and its name."""
+    module = getattr(definition, "__module__", "")  # the classes of SWIG lack it
+    return str(module).partition(".")[0], definition.__name__
 
 
 def named(package: str, *names: str) -> Callable[[type], bool]:

@@ -247,7 +247,8 @@ class _SomeSaved(dict[str, object]):
 
     def __missing__(self, name: str) -> object:
         if name in self._saved and self._saved[name][1] is self._script.get(name):
-            return self._saved[name][self._goes_on_with_own(name)]
+            saved, own = self._saved[name]
+            return own if self._goes_on_with_own(name) else saved
         return self._script[name]
 
     def _goes_on_with_own(self, name: str) -> bool:

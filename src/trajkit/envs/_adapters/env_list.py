@@ -82,7 +82,7 @@ class EnvList(LocalEnv):
         for lane in lanes.tolist():
             observation, info = (single := self.singles[lane]).reset()
             if single.cut_at and single.cut_at == self.limits[lane]:
-                single.check_limit()
+                single.refuse_risen_limit()
             if (
                 type(observation) is ndarray
                 and observation.dtype is self._dtype

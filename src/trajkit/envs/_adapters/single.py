@@ -94,7 +94,7 @@ class SingleEnv:
         self._is_modern = self._has_info(result)
         return result if self._is_modern else (result, {})
 
-    def check_limit(self) -> None:
+    def refuse_risen_limit(self) -> None:
         """Raise ValueError if the env now declares a longer episode than it is cut at."""
         if not self.cut_at or getattr(self.env, "max_episode_length", self.cut_at) == self.cut_at:
             return

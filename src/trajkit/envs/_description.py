@@ -103,6 +103,16 @@ def limits_of(env: object) -> tuple[int | None, int | None]:
     return own or inner, own
 
 
+def refuse_longer_limit(owner: str, cut_at: int, limit: int | None) -> None:
+    """Raise ValueError if the `limit` that an env now declares is above the one it is cut at."""
+    if limit is None or limit > cut_at:
+        raise ValueError(
+            f"{owner}.max_episode_length has risen from {cut_at} to {limit}, but the sampler's "
+            "env_spec cannot. Keep it at the longest, and have `step` truncate sooner. Or give an "
+            "env_update with the new env."
+        )
+
+
 def _limit(holder: object, name: str) -> int | None:
     try:
         return _real_limit(getattr(holder, name, None))

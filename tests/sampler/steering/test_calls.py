@@ -207,6 +207,33 @@ def test_a_declared_limit_cannot_rise_by_other_means(make_sampler):
         sampler.obtain_samples(0, 20, None)
 
 
+class Levels(gymnasium.Env):
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+    max_episode_length = 2
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, 1.0, False, False, {}
+
+    def set_level(self, level):
+        self.max_episode_length = level
+
+
+@pytest.mark.parametrize("mode", list(gymnasium.vector.AutoresetMode))
+@pytest.mark.parametrize("kind", [gymnasium.vector.SyncVectorEnv, gymnasium.vector.AsyncVectorEnv])
+def test_nor_can_it_rise_inside_a_vector_env(kind, mode):
+    def make():
+        return kind([Levels] * 2, autoreset_mode=mode)
+
+    with Collector(make, lambda seen: seen, steps=12) as collector:
+        assert set(collector.collect().lengths.tolist()) == {2}
+        collector.call("set_level", 6)
+        with pytest.raises(ValueError, match=r"max_episode_length has risen from 2 to 6"):
+            collector.collect()
+
+
 def test_what_a_reset_makes_is_missing_until_the_first_batch(make_sampler):
     sampler = four_lanes(make_sampler)
     with pytest.raises(AttributeError, match="not reset until the first batch"):

@@ -10,7 +10,7 @@ import gymnasium
 
 from trajkit._state import State
 from trajkit.data._shared import Info, kind_of
-from trajkit.envs._description import limits_of
+from trajkit.envs._description import limits_of, refuse_longer_limit
 from trajkit.envs._generators import OwnGenerators
 from trajkit.envs._layers import layers
 from trajkit.envs._unsupported import refuse_unsupported
@@ -96,14 +96,8 @@ class SingleEnv:
 
     def refuse_risen_limit(self) -> None:
         """Raise ValueError if the env now declares a longer episode than it is cut at."""
-        if not self.cut_at or getattr(self.env, "max_episode_length", self.cut_at) == self.cut_at:
-            return
-        if (limit := limits_of(self.env)[0]) is None or limit > self.cut_at:
-            raise ValueError(
-                f"{type(self.env).__name__}.max_episode_length has risen from {self.cut_at} to "
-                f"{limit}, but the sampler's env_spec cannot. Keep it at the longest, and have "
-                "`step` truncate sooner. Or give an env_update with the new env."
-            )
+        if self.cut_at and getattr(self.env, "max_episode_length", self.cut_at) != self.cut_at:
+            refuse_longer_limit(type(self.env).__name__, self.cut_at, limits_of(self.env)[0])
 
     def _has_info(self, result: object) -> bool:
         if not isinstance(result, tuple) or len(result) != 2:

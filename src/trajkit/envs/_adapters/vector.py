@@ -40,7 +40,7 @@ from trajkit.envs._adapters.overrides import guard_processes, overrides_for
 from trajkit.envs._adapters.protocol import NO_LANES, LocalEnv, ResetResult, StepResult
 from trajkit.envs._adapters.shapes import check_observations, check_rewards, read_flags
 from trajkit.envs._adapters.single import seed_spaces, takes_seed
-from trajkit.envs._description import EnvDescription
+from trajkit.envs._description import EnvDescription, refuse_longer_limit, sub_env_limits
 from trajkit.envs._kinds import is_atari
 from trajkit.envs._layers import unwrapped
 
@@ -124,6 +124,9 @@ class VectorLanes(LocalEnv, abc.ABC):
         # Those of the first observations and rewards, which later ones must keep.
         self._shape: tuple[int, ...] | None = None
         self._reward_shape: tuple[int, ...] | None = None
+        # The lanes whose episodes are cut at their sub-env's own limit, and not at the caller's.
+        declared = sub_env_limits(unwrapped(env)) if description.has_sub_envs else []
+        self._cut_at_own = {lane for lane, (_, own) in enumerate(declared) if own == limits[lane]}
         self.restart()
 
     def state(self) -> State:
@@ -177,6 +180,7 @@ class VectorLanes(LocalEnv, abc.ABC):
             lanes, cut = lanes[has_ended], lanes[~has_ended]
         ready, infos = self._start_episodes(lanes)
         if len(cut):
+            self._refuse_risen_limits(cut)
             infos = concatenate_infos([infos, self._reset_some(cut)], [len(ready), len(cut)])
             ready = np.concatenate([ready, cut])
         return ResetResult(self._observations, ready, infos)
@@ -243,6 +247,12 @@ class VectorLanes(LocalEnv, abc.ABC):
         if lanes is self._ready or not len(lanes):
             return lanes, self._ready_infos if len(lanes) else {}
         return lanes, columns.take(self._ready_infos, np.searchsorted(self._ready, lanes))
+
+    def _refuse_risen_limits(self, cut: np.ndarray) -> None:
+        if lanes := self._cut_at_own.intersection(cut.tolist()):
+            declared = sub_env_limits(unwrapped(self.env))
+            for lane in lanes:
+                refuse_longer_limit(f"envs[{lane}]", int(self.limits[lane]), declared[lane][0])
 
     def _reset_all(self) -> tuple[Columns, InfoColumns]:
         options: dict[str, int | list[int]] = {}
